@@ -1,0 +1,86 @@
+"""A Hugging Face `config.json` to and from jaxlm's flat model config."""
+
+import logging
+from typing import Any
+
+from bridge.errors import BridgeError
+from bridge.llama import LLAMA
+from bridge.table import Config, Family
+
+log = logging.getLogger(__name__)
+
+FAMILIES = {"llama": LLAMA}
+
+# The parameters of each kind of RoPE scaling. jaxlm's fields are these names after `rope_`.
+_ROPE_PARAMETERS = {
+    "default": (),
+    "linear": ("factor",),
+    "llama3": ("factor", "original_max_position_embeddings", "low_freq_factor", "high_freq_factor"),
+    "yarn": (
+        *("factor", "original_max_position_embeddings", "beta_fast", "beta_slow", "truncate"),
+        *("attention_factor", "mscale", "mscale_all_dim"),
+    ),
+}
+# Settings that would change what the model computes, with the values that jaxlm implements.
+_FIXED = {"hidden_act": ("silu", "swish"), "partial_rotary_factor": (1,), "rope_interleaved": (False,)}
+_TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
+
+
+def family_of(config: Config) -> Family:
+    if (name := config.get("model_type")) not in list(FAMILIES):
+        raise BridgeError(f"The architecture {name!r} is not supported. The known model types: {', '.join(FAMILIES)}.")
+    return FAMILIES[str(name)]
+
+
+def config_from_hf(hf: Config) -> dict[str, Any]:
+    family = family_of(hf)
+    if quantization := hf.get("quantization_config"):
+        method = quantization.get("quant_method", "an unnamed method")
+        raise BridgeError(
+            f"The weights are quantised ({method}). Use a float32, bfloat16 or float16 copy of the model."
+        )
+    rope = hf.get("rope_scaling") or hf.get("rope_parameters") or {}  # transformers 4's spelling, then 5's
+    for key, allowed in _FIXED.items():
+        if (value := rope.get(key, hf.get(key))) not in (None, *allowed):
+            raise BridgeError(f"The config's {key} is {value!r}, and only {allowed[0]!r} is supported.")
+    if hf.get("attention_dropout"):
+        log.warning("The config's attention_dropout of %s is not applied in training.", hf["attention_dropout"])
+    config = {"model_type": hf["model_type"]} | {key: hf.get(key, value) for key, value in family.defaults.items()}
+    config |= {key: None if hf.get(key) == -1 else hf.get(key) for key in _TOKEN_IDS}
+    return config | _rope_from_hf(rope, hf, config["max_position_embeddings"])
+
+
+def config_to_hf(config: Config, dtype: str) -> dict[str, Any]:
+    """A `config.json` that transformers 4 and 5 both read in full."""
+    family = family_of(config)
+    hf = {"architectures": [family.architecture], "model_type": config["model_type"], "hidden_act": "silu"}
+    hf |= {key: config[key] for key in family.defaults if config[key] is not None or family.defaults[key] is not None}
+    hf |= {key: config.get(key) for key in _TOKEN_IDS}
+    if isinstance(ends := hf["eos_token_id"], list | tuple):
+        hf["eos_token_id"] = list(ends) if len(ends) > 1 else next(iter(ends), None)
+    kind = config["rope_type"]
+    scaling = {key: config.get(f"rope_{key}") for key in _ROPE_PARAMETERS[kind]}
+    if "original_max_position_embeddings" in scaling:
+        scaling["original_max_position_embeddings"] = (
+            scaling["original_max_position_embeddings"] or config["max_position_embeddings"]
+        )
+    scaling = {"rope_type": kind} | {key: value for key, value in scaling.items() if value is not None}
+    return hf | {
+        "rope_theta": config["rope_theta"],
+        "rope_scaling": None if kind == "default" else scaling,
+        "rope_parameters": scaling | {"rope_theta": config["rope_theta"]},
+        "torch_dtype": dtype,
+        "dtype": dtype,
+    }
+
+
+def _rope_from_hf(rope: Config, hf: Config, context: int) -> dict[str, Any]:
+    kind = rope.get("rope_type") or rope.get("type") or "default"
+    if kind not in _ROPE_PARAMETERS:
+        raise BridgeError(f"The RoPE type {kind!r} is not supported. The known types: {', '.join(_ROPE_PARAMETERS)}.")
+    thetas = (source.get("rope_theta") for source in (rope, hf, hf.get("rope_parameters") or {}))
+    fields = {"rope_type": kind, "rope_theta": next(filter(None, thetas), 10000.0)}
+    given = {**rope, **{key: hf[key] for key in ["original_max_position_embeddings"] if hf.get(key)}}
+    if kind == "yarn" and given.get("factor") is None:
+        given["factor"] = context / given.get("original_max_position_embeddings", context)
+    return fields | {f"rope_{key}": given[key] for key in _ROPE_PARAMETERS[kind] if given.get(key) is not None}

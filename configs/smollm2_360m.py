@@ -1,0 +1,20 @@
+"""SmolLM2-360M on Cosmopedia-v2: 7.2 billion tokens, about 20 for each parameter, on one GPU."""
+
+from jaxlm.config import Config, load_config, updated
+
+
+def config() -> Config:
+    return updated(
+        load_config("smollm2_135m"),
+        {
+            "name": "smollm2_360m",
+            "model.hidden_size": 960,
+            "model.intermediate_size": 2560,
+            "model.num_hidden_layers": 32,
+            "model.num_attention_heads": 15,
+            "model.num_key_value_heads": 5,
+            "model.initializer_range": 0.02,
+            "train.steps": 55_000,
+            "optimizer.lr": 8e-4,
+        },
+    )

@@ -1,0 +1,1 @@
+"""Run folders and their checkpoints; loading, importing and exporting any model."""

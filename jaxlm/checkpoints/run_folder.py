@@ -1,0 +1,104 @@
+"""A run folder. It describes itself and holds no path to itself, so it can be moved."""
+
+import contextlib
+import dataclasses
+import itertools
+import shutil
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from jaxlm.config import Config, updated
+from jaxlm.errors import UserError
+from jaxlm.files import atomic, json_bytes, read_json, write_bytes
+from jaxlm.tokenizer.base import Tokenizer
+from jaxlm.tokenizer.loading import tokenizer_in
+
+FORMAT_VERSION = 1
+_LOCK = ".lock"
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path.absolute() / "checkpoints"
+
+    def is_run(self) -> bool:
+        file = self.path / "config.json"
+        return file.is_file() and "format_version" in read_json(file)
+
+    def require_run_or_vacant(self) -> None:
+        if self.path.exists() and not self.is_run():
+            if not self.path.is_dir() or any(not entry.name.startswith(".") for entry in self.path.iterdir()):
+                raise UserError(f"{self.path} is not a run folder, and is not empty. Choose another --run-dir.")
+
+    def steps(self) -> list[int]:
+        """The finished checkpoints. One that is still being written has a longer name."""
+        return sorted(int(entry.name) for entry in self.checkpoints.glob("*") if entry.name.isdecimal())
+
+    def config(self) -> Config:
+        values = read_json(self.path / "config.json")
+        if (version := values.pop("format_version")) != FORMAT_VERSION:
+            raise UserError(
+                f"{self.path} has format version {version}, and this jaxlm reads version {FORMAT_VERSION}. Upgrade jaxlm."
+            )
+        return updated(Config(), values)
+
+    def tokenizer(self) -> Tokenizer | None:
+        return tokenizer_in(self.path / "tokenizer")
+
+    def generation_config(self) -> dict[str, Any]:
+        """That of the model which the run started from, kept for its exports."""
+        file = self.path / "generation_config.json"
+        return read_json(file) if file.is_file() else {}
+
+    def pins(self) -> dict[str, bytes]:
+        return {file.name: file.read_bytes() for file in (self.path / "data").glob("[!.]*")}
+
+    def write_config(self, config: Config) -> None:
+        lasting = updated(config, {"run_dir": None, "train.stop_at": None})
+        write_bytes(
+            self.path / "config.json", json_bytes({"format_version": FORMAT_VERSION} | dataclasses.asdict(lasting))
+        )
+
+    def write_tokenizer(self, tokenizer: Tokenizer) -> None:
+        with atomic(self.path / "tokenizer") as scratch:
+            tokenizer.save(scratch)
+            shutil.rmtree(self.path / "tokenizer", ignore_errors=True)
+
+    def write_generation_config(self, settings: Mapping[str, Any]) -> None:
+        write_bytes(self.path / "generation_config.json", json_bytes(settings))
+
+    def write_pins(self, pins: Mapping[str, bytes]) -> None:
+        for name in self.pins().keys() - pins.keys():
+            (self.path / "data" / name).unlink()
+        for name, content in pins.items():
+            write_bytes(self.path / "data" / name, content)
+
+    def set_aside(self) -> Path:
+        """Renames the folder, to make room for a fresh start."""
+        path = self.path.resolve()
+        names = (path.with_name(f"{path.name}.old-{number}") for number in itertools.count(1))
+        with self.locked():
+            return path.rename(next(name for name in names if not name.exists()))
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Creates the folder and keeps other trainers out. The system releases the lock however the process ends."""
+        try:
+            self.path.resolve().mkdir(parents=True, exist_ok=True)
+            lock = filelock.FileLock(self.path / _LOCK).acquire(blocking=False)
+        except filelock.Timeout:
+            raise UserError(
+                f"Another process is training in {self.path}. Stop it, or choose another --run-dir."
+            ) from None
+        except OSError as error:
+            raise UserError(f"Cannot write to {self.path}: {error.strerror}. Choose another --run-dir.") from error
+        with lock:
+            yield

@@ -1,0 +1,48 @@
+"""The `jaxlm` command. Each subcommand is a module with a `run(arguments)`, and imports its work only when run."""
+
+import importlib
+import os
+import signal
+import sys
+
+from jaxlm.cli.huge_pages import restart_with_huge_pages
+from jaxlm.errors import UserError
+
+COMMANDS = {
+    "train": ("train", "Train a model, or resume a run."),
+    "generate": ("generate", "Continue prompts."),
+    "export": ("export", "Write a model as a Hugging Face folder."),
+    "import": ("import_", "Turn a model into a run folder."),
+}
+
+
+def main(arguments: list[str] | None = None) -> int:
+    """Returns the exit status: 2 for a user's mistake, and 128 plus the signal's number for an interruption."""
+    name, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if name not in COMMANDS:
+        listing = "\n".join(f"  {command:<10}{purpose}" for command, (_, purpose) in COMMANDS.items())
+        usage = f"usage: jaxlm COMMAND [--help]\n\n{listing}"
+        if name in ("-h", "--help"):
+            print(usage)
+            return 0
+        print(f"Error: there is no command {name!r}.\n\n{usage}", file=sys.stderr)
+        return 2
+    if name == "train":
+        restart_with_huge_pages(rest)
+
+    from jaxlm.console import printable, show_logs
+
+    show_logs()
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    try:
+        importlib.import_module(f"jaxlm.cli.{COMMANDS[name][0]}").run(rest)
+    except UserError as error:
+        print(f"Error: {printable(str(error))}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt as interrupt:
+        print("Interrupted." + " Run the same command to resume." * (name == "train"), file=sys.stderr)
+        return 128 + getattr(interrupt, "signal_number", signal.SIGINT)
+    except BrokenPipeError:  # the reader of a pipe, such as head, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    return 0

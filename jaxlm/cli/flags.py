@@ -1,0 +1,32 @@
+"""What the commands' flags have in common."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any, TypeVar
+
+import tyro
+
+from jaxlm.errors import UserError
+
+Flags = TypeVar("Flags")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelFlags:
+    model: Annotated[str, tyro.conf.Positional, tyro.conf.arg(metavar="MODEL")]
+    """A run folder, a Hugging Face folder or a Hub id."""
+    step: int | None = None
+    """A run folder's checkpoint. None: the latest."""
+    tokenizer: str | None = None
+    """A tokenizer to use in place of the model's own."""
+    set: Annotated[tuple[str, ...], tyro.conf.arg(metavar="FIELD=VALUE ...")] = ()
+    """Fields of the model's config to supply or change."""
+
+
+def parse(kind: type[Flags], name: str, arguments: list[str], **options: Any) -> Flags:
+    return tyro.cli(kind, prog=f"jaxlm {name}", args=arguments, config=(tyro.conf.FlagCreatePairsOff,), **options)
+
+
+def assignments(pairs: tuple[str, ...]) -> dict[str, str]:
+    if malformed := [pair for pair in pairs if "=" not in pair]:
+        raise UserError(f"--set takes FIELD=VALUE, such as rope_theta=100000, and not {malformed[0]!r}.")
+    return dict(pair.split("=", 1) for pair in pairs)

@@ -1,0 +1,61 @@
+"""`jaxlm generate`"""
+
+import dataclasses
+import json
+import sys
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+import tyro
+
+from jaxlm.cli.flags import ModelFlags, assignments, parse
+from jaxlm.config import updated
+from jaxlm.config.sampling import Sampling
+from jaxlm.console import printable
+from jaxlm.errors import UserError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Flags(Sampling, ModelFlags):
+    """Continues prompts. One prompt is printed as it is written; several run as one batch."""
+
+    prompt: Annotated[list[list[str]], tyro.conf.UseAppendAction, tyro.conf.arg(metavar="TEXT ...")]
+    """The text to continue. Give several, or repeat the flag."""
+    precision: Literal["auto", "fp32", "bf16"] = "fp32"
+    """Precision of the compute. auto: bf16 where the device has it."""
+    json: bool = False
+    """Print one JSON object a prompt, with prompt, text, token_ids and finish_reason."""
+
+
+def run(arguments: list[str]) -> None:
+    flags = parse(Flags, "generate", arguments)
+    sampling = updated(Sampling(), {field.name: getattr(flags, field.name) for field in dataclasses.fields(Sampling)})
+    prompts = [prompt for group in flags.prompt for prompt in group]
+    if not prompts:
+        raise UserError('There is no prompt. Give --prompt "some text", or --prompt "" for the start of a document.')
+
+    from jaxlm.checkpoints.loading import instantiate
+    from jaxlm.checkpoints.references import open_model
+    from jaxlm.inference.generation import complete, encode_prompts
+    from jaxlm.parallel.devices import enable_compilation_cache
+
+    enable_compilation_cache()
+    stored = open_model(flags.model, flags.step, flags.tokenizer, assignments(flags.set))
+    if stored.tokenizer is None:
+        raise UserError(f"{flags.model} holds no tokenizer. Name one with --tokenizer.")
+    encode_prompts(stored.config, stored.tokenizer, prompts)  # refuses a long prompt before the weights are read
+    model = instantiate(stored, flags.precision)
+
+    if flags.json:
+        for completion in complete(model, stored.tokenizer, prompts, sampling):
+            print(json.dumps(dataclasses.asdict(completion)))
+    elif len(prompts) == 1:
+        _show(prompts[0])
+        complete(model, stored.tokenizer, prompts, sampling, on_text=lambda _, text: _show(text))
+        _show("\n")
+    else:
+        _show("\n\n".join(c.prompt + c.text for c in complete(model, stored.tokenizer, prompts, sampling)) + "\n")
+
+
+def _show(text: str) -> None:
+    print(printable(text) if sys.stdout.isatty() else text, end="", flush=True)

@@ -1,0 +1,29 @@
+"""`jaxlm import`"""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+import tyro
+
+from jaxlm.cli.flags import ModelFlags, assignments, parse
+
+
+@dataclass(frozen=True, kw_only=True)
+class Flags(ModelFlags):
+    """Turns a model into a run folder at step 0, which `jaxlm train --run-dir` continues."""
+
+    run_dir: Annotated[Path, tyro.conf.Positional, tyro.conf.arg(metavar="RUN_DIR")]
+    """A folder that is empty or does not exist."""
+
+
+def run(arguments: list[str]) -> None:
+    flags = parse(Flags, "import", arguments)
+
+    from jaxlm.checkpoints.importing import import_model
+    from jaxlm.checkpoints.references import open_model
+
+    import_model(
+        open_model(flags.model, flags.step, flags.tokenizer, assignments(flags.set)), flags.model, flags.run_dir
+    )
+    print(flags.run_dir)

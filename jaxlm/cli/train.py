@@ -1,0 +1,55 @@
+"""`jaxlm train`"""
+
+from dataclasses import dataclass
+
+from jaxlm import hub
+from jaxlm.cli.settings import Settings, parse_settings
+from jaxlm.config import Config
+from jaxlm.console import command
+from jaxlm.errors import UserError
+
+
+@dataclass(frozen=True)
+class Flags(Settings):
+    """Trains a model. On an existing run folder, resumes it."""
+
+    fresh: bool = False
+    """Rename an existing run folder and start again."""
+    allow_changes: bool = False
+    """Let a resume change the optimizer, the batch size or the seed."""
+
+
+def run(arguments: list[str]) -> None:
+    flags, config, overrides = parse_settings(Flags, "train", arguments)
+
+    from jaxlm.training.run import train
+
+    try:
+        folder = train(config, overrides, fresh=flags.fresh, allow_changes=flags.allow_changes)
+    except hub.Unreachable as error:
+        raise UserError(f"{error}\nThis works here, and takes minutes:\n  {_without_the_hub(flags, config)}") from error
+    print(f"Export it with:\n  {command('export', folder, f'exports/{folder.resolve().name}')}")
+
+
+def _without_the_hub(flags: Flags, config: Config | None) -> str:
+    """A short run of the same config on `builtin`, or of `tiny` if that needs the Hub for more than its data."""
+    from jaxlm.parallel.devices import select_devices
+
+    if config is None or config.init_from or not _tokenizer_at_hand(config.data.tokenizer):
+        return command("train", "--config", "tiny")
+    arguments = ["--config", flags.config, "--run-dir", f"runs/{config.name}_builtin", "--data.train", "builtin"]
+    arguments += ["--data.validation"] if config.data.validation else []
+    devices = select_devices(config.parallel)
+    if devices[0].platform != "cpu":
+        return command("train", *arguments, "--train.steps", 100)
+    small = ["--data.seq-len", min(256, config.data.seq_len), "--train.batch-size", len(devices)]
+    return command("train", *arguments, *small, "--train.steps", 20, "--validation.batches", 4)
+
+
+def _tokenizer_at_hand(ref: str) -> bool:
+    from jaxlm.tokenizer.loading import load_tokenizer
+
+    try:
+        return ref == "bpe" or bool(load_tokenizer(ref))
+    except UserError:
+        return False

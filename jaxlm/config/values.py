@@ -1,0 +1,78 @@
+"""Configs to and from plain values, with every name, type and range checked."""
+
+import dataclasses
+import difflib
+import functools
+from collections.abc import Mapping
+from typing import Any, TypeVar, get_args, get_origin
+
+from jaxlm.errors import UserError
+
+Section = TypeVar("Section")
+
+
+def flatten(config: Any, prefix: str = "") -> dict[str, Any]:
+    """Every field by its dotted name, such as `train.steps`."""
+    flat = {}
+    for field in dataclasses.fields(config):
+        value = getattr(config, field.name)
+        if dataclasses.is_dataclass(value):
+            flat |= flatten(value, f"{prefix}{field.name}.")
+        else:
+            flat[prefix + field.name] = value
+    return flat
+
+
+def updated(config: Section, changes: Mapping[str, Any], prefix: str = "") -> Section:
+    """A checked copy of a config or a section, with `changes` applied by dotted name or as nested mappings."""
+    kinds = {field.name: field.type for field in dataclasses.fields(config)}  # type: ignore[arg-type]
+    values = {name: getattr(config, name) for name in kinds}
+    nested: dict[str, dict[str, Any]] = {name: {} for name, kind in kinds.items() if dataclasses.is_dataclass(kind)}
+    for key, value in changes.items():
+        name, _, rest = key.partition(".")
+        if name in nested and (rest or isinstance(value, Mapping)):
+            nested[name] |= {rest: value} if rest else value
+        elif key in kinds:
+            values[key] = value
+        else:
+            similar = difflib.get_close_matches(prefix + key, flatten(config, prefix), n=1)
+            hint = f"Did you mean {similar[0]}?" if similar else "`jaxlm train --help` lists them."
+            raise UserError(f"There is no setting {prefix}{key}. {hint}")
+    for name, kind in kinds.items():
+        if name not in nested:
+            values[name] = _convert(prefix + name, values[name], kind)
+        elif isinstance(values[name], kind):  # type: ignore[arg-type]
+            values[name] = updated(values[name], nested[name], f"{prefix}{name}.")
+        else:
+            raise UserError(f"{prefix}{name} must be a {kind.__name__}, not {values[name]!r}.")  # type: ignore[union-attr]
+    return type(config)(**values)
+
+
+def differences(old: Any, new: Any) -> dict[str, tuple[Any, Any]]:
+    """The old and the new value of each field that differs."""
+    before, after = flatten(old), flatten(new)
+    return {name: (before[name], value) for name, value in after.items() if before[name] != value}
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _convert(name: str, value: Any, kind: Any) -> Any:
+    import pydantic  # late, to keep --help quick
+
+    if get_origin(kind) is tuple and not isinstance(value, list | tuple):
+        value = () if value is None else (value,)
+    if isinstance(value, str) and value.lower() in ("none", "null") and type(None) in get_args(kind):
+        return None
+    try:
+        return _adapter(kind).validate_python(value)
+    except pydantic.ValidationError as error:
+        raise UserError(f"{name} cannot be {value!r}: {error.errors()[0]['msg'].replace('Input', 'it', 1)}.") from None
+
+
+@functools.cache
+def _adapter(kind: Any) -> Any:
+    import pydantic
+
+    return pydantic.TypeAdapter(kind, config=pydantic.ConfigDict(allow_inf_nan=False))

@@ -1,0 +1,47 @@
+"""Logs and progress bars. They go to stderr, so that stdout holds results alone."""
+
+import logging
+import re
+import shlex
+import shutil
+import sys
+
+from rich.console import Console
+
+console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if getattr(record, "on_bar", False):  # a progress bar shows it already
+            return
+        warning = record.levelno >= logging.WARNING
+        text = ("Warning: " if warning else "") + printable(record.getMessage())
+        console.print(text, style="yellow" if warning else None)
+
+
+def show_logs() -> None:
+    """Prints jaxlm's log above any progress bar."""
+    logger = logging.getLogger("jaxlm")
+    if not any(isinstance(handler, _Handler) for handler in logger.handlers):
+        logger.addHandler(_Handler())
+        logger.setLevel(logging.INFO)
+        logger.propagate = False
+
+
+def printable(text: str) -> str:
+    """Spells out control characters, so that no text from a file or a model can drive the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: f"\\x{ord(match[0]):02x}", text)
+
+
+def command(*arguments: object) -> str:
+    """A jaxlm command that can be pasted into this shell, whether or not its environment is activated."""
+    program = ["jaxlm"] if shutil.which("jaxlm") else [sys.executable, "-m", "jaxlm"]
+    return shlex.join([*program, *map(str, arguments)])
+
+
+def duration(seconds: float) -> str:
+    for unit, size in (("days", 86400), ("hours", 3600), ("minutes", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.1f} {unit}"
+    return f"{seconds:.2g} s" if seconds < 10 else f"{seconds:.0f} s"

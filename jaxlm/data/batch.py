@@ -1,0 +1,30 @@
+"""What the model trains on."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+
+class Batch(NamedTuple):
+    """Arrays of shape [rows, time]. Positions and segment ids are None when attention spans the whole row."""
+
+    tokens: Any
+    targets: Any
+    weights: Any
+    positions: Any = None
+    segment_ids: Any = None
+
+
+def pack(spans: list[np.ndarray], seq_len: int, eos_id: int, mask_documents: bool) -> Batch:
+    """One row for each span of up to `seq_len + 1` tokens. What a span leaves empty has weight 0."""
+    grid = np.full((len(spans), seq_len + 1), eos_id, np.int32)
+    for row, span in zip(grid, spans, strict=True):
+        row[: len(span)] = span
+    time = np.arange(seq_len, dtype=np.int32)
+    weights = (time + 1 < np.array([len(span) for span in spans])[:, None]).astype(np.float32)
+    batch = Batch(grid[:, :-1], grid[:, 1:], weights)
+    if not mask_documents:
+        return batch
+    starts = np.pad(batch.tokens[:, :-1] == eos_id, ((0, 0), (1, 0)))
+    positions = time - np.maximum.accumulate(time * starts, axis=1)
+    return batch._replace(positions=positions, segment_ids=starts.cumsum(axis=1, dtype=np.int32))

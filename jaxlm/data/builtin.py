@@ -1,0 +1,52 @@
+"""The source `builtin`: English text that comes with Python, so that a first run needs no download."""
+
+import ast
+import hashlib
+import json
+import sysconfig
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+from jaxlm.errors import UserError
+
+_NOT_PROSE = {"site-packages", "dist-packages", "test", "tests", "idle_test", "lib2to3", "encodings", "pydoc_data"}
+_SHORTEST = 60
+
+
+def builtin_jsonl() -> bytes:
+    """The language reference and the standard library's docstrings, as JSON Lines."""
+    texts = {text.strip() for text in (*_topics(), *_docstrings()) if len(text) >= _SHORTEST}
+    if not texts:
+        raise UserError("This Python installation has no documentation to read. Give --data.train a text file.")
+    # In the order of their hashes, the held-out start is a fair sample of the rest.
+    lines = (json.dumps({"text": text.encode(errors="replace").decode()}).encode() + b"\n" for text in texts)
+    return b"".join(sorted(lines, key=lambda line: hashlib.sha256(line).digest()))
+
+
+def _topics() -> list[str]:
+    try:
+        from pydoc_data.topics import topics
+    except ImportError:  # slim distributions leave it out
+        return []
+    return list(topics.values())
+
+
+def _docstrings() -> Iterator[str]:
+    library = Path(sysconfig.get_path("stdlib"))
+    packages = [entry for entry in library.iterdir() if entry.is_dir() and entry.name not in _NOT_PROSE]
+    for file in (*library.glob("*.py"), *(file for package in packages for file in package.rglob("*.py"))):
+        if _NOT_PROSE.isdisjoint(file.relative_to(library).parts):
+            try:
+                with warnings.catch_warnings(action="ignore"):
+                    module = ast.parse(file.read_bytes())
+            except (OSError, SyntaxError):
+                continue
+            yield from _docstrings_under(module)
+
+
+def _docstrings_under(node: ast.Module | ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef) -> Iterator[str]:
+    yield ast.get_docstring(node) or ""
+    for child in node.body:
+        if isinstance(child, ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef):
+            yield from _docstrings_under(child)

@@ -1,0 +1,76 @@
+"""Cuts documents into chunks and tokenizes them.
+
+Where a chunk ends depends on the text alone. So any process can tokenize any chunk, and all agree on the result.
+"""
+
+import itertools
+import re
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxlm.data.documents import Document
+from jaxlm.tokenizer.base import Tokenizer
+
+CHUNK_CHARACTERS = 2**22
+PIECE_CHARACTERS = 2**14
+
+# No usual pre-tokenizer joins what stands before such a space with what follows it. Lines are the next best.
+_CUTS = (re.compile(r"(?<=[^\W_]) (?=[^\W_])"), re.compile(r"(?<=\S)[ \n](?=\S)"), re.compile(r"(?<=\S)\s"))
+_LEAD = "a"
+
+
+class Piece(NamedTuple):
+    """A stretch of a document, short enough that a long one spreads over all cores and never fills the memory."""
+
+    text: str
+    first: bool
+    last: bool
+
+
+def pieces(documents: Iterable[Document]) -> Iterator[Piece]:
+    for document in documents:
+        text, first = "", True
+        for block in document:
+            text, start = text + block, 0
+            while len(text) - start > 2 * PIECE_CHARACTERS:
+                low, high = start + PIECE_CHARACTERS, start + 2 * PIECE_CHARACTERS
+                cut = next((match.start() for cuts in _CUTS if (match := cuts.search(text, low, high))), high)
+                yield Piece(text[start:cut], first, last=False)
+                start, first = cut, False
+            text = text[start:]
+        if text:
+            yield Piece(text, first, last=True)
+
+
+def chunks(documents: Iterable[Document]) -> Iterator[list[Piece]]:
+    chunk, size = [], 0
+    for piece in pieces(documents):
+        chunk.append(piece)
+        size += len(piece.text) + 32  # a piece has a cost of its own, which bounds a chunk of very short ones
+        if size >= CHUNK_CHARACTERS:
+            yield chunk
+            chunk, size = [], 0
+    if chunk:
+        yield chunk
+
+
+def tokenize(chunk: list[Piece], tokenizer: Tokenizer) -> np.ndarray:
+    """The chunk's ids. Each document opens as the tokenizer opens a prompt, and closes with the end token."""
+    # Many tokenizers treat the start of a text specially. So a piece that continues one is encoded after a word,
+    # whose ids are then dropped.
+    led = [not piece.first and piece.text[0].isspace() for piece in chunk]
+    texts = [_LEAD + piece.text if lead else piece.text for piece, lead in zip(chunk, led, strict=True)]
+    lead_ids, *encoded = tokenizer.encode_plain([_LEAD, *texts])
+    for piece, lead, ids in zip(chunk, led, encoded, strict=True):
+        if lead and ids[: len(lead_ids)] == lead_ids:
+            del ids[: len(lead_ids)]
+        elif lead:  # this tokenizer merges across spaces
+            ids[:] = tokenizer.encode_plain([piece.text])[0]
+        if piece.first:
+            ids[:0] = tokenizer.opening
+        if piece.last:
+            ids.append(tokenizer.end_id)
+    dtype = np.uint16 if tokenizer.vocab_size <= 2**16 else np.uint32
+    return np.fromiter(itertools.chain.from_iterable(encoded), dtype, sum(map(len, encoded)))

@@ -1,0 +1,46 @@
+"""Notices when a run is resumed on other data. Only content counts, so files can be copied and moved."""
+
+import hashlib
+import itertools
+import json
+from pathlib import Path
+from typing import Any
+
+from jaxlm.data.files import DataFile
+from jaxlm.data.sources import Pins, Source
+from jaxlm.errors import UserError
+from jaxlm.files import json_bytes
+
+_HASHED_BYTES = 2**27  # shared among the files; beyond a file's share, its size stands for the rest
+
+
+def pin_training_files(sources: list[Source], pins: Pins) -> None:
+    """Records the training files on the first start, and refuses different ones after that."""
+    files = [(source.weight, reading.file) for source in sources for reading in source.readings]
+    share = _HASHED_BYTES // len(files)
+    now = [{"file": file.location, "weight": weight, "content": _content(file, share)} for weight, file in files]
+    before = json.loads(pins.setdefault("files.json", json_bytes(now)))
+    for old, new in itertools.zip_longest(before, now):
+        if old is None or new is None or (old["weight"], old["content"]) != (new["weight"], new["content"]):
+            raise UserError(
+                f"The training data is not what this run began with.\n  then: {_shown(old)}\n  now:  {_shown(new)}\n"
+                "Restore it, or start a new run from this one's weights with --init-from and another --run-dir."
+            )
+
+
+def _content(file: DataFile, limit: int) -> str:
+    if file.remote:
+        return file.version or file.location
+    if file.content is not None:
+        return file.version
+    try:
+        with Path(file.location).open("rb") as stream:
+            return f"{file.size} bytes, sha256 {hashlib.sha256(stream.read(limit)).hexdigest()[:16]}"
+    except OSError as error:
+        raise UserError(f"Cannot read {file.location}: {error.strerror}.") from error
+
+
+def _shown(entry: dict[str, Any] | None) -> str:
+    if entry is None:
+        return "no further file"
+    return f"{entry['file']}{'' if entry['weight'] is None else '@' + str(entry['weight'])} ({entry['content']})"

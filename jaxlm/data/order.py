@@ -1,0 +1,51 @@
+"""Which row comes when. Pure arithmetic, so any position is found at once, and no library's version can move it."""
+
+import hashlib
+from collections.abc import Sequence
+
+import numpy as np
+
+_MIXTURE_PERIOD = 10_000
+
+
+def key_of(*parts: int) -> int:
+    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:8], "little")
+
+
+def permuted(index: int, count: int, key: int) -> int:
+    """Item `index` of a random permutation of `range(count)`: a Feistel network, applied until it lands in range."""
+    bits = max(((count - 1).bit_length() + 1) // 2, 2)
+    mask = (1 << bits) - 1
+    while True:
+        left, right = index >> bits, index & mask
+        for turn in range(6):
+            mixed = (key ^ (right << 3 | turn)) * 0x9E3779B97F4A7C15 % 2**64
+            mixed = (mixed ^ mixed >> 32) * 0xBF58476D1CE4E5B9 % 2**64
+            left, right = right, left ^ mixed >> (64 - bits)
+        index = left << bits | right
+        if index < count:
+            return index
+
+
+class Mixture:
+    """Interleaves sources evenly, in a pattern that repeats and gives each its share of the rows."""
+
+    def __init__(self, weights: Sequence[float]) -> None:
+        quotas = np.maximum(np.rint(np.divide(weights, sum(weights)) * _MIXTURE_PERIOD), 1).astype(int).tolist()
+        turns = ((turn + 0.5, source, turn) for source, quota in enumerate(quotas) for turn in range(quota))
+        self._pattern = [entry[1:] for entry in sorted(turns, key=lambda entry: entry[0] / quotas[entry[1]])]
+        self._quotas = quotas
+
+    def locate(self, position: int) -> tuple[int, int]:
+        """The source at this position, and how many rows it has given before."""
+        period, offset = divmod(position, len(self._pattern))
+        source, turn = self._pattern[offset]
+        return source, period * self._quotas[source] + turn
+
+    def counts(self, positions: int) -> list[int]:
+        """How many of the first `positions` rows each source gives."""
+        periods, offset = divmod(positions, len(self._pattern))
+        counts = [periods * quota for quota in self._quotas]
+        for source, _ in self._pattern[:offset]:
+            counts[source] += 1
+        return counts

@@ -1,0 +1,141 @@
+"""From the SOURCE strings that a user types to the files behind them."""
+
+import codecs
+import collections
+import dataclasses
+import hashlib
+import json
+import logging
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+from jaxlm.config import DataConfig
+from jaxlm.data import hub_files
+from jaxlm.data.builtin import builtin_jsonl
+from jaxlm.data.documents import Reading
+from jaxlm.data.files import DataFile, find_files
+from jaxlm.errors import UserError
+from jaxlm.files import json_bytes
+
+log = logging.getLogger(__name__)
+
+Pins = dict[str, bytes]
+"""What a run folder keeps so that its sources mean the same later, by file name. Opening sources adds to it."""
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    readings: tuple[Reading, ...]
+    weight: float | None = None
+
+    @property
+    def is_stream(self) -> bool:
+        return any(reading.file.remote for reading in self.readings)
+
+
+@dataclass(frozen=True)
+class Sources:
+    train: list[Source]
+    """One pool of all the files or, if any source has a weight, the sources to mix."""
+    validation: list[Source]
+    """One for each local file, and one for each data set."""
+
+
+def open_sources(config: DataConfig, pins: Pins) -> Sources:
+    """Finds every file, and reads none."""
+    try:
+        codecs.lookup(config.encoding or "utf-8")
+    except LookupError:
+        raise UserError(f"data.encoding {config.encoding} is unknown. Try cp1252, shift_jis or utf-16-le.") from None
+    train = [_open(spec, config, pins, ("train",)) for spec in config.train]
+    validation = []
+    for spec in config.validation:
+        source = _open(spec, config, pins, ("validation", "test", "train"))
+        if source.weight is not None:
+            raise UserError(f"The validation source {spec} has a weight, but each set is scored alone. Remove it.")
+        by_file = [Source(reading.file.name.stem, (reading,)) for reading in source.readings]
+        validation += [source] if spec.startswith("hf:") else by_file
+    train = [_without(source, validation) for source in train]
+    if all(source.weight is None for source in train):
+        pool = tuple(dict.fromkeys(reading for source in train for reading in source.readings))
+        train = [Source(" ".join(source.name for source in train), pool)]
+    return Sources(_named_apart(train), _named_apart(validation))
+
+
+def anchored(spec: str) -> str:
+    """The same source, with a local path made absolute so that it holds from any working directory."""
+    if _split_weight(spec)[0] == "builtin" or spec.startswith("hf:") or "://" in spec:
+        return spec
+    return os.path.abspath(Path(spec).expanduser())  # noqa: PTH100 - resolving links would change suffixes
+
+
+def _open(spec: str, config: DataConfig, pins: Pins, splits: tuple[str, ...]) -> Source:
+    location, weight = _split_weight(spec)
+    if location == "builtin":
+        content = pins.get("builtin.jsonl") or pins.setdefault("builtin.jsonl", builtin_jsonl())
+        file = DataFile("builtin.jsonl", hashlib.sha256(content).hexdigest(), len(content), content)
+        return Source("builtin", (Reading(file),), weight)
+    if location.startswith("hf:") and not location.startswith("hf://"):
+        return dataclasses.replace(_open_data_set(location, config, pins, splits), weight=weight)
+    readings = (Reading(file, config.column, config.split, config.encoding) for file in find_files(location))
+    return Source(DataFile(location.rstrip("/"), "").name.stem, tuple(readings), weight)
+
+
+def _open_data_set(location: str, config: DataConfig, pins: Pins, splits: tuple[str, ...]) -> Source:
+    fields = location.split(":")[1:]
+    if len(fields) > 5 or not fields[0]:
+        raise UserError(f"{location} is not of the form hf:NAME[:CONFIG[:SPLIT[:REVISION[:COLUMN]]]].")
+    name, subset, split, revision, column = fields + [""] * (5 - len(fields))
+    splits = (split,) if split else splits
+    known = json.loads(pins.get("hub.json", "{}"))
+    key = ":".join((name, subset, splits[0], revision))
+    if key not in known:
+        known[key] = hub_files.resolve(name, subset or None, splits, revision or None)
+        pins["hub.json"] = json_bytes(known)
+    text_split = "line" if known[key]["by_line"] else config.split
+    files = (DataFile(url, "") for url in known[key]["urls"])  # the commit in the URL is the version
+    readings = tuple(Reading(file, column or config.column, text_split, config.encoding) for file in files)
+    return Source("-".join(filter(None, (subset or PurePosixPath(name).name, split))), readings)
+
+
+def _split_weight(spec: str) -> tuple[str, float | None]:
+    location, at, suffix = spec.rpartition("@")
+    if not at or not re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)(e-?\d{1,2})?", suffix) or os.path.exists(spec):  # noqa: PTH110
+        return spec, None
+    if float(suffix) <= 0:
+        raise UserError(f"The weight in {spec} must be above 0. To leave a source out, remove it.")
+    return location, float(suffix)
+
+
+def _without(source: Source, validation: list[Source]) -> Source:
+    """Keeps validation files out of training, also where a training folder holds them."""
+
+    def identity(reading: Reading) -> str:
+        return reading.file.location if reading.file.remote else os.path.realpath(reading.file.location)
+
+    held_out = {identity(reading) for other in validation for reading in other.readings}
+    kept = tuple(reading for reading in source.readings if identity(reading) not in held_out)
+    if not kept:
+        raise UserError(
+            f"All of the training source {source.name} is also validation data. Validate on other files, "
+            "or give no --data.validation to hold out a slice."
+        )
+    if len(kept) < len(source.readings):
+        log.info("Leaving %d validation file(s) out of %s.", len(source.readings) - len(kept), source.name)
+    return dataclasses.replace(source, readings=kept)
+
+
+def _named_apart(sources: list[Source]) -> list[Source]:
+    seen: collections.Counter[str] = collections.Counter()
+    named = []
+    for source in sources:
+        name = source.name
+        while seen[name]:
+            seen[source.name] += 1
+            name = f"{source.name}-{seen[source.name]}"
+        seen[name] += 1
+        named.append(dataclasses.replace(source, name=name))
+    return named

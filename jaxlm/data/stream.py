@@ -1,0 +1,91 @@
+"""A source as one long array of tokens, which a background thread extends as far as it is wanted."""
+
+import bisect
+import functools
+import threading
+from pathlib import Path
+
+import numpy as np
+
+from jaxlm.data.cache import TokenCache, parts
+from jaxlm.data.sources import Source
+
+ALL = 2**62
+
+
+class TokenStream:
+    def __init__(self, source: Source, cache: TokenCache) -> None:
+        self.source = source
+        self._cache = cache
+        self._paths: list[Path] = []
+        self._starts = [0]  # of each chunk, and then the end of the last
+        self._wanted = 0
+        self._ended = False
+        self._failure: Exception | None = None
+        self._changed = threading.Condition()
+        self._mapped = functools.lru_cache(maxsize=128)(self._map)  # each map holds a file descriptor
+        self._filler = threading.Thread(target=self._fill, name="token-cache", daemon=True)
+
+    @property
+    def available(self) -> int:
+        return self._starts[-1]
+
+    def want(self, count: int) -> None:
+        """Has the first `count` tokens made ready, without waiting for them."""
+        if count > self._wanted:
+            with self._changed:
+                if self._filler.ident is None:
+                    self._filler.start()
+                self._wanted = max(self._wanted, count)
+                self._changed.notify_all()
+
+    def length(self, limit: int = ALL) -> int:
+        """The number of tokens, or `limit` if there are more. Waits until that is known, so timing never shows."""
+        self.want(limit)
+        if self.available < limit:
+            with self._changed:
+                self._changed.wait_for(lambda: self.available >= limit or self._ended)
+            if self.available < limit and self._failure is not None:
+                raise self._failure
+        return min(limit, self.available)
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        """The tokens from `start` up to `stop` or the end."""
+        stop = self.length(stop)
+        slices = [np.empty(0, np.int32)]
+        index = bisect.bisect_right(self._starts, start) - 1
+        while start < stop:
+            offset = self._starts[index]
+            slices.append(self._mapped(index)[start - offset : stop - offset])
+            index += 1
+            start = self._starts[index]
+        return np.concatenate(slices, dtype=np.int32, casting="unsafe")
+
+    def close(self) -> None:
+        """Stops the filler after its current chunk, and releases anyone who waits for it."""
+        self._end(InterruptedError("the token stream was closed"))
+
+    def _map(self, index: int) -> np.ndarray:
+        return np.asarray(np.load(self._paths[index], mmap_mode="r"))
+
+    def _fill(self) -> None:
+        try:
+            for part in parts(self.source):
+                for chunk in self._cache.chunks(part):
+                    with self._changed:
+                        self._paths.append(chunk.path)
+                        self._starts.append(self.available + chunk.tokens)
+                        self._changed.notify_all()
+                        self._changed.wait_for(lambda: self.available < self._wanted or self._ended)
+                        if self._ended:
+                            return
+        except Exception as error:  # noqa: BLE001 - raised again in the thread that needs the missing tokens
+            self._end(error)
+        else:
+            self._end(None)
+
+    def _end(self, failure: Exception | None) -> None:
+        with self._changed:
+            if not self._ended:
+                self._ended, self._failure = True, failure
+            self._changed.notify_all()

@@ -1,0 +1,72 @@
+"""Local folders for references that may be Hugging Face Hub ids."""
+
+import logging
+import re
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from pathlib import Path
+from typing import TypeVar
+
+from jaxlm.errors import UserError
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+PATIENCE_SECONDS = 8.0
+
+
+class Unreachable(UserError):
+    """The Hub did not hand over a model, a tokenizer or a data set."""
+
+
+def ask(question: Callable[[], T]) -> T:
+    """Makes one small request to the Hub. Raises `ConnectionError`, with a one-line reason, within seconds."""
+    answer: Future[T] = Future()
+
+    def request() -> None:
+        try:
+            answer.set_result(question())
+        except Exception as error:  # noqa: BLE001 - raised again in the caller's thread
+            answer.set_exception(error)
+
+    # The client's own timeouts cover neither name look-ups nor its retries.
+    threading.Thread(target=request, daemon=True).start()
+    try:
+        failure = answer.exception(PATIENCE_SECONDS)
+    except TimeoutError:
+        raise ConnectionError(f"no answer in {PATIENCE_SECONDS:.0f} seconds") from None
+    if failure is None:
+        return answer.result()
+    if (response := getattr(failure, "response", None)) is not None:
+        raise ConnectionError(f"HTTP {response.status_code} {response.reason_phrase}") from failure
+    raise ConnectionError(str(failure).strip().partition("\n")[0] or type(failure).__name__) from failure
+
+
+def folder_of(ref: str, patterns: Sequence[str]) -> Path:
+    """`ref` itself if it exists; otherwise the Hub repository of that name, with its files that match `patterns`."""
+    path = Path(ref).expanduser()
+    if path.exists():
+        return path
+    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", ref) or ("/" in ref and path.parent.is_dir()):
+        raise UserError(f"{ref} does not exist. Give a local path, or a Hub id such as HuggingFaceTB/SmolLM2-135M.")
+
+    import huggingface_hub
+
+    try:
+        revision = ask(lambda: huggingface_hub.model_info(ref)).sha
+    except ConnectionError as error:
+        if isinstance(cached := huggingface_hub.try_to_load_from_cache(ref, "config.json"), str) or isinstance(
+            cached := huggingface_hub.try_to_load_from_cache(ref, "tokenizer.json"), str
+        ):
+            log.info("Cannot reach %s on the Hub (%s); using the downloaded copy.", ref, error)
+            return Path(cached).parent
+        raise Unreachable(
+            f"{ref} is not a local path, and the Hugging Face Hub did not supply it ({error}). "
+            "Check the name and the network, and run `hf auth login` for a private or gated repository."
+        ) from error
+    log.debug("%s is at revision %s", ref, revision)
+    try:
+        return Path(huggingface_hub.snapshot_download(ref, allow_patterns=list(patterns), ignore_patterns="*/*"))
+    except OSError as error:
+        raise Unreachable(f"The download of {ref} failed: {error}\nRun the command again to continue it.") from error

@@ -1,0 +1,1 @@
+"""Using a model: scoring text and generating it."""

@@ -1,0 +1,91 @@
+"""Token-by-token decoding with a KV cache.
+
+Prompts are padded on the right, where causal attention never looks, and each row writes to the cache at its own
+position. So a row in a batch computes just what it would alone.
+"""
+
+import functools
+import zlib
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from jaxlm.config.sampling import Sampling
+from jaxlm.inference.sampling import sample
+from jaxlm.models.attention import LayerCache
+from jaxlm.models.decoder import Decoder
+
+Logits = Float[Array, "batch vocab"]
+
+_SHORTEST_PROMPT = 16
+_SHORTEST_CACHE = 128
+
+
+def decode(
+    model: Decoder, prompts: list[list[int]], sampling: Sampling, stop_ids: Collection[int]
+) -> Iterator[dict[int, int]]:
+    """Yields the next token of each unfinished row, by row. A row's stop id is its last token."""
+    context = model.config.max_position_embeddings
+    arrays, structure = jax.tree.flatten(model)  # once: walking the modules costs as much as a small model's step
+    windows = [list(prompt) for prompt in prompts]
+    width = _bucket(max(map(len, windows)), _SHORTEST_PROMPT, context)
+    capacity = _bucket(width + sampling.max_new_tokens, _SHORTEST_CACHE, context)
+    # Seeded by the prompt and not by its place in the batch, but repeats of one prompt differ.
+    seeds = [(sampling.seed, zlib.crc32(repr((p, prompts[:row].count(p))).encode())) for row, p in enumerate(prompts)]
+    draw = functools.partial(sample, temperature=sampling.temperature, top_k=sampling.top_k, top_p=sampling.top_p)
+
+    logits, cache = _prefill(structure, arrays, *_padded(windows, width), capacity)
+    active = list(range(len(prompts)))
+    for index in range(sampling.max_new_tokens):
+        tokens = np.asarray(draw(logits, np.array(seeds, np.uint32), index))
+        yield {row: int(tokens[row]) for row in active}
+        active = [row for row in active if int(tokens[row]) not in stop_ids]
+        if not active or index + 1 == sampling.max_new_tokens:
+            return
+        for row in active:
+            windows[row].append(int(tokens[row]))
+        if max(map(len, windows)) <= context:
+            positions = np.array([len(window) - 1 for window in windows], np.int32)
+            logits, cache = _step(structure, arrays, tokens, positions, cache)
+        else:
+            # A full row drops its oldest quarter. Every cached key depends on what was dropped, so all are made anew.
+            windows = [w[-(context - context // 4) :] if len(w) > context else w for w in windows]
+            logits, cache = _prefill(structure, arrays, *_padded(windows, context), capacity)
+
+
+def _bucket(length: int, shortest: int, longest: int) -> int:
+    """The next power of two, so that lengths close to each other share a compiled program."""
+    return min(max(1 << (length - 1).bit_length(), shortest), longest)
+
+
+def _padded(rows: list[list[int]], width: int) -> tuple[np.ndarray, np.ndarray]:
+    tokens = np.array([row + [0] * (width - len(row)) for row in rows], np.int32)
+    return tokens, np.array([len(row) for row in rows], np.int32)
+
+
+@functools.partial(jax.jit, static_argnames=("structure", "capacity"))
+def _prefill(
+    structure: Any, arrays: list[Array], tokens: Int[Array, "batch time"], lengths: Int[Array, " batch"], capacity: int
+) -> tuple[Logits, list[LayerCache]]:
+    model = jax.tree.unflatten(structure, arrays)
+    hidden = model.hidden(model.embed(tokens))
+    room = ((0, 0), (0, 0), (0, capacity - tokens.shape[1]), (0, 0))
+    last = hidden.states[jnp.arange(len(tokens)), lengths - 1]
+    return model.head(last), jax.tree.map(lambda x: jnp.pad(x, room), hidden.cache)
+
+
+@functools.partial(jax.jit, static_argnames="structure", donate_argnames="cache")
+def _step(
+    structure: Any,
+    arrays: list[Array],
+    tokens: Int[Array, " batch"],
+    positions: Int[Array, " batch"],
+    cache: list[LayerCache],
+) -> tuple[Logits, list[LayerCache]]:
+    model = jax.tree.unflatten(structure, arrays)
+    hidden = model.hidden(model.embed(tokens[:, None]), positions[:, None], cache=cache)
+    return model.head(hidden.states[:, 0]), hidden.cache

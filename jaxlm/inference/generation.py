@@ -1,0 +1,99 @@
+"""From prompts to text."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from jaxlm.config import ModelConfig, updated
+from jaxlm.config.sampling import Sampling
+from jaxlm.errors import UserError
+from jaxlm.inference.decoding import decode
+from jaxlm.models.decoder import Decoder
+from jaxlm.tokenizer.base import Tokenizer
+from jaxlm.tokenizer.loading import require_fit
+
+OnText = Callable[[int, str], object]
+
+
+@dataclass
+class Completion:
+    prompt: str
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    """The new tokens, with the stop id if one was drawn."""
+    finish_reason: str = "length"
+
+
+def generate(
+    model: Decoder,
+    tokenizer: Tokenizer | None,
+    prompts: str | Sequence[str],
+    *,
+    on_text: OnText | None = None,
+    **sampling: float,
+) -> str | list[str]:
+    """Continues one prompt, or several in a batch, and returns the new text of each.
+
+    Args:
+        model: From `jaxlm.load`.
+        tokenizer: From `jaxlm.load`.
+        prompts: A text, or a list of them.
+        on_text: Called with a prompt's index and each new piece of its text, as soon as that is certain.
+        **sampling: `max_new_tokens` (100), `temperature` (0.8; 0 is greedy), `top_k` (0: off), `top_p` (1) and `seed` (0).
+    """
+    if tokenizer is None:
+        raise UserError("The model has no tokenizer. Name one with jaxlm.load(ref, tokenizer=...).")
+    batch = [prompts] if isinstance(prompts, str) else list(prompts)
+    completions = complete(model, tokenizer, batch, updated(Sampling(), sampling), on_text)
+    texts = [completion.text for completion in completions]
+    return texts[0] if isinstance(prompts, str) else texts
+
+
+def complete(
+    model: Decoder, tokenizer: Tokenizer, prompts: Sequence[str], sampling: Sampling, on_text: OnText | None = None
+) -> list[Completion]:
+    prompt_ids = encode_prompts(model.config, tokenizer, prompts)
+    completions = [Completion(prompt) for prompt in prompts]
+    stop_ids = {token for token in (*model.config.eos_token_id, tokenizer.eos_id) if token is not None}
+
+    def update(row: int, final: bool) -> None:
+        completion = completions[row]
+        text = _continuation(
+            tokenizer, prompt_ids[row], [token for token in completion.token_ids if token not in stop_ids]
+        )
+        text = text if final else text.rstrip("\ufffd")  # the next token may complete a character
+        if on_text and len(text) > len(completion.text):
+            on_text(row, text[len(completion.text) :])
+        completion.text = text
+
+    for tokens in decode(model, prompt_ids, sampling, stop_ids) if prompts else ():
+        for row, token in tokens.items():
+            completions[row].token_ids.append(token)
+            if token in stop_ids:
+                completions[row].finish_reason = "stop"
+            elif on_text:
+                update(row, final=False)
+    for row in range(len(prompts)):
+        update(row, final=True)
+    return completions
+
+
+def encode_prompts(config: ModelConfig, tokenizer: Tokenizer, prompts: Sequence[str]) -> list[list[int]]:
+    """An empty prompt stands for the start of a document."""
+    require_fit(tokenizer, config.vocab_size)
+    encoded = []
+    for prompt in prompts:
+        if any("\ud800" <= character <= "\udfff" for character in prompt):
+            raise UserError(f"The prompt {prompt[:40]!r} is not valid UTF-8. Check the terminal's encoding.")
+        encoded.append(tokenizer.encode(prompt) or [tokenizer.end_id])
+        if len(encoded[-1]) > config.max_position_embeddings:
+            raise UserError(
+                f"The prompt {prompt[:40]!r}... has {len(encoded[-1])} tokens, beyond the model's context of "
+                f"{config.max_position_embeddings}. Shorten it."
+            )
+    return encoded
+
+
+def _continuation(tokenizer: Tokenizer, prompt: list[int], new: list[int]) -> str:
+    """Decodes `new` after the end of the prompt, because some tokenizers drop the space at the start of a text."""
+    before, after = tokenizer.decode(prompt[-8:]), tokenizer.decode(prompt[-8:] + new)
+    return after[len(before) :] if after.startswith(before) else tokenizer.decode(new)

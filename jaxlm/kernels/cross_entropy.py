@@ -1,0 +1,60 @@
+"""The output head and its cross-entropy, as one weighted sum over tokens."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from jaxlm.kernels.contract import contract
+
+Hidden = Float[Array, "tokens embed"]
+Head = Float[Array, "vocab embed"]
+Targets = Int[Array, " tokens"]
+Weights = Float[Array, " tokens"]
+
+
+def reference(hidden: Hidden, head: Head, targets: Targets, weights: Weights) -> Float[Array, ""]:
+    """The textbook form, with all logits at once."""
+    log_probs = jax.nn.log_softmax(contract("te,ve->tv", hidden, head, jnp.float32))
+    return -(jnp.take_along_axis(log_probs, targets[:, None], axis=1)[:, 0] * weights).sum()
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
+def chunked(hidden: Hidden, head: Head, targets: Targets, weights: Weights, chunk: int) -> Float[Array, ""]:
+    """The same sum, with the logits of at most `chunk` tokens alive at a time.
+
+    Both gradients are finished while a chunk's logits exist, so nothing is computed twice: three matmuls, not four.
+    """
+    return _forward(hidden, head, targets, weights, chunk)[0]  # XLA drops the unused gradients
+
+
+def _forward(hidden: Hidden, head: Head, targets: Targets, weights: Weights, chunk: int) -> tuple[Array, tuple]:
+    tokens = len(targets)
+    count = -(-tokens // chunk)
+    matrix = head.astype(hidden.dtype)
+
+    def split(x: Array) -> Array:
+        padded = jnp.pad(x, [(0, -tokens % count)] + [(0, 0)] * (x.ndim - 1))
+        return padded.reshape(count, -1, *x.shape[1:])
+
+    def one_chunk(d_head: Array, rows: tuple[Array, Array, Array]) -> tuple[Array, tuple[Array, Array]]:
+        x, target, weight = rows
+        logits = contract("te,ve->tv", x, matrix, jnp.float32)
+        normalizer = jax.nn.logsumexp(logits, axis=1)
+        loss = ((normalizer - jnp.take_along_axis(logits, target[:, None], axis=1)[:, 0]) * weight).sum()
+        error = jnp.exp(logits - normalizer[:, None]) - jax.nn.one_hot(target, len(head))
+        d_logits = (error * weight[:, None]).astype(x.dtype)
+        d_head += contract("tv,te->ve", d_logits, x, jnp.float32)
+        return d_head, (loss, contract("tv,ve->te", d_logits, matrix))
+
+    chunks = (split(hidden), split(targets), split(weights))
+    d_head, (losses, d_hidden) = jax.lax.scan(one_chunk, jnp.zeros(head.shape, jnp.float32), chunks)
+    return losses.sum(), (d_hidden.reshape(-1, hidden.shape[1])[:tokens], d_head.astype(head.dtype))
+
+
+def _backward(chunk: int, gradients: tuple[Array, Array], d_loss: Array) -> tuple[Array | None, ...]:
+    return (*((d_loss * gradient).astype(gradient.dtype) for gradient in gradients), None, None)
+
+
+chunked.defvjp(_forward, _backward)

@@ -1,0 +1,66 @@
+"""Chooses the attention kernel. A fused kernel has to match the reference on this device before it is used."""
+
+import logging
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxlm.errors import UserError
+from jaxlm.kernels import attention
+from jaxlm.parallel.devices import Device
+
+log = logging.getLogger(__name__)
+
+_TOLERANCE = 0.03  # of the largest value; bf16 rounding gives about 0.005, and a wrong mask about 1
+
+
+def choose_attention(
+    wanted: str, device: Device, dtype: np.dtype, *, heads: int, kv_heads: int, width: int, time: int, masked: bool
+) -> str:
+    """The name of the kernel to train with. Under `auto` a failure falls back; a kernel asked for by name fails."""
+    if wanted in ("reference", "blockwise"):
+        return wanted
+    if device.platform != "gpu":
+        if wanted == "auto":
+            return "blockwise"
+        fault: str | None = f"it needs an NVIDIA GPU, and the device is a {device.platform}"
+    elif dtype != jnp.bfloat16:
+        fault = f"it needs bf16, and the precision is {dtype}"
+    else:
+        with jax.default_device(device):
+            fault = self_check("cudnn", dtype, heads, kv_heads, width, 256 + time % 2, masked)
+    if fault is None:
+        log.info("cuDNN flash attention matches the reference in values and gradients.")
+        return "cudnn"
+    if wanted == "cudnn":
+        raise UserError(f"kernels.attention is cudnn, but {fault}. Use auto or blockwise.")
+    log.warning("Using blockwise attention in place of cuDNN's, because %s.", fault)
+    return "blockwise"
+
+
+def self_check(
+    name: str, dtype: np.dtype, heads: int, kv_heads: int, width: int, time: int, masked: bool
+) -> str | None:
+    """Why the kernel cannot be trusted on heads of this shape, or None if it can."""
+    random = np.random.default_rng(0)
+    q, k, v, d_out = (random.normal(size=(2, time, n, width)).astype(dtype) for n in (heads, kv_heads, kv_heads, heads))
+    segment_ids = np.stack([np.arange(time) // 50, np.arange(time) // 90]) if masked else None
+
+    def results(kernel: str, precision: np.dtype) -> list[np.ndarray]:
+        @jax.jit
+        def run(*arrays: jax.Array) -> tuple[jax.Array, ...]:
+            out, pull = jax.vjp(lambda *qkv: attention.KERNELS[kernel](*qkv, segment_ids, width**-0.5), *arrays[:3])
+            return out, *pull(arrays[3])
+
+        return [np.asarray(x, np.float32) for x in run(*(x.astype(precision) for x in (q, k, v, d_out)))]
+
+    try:
+        found = results(name, dtype)
+    except (RuntimeError, ValueError, TypeError) as error:
+        return f"it failed to run ({str(error).strip().splitlines()[0]})"
+    labels = ("output", "query gradient", "key gradient", "value gradient")
+    for label, actual, expected in zip(labels, found, results("reference", np.dtype(np.float32)), strict=True):
+        if not (gap := np.abs(actual - expected).max() / np.abs(expected).max()) < _TOLERANCE:
+            return f"its {label} is off by {gap:.2g} of the reference's largest value"
+    return None

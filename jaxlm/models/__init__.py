@@ -1,0 +1,1 @@
+"""Flax NNX modules. They are built as shapes alone; `weights` fills them with arrays."""

@@ -1,0 +1,57 @@
+"""Grouped-query attention, over whole rows or one cached token at a time."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float, Int
+
+from jaxlm.config import ModelConfig
+from jaxlm.kernels import attention
+from jaxlm.models.layers import Linear
+from jaxlm.models.rope import Rotation
+
+LayerCache = tuple[Float[Array, "batch heads capacity width"], ...]
+
+
+class Layout(NamedTuple):
+    """Where each token stands in its row. The same for every layer."""
+
+    positions: Int[Array, "batch time"]
+    segment_ids: Int[Array, "batch time"] | None
+    rotate: Rotation
+
+
+def remember(
+    cache: LayerCache | None, new: tuple[Float[Array, "batch time heads width"], ...], at: Array
+) -> LayerCache:
+    """A cache made of whole rows, or `cache` with one more token in each row, at that row's position."""
+    if cache is None:
+        return tuple(x.swapaxes(1, 2) for x in new)
+    rows = jnp.arange(len(at))
+    return tuple(old.at[rows, :, at[:, 0]].set(x[:, 0]) for old, x in zip(cache, new, strict=True))
+
+
+class GroupedQueryAttention(nnx.Module):
+    def __init__(self, config: ModelConfig, kernel: str) -> None:
+        width, size, bias = config.hidden_size, config.head_size, config.attention_bias
+        self.q_proj = Linear(width, config.num_attention_heads * size, bias)
+        self.k_proj = Linear(width, config.kv_heads * size, bias)
+        self.v_proj = Linear(width, config.kv_heads * size, bias)
+        self.o_proj = Linear(config.num_attention_heads * size, width, bias)
+        self.head_size = size
+        self.kernel = kernel
+
+    def __call__(
+        self, x: Float[Array, "batch time embed"], layout: Layout, cache: LayerCache | None
+    ) -> tuple[Float[Array, "batch time embed"], LayerCache]:
+        batch, time, _ = x.shape
+        q, k, v = (proj(x).reshape(batch, time, -1, self.head_size) for proj in (self.q_proj, self.k_proj, self.v_proj))
+        q, k = layout.rotate(q), layout.rotate(k)
+        keys, values = remember(cache, (k, v), layout.positions)
+        scale = self.head_size**-0.5
+        if cache is None:
+            out = attention.KERNELS[self.kernel](q, k, v, layout.segment_ids, scale)
+        else:
+            out = attention.cached(q[:, 0], keys, values, layout.positions[:, 0], scale)
+        return self.o_proj(out.reshape(batch, time, -1)), (keys, values)

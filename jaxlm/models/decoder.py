@@ -1,0 +1,114 @@
+"""The one decoder: an embedding, a list of pre-norm layers and a head."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.typing import ArrayLike
+from jaxtyping import Array, Float, Int
+
+from jaxlm.config import ModelConfig
+from jaxlm.errors import UserError
+from jaxlm.kernels.contract import contract
+from jaxlm.models.attention import GroupedQueryAttention, LayerCache, Layout
+from jaxlm.models.layers import Embedding, GatedMLP, Linear, RMSNorm
+from jaxlm.models.rope import rotation
+
+
+@dataclass(frozen=True)
+class Execution:
+    """How a model is computed. None of this is stored with the weights, so all of it can change between runs."""
+
+    dtype: str = "float32"
+    attention: str = "blockwise"
+    remat: bool = False
+    loss_chunk: int = 512
+
+
+class Hidden(NamedTuple):
+    states: Float[Array, "batch time embed"]
+    cache: list[LayerCache]
+
+
+class DecoderLayer(nnx.Module):
+    def __init__(self, config: ModelConfig, execution: Execution) -> None:
+        self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.self_attn = GroupedQueryAttention(config, execution.attention)
+        self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.mlp = GatedMLP(config.hidden_size, config.intermediate_size, config.mlp_bias)
+
+    def __call__(
+        self, x: Float[Array, "batch time embed"], layout: Layout, cache: LayerCache | None
+    ) -> tuple[Float[Array, "batch time embed"], LayerCache]:
+        with jax.named_scope("attention"):
+            attended, cache = self.self_attn(self.input_layernorm(x), layout, cache)
+            x += attended
+        with jax.named_scope("mlp"):
+            return x + self.mlp(self.post_attention_layernorm(x)), cache
+
+
+class Decoder(nnx.Module):
+    """A causal language model. Call it on token ids for logits."""
+
+    def __init__(self, config: ModelConfig, execution: Execution) -> None:
+        self.config = config
+        self.execution = execution
+        self.embed_tokens = Embedding(config.vocab_size, config.hidden_size)
+        self.layers = nnx.List([DecoderLayer(config, execution) for _ in range(config.num_hidden_layers)])
+        self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.lm_head = None if config.tie_word_embeddings else Linear(config.hidden_size, config.vocab_size)
+
+    def __call__(self, input_ids: Int[ArrayLike, "batch time"]) -> Float[Array, "batch time vocab"]:
+        if not isinstance(input_ids, jax.core.Tracer):
+            input_ids = self._checked(np.asarray(input_ids))
+        return _logits(self, input_ids)
+
+    def embed(self, input_ids: Int[Array, "batch time"]) -> Float[Array, "batch time embed"]:
+        return self.embed_tokens(input_ids).astype(self.execution.dtype)
+
+    def hidden(
+        self,
+        x: Float[Array, "batch time embed"],
+        positions: Int[Array, "batch time"] | None = None,
+        segment_ids: Int[Array, "batch time"] | None = None,
+        cache: list[LayerCache] | None = None,
+    ) -> Hidden:
+        """Runs the layers and the last norm. With a cache, `x` is one new token a row."""
+        positions = jnp.arange(x.shape[1])[None] if positions is None else positions
+        layout = Layout(positions, segment_ids, rotation(self.config, positions))
+        run = _run_layer_twice if self.execution.remat else _run_layer
+        caches = []
+        for index, layer in enumerate(self.layers):
+            x, layer_cache = run(layer, x, layout, cache[index] if cache else None)
+            caches.append(layer_cache)
+        return Hidden(self.norm(x), caches)
+
+    def head(self, states: Float[Array, "*batch embed"]) -> Float[Array, "*batch vocab"]:
+        return contract("...e,ve->...v", states, self.head_weight, jnp.float32)
+
+    @property
+    def head_weight(self) -> Float[Array, "vocab embed"]:
+        return (self.embed_tokens if self.lm_head is None else self.lm_head).weight[...]
+
+    def _checked(self, ids: np.ndarray) -> np.ndarray:
+        if ids.ndim != 2 or not ids.size or ids.dtype.kind not in "iu":
+            raise UserError(f"input_ids must be integers of shape [batch, time], not {ids.dtype} {list(ids.shape)}.")
+        if ids.min() < 0 or ids.max() >= self.config.vocab_size:
+            raise UserError(
+                f"input_ids run from {ids.min()} to {ids.max()}, but the embedding has {self.config.vocab_size} rows. "
+                "Use the model's own tokenizer."
+            )
+        return ids.astype(np.int32)
+
+
+# Under jit, layers of one shape are traced and differentiated once. XLA still sees them unrolled.
+_run_layer = jax.jit(DecoderLayer.__call__)
+_run_layer_twice = jax.jit(jax.checkpoint(DecoderLayer.__call__))
+
+
+@jax.jit
+def _logits(model: Decoder, input_ids: Int[Array, "batch time"]) -> Float[Array, "batch time vocab"]:
+    return model.head(model.hidden(model.embed(input_ids)).states)

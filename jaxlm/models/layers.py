@@ -1,0 +1,62 @@
+"""The small layers. Weights are stored as PyTorch stores them, (out, in), which is also the faster layout on a CPU."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float, Int
+
+from jaxlm.kernels.contract import contract
+
+
+def parameter(*shape: int) -> nnx.Param:
+    """A parameter with a shape and no values yet."""
+    return nnx.Param(jax.ShapeDtypeStruct(shape, jnp.float32))
+
+
+class Linear(nnx.Module):
+    """Computes in the dtype of its input."""
+
+    def __init__(self, inputs: int, outputs: int, bias: bool = False) -> None:
+        self.weight = parameter(outputs, inputs)
+        self.bias = parameter(outputs) if bias else None
+
+    def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
+        # With more than two axes, XLA's CPU back end copies a transposed operand for the weight's gradient.
+        y = contract("ti,oi->to", x.reshape(-1, x.shape[-1]), self.weight[...]).reshape(*x.shape[:-1], -1)
+        return y if self.bias is None else y + self.bias[...].astype(y.dtype)
+
+
+class Embedding(nnx.Module):
+    def __init__(self, vocab: int, width: int) -> None:
+        self.weight = parameter(vocab, width)
+
+    def __call__(self, ids: Int[Array, "*batch"]) -> Float[Array, "*batch embed"]:
+        return jnp.take(self.weight[...], ids, axis=0)
+
+
+class RMSNorm(nnx.Module):
+    def __init__(self, width: int, eps: float) -> None:
+        self.weight = parameter(width)
+        self.eps = eps
+
+    def __call__(self, x: Float[Array, "*batch embed"]) -> Float[Array, "*batch embed"]:
+        wide = x.astype(jnp.float32)
+        scale = jax.lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + self.eps)
+        return (wide * scale * self.weight[...]).astype(x.dtype)
+
+
+class GatedMLP(nnx.Module):
+    """SwiGLU feed-forward layer."""
+
+    def __init__(self, width: int, inner: int, bias: bool = False) -> None:
+        self.gate_proj = Linear(width, inner, bias)
+        self.up_proj = Linear(width, inner, bias)
+        self.down_proj = Linear(inner, width, bias)
+
+    def __call__(self, x: Float[Array, "*batch embed"]) -> Float[Array, "*batch embed"]:
+        return self.down_proj(swiglu(self.gate_proj(x), self.up_proj(x)))
+
+
+@jax.checkpoint  # cheaper to compute again than to store its three intermediates
+def swiglu(gate: Array, up: Array) -> Array:
+    return nnx.silu(gate) * up

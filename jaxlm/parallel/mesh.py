@@ -1,0 +1,66 @@
+"""The mesh, and the sharding of weights and batches on it. One device is a mesh of one."""
+
+import fnmatch
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+from jaxlm.errors import UserError
+from jaxlm.parallel.devices import Device
+
+AXES = ("replica", "fsdp")
+ROWS = PartitionSpec(AXES)
+
+# Which axis of a parameter is split under FSDP. The first pattern that matches counts; None replicates.
+_SPLIT_AXIS = {
+    "*norm.weight": None,
+    "*bias": None,
+    "*.o_proj.weight": -2,
+    "*.down_proj.weight": -2,
+    "*": -1,
+}
+
+
+def make_mesh(devices: list[Device], fsdp: int = 1) -> Mesh:
+    if len(devices) % fsdp:
+        fitting = ", ".join(str(n) for n in range(1, len(devices) + 1) if len(devices) % n == 0)
+        raise UserError(f"parallel.fsdp {fsdp} does not divide the {len(devices)} device(s). These do: {fitting}.")
+    return Mesh(np.reshape(devices, (-1, fsdp)), AXES, axis_types=(AxisType.Auto,) * len(AXES))
+
+
+def placed(shapes: Mapping[str, Any], mesh: Mesh) -> dict[str, jax.ShapeDtypeStruct]:
+    """Parameter shapes by name, each with its sharding on the mesh."""
+
+    def place(name: str, shape: tuple[int, ...], dtype: np.dtype) -> jax.ShapeDtypeStruct:
+        axis = next(axis for pattern, axis in _SPLIT_AXIS.items() if fnmatch.fnmatchcase(name, pattern))
+        spec: list[str | None] = [None] * len(shape)
+        if axis is not None and shape[axis] % mesh.shape["fsdp"] == 0:
+            spec[axis] = "fsdp"
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, PartitionSpec(*spec)))
+
+    return {name: place(name, like.shape, like.dtype) for name, like in shapes.items()}
+
+
+def replicated(mesh: Mesh) -> NamedSharding:
+    return NamedSharding(mesh, PartitionSpec())
+
+
+def by_rows(mesh: Mesh) -> NamedSharding:
+    return NamedSharding(mesh, ROWS)
+
+
+def summed_over_devices(function: Callable[[Any, Any], Any], mesh: Mesh) -> Callable[[Any, Any], Any]:
+    """Runs `function(weights, rows)` on each device, with whole weights and its own rows, and sums the results.
+
+    Everything inside is local, so no kernel can make XLA gather the batch, and there is one reduction in all.
+    """
+    axes = tuple(axis for axis in AXES if mesh.shape[axis] > 1)
+
+    def local(weights: Any, rows: Any) -> Any:
+        result = function(weights, rows)
+        return jax.lax.psum(result, axes) if axes else result
+
+    return jax.shard_map(local, mesh=mesh, in_specs=(PartitionSpec(), ROWS), out_specs=PartitionSpec(), check_vma=False)

@@ -1,0 +1,148 @@
+"""Puts a run together. Everything that can be refused is refused before the run folder is touched."""
+
+import contextlib
+import dataclasses
+import itertools
+import logging
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxlm.checkpoints.loading import place_weights
+from jaxlm.checkpoints.store import CheckpointWriter, Progress, read_item
+from jaxlm.config import Config, load_config
+from jaxlm.console import duration, show_logs
+from jaxlm.data.corpus import Corpus
+from jaxlm.data.identity import pin_training_files
+from jaxlm.data.sources import open_sources
+from jaxlm.errors import UserError
+from jaxlm.inference.generation import encode_prompts
+from jaxlm.models.weights import fresh_weights
+from jaxlm.parallel.devices import enable_compilation_cache
+from jaxlm.tokenizer.base import Tokenizer
+from jaxlm.training.actions import Action, Sample, Save, Validate
+from jaxlm.training.interrupts import deferred_interrupts
+from jaxlm.training.loop import run_steps
+from jaxlm.training.monitor import Monitor
+from jaxlm.training.optimizer import Moments
+from jaxlm.training.plan import make_plan
+from jaxlm.training.records import Records, log_kept
+from jaxlm.training.schedule import Schedule
+from jaxlm.training.start import Start, resolve, with_tokenizer
+from jaxlm.training.step import TrainState, initial_state, make_step, state_shapes
+from jaxlm.training.summary import summary
+
+log = logging.getLogger(__name__)
+
+
+def train(
+    config: Config | str | Path | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    fresh: bool = False,
+    allow_changes: bool = False,
+) -> Path:
+    """Trains a model, or resumes the run that the run folder holds, and returns that folder.
+
+    Args:
+        config: A `Config`, a config file or a preset's name. None takes the settings from the run folder.
+        overrides: Settings by dotted name, such as `{"run_dir": "runs/a", "train.steps": 100}`. They win over
+            `config`, and over what `init_from` brings.
+        fresh: Rename an existing run folder and start again.
+        allow_changes: Let a resume change the optimizer, the batch size or the seed.
+    """
+    show_logs()
+    enable_compilation_cache()
+    with contextlib.ExitStack() as stack:
+        write_log_to = stack.enter_context(log_kept())
+        given = load_config(config) if isinstance(config, str | Path) else config
+        start = resolve(given, overrides or {}, fresh, allow_changes)
+        config, run, progress = start.config, start.run, start.progress or Progress()
+        stop = min(config.train.stop_at or config.train.steps, config.train.steps)
+        if progress.step >= stop:
+            reached = "is finished" if stop == config.train.steps else "has reached --train.stop-at"
+            log.info("%s %s, at step %d. There is nothing to do.", run.path, reached, progress.step)
+            return run.path
+
+        sources = open_sources(config.data, start.pins)
+        pin_training_files(sources.train, start.pins)
+        config, tokenizer = with_tokenizer(start, sources)
+        plan = make_plan(config, progress)
+        encode_prompts(config.model, tokenizer, config.sample.prompts)
+        corpus = stack.enter_context(Corpus(config.data, sources, tokenizer, config.train.seed))
+        log.info(
+            "%s %s\n%s",
+            "Resuming" if progress.step else "Training",
+            run.path,
+            summary(config, plan, corpus, stop - progress.step),
+        )
+        schedule = Schedule.fitted(config.optimizer, config.train.steps)
+
+        end = progress.position + (stop - progress.step) * config.train.batch_size
+        batches = stack.enter_context(corpus.batches(progress.position, end, config.train.batch_size))
+        first_batch = next(batches)
+        validation_sets = corpus.validation_sets(config.validation.batches * config.train.batch_size)
+        state = _first_state(start, state_shapes(plan.model, plan.mesh))
+
+        if fresh and run.is_run():
+            log.info("The earlier run is now in %s.", run.set_aside())
+        stack.enter_context(run.locked())
+        _describe(start, config, tokenizer)
+        write_log_to(run.path / "train.log")
+        records = stack.enter_context(Records(run.path, progress.step))
+        writer = stack.enter_context(CheckpointWriter(run, config.checkpoint.keep))
+        monitor = stack.enter_context(Monitor(plan, records, config.log.every, progress, stop))
+
+        with monitor.paused("compile"):
+            began = time.perf_counter()
+            jitted = make_step(plan.model, config.optimizer, plan.mesh, plan.micro_batch_size)
+            step = jitted.lower(state, first_batch, np.float32(0)).compile()
+            log.info("Compiled in %s. Starting at step %d.", duration(time.perf_counter() - began), progress.step)
+        actions: list[Action] = [
+            Validate(config.validation.every, plan, corpus, validation_sets, records),
+            Sample(config.sample, plan.model, tokenizer, records),
+        ]
+        run_steps(
+            step,
+            state,
+            dataclasses.replace(progress, micro_batch_size=plan.micro_batch_size, remat=plan.model.execution.remat),
+            stop,
+            batches=itertools.chain([first_batch], batches),
+            schedule=schedule,
+            monitor=monitor,
+            actions=actions,
+            save=Save(config.checkpoint, writer, progress.step),
+            check_interrupts=stack.enter_context(deferred_interrupts()),
+        )
+    log.info("%s at step %d of %d.", "Finished" if stop == config.train.steps else "Stopped", stop, config.train.steps)
+    return run.path
+
+
+def _first_state(start: Start, shapes: TrainState) -> TrainState:
+    config = start.config
+    if start.progress is None:
+        if start.source and not config.from_scratch:
+            return initial_state(shapes, place_weights(start.source, shapes.weights))
+        return initial_state(shapes, fresh_weights(shapes.weights, config.model.initializer_range, config.train.seed))
+    step = start.progress.step
+    params = read_item(start.run, step, "params", shapes.params)
+    buffers = read_item(start.run, step, "buffers", shapes.buffers)
+    if step == 0:  # an import, which has no moments
+        return initial_state(shapes, params | buffers)
+    return TrainState(params, buffers, Moments(**read_item(start.run, step, "optimizer", shapes.optimizer._asdict())))
+
+
+def _describe(start: Start, config: Config, tokenizer: Tokenizer) -> None:
+    """Writes what makes the folder a run."""
+    run = start.run
+    if run.steps()[-1:] != ([start.progress.step] if start.progress else []):
+        raise UserError(f"Another process has trained in {run.path} in the meantime. Run the command again.")
+    run.write_config(config)
+    run.write_pins(start.pins)
+    if start.progress is None or start.tokenizer is None:
+        run.write_tokenizer(tokenizer)
+    if start.source:
+        run.write_generation_config(start.source.generation_config)

@@ -1,0 +1,80 @@
+"""The training step: one donated, jitted function over the mesh, with accumulation inside it."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import nnx
+from jax.sharding import Mesh
+
+from jaxlm.config import OptimizerConfig
+from jaxlm.data.batch import Batch
+from jaxlm.models.decoder import Decoder
+from jaxlm.models.weights import Weights, weights_of, with_weights
+from jaxlm.parallel.mesh import by_rows, placed, replicated, summed_over_devices
+from jaxlm.training.objective import Objective, Sums, next_token
+from jaxlm.training.optimizer import Moments, apply_gradients
+
+
+class TrainState(NamedTuple):
+    params: Weights
+    buffers: Weights
+    optimizer: Moments
+
+    @property
+    def weights(self) -> Weights:
+        return self.params | self.buffers
+
+
+def state_shapes(model: Decoder, mesh: Mesh) -> TrainState:
+    """The shape, dtype and sharding of everything that training changes."""
+    params = placed(weights_of(model, nnx.Param), mesh)
+    updates: Any = jax.ShapeDtypeStruct((), jnp.int32, sharding=replicated(mesh))
+    return TrainState(params, placed(weights_of(model, nnx.Not(nnx.Param)), mesh), Moments(updates, params, params))
+
+
+def initial_state(shapes: TrainState, weights: Weights) -> TrainState:
+    params, buffers = ({name: weights[name] for name in group} for group in (shapes.params, shapes.buffers))
+    return TrainState(
+        params, buffers, jax.tree.map(lambda like: jnp.zeros_like(like, device=like.sharding), shapes.optimizer)
+    )
+
+
+def make_step(
+    model: Decoder, config: OptimizerConfig, mesh: Mesh, micro_batch_size: int, objective: Objective = next_token
+) -> Any:
+    """Returns the jitted `step(state, batch, lr) -> (state, metrics)`.
+
+    The rate is an argument, so that one compiled program serves every schedule and every length of run.
+    """
+
+    def loss(params: Weights, buffers: Weights, batch: Batch) -> tuple[jax.Array, Sums]:
+        sums = objective(with_weights(model, params | buffers), batch)
+        return sums.loss, sums
+
+    def accumulate(weights: tuple[Weights, Weights], rows: Batch) -> tuple[Weights, Sums]:
+        gradient = jax.jit(jax.grad(loss, has_aux=True))
+        if len(rows.tokens) == micro_batch_size:
+            return gradient(*weights, rows)
+        micro_batches = jax.tree.map(lambda x: x.reshape(-1, micro_batch_size, *x.shape[1:]), rows)
+        zeros = optax.tree.zeros_like(gradient.eval_shape(*weights, jax.tree.map(lambda x: x[0], micro_batches)))
+        return jax.lax.scan(
+            lambda total, x: (optax.tree.add(total, gradient(*weights, x)), None), zeros, micro_batches
+        )[0]
+
+    def train_step(state: TrainState, batch: Batch, lr: jax.Array) -> tuple[TrainState, dict[str, jax.Array]]:
+        gradients, sums = summed_over_devices(accumulate, mesh)((state.params, state.buffers), batch)
+        count = jnp.maximum(sums.count, 1)
+        with jax.named_scope("optimizer"):
+            params, moments, norm = apply_gradients(config, state.params, state.optimizer, gradients, count, lr)
+        metrics = {name: total / count for name, total in sums.statistics.items()}
+        return TrainState(params, state.buffers, moments), metrics | {"grad_norm": norm}
+
+    shardings = jax.tree.map(lambda like: like.sharding, state_shapes(model, mesh))
+    return jax.jit(
+        train_step,
+        in_shardings=(shardings, by_rows(mesh), replicated(mesh)),
+        out_shardings=(shardings, replicated(mesh)),
+        donate_argnums=0,
+    )
