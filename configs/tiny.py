@@ -1,6 +1,15 @@
 """A model of 0.5M parameters that learns English words on a laptop in two minutes, with no download."""
 
-from jaxlm.config import Config, DataConfig, LogConfig, ModelConfig, OptimizerConfig, TrainConfig
+from jaxlm.config import (
+    Config,
+    DataConfig,
+    LogConfig,
+    ModelConfig,
+    OptimizerConfig,
+    SampleConfig,
+    TrainConfig,
+    ValidationConfig,
+)
 
 
 def config() -> Config:
@@ -15,7 +24,9 @@ def config() -> Config:
             max_position_embeddings=128,
         ),
         data=DataConfig(train=("builtin",), tokenizer="bpe", seq_len=128),
-        train=TrainConfig(steps=1200, batch_size=16),
+        train=TrainConfig(steps=800, batch_size=16),
         optimizer=OptimizerConfig(lr=5e-3, warmup_steps=50, weight_decay=0.1),
         log=LogConfig(every=50),
+        validation=ValidationConfig(every=200),
+        sample=SampleConfig(every=200),
     )

@@ -34,9 +34,8 @@ class RunFolder:
         return file.is_file() and "format_version" in read_json(file)
 
     def require_run_or_vacant(self) -> None:
-        if self.path.exists() and not self.is_run():
-            if not self.path.is_dir() or any(not entry.name.startswith(".") for entry in self.path.iterdir()):
-                raise UserError(f"{self.path} is not a run folder, and is not empty. Choose another --run-dir.")
+        if self.path.is_file() or (any(self.path.glob("[!.]*")) and not self.is_run()):
+            raise UserError(f"{self.path} is not a run folder, and is not empty. Choose another --run-dir.")
 
     def steps(self) -> list[int]:
         """The finished checkpoints. One that is still being written has a longer name."""
@@ -46,7 +45,7 @@ class RunFolder:
         values = read_json(self.path / "config.json")
         if (version := values.pop("format_version")) != FORMAT_VERSION:
             raise UserError(
-                f"{self.path} has format version {version}, and this jaxlm reads version {FORMAT_VERSION}. Upgrade jaxlm."
+                f"{self.path} has format version {version}, and this jaxlm reads {FORMAT_VERSION}. Upgrade jaxlm."
             )
         return updated(Config(), values)
 

@@ -49,7 +49,7 @@ def _setting(argument: str) -> str | None:
 
 
 def _with_boolean_values(arguments: list[str], defaults: dict[str, Any]) -> list[str]:
-    """A section's switch takes a value, so that it can be turned off. Accepts that in any case, or left out for True."""
+    """A section's switch takes a value, so that it can be turned off. It may be in any case, or left out for True."""
     spelled, rest = [], arguments[::-1]
     while rest:
         argument = rest.pop()

@@ -3,6 +3,7 @@
 import ast
 import hashlib
 import json
+import re
 import sysconfig
 import warnings
 from collections.abc import Iterator
@@ -11,17 +12,31 @@ from pathlib import Path
 from jaxlm.errors import UserError
 
 _NOT_PROSE = {"site-packages", "dist-packages", "test", "tests", "idle_test", "lib2to3", "encodings", "pydoc_data"}
-_SHORTEST = 60
 
 
 def builtin_jsonl() -> bytes:
-    """The language reference and the standard library's docstrings, as JSON Lines."""
-    texts = {text.strip() for text in (*_topics(), *_docstrings()) if len(text) >= _SHORTEST}
+    """The prose in the language reference and in the standard library's docstrings, as JSON Lines."""
+    seen: set[str] = set()
+    texts = []
+    for text in (*_topics(), *sorted(_docstrings())):
+        paragraphs = [paragraph for paragraph in _prose(text) if paragraph not in seen]
+        seen.update(paragraphs)
+        if paragraphs:
+            texts.append("\n\n".join(paragraphs))
     if not texts:
         raise UserError("This Python installation has no documentation to read. Give --data.train a text file.")
     # In the order of their hashes, the held-out start is a fair sample of the rest.
     lines = (json.dumps({"text": text.encode(errors="replace").decode()}).encode() + b"\n" for text in texts)
     return b"".join(sorted(lines, key=lambda line: hashlib.sha256(line).digest()))
+
+
+def _prose(text: str) -> Iterator[str]:
+    """The paragraphs that are sentences, each on one line. Code, tables and signatures are left out."""
+    for paragraph in re.split(r"\n\s*\n", text):
+        words = paragraph.split()
+        plain = sum(word.strip(".,;:").isalpha() for word in words)
+        if len(words) >= 6 and plain >= 0.8 * len(words):
+            yield " ".join(words)
 
 
 def _topics() -> list[str]:

@@ -38,7 +38,8 @@ def generate(
         tokenizer: From `jaxlm.load`.
         prompts: A text, or a list of them.
         on_text: Called with a prompt's index and each new piece of its text, as soon as that is certain.
-        **sampling: `max_new_tokens` (100), `temperature` (0.8; 0 is greedy), `top_k` (0: off), `top_p` (1) and `seed` (0).
+        **sampling: `max_new_tokens` (100), `temperature` (0.8; 0 is greedy), `top_k` (0: off), `top_p` (1)
+            and `seed` (0).
     """
     if tokenizer is None:
         raise UserError("The model has no tokenizer. Name one with jaxlm.load(ref, tokenizer=...).")

@@ -26,7 +26,7 @@ def reference(q: Queries, k: Keys, v: Values, segment_ids: Segments, scale: floa
     """The textbook form, with the whole time-by-time matrix."""
     k, v = (jnp.repeat(x, q.shape[2] // x.shape[2], axis=2) for x in (k, v))
     scores = contract("bthd,bshd->bhts", q, k, jnp.float32) * scale
-    weights = jax.nn.softmax(jnp.where(_visible(0, q.shape[1], segment_ids), scores, -jnp.inf))
+    weights = jax.nn.softmax(jnp.where(_visible(0, q.shape[1], 1, segment_ids), scores, -jnp.inf))
     return contract("bhts,bshd->bthd", weights.astype(v.dtype), v)
 
 
@@ -43,9 +43,10 @@ def blockwise(q: Queries, k: Keys, v: Values, segment_ids: Segments, scale: floa
     The query heads that share a key head become rows of one matmul, and the backward pass recomputes the weights.
     """
     batch, time, heads, _ = q.shape
-    grouped = (q * scale).reshape(batch, time, k.shape[2], -1, q.shape[-1]).swapaxes(1, 2)
-    out = _grouped(grouped, k.swapaxes(1, 2), v.swapaxes(1, 2), segment_ids)
-    return out.swapaxes(1, 2).reshape(batch, time, heads, -1)
+    kv_heads = k.shape[2]
+    rows = (q * scale).reshape(batch, time, kv_heads, -1).swapaxes(1, 2).reshape(batch, kv_heads, -1, q.shape[-1])
+    out = _folded(rows, k.swapaxes(1, 2), v.swapaxes(1, 2), segment_ids)
+    return out.reshape(batch, kv_heads, time, -1).swapaxes(1, 2).reshape(batch, time, heads, -1)
 
 
 def cached(
@@ -69,40 +70,40 @@ def block_size(time: int) -> int:
     return min(time, max(_MIN_BLOCK, -(-time // _MAX_BLOCKS)))
 
 
-def _visible(start: int, stop: int, segment_ids: Segments) -> Bool[Array, "#batch 1 queries keys"]:
-    """Which of the first `stop` keys the queries from `start` to `stop` may see."""
-    visible = (jnp.arange(start, stop)[:, None] >= jnp.arange(stop))[None, None]
+def _visible(start: int, stop: int, group: int, segment_ids: Segments) -> Bool[Array, "#batch 1 rows keys"]:
+    """Which of the first `stop` keys each query from `start` to `stop` may see, with `group` rows for a query."""
+    visible = (jnp.arange(start * group, stop * group)[:, None] >= jnp.arange(stop) * group)[None, None]
     if segment_ids is None:
         return visible
-    return visible & (segment_ids[:, None, start:stop, None] == segment_ids[:, None, None, :stop])
+    of_rows = jnp.repeat(segment_ids[:, start:stop], group, axis=1)
+    return visible & (of_rows[:, None, :, None] == segment_ids[:, None, None, :stop])
 
 
-def _blocks(time: int) -> Iterator[tuple[int, int]]:
-    size = block_size(time)
-    return ((start, min(start + size, time)) for start in range(0, time, size))
+# Below, queries are [batch, kv_heads, time * group, qk], and keys and values [batch, kv_heads, time, width].
 
 
-# Below, queries are [batch, kv_heads, time, group, qk], and keys and values [batch, kv_heads, time, width].
-
-
-def _scores(q: Array, k: Array, segment_ids: Segments, start: int, stop: int) -> Array:
-    scores = contract("bktgd,bksd->bktgs", q[:, :, start:stop], k[:, :, :stop], jnp.float32)
-    return jnp.where(_visible(start, stop, segment_ids)[:, :, :, None], scores, -jnp.inf)
+def _score_blocks(q: Array, k: Array, segment_ids: Segments) -> Iterator[tuple[slice, slice, Array]]:
+    """Each block's rows, the keys that it reaches, and its masked scores."""
+    time, group = k.shape[2], q.shape[2] // k.shape[2]
+    for start in range(0, time, block_size(time)):
+        stop = min(start + block_size(time), time)
+        rows, keys = slice(start * group, stop * group), slice(stop)
+        scores = contract("bkrd,bksd->bkrs", q[:, :, rows], k[:, :, keys], jnp.float32)
+        yield rows, keys, jnp.where(_visible(start, stop, group, segment_ids), scores, -jnp.inf)
 
 
 @jax.custom_vjp
-def _grouped(q: Array, k: Array, v: Array, segment_ids: Segments) -> Array:
+def _folded(q: Array, k: Array, v: Array, segment_ids: Segments) -> Array:
     return _forward(q, k, v, segment_ids)[0]
 
 
 def _forward(q: Array, k: Array, v: Array, segment_ids: Segments) -> tuple[Array, tuple]:
     outs, normalizers = [], []
-    for start, stop in _blocks(q.shape[2]):
-        scores = _scores(q, k, segment_ids, start, stop)
+    for _, keys, scores in _score_blocks(q, k, segment_ids):
         peak = scores.max(-1, keepdims=True)
         weights = jnp.exp(scores - peak)
         total = weights.sum(-1, keepdims=True)
-        outs.append(contract("bktgs,bksd->bktgd", weights.astype(v.dtype), v[:, :, :stop], jnp.float32) / total)
+        outs.append(contract("bkrs,bksd->bkrd", weights.astype(v.dtype), v[:, :, keys], jnp.float32) / total)
         normalizers.append(peak + jnp.log(total))
     out = jnp.concatenate(outs, axis=2).astype(v.dtype)
     return out, (q, k, v, segment_ids, out, jnp.concatenate(normalizers, axis=2))
@@ -112,17 +113,24 @@ def _backward(saved: tuple, d_out: Array) -> tuple[Array, Array, Array, None]:
     # Without the barrier, XLA sees that the scores were computed before, and keeps those of every layer alive.
     (q, k, v, segment_ids, out, normalizer), d_out = jax.lax.optimization_barrier((saved, d_out))
     mean = (d_out.astype(jnp.float32) * out).sum(-1, keepdims=True)
-    d_q, d_k, d_v = [], jnp.zeros(k.shape, jnp.float32), jnp.zeros(v.shape, jnp.float32)
-    for start, stop in _blocks(q.shape[2]):
-        rows = (slice(None), slice(None), slice(start, stop))
-        later = ((0, 0), (0, 0), (0, q.shape[2] - stop), (0, 0))
-        weights = jnp.exp(_scores(q, k, segment_ids, start, stop) - normalizer[rows])
-        d_weights = contract("bktgd,bksd->bktgs", d_out[rows], v[:, :, :stop], jnp.float32)
-        d_scores = (weights * (d_weights - mean[rows])).astype(q.dtype)
-        d_q.append(contract("bktgs,bksd->bktgd", d_scores, k[:, :, :stop]))
-        d_k += jnp.pad(contract("bktgs,bktgd->bksd", d_scores, q[rows], jnp.float32), later)
-        d_v += jnp.pad(contract("bktgs,bktgd->bksd", weights.astype(v.dtype), d_out[rows], jnp.float32), later)
-    return jnp.concatenate(d_q, axis=2), d_k.astype(k.dtype), d_v.astype(v.dtype), None
+    d_q, d_k, d_v = [], [], []
+    for rows, keys, scores in _score_blocks(q, k, segment_ids):
+        weights = jnp.exp(scores - normalizer[:, :, rows])
+        d_weights = contract("bkrd,bksd->bkrs", d_out[:, :, rows], v[:, :, keys], jnp.float32)
+        d_scores = (weights * (d_weights - mean[:, :, rows])).astype(q.dtype)
+        d_q.append(contract("bkrs,bksd->bkrd", d_scores, k[:, :, keys]))
+        # These two are built transposed, so that what XLA has to transpose is narrow and not the scores.
+        d_k.append(contract("bkdr,bkrs->bkds", q[:, :, rows].mT, d_scores, jnp.float32))
+        d_v.append(contract("bkdr,bkrs->bkds", d_out[:, :, rows].mT, weights, jnp.float32))
+    return jnp.concatenate(d_q, axis=2), _total(d_k).mT.astype(k.dtype), _total(d_v).mT.astype(v.dtype), None
 
 
-_grouped.defvjp(_forward, _backward)
+def _total(parts: list[Array]) -> Array:
+    """Adds arrays whose last axes grow longer."""
+    total = parts[-1]
+    for part in parts[:-1]:
+        total = jax.lax.dynamic_update_slice_in_dim(total, total[..., : part.shape[-1]] + part, 0, axis=-1)
+    return total
+
+
+_folded.defvjp(_forward, _backward)

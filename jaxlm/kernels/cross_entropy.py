@@ -41,9 +41,11 @@ def _forward(hidden: Hidden, head: Head, targets: Targets, weights: Weights, chu
     def one_chunk(d_head: Array, rows: tuple[Array, Array, Array]) -> tuple[Array, tuple[Array, Array]]:
         x, target, weight = rows
         logits = contract("te,ve->tv", x, matrix, jnp.float32)
-        normalizer = jax.nn.logsumexp(logits, axis=1)
-        loss = ((normalizer - jnp.take_along_axis(logits, target[:, None], axis=1)[:, 0]) * weight).sum()
-        error = jnp.exp(logits - normalizer[:, None]) - jax.nn.one_hot(target, len(head))
+        peak = logits.max(axis=1, keepdims=True)
+        odds = jnp.exp(logits - peak)
+        total = odds.sum(axis=1, keepdims=True)
+        loss = ((peak + jnp.log(total) - jnp.take_along_axis(logits, target[:, None], axis=1))[:, 0] * weight).sum()
+        error = odds * (1 / total) - jax.nn.one_hot(target, len(head))
         d_logits = (error * weight[:, None]).astype(x.dtype)
         d_head += contract("tv,te->ve", d_logits, x, jnp.float32)
         return d_head, (loss, contract("tv,ve->te", d_logits, matrix))

@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxlm.config import ModelConfig
+from jaxlm.kernels.contract import contract
 
 
 class Rotation(NamedTuple):
@@ -25,7 +26,9 @@ class Rotation(NamedTuple):
 
 def rotation(config: ModelConfig, positions: Int[Array, "batch time"]) -> Rotation:
     angles = positions[..., None, None].astype(jnp.float32) * frequencies(config, config.head_size)
-    return Rotation(jnp.cos(angles) * _amplitude(config), jnp.sin(angles) * _amplitude(config))
+    # Scaling by a matmul makes XLA store the tables. It would otherwise take cos and sin anew for every head and layer.
+    amplitude = _amplitude(config) * jnp.eye(angles.shape[-1])
+    return Rotation(*(contract("bthp,pq->bthq", wave(angles), amplitude) for wave in (jnp.cos, jnp.sin)))
 
 
 def frequencies(config: ModelConfig, width: int) -> Float[np.ndarray, " pairs"]:

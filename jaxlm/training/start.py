@@ -110,9 +110,8 @@ def _resume(run: RunFolder, stored: Config, base: Config, overrides: Mapping[str
     fixed = [name for name in changes if name.startswith(_FIXED)]
     if bool(stored.data.validation) != bool(wanted.data.validation) and progress.step:
         fixed.append("data.validation")  # it decides whether the start of the data is held out
-    if "data.tokenizer" in changes and tokenizer is not None:
-        if wanted.data.tokenizer == "bpe" or load_tokenizer(wanted.data.tokenizer).fingerprint != tokenizer.fingerprint:
-            fixed.append("data.tokenizer")
+    if "data.tokenizer" in changes and tokenizer is not None and not _names(wanted.data.tokenizer, tokenizer):
+        fixed.append("data.tokenizer")
     if fixed:
         raise UserError(
             f"{run.path} cannot resume with another model, tokenizer or data:\n{_listed(changes, fixed)}\n"
@@ -127,6 +126,10 @@ def _resume(run: RunFolder, stored: Config, base: Config, overrides: Mapping[str
         log.info("Changed settings:\n%s", _listed(changes, list(changes)))
     wanted.check()
     return Start(wanted, run, progress, tokenizer=tokenizer, pins=run.pins())
+
+
+def _names(ref: str, tokenizer: Tokenizer) -> bool:
+    return ref != "bpe" and load_tokenizer(ref).fingerprint == tokenizer.fingerprint
 
 
 def _listed(changes: Mapping[str, tuple[Any, Any]], names: list[str]) -> str:

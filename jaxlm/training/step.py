@@ -16,6 +16,9 @@ from jaxlm.parallel.mesh import by_rows, placed, replicated, summed_over_devices
 from jaxlm.training.objective import Objective, Sums, next_token
 from jaxlm.training.optimizer import Moments, apply_gradients
 
+# The default schedule puts off the weights' gradients, which keeps a third more memory alive and gains no speed.
+_CPU_OPTIONS = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
+
 
 class TrainState(NamedTuple):
     params: Weights
@@ -77,4 +80,5 @@ def make_step(
         in_shardings=(shardings, by_rows(mesh), replicated(mesh)),
         out_shardings=(shardings, replicated(mesh)),
         donate_argnums=0,
+        compiler_options=_CPU_OPTIONS if mesh.devices.flat[0].platform == "cpu" else None,
     )

@@ -26,7 +26,8 @@ def summary(config: Config, plan: Plan, corpus: Corpus, steps_left: int) -> str:
         "data": ", ".join(shuffled.rows.stream.source.name for shuffled in corpus.train),
         "validation": ", ".join(corpus.validation),
         "token cache": str(corpus.cache.folder),
-        "MFU basis": f"{plan.flops_per_token / 1e9:.3g} GFLOP a token (6N + 12LdT) against {plan.peak_flops / 1e12:.3g} TFLOP/s",
+        "MFU basis": f"{plan.flops_per_token / 1e9:.3g} GFLOP a token (6N + 12LdT) "
+        f"against {plan.peak_flops / 1e12:.3g} TFLOP/s",
     }
     if device.platform == "cpu":
         seconds = tokens * plan.flops_per_token / (_CPU_EFFICIENCY * plan.peak_flops)

@@ -1,0 +1,78 @@
+import json
+import shutil
+
+import pytest
+import safetensors.numpy
+import torch
+import transformers
+
+import jaxlm
+from jaxlm.cli import main
+from tests import helpers
+
+
+def tensors_in(folder):
+    return {k: v for file in folder.glob("*.safetensors") for k, v in safetensors.numpy.load_file(file).items()}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_import_then_export_returns_every_bit(dtype, tmp_path):
+    helpers.torch_llama().to(dtype).save_pretrained(tmp_path / "in", max_shard_size="40KB")
+    assert len(list((tmp_path / "in").glob("*.safetensors"))) > 1
+    assert main(["import", str(tmp_path / "in"), str(tmp_path / "run")]) == 0
+    (tmp_path / "run").rename(tmp_path / "moved")
+    out = jaxlm.export(tmp_path / "moved", tmp_path / "out")
+    helpers.assert_same_bits(tensors_in(out), tensors_in(tmp_path / "in"))
+    assert helpers.load_in_transformers(out).dtype == dtype
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_a_model_trained_here_works_in_transformers(config, tied, tmp_path):
+    run = jaxlm.train(config, {"model.tie_word_embeddings": tied})
+    out = jaxlm.export(run, tmp_path / "out")
+    model, tokenizer = jaxlm.load(run)
+    text = "the quick fox\n\n12 naïve 日本語"
+    ids = [transformers.AutoTokenizer.from_pretrained(out)(text).input_ids]
+    theirs = helpers.load_in_transformers(out)
+    assert ids == [tokenizer.encode(text)]
+    helpers.assert_close(model(ids), helpers.torch_logits(theirs, ids))
+    assert theirs.generation_config.eos_token_id == tokenizer.eos_id
+    assert "for 12 steps" in (out / "README.md").read_text()
+    piped = transformers.pipeline("text-generation", model=str(out))("the", do_sample=False, max_new_tokens=5)
+    assert piped[0]["generated_text"] == "the" + jaxlm.generate(
+        model, tokenizer, "the", temperature=0, max_new_tokens=5
+    )
+
+
+def test_the_chat_template_and_generation_settings_travel_through_training(hf_folder, config, tmp_path):
+    source = shutil.copytree(hf_folder, tmp_path / "in")
+    (source / "chat_template.jinja").write_text("{% for m in messages %}«{{ m.content }}»{% endfor %}")
+    (source / "generation_config.json").write_text(json.dumps({"eos_token_id": [0, 7], "repetition_penalty": 1.2}))
+    out = jaxlm.export(jaxlm.train(config, {"init_from": str(source), "train.steps": 1}), tmp_path / "out")
+    chat = [{"role": "user", "content": "hi"}]
+    assert transformers.AutoTokenizer.from_pretrained(out).apply_chat_template(chat, tokenize=False) == "«hi»"
+    generation = transformers.GenerationConfig.from_pretrained(out)
+    assert (generation.eos_token_id, generation.repetition_penalty) == ([0, 7], 1.2)
+
+
+def test_a_narrower_dtype_rounds_as_torch_does(hf_folder, tmp_path):
+    narrow = helpers.load_in_transformers(jaxlm.export(hf_folder, tmp_path, dtype="bfloat16")).state_dict()
+    assert all(torch.equal(narrow[key], wide.bfloat16()) for key, wide in helpers.torch_llama().state_dict().items())
+
+
+def test_a_failed_export_leaves_nothing(tmp_path):
+    model = helpers.torch_llama()
+    model.lm_head.weight.data[0, 0] = 1e6
+    model.save_pretrained(tmp_path / "in")
+    with pytest.raises(jaxlm.UserError, match=r"lm_head\.weight has values beyond the range of float16"):
+        jaxlm.export(tmp_path / "in", tmp_path / "out", dtype="float16")
+    assert [entry.name for entry in tmp_path.iterdir()] == ["in"]
+
+
+def test_an_earlier_step_can_be_chosen(config, tmp_path):
+    run = jaxlm.train(config, {"checkpoint.every": 5})
+    stopped = jaxlm.train(config, {"run_dir": str(tmp_path / "stopped"), "train.stop_at": 10})
+    out = jaxlm.export(run, tmp_path / "out", step=10)
+    helpers.assert_same_bits(helpers.stored_weights(out), helpers.stored_weights(stopped))
+    with pytest.raises(jaxlm.UserError, match=r"no step 5\. Its steps: 10, 12"):
+        jaxlm.load(run, step=5)

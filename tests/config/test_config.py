@@ -1,0 +1,72 @@
+import dataclasses
+import json
+
+import pytest
+
+from jaxlm import UserError
+from jaxlm.config import Config, ModelConfig, load_config, updated
+from jaxlm.config.loading import presets
+from jaxlm.models.costs import count_parameters, training_flops_per_token
+from jaxlm.models.decoder import Decoder, Execution
+
+
+@pytest.mark.parametrize("name", presets())
+def test_a_preset_is_consistent_and_survives_json(name):
+    config = load_config(name)
+    config.check()
+    assert config.name == name
+    assert updated(Config(), json.loads(json.dumps(dataclasses.asdict(config)))) == config
+
+
+@pytest.mark.parametrize(("name", "published"), [("smollm2_135m", 134_515_008), ("smollm2_360m", 361_821_120)])
+def test_smollm2_presets_have_the_published_size(name, published):
+    assert count_parameters(Decoder(load_config(name).model, Execution())).total == published
+
+
+def test_flops_follow_the_stated_convention():
+    model = Decoder(load_config("smollm2_135m").model, Execution())
+    assert training_flops_per_token(model, 2048) == 6 * 134_515_008 + 12 * 30 * 576 * 2048
+
+
+def test_text_values_take_the_type_of_their_field():
+    changes = {"optimizer.lr": "1e-3", "model.mlp_bias": "true", "model.head_dim": "none", "data.train": "a.txt"}
+    config = updated(Config(model=ModelConfig(head_dim=8)), changes)
+    assert (config.optimizer.lr, config.model.mlp_bias, config.model.head_dim) == (0.001, True, None)
+    assert config.data.train == ("a.txt",)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"train.stepz": 1}, "Did you mean train.steps"),
+        ({"train.steps": 0}, "train.steps cannot be 0"),
+        ({"train.steps": 1.5}, "train.steps cannot be 1.5"),
+        ({"optimizer.lr": float("nan")}, "optimizer.lr cannot be nan"),
+        ({"train.precision": "fp8"}, "'auto', 'fp32' or 'bf16'"),
+        ({"model.num_attention_heads": 7}, "7 does not divide model.hidden_size 576.*4, 6, 8|6, 8, 9"),
+        ({"model.num_key_value_heads": 2}, "2 does not divide model.num_attention_heads 9"),
+        ({"model.head_dim": 7}, "even"),
+        ({"model.rope_factor": 2}, "no effect"),
+        ({"data.seq_len": 4096}, "beyond the model's context of 2048"),
+        ({"data.train": []}, "no training data"),
+        ({"from_scratch": True}, "needs --init-from"),
+    ],
+)
+def test_a_bad_setting_is_named(changes, message):
+    with pytest.raises(UserError, match=message):
+        updated(Config(), {"data.train": ["builtin"]} | changes).check()
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("x = 1", "must define a function config"),
+        ("from jaxlm.config import *\ndef config():\n    return Config(train=TrainConfig(stepz=1))", "line 3.*stepz"),
+        ("from jaxlm.config import *\ndef config():\n    return Config(train=3)", "train must be a TrainConfig"),
+        ("def config(:", "SyntaxError"),
+    ],
+)
+def test_a_broken_config_file_is_explained(tmp_path, source, message):
+    (tmp_path / "mine.py").write_text(source)
+    with pytest.raises(UserError, match=message):
+        load_config(tmp_path / "mine.py")

@@ -1,0 +1,90 @@
+"""Every test runs on a CPU split into four virtual devices, with caches of its own and no network."""
+
+import os
+import tempfile
+
+os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="4", HF_HUB_DISABLE_TELEMETRY="1")
+os.environ.update(HF_HUB_DISABLE_PROGRESS_BARS="1", AWS_EC2_METADATA_DISABLED="true")
+_cache = tempfile.TemporaryDirectory(prefix="jaxlm-tests-", ignore_cleanup_errors=True)
+os.environ["JAXLM_CACHE"] = _cache.name
+os.environ["JAX_COMPILATION_CACHE_DIR"] = f"{_cache.name}/xla"
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.2"
+
+import hypothesis  # noqa: E402
+import jax  # noqa: E402
+import pytest  # noqa: E402
+
+import jaxlm  # noqa: E402
+from jaxlm import hub  # noqa: E402
+from jaxlm.config import updated  # noqa: E402
+from jaxlm.tokenizer.huggingface import train_bpe  # noqa: E402
+from tests import helpers  # noqa: E402
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def hub_only_when_marked(request, monkeypatch):
+    """Points the Hub client at a loopback port on which nothing listens."""
+    if request.node.get_closest_marker("hub") is None:
+        helpers.point_hub_at(monkeypatch, f"http://127.0.0.1:{helpers.closed_port()}")
+
+
+@pytest.fixture
+def smollm2():
+    name = "HuggingFaceTB/SmolLM2-135M"
+    try:
+        hub.folder_of(name, ["*.json", "model.safetensors"])
+    except hub.Unreachable as error:
+        pytest.skip(str(error))
+    return name
+
+
+@pytest.fixture(scope="session")
+def tokenizer():
+    return train_bpe(helpers.sentences(300), 320)
+
+
+@pytest.fixture(scope="session")
+def corpus_file(tmp_path_factory):
+    return helpers.write_jsonl(tmp_path_factory.mktemp("corpus") / "corpus.jsonl", helpers.sentences(400))
+
+
+@pytest.fixture(scope="session")
+def base_config(corpus_file):
+    return helpers.small_config(corpus_file)
+
+
+@pytest.fixture
+def config(base_config, tmp_path):
+    return updated(base_config, {"run_dir": str(tmp_path / "run")})
+
+
+@pytest.fixture(scope="session")
+def trained_run(base_config, tmp_path_factory):
+    """A finished run. Tests that change it work on a copy."""
+    return jaxlm.train(base_config, {"run_dir": str(tmp_path_factory.mktemp("trained") / "run")})
+
+
+@pytest.fixture(scope="session")
+def hf_folder(tmp_path_factory, tokenizer):
+    """A Llama with large random weights, as transformers saves it, and a tokenizer."""
+    folder = tmp_path_factory.mktemp("llama")
+    helpers.torch_llama().save_pretrained(folder)
+    tokenizer.save(folder)
+    return folder
+
+
+@pytest.fixture
+def compiled():
+    """The names of the programs that JAX compiles during the test."""
+    names = []
+
+    def listen(event, seconds, fun_name=None, **_):
+        if event.endswith("backend_compile_duration"):
+            names.append(fun_name)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield names
+    jax.monitoring.unregister_event_duration_listener(listen)

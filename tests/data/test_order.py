@@ -1,0 +1,67 @@
+import collections
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from jaxlm.data.order import Mixture, key_of, permuted
+from tests.helpers import expected_tokens, open_corpus, sentences, write_jsonl
+
+
+@given(st.integers(1, 700), st.integers(0, 2**64 - 1))
+def test_a_permutation_holds_every_index_once(count, key):
+    assert sorted(permuted(index, count, key) for index in range(count)) == list(range(count))
+
+
+def test_a_permutation_is_well_mixed():
+    order = np.array([permuted(index, 5000, key_of(0)) for index in range(5000)])
+    assert abs(np.corrcoef(order, np.arange(5000))[0, 1]) < 0.05
+    assert abs(np.corrcoef(order[1:], order[:-1])[0, 1]) < 0.05
+    firsts = collections.Counter(permuted(0, 5, key_of(seed)) for seed in range(2000))
+    assert all(330 < count < 470 for count in firsts.values())
+
+
+@given(st.lists(st.floats(0.01, 10), min_size=1, max_size=4), st.integers(1, 25_000))
+def test_a_mixture_gives_each_source_its_share_and_its_rows_in_turn(weights, positions):
+    mixture, taken = Mixture(weights), [0] * len(weights)
+    for position in range(positions):
+        source, index = mixture.locate(position)
+        assert index == taken[source]
+        taken[source] += 1
+    assert mixture.counts(positions) == taken
+    assert taken == pytest.approx([positions * weight / sum(weights) for weight in weights], abs=5)
+
+
+def targets(batch):
+    return [tuple(row[weights > 0].tolist()) for row, weights in zip(batch.targets, batch.weights, strict=True)]
+
+
+@given(
+    lengths=st.lists(st.integers(1, 40), min_size=3, max_size=12),
+    seq_len=st.integers(2, 70),
+    window=st.sampled_from([0, 1, 100, 1000]),
+    seed=st.integers(0, 3),
+)
+def test_each_epoch_holds_every_token_once_and_none_that_is_held_out(
+    tokenizer, tmp_path_factory, lengths, seq_len, window, seed
+):
+    texts = [" ".join(sentences(length, seed=index)) for index, length in enumerate(lengths)]
+    file = write_jsonl(tmp_path_factory.mktemp("data") / "texts.jsonl", texts)
+    ids = expected_tokens(texts, tokenizer)
+    held_out, rest = ids[: len(ids) // 20], ids[len(ids) // 20 :]
+    rows = [tuple(rest[start : start + seq_len]) for start in range(0, len(rest), seq_len)]
+    with open_corpus(tokenizer, seed, train=[file], seq_len=seq_len, shuffle_window=window) as corpus:
+        for epoch in range(3):
+            assert sorted(targets(corpus.batch(epoch * len(rows), (epoch + 1) * len(rows)))) == sorted(rows)
+        spans = corpus.validation_sets(None)["holdout"].spans
+    assert [token for span in spans for token in span[1:]] == held_out
+
+
+def test_each_seed_and_each_epoch_has_an_order_of_its_own(tokenizer, corpus_file):
+    orders = []
+    for seed in (0, 1):
+        with open_corpus(tokenizer, seed, train=[corpus_file]) as corpus:
+            count = corpus.train[0].rows.count()
+            orders += [tuple(targets(corpus.batch(epoch * count, epoch * count + 8))) for epoch in range(3)]
+    assert len(set(orders)) == 6

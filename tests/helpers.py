@@ -1,0 +1,142 @@
+"""Small models, small data and the comparisons that many tests share."""
+
+import json
+import random
+import socket
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+
+from jaxlm.checkpoints.references import open_model
+from jaxlm.config import Config, DataConfig, updated
+from jaxlm.data.corpus import Corpus
+from jaxlm.data.sources import open_sources
+
+WORDS = "the a quick lazy brown fox dog jumps sleeps over under river stone and then 12 naïve 日本語 नमस्ते"
+
+
+def sentences(count, seed=0):
+    chance = random.Random(seed)
+    return [" ".join(chance.choices(WORDS.split(), k=chance.randint(3, 30))) + "." for _ in range(count)]
+
+
+def write_jsonl(path, texts):
+    path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    return path
+
+
+def read_jsonl(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def logged(run, key):
+    return {record["step"]: record[key] for record in read_jsonl(run / "metrics.jsonl") if key in record}
+
+
+def small_config(data):
+    model = {"vocab_size": 320, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
+    model |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 32}
+    return updated(
+        Config(),
+        {
+            "model": model,
+            "data": {"train": [str(data)], "seq_len": 32},
+            "train": {"steps": 12, "batch_size": 8},
+            "optimizer": {"lr": 1e-2, "warmup_steps": 4},
+            "parallel.device_count": 1,
+            "log.every": 1,
+            "validation.every": 6,
+            "sample": {"every": 0, "max_new_tokens": 8, "prompts": ["the"]},
+        },
+    )
+
+
+def randomised(model, std=0.2):
+    """Large weights, with norms and biases off their defaults too, so that no wrong wiring can hide."""
+    torch.manual_seed(0)
+    with torch.no_grad():
+        for name, tensor in model.state_dict().items():
+            tensor.normal_(1 if name.endswith("norm.weight") else 0, std)
+    return model.eval()
+
+
+def torch_llama(**changes):
+    sizes = {"vocab_size": 320, "hidden_size": 48, "intermediate_size": 80, "num_hidden_layers": 2}
+    sizes |= {"num_attention_heads": 6, "num_key_value_heads": 2, "max_position_embeddings": 64}
+    sizes |= {"rms_norm_eps": 1e-2, "rope_theta": 500.0, "bos_token_id": 0, "eos_token_id": 0}
+    return randomised(transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes | changes)))
+
+
+def load_in_transformers(folder, **options):
+    model, info = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True, **options)
+    assert not any(info.values()), info
+    return model.eval()
+
+
+def torch_logits(model, ids):
+    with torch.no_grad():
+        return model(torch.tensor(np.asarray(ids)).long()).logits.numpy()
+
+
+def random_ids(*shape, seed=0):
+    return np.random.default_rng(seed).integers(320, size=shape, dtype=np.int32)
+
+
+def assert_close(actual, expected, tolerance=1e-4):
+    """Within `tolerance` of the largest expected value."""
+    actual, expected = np.asarray(actual, np.float32), np.asarray(expected, np.float32)
+    assert actual.shape == expected.shape
+    assert np.abs(actual - expected).max() <= tolerance * np.abs(expected).max()
+
+
+def assert_same_bits(actual, expected):
+    assert sorted(actual) == sorted(expected)
+    for name in expected:
+        assert actual[name].dtype == expected[name].dtype, name
+        assert actual[name].shape == expected[name].shape, name
+        assert actual[name].tobytes() == expected[name].tobytes(), name
+
+
+def stored_weights(ref):
+    return dict(open_model(ref).read())
+
+
+def snapshot(folder):
+    return {str(file): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+
+
+def closed_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def point_hub_at(monkeypatch, endpoint):
+    import huggingface_hub
+
+    monkeypatch.setenv("HF_ENDPOINT", endpoint)
+    monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", endpoint)
+    monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", endpoint)
+    template = endpoint + "/{repo_id}/resolve/{revision}/{filename}"
+    monkeypatch.setattr(huggingface_hub.constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+
+
+def open_corpus(tokenizer, seed=0, **settings):
+    config = updated(DataConfig(seq_len=16), {key: _as_text(value) for key, value in settings.items()})
+    return Corpus(config, open_sources(config, {}), tokenizer, seed)
+
+
+def _as_text(value):
+    return [*map(str, value)] if isinstance(value, list) else str(value) if isinstance(value, Path) else value
+
+
+def tokens_of(source, tokenizer, **settings):
+    """All of a source's tokens, in the order of its text."""
+    with open_corpus(tokenizer, train=[source], **settings) as corpus:
+        return corpus.train[0].rows.stream.read(0, 10**9).tolist()
+
+
+def expected_tokens(texts, tokenizer):
+    return [token for text in texts for token in (*tokenizer.encode(text), tokenizer.eos_id)]

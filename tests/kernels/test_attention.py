@@ -1,0 +1,85 @@
+import types
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+
+from jaxlm import UserError
+from jaxlm.kernels import attention, selection
+from tests.helpers import assert_close
+
+SHAPE = {"heads": 4, "kv_heads": 2, "width": 8, "time": 64, "masked": True}
+
+
+def arrays(time, heads=6, kv_heads=2, qk=8, v=8):
+    random = np.random.default_rng(0)
+    shapes = [(heads, qk), (kv_heads, qk), (kv_heads, v), (heads, v)]
+    return [2 * random.normal(size=(2, time, *shape)).astype(np.float32) for shape in shapes]
+
+
+@pytest.mark.parametrize("kernel", ["reference", "blockwise"])
+@pytest.mark.parametrize(
+    ("time", "masked", "sizes"), [(1, False, {}), (300, False, {}), (300, True, {"kv_heads": 6, "qk": 12, "v": 4})]
+)
+def test_values_and_gradients_match_torch(kernel, time, masked, sizes):
+    *qkv, d_out = arrays(time, **sizes)
+    segments = np.stack([np.arange(time) // 70, np.arange(time) // 128]) if masked else None
+    visible = np.tri(time, dtype=bool)[None, None]
+    if masked:
+        visible = visible & (segments[:, None, :, None] == segments[:, None, None, :])
+    leaves = [torch.tensor(x, requires_grad=True) for x in qkv]
+    expected = torch.nn.functional.scaled_dot_product_attention(
+        *(x.transpose(1, 2) for x in leaves), torch.tensor(visible), scale=0.3, enable_gqa=True
+    ).transpose(1, 2)
+    expected.backward(torch.tensor(d_out))
+
+    @jax.jit
+    def run(*qkv):
+        out, pull = jax.vjp(lambda *qkv: attention.KERNELS[kernel](*qkv, segments, 0.3), *qkv)
+        return out, pull(d_out)
+
+    out, gradients = run(*qkv)
+    assert_close(out, expected.detach(), 1e-5)
+    for actual, leaf in zip(gradients, leaves, strict=True):
+        np.testing.assert_allclose(actual, leaf.grad, atol=1e-4, rtol=1e-4)
+
+
+def gpu():
+    return types.SimpleNamespace(platform="gpu")
+
+
+@pytest.fixture
+def fused(monkeypatch):
+    """Puts a kernel in cuDNN's place, and runs the self-check on the CPU."""
+    monkeypatch.setattr(jax, "default_device", lambda _, real=jax.default_device: real(jax.devices()[0]))
+    return lambda kernel: monkeypatch.setitem(attention.KERNELS, "cudnn", kernel)
+
+
+def test_a_fused_kernel_that_matches_is_chosen(fused):
+    fused(attention.blockwise)
+    assert selection.choose_attention("auto", gpu(), np.dtype(jnp.bfloat16), **SHAPE) == "cudnn"
+
+
+@pytest.mark.parametrize(
+    ("kernel", "reason"),
+    [
+        (attention.cudnn, "failed to run"),
+        (lambda q, k, v, segments, scale: attention.reference(q, k, v, None, scale), "output is off"),
+        (lambda q, k, *rest: attention.reference(q, jax.lax.stop_gradient(k), *rest), "key gradient is off"),
+        (lambda *arguments: attention.reference(*arguments) * jnp.nan, "output is off"),
+    ],
+)
+def test_a_faulty_fused_kernel_falls_back_or_fails(fused, kernel, reason):
+    fused(kernel)
+    assert selection.choose_attention("auto", gpu(), np.dtype(jnp.bfloat16), **SHAPE) == "blockwise"
+    with pytest.raises(UserError, match=reason):
+        selection.choose_attention("cudnn", gpu(), np.dtype(jnp.bfloat16), **SHAPE)
+
+
+def test_cudnn_is_refused_on_a_cpu_and_in_fp32():
+    with pytest.raises(UserError, match="needs an NVIDIA GPU"):
+        selection.choose_attention("cudnn", jax.devices()[0], np.dtype(jnp.bfloat16), **SHAPE)
+    with pytest.raises(UserError, match="needs bf16"):
+        selection.choose_attention("cudnn", gpu(), np.dtype(np.float32), **SHAPE)

@@ -1,0 +1,90 @@
+import dataclasses
+import re
+
+import jax
+import numpy as np
+import pytest
+
+from jaxlm.config import OptimizerConfig
+from jaxlm.data.batch import Batch
+from jaxlm.models.costs import count_parameters
+from jaxlm.models.decoder import Decoder, Execution
+from jaxlm.models.weights import fresh_weights, weights_of
+from jaxlm.parallel.mesh import make_mesh
+from jaxlm.training.optimizer import decayed
+from jaxlm.training.plan import step_bytes
+from jaxlm.training.step import initial_state, make_step, state_shapes
+from tests.helpers import random_ids
+
+# Rows with 0, 0, 1, ... 24 targets: the first micro-batches have nothing to learn from.
+WEIGHTS = (np.arange(24) < np.array([0, 0, 1, 3, 24, 7, 24, 11])[:, None]).astype(np.float32)
+BATCH = Batch(random_ids(8, 24), random_ids(8, 24, seed=1), WEIGHTS)
+
+
+def run(config, micro_batch, devices=1, fsdp=1, **execution):
+    model, mesh = Decoder(config, Execution(**execution)), make_mesh(jax.devices()[:devices], fsdp)
+    shapes = state_shapes(model, mesh)
+    state = initial_state(shapes, fresh_weights(shapes.weights, 0.1, seed=0))
+    step = make_step(model, OptimizerConfig(), mesh, micro_batch).lower(state, BATCH, np.float32(0)).compile()
+    history = []
+    for _ in range(3):
+        donated = state.params["norm.weight"]
+        state, metrics = step(state, BATCH, np.float32(1e-2))
+        assert donated.is_deleted()
+        history.append((metrics["loss"], metrics["grad_norm"]))
+    return np.array(history), step.as_text(), state
+
+
+@pytest.fixture(scope="module")
+def plain(base_config):
+    return run(base_config.model, 8)[0]
+
+
+@pytest.mark.parametrize(
+    "settings", [{"micro_batch": 1}, {"micro_batch": 2, "remat": True}, {"micro_batch": 4, "loss_chunk": 10}]
+)
+def test_speed_settings_leave_loss_and_gradient_norm_alone(base_config, plain, settings):
+    np.testing.assert_allclose(run(base_config.model, **settings)[0], plain, rtol=1e-5)
+
+
+@pytest.mark.parametrize(("fsdp", "micro_batch"), [(1, 1), (2, 2), (4, 1)])
+def test_four_devices_match_one_and_never_gather_the_batch(base_config, plain, fsdp, micro_batch):
+    history, program, state = run(base_config.model, micro_batch, devices=4, fsdp=fsdp)
+    np.testing.assert_allclose(history, plain, rtol=1e-5)
+    moved = re.findall(r"= (.*?) (?:all-gather|all-to-all|collective-permute)(?:-start)?\(", program)
+    shapes = {tuple(map(int, dims.split(","))) for line in moved for dims in re.findall(r"\[([\d,]+)\]", line)}
+    assert shapes <= {weight.shape for weight in state.params.values()}
+    assert bool(shapes) == (fsdp > 1)
+    assert not re.search(r"\[(8,24|192)[,\]]", program)  # no array of the whole batch
+    assert state.optimizer.mu["embed_tokens.weight"].addressable_shards[0].data.size == 320 * 32 // fsdp
+
+
+def test_bf16_follows_fp32_and_keeps_fp32_state(base_config, plain):
+    history, _, state = run(base_config.model, 8, dtype="bfloat16")
+    np.testing.assert_allclose(history[0], plain[0], rtol=2**-7)  # from equal weights, within a bf16 rounding
+    np.testing.assert_allclose(history[:, 0], plain[:, 0], rtol=2**-7)
+    assert {x.dtype.name for x in jax.tree.leaves((state.params, state.optimizer.mu))} == {"float32"}
+
+
+def test_norms_and_biases_are_not_decayed_unless_asked(base_config):
+    params = weights_of(Decoder(dataclasses.replace(base_config.model, attention_bias=True), Execution()))
+    spared = {name for name, decays in decayed(OptimizerConfig(), params).items() if not decays}
+    assert spared == {name for name in params if "norm" in name or "bias" in name}
+    assert all(decayed(OptimizerConfig(decay_norms_and_biases=True), params).values())
+
+
+def compiled_bytes(model, rows):
+    mesh, ids = make_mesh(jax.devices()[:1]), np.zeros((4, 256), np.int32)
+    step = make_step(model, OptimizerConfig(), mesh, rows)
+    lowered = step.lower(state_shapes(model, mesh), Batch(ids, ids, ids.astype(np.float32)), np.float32(0))
+    return lowered.compile().memory_analysis().temp_size_in_bytes + 12 * count_parameters(model).total
+
+
+def test_the_memory_estimate_bounds_the_compiled_step_and_remat_lowers_both(base_config):
+    config = dataclasses.replace(base_config.model, hidden_size=128, intermediate_size=352, num_hidden_layers=8)
+    found = {}
+    for remat in (False, True):
+        model = Decoder(config, Execution(remat=remat))
+        found[remat] = compiled_bytes(model, rows=2)
+        assert found[remat] <= step_bytes(model, 2, 256, fsdp=1, accumulates=True) < 2 * found[remat]
+    assert found[True] < 0.8 * found[False]
