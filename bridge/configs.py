@@ -3,13 +3,14 @@
 import logging
 from typing import Any
 
+from bridge.deepseek_v3 import DEEPSEEK_V3
 from bridge.errors import BridgeError
 from bridge.llama import LLAMA
 from bridge.table import Config, Family
 
 log = logging.getLogger(__name__)
 
-FAMILIES = {"llama": LLAMA}
+FAMILIES = {"llama": LLAMA, "deepseek_v3": DEEPSEEK_V3}
 
 # The parameters of each kind of RoPE scaling. jaxlm's fields are these names after `rope_`.
 _ROPE_PARAMETERS = {
@@ -22,7 +23,14 @@ _ROPE_PARAMETERS = {
     ),
 }
 # Settings that would change what the model computes, with the values that jaxlm implements.
-_FIXED = {"hidden_act": ("silu", "swish"), "partial_rotary_factor": (1,), "rope_interleaved": (False,)}
+_FIXED = {
+    "hidden_act": ("silu", "swish"),
+    "partial_rotary_factor": (1,),
+    "rope_interleaved": (False,),
+    "scoring_func": ("sigmoid",),
+    "topk_method": ("noaux_tc",),
+    "moe_layer_freq": (1,),
+}
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
@@ -55,7 +63,7 @@ def config_to_hf(config: Config, dtype: str) -> dict[str, Any]:
     family = family_of(config)
     hf = {"architectures": [family.architecture], "model_type": config["model_type"], "hidden_act": "silu"}
     hf |= {key: config[key] for key in family.defaults if config[key] is not None or family.defaults[key] is not None}
-    hf |= {key: config.get(key) for key in _TOKEN_IDS}
+    hf |= family.implied(config) | {key: config.get(key) for key in _TOKEN_IDS}
     if isinstance(ends := hf["eos_token_id"], list | tuple):
         hf["eos_token_id"] = list(ends) if len(ends) > 1 else next(iter(ends), None)
     kind = config["rope_type"]

@@ -6,12 +6,21 @@ from typing import Any, NamedTuple
 Config = Mapping[str, Any]
 
 
+class Fused(NamedTuple):
+    """Where stacked matrices lie if a file holds all experts in one tensor: one of `parts` equal slices of its rows."""
+
+    key: str
+    part: int
+    parts: int
+
+
 class Entry(NamedTuple):
     name: str
     """In jaxlm."""
     shape: tuple[int, ...]
     keys: tuple[str, ...]
-    """In Hugging Face's files."""
+    """In Hugging Face's files: one, or one for each expert."""
+    fused: Fused | None = None
 
 
 class Family(NamedTuple):
@@ -19,6 +28,8 @@ class Family(NamedTuple):
     defaults: dict[str, Any]
     """The config fields, each with the value that transformers gives it when a config.json leaves it out."""
     layer: Callable[[Config, int], Iterator[Entry]]
+    implied: Callable[[Config], dict[str, Any]] = lambda config: {}
+    """What a config.json spells out besides."""
 
 
 def tensor(name: str, *shape: int) -> Entry:

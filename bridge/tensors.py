@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import numpy as np
@@ -48,21 +49,55 @@ def tensors_from_hf(tensors: Tensors, config: Config) -> LazyTensors:
         if not np.array_equal(tensors[head], tensors[embedding]):
             raise BridgeError(f"The config ties {head} to {embedding}, but they differ. Set tie_word_embeddings=false.")
 
-    table = list(entries(family_of(config), config))
-    expected = {_bare(key): key for entry in table for key in entry.keys}
-    _require_same([expected[name] for name in expected.keys() - keys], [keys[name] for name in keys.keys() - expected])
+    for index in _prediction_layers(keys, config):
+        skipped = [keys.pop(name) for name in list(keys) if name.startswith(f"layers.{index}.")]
+        log.warning("Skipping layer %d (%d tensors), which serves multi-token prediction only.", index, len(skipped))
+
+    def stored_as(entry: Entry) -> tuple[str, ...]:
+        return (entry.fused.key,) if entry.fused and _bare(entry.fused.key) in keys else entry.keys
 
     def load(entry: Entry) -> np.ndarray:
-        return _shaped(tensors, keys[_bare(entry.keys[0])], entry.shape)
+        found = [keys[_bare(key)] for key in stored_as(entry)]
+        if entry.fused is None:
+            return _shaped(tensors, found[0], entry.shape)
+        if stored_as(entry) == entry.keys:
+            return np.stack([_shaped(tensors, key, entry.shape[1:]) for key in found])
+        (experts, rows, columns), (_, part, parts) = entry.shape, entry.fused
+        return _shaped(tensors, found[0], (experts, parts * rows, columns))[:, part * rows : (part + 1) * rows]
 
-    return LazyTensors({entry.name: functools.partial(load, entry) for entry in table})
+    table = list(entries(family_of(config), config))
+    expected = {_bare(key): key for entry in table for key in stored_as(entry)}
+    empty = {entry.name for entry in table if 0 in entry.shape}  # transformers keeps shared experts of width 0
+    missing = [expected[name] for name in expected.keys() - keys - empty]
+    _require_same(missing, [keys[name] for name in keys.keys() - expected])
+    for entry in table:
+        if entry.name in empty & keys.keys():
+            load(entry)  # for the check of its shape
+    return LazyTensors({entry.name: functools.partial(load, entry) for entry in table if entry.name not in empty})
 
 
 def tensors_to_hf(tensors: Tensors, config: Config) -> LazyTensors:
+    """Experts are written one by one, which every version of transformers and vLLM reads."""
     table = list(entries(family_of(config), config))
-    names = {entry.name for entry in table}
+    names = {entry.name for entry in table if 0 not in entry.shape}
     _require_same(names - tensors.keys(), tensors.keys() - names)
-    return LazyTensors({entry.keys[0]: functools.partial(_shaped, tensors, entry.name, entry.shape) for entry in table})
+
+    @functools.lru_cache(maxsize=1)  # the experts of one stack follow each other
+    def whole(entry: Entry) -> np.ndarray:
+        if entry.name in names:
+            return _shaped(tensors, entry.name, entry.shape)
+        return np.zeros(entry.shape, tensors["norm.weight"].dtype)
+
+    def load(entry: Entry, index: int) -> np.ndarray:
+        return whole(entry)[index] if entry.fused else whole(entry)
+
+    return LazyTensors({key: functools.partial(load, entry, n) for entry in table for n, key in enumerate(entry.keys)})
+
+
+def _prediction_layers(names: Iterable[str], config: Config) -> list[int]:
+    """DeepSeek stores its multi-token-prediction modules as further layers, each with an `eh_proj`."""
+    found = (re.fullmatch(r"layers\.(\d+)\.eh_proj\.weight", name) for name in names)
+    return sorted(int(match[1]) for match in found if match and int(match[1]) >= config["num_hidden_layers"])
 
 
 def _bare(key: str) -> str:

@@ -9,6 +9,7 @@ import sys
 from rich.console import Console
 
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+LOGGERS = (logging.getLogger("jaxlm"), logging.getLogger("bridge"))
 
 
 class _Handler(logging.Handler):
@@ -22,11 +23,11 @@ class _Handler(logging.Handler):
 
 def show_logs() -> None:
     """Prints jaxlm's log above any progress bar."""
-    logger = logging.getLogger("jaxlm")
-    if not any(isinstance(handler, _Handler) for handler in logger.handlers):
-        logger.addHandler(_Handler())
-        logger.setLevel(logging.INFO)
-        logger.propagate = False
+    for logger in LOGGERS:
+        if not any(isinstance(handler, _Handler) for handler in logger.handlers):
+            logger.addHandler(_Handler())
+            logger.setLevel(logging.INFO)
+            logger.propagate = False
 
 
 def printable(text: str) -> str:

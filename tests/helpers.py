@@ -69,6 +69,23 @@ def torch_llama(**changes):
     return randomised(transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes | changes)))
 
 
+def torch_deepseek(**changes):
+    """No value is at its default, and no two sizes are equal."""
+    sizes = {"vocab_size": 320, "hidden_size": 40, "intermediate_size": 56, "num_hidden_layers": 3}
+    sizes |= {"num_attention_heads": 3, "num_key_value_heads": 3, "max_position_embeddings": 64}
+    sizes |= {"q_lora_rank": 20, "kv_lora_rank": 14, "qk_nope_head_dim": 10, "qk_rope_head_dim": 16, "v_head_dim": 6}
+    sizes |= {"first_k_dense_replace": 1, "moe_intermediate_size": 28, "n_routed_experts": 12, "n_shared_experts": 2}
+    sizes |= {"num_experts_per_tok": 3, "n_group": 4, "topk_group": 2, "routed_scaling_factor": 1.7}
+    sizes |= {"rms_norm_eps": 1e-2, "rope_theta": 500.0, "bos_token_id": 1, "eos_token_id": 0}
+    return randomised(transformers.DeepseekV3ForCausalLM(transformers.DeepseekV3Config(**sizes | changes)))
+
+
+def small_deepseek(config):
+    model = {"model_type": "deepseek_v3", "num_key_value_heads": None, "first_k_dense_replace": 1}
+    model |= {"kv_lora_rank": 12, "qk_nope_head_dim": 4, "qk_rope_head_dim": 4, "v_head_dim": 6}
+    return updated(config, {"model": model | {"moe_intermediate_size": 20, "n_routed_experts": 4}})
+
+
 def load_in_transformers(folder, **options):
     model, info = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True, **options)
     assert not any(info.values()), info

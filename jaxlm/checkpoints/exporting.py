@@ -80,6 +80,8 @@ def _write(model: StoredModel, folder: Path, dtype: str | None) -> None:
         array = tensors[key]
         if dtype is None:
             return array
+        if key.endswith("e_score_correction_bias"):  # its steps of 0.001 would vanish in 16 bits
+            return array.astype(np.float32)
         with np.errstate(over="ignore"):
             narrow = array.astype(_DTYPES[dtype], copy=False)
         if dtype == "float16" and np.isinf(narrow).any():

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxlm.checkpoints.references import StoredModel, open_model
 from jaxlm.config import ParallelConfig, TrainConfig, updated
+from jaxlm.kernels.selection import choose_experts
 from jaxlm.models.decoder import Decoder, Execution
 from jaxlm.models.weights import Weights, weights_of, with_weights
 from jaxlm.parallel.devices import compute_dtype, select_devices
@@ -42,7 +43,7 @@ def load(
 def instantiate(stored: StoredModel, precision: str) -> Decoder:
     device = select_devices(ParallelConfig())[0]
     dtype = compute_dtype(updated(TrainConfig(), {"precision": precision}).precision, device)
-    model = Decoder(stored.config, Execution(dtype=dtype.name))
+    model = Decoder(stored.config, Execution(dtype=dtype.name, experts=choose_experts("auto", device)))
     return with_weights(model, place_weights(stored, weights_of(model)))
 
 

@@ -106,4 +106,4 @@ def _checked(config: ModelConfig, changes: Mapping[str, Any]) -> ModelConfig:
 
 def _guarded(tensors: Tensors, ref: object) -> Tensors:
     """The same tensors, with a fault that shows only on reading one reported as the user's to fix."""
-    return bridge.LazyTensors({name: bridging(ref)(lambda name=name: tensors[name]) for name in tensors})  # type: ignore[misc]
+    return bridge.LazyTensors({name: bridging(ref)(lambda name=name: tensors[name]) for name in tensors})

@@ -11,7 +11,7 @@ from jaxlm.errors import UserError
 class ModelConfig:
     """The architecture."""
 
-    model_type: Literal["llama"] = "llama"
+    model_type: Literal["llama", "deepseek_v3"] = "llama"
     """The family. SmolLM2 is a llama."""
     vocab_size: Count = 49152
     """Rows of the embedding, and the size of a tokenizer trained on the spot."""
@@ -24,9 +24,9 @@ class ModelConfig:
     num_attention_heads: Count = 9
     """Number of query heads."""
     num_key_value_heads: Count | None = None
-    """Number of key and value heads. None: as many as query heads."""
+    """llama: number of key and value heads. None: as many as query heads."""
     head_dim: Count | None = None
-    """Width of a head. None: hidden_size / num_attention_heads."""
+    """llama: width of a head. None: hidden_size / num_attention_heads."""
     max_position_embeddings: Count = 2048
     """The context limit, in tokens."""
     rms_norm_eps: Positive = 1e-5
@@ -36,7 +36,7 @@ class ModelConfig:
     attention_bias: bool = False
     """Give the attention projections biases."""
     mlp_bias: bool = False
-    """Give the feed-forward projections biases."""
+    """llama: give the feed-forward projections biases."""
     initializer_range: Positive = 0.02
     """Standard deviation of fresh weights."""
 
@@ -65,6 +65,37 @@ class ModelConfig:
     rope_mscale_all_dim: float | None = None
     """yarn: strength of the correction in its denominator."""
 
+    q_lora_rank: Count | None = None
+    """deepseek_v3: width of the queries' latent. None: queries are not compressed."""
+    kv_lora_rank: Count = 144
+    """deepseek_v3: width of the latent that keys and values are made from."""
+    qk_nope_head_dim: Count = 32
+    """deepseek_v3: channels of a query or key head that carry no position."""
+    qk_rope_head_dim: Count = 32
+    """deepseek_v3: rotary channels of a query or key head."""
+    v_head_dim: Count = 64
+    """deepseek_v3: width of a value head."""
+    rope_interleave: bool = True
+    """deepseek_v3: rotary channels are adjacent pairs, and not two halves."""
+    first_k_dense_replace: Natural = 0
+    """deepseek_v3: leading layers with a dense feed-forward layer in place of experts."""
+    moe_intermediate_size: Count = 1536
+    """deepseek_v3: width of an expert."""
+    n_routed_experts: Count = 8
+    """deepseek_v3: experts that a router chooses from."""
+    n_shared_experts: Natural = 1
+    """deepseek_v3: experts that every token passes through."""
+    num_experts_per_tok: Count = 2
+    """deepseek_v3: routed experts for each token."""
+    n_group: Count = 1
+    """deepseek_v3: groups that the routed experts form."""
+    topk_group: Count = 1
+    """deepseek_v3: groups that a token may choose from, ranked by their two best scores."""
+    norm_topk_prob: bool = True
+    """deepseek_v3: scale a token's expert weights to a sum of 1."""
+    routed_scaling_factor: Positive = 1.0
+    """deepseek_v3: then multiply them by this."""
+
     bos_token_id: Natural | None = None
     """Written to exports. Training takes it from the tokenizer."""
     eos_token_id: tuple[Natural, ...] = ()
@@ -78,7 +109,26 @@ class ModelConfig:
 
     @property
     def head_size(self) -> int:
+        """Width of a query or key head."""
+        if self.latent:
+            return self.qk_nope_head_dim + self.qk_rope_head_dim
         return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    @property
+    def value_size(self) -> int:
+        return self.v_head_dim if self.latent else self.head_size
+
+    @property
+    def rotary_size(self) -> int:
+        return self.qk_rope_head_dim if self.latent else self.head_size
+
+    @property
+    def latent(self) -> bool:
+        return self.model_type == "deepseek_v3"
+
+    @property
+    def expert_layers(self) -> range:
+        return range(self.first_k_dense_replace, self.num_hidden_layers) if self.latent else range(0)
 
     @property
     def original_context(self) -> int:
@@ -86,14 +136,16 @@ class ModelConfig:
 
     def check(self) -> None:
         """Refuses sizes that don't fit together."""
-        heads = self.num_attention_heads
-        # transformers refuses this too, even with a head_dim, so such a model could not be exported.
-        _require_divisor("num_attention_heads", heads, "hidden_size", self.hidden_size)
-        _require_divisor("num_key_value_heads", self.kv_heads, "num_attention_heads", heads)
-        if self.head_size % 2:
+        if self.latent:
+            self._check_deepseek()
+        else:
+            # transformers refuses this too, even with a head_dim, so such a model could not be exported.
+            _require_divisor("num_attention_heads", self.num_attention_heads, "hidden_size", self.hidden_size)
+            _require_divisor("num_key_value_heads", self.kv_heads, "num_attention_heads", self.num_attention_heads)
+        if self.rotary_size % 2:
             raise UserError(
-                f"Heads are {self.head_size} channels wide, but rotary positions turn channels in pairs. "
-                "Set model.head_dim to an even number, or change model.num_attention_heads."
+                f"A head has {self.rotary_size} rotary channels, but they turn in pairs. "
+                f"Set model.{'qk_rope_head_dim' if self.latent else 'head_dim'} to an even number."
             )
         if self.rope_type == "default" and self.rope_factor != 1:
             raise UserError(
@@ -104,6 +156,32 @@ class ModelConfig:
             raise UserError(
                 f"model.rope_high_freq_factor {self.rope_high_freq_factor} must be above "
                 f"model.rope_low_freq_factor {self.rope_low_freq_factor}."
+            )
+
+    def _check_deepseek(self) -> None:
+        if self.kv_heads != self.num_attention_heads:
+            raise UserError(
+                f"model.num_key_value_heads is {self.kv_heads}, but latent attention makes a key for each of its "
+                f"{self.num_attention_heads} heads. Set it to None."
+            )
+        if self.head_dim is not None or self.mlp_bias:
+            raise UserError(
+                "model.head_dim and model.mlp_bias belong to llama. In deepseek_v3, qk_nope_head_dim, qk_rope_head_dim "
+                "and v_head_dim size the heads, and feed-forward layers have no biases."
+            )
+        _require_divisor("n_group", self.n_group, "n_routed_experts", self.n_routed_experts)
+        group_size = self.n_routed_experts // self.n_group
+        if group_size < 2:
+            raise UserError(
+                f"model.n_routed_experts {self.n_routed_experts} in model.n_group {self.n_group} leaves one expert a "
+                "group, but a group is ranked by its best two. Use more experts or fewer groups."
+            )
+        if self.topk_group > self.n_group:
+            raise UserError(f"model.topk_group {self.topk_group} is more than model.n_group {self.n_group}. Lower it.")
+        if self.num_experts_per_tok > self.topk_group * group_size:
+            raise UserError(
+                f"model.num_experts_per_tok {self.num_experts_per_tok} is more than the {self.topk_group * group_size} "
+                f"experts that a token can reach (model.topk_group {self.topk_group} x {group_size} a group). Lower it."
             )
 
 

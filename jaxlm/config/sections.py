@@ -79,6 +79,18 @@ class OptimizerConfig:
 
 
 @dataclass(frozen=True)
+class RouterConfig:
+    """How a mixture of experts is kept in balance."""
+
+    bias_rate: NonNegative = 1e-3
+    """How far each expert's bias moves in a step, against its load."""
+    balance_loss: NonNegative = 0.0
+    """Weight of the sequence-wise balance loss, averaged over the layers."""
+    z_loss: NonNegative = 0.0
+    """Weight of the router z-loss, averaged over the layers."""
+
+
+@dataclass(frozen=True)
 class ParallelConfig:
     """The devices, and how the model is laid over them."""
 
@@ -96,6 +108,8 @@ class KernelConfig:
 
     attention: Literal["auto", "reference", "blockwise", "cudnn"] = "auto"
     """auto: cudnn on a GPU where it passes its self-check, otherwise blockwise."""
+    experts: Literal["auto", "reference", "loop", "batched"] = "auto"
+    """The grouped matmul. auto: loop on a CPU, batched on a GPU."""
     loss_chunk: Count | None = None
     """Tokens whose logits exist at one time. None: 512 on a CPU, 4,096 on a GPU."""
 
@@ -165,6 +179,7 @@ class Config:
     data: DataConfig = field(default_factory=DataConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+    router: RouterConfig = field(default_factory=RouterConfig)
     parallel: ParallelConfig = field(default_factory=ParallelConfig)
     kernels: KernelConfig = field(default_factory=KernelConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)

@@ -13,7 +13,7 @@ Section = TypeVar("Section")
 
 def flatten(config: Any, prefix: str = "") -> dict[str, Any]:
     """Every field by its dotted name, such as `train.steps`."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for field in dataclasses.fields(config):
         value = getattr(config, field.name)
         if dataclasses.is_dataclass(value):

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 from jaxlm.data.batch import Batch
 from jaxlm.kernels import cross_entropy
 from jaxlm.models.decoder import Decoder
+from jaxlm.models.moe import Routing
 from jaxlm.parallel.mesh import by_rows, summed_over_devices
 
 
@@ -23,13 +24,13 @@ class Score(NamedTuple):
         return self.nats / self.tokens
 
 
-def summed_loss(model: Decoder, batch: Batch) -> Float[Array, ""]:
-    """The cross-entropy of the targets, weighted and summed."""
-    states = model.hidden(model.embed(batch.tokens), batch.positions, batch.segment_ids).states
+def summed_loss(model: Decoder, batch: Batch) -> tuple[Float[Array, ""], dict[int, Routing]]:
+    """The cross-entropy of the targets, weighted and summed, and what the routers did on the way."""
+    states, _, routing = model.hidden(model.embed(batch.tokens), batch.positions, batch.segment_ids)
     with jax.named_scope("loss"):
         flat = states.reshape(-1, states.shape[-1])
         targets, weights = batch.targets.ravel(), batch.weights.ravel()
-        return cross_entropy.chunked(flat, model.head_weight, targets, weights, model.execution.loss_chunk)
+        return cross_entropy.chunked(flat, model.head_weight, targets, weights, model.execution.loss_chunk), routing
 
 
 def score(model: Decoder, batches: Iterable[Batch], mesh: Mesh) -> Score:
@@ -43,4 +44,4 @@ def score(model: Decoder, batches: Iterable[Batch], mesh: Mesh) -> Score:
 
 @functools.partial(jax.jit, static_argnames="mesh")
 def _summed_loss_on_mesh(model: Decoder, batch: Batch, mesh: Mesh) -> Float[Array, ""]:
-    return summed_over_devices(summed_loss, mesh)(model, batch)
+    return summed_over_devices(lambda model, rows: summed_loss(model, rows)[0], mesh)(model, batch)

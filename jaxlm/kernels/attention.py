@@ -33,7 +33,10 @@ def reference(q: Queries, k: Keys, v: Values, segment_ids: Segments, scale: floa
 def cudnn(q: Queries, k: Keys, v: Values, segment_ids: Segments, scale: float) -> Attended:
     """cuDNN's flash attention. It takes bf16 only, and a document mask becomes a dense bias."""
     mask = None if segment_ids is None else segment_ids[:, None, :, None] == segment_ids[:, None, None, :]
-    return jax.nn.dot_product_attention(q, k, v, mask=mask, scale=scale, is_causal=True, implementation="cudnn")
+    width = -(-max(q.shape[-1], v.shape[-1]) // 8) * 8  # it wants heads of one width, divisible by 8; zeros are inert
+    padded = [jnp.pad(x, ((0, 0), (0, 0), (0, 0), (0, width - x.shape[-1]))) for x in (q, k, v)]
+    out = jax.nn.dot_product_attention(*padded, mask=mask, scale=scale, is_causal=True, implementation="cudnn")
+    return out[..., : v.shape[-1]]
 
 
 @functools.partial(jax.jit, static_argnames="scale")  # traced once for all layers
@@ -66,10 +69,6 @@ def cached(
 KERNELS: dict[str, Callable[..., Attended]] = {"reference": reference, "blockwise": blockwise, "cudnn": cudnn}
 
 
-def block_size(time: int) -> int:
-    return min(time, max(_MIN_BLOCK, -(-time // _MAX_BLOCKS)))
-
-
 def _visible(start: int, stop: int, group: int, segment_ids: Segments) -> Bool[Array, "#batch 1 rows keys"]:
     """Which of the first `stop` keys each query from `start` to `stop` may see, with `group` rows for a query."""
     visible = (jnp.arange(start * group, stop * group)[:, None] >= jnp.arange(stop) * group)[None, None]
@@ -85,8 +84,9 @@ def _visible(start: int, stop: int, group: int, segment_ids: Segments) -> Bool[A
 def _score_blocks(q: Array, k: Array, segment_ids: Segments) -> Iterator[tuple[slice, slice, Array]]:
     """Each block's rows, the keys that it reaches, and its masked scores."""
     time, group = k.shape[2], q.shape[2] // k.shape[2]
-    for start in range(0, time, block_size(time)):
-        stop = min(start + block_size(time), time)
+    size = max(_MIN_BLOCK, -(-time // _MAX_BLOCKS))
+    for start in range(0, time, size):
+        stop = min(start + size, time)
         rows, keys = slice(start * group, stop * group), slice(stop)
         scores = contract("bkrd,bksd->bkrs", q[:, :, rows], k[:, :, keys], jnp.float32)
         yield rows, keys, jnp.where(_visible(start, stop, group, segment_ids), scores, -jnp.inf)

@@ -38,7 +38,7 @@ def _forward(hidden: Hidden, head: Head, targets: Targets, weights: Weights, chu
         padded = jnp.pad(x, [(0, -tokens % count)] + [(0, 0)] * (x.ndim - 1))
         return padded.reshape(count, -1, *x.shape[1:])
 
-    def one_chunk(d_head: Array, rows: tuple[Array, Array, Array]) -> tuple[Array, tuple[Array, Array]]:
+    def one_chunk(d_head: Array, rows: tuple[Array, Array, Array]) -> tuple[Array, list[Array]]:
         x, target, weight = rows
         logits = contract("te,ve->tv", x, matrix, jnp.float32)
         peak = logits.max(axis=1, keepdims=True)
@@ -48,10 +48,11 @@ def _forward(hidden: Hidden, head: Head, targets: Targets, weights: Weights, chu
         error = odds * (1 / total) - jax.nn.one_hot(target, len(head))
         d_logits = (error * weight[:, None]).astype(x.dtype)
         d_head += contract("tv,te->ve", d_logits, x, jnp.float32)
-        return d_head, (loss, contract("tv,ve->te", d_logits, matrix))
+        return d_head, [loss, contract("tv,ve->te", d_logits, matrix)]
 
     chunks = (split(hidden), split(targets), split(weights))
-    d_head, (losses, d_hidden) = jax.lax.scan(one_chunk, jnp.zeros(head.shape, jnp.float32), chunks)
+    d_head, outputs = jax.lax.scan(one_chunk, jnp.zeros(head.shape, jnp.float32), chunks)
+    losses, d_hidden = outputs
     return losses.sum(), (d_hidden.reshape(-1, hidden.shape[1])[:tokens], d_head.astype(head.dtype))
 
 

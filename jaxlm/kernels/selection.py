@@ -1,4 +1,4 @@
-"""Chooses the attention kernel. A fused kernel has to match the reference on this device before it is used."""
+"""Chooses the kernels. A fused kernel has to match the reference on this device before it is used."""
 
 import logging
 
@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxlm.config import ModelConfig
 from jaxlm.errors import UserError
 from jaxlm.kernels import attention
 from jaxlm.parallel.devices import Device
@@ -15,9 +16,12 @@ log = logging.getLogger(__name__)
 _TOLERANCE = 0.03  # of the largest value; bf16 rounding gives about 0.005, and a wrong mask about 1
 
 
-def choose_attention(
-    wanted: str, device: Device, dtype: np.dtype, *, heads: int, kv_heads: int, width: int, time: int, masked: bool
-) -> str:
+def choose_experts(wanted: str, device: Device) -> str:
+    """Both fast paths are plain XLA, so they need no check."""
+    return wanted if wanted != "auto" else "loop" if device.platform == "cpu" else "batched"
+
+
+def choose_attention(wanted: str, device: Device, dtype: np.dtype, model: ModelConfig, time: int, masked: bool) -> str:
     """The name of the kernel to train with. Under `auto` a failure falls back; a kernel asked for by name fails."""
     if wanted in ("reference", "blockwise"):
         return wanted
@@ -29,7 +33,7 @@ def choose_attention(
         fault = f"it needs bf16, and the precision is {dtype}"
     else:
         with jax.default_device(device):
-            fault = self_check("cudnn", dtype, heads, kv_heads, width, 256 + time % 2, masked)
+            fault = self_check("cudnn", dtype, model, 256 + time % 2, masked)
     if fault is None:
         log.info("cuDNN flash attention matches the reference in values and gradients.")
         return "cudnn"
@@ -39,12 +43,12 @@ def choose_attention(
     return "blockwise"
 
 
-def self_check(
-    name: str, dtype: np.dtype, heads: int, kv_heads: int, width: int, time: int, masked: bool
-) -> str | None:
+def self_check(name: str, dtype: np.dtype, model: ModelConfig, time: int, masked: bool) -> str | None:
     """Why the kernel cannot be trusted on heads of this shape, or None if it can."""
     random = np.random.default_rng(0)
-    q, k, v, d_out = (random.normal(size=(2, time, n, width)).astype(dtype) for n in (heads, kv_heads, kv_heads, heads))
+    heads, kv_heads, width = model.num_attention_heads, model.kv_heads, model.head_size
+    shapes = ((heads, width), (kv_heads, width), (kv_heads, model.value_size), (heads, model.value_size))
+    q, k, v, d_out = (random.normal(size=(2, time, *shape)).astype(dtype) for shape in shapes)
     segment_ids = np.stack([np.arange(time) // 50, np.arange(time) // 90]) if masked else None
 
     def results(kernel: str, precision: np.dtype) -> list[np.ndarray]:

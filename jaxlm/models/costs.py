@@ -6,40 +6,58 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxlm.kernels.attention import block_size
+from jaxlm.kernels.grouped_matmul import tile_size
 from jaxlm.models.decoder import Decoder
 from jaxlm.models.weights import weights_of
 
 
 class ParameterCounts(NamedTuple):
     total: int
-    without_embeddings: int
+    embeddings: int
+    idle: int
+    """Those of the routed experts that a token does not use."""
 
 
 def count_parameters(model: Decoder) -> ParameterCounts:
+    config = model.config
     sizes = {name: math.prod(array.shape) for name, array in weights_of(model, nnx.Param).items()}
-    total = sum(sizes.values())
-    return ParameterCounts(total, total - sizes["embed_tokens.weight"] - sizes.get("lm_head.weight", 0))
+    one_expert = sum(size for name, size in sizes.items() if ".experts." in name) // config.n_routed_experts
+    idle = one_expert * (config.n_routed_experts - config.num_experts_per_tok)
+    return ParameterCounts(sum(sizes.values()), sizes["embed_tokens.weight"] + sizes.get("lm_head.weight", 0), idle)
 
 
 def training_flops_per_token(model: Decoder, seq_len: int) -> int:
-    """6N + 12 L d T, as in the PaLM paper: N counts the head but no look-up, and attention counts as not causal."""
-    config = model.config
-    multiplied = count_parameters(model).without_embeddings + config.vocab_size * config.hidden_size
-    return 6 * multiplied + 12 * config.num_hidden_layers * config.num_attention_heads * config.head_size * seq_len
+    """6N + 12 L d T, as in the PaLM paper.
+
+    N is the active parameters, with the head but no look-up, and attention counts as if it were not causal.
+    """
+    config, counts = model.config, count_parameters(model)
+    active = counts.total - counts.idle - counts.embeddings + config.vocab_size * config.hidden_size
+    heads = config.num_hidden_layers * config.num_attention_heads
+    return 6 * active + 6 * heads * (config.head_size + config.value_size) * seq_len
 
 
 def activation_bytes(model: Decoder, rows: int, seq_len: int) -> int:
     """An estimate, on the high side, of what a forward and backward pass holds besides weights and gradients."""
     config, execution = model.config, model.execution
-    tokens, itemsize, layers = rows * seq_len, jnp.dtype(execution.dtype).itemsize, config.num_hidden_layers
-    attention = 3 * (config.num_attention_heads + config.kv_heads) * config.head_size
-    layer = (6 * config.hidden_size + attention + 5 * config.intermediate_size) * itemsize
-    scores = 4 * config.num_attention_heads * seq_len
+    tokens, itemsize = rows * seq_len, jnp.dtype(execution.dtype).itemsize
+    layers = [_layer_width(model, index, tokens) * itemsize for index in range(config.num_hidden_layers)]
+    scores = 4 * config.num_attention_heads * seq_len  # bytes a token; two blocks' worth and more are live at a time
     if execution.attention == "reference":
-        layer += 2 * scores
-    kept = layers * (config.hidden_size * itemsize if execution.remat else layer)
-    working = 2 * layer + (
-        0 if execution.attention == "cudnn" else 3 * scores * (seq_len + block_size(seq_len)) // (2 * seq_len)
-    )
-    return tokens * (kept + working) + 3 * 4 * min(tokens, execution.loss_chunk) * config.vocab_size
+        layers = [layer + 2 * scores for layer in layers]
+    kept = len(layers) * config.hidden_size * itemsize if execution.remat else sum(layers)
+    working = 2 * max(layers) + (0 if execution.attention == "cudnn" else 3 * scores)
+    logits = 3 * 4 * min(tokens, execution.loss_chunk) * config.vocab_size
+    return int(tokens * (kept + working)) + logits
+
+
+def _layer_width(model: Decoder, index: int, tokens: int) -> float:
+    """How many numbers a layer keeps of each token for the backward pass."""
+    config = model.config
+    attention = 3 * (config.num_attention_heads + config.kv_heads) * max(config.head_size, config.value_size)
+    if index not in config.expert_layers:
+        return 6 * config.hidden_size + attention + 4 * config.intermediate_size
+    experts, k = config.n_routed_experts, config.num_experts_per_tok
+    slots = k + experts * tile_size(tokens * k, experts, model.execution.experts) / tokens
+    inner = (slots + config.n_shared_experts) * config.moe_intermediate_size
+    return (6 + 2 * slots) * config.hidden_size + attention + 4 * inner

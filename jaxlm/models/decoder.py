@@ -14,7 +14,9 @@ from jaxlm.config import ModelConfig
 from jaxlm.errors import UserError
 from jaxlm.kernels.contract import contract
 from jaxlm.models.attention import GroupedQueryAttention, LayerCache, Layout
+from jaxlm.models.latent_attention import LatentAttention
 from jaxlm.models.layers import Embedding, GatedMLP, Linear, RMSNorm
+from jaxlm.models.moe import MixtureOfExperts, Routing
 from jaxlm.models.rope import rotation
 
 
@@ -24,6 +26,7 @@ class Execution:
 
     dtype: str = "float32"
     attention: str = "blockwise"
+    experts: str = "loop"
     remat: bool = False
     loss_chunk: int = 512
 
@@ -31,23 +34,31 @@ class Execution:
 class Hidden(NamedTuple):
     states: Float[Array, "batch time embed"]
     cache: list[LayerCache]
+    routing: dict[int, Routing]
+    """Of each layer that has experts."""
 
 
 class DecoderLayer(nnx.Module):
-    def __init__(self, config: ModelConfig, execution: Execution) -> None:
+    def __init__(self, config: ModelConfig, execution: Execution, index: int) -> None:
         self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.self_attn = GroupedQueryAttention(config, execution.attention)
+        self.self_attn = (LatentAttention if config.latent else GroupedQueryAttention)(config, execution.attention)
         self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.mlp = GatedMLP(config.hidden_size, config.intermediate_size, config.mlp_bias)
+        self.mlp = (
+            MixtureOfExperts(config, execution.experts)
+            if index in config.expert_layers
+            else GatedMLP(config.hidden_size, config.intermediate_size, config.mlp_bias)
+        )
 
     def __call__(
         self, x: Float[Array, "batch time embed"], layout: Layout, cache: LayerCache | None
-    ) -> tuple[Float[Array, "batch time embed"], LayerCache]:
+    ) -> tuple[Float[Array, "batch time embed"], LayerCache, Routing | None]:
         with jax.named_scope("attention"):
-            attended, cache = self.self_attn(self.input_layernorm(x), layout, cache)
+            attended, kept = self.self_attn(self.input_layernorm(x), layout, cache)
             x += attended
         with jax.named_scope("mlp"):
-            return x + self.mlp(self.post_attention_layernorm(x)), cache
+            normed = self.post_attention_layernorm(x)
+            update, routing = (self.mlp(normed), None) if isinstance(self.mlp, GatedMLP) else self.mlp(normed)
+        return x + update, kept, routing
 
 
 class Decoder(nnx.Module):
@@ -57,7 +68,7 @@ class Decoder(nnx.Module):
         self.config = config
         self.execution = execution
         self.embed_tokens = Embedding(config.vocab_size, config.hidden_size)
-        self.layers = nnx.List([DecoderLayer(config, execution) for _ in range(config.num_hidden_layers)])
+        self.layers = nnx.List([DecoderLayer(config, execution, index) for index in range(config.num_hidden_layers)])
         self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.lm_head = None if config.tie_word_embeddings else Linear(config.hidden_size, config.vocab_size)
 
@@ -80,11 +91,13 @@ class Decoder(nnx.Module):
         positions = jnp.arange(x.shape[1])[None] if positions is None else positions
         layout = Layout(positions, segment_ids, rotation(self.config, positions))
         run = _run_layer_twice if self.execution.remat else _run_layer
-        caches = []
+        caches, routings = [], {}
         for index, layer in enumerate(self.layers):
-            x, layer_cache = run(layer, x, layout, cache[index] if cache else None)
+            x, layer_cache, routing = run(layer, x, layout, cache[index] if cache else None)
             caches.append(layer_cache)
-        return Hidden(self.norm(x), caches)
+            if routing is not None:
+                routings[index] = routing
+        return Hidden(self.norm(x), caches, routings)
 
     def head(self, states: Float[Array, "*batch embed"]) -> Float[Array, "*batch vocab"]:
         return contract("...e,ve->...v", states, self.head_weight, jnp.float32)

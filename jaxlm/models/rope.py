@@ -25,7 +25,7 @@ class Rotation(NamedTuple):
 
 
 def rotation(config: ModelConfig, positions: Int[Array, "batch time"]) -> Rotation:
-    angles = positions[..., None, None].astype(jnp.float32) * frequencies(config, config.head_size)
+    angles = positions[..., None, None].astype(jnp.float32) * frequencies(config, config.rotary_size)
     # Scaling by a matmul makes XLA store the tables. It would otherwise take cos and sin anew for every head and layer.
     amplitude = _amplitude(config) * jnp.eye(angles.shape[-1])
     return Rotation(*(contract("bthp,pq->bthq", wave(angles), amplitude) for wave in (jnp.cos, jnp.sin)))

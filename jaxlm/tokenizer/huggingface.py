@@ -33,7 +33,7 @@ class HuggingFaceTokenizer(Tokenizer):
         self._plain.encode_special_tokens = True
 
         vocabulary = backend.get_vocab()
-        named = {role: settings.get(role) for role in _ROLES}
+        named: dict[str, Any] = {role: settings.get(role) for role in _ROLES}
         named = {role: token["content"] if isinstance(token, dict) else token for role, token in named.items()}
         if named["eos_token"] not in vocabulary:
             named["eos_token"] = next((token for token in _USUAL_END_TOKENS if token in vocabulary), None)

@@ -50,7 +50,7 @@ class Validate:
     def __call__(self, state: TrainState, progress: Progress) -> None:
         model = with_weights(self.plan.model, state.weights)
         rows = self.plan.micro_batch_size * self.plan.mesh.size
-        values = {}
+        values: dict[str, float] = {}
         for name, (spans, text_bytes) in self.sets.items():
             batches = (self.corpus.pack(spans[first : first + rows], rows) for first in range(0, len(spans), rows))
             result = score(model, batches, self.plan.mesh)

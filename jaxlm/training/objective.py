@@ -1,26 +1,38 @@
 """What a step minimises."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
-from jaxtyping import Array, Float
+import jax
+from jaxtyping import Array, Float, Int
 
+from jaxlm.config import RouterConfig
 from jaxlm.data.batch import Batch
 from jaxlm.inference.scoring import summed_loss
 from jaxlm.models.decoder import Decoder
+from jaxlm.training import balance
 
 
 class Sums(NamedTuple):
     """Sums over tokens, never means: they add up over micro-batches and devices, and the step divides once."""
 
     loss: Float[Array, ""]
-    count: Float[Array, ""]  # type: ignore[assignment]
+    tokens: Float[Array, ""]
     statistics: dict[str, Float[Array, ""]]
+    loads: dict[int, Int[Array, " experts"]]
+    """By layer."""
 
 
-Objective = Callable[[Decoder, Batch], Sums]
-
-
-def next_token(model: Decoder, batch: Batch) -> Sums:
-    loss = summed_loss(model, batch)
-    return Sums(loss, batch.weights.sum(), {"loss": loss})
+def next_token(model: Decoder, batch: Batch, router: RouterConfig) -> Sums:
+    loss, routing = summed_loss(model, batch)
+    statistics = {"loss": loss}
+    real = jax.lax.cummax(batch.weights, axis=1, reverse=True) > 0  # padding is what follows a row's last target
+    if routing and router.balance_loss:
+        by_row = sum(balance.balance_loss(layer, real) for layer in routing.values()) / len(routing)
+        statistics["balance_loss"] = (batch.weights.sum(1) * by_row).sum()
+        loss += router.balance_loss * statistics["balance_loss"]
+    if routing and router.z_loss:
+        by_token = sum(balance.z_loss(layer) for layer in routing.values()) / len(routing)
+        statistics["z_loss"] = (batch.weights * by_token).sum()
+        loss += router.z_loss * statistics["z_loss"]
+    loads = {index: balance.row_loads(layer, real).sum(0) for index, layer in routing.items()}
+    return Sums(loss, batch.weights.sum(), statistics, loads)

@@ -9,7 +9,7 @@ from jax.sharding import Mesh
 from jaxlm.checkpoints.store import Progress
 from jaxlm.config import Config, TrainConfig
 from jaxlm.errors import UserError
-from jaxlm.kernels.selection import choose_attention
+from jaxlm.kernels.selection import choose_attention, choose_experts
 from jaxlm.models.costs import activation_bytes, count_parameters, training_flops_per_token
 from jaxlm.models.decoder import Decoder, Execution
 from jaxlm.parallel.devices import compute_dtype, free_memory, peak_flops, select_devices
@@ -36,17 +36,15 @@ def make_plan(config: Config, progress: Progress) -> Plan:
     mesh = make_mesh(devices, config.parallel.fsdp)
     on_cpu, seq_len = devices[0].platform == "cpu", config.data.seq_len
     dtype = compute_dtype(config.train.precision, devices[0])
-    attention = choose_attention(
-        config.kernels.attention,
-        devices[0],
-        dtype,
-        heads=config.model.num_attention_heads,
-        kv_heads=config.model.kv_heads,
-        width=config.model.head_size,
-        time=seq_len,
-        masked=config.data.mask_documents,
+    kernels = config.kernels
+    execution = Execution(
+        dtype=dtype.name,
+        attention=choose_attention(
+            kernels.attention, devices[0], dtype, config.model, seq_len, config.data.mask_documents
+        ),
+        experts=choose_experts(kernels.experts, devices[0]),
+        loss_chunk=kernels.loss_chunk or (512 if on_cpu else 4096),
     )
-    execution = Execution(dtype.name, attention, loss_chunk=config.kernels.loss_chunk or (512 if on_cpu else 4096))
     sizes = _micro_batch_sizes(config.train, len(devices))
     if on_cpu:
         sizes = [size for size in sizes if size * seq_len <= _CPU_MICRO_BATCH_TOKENS] or sizes[-1:]

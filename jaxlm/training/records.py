@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from jaxlm.console import printable
+from jaxlm.console import LOGGERS, printable
 from jaxlm.files import write_bytes
 
 
@@ -39,7 +39,6 @@ class Records(contextlib.AbstractContextManager):
 @contextlib.contextmanager
 def log_kept() -> Iterator[Callable[[Path], None]]:
     """Holds the log from the start of a command. Call what this yields with a file, once that may be written."""
-    logger = logging.getLogger("jaxlm")
     held = logging.handlers.MemoryHandler(capacity=0)
     with contextlib.ExitStack() as stack:
 
@@ -51,8 +50,9 @@ def log_kept() -> Iterator[Callable[[Path], None]]:
             held.setTarget(target)
             held.flush()
 
-        logger.addHandler(held)
-        stack.callback(logger.removeHandler, held)
+        for logger in LOGGERS:
+            logger.addHandler(held)
+            stack.callback(logger.removeHandler, held)
         yield write_to
 
 

@@ -98,7 +98,7 @@ def train(
 
         with monitor.paused("compile"):
             began = time.perf_counter()
-            jitted = make_step(plan.model, config.optimizer, plan.mesh, plan.micro_batch_size)
+            jitted = make_step(plan.model, config.optimizer, config.router, plan.mesh, plan.micro_batch_size)
             step = jitted.lower(state, first_batch, np.float32(0)).compile()
             log.info("Compiled in %s. Starting at step %d.", duration(time.perf_counter() - began), progress.step)
         actions: list[Action] = [

@@ -8,12 +8,13 @@ import optax
 from flax import nnx
 from jax.sharding import Mesh
 
-from jaxlm.config import OptimizerConfig
+from jaxlm.config import OptimizerConfig, RouterConfig
 from jaxlm.data.batch import Batch
 from jaxlm.models.decoder import Decoder
 from jaxlm.models.weights import Weights, weights_of, with_weights
 from jaxlm.parallel.mesh import by_rows, placed, replicated, summed_over_devices
-from jaxlm.training.objective import Objective, Sums, next_token
+from jaxlm.training.balance import imbalance, rebalanced
+from jaxlm.training.objective import Sums, next_token
 from jaxlm.training.optimizer import Moments, apply_gradients
 
 # The default schedule puts off the weights' gradients, which keeps a third more memory alive and gains no speed.
@@ -44,16 +45,14 @@ def initial_state(shapes: TrainState, weights: Weights) -> TrainState:
     )
 
 
-def make_step(
-    model: Decoder, config: OptimizerConfig, mesh: Mesh, micro_batch_size: int, objective: Objective = next_token
-) -> Any:
+def make_step(model: Decoder, config: OptimizerConfig, router: RouterConfig, mesh: Mesh, micro_batch_size: int) -> Any:
     """Returns the jitted `step(state, batch, lr) -> (state, metrics)`.
 
     The rate is an argument, so that one compiled program serves every schedule and every length of run.
     """
 
     def loss(params: Weights, buffers: Weights, batch: Batch) -> tuple[jax.Array, Sums]:
-        sums = objective(with_weights(model, params | buffers), batch)
+        sums = next_token(with_weights(model, params | buffers), batch, router)
         return sums.loss, sums
 
     def accumulate(weights: tuple[Weights, Weights], rows: Batch) -> tuple[Weights, Sums]:
@@ -68,11 +67,12 @@ def make_step(
 
     def train_step(state: TrainState, batch: Batch, lr: jax.Array) -> tuple[TrainState, dict[str, jax.Array]]:
         gradients, sums = summed_over_devices(accumulate, mesh)((state.params, state.buffers), batch)
-        count = jnp.maximum(sums.count, 1)
+        count = jnp.maximum(sums.tokens, 1)
         with jax.named_scope("optimizer"):
             params, moments, norm = apply_gradients(config, state.params, state.optimizer, gradients, count, lr)
         metrics = {name: total / count for name, total in sums.statistics.items()}
-        return TrainState(params, state.buffers, moments), metrics | {"grad_norm": norm}
+        buffers = rebalanced(state.buffers, sums.loads, router.bias_rate)
+        return TrainState(params, buffers, moments), metrics | {"grad_norm": norm} | imbalance(sums.loads)
 
     shardings = jax.tree.map(lambda like: like.sharding, state_shapes(model, mesh))
     return jax.jit(

@@ -14,12 +14,14 @@ def summary(config: Config, plan: Plan, corpus: Corpus, steps_left: int) -> str:
     parameters = count_parameters(plan.model)
     tokens = config.train.batch_size * config.data.seq_len
     passes = config.train.batch_size // (plan.micro_batch_size * plan.mesh.size)
+    experts = f"{execution.experts} experts, " if config.model.expert_layers else ""
     rows = {
         "devices": f"{plan.mesh.size} x {device.device_kind}, fsdp {config.parallel.fsdp}",
         "dtype": f"{execution.dtype} compute, float32 weights",
-        "kernels": f"{execution.attention} attention, loss in chunks of {execution.loss_chunk} tokens, "
+        "kernels": f"{execution.attention} attention, {experts}loss in chunks of {execution.loss_chunk} tokens, "
         f"remat {'on' if execution.remat else 'off'}",
-        "parameters": f"{parameters.total:,} ({parameters.without_embeddings:,} without embeddings)",
+        "parameters": f"{parameters.total:,} ({parameters.total - parameters.embeddings:,} without embeddings)"
+        + (f", {parameters.total - parameters.idle:,} active for a token" if parameters.idle else ""),
         "step": f"{tokens:,} tokens: {config.train.batch_size} rows of {config.data.seq_len:,}, "
         f"as {passes} micro-batch{'es' * (passes > 1)} of {plan.micro_batch_size} on each device",
         "length": f"{config.train.steps:,} steps, {config.train.steps * tokens:,} tokens",

@@ -10,7 +10,7 @@ import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import rich.console
@@ -21,6 +21,7 @@ from jaxlm.config import Config, load_config, updated
 from jaxlm.data.batch import Batch, pack
 from jaxlm.errors import UserError
 
+_PEER_OPTIONS = ("eager", "compile", "hugepages", "grouped_mm")
 _LR = 1e-4
 _WARM_UP_STEPS = 2
 
@@ -41,11 +42,7 @@ def compare(
     batch_size: int = 2,
     seq_len: int = 512,
     steps: int = 8,
-    peers: tuple[Literal["eager", "compile", "eager+hugepages", "compile+hugepages"], ...] = (
-        "eager",
-        "compile",
-        "eager+hugepages",
-    ),
+    peers: tuple[str, ...] | None = None,
 ) -> None:
     """Times jaxlm's training step and transformers', with fused AdamW and clipping, on one device.
 
@@ -54,19 +51,24 @@ def compare(
         batch_size: Rows in a step.
         seq_len: Tokens in a row.
         steps: Timed steps of each contender, after two that are not timed.
-        peers: Ways to run transformers. With hugepages it gets the allocator setting of `jaxlm train`.
+        peers: Ways to run transformers, each of options joined by +. eager or compile. hugepages: the allocator
+            setting of `jaxlm train`. grouped_mm: that path for experts, in place of the loop. None: the usual ones.
     """
-    if peers and importlib.util.find_spec("torch") is None:
+    if peers != () and importlib.util.find_spec("torch") is None:
         raise UserError("The peers need PyTorch. Install it with: pip install '.[torch]'")
     changes = {"train.batch_size": batch_size, "data.seq_len": seq_len, "parallel.device_count": 1}
     settings = updated(load_config(config), changes)
     settings.check()
+    if peers is None:
+        peers = ("eager", "eager+grouped_mm" if settings.model.expert_layers else "compile", "eager+hugepages")
+    if unknown := {option for peer in peers for option in peer.split("+")} - set(_PEER_OPTIONS):
+        raise UserError(f"{unknown.pop()} is not among the peers' options: {', '.join(_PEER_OPTIONS)}.")
     with tempfile.TemporaryDirectory() as folder:
         machine = in_fresh_process(_prepare, settings, Path(folder))
         shared = (settings, Path(folder), machine)
         contenders = {"jaxlm": Contender(functools.partial(_jaxlm, *shared), huge_pages=True)}
         for peer in peers:
-            build = functools.partial(_transformers, *shared, compiled="compile" in peer)
+            build = functools.partial(_transformers, *shared, peer)
             contenders[f"transformers, {peer}"] = Contender(build, huge_pages="hugepages" in peer)
         timings = race(
             contenders, _WARM_UP_STEPS + steps, together=machine.on_cpu and machine.copies_that_fit >= len(contenders)
@@ -135,7 +137,7 @@ def _jaxlm(config: Config, folder: Path, machine: Machine) -> Work:
     plan = make_plan(config, Progress(micro_batch_size=machine.micro_batch_size))
     shapes, batch = state_shapes(plan.model, plan.mesh), _batch(config)
     state = initial_state(shapes, place_weights(open_model(folder), shapes.weights))
-    train_step = make_step(plan.model, config.optimizer, plan.mesh, plan.micro_batch_size)
+    train_step = make_step(plan.model, config.optimizer, config.router, plan.mesh, plan.micro_batch_size)
 
     def step() -> float:
         nonlocal state
@@ -145,7 +147,7 @@ def _jaxlm(config: Config, folder: Path, machine: Machine) -> Work:
     return Work(step, lambda: peak_memory(plan.mesh.devices.flat[0]))
 
 
-def _transformers(config: Config, folder: Path, machine: Machine, compiled: bool) -> Work:
+def _transformers(config: Config, folder: Path, machine: Machine, options: str) -> Work:
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = tempfile.mkdtemp(dir=folder)
     import torch
     import transformers
@@ -154,7 +156,9 @@ def _transformers(config: Config, folder: Path, machine: Machine, compiled: bool
         raise UserError("jaxlm runs on a GPU that this PyTorch cannot use. Install a CUDA build of torch.")
     transformers.logging.disable_progress_bar()
     device, adam = "cpu" if machine.on_cpu else "cuda", config.optimizer
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, use_cache=False).to(device).train()
+    experts = "grouped_mm" if "grouped_mm" in options else "eager"
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, use_cache=False, experts_implementation=experts)
+    model.to(device).train()
     groups = [
         {"params": [p for p in model.parameters() if p.ndim > 1], "weight_decay": adam.weight_decay},
         {"params": [p for p in model.parameters() if p.ndim == 1], "weight_decay": 0.0},
@@ -167,7 +171,7 @@ def _transformers(config: Config, folder: Path, machine: Machine, compiled: bool
         with torch.autocast(device, torch.bfloat16, enabled=machine.dtype == "bfloat16"):
             return torch.nn.functional.cross_entropy(model(ids).logits.flatten(0, 1), labels.flatten()) / len(tokens)
 
-    forward = torch.compile(loss_of) if compiled else loss_of
+    forward = torch.compile(loss_of) if "compile" in options else loss_of
 
     def step() -> float:
         total = torch.zeros((), device=device)

@@ -28,6 +28,32 @@ def test_flops_follow_the_stated_convention():
     assert training_flops_per_token(model, 2048) == 6 * 134_515_008 + 12 * 30 * 576 * 2048
 
 
+def test_flops_count_active_experts_only():
+    config = load_config("deepseek_v3_small").model
+    few, many = (Decoder(dataclasses.replace(config, n_routed_experts=n), Execution()) for n in (3, 13))
+    assert count_parameters(few).idle == 30 * 3 * 576 * 1536
+    assert training_flops_per_token(many, 512) - training_flops_per_token(few, 512) == 6 * 30 * 10 * 576  # the routers
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"n_group": 3}, "n_group 3 does not divide model.n_routed_experts 8"),
+        ({"n_group": 8}, "one expert a group"),
+        ({"n_group": 2, "topk_group": 3}, "topk_group 3 is more than"),
+        ({"num_experts_per_tok": 9}, "more than the 8 experts"),
+        ({"n_group": 4, "num_experts_per_tok": 3}, "more than the 2 experts"),
+        ({"num_key_value_heads": 1}, "a key for each of its 3 heads"),
+        ({"qk_rope_head_dim": 15}, "qk_rope_head_dim to an even number"),
+        ({"head_dim": 16}, "belong to llama"),
+        ({"n_routed_experts": 0}, "cannot be 0"),
+    ],
+)
+def test_impossible_expert_group_and_head_counts_are_named(changes, message):
+    with pytest.raises(UserError, match=message):
+        updated(load_config("tiny_deepseek"), {"model": changes}).check()
+
+
 def test_text_values_take_the_type_of_their_field():
     changes = {"optimizer.lr": "1e-3", "model.mlp_bias": "true", "model.head_dim": "none", "data.train": "a.txt"}
     config = updated(Config(model=ModelConfig(head_dim=8)), changes)

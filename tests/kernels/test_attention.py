@@ -7,10 +7,12 @@ import pytest
 import torch
 
 from jaxlm import UserError
+from jaxlm.config import ModelConfig
 from jaxlm.kernels import attention, selection
 from tests.helpers import assert_close
 
-SHAPE = {"heads": 4, "kv_heads": 2, "width": 8, "time": 64, "masked": True}
+MODEL = ModelConfig("deepseek_v3", num_attention_heads=2, qk_nope_head_dim=6, qk_rope_head_dim=4, v_head_dim=5)
+SHAPE = {"model": MODEL, "time": 64, "masked": True}
 
 
 def arrays(time, heads=6, kv_heads=2, qk=8, v=8):
@@ -57,8 +59,11 @@ def fused(monkeypatch):
     return lambda kernel: monkeypatch.setitem(attention.KERNELS, "cudnn", kernel)
 
 
-def test_a_fused_kernel_that_matches_is_chosen(fused):
-    fused(attention.blockwise)
+def test_a_fused_kernel_that_matches_is_chosen(fused, monkeypatch):
+    """XLA stands in for cuDNN, so that the padding of heads and the mask around the call are checked too."""
+    real = jax.nn.dot_product_attention
+    monkeypatch.setattr(jax.nn, "dot_product_attention", lambda *qkv, implementation, **options: real(*qkv, **options))
+    fused(attention.cudnn)
     assert selection.choose_attention("auto", gpu(), np.dtype(jnp.bfloat16), **SHAPE) == "cudnn"
 
 

@@ -20,12 +20,14 @@ def lower(monkeypatch):
     monkeypatch.setattr(cudnn, "check_compute_capability", lambda capability: float(capability) <= 9)
     monkeypatch.setattr(cudnn, "is_cuda_compute_capability_equal", lambda capability: capability == "9.0")
 
-    def lower(preset, masked=False, devices=1):
-        config = updated(load_config(preset), {"model.num_hidden_layers": 2})
-        model = Decoder(config.model, Execution("bfloat16", "cudnn", loss_chunk=4096))
+    def lower(preset, masked=False, devices=1, **model):
+        config = updated(load_config(preset), {"model": {"num_hidden_layers": 2, **model}})
+        model = Decoder(config.model, Execution("bfloat16", "cudnn", "batched", loss_chunk=4096))
         mesh = make_mesh(jax.devices()[:devices])
         batch = pack([np.ones(2049)] * 8 * devices, 2048, 0, masked)
-        traced = make_step(model, config.optimizer, mesh, 4).trace(state_shapes(model, mesh), batch, np.float32(0))
+        traced = make_step(model, config.optimizer, config.router, mesh, 4).trace(
+            state_shapes(model, mesh), batch, np.float32(0)
+        )
         return traced.lower(lowering_platforms=("cuda",)).as_text()
 
     return lower
@@ -51,3 +53,10 @@ def test_a_document_mask_reaches_cudnn_as_a_bias(lower):
     calls = [line for line in program.splitlines() if "@__cudnn$fmhaScaleBiasSoftmax" in line]
     assert len(calls) == 2
     assert all("4x1x2048x2048xbf16" in call and "CAUSAL" in call for call in calls)
+
+
+def test_latent_attention_is_fused_and_experts_need_no_loop(lower):
+    program = lower("deepseek_v3_small", v_head_dim=44, n_routed_experts=16)
+    assert set(re.findall(r"__cudnn\$\w+", program)) == {"__cudnn$fmhaSoftmax", "__cudnn$fmhaSoftmaxBackward"}
+    assert program.count("stablehlo.while") == 2  # over micro-batches, and over chunks of the loss
+    assert "tensor<79x256x1536xbf16>" in program  # 16,384 routed rows and at most a quarter more, not 16 x 8,192

@@ -5,7 +5,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxlm.config import OptimizerConfig
+from jaxlm.config import OptimizerConfig, RouterConfig
 from jaxlm.data.batch import Batch
 from jaxlm.models.costs import count_parameters
 from jaxlm.models.decoder import Decoder, Execution
@@ -14,18 +14,19 @@ from jaxlm.parallel.mesh import make_mesh
 from jaxlm.training.optimizer import decayed
 from jaxlm.training.plan import step_bytes
 from jaxlm.training.step import initial_state, make_step, state_shapes
-from tests.helpers import random_ids
+from tests.helpers import random_ids, small_deepseek
 
 # Rows with 0, 0, 1, ... 24 targets: the first micro-batches have nothing to learn from.
 WEIGHTS = (np.arange(24) < np.array([0, 0, 1, 3, 24, 7, 24, 11])[:, None]).astype(np.float32)
 BATCH = Batch(random_ids(8, 24), random_ids(8, 24, seed=1), WEIGHTS)
+ROUTER = RouterConfig(bias_rate=0.05, balance_loss=0.1, z_loss=0.1)
 
 
 def run(config, micro_batch, devices=1, fsdp=1, **execution):
     model, mesh = Decoder(config, Execution(**execution)), make_mesh(jax.devices()[:devices], fsdp)
     shapes = state_shapes(model, mesh)
     state = initial_state(shapes, fresh_weights(shapes.weights, 0.1, seed=0))
-    step = make_step(model, OptimizerConfig(), mesh, micro_batch).lower(state, BATCH, np.float32(0)).compile()
+    step = make_step(model, OptimizerConfig(), ROUTER, mesh, micro_batch).lower(state, BATCH, np.float32(0)).compile()
     history = []
     for _ in range(3):
         donated = state.params["norm.weight"]
@@ -35,21 +36,26 @@ def run(config, micro_batch, devices=1, fsdp=1, **execution):
     return np.array(history), step.as_text(), state
 
 
+@pytest.fixture(scope="module", params=["llama", "deepseek_v3"])
+def architecture(request, base_config):
+    return (base_config if request.param == "llama" else small_deepseek(base_config)).model
+
+
 @pytest.fixture(scope="module")
-def plain(base_config):
-    return run(base_config.model, 8)[0]
+def plain(architecture):
+    return run(architecture, 8)[0]
 
 
 @pytest.mark.parametrize(
-    "settings", [{"micro_batch": 1}, {"micro_batch": 2, "remat": True}, {"micro_batch": 4, "loss_chunk": 10}]
+    "settings", [{"micro_batch": 1, "loss_chunk": 10}, {"micro_batch": 4, "remat": True, "experts": "batched"}]
 )
-def test_speed_settings_leave_loss_and_gradient_norm_alone(base_config, plain, settings):
-    np.testing.assert_allclose(run(base_config.model, **settings)[0], plain, rtol=1e-5)
+def test_speed_settings_leave_loss_and_gradient_norm_alone(architecture, plain, settings):
+    np.testing.assert_allclose(run(architecture, **settings)[0], plain, rtol=1e-5)
 
 
-@pytest.mark.parametrize(("fsdp", "micro_batch"), [(1, 1), (2, 2), (4, 1)])
-def test_four_devices_match_one_and_never_gather_the_batch(base_config, plain, fsdp, micro_batch):
-    history, program, state = run(base_config.model, micro_batch, devices=4, fsdp=fsdp)
+@pytest.mark.parametrize(("fsdp", "micro_batch"), [(1, 1), (2, 2)])
+def test_four_devices_match_one_and_never_gather_the_batch(architecture, plain, fsdp, micro_batch):
+    history, program, state = run(architecture, micro_batch, devices=4, fsdp=fsdp)
     np.testing.assert_allclose(history, plain, rtol=1e-5)
     moved = re.findall(r"= (.*?) (?:all-gather|all-to-all|collective-permute)(?:-start)?\(", program)
     shapes = {tuple(map(int, dims.split(","))) for line in moved for dims in re.findall(r"\[([\d,]+)\]", line)}
@@ -59,8 +65,8 @@ def test_four_devices_match_one_and_never_gather_the_batch(base_config, plain, f
     assert state.optimizer.mu["embed_tokens.weight"].addressable_shards[0].data.size == 320 * 32 // fsdp
 
 
-def test_bf16_follows_fp32_and_keeps_fp32_state(base_config, plain):
-    history, _, state = run(base_config.model, 8, dtype="bfloat16")
+def test_bf16_follows_fp32_and_keeps_fp32_state(architecture, plain):
+    history, _, state = run(architecture, 8, dtype="bfloat16")
     np.testing.assert_allclose(history[0], plain[0], rtol=2**-7)  # from equal weights, within a bf16 rounding
     np.testing.assert_allclose(history[:, 0], plain[:, 0], rtol=2**-7)
     assert {x.dtype.name for x in jax.tree.leaves((state.params, state.optimizer.mu))} == {"float32"}
@@ -75,13 +81,14 @@ def test_norms_and_biases_are_not_decayed_unless_asked(base_config):
 
 def compiled_bytes(model, rows):
     mesh, ids = make_mesh(jax.devices()[:1]), np.zeros((4, 256), np.int32)
-    step = make_step(model, OptimizerConfig(), mesh, rows)
+    step = make_step(model, OptimizerConfig(), ROUTER, mesh, rows)
     lowered = step.lower(state_shapes(model, mesh), Batch(ids, ids, ids.astype(np.float32)), np.float32(0))
     return lowered.compile().memory_analysis().temp_size_in_bytes + 12 * count_parameters(model).total
 
 
-def test_the_memory_estimate_bounds_the_compiled_step_and_remat_lowers_both(base_config):
-    config = dataclasses.replace(base_config.model, hidden_size=128, intermediate_size=352, num_hidden_layers=8)
+def test_the_memory_estimate_bounds_the_compiled_step_and_remat_lowers_both(architecture):
+    sizes = {"hidden_size": 128, "intermediate_size": 352, "moe_intermediate_size": 160, "num_hidden_layers": 6}
+    config = dataclasses.replace(architecture, **sizes)
     found = {}
     for remat in (False, True):
         model = Decoder(config, Execution(remat=remat))

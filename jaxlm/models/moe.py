@@ -1,0 +1,92 @@
+"""DeepSeek-V3's mixture of experts."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float, Int
+
+from jaxlm.config import ModelConfig
+from jaxlm.kernels import grouped_matmul
+from jaxlm.kernels.contract import contract
+from jaxlm.models.layers import GatedMLP, parameter, swiglu
+
+
+class Buffer(nnx.Variable):
+    """State that is saved with the weights, and that no gradient or optimizer touches."""
+
+
+class Routing(NamedTuple):
+    logits: Float[Array, "*batch experts"]
+    chosen: Int[Array, "*batch k"]
+
+
+class Router(nnx.Module):
+    """Chooses each token's experts and their weights, always in fp32."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        self.weight = parameter(config.n_routed_experts, config.hidden_size)
+        self.e_score_correction_bias = Buffer(jax.ShapeDtypeStruct((config.n_routed_experts,), jnp.float32))
+        self.config = config
+
+    def __call__(self, x: Float[Array, "tokens embed"]) -> tuple[Float[Array, "tokens k"], Routing]:
+        config = self.config
+        logits = contract("te,ne->tn", x.astype(jnp.float32), self.weight[...])
+        scores = nnx.sigmoid(logits)
+        merit = jax.lax.stop_gradient(scores) + self.e_score_correction_bias[...]  # the bias sways the choice alone
+        if config.topk_group < config.n_group:
+            groups = merit.reshape(len(x), config.n_group, -1)
+            _, best = jax.lax.top_k(jax.lax.top_k(groups, 2)[0].sum(-1), config.topk_group)
+            allowed = (best[:, :, None] == jnp.arange(config.n_group)).any(1)
+            merit = jnp.where(allowed[..., None], groups, -jnp.inf).reshape(merit.shape)
+        _, chosen = jax.lax.top_k(merit, config.num_experts_per_tok)
+        weights = jnp.take_along_axis(scores, chosen, axis=1)
+        if config.norm_topk_prob:
+            weights /= weights.sum(-1, keepdims=True) + 1e-20
+        return weights * config.routed_scaling_factor, Routing(logits, chosen)
+
+
+class GroupedLinear(nnx.Module):
+    def __init__(self, experts: int, inputs: int, outputs: int, kernel: str) -> None:
+        self.weight = parameter(experts, outputs, inputs)
+        self.kernel = kernel
+
+    def __call__(self, rows: grouped_matmul.Rows, layout: grouped_matmul.Tiling) -> grouped_matmul.Rows:
+        return grouped_matmul.KERNELS[self.kernel](rows, self.weight[...], layout)
+
+
+class Experts(nnx.Module):
+    """SwiGLU experts, with their matrices stacked."""
+
+    def __init__(self, count: int, width: int, inner: int, kernel: str) -> None:
+        self.gate_proj = GroupedLinear(count, width, inner, kernel)
+        self.up_proj = GroupedLinear(count, width, inner, kernel)
+        self.down_proj = GroupedLinear(count, inner, width, kernel)
+        self.count = count
+        self.kernel = kernel
+
+    def __call__(
+        self, x: Float[Array, "tokens embed"], chosen: Int[Array, "tokens k"], weights: Float[Array, "tokens k"]
+    ) -> Float[Array, "tokens embed"]:
+        tile = grouped_matmul.tile_size(chosen.size, self.count, self.kernel)
+        layout = grouped_matmul.tiling(chosen, self.count, tile)
+        rows = grouped_matmul.dispatch(x, layout)
+        inner = swiglu(self.gate_proj(rows, layout), self.up_proj(rows, layout))
+        return grouped_matmul.combine(self.down_proj(inner, layout), weights, layout)
+
+
+class MixtureOfExperts(nnx.Module):
+    def __init__(self, config: ModelConfig, kernel: str) -> None:
+        width, inner = config.hidden_size, config.moe_intermediate_size
+        self.gate = Router(config)
+        self.experts = Experts(config.n_routed_experts, width, inner, kernel)
+        self.shared_experts = GatedMLP(width, config.n_shared_experts * inner) if config.n_shared_experts else None
+
+    def __call__(self, x: Float[Array, "batch time embed"]) -> tuple[Float[Array, "batch time embed"], Routing]:
+        tokens = x.reshape(-1, x.shape[-1])
+        weights, routing = self.gate(tokens)
+        out = self.experts(tokens, routing.chosen, weights)
+        if self.shared_experts is not None:
+            out += self.shared_experts(tokens)
+        return out.reshape(x.shape), Routing(*(part.reshape(*x.shape[:-1], -1) for part in routing))

@@ -1,0 +1,63 @@
+"""How the cost of the expert layer grows with the number of experts, at a fixed number of routed rows."""
+
+import functools
+import os
+import statistics
+from typing import Any
+
+import numpy as np
+import rich.console
+import rich.table
+
+from benchmarks.processes import Contender, Work, race
+
+_TOP_K = 2
+
+
+def compare(
+    counts: tuple[int, ...] = (8, 64), rows: int = 2048, width: int = 576, inner: int = 512, steps: int = 8
+) -> None:
+    """Times the forward and backward pass of the routed experts, dispatch included, beside `jax.lax.ragged_dot`.
+
+    Args:
+        counts: Numbers of experts.
+        rows: Pairs of a token and an expert. Each token goes to two experts, at random.
+        width: Of the residual stream.
+        inner: Width of an expert.
+        steps: Timed passes of each, after one that is not timed.
+    """
+    table = rich.table.Table("", *(f"{count} experts, ms" for count in counts), "last / first")
+    for name in ("jaxlm", "ragged_dot"):
+        builds = {f"{name}, {n}": functools.partial(_build, name, n, rows // _TOP_K, width, inner) for n in counts}
+        timings = race({key: Contender(build, huge_pages=True) for key, build in builds.items()}, 1 + steps, True)
+        medians = [1000 * statistics.median(lap.seconds for lap in laps[1:]) for laps in timings.values()]
+        table.add_row(name, *(f"{median:,.0f}" for median in medians), f"{medians[-1] / medians[0]:.2f}")
+    rich.console.Console().print(table)
+
+
+def _build(name: str, count: int, tokens: int, width: int, inner: int) -> Work:
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the contenders share a GPU
+    import jax
+    import jax.numpy as jnp
+
+    from jaxlm.kernels.selection import choose_experts
+    from jaxlm.models.layers import swiglu
+    from jaxlm.models.moe import Experts
+    from jaxlm.models.weights import fresh_weights, weights_of, with_weights
+    from jaxlm.parallel.devices import peak_memory
+
+    random, device = np.random.default_rng(0), jax.devices()[0]
+    shapes = Experts(count, width, inner, choose_experts("auto", device))
+    layer = with_weights(shapes, fresh_weights(weights_of(shapes), 0.02, seed=0))
+    x = jnp.asarray(random.normal(size=(tokens, width)), jnp.float32)
+    chosen = jnp.asarray(random.random((tokens, count)).argsort(1)[:, :_TOP_K])
+
+    def ragged(layer: Experts, x: Any, chosen: Any) -> Any:
+        sizes = jnp.bincount(chosen.ravel(), length=count)
+        rows = x[jnp.argsort(chosen.ravel()) // _TOP_K]
+        gate, up = (jax.lax.ragged_dot(rows, proj.weight[...].mT, sizes) for proj in (layer.gate_proj, layer.up_proj))
+        return jax.lax.ragged_dot(swiglu(gate, up), layer.down_proj.weight[...].mT, sizes)
+
+    forward = (lambda layer, x, chosen: layer(x, chosen, jnp.ones(chosen.shape))) if name == "jaxlm" else ragged
+    both = jax.jit(jax.value_and_grad(lambda *inputs: jnp.square(forward(*inputs)).sum(), argnums=(0, 1)))
+    return Work(lambda: float(jax.block_until_ready(both(layer, x, chosen))[0]), lambda: peak_memory(device))
