@@ -7,6 +7,7 @@ from bridge.configs import config_from_hf, config_to_hf
 from bridge.errors import BridgeError
 from bridge.safetensors_files import read_safetensors, write_safetensors
 from bridge.tensors import LazyTensors, tensors_from_hf, tensors_to_hf
+from bridge.torch_files import read_torch
 
 __all__ = [
     "BridgeError",
@@ -14,6 +15,7 @@ __all__ = [
     "config_from_hf",
     "config_to_hf",
     "read_safetensors",
+    "read_torch",
     "tensors_from_hf",
     "tensors_to_hf",
     "write_safetensors",

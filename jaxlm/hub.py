@@ -3,6 +3,7 @@
 import logging
 import re
 import threading
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from pathlib import Path
@@ -14,6 +15,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 PATIENCE_SECONDS = 8.0
+_PAUSES = (0.25, 0.5, 1, 2)
 
 
 class Unreachable(UserError):
@@ -25,10 +27,16 @@ def ask(question: Callable[[], T]) -> T:
     answer: Future[T] = Future()
 
     def request() -> None:
-        try:
-            answer.set_result(question())
-        except Exception as error:  # noqa: BLE001 - raised again in the caller's thread
-            answer.set_exception(error)
+        for pause in (*_PAUSES, None):
+            try:
+                return answer.set_result(question())
+            except Exception as error:  # noqa: BLE001 - raised again in the caller's thread
+                status = getattr(getattr(error, "response", None), "status_code", 0)
+                cut = type(error).__name__ in ("RemoteProtocolError", "ReadError")
+                if pause is None or not (status == 429 or status >= 500 or cut):
+                    return answer.set_exception(error)
+                time.sleep(pause)
+        return None
 
     # The client's own timeouts cover neither name look-ups nor its retries.
     threading.Thread(target=request, daemon=True).start()
@@ -54,7 +62,7 @@ def folder_of(ref: str, patterns: Sequence[str]) -> Path:
     import huggingface_hub
 
     try:
-        revision = ask(lambda: huggingface_hub.model_info(ref)).sha
+        ask(lambda: huggingface_hub.model_info(ref))
     except ConnectionError as error:
         if isinstance(cached := huggingface_hub.try_to_load_from_cache(ref, "config.json"), str) or isinstance(
             cached := huggingface_hub.try_to_load_from_cache(ref, "tokenizer.json"), str
@@ -65,7 +73,6 @@ def folder_of(ref: str, patterns: Sequence[str]) -> Path:
             f"{ref} is not a local path, and the Hugging Face Hub did not supply it ({error}). "
             "Check the name and the network, and run `hf auth login` for a private or gated repository."
         ) from error
-    log.debug("%s is at revision %s", ref, revision)
     try:
         return Path(huggingface_hub.snapshot_download(ref, allow_patterns=list(patterns), ignore_patterns="*/*"))
     except OSError as error:

@@ -7,6 +7,7 @@ os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="4", HF_HUB_DISABLE_T
 os.environ.update(HF_HUB_DISABLE_PROGRESS_BARS="1", AWS_EC2_METADATA_DISABLED="true")
 _cache = tempfile.TemporaryDirectory(prefix="jaxlm-tests-", ignore_cleanup_errors=True)
 os.environ["JAXLM_CACHE"] = _cache.name
+os.environ["HF_DATASETS_CACHE"] = f"{_cache.name}/datasets"
 os.environ["JAX_COMPILATION_CACHE_DIR"] = f"{_cache.name}/xla"
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.2"
 
@@ -17,7 +18,7 @@ import pytest  # noqa: E402
 import jaxlm  # noqa: E402
 from jaxlm import hub  # noqa: E402
 from jaxlm.config import updated  # noqa: E402
-from jaxlm.tokenizer.huggingface import train_bpe  # noqa: E402
+from jaxlm.tokenizer.bpe import train_bpe  # noqa: E402
 from tests import helpers  # noqa: E402
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)

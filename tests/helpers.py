@@ -5,6 +5,8 @@ import random
 import socket
 from pathlib import Path
 
+import datasets
+import huggingface_hub
 import numpy as np
 import torch
 import transformers
@@ -131,9 +133,9 @@ def closed_port():
 
 
 def point_hub_at(monkeypatch, endpoint):
-    import huggingface_hub
-
     monkeypatch.setenv("HF_ENDPOINT", endpoint)
+    monkeypatch.setattr(datasets.config, "HF_ENDPOINT", endpoint)
+    huggingface_hub.HfFileSystem.clear_instance_cache()
     monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", endpoint)
     monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", endpoint)
     template = endpoint + "/{repo_id}/resolve/{revision}/{filename}"

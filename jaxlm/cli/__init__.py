@@ -10,6 +10,7 @@ from jaxlm.errors import UserError
 
 COMMANDS = {
     "train": ("train", "Train a model, or resume a run."),
+    "prepare": ("prepare", "Tokenize a run's data beforehand."),
     "generate": ("generate", "Continue prompts."),
     "export": ("export", "Write a model as a Hugging Face folder."),
     "import": ("import_", "Turn a model into a run folder."),

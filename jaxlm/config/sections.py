@@ -23,11 +23,15 @@ class DataConfig:
     mask_documents: bool = False
     """Keep attention within each document, and start its positions at 0."""
     column: str | None = None
-    """The column or key that holds the text. None: found when it is obvious."""
+    """The column or key that holds the text; for a CSV with no header, its number from 1. None: the obvious one."""
     split: Literal["file", "paragraph", "line"] = "file"
     """What counts as one document in a plain text file."""
     encoding: str | None = None
     """Encoding of text files. None: UTF-8, or UTF-16 or UTF-32 by their byte order mark."""
+    pad_id: int | None = None
+    """The padding in a matrix of ids. None: the tokenizer's."""
+    bin_dtype: Literal["auto", "uint16", "uint32", "int32", "int64"] = "auto"
+    """The type of the ids in a .bin file. auto: uint16 if the vocabulary fits, otherwise uint32."""
     shuffle_window: Natural = 2**24
     """Tokens shuffled together in the first epoch. 0: all of them, which waits until all are tokenized."""
     cache_dir: str | None = None
@@ -40,6 +44,8 @@ class TrainConfig:
 
     steps: Count = 1000
     """Optimizer steps in the whole run."""
+    epochs: Positive | None = None
+    """Passes over the data, in place of steps. Counts the tokens first, so it is refused for a stream."""
     stop_at: Count | None = None
     """Save and stop after this step, leaving the schedule alone. Holds for one invocation."""
     batch_size: Count = 8
@@ -52,6 +58,11 @@ class TrainConfig:
     """Precision of the compute. auto: bf16 where the device has it. Weights and moments are always fp32."""
     remat: Literal["auto", "none", "full"] = "auto"
     """full: recompute each layer in the backward pass, to save memory. auto: only if one row would not fit."""
+
+    @property
+    def last_step(self) -> int:
+        """Where this invocation ends."""
+        return min(self.stop_at or self.steps, self.steps)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
-"""The text values in Parquet files. Only the text column is read."""
+"""The text values in Parquet and Arrow files. From Parquet, only the text column is read."""
 
+import io
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,13 +16,27 @@ def values(file: DataFile, column: str | None) -> Iterator[tuple[int, Any]]:
 
     with file.open() as stream:
         try:
-            table = pyarrow.parquet.ParquetFile(stream, buffer_size=2**22, pre_buffer=False)
-            column = _column(table.schema_arrow, column, file)
-            # Arrow's own threads would call back into Python, and can hang the process as it exits.
-            batches = table.iter_batches(256, columns=[column], use_threads=False)
+            # No threads of Arrow's own: they would call back into Python, and can hang the process as it exits.
+            if file.format == "parquet":
+                table = pyarrow.parquet.ParquetFile(_seekable(stream), buffer_size=2**22, pre_buffer=False)
+                column = _column(table.schema_arrow, column, file)
+                batches = table.iter_batches(256, columns=[column], use_threads=False)
+            else:
+                options = pyarrow.ipc.IpcReadOptions(use_threads=False)
+                if stream.peek(6)[:6] == b"ARROW1":
+                    reader = pyarrow.ipc.open_file(_seekable(stream), options=options)
+                    batches = map(reader.get_batch, range(reader.num_record_batches))
+                else:
+                    batches = reader = pyarrow.ipc.open_stream(stream, options=options)
+                column = _column(reader.schema, column, file)
             yield from enumerate((value for batch in batches for value in batch.column(column).to_pylist()), start=1)
         except (pyarrow.ArrowException, UnicodeDecodeError) as error:
             raise UserError(f"{file.location} is damaged or is not {file.format}: {error}") from error
+
+
+def _seekable(stream: Any) -> Any:
+    """These formats are read from their end, so a compressed one has to be unpacked whole."""
+    return stream if isinstance(stream, io.BufferedReader) and stream.seekable() else io.BytesIO(stream.read())
 
 
 def _column(schema: Any, wanted: str | None, file: DataFile) -> str:

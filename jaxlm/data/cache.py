@@ -21,6 +21,7 @@ from jaxlm.tokenizer.base import Tokenizer
 
 FORMAT_VERSION = 1
 PART_BYTES = 2**26
+_NPY_HEADER_BYTES = 128
 
 Part = list[Reading]
 """Files that are read in one go: a large or remote one alone, small ones together."""
@@ -44,8 +45,8 @@ def parts(source: Source) -> list[Part]:
     return grouped
 
 
-def documents(part: Part) -> Iterator[Document]:
-    return (document for reading in part for document in reading.documents())
+def documents(part: Part, tokenizer: Tokenizer | None) -> Iterator[Document]:
+    return (document for reading in part for document in reading.documents(tokenizer))
 
 
 class TokenCache:
@@ -59,15 +60,15 @@ class TokenCache:
         lengths: list[int | None] = []
         listed = _read_index(folder)
         # The text is opened only at the first gap, so a run within what is cached needs neither disk nor network.
-        while chunk := _stored(folder, len(lengths), listed):
+        while chunk := self._stored(folder, len(lengths), listed):
             lengths.append(chunk.tokens)
             yield chunk
         if listed is not None and len(lengths) == len(listed):
             return
-        for index, text in enumerate(chunks.chunks(documents(part))):
+        for index, text in enumerate(chunks.chunks(documents(part, self.tokenizer))):
             if index < len(lengths):
                 continue
-            chunk = _stored(folder, index, None)
+            chunk = self._stored(folder, index, None)
             if chunk is None and mine(index):
                 chunk = _store(folder, index, chunks.tokenize(text, self.tokenizer))
             lengths.append(chunk.tokens if chunk else None)
@@ -78,8 +79,20 @@ class TokenCache:
                 folder / "index.json", json_bytes({"files": [r.file.location for r in part], "tokens": lengths})
             )
 
+    def _stored(self, folder: Path, index: int, listed: list[int] | None) -> Chunk | None:
+        """The chunk, unless it is missing or cut short."""
+        path = folder / f"{index:06d}.npy"
+        try:
+            if listed is None:
+                return Chunk(path, len(np.load(path, mmap_mode="r")))
+            # A stat is far cheaper than opening each of a hundred thousand chunks.
+            tokens = (path.stat().st_size - _NPY_HEADER_BYTES) / np.dtype(self.tokenizer.dtype).itemsize
+            return Chunk(path, listed[index]) if listed[index : index + 1] == [tokens] else None
+        except (FileNotFoundError, NotADirectoryError, ValueError, EOFError):
+            return None
+
     def _folder(self, part: Part) -> Path:
-        files = [(r.file.location, r.file.version, r.column, r.split, r.encoding) for r in part]
+        files = [(r.file.location, r.file.version, r.column, r.split, r.encoding, r.pad_id, r.bin_dtype) for r in part]
         key = json.dumps([self.tokenizer.fingerprint, chunks.CHUNK_CHARACTERS, chunks.PIECE_CHARACTERS, files])
         return self.folder / f"v{FORMAT_VERSION}" / hashlib.sha256(key.encode()).hexdigest()[:32]
 
@@ -89,19 +102,6 @@ def _read_index(folder: Path) -> list[int] | None:
     try:
         return json.loads((folder / "index.json").read_bytes())["tokens"]
     except (FileNotFoundError, NotADirectoryError, ValueError):
-        return None
-
-
-def _stored(folder: Path, index: int, listed: list[int] | None) -> Chunk | None:
-    """The chunk, unless it is missing or cut short."""
-    path = folder / f"{index:06d}.npy"
-    try:
-        if listed is None:
-            return Chunk(path, len(np.load(path, mmap_mode="r")))
-        header, width = 128, (2, 4)  # a stat is far cheaper than opening each of a hundred thousand chunks
-        whole = index < len(listed) and path.stat().st_size in [header + listed[index] * size for size in width]
-        return Chunk(path, listed[index]) if whole else None
-    except (FileNotFoundError, NotADirectoryError, ValueError, EOFError):
         return None
 
 

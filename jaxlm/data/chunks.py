@@ -6,7 +6,7 @@ Where a chunk ends depends on the text alone. So any process can tokenize any ch
 import itertools
 import re
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -29,8 +29,11 @@ class Piece(NamedTuple):
     last: bool
 
 
-def pieces(documents: Iterable[Document]) -> Iterator[Piece]:
+def pieces(documents: Iterable[Document]) -> Iterator[Piece | np.ndarray]:
     for document in documents:
+        if isinstance(document, np.ndarray):
+            yield document
+            continue
         text, first = "", True
         for block in document:
             text, start = text + block, 0
@@ -44,11 +47,13 @@ def pieces(documents: Iterable[Document]) -> Iterator[Piece]:
             yield Piece(text, first, last=True)
 
 
-def chunks(documents: Iterable[Document]) -> Iterator[list[Piece]]:
-    chunk, size = [], 0
+def chunks(documents: Iterable[Document]) -> Iterator[list[Piece | np.ndarray]]:
+    chunk: list[Piece | np.ndarray] = []
+    size = 0
     for piece in pieces(documents):
         chunk.append(piece)
-        size += len(piece.text) + 32  # a piece has a cost of its own, which bounds a chunk of very short ones
+        # A piece has a cost of its own, which bounds a chunk of very short ones.
+        size += 32 + (len(piece.text) if isinstance(piece, Piece) else 4 * len(piece))
         if size >= CHUNK_CHARACTERS:
             yield chunk
             chunk, size = [], 0
@@ -56,8 +61,16 @@ def chunks(documents: Iterable[Document]) -> Iterator[list[Piece]]:
         yield chunk
 
 
-def tokenize(chunk: list[Piece], tokenizer: Tokenizer) -> np.ndarray:
-    """The chunk's ids. Each document opens as the tokenizer opens a prompt, and closes with the end token."""
+def tokenize(chunk: list[Piece | np.ndarray], tokenizer: Tokenizer) -> np.ndarray:
+    runs: list[Any] = []
+    for is_text, group in itertools.groupby(chunk, key=lambda piece: isinstance(piece, Piece)):
+        members: list[Any] = list(group)
+        runs += [_encoded(members, tokenizer)] if is_text else members
+    return np.concatenate(runs, dtype=tokenizer.dtype, casting="unsafe")
+
+
+def _encoded(chunk: list[Piece], tokenizer: Tokenizer) -> np.ndarray:
+    """Each document opens as the tokenizer opens a prompt, and closes with the end token."""
     # Many tokenizers treat the start of a text specially. So a piece that continues one is encoded after a word,
     # whose ids are then dropped.
     led = [not piece.first and piece.text[0].isspace() for piece in chunk]
@@ -72,5 +85,4 @@ def tokenize(chunk: list[Piece], tokenizer: Tokenizer) -> np.ndarray:
             ids[:0] = tokenizer.opening
         if piece.last:
             ids.append(tokenizer.end_id)
-    dtype = np.uint16 if tokenizer.vocab_size <= 2**16 else np.uint32
-    return np.fromiter(itertools.chain.from_iterable(encoded), dtype, sum(map(len, encoded)))
+    return np.fromiter(itertools.chain.from_iterable(encoded), tokenizer.dtype, sum(map(len, encoded)))

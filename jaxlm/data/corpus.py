@@ -1,6 +1,7 @@
 """A run's data: the training batch at any position, and the validation sets."""
 
 import contextlib
+import logging
 from collections.abc import Iterator
 from typing import NamedTuple, Self
 
@@ -10,7 +11,7 @@ import numpy as np
 from jaxlm.config import DataConfig
 from jaxlm.data.batch import Batch, pack
 from jaxlm.data.cache import TokenCache, documents
-from jaxlm.data.chunks import pieces
+from jaxlm.data.chunks import Piece, pieces
 from jaxlm.data.order import Mixture
 from jaxlm.data.rows import Rows, Shuffled
 from jaxlm.data.sources import Source, Sources
@@ -18,6 +19,9 @@ from jaxlm.data.stream import ALL, TokenStream
 from jaxlm.errors import UserError
 from jaxlm.tokenizer.base import Tokenizer
 
+log = logging.getLogger(__name__)
+
+MANY_EPOCHS = 8
 HOLDOUT_TOKENS = 2**19
 HOLDOUT_ONE_IN = 20
 _TOKENIZER_TRAINING_CHARACTERS = 2**25
@@ -51,7 +55,7 @@ class Corpus(contextlib.AbstractContextManager):
             for source in self._sources.validation:
                 self.validation[source.name] = Rows(self._filled(source, 1), seq_len, end_id)
             for index, source in enumerate(self._sources.train):
-                stream, held_out = self._filled(source, HOLDOUT_ONE_IN), 0
+                stream, held_out = self._filled(source, 1 if self._sources.validation else HOLDOUT_ONE_IN), 0
                 if not self._sources.validation:
                     held_out = stream.length(HOLDOUT_TOKENS * HOLDOUT_ONE_IN) // HOLDOUT_ONE_IN
                     name = "holdout" if len(self._sources.train) == 1 else f"holdout-{source.name}"
@@ -63,6 +67,10 @@ class Corpus(contextlib.AbstractContextManager):
     def __exit__(self, *exception: object) -> None:
         for stream in self._streams.values():
             stream.close()
+
+    def epoch_rows(self) -> int:
+        """The rows of all training sources together. Waits until everything is tokenized."""
+        return sum(shuffled.rows.count() for shuffled in self.train)
 
     def batch(self, start: int, stop: int, end: int = ALL) -> Batch:
         """The training rows at these positions. Those from `end` on are empty."""
@@ -79,13 +87,21 @@ class Corpus(contextlib.AbstractContextManager):
     @contextlib.contextmanager
     def batches(self, start: int, end: int, batch_size: int) -> Iterator[Iterator[Batch]]:
         """The batches from position `start` to `end`, prefetched in a thread."""
-        needed = self.mixture.counts(end)
+        needed, warned = self.mixture.counts(end), set()
 
         def load(position: int) -> Batch:
             source, index = self.mixture.locate(position)
             batch = self.batch(position, position + batch_size, end)
             for shuffled, rows in zip(self.train, needed, strict=True):
                 shuffled.look_ahead(index * rows // needed[source], rows)
+                stream = shuffled.rows.stream
+                if stream.complete and stream not in warned and rows > MANY_EPOCHS * shuffled.rows.count():
+                    warned.add(stream)
+                    log.warning(
+                        "This run passes over %s %.0f times, and the model may learn it by heart. Add data, or "
+                        "lower --train.steps.",
+                        *(stream.source.name, rows / shuffled.rows.count()),
+                    )
             return batch
 
         positions = grain.MapDataset.range(start, end, batch_size)
@@ -119,7 +135,8 @@ def sample_text(sources: Sources) -> list[str]:
     texts = []
     for source in sources.train:
         left = _TOKENIZER_TRAINING_CHARACTERS // len(sources.train)
-        for piece in pieces(documents(list(source.readings))):
+        for piece in pieces(documents(list(source.readings), None)):
+            assert isinstance(piece, Piece)
             texts.append(piece.text)
             if (left := left - len(piece.text)) <= 0:
                 break

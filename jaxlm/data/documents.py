@@ -5,14 +5,17 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from jaxlm.data import arrow_files, json_files, text
-from jaxlm.data.files import DataFile
+import numpy as np
+
+from jaxlm.data import arrow_files, csv_files, json_files, text, token_files
+from jaxlm.data.files import ID_FORMATS, DataFile
 from jaxlm.errors import UserError
+from jaxlm.tokenizer.base import Tokenizer
 
 log = logging.getLogger(__name__)
 
-Document = Iterable[str]
-"""A text, in blocks of any length."""
+Document = Iterable[str] | np.ndarray
+"""A text in blocks of any length, or ids that need no tokenizing."""
 
 
 @dataclass(frozen=True)
@@ -23,12 +26,23 @@ class Reading:
     column: str | None = None
     split: str = "file"
     encoding: str | None = None
+    pad_id: int | None = None
+    bin_dtype: str = "auto"
 
-    def documents(self) -> Iterator[Document]:
+    def documents(self, tokenizer: Tokenizer | None) -> Iterator[Document]:
+        """`tokenizer` is None while one is being trained."""
+        if self.file.format in ID_FORMATS:
+            if tokenizer is None:
+                raise UserError(
+                    f"{self.file.location} holds ids. Name the tokenizer that made them with --data.tokenizer."
+                )
+            return token_files.arrays(self.file, tokenizer, self.pad_id, self.bin_dtype)
         match self.file.format:
             case "json" | "jsonl":
                 return self._texts(json_files.values(self.file, self.column, self.encoding), "line")
-            case "parquet":
+            case "csv" | "tsv":
+                return self._texts(csv_files.values(self.file, self.column, self.encoding), "line")
+            case "parquet" | "arrow":
                 return self._texts(arrow_files.values(self.file, self.column), "row")
             case _:
                 return text.documents(self.file, self.split, self.encoding)

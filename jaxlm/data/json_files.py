@@ -1,12 +1,13 @@
-"""The text values in JSON Lines files."""
+"""The text values in JSON and JSON Lines files."""
 
 import itertools
 import json
+import re
 from collections.abc import Iterator
 from typing import Any
 
 from jaxlm.data import text
-from jaxlm.data.columns import plain, text_column
+from jaxlm.data.columns import named_column, plain, text_column
 from jaxlm.data.files import DataFile
 from jaxlm.errors import UserError
 
@@ -15,7 +16,7 @@ _ROWS_TO_FIND_COLUMN = 100
 
 def values(file: DataFile, column: str | None, encoding: str | None) -> Iterator[tuple[int, Any]]:
     """Each record's line, and what it has in the text column. A bare string is its own text."""
-    records = _json_lines(file, encoding)
+    records = _json_lines(file, encoding) if file.format == "jsonl" else _json(file, column, encoding)
     head = list(itertools.islice(records, _ROWS_TO_FIND_COLUMN))
     objects = [record for _, record in head if isinstance(record, dict) and record]
     if objects:
@@ -40,6 +41,79 @@ def _json_lines(file: DataFile, encoding: str | None) -> Iterator[tuple[int, Any
                 yield number, decoder.decode(line)
             except (ValueError, RecursionError) as error:
                 raise _not_json(file, number, error) from None
+
+
+def _json(file: DataFile, column: str | None, encoding: str | None) -> Iterator[tuple[int, Any]]:
+    """An array of records, which is streamed; an object around one; or one record after another."""
+    source = _Scanner(file, encoding)
+    while source.peek():
+        if source.peek() != "[":
+            line, record = source.value()
+            lists = [value for value in record.values() if isinstance(value, list)] if isinstance(record, dict) else []
+            if len(lists) == 1 and isinstance(record.get(name := named_column(list(record), column), []), list):
+                yield from ((line, {name: inner} if name else inner) for inner in lists[0])
+            else:
+                yield line, record
+            continue
+        source.take("[")
+        while source.peek() != "]":
+            yield source.value()
+            if source.peek() != "]":
+                source.take(",")
+        source.take("]")
+
+
+class _Scanner:
+    """Reads JSON values one at a time, holding little more than the current one."""
+
+    _BLANK = re.compile(r"[ \t\n\x1a\ufeff]*")
+
+    def __init__(self, file: DataFile, encoding: str | None) -> None:
+        self._file, self._blocks = file, text.blocks(file, encoding)
+        self._decoder = json.JSONDecoder(strict=False)
+        self._text, self._at, self._line = "", 0, 1
+
+    def peek(self) -> str:
+        """The next character that is not blank, or nothing at the end."""
+        while True:
+            self._advance(self._BLANK.match(self._text, self._at).end())  # type: ignore[union-attr]
+            if self._at < len(self._text) or not self._read_more():
+                return self._text[self._at : self._at + 1]
+
+    def take(self, character: str) -> None:
+        if self.peek() != character:
+            raise _not_json(self._file, self._line, ValueError(f"expected {character!r}"))
+        self._at += 1
+
+    def value(self) -> tuple[int, Any]:
+        while True:
+            try:
+                value, end = self._decoder.raw_decode(self._text, self._at)
+            except json.JSONDecodeError as error:
+                # Only a fault at the very end of the text, or a string still open, can be cured by more text.
+                if (error.msg.startswith("Unterminated") or error.pos > len(self._text) - 16) and self._read_more():
+                    continue
+                raise _not_json(self._file, self._line + self._text.count("\n", self._at, error.pos), error) from None
+            except (ValueError, RecursionError) as error:
+                raise _not_json(self._file, self._line, error) from None
+            line = self._line
+            self._advance(end)
+            return line, value
+
+    def _advance(self, to: int) -> None:
+        self._line, self._at = self._line + self._text.count("\n", self._at, to), to
+
+    def _read_more(self) -> bool:
+        """At least doubles what is held, so that parsing a long value again and again stays linear."""
+        held = [self._text[self._at :]]
+        text.require_within_limit(len(held[0]), f"{self._file.location}, line {self._line}")
+        for block in self._blocks:
+            held.append(block)
+            if sum(map(len, held)) > 2 * len(held[0]):
+                break
+        if grew := any(held[1:]):
+            self._text, self._at = "".join(held), 0
+        return grew
 
 
 def _not_json(file: DataFile, line: int, error: Exception) -> UserError:

@@ -24,7 +24,7 @@ def retried(request: Callable[[], T], what: str, delays: tuple[float, ...] | Non
             return request()
         except Exception as error:  # each fsspec back end raises its own client library's exceptions
             status = _status(error)
-            reason = f"HTTP {status}" if status else str(error).strip().partition("\n")[0] or type(error).__name__
+            reason = f"HTTP {status}" if status else " ".join(str(error).split())[:400] or type(error).__name__
             passing = status in (408, 429) or status >= 500 if status else not _is_final(error)
             if not passing:
                 raise UserError(f"Cannot read {what}: {reason}. Check the address and your access to it.") from error

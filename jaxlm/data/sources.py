@@ -15,7 +15,8 @@ from jaxlm.config import DataConfig
 from jaxlm.data import hub_files
 from jaxlm.data.builtin import builtin_jsonl
 from jaxlm.data.documents import Reading
-from jaxlm.data.files import DataFile, find_files
+from jaxlm.data.files import DataFile
+from jaxlm.data.listing import find_files, saved_data_set
 from jaxlm.errors import UserError
 from jaxlm.files import json_bytes
 
@@ -30,6 +31,8 @@ class Source:
     name: str
     readings: tuple[Reading, ...]
     weight: float | None = None
+    is_data_set: bool = False
+    """Its files are shards of one thing."""
 
     @property
     def is_stream(self) -> bool:
@@ -42,6 +45,13 @@ class Sources:
     """One pool of all the files or, if any source has a weight, the sources to mix."""
     validation: list[Source]
     """One for each local file, and one for each data set."""
+
+    def require_finite(self) -> None:
+        if stream := next((source for source in self.train if source.is_stream), None):
+            raise UserError(
+                f"--train.epochs has to count the tokens first, but {stream.name} is a stream. Use --train.steps, "
+                "or download the files."
+            )
 
 
 def open_sources(config: DataConfig, pins: Pins) -> Sources:
@@ -57,7 +67,7 @@ def open_sources(config: DataConfig, pins: Pins) -> Sources:
         if source.weight is not None:
             raise UserError(f"The validation source {spec} has a weight, but each set is scored alone. Remove it.")
         by_file = [Source(reading.file.name.stem, (reading,)) for reading in source.readings]
-        validation += [source] if spec.startswith("hf:") else by_file
+        validation += [source] if source.is_data_set else by_file
     train = [_without(source, validation) for source in train]
     if all(source.weight is None for source in train):
         pool = tuple(dict.fromkeys(reading for source in train for reading in source.readings))
@@ -80,8 +90,13 @@ def _open(spec: str, config: DataConfig, pins: Pins, splits: tuple[str, ...]) ->
         return Source("builtin", (Reading(file),), weight)
     if location.startswith("hf:") and not location.startswith("hf://"):
         return dataclasses.replace(_open_data_set(location, config, pins, splits), weight=weight)
-    readings = (Reading(file, config.column, config.split, config.encoding) for file in find_files(location))
-    return Source(DataFile(location.rstrip("/"), "").name.stem, tuple(readings), weight)
+    saved = saved_data_set(location, splits)
+    readings = tuple(_reading(file, config) for file in saved or find_files(location))
+    return Source(DataFile(location.rstrip("/"), "").name.stem, readings, weight, is_data_set=bool(saved))
+
+
+def _reading(file: DataFile, config: DataConfig) -> Reading:
+    return Reading(file, config.column, config.split, config.encoding, config.pad_id, config.bin_dtype)
 
 
 def _open_data_set(location: str, config: DataConfig, pins: Pins, splits: tuple[str, ...]) -> Source:
@@ -95,10 +110,12 @@ def _open_data_set(location: str, config: DataConfig, pins: Pins, splits: tuple[
     if key not in known:
         known[key] = hub_files.resolve(name, subset or None, splits, revision or None)
         pins["hub.json"] = json_bytes(known)
-    text_split = "line" if known[key]["by_line"] else config.split
+    config = dataclasses.replace(config, column=column or config.column)
+    if known[key]["by_line"]:
+        config = dataclasses.replace(config, split="line")
     files = (DataFile(url, "") for url in known[key]["urls"])  # the commit in the URL is the version
-    readings = tuple(Reading(file, column or config.column, text_split, config.encoding) for file in files)
-    return Source("-".join(filter(None, (subset or PurePosixPath(name).name, split))), readings)
+    readings = tuple(_reading(file, config) for file in files)
+    return Source("-".join(filter(None, (subset or PurePosixPath(name).name, split))), readings, is_data_set=True)
 
 
 def _split_weight(spec: str) -> tuple[str, float | None]:

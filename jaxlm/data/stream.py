@@ -30,6 +30,11 @@ class TokenStream:
     def available(self) -> int:
         return self._starts[-1]
 
+    @property
+    def complete(self) -> bool:
+        """Whether `available` is the whole length. This depends on timing, so it must never decide an order."""
+        return self._ended and self._failure is None
+
     def want(self, count: int) -> None:
         """Has the first `count` tokens made ready, without waiting for them."""
         if count > self._wanted:

@@ -1,22 +1,58 @@
-"""What jaxlm needs of a tokenizer."""
+"""A tokenizer defined by a `tokenizer.json`.
 
-import abc
-from collections.abc import Iterable
+That file is the truth. transformers' model-specific classes rebuild parts of it, and can then give other ids.
+"""
+
+import hashlib
+import itertools
+import json
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
+
+import tokenizers
 
 from jaxlm.errors import UserError
+from jaxlm.files import json_bytes
+
+END_OF_TEXT = "<|endoftext|>"
+
+_USUAL_END_TOKENS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "<EOS>", "[EOS]", "[SEP]")
+_ROLES = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
+_KEPT_SETTINGS = ("chat_template", "model_max_length", "padding_side")
 
 
-class Tokenizer(abc.ABC):
-    vocab_size: int
-    """One more than the largest id."""
-    bos_id: int | None
-    eos_id: int | None
-    pad_id: int | None
-    opening: list[int]
-    """The ids that `encode` puts before every text: a start token, or nothing."""
-    fingerprint: str
-    """Equal for two tokenizers only if they turn documents into the same ids."""
+class Tokenizer:
+    """Text to ids and back.
+
+    Attributes:
+        vocab_size: One more than the largest id.
+        bos_id, eos_id, pad_id: None where the tokenizer has no such token.
+        opening: The ids that `encode` puts before every text: a start token, or nothing.
+        fingerprint: Equal for two tokenizers only if they turn documents into the same ids.
+    """
+
+    def __init__(self, backend: tokenizers.Tokenizer, settings: Mapping[str, Any]) -> None:
+        """`settings` is a `tokenizer_config.json`, of which nothing that could change the ids is kept."""
+        backend.no_padding()
+        backend.no_truncation()
+        definition = backend.to_str()
+        self._backend = backend
+        self._plain = tokenizers.Tokenizer.from_str(_without_special_spellings(definition))
+
+        vocabulary = backend.get_vocab()
+        named: dict[str, Any] = {role: settings.get(role) for role in _ROLES}
+        named = {role: token["content"] if isinstance(token, dict) else token for role, token in named.items()}
+        if named["eos_token"] not in vocabulary:
+            named["eos_token"] = next((token for token in _USUAL_END_TOKENS if token in vocabulary), None)
+        self._settings = {role: token for role, token in named.items() if token in vocabulary}
+        self._settings |= {key: settings[key] for key in _KEPT_SETTINGS if settings.get(key) is not None}
+
+        self.vocab_size = max(vocabulary.values(), default=0) + 1
+        self.bos_id, self.eos_id, self.pad_id = (vocabulary.get(named[f"{x}_token"]) for x in ("bos", "eos", "pad"))
+        probe = backend.encode("a")
+        self.opening = probe.ids[: len(list(itertools.takewhile(bool, probe.special_tokens_mask)))]
+        self.fingerprint = hashlib.sha256(f"{self.eos_id} {definition}".encode()).hexdigest()
 
     @property
     def end_id(self) -> int:
@@ -28,18 +64,55 @@ class Tokenizer(abc.ABC):
             )
         return self.eos_id
 
-    @abc.abstractmethod
+    @property
+    def dtype(self) -> str:
+        """The narrowest type for its ids."""
+        return "uint16" if self.vocab_size <= 2**16 else "uint32"
+
     def encode(self, text: str) -> list[int]:
         """The ids of a prompt, as transformers gives them: a special token's spelling stands for that token."""
+        return self._backend.encode(text).ids
 
-    @abc.abstractmethod
     def encode_plain(self, texts: list[str]) -> list[list[int]]:
         """The ids of each text, on all cores, with nothing added: a special token's spelling stays text."""
+        return [encoding.ids for encoding in self._plain.encode_batch_fast(texts, add_special_tokens=False)]
 
-    @abc.abstractmethod
     def decode(self, ids: Iterable[int]) -> str:
         """The text, special tokens included. Ids beyond the vocabulary give nothing."""
+        return self._backend.decode([int(token) for token in ids], skip_special_tokens=False)
 
-    @abc.abstractmethod
     def save(self, folder: Path) -> None:
         """Writes the files that both jaxlm and transformers' `AutoTokenizer` read."""
+        settings = {
+            "tokenizer_class": "PreTrainedTokenizerFast",  # the one class that follows tokenizer.json to the letter
+            "clean_up_tokenization_spaces": False,
+            "model_input_names": ["input_ids", "attention_mask"],
+            **self._settings,
+        }
+        folder.mkdir(exist_ok=True)
+        (folder / "tokenizer.json").write_bytes(self._backend.to_str(pretty=True).encode())
+        (folder / "tokenizer_config.json").write_bytes(json_bytes(settings))
+        if isinstance(template := settings.get("chat_template"), str):
+            (folder / "chat_template.jinja").write_bytes(template.encode())
+
+
+def _without_special_spellings(definition: str) -> str:
+    """The same tokenizer, with its special tokens renamed to what no text holds.
+
+    The library's own switch for this is not enough: a unigram model still finds them in its vocabulary.
+    """
+    parsed = json.loads(definition)
+    model = parsed["model"]
+    renamed = {token["content"]: f"\0\uffff{token['id']}" for token in parsed["added_tokens"] if token["special"]}
+    for token in parsed["added_tokens"]:
+        token["content"] = renamed.get(token["content"], token["content"])
+        token["normalized"] &= not token["special"]
+    if isinstance(model["vocab"], dict):
+        model["vocab"] = {renamed.get(text, text): index for text, index in model["vocab"].items()}
+    else:
+        model["vocab"] = [[renamed.get(text, text), score] for text, score in model["vocab"]]
+    if model.get("unk_token") in renamed:
+        model["unk_token"] = renamed[model["unk_token"]]
+    if "merges" in model:
+        model["merges"] = [pair for pair in model["merges"] if renamed.keys().isdisjoint((*pair, "".join(pair)))]
+    return json.dumps(parsed)

@@ -10,7 +10,7 @@ from jaxlm.errors import UserError
 from jaxlm.files import read_json
 from jaxlm.hub import folder_of
 from jaxlm.tokenizer.base import Tokenizer
-from jaxlm.tokenizer.huggingface import HuggingFaceTokenizer
+from jaxlm.tokenizer.sentencepiece import MODEL_FILE, SOURCE_KEY, SentencePieceTokenizer
 
 HUB_FILES = ("*token*.json", "config.json", "vocab.*", "merges.txt", "*.model", "chat_template.jinja")
 
@@ -18,15 +18,21 @@ HUB_FILES = ("*token*.json", "config.json", "vocab.*", "merges.txt", "*.model", 
 def load_tokenizer(ref: str) -> Tokenizer:
     """Opens a Hub id, a Hugging Face or run folder, or a tokenizer file."""
     path = folder_of(ref, HUB_FILES)
-    tokenizer = _from_json(path) if path.is_file() else tokenizer_in(path) or tokenizer_in(path / "tokenizer")
+    if path.is_file():
+        return _from_json(path) if path.suffix.lower() == ".json" else _from_sentencepiece(path)
+    tokenizer = tokenizer_in(path) or tokenizer_in(path / "tokenizer")
     if tokenizer is None:
-        raise UserError(f"{ref} holds no tokenizer. Name a folder with a tokenizer.json, that file, or a Hub id.")
+        raise UserError(f"{ref} holds no tokenizer. Name a tokenizer.json, a SentencePiece .model, or a Hub id.")
     return tokenizer
 
 
 def tokenizer_in(folder: Path) -> Tokenizer | None:
+    if (folder / MODEL_FILE).is_file() and _settings(folder).get(SOURCE_KEY) == MODEL_FILE:
+        return _from_sentencepiece(folder / MODEL_FILE)
     if (folder / "tokenizer.json").is_file():
         return _from_json(folder / "tokenizer.json")
+    if len(models := list(folder.glob("*.model"))) == 1:
+        return _from_sentencepiece(models[0])
     if (folder / "vocab.json").is_file() or (folder / "vocab.txt").is_file():
         return _through_transformers(folder)
     return None
@@ -47,7 +53,18 @@ def _from_json(file: Path) -> Tokenizer:
         backend = tokenizers.Tokenizer.from_buffer(content.decode(json.detect_encoding(content)).encode())
     except (OSError, ValueError) as error:
         raise UserError(f"{file} is not a usable tokenizer.json: {error}. Restore it, or name another.") from error
-    return HuggingFaceTokenizer(backend, _settings(file.parent))
+    return Tokenizer(backend, _settings(file.parent))
+
+
+def _from_sentencepiece(file: Path) -> Tokenizer:
+    try:
+        if not (model := file.read_bytes()):
+            raise OSError("it is empty")
+        return SentencePieceTokenizer(model, _settings(file.parent))
+    except (OSError, RuntimeError) as error:
+        raise UserError(
+            f"{file} is not a usable SentencePiece model ({error}). Restore it, or name another."
+        ) from error
 
 
 def _through_transformers(folder: Path) -> Tokenizer:
@@ -56,7 +73,7 @@ def _through_transformers(folder: Path) -> Tokenizer:
 
     try:
         loaded = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        return HuggingFaceTokenizer(loaded.backend_tokenizer, loaded.special_tokens_map | _settings(folder))
+        return Tokenizer(loaded.backend_tokenizer, loaded.special_tokens_map | _settings(folder))
     except (OSError, ValueError, AttributeError) as error:
         raise UserError(f"Cannot build a tokenizer from {folder}: {error}\nAdd a tokenizer.json to it.") from error
 

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 import logging
+import math
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,12 +13,14 @@ from typing import Any
 import numpy as np
 
 from jaxlm.checkpoints.loading import place_weights
+from jaxlm.checkpoints.run_folder import RunFolder
 from jaxlm.checkpoints.store import CheckpointWriter, Progress, read_item
-from jaxlm.config import Config, load_config
+from jaxlm.config import Config, load_config, updated
 from jaxlm.console import duration, show_logs
 from jaxlm.data.corpus import Corpus
 from jaxlm.data.identity import pin_training_files
 from jaxlm.data.sources import open_sources
+from jaxlm.data.stream import ALL
 from jaxlm.errors import UserError
 from jaxlm.inference.generation import encode_prompts
 from jaxlm.models.weights import fresh_weights
@@ -61,18 +64,21 @@ def train(
         given = load_config(config) if isinstance(config, str | Path) else config
         start = resolve(given, overrides or {}, fresh, allow_changes)
         config, run, progress = start.config, start.run, start.progress or Progress()
-        stop = min(config.train.stop_at or config.train.steps, config.train.steps)
-        if progress.step >= stop:
-            reached = "is finished" if stop == config.train.steps else "has reached --train.stop-at"
-            log.info("%s %s, at step %d. There is nothing to do.", run.path, reached, progress.step)
+        if not config.train.epochs and _nothing_to_do(config, run, progress):
             return run.path
 
         sources = open_sources(config.data, start.pins)
+        if config.train.epochs:
+            sources.require_finite()
         pin_training_files(sources.train, start.pins)
         config, tokenizer = with_tokenizer(start, sources)
         plan = make_plan(config, progress)
         encode_prompts(config.model, tokenizer, config.sample.prompts)
         corpus = stack.enter_context(Corpus(config.data, sources, tokenizer, config.train.seed))
+        config, last_position = _with_length(config, corpus, progress)
+        if _nothing_to_do(config, run, progress):
+            return run.path
+        stop = config.train.last_step
         log.info(
             "%s %s\n%s",
             "Resuming" if progress.step else "Training",
@@ -81,7 +87,7 @@ def train(
         )
         schedule = Schedule.fitted(config.optimizer, config.train.steps)
 
-        end = progress.position + (stop - progress.step) * config.train.batch_size
+        end = min(progress.position + (stop - progress.step) * config.train.batch_size, last_position)
         batches = stack.enter_context(corpus.batches(progress.position, end, config.train.batch_size))
         first_batch = next(batches)
         validation_sets = corpus.validation_sets(config.validation.batches * config.train.batch_size)
@@ -119,6 +125,23 @@ def train(
         )
     log.info("%s at step %d of %d.", "Finished" if stop == config.train.steps else "Stopped", stop, config.train.steps)
     return run.path
+
+
+def _nothing_to_do(config: Config, run: RunFolder, progress: Progress) -> bool:
+    if done := progress.step >= config.train.last_step:
+        reached = "is finished" if progress.step >= config.train.steps else "has reached --train.stop-at"
+        log.info("%s %s, at step %d. There is nothing to do.", run.path, reached, progress.step)
+    return done
+
+
+def _with_length(config: Config, corpus: Corpus, progress: Progress) -> tuple[Config, int]:
+    """The config with its epochs turned into steps, and the position at which the data ends."""
+    if not config.train.epochs:
+        return config, ALL
+    log.info("Counting the tokens.")
+    end = math.ceil(config.train.epochs * corpus.epoch_rows())
+    steps_left = math.ceil(max(end - progress.position, 0) / config.train.batch_size)
+    return updated(config, {"train.steps": progress.step + steps_left}), end
 
 
 def _first_state(start: Start, shapes: TrainState) -> TrainState:

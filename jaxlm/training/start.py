@@ -16,14 +16,23 @@ from jaxlm.data.corpus import sample_text
 from jaxlm.data.sources import Pins, Sources, anchored
 from jaxlm.errors import UserError
 from jaxlm.tokenizer.base import Tokenizer
-from jaxlm.tokenizer.huggingface import train_bpe
+from jaxlm.tokenizer.bpe import train_bpe
 from jaxlm.tokenizer.loading import load_tokenizer, require_fit
 
 log = logging.getLogger(__name__)
 
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 # Changing one of these would make it another run, or move the data under the saved position.
-_FIXED = ("model.", "data.seq_len", "data.column", "data.split", "data.encoding", "data.shuffle_window")
+_FIXED = (
+    "model.",
+    "data.seq_len",
+    "data.column",
+    "data.split",
+    "data.encoding",
+    "data.shuffle_window",
+    "data.pad_id",
+    "data.bin_dtype",
+)
 _GUARDED = ("optimizer.", "train.batch_size", "train.seed")
 
 
@@ -44,6 +53,10 @@ def resolve(
     config: Config | None, overrides: Mapping[str, Any], fresh: bool = False, allow_changes: bool = False
 ) -> Start:
     """Settings come from `config` or else the run folder, then from `init_from`, and last from `overrides`."""
+    if "train.steps" in overrides:
+        if overrides.get("train.epochs") is not None:
+            raise UserError("--train.epochs and --train.steps both set the length of the run. Give one of them.")
+        overrides = {**overrides, "train.epochs": None}
     asked = updated(config or Config(), overrides)
     run = RunFolder(Path(asked.run_dir or f"runs/{asked.name}").expanduser())
     run.require_run_or_vacant()
@@ -103,6 +116,8 @@ def _resume(run: RunFolder, stored: Config, base: Config, overrides: Mapping[str
         inherited |= {"data.tokenizer": stored.data.tokenizer, "data.seq_len": seq_len}
     spent = {"name": stored.name, "init_from": stored.init_from, "from_scratch": stored.from_scratch}
     wanted = _applied(base, inherited | dict(overrides) | spent)
+    if wanted.train.epochs:  # the steps follow from the epochs, once the tokens are counted
+        wanted = updated(wanted, {"train.steps": stored.train.steps})
     changes = differences(stored, updated(wanted, {"run_dir": None, "train.stop_at": None}))
     if progress.step == 0:  # an import has no past to stay true to, but for its model
         changes = {name: change for name, change in changes.items() if name.startswith(("model.", "data.tokenizer"))}

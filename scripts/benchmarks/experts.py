@@ -9,13 +9,13 @@ import numpy as np
 import rich.console
 import rich.table
 
-from benchmarks.processes import Contender, Work, race
+from benchmarks.processes import Contender, Work, race, steady
 
 _TOP_K = 2
 
 
 def compare(
-    counts: tuple[int, ...] = (8, 64), rows: int = 2048, width: int = 576, inner: int = 512, steps: int = 8
+    counts: tuple[int, ...] = (8, 64), rows: int = 2048, width: int = 576, inner: int = 512, turns: int = 3
 ) -> None:
     """Times the forward and backward pass of the routed experts, dispatch included, beside `jax.lax.ragged_dot`.
 
@@ -24,13 +24,13 @@ def compare(
         rows: Pairs of a token and an expert. Each token goes to two experts, at random.
         width: Of the residual stream.
         inner: Width of an expert.
-        steps: Timed passes of each, after one that is not timed.
+        turns: Of each contender. A turn is one pass that is not timed and two that are.
     """
     table = rich.table.Table("", *(f"{count} experts, ms" for count in counts), "last / first")
     for name in ("jaxlm", "ragged_dot"):
         builds = {f"{name}, {n}": functools.partial(_build, name, n, rows // _TOP_K, width, inner) for n in counts}
-        timings = race({key: Contender(build, huge_pages=True) for key, build in builds.items()}, 1 + steps, True)
-        medians = [1000 * statistics.median(lap.seconds for lap in laps[1:]) for laps in timings.values()]
+        timings = race({key: Contender(build, huge_pages=True) for key, build in builds.items()}, turns)
+        medians = [1000 * statistics.median(lap.seconds for lap in steady(laps)) for laps in timings.values()]
         table.add_row(name, *(f"{median:,.0f}" for median in medians), f"{medians[-1] / medians[0]:.2f}")
     rich.console.Console().print(table)
 

@@ -31,6 +31,7 @@ class Lap(NamedTuple):
     peak_bytes: int
 
 
+_TURN = 3
 _built: list[Work] = []  # in a contender's own process
 
 
@@ -39,21 +40,26 @@ def in_fresh_process(function: Callable[..., T], *arguments: Any) -> T:
         return process.submit(function, *arguments).result()
 
 
-def race(contenders: dict[str, Contender], laps: int, together: bool) -> dict[str, list[Lap]]:
-    """Times `laps` steps of each contender, one at a time.
+def race(contenders: dict[str, Contender], turns: int, together: bool = True) -> dict[str, list[Lap]]:
+    """Gives each contender `turns` turns of three steps, one contender at a time.
 
-    With `together`, all stay in memory and take turns step by step, in alternating order, so that a machine whose
-    speed drifts slows them alike.
+    With `together`, all stay in memory and alternate, so that a machine whose speed drifts slows them alike.
     """
-    timings: dict[str, list[Lap]] = {name: [] for name in contenders}
+    laps: dict[str, list[Lap]] = {name: [] for name in contenders}
     for heat in [list(contenders)] if together else [[name] for name in contenders]:
         with contextlib.ExitStack() as stack:
             processes = {name: stack.enter_context(_process(contenders[name].huge_pages)) for name in heat}
-            for lap in range(laps):
-                for name in heat[::-1] if lap % 2 else heat:
-                    timings[name].append(processes[name].submit(_lap, contenders[name]).result())
-                    print(f"{lap + 1}/{laps} {name}: {timings[name][-1].seconds:.3f} s", file=sys.stderr)
-    return timings
+            for turn in range(turns):
+                for name in heat[::-1] if turn % 2 else heat:
+                    laps[name] += [processes[name].submit(_lap, contenders[name]).result() for _ in range(_TURN)]
+                    seconds = ", ".join(f"{lap.seconds:.3f}" for lap in laps[name][-_TURN:])
+                    print(f"Turn {turn + 1} of {turns}, {name}: {seconds} s", file=sys.stderr)
+    return laps
+
+
+def steady(laps: list[Lap]) -> list[Lap]:
+    """All but the first of each turn, which compiles or finds its memory gone cold, as no step of a real run does."""
+    return [lap for index, lap in enumerate(laps) if index % _TURN]
 
 
 def _process(huge_pages: bool) -> ProcessPoolExecutor:

@@ -16,14 +16,13 @@ import numpy as np
 import rich.console
 import rich.table
 
-from benchmarks.processes import Contender, Lap, Work, in_fresh_process, race
+from benchmarks.processes import Contender, Lap, Work, in_fresh_process, race, steady
 from jaxlm.config import Config, load_config, updated
 from jaxlm.data.batch import Batch, pack
 from jaxlm.errors import UserError
 
 _PEER_OPTIONS = ("eager", "compile", "hugepages", "grouped_mm")
 _LR = 1e-4
-_WARM_UP_STEPS = 2
 
 
 @dataclass(frozen=True)
@@ -41,7 +40,7 @@ def compare(
     config: str = "smollm2_135m",
     batch_size: int = 2,
     seq_len: int = 512,
-    steps: int = 8,
+    turns: int = 4,
     peers: tuple[str, ...] | None = None,
 ) -> None:
     """Times jaxlm's training step and transformers', with fused AdamW and clipping, on one device.
@@ -50,7 +49,7 @@ def compare(
         config: A preset or a config file.
         batch_size: Rows in a step.
         seq_len: Tokens in a row.
-        steps: Timed steps of each contender, after two that are not timed.
+        turns: Of each contender. A turn is one step that is not timed and two that are.
         peers: Ways to run transformers, each of options joined by +. eager or compile. hugepages: the allocator
             setting of `jaxlm train`. grouped_mm: that path for experts, in place of the loop. None: the usual ones.
     """
@@ -70,15 +69,13 @@ def compare(
         for peer in peers:
             build = functools.partial(_transformers, *shared, peer)
             contenders[f"transformers, {peer}"] = Contender(build, huge_pages="hugepages" in peer)
-        timings = race(
-            contenders, _WARM_UP_STEPS + steps, together=machine.on_cpu and machine.copies_that_fit >= len(contenders)
-        )
+        timings = race(contenders, turns, together=machine.on_cpu and machine.copies_that_fit >= len(contenders))
     _report(settings, machine, timings)
 
 
 def _report(config: Config, machine: Machine, timings: dict[str, list[Lap]]) -> None:
     tokens = config.train.batch_size * config.data.seq_len
-    speeds = {name: [tokens / lap.seconds for lap in laps[_WARM_UP_STEPS:]] for name, laps in timings.items()}
+    speeds = {name: [tokens / lap.seconds for lap in steady(laps)] for name, laps in timings.items()}
     medians = {name: statistics.median(values) for name, values in speeds.items()}
     table = rich.table.Table(
         *("", "tokens/s", "range", "MFU", "peak GB", "compile s", "loss 1, 2", "jaxlm / this"),

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxlm import UserError
-from jaxlm.tokenizer.huggingface import train_bpe
+from jaxlm.tokenizer.bpe import train_bpe
 from jaxlm.tokenizer.loading import load_tokenizer
 from tests.helpers import sentences
 

@@ -1,0 +1,103 @@
+"""Finds the data files at a path, glob or URL."""
+
+import glob
+import logging
+import os
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import fsspec
+
+from jaxlm.data.files import FORMATS, DataFile
+from jaxlm.data.remote import retried
+from jaxlm.errors import UserError
+from jaxlm.files import read_json
+
+log = logging.getLogger(__name__)
+
+_PAPERWORK = ("readme", "license", "licence", "dataset_info", "dataset_infos")
+_START_UP_DELAYS = (0.5, 1, 2)  # a mistyped address should fail in seconds
+_VERSION_KEYS = ("size", "etag", "mtime", "last-modified", "lastmodified", "last_modified", "updated", "blob_id")
+
+
+def find_files(location: str) -> list[DataFile]:
+    """The file at a path or URL, or the data files in a folder or under a glob, in order of their names."""
+    found, named = _remote_files(location) if "://" in location else _local_files(location)
+    if named:
+        if found[0].size == 0:
+            raise UserError(f"{location} is empty. Give a file that holds text.")
+        return found
+    # A glob that spells out a suffix means those files, whatever the suffix is.
+    wanted = PurePosixPath(location).suffix if glob.has_magic(location) else ""
+    files = [file for file in found if file.format or (wanted and file.location.endswith(wanted))]
+    files = [file for file in files if file.name.stem.lower() not in _PAPERWORK] or files
+    if not files:
+        raise UserError(f"{location} holds no data files. The suffixes looked for: {' '.join(FORMATS)}.")
+    if skipped := sorted(file.name.name for file in set(found) - set(files)):
+        log.warning("Skipping %d file(s) in %s that are not data: %s", len(skipped), location, ", ".join(skipped[:5]))
+    return sorted(files, key=lambda file: file.location)
+
+
+def saved_data_set(location: str, splits: tuple[str, ...]) -> list[DataFile] | None:
+    """The files of a folder from `datasets`' `save_to_disk`, for the first of `splits` that it has."""
+    folder = Path(location).expanduser()
+    if os.path.isfile(folder / "dataset_dict.json"):  # noqa: PTH113 - false, and not an error, for a very long URL
+        present = read_json(folder / "dataset_dict.json").get("splits", [])
+        if not (matching := [split for split in splits if split in present]):
+            raise UserError(f"{location} has no split {splits[0]}. Name one of its folders: {', '.join(present)}.")
+        folder /= matching[0]
+    state = read_json(folder / "state.json") if os.path.isfile(folder / "state.json") else {}  # noqa: PTH113
+    return [find_files(str(folder / entry["filename"]))[0] for entry in state.get("_data_files", [])] or None
+
+
+def _local_files(location: str) -> tuple[list[DataFile], bool]:
+    path = Path(location).expanduser()
+    if path.is_file():
+        return [_local_file(path)], True
+    matches = [path] if path.is_dir() else [Path(match) for match in glob.glob(str(path), recursive=True)]  # noqa: PTH207
+    if not matches:
+        raise UserError(f"{location} does not exist. A source is builtin, a file, a folder, a glob, a URL or hf:NAME.")
+    files = {file for match in matches for file in (_walk(match) if match.is_dir() else [match])}
+    return [_local_file(file) for file in files if file.is_file() and not _is_litter(file.name)], False
+
+
+def _walk(folder: Path) -> Iterator[Path]:
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        folders[:] = [name for name in folders if not _is_litter(name)]
+        yield from (Path(parent, name) for name in names)
+
+
+def _local_file(path: Path) -> DataFile:
+    stat = path.stat()
+    # Copying tools preserve mtime; nothing preserves ctime.
+    return DataFile(os.path.abspath(path), f"{stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}", stat.st_size)  # noqa: PTH100
+
+
+def _remote_files(url: str) -> tuple[list[DataFile], bool]:
+    def listing() -> tuple[list[DataFile], bool]:
+        fs, path = fsspec.url_to_fs(url)
+        if "*" in path:
+            entries = fs.glob(path, detail=True)
+        elif not path.endswith("/") and (info := fs.info(path))["type"] == "file":
+            return [_remote_file(url, info)], True
+        else:
+            entries = fs.find(path, detail=True)
+        root = path.partition("*")[0].rpartition("/")[0] if "*" in path else path
+        return [
+            _remote_file(fs.unstrip_protocol(name), fs.info(name) if info.get("size") is None else info)
+            for name, info in entries.items()
+            if info["type"] == "file" and not any(map(_is_litter, name.removeprefix(root).split("/")))
+        ], False
+
+    return retried(listing, url, _START_UP_DELAYS)
+
+
+def _remote_file(url: str, info: dict[str, Any]) -> DataFile:
+    version = " ".join(str(info[key]) for key in sorted(info) if key.lower() in _VERSION_KEYS)
+    return DataFile(url, version, info.get("size"))
+
+
+def _is_litter(name: str) -> bool:
+    """What operating systems and editors leave in folders."""
+    return name.startswith((".", "~$", "__")) or name.endswith("~") or name.lower() in ("thumbs.db", "desktop.ini")

@@ -1,0 +1,26 @@
+"""A tokenizer trained on the spot."""
+
+from collections.abc import Iterable
+
+import tokenizers
+
+from jaxlm.errors import UserError
+from jaxlm.tokenizer.base import END_OF_TEXT, Tokenizer
+
+
+def train_bpe(texts: Iterable[str], vocab_size: int) -> Tokenizer:
+    """A byte-level BPE of at most `vocab_size` tokens that gives any text back unchanged."""
+    alphabet = tokenizers.pre_tokenizers.ByteLevel.alphabet()
+    if vocab_size <= len(alphabet):
+        raise UserError(
+            f"model.vocab_size {vocab_size} is too small to train a tokenizer, which needs a token for each of the "
+            "256 bytes and one to end a text. Use 257 or more."
+        )
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE())
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=vocab_size, special_tokens=[END_OF_TEXT], initial_alphabet=alphabet, show_progress=False
+    )
+    backend.train_from_iterator(texts, trainer)
+    return Tokenizer(backend, {"bos_token": END_OF_TEXT, "eos_token": END_OF_TEXT})

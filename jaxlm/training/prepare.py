@@ -1,0 +1,51 @@
+"""Tokenizes beforehand what a run will read."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from jaxlm.config import Config
+from jaxlm.data.cache import TokenCache
+from jaxlm.data.corpus import HOLDOUT_ONE_IN, HOLDOUT_TOKENS
+from jaxlm.data.order import Mixture
+from jaxlm.data.prefill import prefill
+from jaxlm.data.sources import open_sources
+from jaxlm.errors import UserError
+from jaxlm.training.start import resolve, with_tokenizer
+
+log = logging.getLogger(__name__)
+
+
+def prepare(config: Config | None, overrides: Mapping[str, Any], shard: int, shards: int) -> dict[str, dict[str, int]]:
+    """Returns the documents and tokens of the training data, held-out slice included, and of each validation set.
+
+    Local files are tokenized whole, and a stream as far as the run will read it.
+    """
+    if not 0 <= shard < shards:
+        raise UserError(f"--shard {shard} is not one of --shards {shards}, which count from 0.")
+    of_a_run = config is None and "run_dir" in overrides
+    start = resolve(None if of_a_run else config or Config(), overrides, fresh=not of_a_run, allow_changes=True)
+    sources = open_sources(start.config.data, start.pins)
+    if start.config.train.epochs:
+        sources.require_finite()
+    config, tokenizer = with_tokenizer(start, sources)
+    data, batch_size, cache = config.data, config.train.batch_size, TokenCache(config.data.cache_dir, tokenizer)
+    log.info("The token cache is %s.", cache.folder)
+
+    totals = {"documents": 0, "tokens": 0}
+    rows = Mixture([source.weight or 1 for source in sources.train]).counts(config.train.steps * batch_size)
+    for source, needed in zip(sources.train, rows, strict=True):
+        enough = None
+        if source.is_stream and data.shuffle_window:
+            window = -(-data.shuffle_window // data.seq_len)
+            enough = max(-(-needed // window) * window * data.seq_len + HOLDOUT_TOKENS, HOLDOUT_TOKENS * HOLDOUT_ONE_IN)
+        counts = prefill(source, cache, enough, shard, shards)
+        totals = {key: total + counts[key] for key, total in totals.items()}
+    if shards == 1 and not totals["tokens"]:
+        raise UserError(f"The training data ({' '.join(data.train)}) holds no text. Give it some.")
+    result = {"train": totals}
+    for source in sources.validation:
+        scored = config.validation.batches * batch_size * data.seq_len
+        enough = scored if source.is_stream and scored else None
+        result[f"validation/{source.name}"] = prefill(source, cache, enough, shard, shards)
+    return result

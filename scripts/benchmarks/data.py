@@ -1,0 +1,128 @@
+"""The data path: tokenizing beside the bare library, the warm loader, and how both scale with the corpus."""
+
+import functools
+import itertools
+import json
+import logging
+import statistics
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+import psutil
+import rich.console
+import rich.table
+
+from benchmarks.processes import Contender, Work, in_fresh_process, race, steady
+from jaxlm.config import DataConfig
+from jaxlm.data.builtin import builtin_jsonl
+from jaxlm.data.cache import TokenCache
+from jaxlm.data.corpus import Corpus
+from jaxlm.data.prefill import prefill
+from jaxlm.data.sources import open_sources
+from jaxlm.tokenizer.loading import load_tokenizer
+
+_DOCUMENT_CHARACTERS = 3500  # about Cosmopedia's
+_RACE_MEGABYTES = 12
+_BATCH_SIZE = 64
+
+
+def compare(
+    megabytes: tuple[int, ...] = (100, 1000), tokenizer: str = "HuggingFaceTB/SmolLM2-135M", text: Path | None = None
+) -> None:
+    """Measures the token cache and the loader on JSON Lines files made by repeating a text.
+
+    Args:
+        megabytes: Sizes of the files.
+        tokenizer: One with a tokenizer.json.
+        text: A UTF-8 text file. None: the source `builtin`.
+    """
+    builtin = (json.loads(line)["text"] for line in builtin_jsonl().splitlines())
+    prose = text.read_text() if text else "\n\n".join(builtin)
+    documents = [prose[start : start + _DOCUMENT_CHARACTERS] for start in range(0, len(prose), _DOCUMENT_CHARACTERS)]
+    output = rich.console.Console(width=125)
+    with tempfile.TemporaryDirectory() as folder:
+        load_tokenizer(tokenizer).save(Path(folder, "tokenizer"))
+        config = _write_corpus(Path(folder), documents, _RACE_MEGABYTES)
+        builds = {
+            "jaxlm, file to cache": functools.partial(_file_to_cache, config),
+            "tokenizers, strings to ids": functools.partial(_bare, config),
+        }
+        laps = race({name: Contender(build) for name, build in builds.items()}, turns=3)
+        speeds = [statistics.median(lap.result / lap.seconds for lap in steady(runs)) for runs in laps.values()]
+        for name, speed in zip(laps, speeds, strict=True):
+            output.print(f"{name}: {speed / 1e6:.2f}M tokens/s, {speed / speeds[-1]:.0%}")
+
+        columns = ("MB", "tokens", "tokenizing s", "s / 100 MB", "peak heap MB", "loader tokens/s", "resume ms")
+        table = rich.table.Table(*columns, caption="Resume: to the first batch, at steps 10, 1,000 and 100,000.")
+        for size in megabytes:
+            config = _write_corpus(Path(folder), documents, size)
+            tokens, seconds, heap = in_fresh_process(_tokenize, config)
+            speed, resumes = in_fresh_process(_load, config)
+            cells = (f"{tokens:,}", f"{seconds:.1f}", f"{100 * seconds / size:.1f}", f"{heap / 1e6:.0f}")
+            table.add_row(str(size), *cells, f"{speed / 1e6:.0f}M", ", ".join(f"{1000 * s:.0f}" for s in resumes))
+        output.print(table)
+
+
+def _write_corpus(folder: Path, documents: list[str], megabytes: int) -> DataConfig:
+    lines = itertools.cycle(json.dumps({"text": document}).encode() + b"\n" for document in documents)
+    with (folder / "corpus.jsonl").open("wb") as file:
+        while file.tell() < megabytes * 10**6:
+            file.write(next(lines))
+    paths = {"tokenizer": str(folder / "tokenizer"), "cache_dir": str(folder / "cache")}
+    return DataConfig(train=(str(folder / "corpus.jsonl"),), seq_len=2048, **paths)  # type: ignore[arg-type]
+
+
+def _fill(config: DataConfig, cache: TokenCache) -> int:
+    return prefill(open_sources(config, {}).train[0], cache, None, 0, 1)["tokens"]
+
+
+def _file_to_cache(config: DataConfig) -> Work:
+    tokenizer, parent = load_tokenizer(config.tokenizer), Path(config.tokenizer).parent
+    return Work(lambda: _fill(config, TokenCache(tempfile.mkdtemp(dir=parent), tokenizer)), _heap)
+
+
+def _bare(config: DataConfig) -> Work:
+    import tokenizers
+
+    backend = tokenizers.Tokenizer.from_file(f"{config.tokenizer}/tokenizer.json")
+    texts = [json.loads(line)["text"] for line in Path(config.train[0]).read_text().splitlines()]
+    batches = [texts[start : start + 1000] for start in range(0, len(texts), 1000)]
+    return Work(lambda: sum(len(one.ids) for batch in batches for one in backend.encode_batch_fast(batch)), _heap)
+
+
+def _tokenize(config: DataConfig) -> tuple[int, float, int]:
+    heaps = [0]
+
+    def watch() -> None:
+        while True:
+            heaps.append(_heap())
+            time.sleep(0.05)
+
+    threading.Thread(target=watch, daemon=True).start()
+    cache, start = TokenCache(config.cache_dir, load_tokenizer(config.tokenizer)), time.perf_counter()
+    return _fill(config, cache), time.perf_counter() - start, max(heaps)
+
+
+def _load(config: DataConfig) -> tuple[float, list[float]]:
+    tokenizer = load_tokenizer(config.tokenizer)
+
+    def seconds(step: int, steps: int) -> float:
+        start = time.perf_counter()
+        with (
+            Corpus(config, open_sources(config, {}), tokenizer, seed=0) as corpus,
+            corpus.batches(step * _BATCH_SIZE, (step + steps) * _BATCH_SIZE, _BATCH_SIZE) as batches,
+        ):
+            assert sum(1 for _ in batches) == steps
+        return time.perf_counter() - start
+
+    logging.getLogger("jaxlm").setLevel(logging.ERROR)  # repeating the data is meant here
+    speed = 2000 * _BATCH_SIZE * config.seq_len / seconds(0, 2000)
+    return speed, [statistics.median(seconds(step, 1) for _ in range(5)) for step in (10, 1000, 100_000)]
+
+
+def _heap() -> int:
+    """Resident memory, less mapped files."""
+    memory = psutil.Process().memory_info()
+    return memory.rss - getattr(memory, "shared", 0)

@@ -1,0 +1,108 @@
+"""A stand-in for the Hugging Face Hub, on loopback, that serves one data set and fails on request."""
+
+import hashlib
+import http.server
+import io
+import json
+import re
+from urllib.parse import unquote, urlsplit
+
+import pyarrow
+import pyarrow.parquet
+
+NAME = "HuggingFaceTB/smollm-corpus"
+CARD = {
+    "configs": [
+        {"config_name": name, "data_files": [{"split": "train", "path": f"{name}/train-*"}]}
+        for name in ("cosmopedia-v2", "python-edu")
+    ]
+}
+
+
+def cosmopedia_shard(texts):
+    rows = [
+        {
+            "prompt": "Write.",
+            "text": text,
+            "token_length": len(text),
+            "audience": "all",
+            "format": "story",
+            "seed_data": "web",
+        }
+        for text in texts
+    ]
+    buffer = io.BytesIO()
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), buffer, row_group_size=20)
+    return buffer.getvalue()
+
+
+class FakeHub(http.server.ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.commits = {}
+        self.main = None
+        self.downloads = []
+        self.ranges = True
+        self.fault = lambda path: None
+        """Returns a status to answer with, "cut", or None."""
+
+    def commit(self, shards):
+        files = {
+            f"cosmopedia-v2/train-{n:05d}-of-{len(shards):05d}.parquet": cosmopedia_shard(t)
+            for n, t in enumerate(shards)
+        }
+        files["python-edu/train-00000-of-00001.parquet"] = cosmopedia_shard(["pass"])
+        files["README.md"] = f"---\n{json.dumps(CARD)}\n---\n".encode()
+        self.main = hashlib.sha1(repr((self.url, shards)).encode()).hexdigest()
+        self.commits[self.main] = files
+        return self.main
+
+
+class _Handler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        body = unquote(self.rfile.read(int(self.headers.get("Content-Length", 0))).decode())
+        path = unquote(urlsplit(self.path).path)
+        fault = self.server.fault(path)
+        status, headers, content = (fault, {}, b"") if isinstance(fault, int) else self._answer(path, body)
+        self.send_response(status)
+        for name, value in {**headers, "Content-Length": len(content)}.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(content[: len(content) // 2] if fault == "cut" else content)
+
+    do_HEAD = do_POST = do_GET
+
+    def _answer(self, path, body):
+        match = re.fullmatch(rf"(?:/api)?/datasets/{NAME}(?:/(revision|tree|paths-info|resolve)/([^/]+)/?(.*))?", path)
+        if match is None:
+            return 404, {"X-Error-Code": "RepoNotFound"}, b""
+        verb, commit, rest = match[1], self.server.main if match[2] in (None, "main") else match[2], match[3]
+        if (files := self.server.commits.get(commit)) is None:
+            return 404, {"X-Error-Code": "RevisionNotFound"}, b""
+        entries = {name.partition("/")[0]: {"type": "directory"} for name in files}
+        entries |= {name: {"type": "file", "size": len(content)} for name, content in files.items()}
+        entries = {name: {**entry, "path": name, "oid": commit} for name, entry in entries.items()}
+        if verb in (None, "revision"):
+            reply = {"id": NAME, "sha": commit, "cardData": CARD, "siblings": [{"rfilename": name} for name in files]}
+        elif verb == "paths-info":
+            reply = [entries[name] for name in re.findall(r"paths=([^&]*)", body) if name in entries]
+        elif rest and rest not in entries:
+            return 404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit}, b""
+        elif verb == "tree":
+            deep = "recursive=true" in self.path.lower()
+            reply = [e for name, e in entries.items() if name.rpartition("/")[0] == rest or (deep and not rest)]
+        else:
+            return self._download(rest, files[rest], commit)
+        return 200, {"Content-Type": "application/json"}, json.dumps(reply).encode()
+
+    def _download(self, name, content, commit):
+        self.server.downloads.append(name)
+        headers = {"ETag": f'"{hashlib.sha1(content).hexdigest()}"', "X-Repo-Commit": commit}
+        if self.server.ranges and (wanted := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))):
+            return 206, headers, content[int(wanted[1]) : int(wanted[2] or len(content)) + 1]
+        return 200, headers, content
+
+    def log_message(self, *arguments):
+        pass

@@ -1,0 +1,152 @@
+"""The `smollm2_135m` data path, through the real `datasets` and Hub clients, against a stand-in on loopback."""
+
+import dataclasses
+import itertools
+import subprocess
+import sys
+import threading
+
+import huggingface_hub
+import numpy as np
+import pytest
+
+import jaxlm
+from jaxlm import UserError
+from jaxlm.checkpoints.run_folder import RunFolder
+from jaxlm.config import load_config, updated
+from jaxlm.data import remote
+from jaxlm.data.corpus import Corpus
+from jaxlm.data.sources import open_sources
+from tests import helpers
+from tests.data.fake_hub import NAME, FakeHub
+from tests.helpers import expected_tokens, sentences, tokens_of
+
+PRESET = load_config("smollm2_135m").data
+SHARDS = [sentences(60, seed) for seed in range(4)]
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    with FakeHub() as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        server.commit(SHARDS)
+        helpers.point_hub_at(monkeypatch, server.url)
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+        monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
+        monkeypatch.setattr(remote, "RETRY_DELAYS", (0,) * 6)
+        monkeypatch.setattr("jaxlm.hub._PAUSES", (0,) * 4)
+        monkeypatch.setattr("jaxlm.data.files._REMOTE_READ_BYTES", 2000)
+        monkeypatch.setattr("jaxlm.data.corpus.HOLDOUT_TOKENS", 50)
+        monkeypatch.setattr("huggingface_hub.utils._http.time", NoSleep())
+        yield server
+        server.shutdown()
+
+
+class NoSleep:
+    """The Hub client waits a second or more before its own retries."""
+
+    def sleep(self, seconds):
+        pass
+
+
+def batches(tokenizer, cache, rows, pins=None):
+    config = dataclasses.replace(PRESET, seq_len=16, shuffle_window=800, cache_dir=str(cache))
+    sources = open_sources(config, {} if pins is None else pins)
+    with Corpus(config, sources, tokenizer, seed=0) as corpus, corpus.batches(0, rows, 8) as loader:
+        return np.concatenate([batch.targets for batch in loader])
+
+
+def test_the_preset_streams_the_text_column_of_every_shard(hub, tokenizer):
+    assert tokens_of(PRESET.train[0], tokenizer) == expected_tokens(itertools.chain(*SHARDS), tokenizer)
+    assert tokens_of(f"hf:{NAME}:cosmopedia-v2:train::audience", tokenizer) == expected_tokens(["all"] * 240, tokenizer)
+
+
+def test_batches_are_unchanged_by_429s_5xx_and_cut_replies(hub, tokenizer, tmp_path):
+    faults, injected = itertools.cycle([429, "cut", None, None, None, 503, None, None, None, None, "cut"]), []
+    hub.fault = lambda path: injected.append(next(faults)) or injected[-1]
+    stormy = batches(tokenizer, tmp_path / "stormy", 2000)
+    assert min(injected.count(fault) for fault in (429, 503, "cut")) >= 3
+    hub.fault = lambda path: None
+    np.testing.assert_array_equal(stormy, batches(tokenizer, tmp_path / "calm", 2000))
+
+
+def test_only_the_shards_that_the_run_reads_are_fetched(hub, tokenizer, tmp_path):
+    batches(tokenizer, tmp_path, 8)
+    assert {name for name in hub.downloads if "train" in name} == {"cosmopedia-v2/train-00000-of-00004.parquet"}
+
+
+def test_a_run_stays_on_its_revision_and_needs_no_hub_within_its_cache(hub, tokenizer, tmp_path):
+    pins, first = {}, hub.main
+    before = batches(tokenizer, tmp_path / "a", 400, pins)
+    hub.commit(SHARDS[::-1])
+    np.testing.assert_array_equal(batches(tokenizer, tmp_path / "b", 400, pins), before)
+    assert not np.array_equal(batches(tokenizer, tmp_path / "a", 400), before)
+    assert tokens_of(f"hf:{NAME}:cosmopedia-v2::{first}", tokenizer) == expected_tokens(
+        itertools.chain(*SHARDS), tokenizer
+    )
+    hub.fault = lambda path: 503
+    np.testing.assert_array_equal(batches(tokenizer, tmp_path / "a", 400, pins), before)
+
+
+def test_when_retries_run_out_the_run_saves_and_later_goes_on(hub, config, hf_folder, tmp_path):
+    data = {"train": PRESET.train, "tokenizer": str(hf_folder), "shuffle_window": 512, "cache_dir": str(tmp_path / "c")}
+    config = updated(config, {"data": data, "train.steps": 30, "validation.every": 0})
+    hub.fault = lambda path: 429 if "resolve" in path and "train-00001" in path else None
+    with pytest.raises(UserError, match=r"train-00001.*HTTP 429, also after retries"):
+        jaxlm.train(config)
+    (saved,) = RunFolder(tmp_path / "run").steps()
+    assert 0 < saved < 30
+    hub.fault = lambda path: None
+    straight = jaxlm.train(config, {"run_dir": str(tmp_path / "straight")})
+    helpers.assert_same_bits(helpers.stored_weights(jaxlm.train(config)), helpers.stored_weights(straight))
+
+
+@pytest.mark.parametrize("ranges", [True, False])
+def test_a_plain_url_is_read_through_faults_with_or_without_ranges(hub, tokenizer, ranges):
+    faults = itertools.cycle([None, None, None, "cut", 500])
+    hub.fault, hub.ranges = lambda path: next(faults), ranges
+    url = f"{hub.url}/datasets/{NAME}/resolve/main/cosmopedia-v2/train-00002-of-00004.parquet?download=true"
+    assert tokens_of(url, tokenizer) == expected_tokens(SHARDS[2], tokenizer)
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        (f"hf:{NAME}", "cosmopedia-v2.*python-edu"),
+        (f"hf:{NAME}:cosmopedia", "cosmopedia-v2.*python-edu"),
+        (f"hf:{NAME}:cosmopedia-v2:dev", "no split dev. Its splits: train"),
+        (f"hf:{NAME}:cosmopedia-v2::v9", "HTTP 404"),
+        (f"hf:{NAME}:cosmopedia-v2:::story", "no column 'story'.*'prompt', 'text'"),
+        ("{}/absent.txt", "absent.txt: HTTP 404"),
+    ],
+)
+def test_a_wrong_name_is_not_retried_and_lists_what_exists(hub, tokenizer, source, message):
+    with pytest.raises(UserError, match=message):
+        tokens_of(source.format(hub.url), tokenizer)
+
+
+def test_a_process_exits_while_a_download_hangs(hub, hf_folder, tmp_path):
+    hanging, released = threading.Event(), threading.Event()
+    hub.fault = lambda path: (
+        (hanging.set() or released.wait(120)) and 503 if "resolve" in path and "00001" in path else None
+    )
+    code = f"""
+import sys
+from jaxlm.config import DataConfig
+from jaxlm.data.cache import TokenCache
+from jaxlm.data.sources import open_sources
+from jaxlm.data.stream import TokenStream
+from jaxlm.tokenizer.loading import load_tokenizer
+source = open_sources(DataConfig(train={PRESET.train}), dict()).train[0]
+stream = TokenStream(source, TokenCache("{tmp_path}", load_tokenizer("{hf_folder}")))
+stream.want(10**9)
+sys.stdin.read()
+stream.close()
+"""
+    with subprocess.Popen([sys.executable, "-c", code], stdin=subprocess.PIPE) as process:
+        try:
+            assert hanging.wait(120)
+            process.stdin.close()
+            assert process.wait(60) == 0
+        finally:
+            released.set()
