@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
+from etils import epath
 
 from jaxlm.checkpoints.run_folder import RunFolder
 from jaxlm.errors import UserError
@@ -80,9 +81,10 @@ def read_item(run: RunFolder, step: int, item: str, like: Any = None) -> Any:
     if like == {} or (like is None and item == "buffers" and not folder.exists()):
         return {}
     try:
-        with ocp.Checkpointer(_handler()) as reader:
+        handler = _handler()
+        with ocp.Checkpointer(handler) as reader:
             if like is None:
-                like = reader.metadata(folder).item_metadata.tree
+                like = handler.metadata(epath.Path(folder)).tree
                 args = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), like)
             else:
                 args = ocp.checkpoint_utils.construct_restore_args(like)

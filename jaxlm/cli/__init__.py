@@ -1,6 +1,7 @@
 """The `jaxlm` command. Each subcommand is a module with a `run(arguments)`, and imports its work only when run."""
 
 import importlib
+import io
 import os
 import signal
 import sys
@@ -34,7 +35,11 @@ def main(arguments: list[str] | None = None) -> int:
     from jaxlm.console import printable, show_logs
 
     show_logs()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a model may write what the locale cannot spell
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
         importlib.import_module(f"jaxlm.cli.{COMMANDS[name][0]}").run(rest)
     except UserError as error:

@@ -16,7 +16,8 @@ _ROWS_TO_FIND_COLUMN = 100
 
 def values(file: DataFile, column: str | None, encoding: str | None) -> Iterator[tuple[int, Any]]:
     """Each record's line, and what it has in the text column. A bare string is its own text."""
-    records = _json_lines(file, encoding) if file.format == "jsonl" else _json(file, column, encoding)
+    by_lines = file.format == "jsonl" and _Scanner(file, encoding).peek() != "["
+    records = _json_lines(file, encoding) if by_lines else _json(file, column, encoding)
     head = list(itertools.islice(records, _ROWS_TO_FIND_COLUMN))
     objects = [record for _, record in head if isinstance(record, dict) and record]
     if objects:
@@ -46,14 +47,12 @@ def _json_lines(file: DataFile, encoding: str | None) -> Iterator[tuple[int, Any
 def _json(file: DataFile, column: str | None, encoding: str | None) -> Iterator[tuple[int, Any]]:
     """An array of records, which is streamed; an object around one; or one record after another."""
     source = _Scanner(file, encoding)
+    first = True
     while source.peek():
         if source.peek() != "[":
             line, record = source.value()
-            lists = [value for value in record.values() if isinstance(value, list)] if isinstance(record, dict) else []
-            if len(lists) == 1 and isinstance(record.get(name := named_column(list(record), column), []), list):
-                yield from ((line, {name: inner} if name else inner) for inner in lists[0])
-            else:
-                yield line, record
+            whole_file, first = first and not source.peek(), False
+            yield from ((line, inner) for inner in (_unwrapped(record, column) if whole_file else [record]))
             continue
         source.take("[")
         while source.peek() != "]":
@@ -61,6 +60,16 @@ def _json(file: DataFile, column: str | None, encoding: str | None) -> Iterator[
             if source.peek() != "]":
                 source.take(",")
         source.take("]")
+
+
+def _unwrapped(value: Any, column: str | None) -> list[Any]:
+    """The records in a file's one object: its list of texts, its one list of records, or else the object itself."""
+    if not isinstance(value, dict):
+        return [value]
+    if name := named_column(list(value), column):
+        return [{name: inner} for inner in value[name]] if isinstance(value[name], list) else [value]
+    lists = [inner for inner in value.values() if isinstance(inner, list) and inner]
+    return lists[0] if len(lists) == 1 and (len(value) == 1 or isinstance(lists[0][0], dict)) else [value]
 
 
 class _Scanner:

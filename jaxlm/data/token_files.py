@@ -5,7 +5,7 @@ A flat array is taken as it is. Each row of a matrix is a document: it loses its
 
 import io
 import mmap
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -88,7 +88,7 @@ def _bin(stream: BinaryIO, file: DataFile, dtype: Any) -> Iterator[np.ndarray]:
         yield ids
 
 
-def _pt(stream: BinaryIO, file: DataFile) -> Iterable[np.ndarray]:
+def _pt(stream: BinaryIO, file: DataFile) -> Iterator[np.ndarray]:
     on_disk = isinstance(getattr(stream, "raw", None), io.FileIO)
     try:
         content = bridge.read_torch(
@@ -102,4 +102,4 @@ def _pt(stream: BinaryIO, file: DataFile) -> Iterable[np.ndarray]:
         return (row[None] for row in content)
     if not isinstance(content, np.ndarray) or not content.ndim:
         raise UserError(f"{file.location} must hold a tensor of ids, a list of them, or a dict with input_ids.")
-    return np.array_split(content, min(content.size // _BLOCK_TOKENS, len(content)) or 1)
+    return iter(np.array_split(content, min(content.size // _BLOCK_TOKENS, len(content)) or 1))

@@ -34,8 +34,8 @@ def cudnn(q: Queries, k: Keys, v: Values, segment_ids: Segments, scale: float) -
     """cuDNN's flash attention. It takes bf16 only, and a document mask becomes a dense bias."""
     mask = None if segment_ids is None else segment_ids[:, None, :, None] == segment_ids[:, None, None, :]
     width = -(-max(q.shape[-1], v.shape[-1]) // 8) * 8  # it wants heads of one width, divisible by 8; zeros are inert
-    padded = [jnp.pad(x, ((0, 0), (0, 0), (0, 0), (0, width - x.shape[-1]))) for x in (q, k, v)]
-    out = jax.nn.dot_product_attention(*padded, mask=mask, scale=scale, is_causal=True, implementation="cudnn")
+    q, k, wide_v = (jnp.pad(x, ((0, 0), (0, 0), (0, 0), (0, width - x.shape[-1]))) for x in (q, k, v))
+    out = jax.nn.dot_product_attention(q, k, wide_v, mask=mask, scale=scale, is_causal=True, implementation="cudnn")
     return out[..., : v.shape[-1]]
 
 

@@ -6,6 +6,7 @@ chooses, and no token is dropped.
 
 import functools
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -113,7 +114,7 @@ def _multiply(kernel: str, axes: str, rows: Rows, matrices: Experts, layout: Til
 
 _grouped.defvjp(_forward, _backward)
 
-KERNELS = {
+KERNELS: dict[str, Callable[..., Rows]] = {
     "reference": reference,
     # For a CPU: a loop over the tiles in use. Its length is known only at run time, which would stall a GPU.
     "loop": functools.partial(_grouped, "loop"),

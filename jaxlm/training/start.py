@@ -79,7 +79,10 @@ def resolve(
         raise UserError(f"{ref} holds no tokenizer. Name one with --tokenizer.")
     if own_tokenizer == "bpe" and not wanted.from_scratch:
         raise UserError(f"The weights of {ref} mean nothing with a new tokenizer. Add --from-scratch, or use its own.")
-    inherited = {"data.tokenizer": ref, "data.seq_len": min(base.data.seq_len, source.config.max_position_embeddings)}
+    seq_len = min(base.data.seq_len, source.config.max_position_embeddings)
+    inherited: dict[str, Any] = {"data.tokenizer": ref, "data.seq_len": seq_len}
+    if own_tokenizer and wanted.from_scratch:
+        inherited["model.eos_token_id"] = ()  # these are ids of the source's tokenizer
     wanted = _applied(dataclasses.replace(base, model=source.config), inherited | dict(overrides))
     wanted.check()
     return Start(wanted, run, source=source, tokenizer=None if own_tokenizer == "bpe" else source.tokenizer)

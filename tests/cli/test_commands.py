@@ -57,7 +57,9 @@ def test_the_scripts_work_with_no_torch_and_show_a_bar_on_a_terminal(config_file
 
     def script(name, *arguments):
         command = [sys.executable, SCRIPTS / name, *arguments]
-        return subprocess.run(command, env=environment, capture_output=True, check=True).stdout.decode()
+        done = subprocess.run(command, env=environment, capture_output=True, check=True)
+        assert done.stderr == b""  # no library has anything to say
+        return done.stdout.decode()
 
     screen, terminal = pty.openpty()
     command = [sys.executable, SCRIPTS / "train.py", "--config", config_file]
@@ -80,7 +82,7 @@ def test_the_scripts_work_with_no_torch_and_show_a_bar_on_a_terminal(config_file
 
 
 def test_help_imports_no_heavy_library():
-    code = "import sys, jaxlm.cli.train, jaxlm.cli.generate, jaxlm.cli.export, jaxlm.cli.import_; print(*sys.modules)"
+    code = "import sys, jaxlm.cli.train, jaxlm.cli.generate, jaxlm.cli.export, jaxlm.cli.prepare; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert "tyro" in loaded
     assert not {"jax", "numpy", "transformers", "datasets"} & set(loaded)

@@ -78,6 +78,8 @@ SAME = {
     "wrapped.json": json.dumps({"version": "1", "data": ROWS}),
     "columns.json": json.dumps({"text": TEXTS}),
     "lines.json": JSONL,
+    "tagged-lines.json": "\n".join(json.dumps({"poem": value, "tags": [{"text": "no"}]}) for value in TEXTS),
+    "array.jsonl": json.dumps(ROWS, indent=2),
     "clean.csv": delimited(),
     "excel.csv": ("\ufeffsep=;\n" + delimited(delimiter=";") + ";;\n").replace("\n", "\r\n"),
     "titled.csv": "Text\nExported 1 May, 2024\n\n" + delimited(header=("ID", "TEXT ", "Source"), quoting=csv.QUOTE_ALL),
