@@ -23,15 +23,25 @@ def flatten(config: Any, prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+def dotted(changes: Mapping[str, Any]) -> dict[str, Any]:
+    """The same changes, with those that are nested under a section spelled by dotted name."""
+    flat: dict[str, Any] = {}
+    for key, value in changes.items():
+        flat |= (
+            {f"{key}.{name}": inner for name, inner in value.items()} if isinstance(value, Mapping) else {key: value}
+        )
+    return flat
+
+
 def updated(config: Section, changes: Mapping[str, Any], prefix: str = "") -> Section:
     """A checked copy of a config or a section, with `changes` applied by dotted name or as nested mappings."""
     kinds = {field.name: field.type for field in dataclasses.fields(config)}  # type: ignore[arg-type]
     values = {name: getattr(config, name) for name in kinds}
     nested: dict[str, dict[str, Any]] = {name: {} for name, kind in kinds.items() if dataclasses.is_dataclass(kind)}
-    for key, value in changes.items():
+    for key, value in dotted(changes).items():
         name, _, rest = key.partition(".")
-        if name in nested and (rest or isinstance(value, Mapping)):
-            nested[name] |= {rest: value} if rest else value
+        if name in nested and rest:
+            nested[name][rest] = value
         elif key in kinds:
             values[key] = value
         else:

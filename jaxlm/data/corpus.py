@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 from collections.abc import Iterator
 from typing import NamedTuple, Self
 
@@ -50,14 +51,15 @@ class Corpus(contextlib.AbstractContextManager):
         """Waits for the first tokens of each source."""
         with contextlib.ExitStack() as on_failure:
             on_failure.push(self)
+            log.info("Reading the data. The token cache is %s.", self.cache.folder)
             seq_len, end_id = self.config.seq_len, self.tokenizer.end_id
-            window = -(-self.config.shuffle_window // seq_len) or ALL
             for source in self._sources.validation:
                 self.validation[source.name] = Rows(self._filled(source, 1), seq_len, end_id)
             for index, source in enumerate(self._sources.train):
+                window, most_held_out = allowance(self.config, self._sources, source)
                 stream, held_out = self._filled(source, 1 if self._sources.validation else HOLDOUT_ONE_IN), 0
                 if not self._sources.validation:
-                    held_out = stream.length(HOLDOUT_TOKENS * HOLDOUT_ONE_IN) // HOLDOUT_ONE_IN
+                    held_out = stream.length(most_held_out * HOLDOUT_ONE_IN) // HOLDOUT_ONE_IN
                     name = "holdout" if len(self._sources.train) == 1 else f"holdout-{source.name}"
                     self.validation[name] = Rows(stream, seq_len, end_id, stop=held_out)
                 self.train.append(Shuffled(Rows(stream, seq_len, end_id, start=held_out), (self._seed, index), window))
@@ -128,6 +130,12 @@ class Corpus(contextlib.AbstractContextManager):
             amount = f"only {found} tokens" if found else "no text"
             raise UserError(f"The source {source.name} ({files}) holds {amount}. Give it more text.")
         return stream
+
+
+def allowance(config: DataConfig, sources: Sources, source: Source) -> tuple[int, int]:
+    """A source's rows in a shuffle window, and its most held-out tokens. The sources of a mixture share both."""
+    share = (source.weight or 1) / sum(other.weight or 1 for other in sources.train)
+    return math.ceil(share * config.shuffle_window / config.seq_len) or ALL, math.ceil(share * HOLDOUT_TOKENS)
 
 
 def sample_text(sources: Sources) -> list[str]:

@@ -69,7 +69,8 @@ class DataFile:
         if self.content is not None:
             return io.BufferedReader(io.BytesIO(self.content))
         if self.remote:
-            return io.BufferedReader(RemoteFile(self.location), _REMOTE_READ_BYTES)
+            # The Parquet reader asks for just the ranges that it needs.
+            return io.BufferedReader(RemoteFile(self.location), 16 if self.format == "parquet" else _REMOTE_READ_BYTES)
         return Path(self.location).open("rb")
 
 

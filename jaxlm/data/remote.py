@@ -69,7 +69,9 @@ class RemoteFile(io.RawIOBase):
 
     def _fetch(self, start: int, stop: int) -> bytes:
         if self._whole is None:
-            data = self._fs.cat_file(self._path, start, stop)
+            # A synchronous back end opens a file for this, which would read megabytes ahead and drop them.
+            options = {} if self._fs.async_impl else {"cache_type": "none"}
+            data = self._fs.cat_file(self._path, start, stop, **options)
             if len(data) == stop - start:
                 return data
             if len(data) != self._size:

@@ -46,14 +46,12 @@ def make_plan(config: Config, progress: Progress) -> Plan:
         loss_chunk=kernels.loss_chunk or (512 if on_cpu else 4096),
     )
     sizes = _micro_batch_sizes(config.train, len(devices))
-    if on_cpu:
-        sizes = [size for size in sizes if size * seq_len <= _CPU_MICRO_BATCH_TOKENS] or sizes[-1:]
     remats = {"auto": [False, True], "none": [False], "full": [True]}[config.train.remat]
-    if progress.micro_batch_size in sizes and progress.remat in remats:
-        sizes, remats = (
-            [size for size in sizes if size <= progress.micro_batch_size],
-            remats[remats.index(progress.remat) :],
-        )
+    if progress.micro_batch_size in sizes:  # however much memory is free today, so that the rounding stays the same
+        sizes = [size for size in sizes if size == progress.micro_batch_size]
+        remats = [remat for remat in remats if remat == progress.remat] or remats
+    elif on_cpu:
+        sizes = [size for size in sizes if size * seq_len <= _CPU_MICRO_BATCH_TOKENS] or sizes[-1:]
 
     models = [Decoder(config.model, dataclasses.replace(execution, remat=remat)) for remat in remats]
     model, size = _first_that_fits(models, sizes, config, mesh.size, _USABLE_MEMORY * free_memory(devices))

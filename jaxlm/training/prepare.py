@@ -1,12 +1,13 @@
 """Tokenizes beforehand what a run will read."""
 
 import logging
+import math
 from collections.abc import Mapping
 from typing import Any
 
 from jaxlm.config import Config
 from jaxlm.data.cache import TokenCache
-from jaxlm.data.corpus import HOLDOUT_ONE_IN, HOLDOUT_TOKENS
+from jaxlm.data.corpus import HOLDOUT_ONE_IN, allowance
 from jaxlm.data.order import Mixture
 from jaxlm.data.prefill import prefill
 from jaxlm.data.sources import open_sources
@@ -35,10 +36,9 @@ def prepare(config: Config | None, overrides: Mapping[str, Any], shard: int, sha
     totals = {"documents": 0, "tokens": 0}
     rows = Mixture([source.weight or 1 for source in sources.train]).counts(config.train.steps * batch_size)
     for source, needed in zip(sources.train, rows, strict=True):
-        enough = None
-        if source.is_stream and data.shuffle_window:
-            window = -(-data.shuffle_window // data.seq_len)
-            enough = max(-(-needed // window) * window * data.seq_len + HOLDOUT_TOKENS, HOLDOUT_TOKENS * HOLDOUT_ONE_IN)
+        window, held_out = allowance(data, sources, source)
+        read = max(held_out + math.ceil(needed / window) * window * data.seq_len, held_out * HOLDOUT_ONE_IN)
+        enough = read if source.is_stream and data.shuffle_window else None
         counts = prefill(source, cache, enough, shard, shards)
         totals = {key: total + counts[key] for key, total in totals.items()}
     if shards == 1 and not totals["tokens"]:

@@ -6,7 +6,7 @@ import itertools
 import logging
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +31,7 @@ from jaxlm.training.interrupts import deferred_interrupts
 from jaxlm.training.loop import run_steps
 from jaxlm.training.monitor import Monitor
 from jaxlm.training.optimizer import Moments
-from jaxlm.training.plan import make_plan
+from jaxlm.training.plan import Plan, make_plan
 from jaxlm.training.records import Records, log_kept
 from jaxlm.training.schedule import Schedule
 from jaxlm.training.start import Start, resolve, with_tokenizer
@@ -59,44 +59,43 @@ def train(
     """
     show_logs()
     enable_compilation_cache()
-    with contextlib.ExitStack() as stack:
-        write_log_to = stack.enter_context(log_kept())
+    with log_kept() as write_log_to:
         given = load_config(config) if isinstance(config, str | Path) else config
         start = resolve(given, overrides or {}, fresh, allow_changes)
-        config, run, progress = start.config, start.run, start.progress or Progress()
-        if not config.train.epochs and _nothing_to_do(config, run, progress):
-            return run.path
+        progress = start.progress or Progress()
+        if not start.config.train.epochs and _nothing_to_do(start.config, start.run, progress):
+            return start.run.path
 
-        sources = open_sources(config.data, start.pins)
-        if config.train.epochs:
+        sources = open_sources(start.config.data, start.pins)
+        if start.config.train.epochs:
             sources.require_finite()
         pin_training_files(sources.train, start.pins)
         config, tokenizer = with_tokenizer(start, sources)
-        plan = make_plan(config, progress)
         encode_prompts(config.model, tokenizer, config.sample.prompts)
-        corpus = stack.enter_context(Corpus(config.data, sources, tokenizer, config.train.seed))
-        config, last_position = _with_length(config, corpus, progress)
-        if _nothing_to_do(config, run, progress):
-            return run.path
-        stop = config.train.last_step
-        log.info(
-            "%s %s\n%s",
-            "Resuming" if progress.step else "Training",
-            run.path,
-            summary(config, plan, corpus, stop - progress.step),
-        )
-        schedule = Schedule.fitted(config.optimizer, config.train.steps)
+        plan = make_plan(config, progress)
+        with Corpus(config.data, sources, tokenizer, config.train.seed) as corpus:
+            config, end = _with_length(config, corpus, progress)
+            if not _nothing_to_do(config, start.run, progress):
+                _run(dataclasses.replace(start, config=config), plan, corpus, end, fresh, write_log_to)
+    return start.run.path
 
-        end = min(progress.position + (stop - progress.step) * config.train.batch_size, last_position)
-        batches = stack.enter_context(corpus.batches(progress.position, end, config.train.batch_size))
+
+def _run(start: Start, plan: Plan, corpus: Corpus, end: int, fresh: bool, write_log_to: Callable[[Path], None]) -> None:
+    config, run, progress = start.config, start.run, start.progress or Progress()
+    stop, batch_size = config.train.last_step, config.train.batch_size
+    verb = "Resuming" if progress.step else "Training"
+    log.info("%s %s\n%s", verb, run.path, summary(config, plan, corpus, stop - progress.step))
+    schedule = Schedule.fitted(config.optimizer, config.train.steps)
+    with contextlib.ExitStack() as stack:
+        batches = stack.enter_context(corpus.batches(progress.position, end, batch_size))
         first_batch = next(batches)
-        validation_sets = corpus.validation_sets(config.validation.batches * config.train.batch_size)
+        validation_sets = corpus.validation_sets(config.validation.batches * batch_size)
         state = _first_state(start, state_shapes(plan.model, plan.mesh))
 
         if fresh and run.is_run():
             log.info("The earlier run is now in %s.", run.set_aside())
         stack.enter_context(run.locked())
-        _describe(start, config, tokenizer)
+        _describe(start, corpus.tokenizer)
         write_log_to(run.path / "train.log")
         records = stack.enter_context(Records(run.path, progress.step))
         writer = stack.enter_context(CheckpointWriter(run, config.checkpoint.keep))
@@ -109,7 +108,7 @@ def train(
             log.info("Compiled in %s. Starting at step %d.", duration(time.perf_counter() - began), progress.step)
         actions: list[Action] = [
             Validate(config.validation.every, plan, corpus, validation_sets, records),
-            Sample(config.sample, plan.model, tokenizer, records),
+            Sample(config.sample, plan.model, corpus.tokenizer, records),
         ]
         run_steps(
             step,
@@ -124,7 +123,6 @@ def train(
             check_interrupts=stack.enter_context(deferred_interrupts()),
         )
     log.info("%s at step %d of %d.", "Finished" if stop == config.train.steps else "Stopped", stop, config.train.steps)
-    return run.path
 
 
 def _nothing_to_do(config: Config, run: RunFolder, progress: Progress) -> bool:
@@ -135,13 +133,14 @@ def _nothing_to_do(config: Config, run: RunFolder, progress: Progress) -> bool:
 
 
 def _with_length(config: Config, corpus: Corpus, progress: Progress) -> tuple[Config, int]:
-    """The config with its epochs turned into steps, and the position at which the data ends."""
-    if not config.train.epochs:
-        return config, ALL
-    log.info("Counting the tokens.")
-    end = math.ceil(config.train.epochs * corpus.epoch_rows())
-    steps_left = math.ceil(max(end - progress.position, 0) / config.train.batch_size)
-    return updated(config, {"train.steps": progress.step + steps_left}), end
+    """The config with any epochs turned into steps, and the position in the data at which this invocation ends."""
+    end, batch_size = ALL, config.train.batch_size
+    if config.train.epochs:
+        log.info("Counting the tokens.")
+        end = math.ceil(config.train.epochs * corpus.epoch_rows())
+        steps_left = math.ceil(max(end - progress.position, 0) / batch_size)
+        config = updated(config, {"train.steps": progress.step + steps_left})
+    return config, min(end, progress.position + (config.train.last_step - progress.step) * batch_size)
 
 
 def _first_state(start: Start, shapes: TrainState) -> TrainState:
@@ -158,12 +157,12 @@ def _first_state(start: Start, shapes: TrainState) -> TrainState:
     return TrainState(params, buffers, Moments(**read_item(start.run, step, "optimizer", shapes.optimizer._asdict())))
 
 
-def _describe(start: Start, config: Config, tokenizer: Tokenizer) -> None:
+def _describe(start: Start, tokenizer: Tokenizer) -> None:
     """Writes what makes the folder a run."""
     run = start.run
     if run.steps()[-1:] != ([start.progress.step] if start.progress else []):
         raise UserError(f"Another process has trained in {run.path} in the meantime. Run the command again.")
-    run.write_config(config)
+    run.write_config(start.config)
     run.write_pins(start.pins)
     if start.progress is None or start.tokenizer is None:
         run.write_tokenizer(tokenizer)

@@ -11,7 +11,7 @@ from jaxlm.checkpoints.references import StoredModel, open_model
 from jaxlm.checkpoints.run_folder import RunFolder
 from jaxlm.checkpoints.store import Progress, read_progress
 from jaxlm.config import Config, updated
-from jaxlm.config.values import differences, flag
+from jaxlm.config.values import differences, dotted, flag
 from jaxlm.data.corpus import sample_text
 from jaxlm.data.sources import Pins, Sources, anchored
 from jaxlm.errors import UserError
@@ -53,6 +53,7 @@ def resolve(
     config: Config | None, overrides: Mapping[str, Any], fresh: bool = False, allow_changes: bool = False
 ) -> Start:
     """Settings come from `config` or else the run folder, then from `init_from`, and last from `overrides`."""
+    overrides = dotted(overrides)
     if "train.steps" in overrides:
         if overrides.get("train.epochs") is not None:
             raise UserError("--train.epochs and --train.steps both set the length of the run. Give one of them.")
@@ -65,6 +66,8 @@ def resolve(
         raise UserError(f"There is no run in {run.path} to resume. Give --config a file or a preset, such as tiny.")
     base = config or stored or Config()
     if stored and run.steps() and not fresh:
+        if asked.init_from and asked.init_from != stored.init_from:
+            log.warning("%s exists, so it resumes and --init-from is not used. For a new run, set --run-dir.", run.path)
         return _resume(run, stored, base, overrides, allow_changes)
 
     wanted = _applied(base, overrides)
@@ -143,7 +146,7 @@ def _resume(run: RunFolder, stored: Config, base: Config, overrides: Mapping[str
     if changes:
         log.info("Changed settings:\n%s", _listed(changes, list(changes)))
     wanted.check()
-    return Start(wanted, run, progress, tokenizer=tokenizer, pins=run.pins())
+    return Start(wanted, run, progress, tokenizer=tokenizer, pins=run.pins() if progress.step else {})
 
 
 def _names(ref: str, tokenizer: Tokenizer) -> bool:

@@ -27,7 +27,6 @@ def summary(config: Config, plan: Plan, corpus: Corpus, steps_left: int) -> str:
         "length": f"{config.train.steps:,} steps, {config.train.steps * tokens:,} tokens",
         "data": ", ".join(shuffled.rows.stream.source.name for shuffled in corpus.train),
         "validation": ", ".join(corpus.validation),
-        "token cache": str(corpus.cache.folder),
         "MFU basis": f"{plan.flops_per_token / 1e9:.3g} GFLOP a token (6N + 12LdT) "
         f"against {plan.peak_flops / 1e12:.3g} TFLOP/s",
     }

@@ -4,6 +4,7 @@ import hashlib
 import http.server
 import io
 import json
+import random
 import re
 from urllib.parse import unquote, urlsplit
 
@@ -19,10 +20,10 @@ CARD = {
 }
 
 
-def cosmopedia_shard(texts):
+def cosmopedia_shard(texts, prompt_bytes=4):
     rows = [
         {
-            "prompt": "Write.",
+            "prompt": random.Random(text).randbytes(prompt_bytes).hex(),
             "text": text,
             "token_length": len(text),
             "audience": "all",
@@ -43,18 +44,19 @@ class FakeHub(http.server.ThreadingHTTPServer):
         self.commits = {}
         self.main = None
         self.downloads = []
+        self.sent = 0
         self.ranges = True
         self.fault = lambda path: None
         """Returns a status to answer with, "cut", or None."""
 
-    def commit(self, shards):
+    def commit(self, shards, prompt_bytes=4):
         files = {
-            f"cosmopedia-v2/train-{n:05d}-of-{len(shards):05d}.parquet": cosmopedia_shard(t)
+            f"cosmopedia-v2/train-{n:05d}-of-{len(shards):05d}.parquet": cosmopedia_shard(t, prompt_bytes)
             for n, t in enumerate(shards)
         }
         files["python-edu/train-00000-of-00001.parquet"] = cosmopedia_shard(["pass"])
         files["README.md"] = f"---\n{json.dumps(CARD)}\n---\n".encode()
-        self.main = hashlib.sha1(repr((self.url, shards)).encode()).hexdigest()
+        self.main = hashlib.sha1(repr((self.url, shards, prompt_bytes)).encode()).hexdigest()
         self.commits[self.main] = files
         return self.main
 
@@ -70,6 +72,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             self.send_header(name, str(value))
         self.end_headers()
         if self.command != "HEAD":
+            self.server.sent += len(content)
             self.wfile.write(content[: len(content) // 2] if fault == "cut" else content)
 
     do_HEAD = do_POST = do_GET

@@ -65,3 +65,11 @@ def test_each_seed_and_each_epoch_has_an_order_of_its_own(tokenizer, corpus_file
             count = corpus.train[0].rows.count()
             orders += [tuple(targets(corpus.batch(epoch * count, epoch * count + 8))) for epoch in range(3)]
     assert len(set(orders)) == 6
+
+
+def test_weighted_sources_give_their_share_of_the_rows_and_hold_out_their_own(tokenizer, tmp_path):
+    foxes, dogs = (write_jsonl(tmp_path / f"{word}.jsonl", [f"{word} " * 30] * 20) for word in ("fox", "dog"))
+    with open_corpus(tokenizer, train=[f"{foxes}@3", dogs]) as corpus:
+        rows = [tokenizer.decode(row) for row in corpus.batch(0, 400).targets]
+        assert list(corpus.validation) == ["holdout-fox", "holdout-dog"]
+    assert (sum("f" in row and "g" not in row for row in rows), sum("g" in row for row in rows)) == (300, 100)

@@ -17,6 +17,7 @@ from jaxlm.config import load_config, updated
 from jaxlm.data import remote
 from jaxlm.data.corpus import Corpus
 from jaxlm.data.sources import open_sources
+from jaxlm.training.prepare import prepare
 from tests import helpers
 from tests.data.fake_hub import NAME, FakeHub
 from tests.helpers import expected_tokens, sentences, tokens_of
@@ -35,7 +36,6 @@ def hub(monkeypatch, tmp_path):
         monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
         monkeypatch.setattr(remote, "RETRY_DELAYS", (0,) * 6)
         monkeypatch.setattr("jaxlm.hub._PAUSES", (0,) * 4)
-        monkeypatch.setattr("jaxlm.data.files._REMOTE_READ_BYTES", 2000)
         monkeypatch.setattr("jaxlm.data.corpus.HOLDOUT_TOKENS", 50)
         monkeypatch.setattr("huggingface_hub.utils._http.time", NoSleep())
         yield server
@@ -73,6 +73,21 @@ def test_batches_are_unchanged_by_429s_5xx_and_cut_replies(hub, tokenizer, tmp_p
 def test_only_the_shards_that_the_run_reads_are_fetched(hub, tokenizer, tmp_path):
     batches(tokenizer, tmp_path, 8)
     assert {name for name in hub.downloads if "train" in name} == {"cosmopedia-v2/train-00000-of-00004.parquet"}
+
+
+def test_other_columns_are_not_fetched(hub, tokenizer):
+    hub.commit(SHARDS[:1], prompt_bytes=20_000)
+    assert tokens_of(PRESET.train[0], tokenizer) == expected_tokens(SHARDS[0], tokenizer)
+    assert hub.sent < 60 * 40_000 / 10
+
+
+def test_prepare_takes_a_stream_as_far_as_the_run_will_read(hub, hf_folder, tokenizer, tmp_path):
+    data = {"tokenizer": str(hf_folder), "seq_len": 16, "shuffle_window": 800, "cache_dir": str(tmp_path)}
+    settings = {"data": data, "train.steps": 30, "train.batch_size": 8}
+    counts = prepare(load_config("smollm2_135m"), settings, shard=0, shards=1)["train"]
+    assert 30 * 8 * 16 < counts["tokens"] < len(expected_tokens(itertools.chain(*SHARDS), tokenizer)) / 2
+    hub.fault = lambda path: 503 if "resolve" in path and "train" in path else None
+    assert len(batches(tokenizer, tmp_path, 240)) == 240
 
 
 def test_a_run_stays_on_its_revision_and_needs_no_hub_within_its_cache(hub, tokenizer, tmp_path):

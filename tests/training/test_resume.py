@@ -55,7 +55,7 @@ def test_a_signal_saves_and_stops(config, trained_run, monkeypatch, number):
 
 
 def test_a_run_moves_between_meshes_and_speed_settings(config, trained_run):
-    jaxlm.train(config, {"train.stop_at": 5, "parallel.device_count": 4, "parallel.fsdp": 2})
+    jaxlm.train(config, {"train.stop_at": 5, "parallel.device_count": 4, "parallel.fsdp": 2, "sample.every": 5})
     run = jaxlm.train(config, {"train.remat": "full", "kernels.attention": "reference"})
     for key in ("train/loss", "val/holdout/loss"):
         assert {step: logged(run, key)[step] for step in (6, 12)} == pytest.approx(
@@ -63,8 +63,10 @@ def test_a_run_moves_between_meshes_and_speed_settings(config, trained_run):
         )
 
 
-def test_a_resume_reuses_the_recorded_micro_batch(config):
+@pytest.mark.parametrize("free_bytes", [1, 10**12])
+def test_a_resume_reuses_the_recorded_micro_batch(config, monkeypatch, free_bytes):
     jaxlm.train(config, {"train.stop_at": 2, "train.micro_batch_size": 2})
+    monkeypatch.setattr("jaxlm.training.plan.free_memory", lambda devices: free_bytes)
     run = jaxlm.train(config, {"train.stop_at": 3})
     assert json.loads((run / "checkpoints/3/progress/progress.json").read_text())["micro_batch_size"] == 2
 

@@ -38,7 +38,7 @@ def test_the_log_opens_with_a_summary(trained_run):
     layer = 2 * 32 * 32 + 2 * 32 * 16 + 3 * 32 * 48 + 2 * 32
     assert f"{2 * layer + 32 + 320 * 32:,} ({2 * layer + 32:,} without embeddings)" in log
     assert all(part in log for part in ("1 x cpu", "float32 compute", "blockwise attention", "256 tokens: 8 rows"))
-    assert log.index("a step, ") < log.index("Compiled")
+    assert log.index("a step, ") < log.index("Compiled") < log.index("Finished at step 12")
 
 
 def test_the_step_compiles_once_and_samples_stay_text(config, compiled, capsys):
@@ -57,9 +57,12 @@ def test_the_step_compiles_once_and_samples_stay_text(config, compiled, capsys):
 
 
 def test_from_scratch_takes_all_but_the_weights(config, hf_folder, tokenizer):
-    run = jaxlm.train(config, {"init_from": str(hf_folder), "from_scratch": True, "train.steps": 1})
+    run = jaxlm.train(
+        config, {"init_from": str(hf_folder), "from_scratch": True, "train.steps": 1, "model": {"mlp_bias": True}}
+    )
     model, own = jaxlm.load(run)
     assert (model.config.hidden_size, model.config.rope_theta, own.fingerprint) == (48, 500, tokenizer.fingerprint)
+    assert model.config.mlp_bias  # an override wins over the source
     assert model.embed_tokens.weight[...].std() < 0.05
 
 
