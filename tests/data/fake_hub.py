@@ -6,6 +6,7 @@ import io
 import json
 import random
 import re
+import sys
 from urllib.parse import unquote, urlsplit
 
 import pyarrow
@@ -48,6 +49,10 @@ class FakeHub(http.server.ThreadingHTTPServer):
         self.ranges = True
         self.fault = lambda path: None
         """Returns a status to answer with, "cut", or None."""
+
+    def handle_error(self, request, client_address):
+        if not isinstance(sys.exception(), ConnectionError):  # clients hang up on purpose
+            super().handle_error(request, client_address)
 
     def commit(self, shards, prompt_bytes=4):
         files = {

@@ -85,7 +85,8 @@ def test_prepare_takes_a_stream_as_far_as_the_run_will_read(hub, hf_folder, toke
     data = {"tokenizer": str(hf_folder), "seq_len": 16, "shuffle_window": 800, "cache_dir": str(tmp_path)}
     settings = {"data": data, "train.steps": 30, "train.batch_size": 8}
     counts = prepare(load_config("smollm2_135m"), settings, shard=0, shards=1)["train"]
-    assert 30 * 8 * 16 < counts["tokens"] < len(expected_tokens(itertools.chain(*SHARDS), tokenizer)) / 2
+    needed = 50 + 5 * 800  # the held-out slice, and the windows that hold 30 x 8 x 16 tokens
+    assert needed <= counts["tokens"] < needed + 1000 < len(expected_tokens(itertools.chain(*SHARDS), tokenizer))
     hub.fault = lambda path: 503 if "resolve" in path and "train" in path else None
     assert len(batches(tokenizer, tmp_path, 240)) == 240
 
