@@ -6,7 +6,7 @@ from jaxlm.data.corpus import Corpus
 from jaxlm.models.costs import count_parameters
 from jaxlm.training.plan import Plan
 
-_CPU_EFFICIENCY = 0.75  # of the matmul rate; the large presets reach 0.65 to 0.9
+_HALF_SPEED_WIDTH = 170  # a step reaches about 0.35 of a CPU's matmul rate at width 96, and 0.8 at width 576
 
 
 def summary(config: Config, plan: Plan, corpus: Corpus, steps_left: int) -> str:
@@ -31,7 +31,8 @@ def summary(config: Config, plan: Plan, corpus: Corpus, steps_left: int) -> str:
         f"against {plan.peak_flops / 1e12:.3g} TFLOP/s",
     }
     if device.platform == "cpu":
-        seconds = tokens * plan.flops_per_token / (_CPU_EFFICIENCY * plan.peak_flops)
+        efficiency = config.model.hidden_size / (config.model.hidden_size + _HALF_SPEED_WIDTH)
+        seconds = tokens * plan.flops_per_token / (efficiency * plan.peak_flops)
         rows["estimate"] = (
             f"{duration(seconds)} a step, {duration(seconds * steps_left)} for {steps_left:,} steps on this CPU"
         )

@@ -73,3 +73,8 @@ def test_weighted_sources_give_their_share_of_the_rows_and_hold_out_their_own(to
         rows = [tokenizer.decode(row) for row in corpus.batch(0, 400).targets]
         assert list(corpus.validation) == ["holdout-fox", "holdout-dog"]
     assert (sum("f" in row and "g" not in row for row in rows), sum("g" in row for row in rows)) == (300, 100)
+
+
+def test_the_shuffle_is_frozen():
+    """Saved runs store only a position, so a change here would move the data under every one of them."""
+    assert [permuted(index, 1000, key_of(0, 0, 0, 0)) for index in range(6)] == [853, 653, 863, 179, 642, 979]
