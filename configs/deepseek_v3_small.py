@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from jaxlm.config import Config, ModelConfig, OptimizerConfig, TrainConfig, load_config
+from jaxlm.config import Config, ModelConfig, OptimizerConfig, ScheduleConfig, TrainConfig, load_config
 
 
 def config() -> Config:
@@ -27,7 +27,6 @@ def config() -> Config:
         ),
         data=replace(load_config("smollm2_135m").data, seq_len=512),
         train=TrainConfig(steps=60_000, batch_size=8),
-        optimizer=OptimizerConfig(
-            lr=3e-4, beta1=0.9, beta2=0.95, weight_decay=0.15, warmup_steps=3000, final_lr_ratio=0.05
-        ),
+        optimizer=OptimizerConfig(lr=3e-4, beta1=0.9, beta2=0.95, weight_decay=0.15),
+        schedule=ScheduleConfig(warmup=3000, final_ratio=0.05),
     )

@@ -1,6 +1,6 @@
 """SmolLM2-135M on Cosmopedia-v2: 2.6 billion tokens, about 20 for each parameter, on one GPU."""
 
-from jaxlm.config import Config, DataConfig, ModelConfig, OptimizerConfig, TrainConfig
+from jaxlm.config import Config, DataConfig, ModelConfig, OptimizerConfig, ScheduleConfig, TrainConfig
 
 
 def config() -> Config:
@@ -20,5 +20,6 @@ def config() -> Config:
             seq_len=2048,
         ),
         train=TrainConfig(steps=20_000, batch_size=64),
-        optimizer=OptimizerConfig(lr=1e-3, warmup_steps=1000),
+        optimizer=OptimizerConfig(lr=1e-3),
+        schedule=ScheduleConfig(warmup=1000),
     )

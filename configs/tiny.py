@@ -7,6 +7,7 @@ from jaxlm.config import (
     ModelConfig,
     OptimizerConfig,
     SampleConfig,
+    ScheduleConfig,
     TrainConfig,
     ValidationConfig,
 )
@@ -25,7 +26,8 @@ def config() -> Config:
         ),
         data=DataConfig(train=("builtin",), tokenizer="bpe", seq_len=128),
         train=TrainConfig(steps=800, batch_size=16),
-        optimizer=OptimizerConfig(lr=5e-3, warmup_steps=50, weight_decay=0.1),
+        optimizer=OptimizerConfig(lr=5e-3, weight_decay=0.1),
+        schedule=ScheduleConfig(warmup=50),
         log=LogConfig(every=50),
         validation=ValidationConfig(every=200),
         sample=SampleConfig(every=200),

@@ -1,5 +1,5 @@
 """`python -m jaxlm` is the `jaxlm` command."""
 
-from jaxlm.cli import main
+from jaxlm.cli import launch
 
-raise SystemExit(main())
+launch()

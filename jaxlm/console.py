@@ -5,6 +5,7 @@ import re
 import shlex
 import shutil
 import sys
+from collections.abc import Mapping
 
 from rich.console import Console
 
@@ -39,6 +40,10 @@ def command(*arguments: object) -> str:
     """A jaxlm command that can be pasted into this shell, whether or not its environment is activated."""
     program = ["jaxlm"] if shutil.which("jaxlm") else [sys.executable, "-m", "jaxlm"]
     return shlex.join([*program, *map(str, arguments)])
+
+
+def listing(rows: Mapping[str, str]) -> str:
+    return "\n".join(f"  {label:<12} {value}" for label, value in rows.items())
 
 
 def duration(seconds: float) -> str:

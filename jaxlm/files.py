@@ -1,11 +1,12 @@
 """Where caches live, and writes that a crash cannot leave half done."""
 
 import contextlib
+import errno
 import json
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -29,15 +30,25 @@ def atomic(path: Path) -> Iterator[Path]:
     scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
     try:
         yield scratch
-        for file in [scratch, *scratch.rglob("*")]:
-            if file.is_file():
-                with file.open("rb") as written:
-                    os.fsync(written.fileno())
+        flush_to_disk(scratch)
         scratch.replace(path)
     finally:
         if scratch.is_dir():
             shutil.rmtree(scratch)
         scratch.unlink(missing_ok=True)
+
+
+def flush_to_disk(path: Path, recursive: bool = True) -> None:
+    """Makes a file, or a folder and all in it, outlast a power cut."""
+    for entry in [path, *(path.rglob("*") if recursive else ())] if path.exists() else ():
+        descriptor = os.open(entry, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        except OSError as error:
+            if error.errno != errno.EINVAL:  # some network file systems cannot sync a folder
+                raise
+        finally:
+            os.close(descriptor)
 
 
 def write_bytes(path: Path, content: bytes) -> None:
@@ -58,6 +69,27 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise UserError(f"{path} must hold a JSON object, not a {type(value).__name__}. Repair or restore the file.")
     return value
+
+
+def json_line(record: Mapping[str, Any]) -> bytes:
+    """Escapes the three characters that are legal in JSON, but at which `splitlines` breaks."""
+    line = json.dumps(record, ensure_ascii=False).translate({c: f"\\u{c:04x}" for c in (0x85, 0x2028, 0x2029)})
+    return (line + "\n").encode(errors="backslashreplace")
+
+
+def append_line(path: Path, record: Mapping[str, Any]) -> None:
+    with path.open("ab") as stream:
+        stream.write(json_line(record))
+
+
+def read_lines(path: Path, containing: str = "") -> list[dict[str, Any]]:
+    """The records of one of a run's JSON Lines files, less any that a kill has cut short."""
+    records, content = [], path.read_bytes() if path.exists() else b""
+    for line in content.decode(json.detect_encoding(content), errors="replace").split("\n"):
+        with contextlib.suppress(ValueError):
+            if containing in line and isinstance(record := json.loads(line), dict) and "step" in record:
+                records.append(record)
+    return records
 
 
 def require_vacant(folder: Path) -> None:

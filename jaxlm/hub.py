@@ -2,14 +2,13 @@
 
 import logging
 import re
-import threading
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
 from pathlib import Path
 from typing import TypeVar
 
 from jaxlm.errors import UserError
+from jaxlm.threads import in_background
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -24,22 +23,19 @@ class Unreachable(UserError):
 
 def ask(question: Callable[[], T]) -> T:
     """Makes one small request to the Hub. Raises `ConnectionError`, with a one-line reason, within seconds."""
-    answer: Future[T] = Future()
 
-    def request() -> None:
-        for pause in (*_PAUSES, None):
+    def request() -> T:
+        for pause in _PAUSES:
             try:
-                return answer.set_result(question())
-            except Exception as error:  # noqa: BLE001 - raised again in the caller's thread
+                return question()
+            except Exception as error:
                 status = getattr(getattr(error, "response", None), "status_code", 0)
-                cut = type(error).__name__ in ("RemoteProtocolError", "ReadError")
-                if pause is None or not (status == 429 or status >= 500 or cut):
-                    return answer.set_exception(error)
+                if not (status == 429 or status >= 500 or type(error).__name__ in ("RemoteProtocolError", "ReadError")):
+                    raise
                 time.sleep(pause)
-        return None
+        return question()
 
-    # The client's own timeouts cover neither name look-ups nor its retries.
-    threading.Thread(target=request, daemon=True).start()
+    answer = in_background(request)  # the client's own timeouts cover neither name look-ups nor its retries
     try:
         failure = answer.exception(PATIENCE_SECONDS)
     except TimeoutError:

@@ -1,15 +1,23 @@
 """Measures jaxlm against its peers on this machine. See docs/performance.md."""
 
 import sys
+from collections.abc import Callable
 
 import tyro
-from benchmarks import data, experts, train
+from benchmarks import data, experts, overhead, train
 
 from jaxlm.errors import UserError
 
+BENCHMARKS: dict[str, Callable[..., None]] = {
+    "train": train.compare,
+    "experts": experts.compare,
+    "data": data.compare,
+    "overhead": overhead.measure,
+}
+
 if __name__ == "__main__":
     try:
-        tyro.extras.subcommand_cli_from_dict({"train": train.compare, "experts": experts.compare, "data": data.compare})
+        tyro.extras.subcommand_cli_from_dict(BENCHMARKS)
     except UserError as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2)

@@ -1,8 +1,6 @@
 """The same as `jaxlm import`."""
 
-import sys
-
-from jaxlm.cli import main
+from jaxlm.cli import launch
 
 if __name__ == "__main__":
-    sys.exit(main(["import", *sys.argv[1:]]))
+    launch("import")

@@ -1,8 +1,6 @@
 """The same as `jaxlm train`."""
 
-import sys
-
-from jaxlm.cli import main
+from jaxlm.cli import launch
 
 if __name__ == "__main__":
-    sys.exit(main(["train", *sys.argv[1:]]))
+    launch("train")

@@ -5,9 +5,12 @@ import tempfile
 
 os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="4", HF_HUB_DISABLE_TELEMETRY="1")
 os.environ.update(HF_HUB_DISABLE_PROGRESS_BARS="1", AWS_EC2_METADATA_DISABLED="true")
+os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
+os.environ.update(AWS_ACCESS_KEY_ID="dummy", AWS_SECRET_ACCESS_KEY="dummy", AWS_DEFAULT_REGION="us-east-1")
 _cache = tempfile.TemporaryDirectory(prefix="jaxlm-tests-", ignore_cleanup_errors=True)
 os.environ["JAXLM_CACHE"] = _cache.name
 os.environ["HF_DATASETS_CACHE"] = f"{_cache.name}/datasets"
+os.environ.update({f"WANDB_{name}_DIR": f"{_cache.name}/wandb" for name in ("DATA", "CACHE", "CONFIG", "ARTIFACT")})
 os.environ["JAX_COMPILATION_CACHE_DIR"] = f"{_cache.name}/xla"
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.2"
 
@@ -60,6 +63,13 @@ def base_config(corpus_file):
 @pytest.fixture
 def config(base_config, tmp_path):
     return updated(base_config, {"run_dir": str(tmp_path / "run")})
+
+
+@pytest.fixture
+def config_file(base_config, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "small.py").write_text(f"from jaxlm.config import *\ndef config():\n    return {base_config!r}\n")
+    return "small.py"
 
 
 @pytest.fixture(scope="session")

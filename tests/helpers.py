@@ -2,7 +2,9 @@
 
 import json
 import random
+import re
 import socket
+import struct
 from pathlib import Path
 
 import datasets
@@ -10,11 +12,13 @@ import huggingface_hub
 import numpy as np
 import torch
 import transformers
+from tensorboardX.proto.event_pb2 import Event
 
 from jaxlm.checkpoints.references import open_model
 from jaxlm.config import Config, DataConfig, updated
 from jaxlm.data.corpus import Corpus
 from jaxlm.data.sources import open_sources
+from jaxlm.training.monitor import Monitor
 
 WORDS = "the a quick lazy brown fox dog jumps sleeps over under river stone and then 12 naïve 日本語 नमस्ते"
 
@@ -37,6 +41,46 @@ def logged(run, key):
     return {record["step"]: record[key] for record in read_jsonl(run / "metrics.jsonl") if key in record}
 
 
+def tensorboard_values(run):
+    data = b"".join(file.read_bytes() for file in sorted((run / "tensorboard").iterdir()))
+    while data:
+        (length,) = struct.unpack("Q", data[:8])
+        event, data = Event.FromString(data[12 : 12 + length]), data[16 + length :]
+        yield from ((event.step, value) for value in event.summary.value)
+
+
+def assert_same_run(run, unbroken):
+    """The same weights and logged values, with each step once in each log."""
+    assert_same_bits(stored_weights(run), stored_weights(unbroken))
+    for key in ("train/loss", "train/smoothed_loss", "train/lr", "train/grad_norm", "train/tokens"):
+        assert logged(run, key) == logged(unbroken, key)
+    assert logged(run, "val/holdout/loss").items() >= logged(unbroken, "val/holdout/loss").items()
+    steps = list(logged(unbroken, "train/loss"))
+    assert [record["step"] for record in read_jsonl(run / "metrics.jsonl") if "train/loss" in record] == steps
+    assert [step for step, value in tensorboard_values(run) if value.tag == "train/loss"] == steps
+    entries = re.findall(r"(?m)^\S+ \S+ step (\d+)(?:/\d+)?  (\w+)", (run / "train.log").read_text())
+    assert len(entries) == len(set(entries))
+    return [int(step) for step, word in entries if word == "loss"]
+
+
+def after_step(monkeypatch, step, action):
+    """Calls `action` once this step has been dispatched."""
+
+    def dispatched(self, progress, *rest, real=Monitor.dispatched):
+        real(self, progress, *rest)
+        if progress.step == step:
+            action()
+
+    monkeypatch.setattr(Monitor, "dispatched", dispatched)
+
+
+def flip_a_bit(checkpoint):
+    file = max((checkpoint / "params").rglob("*"), key=lambda path: path.stat().st_size if path.is_file() else 0)
+    content = bytearray(file.read_bytes())
+    content[len(content) // 2] ^= 1
+    file.write_bytes(content)
+
+
 def small_config(data):
     model = {"vocab_size": 320, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
     model |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 32}
@@ -46,7 +90,8 @@ def small_config(data):
             "model": model,
             "data": {"train": [str(data)], "seq_len": 32},
             "train": {"steps": 12, "batch_size": 8},
-            "optimizer": {"lr": 1e-2, "warmup_steps": 4},
+            "optimizer.lr": 1e-2,
+            "schedule.warmup": 4,
             "parallel.device_count": 1,
             "log.every": 1,
             "validation.every": 6,
@@ -118,8 +163,8 @@ def assert_same_bits(actual, expected):
         assert actual[name].tobytes() == expected[name].tobytes(), name
 
 
-def stored_weights(ref):
-    return dict(open_model(ref).read())
+def stored_weights(ref, step=None):
+    return dict(open_model(ref, step).read())
 
 
 def snapshot(folder):

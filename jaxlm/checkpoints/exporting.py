@@ -9,6 +9,7 @@ import ml_dtypes
 import numpy as np
 
 import bridge
+from jaxlm.checkpoints.choosing import Step
 from jaxlm.checkpoints.references import StoredModel, bridging, open_model
 from jaxlm.errors import UserError
 from jaxlm.files import atomic, json_bytes, require_vacant
@@ -41,18 +42,18 @@ def export(
     *,
     format: str = "hf",
     dtype: str | None = None,
-    step: int | None = None,
+    step: Step = None,
     tokenizer: str | None = None,
     **config_overrides: Any,
 ) -> Path:
     """Writes a folder that transformers loads as it is. The folder appears whole or not at all.
 
     Args:
-        ref: A run folder, a Hugging Face folder or a Hub id.
+        ref: A run folder or its mirror, a Hugging Face folder or a Hub id.
         out: A folder that is empty or does not exist.
         format: `hf`.
         dtype: `float32`, `bfloat16` or `float16`. The default keeps each tensor as it is stored.
-        step: A run folder's checkpoint. The default is the latest.
+        step: A run's checkpoint, by number or as `best`. The default is the latest.
         tokenizer: A tokenizer to write in place of the model's own.
         **config_overrides: Fields of `ModelConfig` to change.
     """

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxlm.checkpoints.choosing import Step
 from jaxlm.checkpoints.references import StoredModel, open_model
 from jaxlm.config import ParallelConfig, TrainConfig, updated
 from jaxlm.kernels.selection import choose_experts
@@ -19,7 +20,7 @@ from jaxlm.tokenizer.base import Tokenizer
 def load(
     ref: str | Path,
     *,
-    step: int | None = None,
+    step: Step = None,
     tokenizer: str | None = None,
     precision: str = "fp32",
     **config_overrides: Any,
@@ -28,7 +29,7 @@ def load(
 
     Args:
         ref: Where the model is.
-        step: A run folder's checkpoint. The default is the latest.
+        step: A run's checkpoint, by number or as `best`. The default is the latest.
         tokenizer: A tokenizer to use in place of the model's own.
         precision: Of the compute: `fp32`, `bf16`, or `auto` for bf16 where the device has it.
         **config_overrides: Fields of `ModelConfig` to change.

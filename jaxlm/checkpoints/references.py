@@ -1,4 +1,4 @@
-"""Opens anything that holds a model: a run folder, a Hugging Face folder or a Hub id."""
+"""Opens anything that holds a model: a run, here or remote, a Hugging Face folder or a Hub id."""
 
 import contextlib
 import dataclasses
@@ -10,6 +10,9 @@ from typing import Any
 import numpy as np
 
 import bridge
+from jaxlm.checkpoints.checksums import WEIGHTS
+from jaxlm.checkpoints.choosing import Step
+from jaxlm.checkpoints.locating import is_remote, locate
 from jaxlm.checkpoints.run_folder import RunFolder
 from jaxlm.config import ModelConfig, updated
 from jaxlm.errors import UserError
@@ -33,14 +36,14 @@ class StoredModel:
 
 
 def open_model(
-    ref: str | Path, step: int | None = None, tokenizer: str | None = None, overrides: Mapping[str, Any] | None = None
+    ref: str | Path, step: Step = None, tokenizer: str | None = None, overrides: Mapping[str, Any] | None = None
 ) -> StoredModel:
-    folder = folder_of(str(ref), (*HUB_FILES, "generation_config.json"))
-    if not (folder / "config.json").is_file():
-        raise UserError(f"{ref} has no config.json. A model is a run folder, a Hugging Face folder or a Hub id.")
     overrides = {name.removeprefix("model.").replace("-", "_"): value for name, value in (overrides or {}).items()}
-    if RunFolder(folder).is_run():
-        model = _open_run(RunFolder(folder), step, overrides)
+    folder = None if is_remote(ref) else folder_of(str(ref), (*HUB_FILES, "generation_config.json"))
+    if folder is None or RunFolder(folder).is_run():
+        model = _open_run(*locate(str(folder or ref), step, WEIGHTS), overrides)
+    elif not (folder / "config.json").is_file():
+        raise UserError(f"{ref} has no config.json. A model is a run folder, a Hugging Face folder or a Hub id.")
     elif step is not None:
         raise UserError(f"--step {step} chooses a checkpoint of a run folder, and {ref} is not one. Leave it out.")
     else:
@@ -60,15 +63,10 @@ def bridging(ref: object) -> Iterator[None]:
         raise UserError(f"{ref}: {error}") from error
 
 
-def _open_run(run: RunFolder, step: int | None, overrides: Mapping[str, Any]) -> StoredModel:
+def _open_run(run: RunFolder, chosen: int, overrides: Mapping[str, Any]) -> StoredModel:
     from jaxlm.checkpoints import store  # late, as Orbax takes a second to import
 
-    config, steps = _checked(run.config().model, overrides), run.steps()
-    if not steps:
-        raise UserError(f"{run.path} has no checkpoint yet. Train it further first.")
-    chosen = steps[-1] if step is None else step
-    if chosen not in steps:
-        raise UserError(f"{run.path} has no step {step}. Its steps: {', '.join(map(str, steps))}.")
+    config = _checked(run.config().model, overrides)
 
     def read() -> Tensors:
         tensors = store.read_item(run, chosen, "params") | store.read_item(run, chosen, "buffers")
@@ -76,7 +74,7 @@ def _open_run(run: RunFolder, step: int | None, overrides: Mapping[str, Any]) ->
             plain = dataclasses.asdict(config)
             return _guarded(bridge.tensors_from_hf(bridge.tensors_to_hf(tensors, plain), plain), run.path)
 
-    tokens = store.read_progress(run, chosen).tokens
+    tokens = run.progress(chosen).tokens
     origin = f"Trained with jaxlm for {chosen:,} steps, on {tokens:,} tokens." if chosen else "Converted with jaxlm."
     return StoredModel(config, run.tokenizer(), run.generation_config(), origin, read)
 

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
+import os
 import shutil
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -11,13 +12,19 @@ from typing import Any
 
 import filelock
 
-from jaxlm.config import Config, updated
+from jaxlm.checkpoints.progress import Progress
+from jaxlm.config import Config, DebugConfig, updated
 from jaxlm.errors import UserError
 from jaxlm.files import atomic, json_bytes, read_json, write_bytes
 from jaxlm.tokenizer.base import Tokenizer
 from jaxlm.tokenizer.loading import tokenizer_in
 
 FORMAT_VERSION = 1
+ENTRIES = (
+    *("config.json", "generation_config.json", "tokenizer", "data", "launches.jsonl"),
+    *("metrics.jsonl", "samples.jsonl", "train.log", "tensorboard", "summary.txt", "plot.png"),
+)
+"""What a copy of a run holds besides checkpoints."""
 _LOCK = ".lock"
 
 
@@ -29,6 +36,22 @@ class RunFolder:
     def checkpoints(self) -> Path:
         return self.path.absolute() / "checkpoints"
 
+    @property
+    def metrics(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    @property
+    def samples(self) -> Path:
+        return self.path / "samples.jsonl"
+
+    def checkpoint(self, step: int) -> Path:
+        return self.checkpoints / str(step)
+
+    def files(self) -> dict[str, Path]:
+        """The files of `ENTRIES`, by relative path."""
+        found = (file for entry in ENTRIES for file in (self.path / entry, *(self.path / entry).glob("[!.]*")))
+        return {file.relative_to(self.path).as_posix(): file for file in found if file.is_file()}
+
     def is_run(self) -> bool:
         file = self.path / "config.json"
         return file.is_file() and "format_version" in read_json(file)
@@ -38,11 +61,23 @@ class RunFolder:
             raise UserError(f"{self.path} is not a run folder, and is not empty. Choose another --run-dir.")
 
     def steps(self) -> list[int]:
-        """The finished checkpoints. One that is still being written has a longer name."""
+        """The finished checkpoints. One that is still being written has another name."""
         return sorted(int(entry.name) for entry in self.checkpoints.glob("*") if entry.name.isdecimal())
+
+    def progress(self, step: int) -> Progress:
+        values = read_json(self.checkpoint(step) / "progress" / "progress.json")
+        try:
+            return Progress(**values)
+        except TypeError as error:
+            raise UserError(f"The progress in {self.checkpoint(step)} cannot be read: {error}.") from error
+
+    def id(self) -> str:
+        """Tells a run's copies from other runs, and is its id in Weights & Biases."""
+        return read_json(self.path / "config.json")["id"]
 
     def config(self) -> Config:
         values = read_json(self.path / "config.json")
+        values.pop("id", None)
         if (version := values.pop("format_version")) != FORMAT_VERSION:
             raise UserError(
                 f"{self.path} has format version {version}, and this jaxlm reads {FORMAT_VERSION}. Upgrade jaxlm."
@@ -60,11 +95,9 @@ class RunFolder:
     def pins(self) -> dict[str, bytes]:
         return {file.name: file.read_bytes() for file in (self.path / "data").glob("[!.]*")}
 
-    def write_config(self, config: Config) -> None:
-        lasting = updated(config, {"run_dir": None, "train.stop_at": None})
-        write_bytes(
-            self.path / "config.json", json_bytes({"format_version": FORMAT_VERSION} | dataclasses.asdict(lasting))
-        )
+    def write_config(self, config: Config, run_id: str) -> None:
+        values = {"format_version": FORMAT_VERSION, "id": run_id} | dataclasses.asdict(lasting(config))
+        write_bytes(self.path / "config.json", json_bytes(values))
 
     def write_tokenizer(self, tokenizer: Tokenizer) -> None:
         with atomic(self.path / "tokenizer") as scratch:
@@ -80,12 +113,28 @@ class RunFolder:
         for name, content in pins.items():
             write_bytes(self.path / "data" / name, content)
 
+    def copy_step(self, source: "RunFolder", step: int) -> None:
+        """Takes a checkpoint from another folder. Its files never change, so on one disk the two share them."""
+
+        def link_or_copy(old: str, new: str) -> None:
+            try:
+                os.link(old, new)
+            except OSError:
+                shutil.copyfile(old, new)
+
+        with atomic(self.checkpoint(step)) as scratch:
+            shutil.copytree(source.checkpoint(step), scratch, copy_function=link_or_copy)
+
+    def remove_step(self, step: int) -> None:
+        """Hides it first, so that a kill never leaves half a checkpoint under its name."""
+        shutil.rmtree(self.checkpoint(step).rename(self.checkpoints / f".{step}.expired"))
+
+    def set_step_aside(self, step: int) -> Path:
+        return _renamed(self.checkpoint(step), "damaged")
+
     def set_aside(self) -> Path:
         """Renames the folder, to make room for a fresh start."""
-        path = self.path.resolve()
-        names = (path.with_name(f"{path.name}.old-{number}") for number in itertools.count(1))
-        with self.locked():
-            return path.rename(next(name for name in names if not name.exists()))
+        return _renamed(self.path.resolve(), "old")
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -101,3 +150,17 @@ class RunFolder:
             raise UserError(f"Cannot write to {self.path}: {error.strerror}. Choose another --run-dir.") from error
         with lock:
             yield
+
+
+def lasting(config: Config) -> Config:
+    """Without the settings that hold for one invocation."""
+    return updated(config, {"run_dir": None, "train.stop_at": None, "debug": DebugConfig()})
+
+
+def new_id() -> str:
+    return os.urandom(6).hex()
+
+
+def _renamed(path: Path, label: str) -> Path:
+    names = (path.with_name(f"{path.name}.{label}-{number}") for number in itertools.count(1))
+    return path.rename(next(name for name in names if not name.exists()))

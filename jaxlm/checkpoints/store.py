@@ -2,8 +2,12 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+import os
+import re
+import shutil
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -11,73 +15,91 @@ import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 
+from jaxlm.checkpoints.checksums import seal
+from jaxlm.checkpoints.choosing import expired
+from jaxlm.checkpoints.progress import Progress
 from jaxlm.checkpoints.run_folder import RunFolder
+from jaxlm.config import CheckpointConfig
 from jaxlm.errors import UserError
-from jaxlm.files import read_json
+from jaxlm.files import flush_to_disk
 
 _ARRAY_ITEMS = ("params", "buffers", "optimizer")
-
-
-@dataclass(frozen=True)
-class Progress:
-    step: int = 0
-    """Optimizer steps done."""
-    position: int = 0
-    """Rows of training data used."""
-    tokens: int = 0
-    """Tokens trained on."""
-    micro_batch_size: int | None = None
-    remat: bool | None = None
-    """The two speed settings that depend on the free memory. A resume reuses them, to give the same bits."""
+_TIMEOUT_SECONDS = 3600  # Orbax's own ten minutes are too few for a billion parameters on a slow shared disk
 
 
 class CheckpointWriter(contextlib.AbstractContextManager):
-    """Saves in the background. A step becomes visible only when it is whole, and older ones go only after that."""
+    """Saves in the background. A step gets its name only when it is whole and on disk, and older ones go after that.
 
-    def __init__(self, run: RunFolder, keep: int) -> None:
-        self._folder = run.checkpoints
-        options = ocp.CheckpointManagerOptions(
-            preservation_policy=ocp.checkpoint_managers.LatestN(keep), cleanup_tmp_directories=True
-        )
+    Orbax's `CheckpointManager` would show a step before it has its checksums, and deletes in place.
+    """
+
+    def __init__(self, run: RunFolder, listeners: Sequence[Callable[[int], None]] = ()) -> None:
+        self._run, self._listeners = run, listeners
         handlers: dict[str, Any] = {item: _handler() for item in _ARRAY_ITEMS}
         handlers["progress"] = ocp.JsonCheckpointHandler(filename="progress.json")
-        self._manager = ocp.CheckpointManager(self._folder, options=options, item_handlers=handlers)
+        self._orbax = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler(**handlers), _TIMEOUT_SECONDS)
+        self._committer = ThreadPoolExecutor(1, "checkpoint")
+        self._pending: Future[None] | None = None
+        self._remove_leftovers()
 
-    def save(self, progress: Progress, items: Mapping[str, Any]) -> None:
-        """Returns once the arrays have been copied, so they may be donated straight away."""
+    def save(self, progress: Progress, items: Mapping[str, Any], keep: CheckpointConfig | None = None) -> None:
+        """Returns once the arrays have been copied, so they may be donated. With no `keep`, nothing expires."""
+        self.wait()
         arrays = {name: ocp.args.PyTreeSave(tree) for name, tree in items.items() if tree}
         args = ocp.args.Composite(progress=ocp.args.JsonSave(dataclasses.asdict(progress)), **arrays)
+        scratch = self._run.checkpoints / f".{progress.step}.partial"
         with self._failures():
-            if not self._manager.save(progress.step, args=args, force=True):
-                raise OSError(f"step {progress.step} was declined")
+            scratch.parent.mkdir(exist_ok=True)
+            self._orbax.save(scratch, args=args)
+        self._pending = self._committer.submit(self._commit, scratch, progress.step, keep)
 
     def check(self) -> None:
         """Raises if a save in the background has failed."""
-        with self._failures():
-            self._manager.check_for_errors()
+        if self._pending and self._pending.done():
+            self.wait()
+
+    def wait(self) -> None:
+        pending, self._pending = self._pending, None
+        if pending:
+            with self._failures():
+                pending.result()
 
     def __exit__(self, *exception: object) -> None:
-        with self._failures():
-            self._manager.close()
+        with self._committer, contextlib.closing(self._orbax):
+            self.wait()
+
+    def _commit(self, scratch: Path, step: int, keep: CheckpointConfig | None) -> None:
+        self._orbax.wait_until_finished()
+        seal(scratch)
+        for path in (scratch, self._run.metrics, self._run.samples):
+            flush_to_disk(path)
+        scratch.rename(self._run.checkpoint(step))
+        flush_to_disk(scratch.parent, recursive=False)
+        for old in expired(self._run, keep) if keep else ():
+            self._run.remove_step(old)
+        for listener in self._listeners:
+            listener(step)
+
+    def _remove_leftovers(self) -> None:
+        for leftover in self._run.checkpoints.glob(".[0-9]*"):
+            shutil.rmtree(leftover, ignore_errors=True)
 
     @contextlib.contextmanager
     def _failures(self) -> Iterator[None]:
         try:
             yield
         except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError
+            self._remove_leftovers()
+            code = re.search(r"os_error_code='(\d+)'", str(error))
             raise UserError(
-                f"Saving to {self._folder} failed: {str(error)[:300]}\n"
-                "Earlier checkpoints are whole. Check the disk, and run the same command again."
+                f"Saving to {self._run.checkpoints} failed: {os.strerror(int(code[1])) if code else error!s:.300}.\n"
+                "Earlier checkpoints are whole. Make room on the disk, and run the same command again."
             ) from error
-
-
-def read_progress(run: RunFolder, step: int) -> Progress:
-    return Progress(**read_json(run.checkpoints / str(step) / "progress" / "progress.json"))
 
 
 def read_item(run: RunFolder, step: int, item: str, like: Any = None) -> Any:
     """One tree of a checkpoint: with the dtypes and shardings of `like`, or as stored, in NumPy arrays."""
-    folder = run.checkpoints / str(step) / item
+    folder = run.checkpoint(step) / item
     if like == {} or (like is None and item == "buffers" and not folder.exists()):
         return {}
     try:

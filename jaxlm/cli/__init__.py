@@ -2,9 +2,11 @@
 
 import importlib
 import io
+import logging
 import os
 import signal
 import sys
+from typing import NoReturn
 
 from jaxlm.cli.huge_pages import restart_with_huge_pages
 from jaxlm.errors import UserError
@@ -15,7 +17,20 @@ COMMANDS = {
     "generate": ("generate", "Continue prompts."),
     "export": ("export", "Write a model as a Hugging Face folder."),
     "import": ("import_", "Turn a model into a run folder."),
+    "plot": ("plot", "Draw the curves of one run or several."),
 }
+
+
+def launch(*command: str) -> NoReturn:
+    """Runs the process's command line, and ends the process."""
+    status = main([*command, *sys.argv[1:]])
+
+    from jaxlm.threads import any_abandoned
+
+    if any_abandoned():  # Python's shutdown would wait for, or crash in, a compilation that nobody wants any more
+        sys.stdout.flush()
+        os._exit(status)
+    sys.exit(status)
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -37,6 +52,7 @@ def main(arguments: list[str] | None = None) -> int:
     show_logs()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a model may write what the locale cannot spell
+    logging.getLogger("absl").setLevel(logging.CRITICAL)  # Orbax logs a traceback for each error that it also raises
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

@@ -1,7 +1,7 @@
 """What the commands' flags have in common."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import tyro
 
@@ -13,9 +13,9 @@ Flags = TypeVar("Flags")
 @dataclass(frozen=True, kw_only=True)
 class ModelFlags:
     model: Annotated[str, tyro.conf.Positional, tyro.conf.arg(metavar="MODEL")]
-    """A run folder, a Hugging Face folder or a Hub id."""
-    step: int | None = None
-    """A run folder's checkpoint. None: the latest."""
+    """A run folder, its mirror's URL, a wandb:// artifact, a Hugging Face folder or a Hub id."""
+    step: int | Literal["best"] | None = None
+    """A run's checkpoint. None: the latest."""
     tokenizer: str | None = None
     """A tokenizer to use in place of the model's own."""
     set: Annotated[tuple[str, ...], tyro.conf.arg(metavar="FIELD=VALUE ...")] = ()

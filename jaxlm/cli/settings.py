@@ -3,19 +3,22 @@
 import argparse
 import dataclasses
 from dataclasses import dataclass
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import tyro
 
 from jaxlm.cli.flags import assignments, parse
-from jaxlm.config import Config, load_config
+from jaxlm.config import Config, Stage, load_config
 from jaxlm.config.values import flatten
 
 
 @dataclass(frozen=True)
 class Settings(Config):
     config: Annotated[str | None, tyro.conf.arg(metavar="FILE_OR_PRESET")] = None
-    """A Python file with a function config(), or a preset's name. A resume can do without."""
+    """A preset's name, or a Python, YAML or JSON file. A resume can do without."""
+    stages: tyro.conf.Suppress[tuple[Stage, ...]] = ()
+    step: int | Literal["best"] | None = None
+    """Short for --from-step."""
     tokenizer: str | None = None
     """Short for --data.tokenizer."""
     set: Annotated[tuple[str, ...], tyro.conf.arg(metavar="FIELD=VALUE ...")] = ()
@@ -37,8 +40,10 @@ def parse_settings(kind: type[Flags], name: str, arguments: list[str]) -> tuple[
     flags = parse(kind, name, _with_boolean_values(arguments, known), default=defaults)
 
     typed = {_setting(argument) for argument in arguments}
-    overrides = {f"model.{field.removeprefix('model.')}": value for field, value in assignments(flags.set).items()}
+    overrides: dict[str, Any] = {f"model.{key.removeprefix('model.')}": x for key, x in assignments(flags.set).items()}
     overrides |= {setting: value for setting, value in flatten(flags).items() if setting in typed & known.keys()}
+    if flags.step is not None:
+        overrides["from_step"] = flags.step
     if flags.tokenizer:
         overrides["data.tokenizer"] = flags.tokenizer
     return flags, config, overrides

@@ -16,7 +16,9 @@ class Flags(Settings):
     fresh: bool = False
     """Rename an existing run folder and start again."""
     allow_changes: bool = False
-    """Let a resume change the optimizer, the batch size or the seed."""
+    """Let a resume change the optimizer, the schedule, the batch size or the seed."""
+    smoke: bool = False
+    """Take one step of each stage, validate, sample and save, all in a temporary folder."""
 
 
 def run(arguments: list[str]) -> None:
@@ -25,10 +27,13 @@ def run(arguments: list[str]) -> None:
     from jaxlm.training.run import train
 
     try:
-        folder = train(config, overrides, fresh=flags.fresh, allow_changes=flags.allow_changes)
+        folder = train(config, overrides, fresh=flags.fresh, allow_changes=flags.allow_changes, smoke=flags.smoke)
     except hub.Unreachable as error:
         raise UserError(f"{error}\nThis works here, and takes minutes:\n  {_without_the_hub(flags, config)}") from error
-    print(f"Export it with:\n  {command('export', folder, f'exports/{folder.resolve().name}')}")
+    if flags.smoke:
+        print("The smoke run passed.")
+    else:
+        print(f"Export it with:\n  {command('export', folder, f'exports/{folder.resolve().name}')}")
 
 
 def _without_the_hub(flags: Flags, config: Config | None) -> str:

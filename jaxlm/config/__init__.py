@@ -4,23 +4,27 @@ from jaxlm.config.loading import load_config
 from jaxlm.config.model import ModelConfig
 from jaxlm.config.sections import (
     CheckpointConfig,
-    Config,
     DataConfig,
+    DebugConfig,
     KernelConfig,
     LogConfig,
     OptimizerConfig,
     ParallelConfig,
     RouterConfig,
     SampleConfig,
+    ScheduleConfig,
     TrainConfig,
     ValidationConfig,
+    WandbConfig,
 )
 from jaxlm.config.values import updated
+from jaxlm.config.whole import Config, Stage
 
 __all__ = [
     "CheckpointConfig",
     "Config",
     "DataConfig",
+    "DebugConfig",
     "KernelConfig",
     "LogConfig",
     "ModelConfig",
@@ -28,8 +32,11 @@ __all__ = [
     "ParallelConfig",
     "RouterConfig",
     "SampleConfig",
+    "ScheduleConfig",
+    "Stage",
     "TrainConfig",
     "ValidationConfig",
+    "WandbConfig",
     "load_config",
     "updated",
 ]

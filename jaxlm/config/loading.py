@@ -5,8 +5,8 @@ import runpy
 import traceback
 from pathlib import Path
 
-from jaxlm.config.sections import Config
 from jaxlm.config.values import updated
+from jaxlm.config.whole import Config
 from jaxlm.errors import UserError
 
 
@@ -17,12 +17,25 @@ def presets() -> dict[str, Path]:
 
 
 def load_config(file_or_preset: str | Path) -> Config:
-    """Runs a Python file, or the preset of that name, and returns what its `config()` returns."""
+    """Loads a preset by its name, a Python file with a function `config()`, or settings in YAML or JSON."""
+    return _load(file_or_preset, ())
+
+
+def _load(file_or_preset: str | Path, loading: tuple[Path, ...]) -> Config:
     path = Path(file_or_preset).expanduser()
     if not path.is_file():
         if str(file_or_preset) not in presets():
             raise UserError(f"{file_or_preset} is neither a file nor a preset. The presets: {', '.join(presets())}.")
         path = presets()[str(file_or_preset)]
+    if path.resolve() in loading:
+        raise UserError(f"{path} is its own base. Give `base` a preset or another file.")
+    config = _from_settings(path, loading) if path.suffix.lower() in (".yaml", ".yml", ".json") else _from_python(path)
+    if config.name == Config.name:
+        config = dataclasses.replace(config, name=path.stem)
+    return updated(config, {})
+
+
+def _from_python(path: Path) -> Config:
     try:
         config = runpy.run_path(str(path)).get("config", lambda: None)()
     except Exception as error:  # whatever the user's own code raises is their mistake to see
@@ -31,6 +44,22 @@ def load_config(file_or_preset: str | Path) -> Config:
         raise UserError(f"The config file failed ({place}): {type(error).__name__}: {error}") from error
     if not isinstance(config, Config):
         raise UserError(f"{path} must define a function config() that returns a jaxlm.config.Config.")
-    if config.name == Config.name:
-        config = dataclasses.replace(config, name=path.stem)
-    return updated(config, {})
+    return config
+
+
+def _from_settings(path: Path, loading: tuple[Path, ...]) -> Config:
+    from jaxlm.config.settings_files import read_settings  # late, to keep --help quick
+
+    values = read_settings(path)
+    for key in ("format_version", "id"):  # a run folder's config.json serves as a config too
+        values.pop(key, None)
+    config = Config()
+    if base := str(values.pop("base", None) or ""):
+        beside = path.parent / base
+        config = _load(beside if beside.is_file() else base, (*loading, path.resolve()))
+    sections = {field.name for field in dataclasses.fields(Config) if dataclasses.is_dataclass(field.type)}
+    values = {key: value for key, value in values.items() if value is not None or key not in sections}
+    try:
+        return updated(config, {"name": Config.name} | values)
+    except UserError as error:
+        raise UserError(f"{path}: {error}") from None

@@ -1,11 +1,9 @@
-"""Everything about a run besides its architecture. Each field is also a flag, and its docstring is the flag's help."""
+"""The sections of a config, besides the model. Each field is also a flag, and its docstring is the flag's help."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal
 
-from jaxlm.config.bounds import Count, Decay, Fraction, Mass, Natural, NonNegative, Positive, Seed
-from jaxlm.config.model import ModelConfig
-from jaxlm.errors import UserError
+from jaxlm.config.bounds import Count, Decay, Fraction, Mass, Natural, NonNegative, Positive, Seed, Span, Split
 
 
 @dataclass(frozen=True)
@@ -58,6 +56,10 @@ class TrainConfig:
     """Precision of the compute. auto: bf16 where the device has it. Weights and moments are always fp32."""
     remat: Literal["auto", "none", "full"] = "auto"
     """full: recompute each layer in the backward pass, to save memory. auto: only if one row would not fit."""
+    max_skipped_steps: Natural = 10
+    """A step whose loss or gradient is not finite is skipped. After more than this many in a row, the run stops."""
+    deterministic: bool = False
+    """Use only GPU kernels that give the same bits every time, at some cost in speed. A CPU always does."""
 
     @property
     def last_step(self) -> int:
@@ -67,14 +69,12 @@ class TrainConfig:
 
 @dataclass(frozen=True)
 class OptimizerConfig:
-    """AdamW, with linear warm-up and cosine decay."""
+    """How gradients become updates."""
 
+    kind: Literal["adamw", "muon"] = "adamw"
+    """muon: Muon for the matrices inside the layers and AdamW for the rest, at one rate and one weight decay."""
     lr: Positive = 3e-4
     """The peak learning rate."""
-    warmup_steps: Natural = 100
-    """Steps to reach the peak. Shrinks to a tenth of the run if it would take more than half."""
-    final_lr_ratio: Fraction = 0.1
-    """Where the cosine ends, as a fraction of the peak."""
     beta1: Decay = 0.9
     """Decay of the first moment."""
     beta2: Decay = 0.95
@@ -87,6 +87,32 @@ class OptimizerConfig:
     """Apply weight decay to norms and biases too."""
     clip_norm: NonNegative = 1.0
     """Largest global gradient norm. 0: no clipping."""
+    muon_momentum: Decay = 0.95
+    """Decay of Muon's Nesterov momentum."""
+
+
+@dataclass(frozen=True)
+class ScheduleConfig:
+    """How the learning rate moves."""
+
+    kind: Literal["cosine", "linear", "constant", "wsd", "one_cycle"] = "cosine"
+    """wsd: warm up, hold the peak, then decay. one_cycle: torch's OneCycleLR, which has a rise of its own."""
+    warmup: Span = 100
+    """Steps to reach the peak or, below 1, a fraction of all. Steps beyond half the run shrink to a tenth of it."""
+    final_ratio: Fraction = 0.1
+    """Where cosine, linear and wsd end, as a fraction of the peak."""
+    decay: Span = 0.2
+    """wsd: steps of the decay at the end or, below 1, a fraction of all."""
+    shape: Literal["auto", "cosine", "linear"] = "auto"
+    """Of wsd's decay and one_cycle's phases. auto: linear for wsd, cosine for one_cycle."""
+    pct_start: Split = 0.3
+    """one_cycle: the fraction of the steps in which the rate rises."""
+    div_factor: Positive = 25.0
+    """one_cycle: the peak over the first rate."""
+    final_div_factor: Positive = 1e4
+    """one_cycle: the first rate over the last."""
+    three_phase: bool = False
+    """one_cycle: fall back to the first rate as fast as it rose, and only then to the last."""
 
 
 @dataclass(frozen=True)
@@ -127,14 +153,24 @@ class KernelConfig:
 
 @dataclass(frozen=True)
 class CheckpointConfig:
-    """When to save. The last step is always saved."""
+    """When to save, and what to keep. The last step of each stage is always saved and kept."""
 
     every: Natural = 0
     """Steps between checkpoints. 0: not by steps."""
+    every_epochs: NonNegative = 0.0
+    """Passes over the data between checkpoints. Counts the tokens first. 0: not by epochs."""
     every_minutes: NonNegative = 15.0
     """Minutes between checkpoints. 0: not by time."""
     keep: Count = 2
     """How many of the latest checkpoints to keep."""
+    keep_best: Natural = 1
+    """How many of the best checkpoints to keep as well. A validation that is among the best is saved."""
+    best_metric: str | None = None
+    """The logged metric that says which are best. None: the loss on the first validation set."""
+    best_mode: Literal["min", "max"] = "min"
+    """Whether its lowest or its highest value is best."""
+    mirror: str | None = None
+    """An s3:// or other fsspec URL to copy checkpoints and logs to. A run that is there already is resumed."""
 
 
 @dataclass(frozen=True)
@@ -143,6 +179,28 @@ class LogConfig:
 
     every: Count = 10
     """Steps between lines of metrics. The first and the last step are always logged."""
+    layer_norms: bool = False
+    """Log the norm of each layer's weights and of its gradient."""
+
+
+@dataclass(frozen=True)
+class WandbConfig:
+    """Weights & Biases. It is on when there is a project."""
+
+    project: str | None = None
+    """The project to log to."""
+    entity: str | None = None
+    """The team or user. None: that of the API key."""
+    name: str | None = None
+    """The name shown. None: that of the run folder."""
+    tags: tuple[str, ...] = ()
+    """Tags of the run."""
+    offline: bool = False
+    """Write into the run folder alone, for `wandb sync` to upload later."""
+    code: bool = False
+    """Upload jaxlm's source and the config file as an artifact."""
+    checkpoints: Literal["none", "kept", "all"] = "none"
+    """Upload as artifacts the checkpoints that are kept when the command ends, or all as they are saved."""
 
 
 @dataclass(frozen=True)
@@ -153,6 +211,8 @@ class ValidationConfig:
     """Steps between validations. 0: only at the end."""
     batches: Natural = 20
     """Most batches of train.batch_size rows to score in each set. 0: the whole set."""
+    at_start: bool = False
+    """Validate before the first step too."""
 
 
 @dataclass(frozen=True)
@@ -162,7 +222,11 @@ class SampleConfig:
     every: Natural = 500
     """Steps between samples; the last step has one too. 0: no samples."""
     prompts: tuple[str, ...] = ("The",)
-    """Texts to continue."""
+    """Texts to continue, in turn."""
+    prefix_tokens: Natural = 0
+    """Continue this many tokens of validation text, from one row after another, in place of the prompts."""
+    count: Count = 1
+    """Samples each time."""
     max_new_tokens: Count = 64
     """Length of a sample."""
     temperature: NonNegative = 0.8
@@ -174,41 +238,10 @@ class SampleConfig:
 
 
 @dataclass(frozen=True)
-class Config:
-    """A whole run."""
+class DebugConfig:
+    """Ways to look inside a run. They hold for one invocation."""
 
-    name: str = "run"
-    """Names the run. A config file that sets none gives its own name."""
-    run_dir: str | None = None
-    """The run folder. None: runs/NAME."""
-    init_from: tuple[str, ...] = ()
-    """A model to take the architecture, the tokenizer and the weights from."""
-    from_scratch: bool = False
-    """Take all but the weights from that model."""
-
-    model: ModelConfig = field(default_factory=ModelConfig)
-    data: DataConfig = field(default_factory=DataConfig)
-    train: TrainConfig = field(default_factory=TrainConfig)
-    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
-    router: RouterConfig = field(default_factory=RouterConfig)
-    parallel: ParallelConfig = field(default_factory=ParallelConfig)
-    kernels: KernelConfig = field(default_factory=KernelConfig)
-    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
-    log: LogConfig = field(default_factory=LogConfig)
-    validation: ValidationConfig = field(default_factory=ValidationConfig)
-    sample: SampleConfig = field(default_factory=SampleConfig)
-
-    def check(self) -> None:
-        """Refuses settings that contradict each other."""
-        self.model.check()
-        if not self.data.train:
-            raise UserError("There is no training data. Give --data.train a file, a folder, hf:NAME or builtin.")
-        if self.data.seq_len > self.model.max_position_embeddings:
-            raise UserError(
-                f"data.seq_len {self.data.seq_len} is beyond the model's context of "
-                f"{self.model.max_position_embeddings}. Lower it, or raise --model.max-position-embeddings."
-            )
-        if self.from_scratch and not self.init_from:
-            raise UserError("--from-scratch needs --init-from, to name the model whose architecture it takes.")
-        if len(self.init_from) > 1:
-            raise UserError(f"--init-from names {len(self.init_from)} models, but a run starts from one. Choose one.")
+    nans: bool = False
+    """Stop at the first step that is not finite, and name the operation that made the NaN."""
+    profile_steps: Natural = 0
+    """Write a profiler trace of this many steps to profile/ in the run folder, after two that warm up."""

@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import functools
+import json
 from collections.abc import Mapping
 from typing import Any, TypeVar, get_args, get_origin
 
@@ -64,6 +65,11 @@ def differences(old: Any, new: Any) -> dict[str, tuple[Any, Any]]:
     return {name: (before[name], value) for name, value in after.items() if before[name] != value}
 
 
+def plain(value: Any) -> Any:
+    """The same value as JSON holds it: lists for tuples, and dicts for dataclasses."""
+    return json.loads(json.dumps(value, default=dataclasses.asdict))
+
+
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
@@ -78,11 +84,15 @@ def _convert(name: str, value: Any, kind: Any) -> Any:
     try:
         return _adapter(kind).validate_python(value)
     except pydantic.ValidationError as error:
-        raise UserError(f"{name} cannot be {value!r}: {error.errors()[0]['msg'].replace('Input', 'it', 1)}.") from None
+        fault = error.errors()[0]
+        if isinstance(place := (fault["loc"] or (0,))[-1], str) and isinstance(fault["loc"][0], int):
+            name, value = f"{place} in entry {fault['loc'][0] + 1} of {name}", fault["input"]
+        raise UserError(f"{name} cannot be {value!r}: {fault['msg'].replace('Input', 'it', 1)}.") from None
 
 
 @functools.cache
 def _adapter(kind: Any) -> Any:
     import pydantic
 
-    return pydantic.TypeAdapter(kind, config=pydantic.ConfigDict(allow_inf_nan=False))
+    strictness = pydantic.ConfigDict(allow_inf_nan=False, extra="forbid", revalidate_instances="always")
+    return pydantic.TypeAdapter(kind, config=strictness)

@@ -14,18 +14,29 @@ from jaxlm.files import json_bytes
 _HASHED_BYTES = 2**27  # shared among the files; beyond a file's share, its size stands for the rest
 
 
-def pin_training_files(sources: list[Source], pins: Pins) -> None:
-    """Records the training files on the first start, and refuses different ones after that."""
+def pin_training_files(sources: list[Source], pins: Pins, stage: int = 0) -> str:
+    """Records a stage's training files on the first start, refuses different ones after that, and returns a hash."""
     files = [(source.weight, reading.file) for source in sources for reading in source.readings]
     share = _HASHED_BYTES // len(files)
     now = [{"file": file.location, "weight": weight, "content": _content(file, share)} for weight, file in files]
-    before = json.loads(pins.setdefault("files.json", json_bytes(now)))
+    before = json.loads(pins.setdefault(_pin(stage), json_bytes(now)))
     for old, new in itertools.zip_longest(before, now):
         if old is None or new is None or (old["weight"], old["content"]) != (new["weight"], new["content"]):
             raise UserError(
                 f"The training data is not what this run began with.\n  then: {_shown(old)}\n  now:  {_shown(new)}\n"
-                "Restore it, or start a new run from this one's weights with --init-from and another --run-dir."
+                "Restore it, or go on with the new data in another --run-dir, with --branch-from."
             )
+    return hashlib.sha256(json_bytes([(entry["weight"], entry["content"]) for entry in now])).hexdigest()
+
+
+def unpinned(pins: Pins, first_stage: int) -> Pins:
+    """The pins, less the training files of this stage and all later ones."""
+    earlier = {_pin(stage) for stage in range(first_stage)}
+    return {name: content for name, content in pins.items() if name in earlier or not name.startswith("files")}
+
+
+def _pin(stage: int) -> str:
+    return f"files-{stage + 1}.json" if stage else "files.json"
 
 
 def _content(file: DataFile, limit: int) -> str:

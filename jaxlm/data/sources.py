@@ -46,10 +46,10 @@ class Sources:
     validation: list[Source]
     """One for each local file, and one for each data set."""
 
-    def require_finite(self) -> None:
+    def require_finite(self, setting: str) -> None:
         if stream := next((source for source in self.train if source.is_stream), None):
             raise UserError(
-                f"--train.epochs has to count the tokens first, but {stream.name} is a stream. Use --train.steps, "
+                f"{setting} has to count the tokens first, but {stream.name} is a stream. Count in steps, "
                 "or download the files."
             )
 

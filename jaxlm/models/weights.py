@@ -24,6 +24,11 @@ def with_weights(model: Module, weights: Mapping[str, Any]) -> Module:
     return nnx.merge(graph, nnx.map_state(lambda path, variable: variable.replace(weights[_name(path)]), state))
 
 
+def module_of(name: str) -> str:
+    """The layer that a weight is in, such as `layers.3`, or else its module, such as `embed_tokens`."""
+    return ".".join(name.split(".")[: 2 if name.startswith("layers.") else 1])
+
+
 def fresh_weights(shapes: Mapping[str, jax.ShapeDtypeStruct], std: float, seed: int) -> Weights:
     """Ones for norms, zeros for biases and a normal draw for the rest, each made where its shape's sharding says."""
 

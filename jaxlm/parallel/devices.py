@@ -68,6 +68,11 @@ def free_memory(devices: list[Device]) -> int:
     return min(headroom) // len(devices)
 
 
+def used_memory(device: Device) -> int:
+    """Bytes in use now: on an accelerator its own, on a CPU the process's."""
+    return stats["bytes_in_use"] if (stats := device.memory_stats()) else psutil.Process().memory_info().rss
+
+
 def peak_memory(device: Device) -> int:
     """The most bytes in use so far: on an accelerator its own, on a CPU the process's."""
     if stats := device.memory_stats():

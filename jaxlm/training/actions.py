@@ -5,104 +5,166 @@ import logging
 import math
 import textwrap
 import time
+from collections.abc import Callable, Iterator
 from typing import Protocol
 
-from jaxlm.checkpoints.store import CheckpointWriter, Progress
-from jaxlm.config import CheckpointConfig, SampleConfig
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxlm.checkpoints.choosing import best
+from jaxlm.checkpoints.progress import Progress
+from jaxlm.checkpoints.run_folder import RunFolder
+from jaxlm.checkpoints.store import CheckpointWriter
 from jaxlm.config.sampling import Sampling
-from jaxlm.data.corpus import Corpus, ValidationSet
+from jaxlm.data.batch import Batch
+from jaxlm.errors import UserError
 from jaxlm.inference.generation import complete
 from jaxlm.inference.scoring import score
 from jaxlm.models.decoder import Decoder
 from jaxlm.models.weights import with_weights
-from jaxlm.tokenizer.base import Tokenizer
-from jaxlm.training.plan import Plan
-from jaxlm.training.records import Records
+from jaxlm.reporting.records import Records
+from jaxlm.training.interrupts import Interrupts
+from jaxlm.training.phases import Phase
 from jaxlm.training.step import TrainState
 
 log = logging.getLogger(__name__)
+
+VALIDATION_METRICS = ("loss", "perplexity", "bits_per_byte")
 
 
 class Action(Protocol):
     name: str
 
-    def due(self, step: int, last: bool) -> bool: ...
+    def due(self, progress: Progress) -> bool: ...
 
     def __call__(self, state: TrainState, progress: Progress) -> None: ...
 
 
-def _on_beat(step: int, every: int) -> bool:
-    return every > 0 and step % every == 0
+def _on_beat(phase: Phase, step: int, every: int) -> bool:
+    return step > phase.start and (step == phase.last_step or (every > 0 and step % every == 0))
 
 
 @dataclasses.dataclass
 class Validate:
-    every: int
-    plan: Plan
-    corpus: Corpus
-    sets: dict[str, ValidationSet]
+    phase: Phase
     records: Records
+    interrupts: Interrupts
     name: str = "validate"
 
-    def due(self, step: int, last: bool) -> bool:
-        return last or _on_beat(step, self.every)
+    def due(self, progress: Progress) -> bool:
+        step, config = progress.step, self.phase.config.validation
+        wanted = _on_beat(self.phase, step, config.every) or (step == 0 and config.at_start)
+        return wanted and step > self.records.validated
 
     def __call__(self, state: TrainState, progress: Progress) -> None:
-        model = with_weights(self.plan.model, state.weights)
-        rows = self.plan.micro_batch_size * self.plan.mesh.size
+        model, mesh = with_weights(self.phase.plan.model, state.weights), self.phase.plan.mesh
+        sets = self.phase.validation
+        scores = self.interrupts.wait_for(lambda: [score(model, self._batches(x.spans), mesh) for x in sets.values()])
         values: dict[str, float] = {}
-        for name, (spans, text_bytes) in self.sets.items():
-            batches = (self.corpus.pack(spans[first : first + rows], rows) for first in range(0, len(spans), rows))
-            result = score(model, batches, self.plan.mesh)
-            perplexity, bits = math.exp(min(result.loss, 700)), result.nats / math.log(2) / max(text_bytes, 1)
-            values |= {f"val/{name}/loss": result.loss, f"val/{name}/perplexity": perplexity}
-            values |= {f"val/{name}/bits_per_byte": bits}
+        for (name, (_, text_bytes)), result in zip(sets.items(), scores, strict=True):
+            found = (result.loss, math.exp(min(result.loss, 700)), result.nats / math.log(2) / max(text_bytes, 1))
+            values |= {f"val/{name}/{metric}": x for metric, x in zip(VALIDATION_METRICS, found, strict=True)}
             log.info(
-                "step %d  validation on %s: loss %.4f, perplexity %.1f, %.3f bits per byte",
-                *(progress.step, name, result.loss, perplexity, bits),
+                "step %d  validation on %s: loss %.4f, perplexity %.1f, %.3f bits per byte", progress.step, name, *found
             )
         self.records.metrics(progress.step, values)
+        self.records.validated = progress.step
+
+    def _batches(self, spans: list[np.ndarray]) -> Iterator[Batch]:
+        rows = self.phase.plan.micro_batch_size * self.phase.plan.mesh.size
+        for first in range(0, len(spans), rows):
+            self.interrupts.check()
+            yield self.phase.corpus.pack(spans[first : first + rows], rows)
 
 
 @dataclasses.dataclass
 class Sample:
-    config: SampleConfig
-    model: Decoder
-    tokenizer: Tokenizer
+    phase: Phase
     records: Records
+    interrupts: Interrupts
     name: str = "sample"
 
-    def due(self, step: int, last: bool) -> bool:
-        return self.config.every > 0 and (last or _on_beat(step, self.config.every))
+    def due(self, progress: Progress) -> bool:
+        every = self.phase.config.sample.every
+        return every > 0 and _on_beat(self.phase, progress.step, every) and progress.step > self.records.sampled
 
     def __call__(self, state: TrainState, progress: Progress) -> None:
-        config = self.config
+        config, model, tokenizer = self.phase.config.sample, self.phase.plan.model, self.phase.corpus.tokenizer
         sampling = Sampling(config.max_new_tokens, config.temperature, config.top_k, config.top_p, seed=progress.step)
         # The self-check vouches for a fused kernel on training's shapes alone.
-        portable = Decoder(self.model.config, dataclasses.replace(self.model.execution, attention="blockwise"))
-        completions = complete(with_weights(portable, state.weights), self.tokenizer, config.prompts, sampling)
-        for index, completion in enumerate(completions):
-            self.records.sample(progress.step, index, completion.prompt, completion.text)
-            shown = textwrap.indent(completion.prompt + completion.text, "  | ", lambda line: True)
-            log.info("step %d  sample:\n%s", progress.step, shown)
+        portable = Decoder(model.config, dataclasses.replace(model.execution, attention="blockwise"))
+        first = (progress.step - 1) // config.every * config.count
+        self.records.sampled = progress.step
+        try:
+            prompts = [self._prompt(turn) for turn in range(first, first + config.count)]
+            completions = self.interrupts.wait_for(
+                lambda: complete(with_weights(portable, state.weights), tokenizer, prompts, sampling)
+            )
+        except Exception as error:  # noqa: BLE001 - no sample is worth a run
+            return log.warning("step %d  sampling failed, and training goes on: %s", progress.step, error)
+        self.records.samples(progress.step, [(completion.prompt, completion.text) for completion in completions])
+        shown = (textwrap.indent(one.prompt + one.text, "  | ", lambda line: True) for one in completions)
+        return log.info("step %d  sample:\n%s", progress.step, "\n\n".join(shown))
+
+    def _prompt(self, turn: int) -> str:
+        config, tokenizer = self.phase.config.sample, self.phase.corpus.tokenizer
+        if not config.prefix_tokens:
+            return config.prompts[turn % len(config.prompts)]
+        spans = next(iter(self.phase.validation.values())).spans
+        span = spans[turn % len(spans)][:-1]
+        longest = max(np.split(span, np.flatnonzero(span == tokenizer.end_id)), key=len)  # a prefix is of one document
+        ids = longest[~np.isin(longest, [tokenizer.end_id, *tokenizer.opening])][: config.prefix_tokens]
+        return tokenizer.decode(ids.tolist()).strip("\ufffd")
 
 
 @dataclasses.dataclass
 class Save:
-    config: CheckpointConfig
+    phase: Phase
+    run: RunFolder
     writer: CheckpointWriter
+    records: Records
+    log_metrics: Callable[[], None]
     saved_step: int
-    saved_at: float = dataclasses.field(default_factory=time.monotonic)
+    position: int
     name: str = "save"
 
-    def due(self, step: int, last: bool) -> bool:
+    def __post_init__(self) -> None:
+        self.saved_at = time.monotonic()
+
+    def due(self, progress: Progress) -> bool:
         self.writer.check()
-        overdue = 0 < 60 * self.config.every_minutes <= time.monotonic() - self.saved_at
-        return last or overdue or _on_beat(step, self.config.every)
+        config, before, self.position = self.phase.config.checkpoint, self.position, self.phase.position(progress)
+        epoch = config.every_epochs and config.every_epochs * self.phase.corpus.epoch_rows()
+        return progress.step > self.saved_step and (
+            _on_beat(self.phase, progress.step, config.every)
+            or 0 < 60 * config.every_minutes <= time.monotonic() - self.saved_at
+            or (epoch > 0 and self.position // epoch > before // epoch)
+            or (self.records.validated == progress.step and self._among_the_best(progress.step))
+        )
 
     def __call__(self, state: TrainState, progress: Progress) -> None:
-        if progress.step > self.saved_step:
-            log.info("step %d  saving", progress.step)
-            items = {"params": state.params, "buffers": state.buffers, "optimizer": state.optimizer._asdict()}
-            self.writer.save(progress, items)
-            self.saved_step, self.saved_at = progress.step, time.monotonic()
+        if progress.step <= self.saved_step:
+            return
+        self.saved_step, self.saved_at = progress.step, time.monotonic()
+        if not _all_finite(state):
+            raise UserError(
+                f"Training diverged: the weights of step {progress.step} are not finite, and were not saved. "
+                "Lower --optimizer.lr, with --allow-changes."
+            )
+        config = self.phase.config.checkpoint
+        if not (config.best_metric or "val/").startswith("val/"):
+            self.log_metrics()
+        log.info("step %d  saving", progress.step)
+        items = {"params": state.params, "buffers": state.buffers, "optimizer": state.optimizer._asdict()}
+        # While steps are being skipped, an older checkpoint may be the only way back.
+        self.writer.save(progress, items, keep=None if progress.skipped_in_a_row else config)
+
+    def _among_the_best(self, step: int) -> bool:
+        self.writer.wait()
+        return step in best(self.run, self.phase.config.checkpoint, [*self.run.steps(), step])
+
+
+@jax.jit
+def _all_finite(state: TrainState) -> jax.Array:
+    return jnp.stack([jnp.isfinite(array).all() for array in jax.tree.leaves(state)]).all()

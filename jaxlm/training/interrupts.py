@@ -1,39 +1,75 @@
-"""Turns SIGINT and SIGTERM into a request to save and stop."""
+"""Turns SIGINT and SIGTERM into an exception, raised only where the state is whole."""
 
+import concurrent.futures
 import contextlib
 import os
 import signal
 import threading
+import time
 from collections.abc import Callable, Iterator
 from types import FrameType
+from typing import Any, Self, TypeVar
+
+from jaxlm.threads import in_background
+
+T = TypeVar("T")
+
+_ECHO_SECONDS = 0.1  # wrappers such as timeout pass one signal on twice, to the process and to its group
 
 
 class Interrupted(KeyboardInterrupt):
-    """Raised between steps, where the state is whole."""
-
     def __init__(self, signal_number: int) -> None:
         super().__init__(signal.Signals(signal_number).name)
         self.signal_number = signal_number
 
 
-@contextlib.contextmanager
-def deferred_interrupts() -> Iterator[Callable[[], None]]:
-    """Yields a function that raises `Interrupted` if a signal has come. A second SIGINT ends the process at once."""
-    received: list[int] = []
+class Interrupts(contextlib.AbstractContextManager):
+    """A signal raises at once, except inside `deferred`. A second SIGINT ends the process."""
 
-    def note(number: int, frame: FrameType | None) -> None:
-        received.append(number)
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
-        os.write(2, b"\nSaving after this step. Press Ctrl-C to quit without saving.\n")  # print is not re-entrant
+    def __init__(self) -> None:
+        self._received: int | None = None
+        self._deferring = False
+        self._previous: dict[int, Any] = {}
 
-    def check() -> None:
-        if received:
-            raise Interrupted(received[0])
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            self._previous = {number: signal.signal(number, self._note) for number in (signal.SIGINT, signal.SIGTERM)}
+        return self
 
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    previous = {number: signal.signal(number, note) for number in numbers}
-    try:
-        yield check
-    finally:
-        for number, handler in previous.items():
+    def __exit__(self, *exception: object) -> None:
+        for number, handler in self._previous.items():
             signal.signal(number, handler)
+
+    def check(self) -> None:
+        if self._received is not None:
+            raise Interrupted(self._received)
+
+    @contextlib.contextmanager
+    def deferred(self, deferring: bool = True) -> Iterator[None]:
+        before, self._deferring = self._deferring, deferring
+        try:
+            self.check()
+            yield
+        finally:
+            self._deferring = before
+
+    def wait_for(self, work: Callable[[], T]) -> T:
+        """Does long work that changes nothing, and abandons it on a signal.
+
+        It runs in a thread, because Python handles no signal while its main thread is inside XLA.
+        """
+        self.check()
+        outcome = in_background(work)
+        while not concurrent.futures.wait([outcome], timeout=0.05).done:
+            self.check()
+        return outcome.result()
+
+    def _note(self, number: int, frame: FrameType | None) -> None:
+        if self._received is None:
+            self._received = number
+            time.sleep(_ECHO_SECONDS)
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
+            with contextlib.suppress(OSError):  # print is not re-entrant, and the terminal may be gone
+                os.write(2, b"\nSaving and stopping. Press Ctrl-C to quit at once.\n")
+            if not self._deferring:
+                raise Interrupted(number)

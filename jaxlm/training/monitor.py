@@ -1,31 +1,48 @@
-"""Follows the steps: the progress bar, the throughput and the logged metrics."""
+"""Follows the steps as they finish: the progress bar, the throughput, the logged metrics and skipped steps."""
 
 import contextlib
+import dataclasses
 import logging
-import math
 import time
 from collections.abc import Iterator, Mapping
-from typing import Self
+from typing import Any, Self
 
+import jax
 import rich.progress
 
-from jaxlm.checkpoints.store import Progress
+from jaxlm.checkpoints.progress import Progress
 from jaxlm.console import console, duration
 from jaxlm.errors import UserError
-from jaxlm.parallel.devices import peak_memory
-from jaxlm.training.plan import Plan
-from jaxlm.training.records import Records
+from jaxlm.parallel.devices import peak_memory, used_memory
+from jaxlm.reporting.records import Records
+from jaxlm.training.phases import Phase
 
 log = logging.getLogger(__name__)
 
+HOST_METRICS = (
+    *("train/smoothed_loss", "train/lr", "train/tokens", "train/samples", "train/skipped_steps"),
+    *("perf/tokens_per_second", "perf/mfu", "perf/step_seconds", "perf/data_wait_seconds"),
+    *("perf/memory_gb", "perf/peak_memory_gb"),
+)
+"""Logged beside the metrics that the step returns."""
+_SMOOTHING = 0.95
 _LONGEST_SILENCE = 30  # seconds, where there is no bar
 
 
+class Diverged(UserError):
+    """Too many steps in a row were not finite."""
+
+
 class Monitor(contextlib.AbstractContextManager):
-    def __init__(self, plan: Plan, records: Records, every: int, start: Progress, stop: int) -> None:
-        self._plan, self._records, self._every, self._stop = plan, records, every, stop
+    def __init__(self, phase: Phase, records: Records, start: Progress) -> None:
+        self.progress = start
+        """As of the last step that has finished."""
+        self._phase, self._records, self._stop = phase, records, phase.config.train.last_step
+        self._in_flight: list[tuple[Progress, float, Mapping[str, Any]]] = []
+        self._latest: tuple[float, Mapping[str, Any]] = (0, {})
         self._first = self._logged = start
-        self._busy = self._logged_busy = 0.0  # seconds spent on steps, waiting for data included
+        self._diverged = False
+        self._busy = self._logged_busy = self._waited = 0.0  # seconds spent on steps, and of those on waiting for data
         self._clock = self._spoke = time.perf_counter()
         self._bar = rich.progress.Progress(  # it redraws from a thread of its own, so it ticks inside a slow step
             rich.progress.SpinnerColumn(),
@@ -40,7 +57,7 @@ class Monitor(contextlib.AbstractContextManager):
             refresh_per_second=4,
             redirect_stdout=False,
         )
-        self._task = self._bar.add_task("train", total=stop, completed=start.step, status="")
+        self._task = self._bar.add_task("train", total=self._stop, completed=start.step, status="")
 
     def __enter__(self) -> Self:
         self._bar.start()
@@ -50,40 +67,90 @@ class Monitor(contextlib.AbstractContextManager):
         if not self._bar.disable:
             self._bar.stop()
 
+    def dispatched(self, progress: Progress, lr: float, metrics: Mapping[str, Any]) -> None:
+        """Takes a step that has been started, and waits for the one before."""
+        self._in_flight.append((progress, lr, metrics))
+        self._wait(leave=1)
+
     @contextlib.contextmanager
     def paused(self, activity: str) -> Iterator[None]:
-        """Shows another activity on the bar, and keeps its time out of the throughput."""
+        """Waits for all steps, shows another activity on the bar, and keeps its time out of the throughput."""
+        self._wait(leave=0)
         self._bar.update(self._task, description=activity)
         yield
         self._bar.update(self._task, description="train")
         self._clock = time.perf_counter()
 
-    def finished(self, progress: Progress, lr: float, metrics: Mapping[str, float]) -> None:
-        """Takes a step's metrics, which is where the host waits for the device."""
-        values = {f"train/{name}": float(value) for name, value in metrics.items()}
-        if not all(map(math.isfinite, values.values())):
-            raise UserError(
-                f"Training diverged at step {progress.step}: loss {values['train/loss']}, gradient norm "
-                f"{values['train/grad_norm']}. That state was not saved. Lower --optimizer.lr, with --allow-changes."
+    @contextlib.contextmanager
+    def waiting_for_data(self) -> Iterator[None]:
+        began = time.perf_counter()
+        yield
+        self._waited += time.perf_counter() - began
+
+    def check(self) -> None:
+        if self._diverged:
+            raise Diverged(
+                f"Training diverged: more than {self._phase.config.train.max_skipped_steps} steps in a row had a loss "
+                "or a gradient that was not finite. They changed nothing, and the last good state is saved.\n"
+                "--debug.nans finds the operation at fault. To go on, lower --optimizer.lr with --allow-changes, or "
+                "use --branch-from with an earlier --step."
             )
+
+    def log_metrics(self) -> None:
+        """Records the last finished step, unless that has been done."""
+        progress, plan, (lr, metrics) = self.progress, self._phase.plan, self._latest
+        if steps := progress.step - self._logged.step:
+            device, speed = plan.mesh.local_devices[0], self._speed()
+            counts = (progress.smoothed_loss or float("nan"), lr, progress.tokens, progress.samples, progress.skipped)
+            pace = (speed, speed * plan.flops_per_token / plan.peak_flops)
+            seconds = ((self._busy - self._logged_busy) / steps, self._waited / steps)
+            memory = (used_memory(device) / 1e9, peak_memory(device) / 1e9)
+            values = {name: float(value) for name, value in jax.device_get(metrics).items() if name != "finite"}
+            values |= dict(zip(HOST_METRICS, (*counts, *pace, *seconds, *memory), strict=True))
+            self._records.metrics(progress.step, values)
+            self._logged, self._logged_busy, self._waited = progress, self._busy, 0.0
+
+    def _wait(self, leave: int) -> None:
+        while len(self._in_flight) > leave:
+            self._finished(*self._in_flight[0])
+            self._in_flight.pop(0)
+
+    def _finished(self, progress: Progress, lr: float, metrics: Mapping[str, Any]) -> None:
+        loss, config = float(metrics["train/loss"]), self._phase.config  # here the host waits for the device
+        self.progress, self._latest = _tallied(progress, self.progress, loss, bool(metrics["finite"])), (lr, metrics)
+        if in_a_row := self.progress.skipped_in_a_row:
+            self._diverged |= in_a_row > config.train.max_skipped_steps
+            norm = float(metrics["train/grad_norm"])
+            log.warning(
+                "step %d  skipped: loss %.4g, gradient norm %.4g (%d in a row)", progress.step, loss, norm, in_a_row
+            )
+
         now = time.perf_counter()
         self._busy, self._clock = self._busy + now - self._clock, now
-        speed = (progress.tokens - self._logged.tokens) / (self._busy - self._logged_busy)
         left = (self._stop - progress.step) * self._busy / (progress.step - self._first.step)
-        status = f"loss {values['train/loss']:.4f}  {speed:,.0f} tokens/s  ETA {duration(left)}"
-        self._bar.update(self._task, completed=progress.step, status=status)
+        pace = f"{self._speed():,.0f} tokens/s  ETA {duration(left)}"
+        self._bar.update(self._task, completed=progress.step, status=f"loss {loss:.4f}  {pace}")
 
-        due = progress.step % self._every == 0 or progress.step in (1, self._stop)
+        due = progress.step % config.log.every == 0 or progress.step in (1, self._phase.last_step)
         if due:
-            values |= {
-                "train/lr": lr,
-                "train/tokens": progress.tokens,
-                "perf/tokens_per_second": speed,
-                "perf/mfu": speed * self._plan.flops_per_token / self._plan.peak_flops,
-                "perf/peak_memory_gb": peak_memory(self._plan.mesh.local_devices[0]) / 1e9,
-            }
-            self._records.metrics(progress.step, values)
-            self._logged, self._logged_busy = progress, self._busy
+            self.log_metrics()
         if due or (self._bar.disable and now - self._spoke > _LONGEST_SILENCE):
-            log.info("step %d/%d  %s", progress.step, self._stop, status, extra={"on_bar": not self._bar.disable})
+            log.info(
+                "step %d/%d  loss %.4f  smoothed %.4f  lr %.2e  %s",
+                *(progress.step, self._stop, loss, self.progress.smoothed_loss or loss, lr, pace),
+                extra={"on_bar": not self._bar.disable},
+            )
             self._spoke = now
+
+    def _speed(self) -> float:
+        return (self.progress.tokens - self._logged.tokens) / (self._busy - self._logged_busy)
+
+
+def _tallied(progress: Progress, before: Progress, loss: float, finite: bool) -> Progress:
+    """Adds what only a finished step tells. The smoothed loss is a moving average, corrected for its start."""
+    smoothed, skipped = before.smoothed_loss, before.skipped + (not finite)
+    if finite:
+        weight = (1 - _SMOOTHING) / (1 - _SMOOTHING ** (progress.step - skipped))
+        smoothed = loss if smoothed is None else smoothed + weight * (loss - smoothed)
+    in_a_row = 0 if finite else before.skipped_in_a_row + 1
+    return dataclasses.replace(progress, smoothed_loss=smoothed, skipped=skipped, skipped_in_a_row=in_a_row)

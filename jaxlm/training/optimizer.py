@@ -1,5 +1,6 @@
-"""AdamW over weights by name. Its state is stored by name too, never as optax's tuple, whose paths move."""
+"""AdamW and Muon over weights by name. Their state is stored by name too, never as optax's tuple, whose paths move."""
 
+import math
 from typing import NamedTuple
 
 import jax
@@ -10,16 +11,28 @@ from jaxtyping import Array, Float, Int
 from jaxlm.config import OptimizerConfig
 from jaxlm.models.weights import Weights
 
+_ADAMW_UPDATE_RMS = 0.2  # Muon's updates are scaled to this, so that one rate serves both (arXiv 2502.16982)
+
 
 class Moments(NamedTuple):
     updates: Int[Array, ""]
     mu: Weights
     nu: Weights
+    """Of the parameters that AdamW updates. Muon has no second moment."""
 
 
 def decayed(config: OptimizerConfig, params: Weights) -> dict[str, bool]:
     """Which parameters get weight decay. Norms and biases are the vectors."""
     return {name: config.decay_norms_and_biases or param.ndim > 1 for name, param in params.items()}
+
+
+def under_adamw(kind: str, params: Weights) -> Weights:
+    """Muon takes the matrices inside the layers, each expert's by itself, but not the routers."""
+    return {
+        name: param
+        for name, param in params.items()
+        if kind == "adamw" or param.ndim == 1 or not name.startswith("layers.") or name.endswith("mlp.gate.weight")
+    }
 
 
 def apply_gradients(
@@ -28,9 +41,26 @@ def apply_gradients(
     """One update, from gradients summed over `count` tokens. Also returns the mean gradient's norm before clipping."""
     # The mean and the clipping are one factor, so that the gradients are read twice and never rewritten.
     norm = optax.tree.norm(sums) / count
-    factor = (jnp.minimum(1, config.clip_norm / norm) if config.clip_norm else 1) / count
+    gradients = optax.tree.scale((jnp.minimum(1, config.clip_norm / norm) if config.clip_norm else 1) / count, sums)
+
     adam = optax.scale_by_adam(config.beta1, config.beta2, config.eps)
+    state = optax.ScaleByAdamState(moments.updates, under_adamw(config.kind, moments.mu), moments.nu)
+    directions, state = adam.update(under_adamw(config.kind, gradients), state)
+    mu = state.mu
+    if matrices := {name: gradient for name, gradient in gradients.items() if name not in mu}:
+        orthogonal, momentum = _muon(config, matrices, moments)
+        directions, mu = directions | orthogonal, mu | momentum
+
     decay = optax.add_decayed_weights(config.weight_decay, decayed(config, params))
-    directions, state = adam.update(optax.tree.scale(factor, sums), optax.ScaleByAdamState(*moments))
     directions, _ = decay.update(directions, decay.init(params), params)
-    return jax.tree.map(lambda param, step: param - lr * step, params, directions), Moments(*state), norm
+    updated = jax.tree.map(lambda param, step: param - lr * step, params, directions)
+    return updated, Moments(state.count, mu, state.nu), norm
+
+
+def _muon(config: OptimizerConfig, gradients: Weights, moments: Moments) -> tuple[Weights, Weights]:
+    axes = {name: optax.contrib.MuonDimensionNumbers(x.ndim - 1, x.ndim - 2) for name, x in gradients.items()}
+    muon = optax.contrib.scale_by_muon(beta=config.muon_momentum, weight_dimension_numbers=axes)
+    # A huge count turns off optax's bias correction, which neither the published Muon nor torch's has.
+    state = muon.init({})._replace(count=jnp.int32(2**30), mu={name: moments.mu[name] for name in gradients})
+    directions, state = muon.update(gradients, state)
+    return {name: _ADAMW_UPDATE_RMS * math.sqrt(max(x.shape[-2:])) * x for name, x in directions.items()}, state.mu

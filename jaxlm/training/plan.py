@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from jax.sharding import Mesh
 
-from jaxlm.checkpoints.store import Progress
+from jaxlm.checkpoints.progress import Progress
 from jaxlm.config import Config, TrainConfig
 from jaxlm.errors import UserError
 from jaxlm.kernels.selection import choose_attention, choose_experts

@@ -10,14 +10,17 @@ from jaxlm.data.cache import TokenCache
 from jaxlm.data.corpus import HOLDOUT_ONE_IN, allowance
 from jaxlm.data.order import Mixture
 from jaxlm.data.prefill import prefill
-from jaxlm.data.sources import open_sources
+from jaxlm.data.sources import Sources, open_sources
 from jaxlm.errors import UserError
+from jaxlm.training.placement import place
 from jaxlm.training.start import resolve, with_tokenizer
 
 log = logging.getLogger(__name__)
 
+Counts = dict[str, dict[str, int]]
 
-def prepare(config: Config | None, overrides: Mapping[str, Any], shard: int, shards: int) -> dict[str, dict[str, int]]:
+
+def prepare(config: Config | None, overrides: Mapping[str, Any], shard: int, shards: int) -> Counts:
     """Returns the documents and tokens of the training data, held-out slice included, and of each validation set.
 
     Local files are tokenized whole, and a stream as far as the run will read it.
@@ -25,16 +28,28 @@ def prepare(config: Config | None, overrides: Mapping[str, Any], shard: int, sha
     if not 0 <= shard < shards:
         raise UserError(f"--shard {shard} is not one of --shards {shards}, which count from 0.")
     of_a_run = config is None and "run_dir" in overrides
-    start = resolve(None if of_a_run else config or Config(), overrides, fresh=not of_a_run, allow_changes=True)
-    sources = open_sources(start.config.data, start.pins)
-    if start.config.train.epochs:
-        sources.require_finite()
-    config, tokenizer = with_tokenizer(start, sources)
-    data, batch_size, cache = config.data, config.train.batch_size, TokenCache(config.data.cache_dir, tokenizer)
-    log.info("The token cache is %s.", cache.folder)
+    run, overrides = place(config, overrides)
+    start = resolve(run, None if of_a_run else config or Config(), overrides, fresh=not of_a_run, changes=True)
+    stages = [start.config.in_stage(index) for index in range(len(start.config.all_stages))]
+    sources = [open_sources(stage.data, start.pins) for stage in stages]
+    tokenizer = with_tokenizer(start, sources[0])[1]
+    result: Counts = {}
+    for index, stage in enumerate(stages):
+        if stage.train.epochs:
+            sources[index].require_finite("--train.epochs")
+        sharing = [other for other in range(len(stages)) if stages[other].data == stage.data]
+        if index == sharing[0]:
+            rows = sum(start.config.lengths[other] * stages[other].train.batch_size for other in sharing)
+            counts = _fill(stage, sources[index], TokenCache(stage.data.cache_dir, tokenizer), rows, shard, shards)
+            result |= {f"stage{index + 1}/" * bool(index) + name: count for name, count in counts.items()}
+    return result
 
+
+def _fill(config: Config, sources: Sources, cache: TokenCache, used: int, shard: int, shards: int) -> Counts:
+    data, batch_size = config.data, config.train.batch_size
+    log.info("The token cache is %s.", cache.folder)
     totals = {"documents": 0, "tokens": 0}
-    rows = Mixture([source.weight or 1 for source in sources.train]).counts(config.train.steps * batch_size)
+    rows = Mixture([source.weight or 1 for source in sources.train]).counts(used)
     for source, needed in zip(sources.train, rows, strict=True):
         window, held_out = allowance(data, sources, source)
         read = max(held_out + math.ceil(needed / window) * window * data.seq_len, held_out * HOLDOUT_ONE_IN)

@@ -2,41 +2,27 @@
 
 import contextlib
 import dataclasses
-import itertools
 import logging
-import math
-import time
+import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from jaxlm.checkpoints.loading import place_weights
+from jaxlm.checkpoints.artifacts import require_wandb
 from jaxlm.checkpoints.run_folder import RunFolder
-from jaxlm.checkpoints.store import CheckpointWriter, Progress, read_item
 from jaxlm.config import Config, load_config, updated
-from jaxlm.console import duration, show_logs
-from jaxlm.data.corpus import Corpus
-from jaxlm.data.identity import pin_training_files
-from jaxlm.data.sources import open_sources
-from jaxlm.data.stream import ALL
+from jaxlm.console import show_logs
 from jaxlm.errors import UserError
-from jaxlm.inference.generation import encode_prompts
-from jaxlm.models.weights import fresh_weights
 from jaxlm.parallel.devices import enable_compilation_cache
-from jaxlm.tokenizer.base import Tokenizer
-from jaxlm.training.actions import Action, Sample, Save, Validate
-from jaxlm.training.interrupts import deferred_interrupts
-from jaxlm.training.loop import run_steps
-from jaxlm.training.monitor import Monitor
-from jaxlm.training.optimizer import Moments
-from jaxlm.training.plan import Plan, make_plan
-from jaxlm.training.records import Records, log_kept
-from jaxlm.training.schedule import Schedule
-from jaxlm.training.start import Start, resolve, with_tokenizer
-from jaxlm.training.step import TrainState, initial_state, make_step, state_shapes
-from jaxlm.training.summary import summary
+from jaxlm.reporting.log_file import log_kept
+from jaxlm.reporting.records import last_validated
+from jaxlm.training.changes import announce_schedule
+from jaxlm.training.interrupts import Interrupts
+from jaxlm.training.outputs import outputs, tidy_up
+from jaxlm.training.phases import open_phases
+from jaxlm.training.placement import place, restore
+from jaxlm.training.start import Start, resolve
+from jaxlm.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
@@ -47,124 +33,93 @@ def train(
     *,
     fresh: bool = False,
     allow_changes: bool = False,
+    smoke: bool = False,
 ) -> Path:
-    """Trains a model, or resumes the run that the run folder holds, and returns that folder.
+    """Trains a model, or resumes the run that the run folder or its mirror holds, and returns that folder.
 
     Args:
         config: A `Config`, a config file or a preset's name. None takes the settings from the run folder.
         overrides: Settings by dotted name, such as `{"run_dir": "runs/a", "train.steps": 100}`. They win over
             `config`, and over what `init_from` brings.
         fresh: Rename an existing run folder and start again.
-        allow_changes: Let a resume change the optimizer, the batch size or the seed.
+        allow_changes: Let a resume change the optimizer, the schedule, the batch size or the seed.
+        smoke: Take one step of each stage, validate, sample and save, all in a temporary folder.
     """
     show_logs()
     enable_compilation_cache()
-    with log_kept() as write_log_to:
+    with Interrupts() as interrupts, log_kept() as write_log_to, contextlib.ExitStack() as lock:
         given = load_config(config) if isinstance(config, str | Path) else config
-        start = resolve(given, overrides or {}, fresh, allow_changes)
-        progress = start.progress or Progress()
-        if not start.config.train.epochs and _nothing_to_do(start.config, start.run, progress):
-            return start.run.path
+        run, overrides = place(given, overrides or {})
+        if smoke:
+            with tempfile.TemporaryDirectory(prefix=".smoke-", dir=_nearest_folder(run.path)) as folder:
+                start = _for_smoke(resolve(run, given, overrides, fresh=True), RunFolder(Path(folder)))
+                _train(start, interrupts, write_log_to, claim=lambda: None)
+            return run.path
 
-        sources = open_sources(start.config.data, start.pins)
-        if start.config.train.epochs:
-            sources.require_finite()
-        pin_training_files(sources.train, start.pins)
-        config, tokenizer = with_tokenizer(start, sources)
-        encode_prompts(config.model, tokenizer, config.sample.prompts)
-        plan = make_plan(config, progress)
-        with Corpus(config.data, sources, tokenizer, config.train.seed) as corpus:
-            config, end = _with_length(config, corpus, progress)
-            if not _nothing_to_do(config, start.run, progress):
-                _run(dataclasses.replace(start, config=config), plan, corpus, end, fresh, write_log_to)
-    return start.run.path
+        def lock_if_run() -> bool:
+            lock.close()
+            if is_run := run.is_run():
+                lock.enter_context(run.locked())
+            return is_run
+
+        def claim() -> None:
+            if fresh and existed:
+                log.info("The earlier run is now in %s.", run.set_aside())
+            if fresh or not existed:
+                lock.close()
+                lock.enter_context(run.locked())
+                if run.is_run():
+                    raise UserError(f"Another process has trained in {run.path} in the meantime. Try again.")
+
+        lock_if_run()
+        restore(run, given, overrides, fresh)
+        existed = lock_if_run()
+        _train(resolve(run, given, overrides, fresh, allow_changes), interrupts, write_log_to, claim)
+    return run.path
 
 
-def _run(start: Start, plan: Plan, corpus: Corpus, end: int, fresh: bool, write_log_to: Callable[[Path], None]) -> None:
-    config, run, progress = start.config, start.run, start.progress or Progress()
-    stop, batch_size = config.train.last_step, config.train.batch_size
-    verb = "Resuming" if progress.step else "Training"
-    log.info("%s %s\n%s", verb, run.path, summary(config, plan, corpus, stop - progress.step))
-    schedule = Schedule.fitted(config.optimizer, config.train.steps)
+def _train(
+    start: Start, interrupts: Interrupts, write_log_to: Callable[[Path], None], claim: Callable[[], None]
+) -> None:
+    in_epochs = any(stage.epochs for stage in start.config.all_stages[start.progress.stage :])
+    if not in_epochs and _nothing_to_do(start):
+        return tidy_up(start)
+    if start.config.wandb.project:
+        require_wandb()
     with contextlib.ExitStack() as stack:
-        batches = stack.enter_context(corpus.batches(progress.position, end, batch_size))
-        first_batch = next(batches)
-        validation_sets = corpus.validation_sets(config.validation.batches * batch_size)
-        state = _first_state(start, state_shapes(plan.model, plan.mesh))
-
-        if fresh and run.is_run():
-            log.info("The earlier run is now in %s.", run.set_aside())
-        stack.enter_context(run.locked())
-        _describe(start, corpus.tokenizer)
-        write_log_to(run.path / "train.log")
-        records = stack.enter_context(Records(run.path, progress.step))
-        writer = stack.enter_context(CheckpointWriter(run, config.checkpoint.keep))
-        monitor = stack.enter_context(Monitor(plan, records, config.log.every, progress, stop))
-
-        with monitor.paused("compile"):
-            began = time.perf_counter()
-            jitted = make_step(plan.model, config.optimizer, config.router, plan.mesh, plan.micro_batch_size)
-            step = jitted.lower(state, first_batch, np.float32(0)).compile()
-            log.info("Compiled in %s. Starting at step %d.", duration(time.perf_counter() - began), progress.step)
-        actions: list[Action] = [
-            Validate(config.validation.every, plan, corpus, validation_sets, records),
-            Sample(config.sample, plan.model, corpus.tokenizer, records),
-        ]
-        run_steps(
-            step,
-            state,
-            dataclasses.replace(progress, micro_batch_size=plan.micro_batch_size, remat=plan.model.execution.remat),
-            stop,
-            batches=itertools.chain([first_batch], batches),
-            schedule=schedule,
-            monitor=monitor,
-            actions=actions,
-            save=Save(config.checkpoint, writer, progress.step),
-            check_interrupts=stack.enter_context(deferred_interrupts()),
-        )
-    log.info("%s at step %d of %d.", "Finished" if stop == config.train.steps else "Stopped", stop, config.train.steps)
+        config, phases = open_phases(start, stack)
+        if _nothing_to_do(start := dataclasses.replace(start, config=config)):
+            return tidy_up(start)
+        if start.origin:
+            announce_schedule(start.origin.config(), config, start.progress)
+        trainer = Trainer(start, phases, interrupts)
+        claim()
+        with interrupts.deferred(), outputs(start, phases[0], write_log_to) as (records, writer):
+            return trainer.run(records, writer)
 
 
-def _nothing_to_do(config: Config, run: RunFolder, progress: Progress) -> bool:
-    if done := progress.step >= config.train.last_step:
-        reached = "is finished" if progress.step >= config.train.steps else "has reached --train.stop-at"
-        log.info("%s %s, at step %d. There is nothing to do.", run.path, reached, progress.step)
+def _nothing_to_do(start: Start) -> bool:
+    train, step = start.config.train, start.progress.step
+    if start.origin not in (None, start.run) and step >= train.last_step:
+        raise UserError(f"The branch would start at step {step} and end at {train.last_step}. Raise --train.steps.")
+    if done := step > train.last_step or (step == train.last_step and last_validated(start.run) >= step):
+        reached = "is finished" if step >= train.steps else "has reached --train.stop-at"
+        log.info("%s %s, at step %d. There is nothing to do.", start.run.path, reached, step)
     return done
 
 
-def _with_length(config: Config, corpus: Corpus, progress: Progress) -> tuple[Config, int]:
-    """The config with any epochs turned into steps, and the position in the data at which this invocation ends."""
-    end, batch_size = ALL, config.train.batch_size
-    if config.train.epochs:
-        log.info("Counting the tokens.")
-        end = math.ceil(config.train.epochs * corpus.epoch_rows())
-        steps_left = math.ceil(max(end - progress.position, 0) / batch_size)
-        config = updated(config, {"train.steps": progress.step + steps_left})
-    return config, min(end, progress.position + (config.train.last_step - progress.step) * batch_size)
+def _for_smoke(start: Start, folder: RunFolder) -> Start:
+    """The same start, with one step left in each stage, one batch of validation, and nothing sent anywhere."""
+    config, progress = start.config, start.progress
+    lengths = [*config.lengths[: progress.stage], *[1] * (len(config.lengths) - progress.stage)]
+    lengths[progress.stage] += progress.step - sum(lengths[: progress.stage])
+    brief = {"validation.batches": 1, "checkpoint.every_epochs": 0}
+    stages = [dataclasses.replace(stage, epochs=None, settings=stage.settings | brief) for stage in config.stages]
+    local = {"train.epochs": None, "train.stop_at": None, "checkpoint.mirror": None, "wandb.project": None}
+    config = updated(config, brief | local | {"stages": stages}).with_lengths(lengths)
+    return dataclasses.replace(start, config=config, run=folder)
 
 
-def _first_state(start: Start, shapes: TrainState) -> TrainState:
-    config = start.config
-    if start.progress is None:
-        if start.source and not config.from_scratch:
-            return initial_state(shapes, place_weights(start.source, shapes.weights))
-        return initial_state(shapes, fresh_weights(shapes.weights, config.model.initializer_range, config.train.seed))
-    step = start.progress.step
-    params = read_item(start.run, step, "params", shapes.params)
-    buffers = read_item(start.run, step, "buffers", shapes.buffers)
-    if step == 0:  # an import, which has no moments
-        return initial_state(shapes, params | buffers)
-    return TrainState(params, buffers, Moments(**read_item(start.run, step, "optimizer", shapes.optimizer._asdict())))
-
-
-def _describe(start: Start, tokenizer: Tokenizer) -> None:
-    """Writes what makes the folder a run."""
-    run = start.run
-    if run.steps()[-1:] != ([start.progress.step] if start.progress else []):
-        raise UserError(f"Another process has trained in {run.path} in the meantime. Run the command again.")
-    run.write_config(start.config)
-    run.write_pins(start.pins)
-    if start.progress is None or start.tokenizer is None:
-        run.write_tokenizer(tokenizer)
-    if start.source:
-        run.write_generation_config(start.source.generation_config)
+def _nearest_folder(path: Path) -> Path:
+    """So that a smoke run tries the disk that the real run would use."""
+    return next(folder for folder in path.resolve().parents if folder.is_dir())

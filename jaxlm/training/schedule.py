@@ -3,33 +3,70 @@
 import logging
 import math
 from dataclasses import dataclass
-from typing import Self
 
-from jaxlm.config import OptimizerConfig
+from jaxlm.config import Config, ScheduleConfig
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Schedule:
-    """A linear rise that reaches the peak on the last warm-up step, then torch's `CosineAnnealingLR`."""
-
+    config: ScheduleConfig
     peak: float
-    final: float
-    warmup: int
     steps: int
+    start: int = 0
+    """The steps of the run that come before this schedule."""
 
-    @classmethod
-    def fitted(cls, config: OptimizerConfig, steps: int) -> Self:
-        warmup = config.warmup_steps
-        if warmup > steps / 2:
-            warmup = steps // 10
-            log.info("Warm-up shrinks from %d to %d steps, to fit a run of %d.", config.warmup_steps, warmup, steps)
-        return cls(config.lr, config.lr * config.final_lr_ratio, warmup, steps)
+    @property
+    def warmup(self) -> int:
+        steps = _steps(self.config.warmup, self.steps)
+        return self.steps // 10 if self.config.warmup >= 1 and steps > self.steps / 2 else steps
 
     def __call__(self, done: int) -> float:
-        """The rate of the update that follows `done` updates."""
+        """The rate of the update that follows `done` steps of the run. The last step of the warm-up has the peak."""
+        config, done = self.config, done - self.start
+        if config.kind == "one_cycle":
+            return self._one_cycle(done)
         if done < self.warmup:
             return self.peak * (done + 1) / self.warmup
-        decayed = (done - self.warmup) / (self.steps - self.warmup)
-        return self.final + (self.peak - self.final) * (1 + math.cos(math.pi * decayed)) / 2
+        held = max(self.warmup, self.steps - _steps(config.decay, self.steps)) if config.kind == "wsd" else self.warmup
+        if config.kind == "constant" or done <= held:
+            return self.peak
+        cosine = config.kind == "cosine" or (config.kind == "wsd" and config.shape == "cosine")
+        return _between(self.peak, self.peak * config.final_ratio, (done - held) / (self.steps - held), cosine)
+
+    def announce(self) -> None:
+        if self.config.kind != "one_cycle" and self.warmup != _steps(self.config.warmup, self.steps):
+            asked = self.config.warmup
+            log.info("Warm-up shrinks from %d to %d steps, to fit a schedule of %d.", asked, self.warmup, self.steps)
+
+    def _one_cycle(self, done: int) -> float:
+        config = self.config
+        first, top = self.peak / config.div_factor, config.pct_start * self.steps - 1
+        corners = [(0.0, first), (top, self.peak), *[(2 * top, first)] * config.three_phase]
+        corners.append((self.steps - 1, first / config.final_div_factor))
+        index = next((index for index in range(1, len(corners)) if done <= corners[index][0]), len(corners) - 1)
+        (start, old), (end, new) = corners[index - 1 : index + 1]
+        return _between(old, new, (done - start) / (end - start), config.shape != "linear") if end != start else new
+
+
+def schedule_of(config: Config, stage: int) -> Schedule:
+    """Neighbouring stages share one schedule, unless its settings or the rate differ, or the optimizer is reset."""
+    stages = [config.in_stage(index) for index in range(len(config.all_stages))]
+    settings = [(one.schedule, one.optimizer.lr) for one in stages]
+    breaks = [
+        index
+        for index in range(1, len(stages))
+        if settings[index] != settings[index - 1] or config.stages[index].reset_optimizer
+    ]
+    first = max((index for index in breaks if index <= stage), default=0)
+    end = min((index for index in breaks if index > stage), default=len(stages))
+    return Schedule(*settings[stage], sum(config.lengths[first:end]), sum(config.lengths[:first]))
+
+
+def _steps(span: float, whole: int) -> int:
+    return round(span * whole if span < 1 else span)
+
+
+def _between(old: float, new: float, part: float, cosine: bool) -> float:
+    return new + (old - new) * ((1 + math.cos(math.pi * part)) / 2 if cosine else 1 - part)

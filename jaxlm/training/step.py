@@ -11,14 +11,15 @@ from jax.sharding import Mesh
 from jaxlm.config import OptimizerConfig, RouterConfig
 from jaxlm.data.batch import Batch
 from jaxlm.models.decoder import Decoder
-from jaxlm.models.weights import Weights, weights_of, with_weights
+from jaxlm.models.weights import Weights, module_of, weights_of, with_weights
 from jaxlm.parallel.mesh import by_rows, placed, replicated, summed_over_devices
 from jaxlm.training.balance import imbalance, rebalanced
 from jaxlm.training.objective import Sums, next_token
-from jaxlm.training.optimizer import Moments, apply_gradients
+from jaxlm.training.optimizer import Moments, apply_gradients, under_adamw
 
 # The default schedule puts off the weights' gradients, which keeps a third more memory alive and gains no speed.
-_CPU_OPTIONS = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
+_CPU_OPTIONS: dict[str, Any] = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
+_EXACT_OPTIONS = {"xla_gpu_deterministic_ops": True}
 
 
 class TrainState(NamedTuple):
@@ -31,11 +32,12 @@ class TrainState(NamedTuple):
         return self.params | self.buffers
 
 
-def state_shapes(model: Decoder, mesh: Mesh) -> TrainState:
+def state_shapes(model: Decoder, mesh: Mesh, optimizer: str = "adamw") -> TrainState:
     """The shape, dtype and sharding of everything that training changes."""
     params = placed(weights_of(model, nnx.Param), mesh)
     updates: Any = jax.ShapeDtypeStruct((), jnp.int32, sharding=replicated(mesh))
-    return TrainState(params, placed(weights_of(model, nnx.Not(nnx.Param)), mesh), Moments(updates, params, params))
+    moments = Moments(updates, params, under_adamw(optimizer, params))
+    return TrainState(params, placed(weights_of(model, nnx.Not(nnx.Param)), mesh), moments)
 
 
 def initial_state(shapes: TrainState, weights: Weights) -> TrainState:
@@ -45,10 +47,20 @@ def initial_state(shapes: TrainState, weights: Weights) -> TrainState:
     )
 
 
-def make_step(model: Decoder, config: OptimizerConfig, router: RouterConfig, mesh: Mesh, micro_batch_size: int) -> Any:
+def make_step(
+    model: Decoder,
+    config: OptimizerConfig,
+    router: RouterConfig,
+    mesh: Mesh,
+    micro_batch_size: int,
+    *,
+    layer_norms: bool = False,
+    deterministic: bool = False,
+) -> Any:
     """Returns the jitted `step(state, batch, lr) -> (state, metrics)`.
 
     The rate is an argument, so that one compiled program serves every schedule and every length of run.
+    A step whose loss or gradient is not finite returns the state that it was given.
     """
 
     def loss(params: Weights, buffers: Weights, batch: Batch) -> tuple[jax.Array, Sums]:
@@ -70,15 +82,33 @@ def make_step(model: Decoder, config: OptimizerConfig, router: RouterConfig, mes
         count = jnp.maximum(sums.tokens, 1)
         with jax.named_scope("optimizer"):
             params, moments, norm = apply_gradients(config, state.params, state.optimizer, gradients, count, lr)
-        metrics = {name: total / count for name, total in sums.statistics.items()}
-        buffers = rebalanced(state.buffers, sums.loads, router.bias_rate)
-        return TrainState(params, buffers, moments), metrics | {"grad_norm": norm} | imbalance(sums.loads)
+        stepped = TrainState(params, rebalanced(state.buffers, sums.loads, router.bias_rate), moments)
+        finite = jnp.isfinite(sums.loss) & jnp.isfinite(norm)
+        stepped = jax.tree.map(lambda new, old: jnp.where(finite, new, old), stepped, state)
 
-    shardings = jax.tree.map(lambda like: like.sharding, state_shapes(model, mesh))
+        statistics = {name: total / count for name, total in sums.statistics.items()}
+        statistics |= {"grad_norm": norm} | imbalance(sums.loads)
+        metrics = {f"train/{name}": value for name, value in statistics.items()} | {"finite": finite}
+        if layer_norms:
+            metrics |= {f"weight_norm/{name}": x for name, x in _norms(stepped.params).items()}
+            metrics |= {f"grad_norm/{name}": x / count for name, x in _norms(gradients).items()}
+        return stepped, metrics
+
+    options = (_CPU_OPTIONS if mesh.devices.flat[0].platform == "cpu" else {}) | (
+        _EXACT_OPTIONS if deterministic else {}
+    )
+    shardings = jax.tree.map(lambda like: like.sharding, state_shapes(model, mesh, config.kind))
     return jax.jit(
         train_step,
         in_shardings=(shardings, by_rows(mesh), replicated(mesh)),
         out_shardings=(shardings, replicated(mesh)),
         donate_argnums=0,
-        compiler_options=_CPU_OPTIONS if mesh.devices.flat[0].platform == "cpu" else None,
+        compiler_options=options or None,
     )
+
+
+def _norms(tree: Weights) -> dict[str, jax.Array]:
+    modules: dict[str, list[jax.Array]] = {}
+    for name, array in tree.items():
+        modules.setdefault(module_of(name), []).append(array)
+    return {module: optax.tree.norm(arrays) for module, arrays in modules.items()}

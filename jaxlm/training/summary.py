@@ -1,15 +1,42 @@
 """What a run says about itself before its first step."""
 
+import collections
+import math
+import re
+
+import yaml
+from flax import nnx
+
+from jaxlm.checkpoints.run_folder import lasting
 from jaxlm.config import Config
-from jaxlm.console import duration
-from jaxlm.data.corpus import Corpus
+from jaxlm.config.values import plain
+from jaxlm.console import duration, listing
 from jaxlm.models.costs import count_parameters
-from jaxlm.training.plan import Plan
+from jaxlm.models.decoder import Decoder
+from jaxlm.models.weights import weights_of
+from jaxlm.training.phases import Phase
 
 _HALF_SPEED_WIDTH = 170  # a step reaches about 0.35 of a CPU's matmul rate at width 96, and 0.8 at width 576
 
 
-def summary(config: Config, plan: Plan, corpus: Corpus, steps_left: int) -> str:
+def opening(config: Config, model: Decoder) -> str:
+    """The head of train.log: every setting, as a YAML config, and the parameters by module."""
+    settings = yaml.safe_dump(plain(lasting(config)), sort_keys=False, allow_unicode=True, width=120)
+    sizes = collections.defaultdict(list)
+    for name, array in weights_of(model, nnx.Param).items():
+        sizes[re.sub(r"\.\d+\.", ".*.", name).removesuffix(".weight"), array.shape].append(math.prod(array.shape))
+    total = sum(map(sum, sizes.values()))
+    rows = [("module", "shape", "copies", "parameters", "share")]
+    for (name, shape), each in sizes.items():
+        rows.append((name, " x ".join(map(str, shape)), str(len(each)), f"{sum(each):,}", f"{sum(each) / total:.1%}"))
+    rows.append(("total", "", "", f"{total:,}", "100.0%"))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ("  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows)
+    return f"# Settings\n{settings}\n# Parameters\n" + "\n".join(lines)
+
+
+def summary(phase: Phase, steps_left: int) -> str:
+    config, plan, corpus, steps = phase.config, phase.plan, phase.corpus, phase.stop - phase.start
     execution, device = plan.model.execution, plan.mesh.devices.flat[0]
     parameters = count_parameters(plan.model)
     tokens = config.train.batch_size * config.data.seq_len
@@ -24,9 +51,10 @@ def summary(config: Config, plan: Plan, corpus: Corpus, steps_left: int) -> str:
         + (f", {parameters.total - parameters.idle:,} active for a token" if parameters.idle else ""),
         "step": f"{tokens:,} tokens: {config.train.batch_size} rows of {config.data.seq_len:,}, "
         f"as {passes} micro-batch{'es' * (passes > 1)} of {plan.micro_batch_size} on each device",
-        "length": f"{config.train.steps:,} steps, {config.train.steps * tokens:,} tokens",
+        "length": f"{steps:,} steps, {steps * tokens:,} tokens",
+        "optimizer": f"{config.optimizer.kind}, {config.schedule.kind} schedule, peak rate {config.optimizer.lr:g}",
         "data": ", ".join(shuffled.rows.stream.source.name for shuffled in corpus.train),
-        "validation": ", ".join(corpus.validation),
+        "validation": ", ".join(phase.validation),
         "MFU basis": f"{plan.flops_per_token / 1e9:.3g} GFLOP a token (6N + 12LdT) "
         f"against {plan.peak_flops / 1e12:.3g} TFLOP/s",
     }
@@ -36,4 +64,4 @@ def summary(config: Config, plan: Plan, corpus: Corpus, steps_left: int) -> str:
         rows["estimate"] = (
             f"{duration(seconds)} a step, {duration(seconds * steps_left)} for {steps_left:,} steps on this CPU"
         )
-    return "\n".join(f"  {label:<12} {value}" for label, value in rows.items())
+    return listing(rows)

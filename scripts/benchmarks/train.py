@@ -105,7 +105,7 @@ def _batch(config: Config) -> Batch:
 def _prepare(config: Config, folder: Path) -> Machine:
     """Writes the fresh model that all contenders load."""
     import bridge
-    from jaxlm.checkpoints.store import Progress
+    from jaxlm.checkpoints.progress import Progress
     from jaxlm.files import json_bytes
     from jaxlm.models.weights import fresh_weights, weights_of
     from jaxlm.parallel.devices import free_memory
@@ -125,8 +125,8 @@ def _prepare(config: Config, folder: Path) -> Machine:
 
 def _jaxlm(config: Config, folder: Path, machine: Machine) -> Work:
     from jaxlm.checkpoints.loading import place_weights
+    from jaxlm.checkpoints.progress import Progress
     from jaxlm.checkpoints.references import open_model
-    from jaxlm.checkpoints.store import Progress
     from jaxlm.parallel.devices import peak_memory
     from jaxlm.training.plan import make_plan
     from jaxlm.training.step import initial_state, make_step, state_shapes
@@ -139,7 +139,7 @@ def _jaxlm(config: Config, folder: Path, machine: Machine) -> Work:
     def step() -> float:
         nonlocal state
         state, metrics = train_step(state, batch, np.float32(_LR))
-        return float(metrics["loss"])
+        return float(metrics["train/loss"])
 
     return Work(step, lambda: peak_memory(plan.mesh.devices.flat[0]))
 

@@ -22,17 +22,10 @@ from tests import helpers
 SCRIPTS = Path(__file__).parents[2] / "scripts"
 
 
-@pytest.fixture
-def config_file(base_config, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    Path("small.py").write_text(f"from jaxlm.config import *\ndef config():\n    return {base_config!r}\n")
-    return "small.py"
-
-
 def test_every_field_is_a_flag(capsys):
     with pytest.raises(SystemExit):
         main(["train", "--help"])
-    assert set(map(flag, flatten(Config()))) <= set(re.findall(r"--[\w.-]+", capsys.readouterr().out))
+    assert set(map(flag, flatten(Config()))) - {"--stages"} <= set(re.findall(r"--[\w.-]+", capsys.readouterr().out))
 
 
 def test_only_typed_flags_override():
@@ -82,7 +75,7 @@ def test_the_scripts_work_with_no_torch_and_show_a_bar_on_a_terminal(config_file
 
 
 def test_help_imports_no_heavy_library():
-    code = "import sys, jaxlm.cli.train, jaxlm.cli.generate, jaxlm.cli.export, jaxlm.cli.prepare; print(*sys.modules)"
+    code = "import sys, jaxlm.cli.train, jaxlm.cli.generate, jaxlm.cli.export, jaxlm.cli.plot; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert "tyro" in loaded
     assert not {"jax", "numpy", "transformers", "datasets"} & set(loaded)
@@ -134,6 +127,20 @@ def test_an_unreachable_data_set_gets_a_command_that_works(config_file, capsys, 
         ("train --config small.py --run-dir model", "not a run folder"),
         ("train --config small.py --init-from truncated", "model.safetensors is truncated"),
         ("train --config small.py --sample.prompts " + "z" * 40, "beyond the model's context"),
+        ("train --config small.py --checkpoint.best-metric val/loss", "closest are val/holdout/loss"),
+        ("train --config small.py --checkpoint.best-metric train/grad_nrom", "closest are train/grad_norm"),
+        ("train --config small.py --checkpoint.mirror somewhere", "not a URL"),
+        ("train --config small.py --checkpoint.mirror s4://bucket/run", "Cannot use s4://"),
+        ("train --config small.py --checkpoint.mirror file://model", "not a run's mirror"),
+        ("train --config small.py --schedule.warmup 2.5", "schedule.warmup cannot be 2.5"),
+        ("train --config small.py --step 3", "needs --branch-from"),
+        ("train --branch-from model", "folder of its own"),
+        ("train --branch-from model --run-dir new", "model is not a run folder"),
+        ("train --run-dir file://absent", "no run in runs/absent"),
+        ("plot model", "has no metrics.jsonl"),
+        ("plot model --out plot.bmp", "does not end in .png"),
+        ("generate file://absent --prompt a", "no run at file://absent"),
+        ("generate model --prompt a --step best", "not one"),
         ("generate mamba --prompt a", "'mamba' is not supported"),
         ("generate truncated --prompt a", "model.safetensors is truncated"),
         ("generate nobody/model --prompt a", "not a local path"),

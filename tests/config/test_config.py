@@ -4,7 +4,7 @@ import json
 import pytest
 
 from jaxlm import UserError
-from jaxlm.config import Config, ModelConfig, load_config, updated
+from jaxlm.config import Config, ModelConfig, Stage, load_config, updated
 from jaxlm.config.loading import presets
 from jaxlm.models.costs import count_parameters, training_flops_per_token
 from jaxlm.models.decoder import Decoder, Execution
@@ -76,6 +76,14 @@ def test_text_values_take_the_type_of_their_field():
         ({"data.seq_len": 4096}, "beyond the model's context of 2048"),
         ({"data.train": []}, "no training data"),
         ({"from_scratch": True}, "needs --init-from"),
+        ({"sample.prompts": []}, "sample.prompts is empty"),
+        ({"schedule": {"kind": "one_cycle", "three_phase": True, "pct_start": 0.6}}, "no third phase"),
+        ({"stages": [{"steps": 1}, {}]}, "Stage 2: It has no length"),
+        ({"stages": [{"steps": 1}, {"steps": 0}]}, "steps in entry 2 of stages cannot be 0"),
+        ({"stages": [{"stepz": 1}]}, "stepz in entry 1 of stages"),
+        ({"stages": [{"steps": 1, "settings": {"model.hidden_size": 8}}]}, "model.hidden_size cannot be among"),
+        ({"stages": [{"steps": 1, "settings": {"log.evry": 8}}]}, "Stage 1: .*Did you mean log.every"),
+        ({"stages": [{"steps": 1}], "train.epochs": 1}, "Give a stage its own epochs"),
     ],
 )
 def test_a_bad_setting_is_named(changes, message):
@@ -96,3 +104,53 @@ def test_a_broken_config_file_is_explained(tmp_path, source, message):
     (tmp_path / "mine.py").write_text(source)
     with pytest.raises(UserError, match=message):
         load_config(tmp_path / "mine.py")
+
+
+YAML = """\
+base: tiny
+optimizer: {lr: 1e-3}
+train.steps: 010
+log:
+data:
+  mask_documents: yes
+  column: ~
+sample:
+  prompts: [no, 1.50, "né"]
+stages:
+  - steps: 7
+  - {epochs: 0.5, settings: {sample: {every: 5}}, reset_optimizer: true}
+"""
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
+def test_yaml_and_json_give_the_config_that_python_does(tmp_path, encoding):
+    stages = [Stage(steps=7), Stage(epochs=0.5, settings={"sample.every": 5}, reset_optimizer=True)]
+    changes = {"name": "mine", "optimizer.lr": 0.001, "train.steps": 10, "data.mask_documents": True}
+    expected = updated(load_config("tiny"), changes | {"sample.prompts": ["no", "1.50", "né"], "stages": stages})
+    (tmp_path / "mine.yml").write_text(YAML, encoding, newline="\r\n")
+    (tmp_path / "mine.json").write_text(json.dumps(dataclasses.asdict(expected), ensure_ascii=False), encoding)
+    (tmp_path / "child.yaml").write_text("base: mine.json\nname: mine", encoding)
+    for name in ("mine.yml", "mine.json", "child.yaml"):
+        config = load_config(tmp_path / name)
+        assert [config.in_stage(index) for index in (0, 1)] == [expected.in_stage(index) for index in (0, 1)]
+        assert (config.lengths, config.stages[1].reset_optimizer) == ([7, 0], True)
+
+
+@pytest.mark.parametrize(
+    ("name", "source", "message"),
+    [
+        ("a.yaml", "", "must hold settings by name"),
+        ("a.yaml", "train:\n\tsteps: 1", "line 2"),
+        ("a.yaml", "train: {steps: 1}\ntrain: {seed: 1}", "train is given twice"),
+        ("a.json", '{"name": "a", "name": "b"}', "name is given twice"),
+        ("a.yaml", "name: !!python/object/apply:os.getcwd []", "Cannot read .* as YAML"),
+        ("a.yaml", "train: {stepz: 1}", r"a\.yaml: There is no setting train.stepz"),
+        ("a.yaml", "base: a.yaml", "its own base"),
+        ("a.json", '{"train": 3}', "train must be a TrainConfig"),
+        ("a.json", '{"train": {"steps": 1,}}', "Cannot read .* as JSON"),
+    ],
+)
+def test_a_broken_settings_file_is_explained(tmp_path, name, source, message):
+    (tmp_path / name).write_text(source)
+    with pytest.raises(UserError, match=message):
+        load_config(tmp_path / name)

@@ -1,12 +1,19 @@
+import functools
+
+import jax
 import numpy as np
 import pytest
 import torch
 
 import jaxlm
-from jaxlm.config import OptimizerConfig
+from jaxlm.config import OptimizerConfig, updated
 from jaxlm.data.corpus import Corpus
 from jaxlm.data.sources import open_sources
-from jaxlm.training.schedule import Schedule
+from jaxlm.models.decoder import Decoder, Execution
+from jaxlm.models.weights import fresh_weights
+from jaxlm.parallel.mesh import make_mesh
+from jaxlm.training.optimizer import apply_gradients
+from jaxlm.training.step import initial_state, state_shapes
 from tests import helpers
 
 
@@ -23,6 +30,7 @@ def test_twenty_steps_match_a_plain_pytorch_loop(config, tokenizer, tmp_path):
     source.save_pretrained(tmp_path / "start")
     tokenizer.save(tmp_path / "start")
     settings = {"init_from": str(tmp_path / "start"), "train.steps": 20, "train.micro_batch_size": 2}
+    settings["log.layer_norms"] = True
     run = jaxlm.train(config, settings | {"optimizer.lr": 1e-3, "optimizer.weight_decay": 0.5})
 
     model = helpers.load_in_transformers(tmp_path / "start")
@@ -30,16 +38,20 @@ def test_twenty_steps_match_a_plain_pytorch_loop(config, tokenizer, tmp_path):
     groups = [{"params": matrices, "weight_decay": 0.5}, {"params": vectors, "weight_decay": 0}]
     optimizer = torch.optim.AdamW(groups, lr=1e-3, betas=(0.9, 0.95))
     scheduler = torch_schedule(optimizer, 4, 20, 1e-4)
-    expected = {"train/loss": [], "train/grad_norm": [], "train/lr": []}
+    expected = {"train/loss": [], "train/grad_norm": [], "train/lr": [], "grad_norm/layers.1": []}
+    expected["weight_norm/embed_tokens"] = []
     with Corpus(config.data, open_sources(config.data, {}), tokenizer, config.train.seed) as corpus:
         for step in range(20):
             batch = corpus.batch(8 * step, 8 * step + 8)
             loss = cross_entropy(model, batch)
             loss.backward()
             expected["train/loss"].append(loss.item())
+            layer = torch.cat([param.grad.ravel() for param in model.model.layers[1].parameters()])
+            expected["grad_norm/layers.1"].append(layer.norm().item())
             expected["train/grad_norm"].append(torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0).item())
             expected["train/lr"].append(scheduler.get_last_lr()[0])
             optimizer.step()
+            expected["weight_norm/embed_tokens"].append(model.model.embed_tokens.weight.norm().item())
             scheduler.step()
             optimizer.zero_grad()
         spans = corpus.validation_sets(None)["holdout"].spans
@@ -57,8 +69,36 @@ def cross_entropy(model, batch):
     return torch.nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
 
 
-@pytest.mark.parametrize(("steps", "warmup"), [(200, 100), (199, 19), (5, 0), (1, 0)])
-def test_warm_up_shrinks_in_a_run_too_short_for_it(steps, warmup):
-    schedule = Schedule.fitted(OptimizerConfig(lr=1.0, warmup_steps=100), steps)
-    assert schedule.warmup == warmup
-    assert max(map(schedule, range(steps))) == 1
+def test_muon_matches_torch_and_takes_only_the_matrices_inside_layers(base_config, monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "bfloat16", torch.Tensor.float)  # torch would orthogonalise in 16 bits
+    model = Decoder(updated(helpers.small_deepseek(base_config).model, {"tie_word_embeddings": False}), Execution())
+    shapes = state_shapes(model, make_mesh(jax.devices()[:1]), "muon")
+    state = initial_state(shapes, fresh_weights(shapes.weights, 0.1, seed=0))
+    params, moments = state.params, state.optimizer
+    matrices = {name for name in params if "proj" in name}
+    assert params.keys() - moments.nu.keys() == matrices
+    assert {"embed_tokens.weight", "lm_head.weight", "layers.1.mlp.gate.weight", "norm.weight"} <= moments.nu.keys()
+    assert params["layers.1.mlp.experts.up_proj.weight"].ndim == 3
+
+    def pieces(array):  # to torch, each expert is a matrix of its own
+        return [torch.tensor(np.array(x)) for x in (array if array.ndim == 3 else [array])]
+
+    theirs = {name: pieces(array) for name, array in params.items()}
+    rest = [(theirs[name][0], 0.3 * (params[name].ndim > 1)) for name in moments.nu]
+    optimizers = [
+        torch.optim.Muon([x for name in matrices for x in theirs[name]], 0.01, 0.3, adjust_lr_fn="match_rms_adamw"),
+        torch.optim.AdamW([{"params": [x], "weight_decay": decay} for x, decay in rest], 0.01, (0.9, 0.95)),
+    ]
+    update = jax.jit(functools.partial(apply_gradients, OptimizerConfig(kind="muon", weight_decay=0.3, clip_norm=0)))
+    chance = np.random.default_rng(0)
+    for _ in range(4):
+        gradients = {name: chance.standard_normal(array.shape, np.float32) for name, array in params.items()}
+        params, moments, _ = update(params, moments, gradients, 1.0, 0.01)
+        for name, tensors in theirs.items():
+            for tensor, gradient in zip(tensors, pieces(gradients[name]), strict=True):
+                tensor.grad = gradient
+        for optimizer in optimizers:
+            optimizer.step()
+    for name, tensors in theirs.items():
+        start = np.asarray(state.params[name])
+        helpers.assert_close(params[name] - start, np.stack(tensors).reshape(start.shape) - start)

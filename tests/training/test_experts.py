@@ -51,10 +51,12 @@ def test_a_step_moves_the_bias_once_by_the_load_of_real_tokens_and_reports_the_l
     for router in (RouterConfig(0.01), RouterConfig(0.01, balance_loss=3), RouterConfig(0.01, 3, z_loss=1)):
         step = make_step(model, OptimizerConfig(weight_decay=5, decay_norms_and_biases=True), router, mesh, 1)
         state, metrics = step(initial_state(state_shapes(model, mesh), weights), pack(spans, 20, 0, False), 0.1)
-        norms.append(float(metrics["grad_norm"]))
+        norms.append(float(metrics["train/grad_norm"]))
     np.testing.assert_allclose(state.buffers[BIAS] - weights[BIAS], 0.01 * np.sign(load.mean() - load), atol=1e-6)
-    np.testing.assert_allclose([metrics[key] for key in ("loss", "balance_loss", "z_loss")], sums / 41, rtol=1e-4)
-    assert metrics["load_imbalance"] == pytest.approx(load.max() / load.mean())
+    np.testing.assert_allclose(
+        [metrics[f"train/{key}"] for key in ("loss", "balance_loss", "z_loss")], sums / 41, rtol=1e-4
+    )
+    assert metrics["train/load_imbalance"] == pytest.approx(load.max() / load.mean())
     assert BIAS not in state.optimizer.mu
     assert norms[0] < norms[1] < norms[2]  # both losses reach the gradient
 

@@ -1,7 +1,5 @@
 import json
-import os
 import shutil
-import signal
 
 import pytest
 
@@ -9,7 +7,6 @@ import jaxlm
 from jaxlm import UserError
 from jaxlm.checkpoints.run_folder import RunFolder
 from jaxlm.cli import main
-from jaxlm.training.monitor import Monitor
 from tests import helpers
 from tests.helpers import assert_same_bits, logged, stored_weights
 
@@ -23,35 +20,56 @@ def test_resuming_in_warm_up_and_decay_gives_the_bits_of_an_unbroken_run(config,
     jaxlm.train(config, {"train.stop_at": 2})
     run = jaxlm.train(config, {"train.stop_at": 7}).rename(tmp_path / "moved")
     jaxlm.train(None, {"run_dir": str(run)})
-    assert_same_bits(stored_weights(run), stored_weights(trained_run))
-    for key in ("train/loss", "train/lr", "train/grad_norm", "train/tokens"):
-        assert logged(run, key) == logged(trained_run, key)
+    helpers.assert_same_run(run, trained_run)
 
 
 def test_steps_after_the_last_whole_checkpoint_are_taken_again_and_logged_once(config, trained_run):
-    run = jaxlm.train(config, {"checkpoint.every": 4, "train.stop_at": 8})
-    (run / "checkpoints" / "8").rename(run / "checkpoints" / "8.orbax-checkpoint-tmp")
-    with (run / "metrics.jsonl").open("a") as metrics:
-        metrics.write('{"step": 9, "train/lo')
-    jaxlm.train(config)
-    assert_same_bits(stored_weights(run), stored_weights(trained_run))
-    steps = [record["step"] for record in helpers.read_jsonl(run / "metrics.jsonl") if "train/loss" in record]
-    assert steps == list(range(1, 13))
+    run = jaxlm.train(config, {"checkpoint.every": 4, "train.stop_at": 8, "checkpoint.keep": 3, "sample.every": 7})
+    (run / "checkpoints" / "8").rename(run / "checkpoints" / ".8.partial")
+    for name in ("metrics.jsonl", "samples.jsonl", "train.log"):
+        with (run / name).open("a") as file:
+            file.write('{"step": 9, "train/lo')
+    jaxlm.train(config, {"sample.every": 7})
+    assert helpers.assert_same_run(run, trained_run) == list(range(1, 13))
+    assert [sample["step"] for sample in helpers.read_jsonl(run / "samples.jsonl")] == [7, 12]
+    assert sorted(entry.name for entry in (run / "checkpoints").iterdir()) == ["12", "6"]
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_saves_and_stops(config, trained_run, monkeypatch, number):
-    def finished(self, progress, *rest, real=Monitor.finished):
-        if progress.step == 3:
-            os.kill(os.getpid(), number)
-        real(self, progress, *rest)
+def test_a_longer_run_goes_on_and_says_what_becomes_of_the_rate(trained_run, tmp_path, capsys):
+    run = shutil.copytree(trained_run, tmp_path / "run")
+    assert main(["train", "--run-dir", str(run), "--train.steps", "20", "--checkpoint.keep", "1"]) == 0
+    rates = logged(run, "train/lr")
+    assert rates[13] == pytest.approx(0.0055)  # halfway down the cosine of the 16 steps after the warm-up
+    said = f"over 12 steps, and is now cosine over 20. So the rate goes from {rates[12]:.3g} at step 12 to 0.0055"
+    assert said in capsys.readouterr().err
+    assert {12, 20} <= set(RunFolder(run).steps())  # the finished model is not lost
 
-    with monkeypatch.context() as patch:
-        patch.setattr(Monitor, "finished", finished)
-        with pytest.raises(KeyboardInterrupt, match=number.name):
-            jaxlm.train(config)
-    assert sorted(os.listdir(f"{config.run_dir}/checkpoints")) == ["4"]  # noqa: PTH208
-    assert_same_bits(stored_weights(jaxlm.train(config)), stored_weights(trained_run))
+
+def test_a_branch_takes_the_optimizer_state_and_leaves_its_origin_alone(trained_run, tmp_path):
+    before, branch = helpers.snapshot(trained_run), tmp_path / "branch"
+    command = ["train", "--branch-from", str(trained_run), "--step", "6", "--run-dir", str(branch)]
+    assert main([*command, "--train.stop-at", "8"]) == main(command) == 0
+    assert helpers.assert_same_run(branch, trained_run) == list(range(7, 13))
+    assert RunFolder(branch).id() != RunFolder(trained_run).id()
+    assert main([*command[:-1], str(trained_run)]) == 2
+    assert helpers.snapshot(trained_run) == before
+
+
+def test_a_branch_may_take_other_data_and_another_optimizer(trained_run, tmp_path, capsys):
+    other = helpers.write_jsonl(tmp_path / "other.jsonl", helpers.sentences(60, seed=1))
+    settings = {"branch_from": str(trained_run), "run_dir": str(tmp_path / "branch")}
+    with pytest.raises(UserError, match=r"Raise --train\.steps"):
+        jaxlm.train(None, settings)
+    with pytest.raises(UserError, match="another model"):
+        jaxlm.train(None, settings | {"model.num_hidden_layers": 3})
+    settings |= {"data.train": [str(other)], "train.epochs": 1, "optimizer.kind": "muon"}
+    jaxlm.train(None, settings | {"train.stop_at": 13})
+    assert capsys.readouterr().err.count("The optimizer starts from zero moments") == 1
+    run = jaxlm.train(None, settings)
+    assert "zero moments" not in capsys.readouterr().err
+    total = len(helpers.expected_tokens(helpers.sentences(60, seed=1), RunFolder(run).tokenizer()))
+    tokens = logged(run, "train/tokens")
+    assert tokens[max(tokens)] - tokens[12] == total - total // 20  # all but the held-out slice, once
 
 
 def test_a_run_moves_between_meshes_and_speed_settings(config, trained_run):
@@ -83,6 +101,7 @@ def test_changes_are_printed_guarded_or_refused(config, stopped, hf_folder, tmp_
     other = helpers.write_jsonl(tmp_path / "other.jsonl", helpers.sentences(400, seed=1))
     for changes, message in [
         ({"optimizer.lr": 0.5}, r"(?s)--optimizer\.lr: 0\.01 -> 0\.5.*--allow-changes"),
+        ({"schedule.kind": "linear"}, "--allow-changes"),
         ({"train.batch_size": 4}, "--allow-changes"),
         ({"train.seed": 1}, "--allow-changes"),
         ({"model.num_hidden_layers": 3}, r"--model\.num-hidden-layers: 2 -> 3"),

@@ -1,25 +1,16 @@
+import gzip
+import json
 import math
-import struct
 
 import pytest
-from tensorboardX.proto.event_pb2 import Event
 
 import jaxlm
-from jaxlm import UserError
+from jaxlm.checkpoints.progress import Progress
 from jaxlm.checkpoints.run_folder import RunFolder
-from jaxlm.checkpoints.store import Progress
-from jaxlm.config import load_config, updated
+from jaxlm.config import DebugConfig, load_config, updated
 from jaxlm.training import plan
 from tests import helpers
-from tests.helpers import logged
-
-
-def tensorboard_values(run):
-    data = b"".join(file.read_bytes() for file in sorted((run / "tensorboard").iterdir()))
-    while data:
-        (length,) = struct.unpack("Q", data[:8])
-        event, data = Event.FromString(data[12 : 12 + length]), data[16 + length :]
-        yield from ((event.step, value) for value in event.summary.value)
+from tests.helpers import logged, tensorboard_values
 
 
 def test_a_run_learns_and_records_it(trained_run):
@@ -74,21 +65,44 @@ def test_the_run_keeps_its_builtin_text(config, monkeypatch):
     assert RunFolder(jaxlm.train(None, {"run_dir": str(run), "train.stop_at": 2})).steps() == [1, 2]
 
 
-def test_a_diverged_state_is_never_saved(config):
-    with pytest.raises(UserError, match="diverged"):
-        jaxlm.train(config, {"optimizer.lr": 1e30, "checkpoint.every": 1})
-    assert all(math.isfinite(float(abs(x).max())) for x in helpers.stored_weights(config.run_dir).values())
+def test_samples_rotate_through_the_prompts_or_start_from_validation_text(config, tmp_path):
+    settings = {"sample.every": 3, "sample.count": 2, "sample.prompts": ["a", "the", "fox"]}
+    jaxlm.train(config, settings | {"train.stop_at": 6})
+    prompts = [record["prompt"] for record in helpers.read_jsonl(jaxlm.train(config, settings) / "samples.jsonl")]
+    assert prompts == ["a", "the", "fox", "a", "the", "fox", "a", "the"]
+
+    texts = ["stone " * 40, "river " * 40]
+    validation = helpers.write_jsonl(tmp_path / "held.jsonl", texts)
+    settings |= {"sample.prefix_tokens": 5, "data.validation": [str(validation)]}
+    run = jaxlm.train(config, settings, fresh=True)
+    prompts = [record["prompt"] for record in helpers.read_jsonl(run / "samples.jsonl")]
+    assert {next(text for text in texts if prompt in text) for prompt in prompts} == set(texts)
+    assert {len(RunFolder(run).tokenizer().encode(prompt)) for prompt in prompts} == {5}
 
 
-def test_a_failed_background_save_ends_the_run(config, monkeypatch):
-    async def full(*arguments, **options):
-        raise OSError(28, "No space left on device")
+def test_a_failed_sample_does_not_stop_training(config, trained_run, monkeypatch, capsys):
+    monkeypatch.setattr("jaxlm.training.actions.complete", lambda *arguments: 1 / 0)
+    helpers.assert_same_run(jaxlm.train(config, {"sample.every": 6}), trained_run)
+    assert "step 6  sampling failed, and training goes on: division by zero" in capsys.readouterr().err
 
-    run = jaxlm.train(config, {"train.stop_at": 2})
-    monkeypatch.setattr("orbax.checkpoint._src.path.atomicity.AtomicRenameTemporaryPath.finalize", full)
-    with pytest.raises(UserError, match="No space left"):
-        jaxlm.train(config, {"checkpoint.keep": 1})
-    assert RunFolder(run).steps() == [2]
+
+def test_the_switches_leave_the_weights_alone(config, trained_run):
+    switches = {"validation.at_start": True, "debug.profile_steps": 2, "debug.nans": True, "train.deterministic": True}
+    run = jaxlm.train(config, switches)
+    helpers.assert_same_run(run, trained_run)
+    assert logged(run, "val/holdout/loss")[0] == pytest.approx(math.log(320), rel=0.02)
+    (trace,) = (run / "profile").rglob("perfetto_trace.json.gz")
+    events = json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]
+    assert sum(event.get("name", "").endswith(" advanced") for event in events) == 2  # it is called once a step
+    assert RunFolder(run).config().debug == DebugConfig()
+
+
+def test_a_smoke_run_tries_every_stage_and_leaves_nothing(config, tmp_path, capsys):
+    stages = [{"steps": 500}, {"epochs": 3, "settings": {"sample.every": 100}}]
+    jaxlm.train(config, {"stages": stages, "checkpoint.mirror": f"file://{tmp_path}/mirror"}, smoke=True)
+    shown = capsys.readouterr().err
+    assert all(part in shown for part in ("step 1  validation", "step 2  sample", "Finished at step 2 of 2"))
+    assert not any(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize(

@@ -32,7 +32,7 @@ def run(config, micro_batch, devices=1, fsdp=1, **execution):
         donated = state.params["norm.weight"]
         state, metrics = step(state, BATCH, np.float32(1e-2))
         assert donated.is_deleted()
-        history.append((metrics["loss"], metrics["grad_norm"]))
+        history.append((metrics["train/loss"], metrics["train/grad_norm"]))
     return np.array(history), step.as_text(), state
 
 

@@ -1,0 +1,48 @@
+"""Checkpoints as Weights & Biases artifacts. Each is a run folder that holds one step."""
+
+import hashlib
+import importlib.util
+from typing import Any
+
+from jaxlm.checkpoints.remote import reason
+from jaxlm.checkpoints.run_folder import RunFolder
+from jaxlm.errors import UserError
+from jaxlm.files import cache_root
+
+SCHEME = "wandb://"
+
+
+def require_wandb() -> None:
+    if importlib.util.find_spec("wandb") is None:
+        raise UserError("Weights & Biases is not installed. Add the wandb extra: pip install '.[wandb]'")
+
+
+def as_artifact(run: RunFolder, step: int) -> Any:
+    import wandb
+
+    artifact = wandb.Artifact(f"run-{run.id()}", type="model", metadata={"step": step})
+    artifact.add_dir(str(run.checkpoint(step)), name=f"checkpoints/{step}", skip_cache=True)
+    for name, file in run.files().items():
+        if not name.startswith("tensorboard/"):
+            artifact.add_file(str(file), name=name, skip_cache=True)
+    return artifact
+
+
+def download_artifact(ref: str) -> RunFolder:
+    """Brings `wandb://ENTITY/PROJECT/NAME:ALIAS` into the cache."""
+    require_wandb()
+    import wandb
+
+    name = ref.removeprefix(SCHEME)
+    try:
+        artifact = wandb.Api().artifact(name if ":" in name else f"{name}:latest")
+        run = RunFolder(cache_root() / "artifacts" / hashlib.sha256(artifact.digest.encode()).hexdigest()[:16])
+        artifact.download(str(run.path), skip_cache=True)
+    except Exception as error:  # the client raises its own errors, those of requests, and ValueError
+        raise UserError(
+            f"Cannot download {ref}: {reason(error)}. Write it as {SCHEME}ENTITY/PROJECT/NAME:ALIAS, "
+            "and run `wandb login`."
+        ) from error
+    if not run.is_run():
+        raise UserError(f"{ref} is not a jaxlm checkpoint. Those are named run-ID, and have the type model.")
+    return run

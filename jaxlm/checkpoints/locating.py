@@ -1,0 +1,38 @@
+"""Finds a checkpoint of a run that is in a folder, at a URL or in a W&B artifact."""
+
+import hashlib
+import shutil
+from pathlib import Path
+
+from jaxlm.checkpoints import artifacts
+from jaxlm.checkpoints.checksums import Items, damage
+from jaxlm.checkpoints.choosing import Step, choose
+from jaxlm.checkpoints.remote import RemoteRun
+from jaxlm.checkpoints.run_folder import ENTRIES, RunFolder
+from jaxlm.errors import UserError
+from jaxlm.files import cache_root
+
+
+def is_remote(ref: object) -> bool:
+    return "://" in str(ref)
+
+
+def locate(ref: str, step: Step, items: Items = None) -> tuple[RunFolder, int]:
+    """A local folder in which these items of the chosen step are whole. A remote run comes by way of the cache."""
+    if is_remote(ref) and not ref.startswith(artifacts.SCHEME):
+        return _from_mirror(RemoteRun(ref), step, items)
+    run = artifacts.download_artifact(ref) if is_remote(ref) else RunFolder(Path(ref).expanduser())
+    if not run.is_run():
+        raise UserError(f"{ref} is not a run folder. Give one that `jaxlm train` wrote.")
+    return run, choose(ref, run, run.steps(), step, lambda step: damage(run.checkpoint(step), items))
+
+
+def _from_mirror(remote: RemoteRun, asked: Step, items: Items) -> tuple[RunFolder, int]:
+    run_id, steps = remote.probe()
+    if run_id is None:
+        raise UserError(f"There is no run at {remote.url}. Give the URL that was its --checkpoint.mirror.")
+    run = RunFolder(cache_root() / "runs" / hashlib.sha256(f"{remote.url} {run_id}".encode()).hexdigest()[:16])
+    remote.fetch_files(run, tuple(entry for entry in ENTRIES if entry != "tensorboard"))
+    for gone in set(run.steps()) - set(steps):
+        shutil.rmtree(run.checkpoint(gone), ignore_errors=True)
+    return run, choose(remote.url, run, steps, asked, lambda step: remote.fetch_step(run, step, items))

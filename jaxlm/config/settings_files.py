@@ -1,0 +1,48 @@
+"""Reads settings from YAML and JSON."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from jaxlm.errors import UserError
+
+
+class _Loader(yaml.SafeLoader):
+    """Leaves every value but null as text, for its field to convert. YAML would make `no` false, and `010` eight."""
+
+    yaml_implicit_resolvers = {  # noqa: RUF012
+        first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
+        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        _once_each([(str(key.value), None) for key, _ in node.value])
+        return {str(key): value for key, value in super().construct_mapping(node, deep).items()}
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    """UTF-8, UTF-16 and UTF-32 are told apart, with or without a byte order mark."""
+    kind = "JSON" if path.suffix.lower() == ".json" else "YAML"
+    try:
+        content = path.read_bytes()
+        text = content.decode(json.detect_encoding(content))
+        values = json.loads(text, object_pairs_hook=_once_each) if kind == "JSON" else yaml.load(text, _Loader)
+    except UnicodeError as error:
+        raise UserError(f"{path} is not UTF-8 ({error}). Save it as UTF-8.") from error
+    except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
+        reason = re.sub(r'in "<unicode string>", ', "at ", str(error))
+        raise UserError(f"Cannot read {path} as {kind}: {reason}") from error
+    if not isinstance(values, dict):
+        raise UserError(f"{path} must hold settings by name, such as train.steps, but it holds {values!r:.60}.")
+    return values
+
+
+def _once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Both parsers would let a repeated key silently replace the first."""
+    keys = [key for key, _ in pairs]
+    if repeated := [key for key in keys if keys.count(key) > 1]:
+        raise ValueError(f"{repeated[0]} is given twice. Merge the two.")
+    return dict(pairs)

@@ -1,0 +1,147 @@
+"""A whole run: its sections and its stages."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from jaxlm.config.bounds import Count, Natural, Positive
+from jaxlm.config.model import ModelConfig
+from jaxlm.config.sections import (
+    CheckpointConfig,
+    DataConfig,
+    DebugConfig,
+    KernelConfig,
+    LogConfig,
+    OptimizerConfig,
+    ParallelConfig,
+    RouterConfig,
+    SampleConfig,
+    ScheduleConfig,
+    TrainConfig,
+    ValidationConfig,
+    WandbConfig,
+)
+from jaxlm.config.values import dotted, updated
+from jaxlm.errors import UserError
+
+_BY_STAGE = (
+    *("data.", "train.batch_size", "train.micro_batch_size", "optimizer.", "schedule.", "router."),
+    *("checkpoint.every", "log.", "validation.", "sample."),
+)
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A part of a run, with a length and settings of its own."""
+
+    steps: Count | None = None
+    epochs: Positive | None = None
+    """Passes over this stage's data, in place of steps."""
+    settings: dict[str, Any] = field(default_factory=dict)
+    """What differs from the rest of the config, by dotted name."""
+    reset_optimizer: bool = False
+    """Start with zero moments and a schedule of its own."""
+
+    def __post_init__(self) -> None:
+        if isinstance(self.settings, Mapping):  # one spelling, so that a stage equals itself after a trip through JSON
+            plain = {name: tuple(x) if isinstance(x, list) else x for name, x in dotted(self.settings).items()}
+            object.__setattr__(self, "settings", plain)
+
+
+@dataclass(frozen=True)
+class Config:
+    """A whole run."""
+
+    name: str = "run"
+    """Names the run. A config file that sets none gives its own name."""
+    run_dir: str | None = None
+    """The run folder, or a mirror's URL or a wandb:// artifact to restore it from. None: runs/NAME."""
+    init_from: tuple[str, ...] = ()
+    """A model to take the architecture, the tokenizer and the weights from."""
+    from_scratch: bool = False
+    """Take all but the weights from that model."""
+    branch_from: str | None = None
+    """A run to go on from in a new folder, with its settings, step count, optimizer state and place in the data."""
+    from_step: Natural | Literal["best"] | None = None
+    """The checkpoint that init_from or branch_from means. None: the latest."""
+
+    model: ModelConfig = field(default_factory=ModelConfig)
+    data: DataConfig = field(default_factory=DataConfig)
+    train: TrainConfig = field(default_factory=TrainConfig)
+    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+    schedule: ScheduleConfig = field(default_factory=ScheduleConfig)
+    router: RouterConfig = field(default_factory=RouterConfig)
+    parallel: ParallelConfig = field(default_factory=ParallelConfig)
+    kernels: KernelConfig = field(default_factory=KernelConfig)
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+    log: LogConfig = field(default_factory=LogConfig)
+    wandb: WandbConfig = field(default_factory=WandbConfig)
+    validation: ValidationConfig = field(default_factory=ValidationConfig)
+    sample: SampleConfig = field(default_factory=SampleConfig)
+    debug: DebugConfig = field(default_factory=DebugConfig)
+    stages: tuple[Stage, ...] = ()
+    """The parts of the run, in order. With these, train.steps is the sum of their lengths."""
+
+    @property
+    def all_stages(self) -> tuple[Stage, ...]:
+        """A run that lists no stages is one stage."""
+        return self.stages or (Stage(self.train.steps, self.train.epochs),)
+
+    @property
+    def lengths(self) -> list[int]:
+        """The steps of each stage. One that is given in epochs has 0 until its tokens are counted."""
+        return [stage.steps or 0 for stage in self.all_stages]
+
+    def in_stage(self, index: int) -> "Config":
+        """The settings that hold during one stage."""
+        stage = self.all_stages[index]
+        return updated(self, stage.settings | {"train.epochs": stage.epochs, "stages": ()})
+
+    def with_lengths(self, lengths: Sequence[int]) -> "Config":
+        stages = [dataclasses.replace(stage, steps=n or None) for stage, n in zip(self.stages, lengths, strict=False)]
+        return updated(self, {"stages": stages, "train.steps": max(sum(lengths), 1)})
+
+    def check(self) -> None:
+        """Refuses settings that contradict each other."""
+        self.model.check()
+        if self.from_scratch and not self.init_from:
+            raise UserError("--from-scratch needs --init-from, to name the model whose architecture it takes.")
+        if len(self.init_from) > 1:
+            raise UserError(f"--init-from names {len(self.init_from)} models, but a run starts from one. Choose one.")
+        if self.from_step is not None and not (self.init_from or self.branch_from):
+            raise UserError("--step needs --branch-from or --init-from. To go back in a run, branch from it.")
+        if self.checkpoint.mirror and "://" not in self.checkpoint.mirror:
+            raise UserError(f"checkpoint.mirror {self.checkpoint.mirror} is not a URL. Start it with s3:// or file://.")
+        if not self.stages:
+            self._check_one_stage()
+        elif self.train.epochs:
+            raise UserError("This config has stages, so --train.epochs does not apply. Give a stage its own epochs.")
+        for index, stage in enumerate(self.stages):
+            try:
+                _check_stage(stage)
+                self.in_stage(index)._check_one_stage()
+            except UserError as error:
+                raise UserError(f"Stage {index + 1}: {error}") from None
+
+    def _check_one_stage(self) -> None:
+        if not self.data.train:
+            raise UserError("There is no training data. Give --data.train a file, a folder, hf:NAME or builtin.")
+        if self.data.seq_len > self.model.max_position_embeddings:
+            raise UserError(
+                f"data.seq_len {self.data.seq_len} is beyond the model's context of "
+                f"{self.model.max_position_embeddings}. Lower it, or raise --model.max-position-embeddings."
+            )
+        if self.sample.every and not (self.sample.prompts or self.sample.prefix_tokens):
+            raise UserError("sample.prompts is empty. Give some, or set --sample.every 0 for no samples.")
+        if self.schedule.kind == "one_cycle" and self.schedule.three_phase and self.schedule.pct_start >= 0.5:
+            raise UserError(f"schedule.pct_start {self.schedule.pct_start} leaves no third phase. Keep it below 0.5.")
+
+
+def _check_stage(stage: Stage) -> None:
+    if not stage.steps and not stage.epochs:
+        raise UserError("It has no length. Give it steps or epochs.")
+    for name in stage.settings:
+        if not name.startswith(_BY_STAGE) or name == "data.tokenizer":
+            allowed = ", ".join(prefix.replace("every", "every*").rstrip(".") for prefix in _BY_STAGE)
+            raise UserError(f"{name} cannot be among its settings. These can, but for the tokenizer: {allowed}.")

@@ -1,0 +1,58 @@
+"""Metrics and samples. Their JSON Lines files are the record, and every other sink follows them."""
+
+import math
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+from jaxlm.checkpoints.run_folder import RunFolder
+from jaxlm.files import append_line, json_line, read_lines, write_bytes
+
+Record = Mapping[str, Any]
+
+
+class Sink(Protocol):
+    def metrics(self, record: Record) -> None: ...
+
+    def samples(self, records: Sequence[Record]) -> None: ...
+
+
+class Records:
+    def __init__(self, run: RunFolder, sinks: Sequence[Sink]) -> None:
+        self._run, self._sinks = run, sinks
+        self.validated = last_validated(run)
+        self.sampled = max((record["step"] for record in read_lines(run.samples)), default=-1)
+        """The last steps with a validation and with a sample, so that a resume neither repeats nor misses one."""
+
+    def metrics(self, step: int, values: Mapping[str, float]) -> None:
+        finite = {name: value if math.isfinite(value) else None for name, value in values.items()}  # JSON has no NaN
+        record = {"step": step, "time": round(time.time(), 3), **finite}
+        append_line(self._run.metrics, record)
+        for sink in self._sinks:
+            sink.metrics(record)
+
+    def samples(self, step: int, samples: Sequence[tuple[str, str]]) -> None:
+        records = [{"step": step, "prompt": prompt, "text": text} for prompt, text in samples]
+        for record in records:
+            append_line(self._run.samples, record)
+        for sink in self._sinks:
+            sink.samples(records)
+
+
+def last_validated(run: RunFolder) -> int:
+    return max((record["step"] for record in read_lines(run.metrics, containing='"val/')), default=-1)
+
+
+def rewind(run: RunFolder, source: RunFolder, step: int) -> None:
+    """Leaves `run` with the records of `source` up to `step`. Later steps will be taken again."""
+
+    def copy(old: Path, new: Path) -> None:
+        write_bytes(new, b"".join(json_line(record) for record in read_lines(old) if record["step"] <= step))
+
+    copy(source.metrics, run.metrics)
+    copy(source.samples, run.samples)
+
+
+def values_of(record: Record) -> dict[str, float]:
+    return {name: value for name, value in record.items() if "/" in name and value is not None}

@@ -1,0 +1,97 @@
+"""Makes a folder the run that is about to train, and opens everything that the run writes to."""
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from jaxlm.checkpoints.mirror import Mirror
+from jaxlm.checkpoints.run_folder import RunFolder, lasting, new_id
+from jaxlm.checkpoints.store import CheckpointWriter
+from jaxlm.config import Config
+from jaxlm.errors import UserError
+from jaxlm.files import append_line
+from jaxlm.reporting import closing
+from jaxlm.reporting.board import Board
+from jaxlm.reporting.launches import launch
+from jaxlm.reporting.log_file import begin_log, rewind_log
+from jaxlm.reporting.records import Records, Sink, rewind
+from jaxlm.reporting.weights_and_biases import WeightsAndBiases
+from jaxlm.training.monitor import Diverged
+from jaxlm.training.phases import Phase
+from jaxlm.training.placement import sweep_trial
+from jaxlm.training.start import Start
+from jaxlm.training.summary import opening
+
+log = logging.getLogger(__name__)
+
+
+@contextlib.contextmanager
+def outputs(
+    start: Start, phase: Phase, write_log_to: Callable[[Path], None]
+) -> Iterator[tuple[Records, CheckpointWriter]]:
+    """On the way out, the last save ends, then the summary is written, and then the remote copies catch up."""
+    config, run = start.config, start.run
+    with _disk_explained(run), contextlib.ExitStack() as stack:
+        _describe(start, phase)
+        write_log_to(run.path / "train.log")
+        sinks: list[Sink] = [stack.enter_context(Board(run))]
+        listeners = []
+        if config.checkpoint.mirror:
+            listeners.append(stack.enter_context(Mirror(run, config.checkpoint.mirror)).saved)
+        if config.wandb.project:
+            recorded = start.progress.step - 1 if start.origin else -1
+            sinks.append(wandb := stack.enter_context(WeightsAndBiases(run, config, recorded)))
+            listeners.append(wandb.saved)
+        stack.push(lambda kind, *_: closing.close(run, _outcome(config, kind)))
+        yield Records(run, sinks), stack.enter_context(CheckpointWriter(run, listeners))
+
+
+def tidy_up(start: Start) -> None:
+    """Does what a kill or an outage may have kept a finished run from doing."""
+    if not (start.run.path / "summary.txt").exists():
+        closing.close(start.run, _outcome(start.config, None))
+    if start.config.checkpoint.mirror:
+        with Mirror(start.run, start.config.checkpoint.mirror):
+            pass
+
+
+def _describe(start: Start, phase: Phase) -> None:
+    config, run, origin, step = start.config, start.run, start.origin, start.progress.step
+    resumed = origin == run
+    same_run = resumed or (run.is_run() and run.config() == lasting(config))
+    run.write_config(config, run.id() if same_run else sweep_trial() or new_id())
+    run.write_pins(start.pins)
+    if not resumed or start.tokenizer is None:
+        run.write_tokenizer(phase.corpus.tokenizer)
+    if settings := start.source.generation_config if start.source else origin and origin.generation_config():
+        run.write_generation_config(settings)
+    for name in ("summary.txt", "plot.png"):
+        (run.path / name).unlink(missing_ok=True)
+    rewind(run, origin or run, step if origin else -1)
+    if resumed and step and (run.path / "train.log").exists():
+        rewind_log(run.path / "train.log", step)
+    else:
+        begin_log(run.path / "train.log", opening(config, phase.plan.model))
+    for damaged in (later for later in run.steps() if later > step):
+        log.warning("The damaged checkpoint is now in %s.", run.set_step_aside(damaged))
+    if origin and not resumed:  # last, as a folder with a checkpoint is resumed and not branched again
+        run.copy_step(origin, step)
+    append_line(run.path / "launches.jsonl", launch(step))
+
+
+def _outcome(config: Config, failure: type[BaseException] | None) -> str:
+    if failure is None:
+        return "Finished" if config.train.last_step == config.train.steps else "Stopped"
+    return "Interrupted" if issubclass(failure, KeyboardInterrupt) else "Diverged" if failure is Diverged else "Failed"
+
+
+@contextlib.contextmanager
+def _disk_explained(run: RunFolder) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UserError(
+            f"Writing to {run.path} failed: {error}\n"
+            "Earlier checkpoints are whole. Make room on the disk, and run the same command again."
+        ) from error

@@ -1,0 +1,139 @@
+"""Makes every remaining stage ready before the first step, so that a mistake in a late one shows at once."""
+
+import collections
+import contextlib
+import dataclasses
+import hashlib
+import logging
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from jaxlm.checkpoints.progress import Progress
+from jaxlm.config import Config
+from jaxlm.data.batch import Batch
+from jaxlm.data.corpus import Corpus, ValidationSet
+from jaxlm.data.identity import pin_training_files
+from jaxlm.data.sources import Sources, open_sources
+from jaxlm.data.stream import ALL
+from jaxlm.errors import UserError
+from jaxlm.inference.generation import encode_prompts
+from jaxlm.training.changes import ROW_SETTINGS
+from jaxlm.training.plan import Plan, make_plan
+from jaxlm.training.schedule import Schedule, schedule_of
+from jaxlm.training.start import Start, with_tokenizer
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Phase:
+    """A stage, with its data open and its place in the run known."""
+
+    index: int
+    config: Config
+    start: int
+    stop: int
+    """The steps done before it, and at its end."""
+    data: str
+    """The fingerprint under which `Progress` keeps the position."""
+    end: int
+    """The position at which the data ends, if the stage is given in epochs."""
+    corpus: Corpus
+    validation: dict[str, ValidationSet]
+    plan: Plan
+    schedule: Schedule
+    reset_optimizer: bool
+
+    @property
+    def last_step(self) -> int:
+        """Where this invocation leaves it."""
+        return min(self.stop, self.config.train.last_step)
+
+    def position(self, progress: Progress) -> int:
+        return progress.positions.get(self.data, 0)
+
+    def advanced(self, progress: Progress, batch: Batch) -> Progress:
+        rows = int(batch.weights.any(axis=1).sum())
+        return dataclasses.replace(
+            progress,
+            step=progress.step + 1,
+            tokens=progress.tokens + int(np.count_nonzero(batch.weights)),
+            positions=progress.positions | {self.data: self.position(progress) + rows},
+            stage=self.index,
+            stage_rows=rows + (progress.stage_rows if progress.stage == self.index else 0),
+            ends_stage=progress.step + 1 == self.stop,
+            optimizer=self.config.optimizer.kind,
+            micro_batch_size=self.plan.micro_batch_size,
+            remat=self.plan.model.execution.remat,
+        )
+
+
+def open_phases(start: Start, stack: contextlib.ExitStack) -> tuple[Config, list[Phase]]:
+    """Returns the config with its tokenizer's ids and all lengths in steps, and the stages from the current one on."""
+    progress = start.progress
+    indices = range(progress.stage, len(start.config.all_stages))
+    found = {index: _sources(start, index) for index in indices}
+    config, tokenizer = with_tokenizer(start, found[progress.stage][0])
+    stages = {index: config.in_stage(index) for index in indices}
+    for stage in stages.values():
+        encode_prompts(config.model, tokenizer, stage.sample.prompts)
+    plans = _plans(stages, progress)
+
+    corpora: dict[object, Corpus] = {}
+    lengths, ends = config.lengths, {}
+    positions = collections.Counter(progress.positions)
+    for index, stage in stages.items():
+        sources, data = found[index]
+        if stage.data not in corpora:
+            corpora[stage.data] = stack.enter_context(Corpus(stage.data, sources, tokenizer, stage.train.seed))
+        done, used = (progress.step - sum(lengths[:index]), progress.stage_rows) if index == progress.stage else (0, 0)
+        ends[index] = ALL
+        if stage.train.epochs:
+            log.info("Counting the tokens.")
+            rows = math.ceil(stage.train.epochs * corpora[stage.data].epoch_rows())
+            ends[index] = max(positions[data] - used, 0) + rows
+            lengths[index] = done + math.ceil(max(ends[index] - positions[data], 0) / stage.train.batch_size)
+        positions[data] = min(positions[data] + (lengths[index] - done) * stage.train.batch_size, ends[index])
+
+    config, phases = config.with_lengths(lengths), []
+    for index in indices:
+        stage, corpus, first = config.in_stage(index), corpora[stages[index].data], sum(lengths[:index])
+        sets = corpus.validation_sets(stage.validation.batches * stage.train.batch_size)
+        if not stage.data.validation and stage.data.train != config.in_stage(0).data.train:
+            sets = {f"{name}-stage{index + 1}": one for name, one in sets.items()}  # other text, so another curve
+        phases.append(
+            Phase(
+                *(index, stage, first, first + lengths[index], found[index][1], ends[index], corpus, sets),
+                *(plans[index], schedule_of(config, index), config.all_stages[index].reset_optimizer),
+            )
+        )
+    return config, phases
+
+
+def _sources(start: Start, index: int) -> tuple[Sources, str]:
+    """A stage's sources, and the fingerprint of the rows that they make."""
+    config = start.config.in_stage(index)
+    try:
+        sources = open_sources(config.data, start.pins)
+        if config.train.epochs:
+            sources.require_finite("--train.epochs")
+        if config.checkpoint.every_epochs:
+            sources.require_finite("--checkpoint.every-epochs")
+        files = pin_training_files(sources.train, start.pins, index)
+    except UserError as error:
+        raise type(error)(f"Stage {index + 1}: " * bool(start.config.stages) + str(error)) from error
+    rows = [files, bool(config.data.validation), *(getattr(config.data, name) for name in ROW_SETTINGS)]
+    return sources, hashlib.sha256(repr(rows).encode()).hexdigest()[:12]
+
+
+def _plans(stages: dict[int, Config], progress: Progress) -> dict[int, Plan]:
+    """Stages whose batches have one shape share a plan, and with it a compiled step."""
+    plans, by_shape = {}, {}
+    for index, stage in stages.items():
+        shape = (stage.data.seq_len, stage.data.mask_documents, stage.train.batch_size, stage.train.micro_batch_size)
+        if shape not in by_shape:
+            by_shape[shape] = make_plan(stage, progress if index == progress.stage else Progress())
+        plans[index] = by_shape[shape]
+    return plans

@@ -1,0 +1,133 @@
+"""Takes the state through the phases: restores or makes it, compiles the step, and runs the loop for each."""
+
+import contextlib
+import dataclasses
+import difflib
+import logging
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxlm.checkpoints.loading import place_weights
+from jaxlm.checkpoints.store import CheckpointWriter, read_item
+from jaxlm.console import duration
+from jaxlm.errors import UserError
+from jaxlm.models.weights import fresh_weights
+from jaxlm.reporting.records import Records
+from jaxlm.training.actions import VALIDATION_METRICS, Action, Sample, Save, Validate
+from jaxlm.training.diagnosis import FindNan, Profile, memory_explained
+from jaxlm.training.interrupts import Interrupts
+from jaxlm.training.loop import Step, run_steps
+from jaxlm.training.monitor import HOST_METRICS, Monitor
+from jaxlm.training.optimizer import Moments
+from jaxlm.training.phases import Phase
+from jaxlm.training.start import Start
+from jaxlm.training.step import TrainState, initial_state, make_step, state_shapes
+from jaxlm.training.summary import summary
+
+log = logging.getLogger(__name__)
+
+
+class Trainer:
+    def __init__(self, start: Start, phases: Sequence[Phase], interrupts: Interrupts) -> None:
+        """Reads and checks, and writes nothing."""
+        self._start, self._phases, self._interrupts = start, phases, interrupts
+        self._jitted: dict[object, Any] = {}
+        self._compiled: dict[object, Step] = {}
+        self._check_best_metric()
+        phase, position = phases[0], phases[0].position(start.progress)
+        phase.corpus.batch(position, position + phase.config.train.batch_size, phase.end)
+        with memory_explained(phase):
+            self._state = _first_state(start, phase)
+
+    def run(self, records: Records, writer: CheckpointWriter) -> None:
+        start, progress = self._start, self._start.progress
+        profile = Profile(start.run.path / "profile", start.config.debug.profile_steps, progress.step)
+        with profile:
+            for phase in self._phases:
+                if phase.index > progress.stage and progress.step >= phase.last_step:
+                    break
+                with contextlib.ExitStack() as stack:
+                    stack.enter_context(memory_explained(phase))
+                    monitor = stack.enter_context(Monitor(phase, records, progress))
+                    with monitor.paused("compile"):
+                        step = self._enter(phase, monitor)
+                    position, batch_size = phase.position(progress), phase.config.train.batch_size
+                    end = min(phase.end, position + (phase.last_step - progress.step) * batch_size)
+                    actions: list[Action] = [FindNan(phase, progress), profile]
+                    actions += [kind(phase, records, self._interrupts) for kind in (Sample, Validate)]
+                    self._state = run_steps(
+                        step,
+                        self._state,
+                        phase,
+                        batches=stack.enter_context(phase.corpus.batches(position, end, batch_size)),
+                        monitor=monitor,
+                        actions=actions,
+                        save=Save(phase, start.run, writer, records, monitor.log_metrics, progress.step, position),
+                        interrupts=self._interrupts,
+                    )
+                progress = monitor.progress
+
+    def _enter(self, phase: Phase, monitor: Monitor) -> Step:
+        progress, stages = monitor.progress, len(self._start.config.stages)
+        if progress.step >= phase.last_step:  # only its last validation is left
+            return self._jit(phase)
+        stage = f", stage {phase.index + 1} of {stages}" if stages else ""
+        verb = "Resuming" if progress.step > phase.start else "Training"
+        log.info("%s %s%s\n%s", verb, self._start.run.path, stage, summary(phase, phase.last_step - progress.step))
+        phase.schedule.announce()
+        other_kind = progress.optimizer not in (None, phase.config.optimizer.kind)
+        if other_kind or (phase.reset_optimizer and phase.index > progress.stage):
+            log.info("The optimizer starts from zero moments.")
+            jax.tree.map(lambda moment: moment.delete(), self._state.optimizer)  # first, to make room
+            self._state = initial_state(_shapes(phase), self._state.weights)
+        if (jitted := self._jit(phase)) not in self._compiled:
+            began = time.perf_counter()
+            self._compiled[jitted] = self._interrupts.wait_for(lambda: jitted.lower(*_arguments(phase)).compile())
+            log.info("Compiled in %s. Starting at step %d.", duration(time.perf_counter() - began), progress.step)
+        return self._compiled[jitted]
+
+    def _jit(self, phase: Phase) -> Any:
+        config, plan = phase.config, phase.plan
+        key = (id(plan), dataclasses.replace(config.optimizer, lr=1), config.router, config.log.layer_norms)
+        if key not in self._jitted:
+            options = {"layer_norms": config.log.layer_norms, "deterministic": config.train.deterministic}
+            self._jitted[key] = make_step(
+                plan.model, config.optimizer, config.router, plan.mesh, plan.micro_batch_size, **options
+            )
+        return self._jitted[key]
+
+    def _check_best_metric(self) -> None:
+        if (metric := self._start.config.checkpoint.best_metric) is None:
+            return
+        sets = {name for phase in self._phases for name in phase.validation}
+        known = [f"val/{name}/{kind}" for name in sorted(sets) for kind in VALIDATION_METRICS] + list(HOST_METRICS)
+        for phase in self._phases if metric not in known else ():
+            known += jax.eval_shape(self._jit(phase), *_arguments(phase))[1].keys() - {"finite"}
+        if metric not in known and self._phases[0].index == 0:  # an earlier stage may have logged it
+            similar = ", ".join(difflib.get_close_matches(metric, known, cutoff=0))
+            raise UserError(f"checkpoint.best_metric {metric} is not logged by this run. The closest are {similar}.")
+
+
+def _shapes(phase: Phase) -> TrainState:
+    return state_shapes(phase.plan.model, phase.plan.mesh, phase.config.optimizer.kind)
+
+
+def _arguments(phase: Phase) -> tuple[Any, ...]:
+    return _shapes(phase), phase.corpus.pack([], phase.config.train.batch_size), np.float32(0)
+
+
+def _first_state(start: Start, phase: Phase) -> TrainState:
+    config, shapes, origin, step = start.config, _shapes(phase), start.origin, start.progress.step
+    if origin is None:
+        if start.source and not config.from_scratch:
+            return initial_state(shapes, place_weights(start.source, shapes.weights))
+        return initial_state(shapes, fresh_weights(shapes.weights, config.model.initializer_range, config.train.seed))
+    params = read_item(origin, step, "params", shapes.params)
+    buffers = read_item(origin, step, "buffers", shapes.buffers)
+    if start.progress.optimizer != phase.config.optimizer.kind:
+        return initial_state(shapes, params | buffers)
+    return TrainState(params, buffers, Moments(**read_item(origin, step, "optimizer", shapes.optimizer._asdict())))

@@ -1,0 +1,160 @@
+"""Remote copies, against moto's S3 server on loopback."""
+
+import itertools
+import logging
+import shutil
+import threading
+from pathlib import Path
+
+import boto3
+import pytest
+import werkzeug.serving
+from moto.moto_server.werkzeug_app import DomainDispatcherApplication, create_backend_app
+
+import jaxlm
+from jaxlm import UserError
+from jaxlm.checkpoints import mirror, remote
+from jaxlm.checkpoints.mirror import Mirror
+from jaxlm.checkpoints.run_folder import RunFolder
+from jaxlm.cli import main
+from tests import helpers
+from tests.helpers import assert_same_bits, stored_weights
+
+BUCKETS = itertools.count()
+
+
+class S3:
+    """`gate(method, path)` sees each request first. It may block, or return False for a 503."""
+
+    def __init__(self):
+        self.gate = lambda method, path: True
+        self._moto = DomainDispatcherApplication(create_backend_app)
+
+    def __call__(self, environ, respond):
+        if self.gate(environ["REQUEST_METHOD"], environ["PATH_INFO"]):
+            return self._moto(environ, respond)
+        environ["wsgi.input"].read(int(environ.get("CONTENT_LENGTH") or 0))
+        respond("503 Service Unavailable", [("Content-Length", "0")])
+        return []
+
+    def keys(self):
+        return [entry["Key"] for entry in self.client.list_objects_v2(Bucket=self.bucket).get("Contents", [])]
+
+
+@pytest.fixture
+def s3(monkeypatch, tmp_path):
+    logging.getLogger("werkzeug").setLevel(logging.ERROR)
+    app = S3()
+    server = werkzeug.serving.make_server("127.0.0.1", 0, app, threaded=True)
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{server.port}")
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
+    monkeypatch.setattr(mirror, "RETRY_DELAYS", (0.02, 0.02))
+    monkeypatch.chdir(tmp_path)
+    app.client, app.bucket = boto3.client("s3"), f"bucket-{next(BUCKETS)}"
+    app.client.create_bucket(Bucket=app.bucket)
+    app.url = f"s3://{app.bucket}/team/small"
+    yield app
+    server.shutdown()
+
+
+def upload(run, url):
+    with Mirror(RunFolder(run), url):
+        pass
+
+
+def test_a_new_machine_resumes_exports_and_samples_from_the_url_alone(config, trained_run, s3, capsys):
+    settings = {"checkpoint.mirror": s3.url, "checkpoint.every": 2}
+    first = jaxlm.train(config, settings | {"train.stop_at": 5})
+    run = jaxlm.train(None, {"run_dir": s3.url, "train.stop_at": 8})
+    assert run == Path("runs/small")
+    jaxlm.train(config, settings)  # back on the first machine, which is behind
+    assert "Starting at step 8" in capsys.readouterr().err
+    assert helpers.assert_same_run(first, trained_run) == list(range(1, 13))
+
+    kept = {f"team/small/{file.relative_to(first)}" for file in first.rglob("[!.]*") if file.is_file()}
+    assert set(s3.keys()) == kept
+    shutil.rmtree(first)
+    assert main(["export", s3.url, "out"]) == 0
+    assert_same_bits(stored_weights("out"), stored_weights(trained_run))
+    expected = jaxlm.generate(*jaxlm.load(trained_run), "the", max_new_tokens=5)
+    assert jaxlm.generate(*jaxlm.load(s3.url, step="best"), "the", max_new_tokens=5) == expected
+    branch = jaxlm.train(None, {"run_dir": "branch", "branch_from": s3.url, "from_step": 10})
+    assert_same_bits(stored_weights(branch), stored_weights(trained_run))
+    assert set(s3.keys()) == kept
+
+
+def test_an_outage_is_reported_never_stalls_training_and_is_made_good(config, s3, monkeypatch, capsys):
+    """From step 2 the server answers nothing, and it comes back only once the last step has been taken."""
+    down, over = threading.Event(), threading.Event()
+    s3.gate = lambda method, path: not down.is_set() or over.is_set() or not over.wait(120)
+    helpers.after_step(monkeypatch, 2, down.set)
+    helpers.after_step(monkeypatch, 12, over.set)
+    run = jaxlm.train(config, {"checkpoint.mirror": s3.url, "checkpoint.every": 1})
+    shown = capsys.readouterr().err
+    assert shown.index("step 11/12") < shown.index(f"Warning: Mirroring to {s3.url} failed") < shown.index("caught up")
+    assert remote.RemoteRun(s3.url).look() == (RunFolder(run).id(), [11, 12])
+
+
+def test_a_run_that_ends_in_an_outage_says_so_and_the_same_command_catches_up(config, s3, monkeypatch, capsys):
+    s3.gate = lambda method, path: False
+    with monkeypatch.context() as patch:
+        patch.setattr(mirror, "CLOSING_PATIENCE_SECONDS", 0.1)
+        run = jaxlm.train(config, {"checkpoint.mirror": s3.url})
+    shown = capsys.readouterr().err
+    assert all(part in shown for part in ("Warning: Cannot reach", "Finished at step 12", "is behind"))
+    with pytest.raises(UserError, match="Cannot reach"):
+        jaxlm.train(None, {"run_dir": s3.url})
+    s3.gate = lambda method, path: True
+    jaxlm.train(config, {"checkpoint.mirror": s3.url})
+    assert_same_bits(stored_weights(s3.url), stored_weights(run))
+
+
+def test_the_copy_is_whole_after_every_request(config, s3):
+    settings = {"checkpoint.keep": 1, "checkpoint.keep_best": 0}
+    run = jaxlm.train(config, settings | {"train.stop_at": 3})
+    upload(run, s3.url)
+    sizes = {3: len(helpers.snapshot(run / "checkpoints" / "3"))}
+    jaxlm.train(config, settings)
+    sizes[12], seen, failures = len(helpers.snapshot(run / "checkpoints" / "12")), [], [False, True, True, False]
+
+    def gate(method, path):
+        if method in ("PUT", "POST", "DELETE"):
+            keys = s3.keys()
+            shown = [step for step in sizes if f"team/small/checkpoints/{step}/checksums.json" in keys]
+            seen.append({step: sum(f"/checkpoints/{step}/" in key for key in keys) for step in shown})
+        return failures.pop() if method == "PUT" and "/checkpoints/" in path and failures else True
+
+    s3.gate = gate
+    upload(run, s3.url)
+    assert not failures
+    assert all(counts and counts.items() <= sizes.items() for counts in seen)
+    assert [list(seen[0]), list(seen[-1])] == [[3], [12]]
+
+
+def test_damage_on_one_side_is_made_good_from_the_other(trained_run, tmp_path, capsys):
+    run, url = shutil.copytree(trained_run, tmp_path / "run"), f"file://{tmp_path}/mirror"
+    upload(run, url)
+    helpers.flip_a_bit(run / "checkpoints" / "12")
+    jaxlm.train(None, {"run_dir": str(run), "checkpoint.mirror": url})
+    assert "There is nothing to do" in capsys.readouterr().err
+    assert_same_bits(stored_weights(run, 12), stored_weights(trained_run))
+
+    helpers.flip_a_bit(tmp_path / "mirror" / "checkpoints" / "12")
+    assert_same_bits(stored_weights(url), stored_weights(trained_run, 6))
+    again = jaxlm.train(None, {"run_dir": str(tmp_path / "again"), "checkpoint.mirror": url})
+    helpers.assert_same_run(again, trained_run)
+    assert_same_bits(stored_weights(url, 12), stored_weights(trained_run))
+
+
+def test_another_runs_mirror_is_never_overwritten(config, trained_run, tmp_path, monkeypatch):
+    url = f"file://{tmp_path}/mirror"
+    upload(trained_run, url)
+    before = helpers.snapshot(tmp_path / "mirror")
+    other = jaxlm.train(config, {"train.stop_at": 1})
+    for changes, fresh in [({}, False), ({}, True), ({"branch_from": str(other), "run_dir": f"{other}-b"}, False)]:
+        with pytest.raises(UserError, match="holds another run"):
+            jaxlm.train(config, changes | {"checkpoint.mirror": url}, fresh=fresh)
+    monkeypatch.setattr(mirror, "CLOSING_PATIENCE_SECONDS", 0)
+    upload(other, url)  # as after an outage at the start
+    assert helpers.snapshot(tmp_path / "mirror") == before

@@ -1,0 +1,76 @@
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import matplotlib.image
+import pytest
+
+import jaxlm
+from jaxlm.checkpoints.run_folder import RunFolder
+from jaxlm.cli import main
+from jaxlm.config import load_config
+from jaxlm.reporting.plot import draw
+from tests import helpers
+from tests.helpers import logged
+
+
+def test_the_log_opens_with_the_config_and_the_parameters(trained_run, tmp_path):
+    settings, _, rest = (trained_run / "train.log").read_text().partition("# Parameters\n")
+    (tmp_path / "run.yaml").write_text(settings)
+    assert load_config(tmp_path / "run.yaml") == RunFolder(trained_run).config()
+    rows = {line.split()[0]: line.split()[1:] for line in rest.partition("\n\n")[0].splitlines()}
+    assert rows["layers.*.self_attn.k_proj"][:5] == ["16", "x", "32", "2", "1,024"]
+    assert rows["total"][0] == f"{sum(x.size for x in helpers.stored_weights(trained_run).values()):,}"
+
+
+def test_time_and_memory_are_logged(trained_run):
+    last = next(record for record in helpers.read_jsonl(trained_run / "metrics.jsonl") if record["step"] == 11)
+    assert last["train/samples"] == 88
+    tokens = last["train/tokens"] - logged(trained_run, "train/tokens")[10]
+    assert last["perf/tokens_per_second"] * last["perf/step_seconds"] == pytest.approx(tokens)
+    assert last["perf/data_wait_seconds"] > 0
+    assert last["perf/memory_gb"] > 0.1
+
+
+def test_each_launch_is_recorded(config_file, monkeypatch):
+    git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.com"]
+    for command in (["init", "-q"], ["add", config_file], ["commit", "-qm", "Start"]):
+        subprocess.run([*git, *command], check=True)
+    commit = subprocess.check_output([*git, "rev-parse", "HEAD"], text=True).strip()
+    monkeypatch.setattr(sys, "orig_argv", ["jaxlm", "train", "--name", "a b"])
+    jaxlm.train(config_file, {"train.stop_at": 1})
+    monkeypatch.setenv("SLURM_JOB_ID", "77")
+    Path(config_file).write_text(Path(config_file).read_text() + "\n")
+    first, second = helpers.read_jsonl(jaxlm.train(config_file, {"train.stop_at": 2}) / "launches.jsonl")
+    assert (first["step"], first["commit"], first["command"]) == (0, commit, "jaxlm train --name 'a b'")
+    assert (second["step"], second["commit"], second["slurm"]["job_id"]) == (1, f"{commit}-dirty", "77")
+    assert first["versions"]["jax"] == jax.__version__
+
+
+def test_a_run_ends_with_a_picture_and_a_summary_even_if_killed_before_them(trained_run, tmp_path):
+    assert matplotlib.image.imread(trained_run / "plot.png").std() > 0.05
+    summary = (trained_run / "summary.txt").read_text()
+    assert f"{logged(trained_run, 'val/holdout/loss')[12]:.4f} on holdout, at step 12" in summary
+    run = shutil.copytree(trained_run, tmp_path / "run", ignore=shutil.ignore_patterns("summary.txt", "plot.png"))
+    jaxlm.train(None, {"run_dir": str(run)})
+    assert (run / "summary.txt").read_text() == summary.replace(str(trained_run), str(run))
+
+
+def test_the_plot_shows_each_run_under_its_own_name(trained_run, tmp_path, capsys):
+    odd = tmp_path / "_$x^$"
+    odd.mkdir()
+    lines = [json.dumps({"step": 1, "train/lr": 0.5, "train/loss": None}), '{"step": 2, "tra']
+    (odd / "metrics.jsonl").write_text("\r\n".join(lines), "utf-8-sig")
+    run = shutil.copytree(trained_run, tmp_path / "run")
+    panels = {panel.get_title("left"): panel for panel in draw([run, odd]).axes}
+    for title, key in [("Learning rate", "train/lr"), ("Gradient norm", "train/grad_norm")]:
+        assert dict(panels[title].lines[0].get_xydata()) == logged(run, key)
+    assert dict(panels["Tokens a second"].lines[0].get_xydata()) == logged(run, "perf/tokens_per_second")
+    assert logged(run, "val/holdout/loss") in [dict(line.get_xydata()) for line in panels["Loss"].lines]
+    assert dict(panels["Learning rate"].lines[1].get_xydata()) == {1: 0.5}
+    assert main(["plot", str(run), str(odd), "--out", str(tmp_path / "both.svg")]) == 0
+    assert capsys.readouterr().out == f"{tmp_path}/both.svg\n"
+    assert "_$x^$: training" in (tmp_path / "both.svg").read_text()

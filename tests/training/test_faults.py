@@ -1,0 +1,169 @@
+"""Signals, full disks, divergence and too little memory, each provoked for real."""
+
+import contextlib
+import os
+import resource
+import signal
+import threading
+from pathlib import Path
+
+import jax
+import numpy as np
+import psutil
+import pytest
+
+import jaxlm
+from jaxlm import UserError
+from jaxlm.checkpoints import store
+from jaxlm.checkpoints.run_folder import RunFolder
+from jaxlm.cli import main
+from jaxlm.data.corpus import Corpus
+from jaxlm.models import layers
+from jaxlm.training import actions
+from tests import helpers
+from tests.helpers import logged
+
+
+@contextlib.contextmanager
+def limit(kind, value):
+    before = resource.getrlimit(kind)
+    resource.setrlimit(kind, (value, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(kind, before)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_between_steps_saves_and_stops(config, trained_run, monkeypatch, number):
+    with monkeypatch.context() as patch:
+        helpers.after_step(patch, 4, lambda: os.kill(os.getpid(), number))
+        with pytest.raises(KeyboardInterrupt, match=number.name):
+            jaxlm.train(config)
+    assert RunFolder(Path(config.run_dir)).steps() == [4]
+    assert Path(config.run_dir, "summary.txt").read_text().startswith("Interrupted at step 4 of 12")
+    helpers.assert_same_run(jaxlm.train(config), trained_run)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "call", "saved"),
+    [
+        (jax.stages.Lowered, "compile", 1, []),
+        (actions, "score", 1, [6]),
+        (actions, "score", 2, [6, 12]),
+        (actions, "complete", 1, [5]),
+        (Corpus, "batch", 5, None),
+    ],
+)
+def test_a_signal_does_not_wait_for_long_work(config, trained_run, monkeypatch, owner, name, call, saved):
+    """The work never ends until the checkpoint is there, or the run has stopped."""
+    real, calls, run = getattr(owner, name), [], RunFolder(Path(config.run_dir))
+    stopped, gave_up = threading.Event(), []
+
+    def stuck(*arguments, **options):
+        calls.append(name)
+        if len(calls) == call:
+            os.kill(os.getpid(), signal.SIGTERM)
+            if not stopped.wait(60):
+                gave_up.append(name)
+        return real(*arguments, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(owner, name, stuck)
+        with pytest.raises(KeyboardInterrupt, match="SIGTERM"):
+            jaxlm.train(config, {"sample.every": 5})
+        stopped.set()
+    assert not gave_up
+    assert saved is None or run.steps() == saved
+    helpers.assert_same_run(jaxlm.train(config, {"sample.every": 5}), trained_run)
+    assert [sample["step"] for sample in helpers.read_jsonl(run.samples)] == [5, 10, 12]
+
+
+def test_a_signal_during_a_save_lets_it_end(config, monkeypatch):
+    def seal(folder, real=store.seal):
+        os.kill(os.getpid(), signal.SIGTERM)
+        real(folder)
+
+    monkeypatch.setattr(store, "seal", seal)
+    with pytest.raises(KeyboardInterrupt):
+        jaxlm.train(config, {"train.steps": 10_000, "checkpoint.every": 3})
+    step = max(logged(Path(config.run_dir), "train/loss"))
+    assert RunFolder(Path(config.run_dir)).steps()[-1] == step
+    helpers.stored_weights(config.run_dir, step)
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # TensorStore's writes that end late
+@pytest.mark.parametrize("most_bytes", [20_000, 100])
+def test_a_full_disk_ends_the_run_and_leaves_the_earlier_checkpoint(config, trained_run, monkeypatch, most_bytes):
+    """With room for 20,000 bytes a file the checkpoint fails, in the background, and with 100 the logs do."""
+    run = jaxlm.train(config, {"train.stop_at": 2})
+    with monkeypatch.context() as patch, contextlib.ExitStack() as stack:
+        helpers.after_step(patch, 4, lambda: stack.enter_context(limit(resource.RLIMIT_FSIZE, most_bytes)))
+        patch.setattr("jaxlm.console.console.quiet", True)  # pytest holds the output in a file
+        with pytest.raises(UserError, match=r"(?s)File too large.*Make room"):
+            jaxlm.train(config, {"checkpoint.keep": 1, "checkpoint.keep_best": 0, "checkpoint.every": 5})
+    assert [entry.name for entry in (run / "checkpoints").iterdir()] == ["2"]
+    helpers.assert_same_run(jaxlm.train(config), trained_run)
+
+
+def poison(monkeypatch, steps):
+    def batch(self, start, *rest, real=Corpus.batch):
+        found = real(self, start, *rest)
+        return found._replace(weights=found.weights * np.inf) if start // 8 + 1 in steps else found
+
+    monkeypatch.setattr(Corpus, "batch", batch)
+
+
+@pytest.mark.filterwarnings("ignore:invalid value")
+def test_steps_that_are_not_finite_are_skipped_and_counted(config, monkeypatch):
+    poison(monkeypatch, {3, 4, 8})
+    settings = {"train.max_skipped_steps": 2, "checkpoint.every": 1, "checkpoint.keep": 99}
+    run = RunFolder(jaxlm.train(helpers.small_deepseek(config), settings))
+    for item in ("params", "buffers", "optimizer"):
+        before, after, later = (jax.tree.leaves(store.read_item(run, step, item)) for step in (2, 4, 5))
+        assert all(map(np.array_equal, before, after))
+        assert not all(map(np.array_equal, before, later))
+    losses = logged(run.path, "train/loss")
+    assert [step for step, loss in losses.items() if loss is None] == [3, 4, 8]
+    assert list(logged(run.path, "train/skipped_steps").values()) == [0, 0, 1, 2, 2, 2, 2, 3, 3, 3, 3, 3]
+    finite = [loss for loss in losses.values() if loss]
+    smoothed = np.average(finite, weights=0.95 ** np.arange(len(finite))[::-1])
+    assert logged(run.path, "train/smoothed_loss")[12] == pytest.approx(smoothed)
+    assert "3 step(s)" in (run.path / "summary.txt").read_text()
+
+
+@pytest.mark.filterwarnings("ignore:invalid value")
+def test_past_the_limit_the_run_stops_with_its_last_good_state(config, trained_run, monkeypatch):
+    poison(monkeypatch, range(7, 13))
+    with pytest.raises(UserError, match="more than 2 steps in a row"):
+        jaxlm.train(
+            config,
+            {"train.max_skipped_steps": 2, "checkpoint.keep": 1, "checkpoint.keep_best": 0, "checkpoint.every": 5},
+        )
+    run = RunFolder(Path(config.run_dir))
+    assert run.steps() == [5, 10]
+    helpers.assert_same_bits(helpers.stored_weights(run.path), helpers.stored_weights(trained_run, 6))
+    assert (run.path / "summary.txt").read_text().startswith("Diverged")
+
+
+def test_weights_that_overflow_are_never_saved(config):
+    with pytest.raises(UserError, match="weights of step 1 are not finite"):
+        jaxlm.train(config, {"optimizer.lr": 1e38, "optimizer.weight_decay": 1e9, "checkpoint.every": 1})
+    assert RunFolder(Path(config.run_dir)).steps() == []
+
+
+def test_the_debug_switch_names_the_operation_and_its_line(config, monkeypatch):
+    def call(self, x, real=layers.GatedMLP.__call__):
+        return real(self, x) + jax.numpy.sqrt(x)
+
+    monkeypatch.setattr(layers.GatedMLP, "__call__", call)
+    with pytest.raises(UserError, match=r"(?s)Step 1 is not finite.*operation `sqrt`.*decoder\.py, line \d+"):
+        jaxlm.train(config, {"debug.nans": True, "model.intermediate_size": 21})  # a size that no other test has traced
+
+
+def test_out_of_memory_names_the_settings(config_file, capsys):
+    huge = "--data.seq-len 65536 --model.max-position-embeddings 65536 --kernels.attention reference"
+    with limit(resource.RLIMIT_AS, psutil.Process().memory_info().vms + 2**35):
+        assert main(["train", "--config", config_file, *huge.split(), "--train.micro-batch-size", "8"]) == 2
+    message = capsys.readouterr().err.partition("Error: Out of memory")[2]
+    assert all(part in message for part in ("micro-batch-size, now 8", "--kernels.attention", "seq-len, now 65536"))
