@@ -36,25 +36,36 @@ def under_adamw(kind: str, params: Weights) -> Weights:
 
 
 def apply_gradients(
-    config: OptimizerConfig, params: Weights, moments: Moments, sums: Weights, count: Array, lr: Array
-) -> tuple[Weights, Moments, Float[Array, ""]]:
-    """One update, from gradients summed over `count` tokens. Also returns the mean gradient's norm before clipping."""
-    # The mean and the clipping are one factor, so that the gradients are read twice and never rewritten.
-    norm = optax.tree.norm(sums) / count
-    gradients = optax.tree.scale((jnp.minimum(1, config.clip_norm / norm) if config.clip_norm else 1) / count, sums)
+    config: OptimizerConfig, params: Weights, moments: Moments, gradients: Weights, lr: Array, finite: Array
+) -> tuple[Weights, Moments]:
+    """One update or, unless `finite`, the same values.
 
-    adam = optax.scale_by_adam(config.beta1, config.beta2, config.eps)
-    state = optax.ScaleByAdamState(moments.updates, under_adamw(config.kind, moments.mu), moments.nu)
-    directions, state = adam.update(under_adamw(config.kind, gradients), state)
-    mu = state.mu
-    if matrices := {name: gradient for name, gradient in gradients.items() if name not in mu}:
+    Skipping is done by zeroing the factors. To choose between the old and the new state, XLA would copy all of it.
+    """
+    gradients = jax.tree.map(lambda gradient: jnp.where(finite, gradient, 0), gradients)
+    beta1, beta2 = (jnp.where(finite, beta, 1) for beta in (config.beta1, config.beta2))
+    rest1, rest2 = (jnp.where(finite, 1 - beta, 0) for beta in (config.beta1, config.beta2))
+    mu = {name: beta1 * moments.mu[name] + rest1 * gradients[name] for name in moments.nu}
+    nu = {name: beta2 * moments.nu[name] + rest2 * gradients[name] ** 2 for name in moments.nu}
+    mean = optax.tree.bias_correction(mu, config.beta1, moments.updates + 1)
+    square = optax.tree.bias_correction(nu, config.beta2, moments.updates + 1)
+    directions = {name: mean[name] / (jnp.sqrt(square[name]) + config.eps) for name in nu}
+    if matrices := {name: gradient for name, gradient in gradients.items() if name not in nu}:
         orthogonal, momentum = _muon(config, matrices, moments)
-        directions, mu = directions | orthogonal, mu | momentum
+        directions |= orthogonal
+        mu |= {name: jnp.where(finite, new, moments.mu[name]) for name, new in momentum.items()}
 
     decay = optax.add_decayed_weights(config.weight_decay, decayed(config, params))
     directions, _ = decay.update(directions, decay.init(params), params)
-    updated = jax.tree.map(lambda param, step: param - lr * step, params, directions)
-    return updated, Moments(state.count, mu, state.nu), norm
+    updated = jax.tree.map(lambda param, step: param - jnp.where(finite, lr, 0) * step, params, directions)
+    return updated, Moments(moments.updates + finite, mu, nu)
+
+
+def clipped_mean(config: OptimizerConfig, sums: Weights, count: Array) -> tuple[Weights, Float[Array, ""]]:
+    """The gradient to apply, from its sum over `count` tokens, and its norm before clipping."""
+    # The mean and the clipping are one factor, so that the gradients are read twice and never rewritten.
+    norm = optax.tree.norm(sums) / count
+    return optax.tree.scale((jnp.minimum(1, config.clip_norm / norm) if config.clip_norm else 1) / count, sums), norm
 
 
 def _muon(config: OptimizerConfig, gradients: Weights, moments: Moments) -> tuple[Weights, Weights]:

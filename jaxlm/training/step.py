@@ -15,7 +15,7 @@ from jaxlm.models.weights import Weights, module_of, weights_of, with_weights
 from jaxlm.parallel.mesh import by_rows, placed, replicated, summed_over_devices
 from jaxlm.training.balance import imbalance, rebalanced
 from jaxlm.training.objective import Sums, next_token
-from jaxlm.training.optimizer import Moments, apply_gradients, under_adamw
+from jaxlm.training.optimizer import Moments, apply_gradients, clipped_mean, under_adamw
 
 # The default schedule puts off the weights' gradients, which keeps a third more memory alive and gains no speed.
 _CPU_OPTIONS: dict[str, Any] = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
@@ -81,10 +81,11 @@ def make_step(
         gradients, sums = summed_over_devices(accumulate, mesh)((state.params, state.buffers), batch)
         count = jnp.maximum(sums.tokens, 1)
         with jax.named_scope("optimizer"):
-            params, moments, norm = apply_gradients(config, state.params, state.optimizer, gradients, count, lr)
-        stepped = TrainState(params, rebalanced(state.buffers, sums.loads, router.bias_rate), moments)
-        finite = jnp.isfinite(sums.loss) & jnp.isfinite(norm)
-        stepped = jax.tree.map(lambda new, old: jnp.where(finite, new, old), stepped, state)
+            mean, norm = clipped_mean(config, gradients, count)
+            finite = jnp.isfinite(sums.loss) & jnp.isfinite(norm)
+            params, moments = apply_gradients(config, state.params, state.optimizer, mean, lr, finite)
+        buffers = rebalanced(state.buffers, sums.loads, router.bias_rate)
+        stepped = TrainState(params, optax.tree.where(finite, buffers, state.buffers), moments)
 
         statistics = {name: total / count for name, total in sums.statistics.items()}
         statistics |= {"grad_norm": norm} | imbalance(sums.loads)

@@ -89,11 +89,11 @@ def test_muon_matches_torch_and_takes_only_the_matrices_inside_layers(base_confi
         torch.optim.Muon([x for name in matrices for x in theirs[name]], 0.01, 0.3, adjust_lr_fn="match_rms_adamw"),
         torch.optim.AdamW([{"params": [x], "weight_decay": decay} for x, decay in rest], 0.01, (0.9, 0.95)),
     ]
-    update = jax.jit(functools.partial(apply_gradients, OptimizerConfig(kind="muon", weight_decay=0.3, clip_norm=0)))
+    update = jax.jit(functools.partial(apply_gradients, OptimizerConfig(kind="muon", weight_decay=0.3)))
     chance = np.random.default_rng(0)
     for _ in range(4):
         gradients = {name: chance.standard_normal(array.shape, np.float32) for name, array in params.items()}
-        params, moments, _ = update(params, moments, gradients, 1.0, 0.01)
+        params, moments = update(params, moments, gradients, 0.01, True)
         for name, tensors in theirs.items():
             for tensor, gradient in zip(tensors, pieces(gradients[name]), strict=True):
                 tensor.grad = gradient

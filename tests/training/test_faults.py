@@ -117,7 +117,7 @@ def poison(monkeypatch, steps):
 @pytest.mark.filterwarnings("ignore:invalid value")
 def test_steps_that_are_not_finite_are_skipped_and_counted(config, monkeypatch):
     poison(monkeypatch, {3, 4, 8})
-    settings = {"train.max_skipped_steps": 2, "checkpoint.every": 1, "checkpoint.keep": 99}
+    settings = {"optimizer.kind": "muon", "train.max_skipped_steps": 2, "checkpoint.every": 1, "checkpoint.keep": 99}
     run = RunFolder(jaxlm.train(helpers.small_deepseek(config), settings))
     for item in ("params", "buffers", "optimizer"):
         before, after, later = (jax.tree.leaves(store.read_item(run, step, item)) for step in (2, 4, 5))
