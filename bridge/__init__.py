@@ -1,21 +1,33 @@
-"""Converts models between jaxlm's form and Hugging Face's, on NumPy arrays and plain dicts.
+"""Converts models and their optimizers between jaxlm's form and PyTorch's, on NumPy arrays and plain dicts.
 
 It imports neither jaxlm, JAX nor torch.
 """
 
+from bridge.checkpoints import Checkpoint, Layout, checkpoint_from, checkpoint_to_torch, read_checkpoint
 from bridge.configs import config_from_hf, config_to_hf
 from bridge.errors import BridgeError
+from bridge.folders import read_weights
+from bridge.optimizers import AdamW
+from bridge.pickles import StandIn
 from bridge.safetensors_files import read_safetensors, write_safetensors
 from bridge.tensors import LazyTensors, tensors_from_hf, tensors_to_hf
 from bridge.torch_files import read_torch
 
 __all__ = [
+    "AdamW",
     "BridgeError",
+    "Checkpoint",
+    "Layout",
     "LazyTensors",
+    "StandIn",
+    "checkpoint_from",
+    "checkpoint_to_torch",
     "config_from_hf",
     "config_to_hf",
+    "read_checkpoint",
     "read_safetensors",
     "read_torch",
+    "read_weights",
     "tensors_from_hf",
     "tensors_to_hf",
     "write_safetensors",

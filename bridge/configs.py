@@ -5,12 +5,14 @@ from typing import Any
 
 from bridge.deepseek_v3 import DEEPSEEK_V3
 from bridge.errors import BridgeError
+from bridge.gpt_rope import GPT_ROPE
+from bridge.latent_moe import LATENT_MOE
 from bridge.llama import LLAMA
 from bridge.table import Config, Family
 
 log = logging.getLogger(__name__)
 
-FAMILIES = {"llama": LLAMA, "deepseek_v3": DEEPSEEK_V3}
+FAMILIES = {"llama": LLAMA, "deepseek_v3": DEEPSEEK_V3, "gpt_rope": GPT_ROPE, "latent_moe": LATENT_MOE}
 
 # The parameters of each kind of RoPE scaling. jaxlm's fields are these names after `rope_`.
 _ROPE_PARAMETERS = {
@@ -61,7 +63,8 @@ def config_from_hf(hf: Config) -> dict[str, Any]:
 def config_to_hf(config: Config, dtype: str) -> dict[str, Any]:
     """A `config.json` that transformers 4 and 5 both read in full."""
     family = family_of(config)
-    hf = {"architectures": [family.architecture], "model_type": config["model_type"], "hidden_act": "silu"}
+    hf: dict[str, Any] = {"architectures": [family.architecture], "hidden_act": "silu"} if family.architecture else {}
+    hf["model_type"] = config["model_type"]
     hf |= {key: config[key] for key in family.defaults if config[key] is not None or family.defaults[key] is not None}
     hf |= family.implied(config) | {key: config.get(key) for key in _TOKEN_IDS}
     if isinstance(ends := hf["eos_token_id"], list | tuple):

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from bridge.table import Config, Entry, Family, Fused, gated_mlp, linear, tensor
+from bridge.table import Config, Entry, Family, Fused, Shapes, decoder, gated_mlp, linear, outer_sizes, tensor
 
 
 def _layer(config: Config, index: int) -> Iterator[Entry]:
@@ -32,9 +32,6 @@ def _attention(config: Config, name: str) -> Iterator[Entry]:
 
 def _mixture(config: Config, name: str) -> Iterator[Entry]:
     width, inner, experts = config["hidden_size"], config["moe_intermediate_size"], config["n_routed_experts"]
-    yield tensor(f"{name}.gate.weight", experts, width)
-    yield tensor(f"{name}.gate.e_score_correction_bias", experts)
-    yield from gated_mlp(f"{name}.shared_experts", width, config["n_shared_experts"] * inner)
     for projection, shape, fused in (
         ("gate_proj", (inner, width), Fused(f"model.{name}.experts.gate_up_proj", 0, 2)),
         ("up_proj", (inner, width), Fused(f"model.{name}.experts.gate_up_proj", 1, 2)),
@@ -42,6 +39,31 @@ def _mixture(config: Config, name: str) -> Iterator[Entry]:
     ):
         keys = tuple(f"model.{name}.experts.{expert}.{projection}.weight" for expert in range(experts))
         yield Entry(f"{name}.experts.{projection}.weight", (experts, *shape), keys, fused)
+    yield tensor(f"{name}.gate.weight", experts, width)
+    yield tensor(f"{name}.gate.e_score_correction_bias", experts)._replace(trained=False)
+    yield from gated_mlp(f"{name}.shared_experts", width, config["n_shared_experts"] * inner)
+
+
+def _sizes(shapes: Shapes, known: Config) -> dict[str, Any]:
+    def rows(name: str) -> int | None:
+        return shapes[key][0] if (key := f"layers.0.self_attn.{name}.weight") in shapes else None
+
+    rank, values = shapes["layers.0.self_attn.kv_b_proj.weight"][1], shapes["layers.0.self_attn.o_proj.weight"][1]
+    rotary, content = (rows("kv_a_proj_with_mqa") or 0) - rank, (rows("kv_b_proj") or 0) - values
+    heads = ((rows("q_b_proj") or rows("q_proj") or 0) - content) // rotary
+    sizes = outer_sizes(shapes)
+    sizes |= {"num_attention_heads": heads, "q_lora_rank": rows("q_a_proj"), "kv_lora_rank": rank}
+    sizes |= {"qk_rope_head_dim": rotary, "qk_nope_head_dim": content // heads, "v_head_dim": values // heads}
+    sizes["attention_bias"] = "layers.0.self_attn.o_proj.bias" in shapes
+    dense = sum(f"layers.{index}.mlp.up_proj.weight" in shapes for index in range(sizes["num_hidden_layers"]))
+    if dense:
+        sizes["intermediate_size"] = shapes["layers.0.mlp.up_proj.weight"][0]
+    if dense < sizes["num_hidden_layers"]:
+        mlp = f"layers.{dense}.mlp"
+        inner = (shapes.get(f"{mlp}.experts.down_proj") or shapes[f"{mlp}.experts.0.down_proj.weight"])[-1]
+        sizes |= {"moe_intermediate_size": inner, "n_routed_experts": shapes[f"{mlp}.gate.weight"][0]}
+        sizes["n_shared_experts"] = shapes.get(f"{mlp}.shared_experts.up_proj.weight", (0,))[0] // inner
+    return sizes | {"first_k_dense_replace": dense}
 
 
 def _implied(config: Config) -> dict[str, Any]:
@@ -55,7 +77,9 @@ def _implied(config: Config) -> dict[str, Any]:
 
 
 DEEPSEEK_V3 = Family(
+    description="DeepSeek-V3 with Hugging Face's keys, as layers.N.self_attn.kv_a_proj_with_mqa",
     architecture="DeepseekV3ForCausalLM",
+    marker=".self_attn.kv_a_proj_with_mqa.weight",
     defaults={
         "vocab_size": 129280,
         "hidden_size": 7168,
@@ -83,6 +107,10 @@ DEEPSEEK_V3 = Family(
         "norm_topk_prob": True,
         "routed_scaling_factor": 2.5,
     },
-    layer=_layer,
+    table=lambda config: decoder(config, _layer),
+    sizes=_sizes,
+    required=("num_experts_per_tok", "n_group", "topk_group", "routed_scaling_factor"),
+    assumed={"rms_norm_eps": 1e-6, "rope_theta": 10000.0, "max_position_embeddings": 4096}
+    | {"rope_interleave": True, "norm_topk_prob": True},
     implied=_implied,
 )

@@ -1,13 +1,18 @@
 """How a model family is described: its config fields, and a table of its tensors that is read in both directions."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
 Config = Mapping[str, Any]
+Shapes = Mapping[str, tuple[int, ...]]
+"""Of a file's tensors, by key without any wrapper's prefix."""
 
 
 class Fused(NamedTuple):
-    """Where stacked matrices lie if a file holds all experts in one tensor: one of `parts` equal slices of its rows."""
+    """Where a tensor lies if a file holds it together with others: one of `parts` equal slices of a key's rows."""
 
     key: str
     part: int
@@ -19,28 +24,44 @@ class Entry(NamedTuple):
     """In jaxlm."""
     shape: tuple[int, ...]
     keys: tuple[str, ...]
-    """In Hugging Face's files: one, or one for each expert."""
+    """In PyTorch: one, or one for each expert, or none if it is always fused."""
     fused: Fused | None = None
+    axis: int = 0
+    """Along which several keys are joined. With three axes they are stacked."""
+    trained: bool = True
 
 
 class Family(NamedTuple):
-    architecture: str
+    description: str
+    architecture: str | None
+    """The transformers class that computes it, if there is one."""
+    marker: str
+    """The end of a key that no other family has."""
     defaults: dict[str, Any]
     """The config fields, each with the value that transformers gives it when a config.json leaves it out."""
-    layer: Callable[[Config, int], Iterator[Entry]]
+    table: Callable[[Config], Iterator[Entry]]
+    """Every tensor, in the order of the PyTorch model's state_dict."""
+    sizes: Callable[[Shapes, Config], dict[str, Any]]
+    """The fields that follow from the shapes, and from those known so far."""
+    required: tuple[str, ...]
+    """Fields that the shapes may not give, and that have no usual value."""
+    assumed: dict[str, Any]
+    """Such fields that have one."""
     implied: Callable[[Config], dict[str, Any]] = lambda config: {}
     """What a config.json spells out besides."""
+    buffers: Callable[[Config], dict[str, np.ndarray]] = lambda config: {}
+    """What the PyTorch model's state_dict holds besides."""
 
 
-def tensor(name: str, *shape: int) -> Entry:
-    """A tensor that both sides store alike."""
-    return Entry(name, shape, (name if name.startswith("lm_head") else f"model.{name}",))
+def tensor(name: str, *shape: int, key: str | None = None) -> Entry:
+    """A tensor that both sides store alike, by default under Hugging Face's key for that name."""
+    return Entry(name, shape, (key or (name if name.startswith("lm_head") else f"model.{name}"),))
 
 
-def linear(name: str, inputs: int, outputs: int, bias: bool = False) -> Iterator[Entry]:
-    yield tensor(f"{name}.weight", outputs, inputs)
+def linear(name: str, inputs: int, outputs: int, bias: bool = False, key: str | None = None) -> Iterator[Entry]:
+    yield tensor(f"{name}.weight", outputs, inputs, key=key and f"{key}.weight")
     if bias:
-        yield tensor(f"{name}.bias", outputs)
+        yield tensor(f"{name}.bias", outputs, key=key and f"{key}.bias")
 
 
 def gated_mlp(name: str, width: int, inner: int, bias: bool = False) -> Iterator[Entry]:
@@ -49,14 +70,24 @@ def gated_mlp(name: str, width: int, inner: int, bias: bool = False) -> Iterator
     yield from linear(f"{name}.down_proj", inner, width, bias)
 
 
-def entries(family: Family, config: Config) -> Iterator[Entry]:
-    """Every tensor of the model."""
+def decoder(config: Config, layer: Callable[[Config, int], Iterator[Entry]]) -> Iterator[Entry]:
+    """A pre-norm decoder as Hugging Face lays it out."""
     width, vocab = config["hidden_size"], config["vocab_size"]
     yield tensor("embed_tokens.weight", vocab, width)
     for index in range(config["num_hidden_layers"]):
+        yield from layer(config, index)
         yield tensor(f"layers.{index}.input_layernorm.weight", width)
         yield tensor(f"layers.{index}.post_attention_layernorm.weight", width)
-        yield from family.layer(config, index)
     yield tensor("norm.weight", width)
     if not config["tie_word_embeddings"]:
         yield from linear("lm_head", width, vocab)
+
+
+def outer_sizes(shapes: Shapes, embedding: str = "embed_tokens.weight", layers: str = "layers") -> dict[str, Any]:
+    vocab, width = shapes[embedding] if embedding in shapes else shapes["lm_head.weight"]
+    return {"vocab_size": vocab, "hidden_size": width, "num_hidden_layers": numbered(shapes, layers)}
+
+
+def numbered(shapes: Shapes, prefix: str) -> int:
+    """How many modules there are in the list at `prefix`."""
+    return len({found[1] for key in shapes if (found := re.match(rf"{re.escape(prefix)}\.(\d+)\.", key))})

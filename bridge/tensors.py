@@ -1,21 +1,25 @@
-"""Tensors between Hugging Face's keys and jaxlm's names. Every one is accounted for."""
+"""Tensors between PyTorch's keys and jaxlm's names. Every one is accounted for."""
 
 import functools
+import itertools
 import logging
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
 from bridge.configs import family_of
-from bridge.errors import BridgeError
-from bridge.table import Config, Entry, entries
+from bridge.errors import BridgeError, some
+from bridge.table import Config, Entry
 
 log = logging.getLogger(__name__)
 
 Tensors = Mapping[str, np.ndarray]
 
-_WRAPPERS = ("model", "module", "_orig_mod")
+HEAD = "lm_head.weight"
+_WRAPPERS = ("model", "module", "_orig_mod", "_forward_module")
+_ROPE_TABLES = (".inv_freq", ".cos_cached", ".sin_cached")
 
 
 class LazyTensors(Tensors):
@@ -38,13 +42,11 @@ class LazyTensors(Tensors):
 
 
 def tensors_from_hf(tensors: Tensors, config: Config) -> LazyTensors:
-    """Checks the keys now, and each shape as its tensor is read."""
-    keys = {_bare(key): key for key in tensors}
-    if len(keys) < len(tensors):
-        raise BridgeError(f"Tensors appear twice, under different prefixes: {_some(set(tensors) - {*keys.values()})}.")
-    if tables := [keys.pop(name) for name in list(keys) if name.endswith("rotary_emb.inv_freq")]:
-        log.info("Skipping %d stored table(s) of RoPE frequencies, which follow from the config.", len(tables))
-    if config["tie_word_embeddings"] and (head := keys.pop("lm_head.weight", None)):
+    """From a state_dict's keys to jaxlm's names. Checks the keys now, and each shape as its tensor is read."""
+    keys = by_bare_key(tensors)
+    if tables := [keys.pop(name) for name in list(keys) if is_rope_table(name)]:
+        log.info("Skipping %d stored RoPE table(s), which follow from the config.", len(tables))
+    if config["tie_word_embeddings"] and (head := keys.pop(HEAD, None)):
         embedding = keys.setdefault("embed_tokens.weight", head)
         if not np.array_equal(tensors[head], tensors[embedding]):
             raise BridgeError(f"The config ties {head} to {embedding}, but they differ. Set tie_word_embeddings=false.")
@@ -53,55 +55,111 @@ def tensors_from_hf(tensors: Tensors, config: Config) -> LazyTensors:
         skipped = [keys.pop(name) for name in list(keys) if name.startswith(f"layers.{index}.")]
         log.warning("Skipping layer %d (%d tensors), which serves multi-token prediction only.", index, len(skipped))
 
-    def stored_as(entry: Entry) -> tuple[str, ...]:
-        return (entry.fused.key,) if entry.fused and _bare(entry.fused.key) in keys else entry.keys
-
-    def load(entry: Entry) -> np.ndarray:
-        found = [keys[_bare(key)] for key in stored_as(entry)]
-        if entry.fused is None:
-            return _shaped(tensors, found[0], entry.shape)
-        if stored_as(entry) == entry.keys:
-            return np.stack([_shaped(tensors, key, entry.shape[1:]) for key in found])
-        (experts, rows, columns), (_, part, parts) = entry.shape, entry.fused
-        return _shaped(tensors, found[0], (experts, parts * rows, columns))[:, part * rows : (part + 1) * rows]
-
-    table = list(entries(family_of(config), config))
-    expected = {_bare(key): key for entry in table for key in stored_as(entry)}
+    table = list(family_of(config).table(config))
+    expected = {bare(key): key for entry in table for key in stored_as(entry, keys)}
     empty = {entry.name for entry in table if 0 in entry.shape}  # transformers keeps shared experts of width 0
     missing = [expected[name] for name in expected.keys() - keys - empty]
     _require_same(missing, [keys[name] for name in keys.keys() - expected])
     for entry in table:
         if entry.name in empty & keys.keys():
-            load(entry)  # for the check of its shape
-    return LazyTensors({entry.name: functools.partial(load, entry) for entry in table if entry.name not in empty})
+            _joined(entry, tensors, keys)  # for the check of its shape
+    return named([entry for entry in table if entry.name not in empty], tensors, keys)
 
 
-def tensors_to_hf(tensors: Tensors, config: Config) -> LazyTensors:
-    """Experts are written one by one, which every version of transformers and vLLM reads."""
-    table = list(entries(family_of(config), config))
+def tensors_to_hf(tensors: Mapping[str, Any], config: Config) -> LazyTensors:
+    """From jaxlm's names, dotted or as a nested tree, to a state_dict's keys.
+
+    Experts are written one by one, which every version of transformers and vLLM reads.
+    """
+    return keyed(list(family_of(config).table(config)), _flat(tensors), ())
+
+
+def named(table: list[Entry], tensors: Tensors, keys: Mapping[str, str]) -> LazyTensors:
+    return LazyTensors({entry.name: functools.partial(_joined, entry, tensors, keys) for entry in table})
+
+
+def keyed(table: list[Entry], tensors: Tensors, bare_keys: Collection[str]) -> LazyTensors:
+    """Fuses what `bare_keys` has fused."""
     names = {entry.name for entry in table if 0 not in entry.shape}
     _require_same(names - tensors.keys(), tensors.keys() - names)
 
-    @functools.lru_cache(maxsize=1)  # the experts of one stack follow each other
-    def whole(entry: Entry) -> np.ndarray:
-        if entry.name in names:
-            return _shaped(tensors, entry.name, entry.shape)
-        return np.zeros(entry.shape, tensors["norm.weight"].dtype)
+    @functools.lru_cache(maxsize=3)  # the three stacks of a layer's experts are taken apart together
+    def stack(entry: Entry) -> np.ndarray:
+        return _shaped(tensors, entry.name, entry.shape)
 
-    def load(entry: Entry, index: int) -> np.ndarray:
-        return whole(entry)[index] if entry.fused else whole(entry)
+    def piece(entry: Entry, index: int) -> np.ndarray:
+        if entry.name not in names:
+            return np.zeros(entry.shape, tensors["norm.weight"].dtype)
+        if len(entry.shape) == 3:
+            return stack(entry)[index]
+        whole = _shaped(tensors, entry.name, entry.shape)
+        return whole if len(entry.keys) == 1 else np.split(whole, len(entry.keys), entry.axis)[index]
 
-    return LazyTensors({key: functools.partial(load, entry, n) for entry in table for n, key in enumerate(entry.keys)})
+    def fused(key: str) -> np.ndarray:
+        parts = [entry for entry in table if entry.fused and entry.fused.key == key]
+        return np.concatenate([_shaped(tensors, x.name, x.shape) for x in parts], _rows(parts[0]))
+
+    loaders: dict[str, Callable[[], np.ndarray]] = {}
+    for _, run in itertools.groupby(
+        table, lambda entry: entry.name.rsplit(".", 2)[0] if len(entry.keys) > 1 else entry
+    ):
+        pieces = [(n, entry, key) for entry in run for n, key in enumerate(stored_as(entry, bare_keys))]
+        for n, entry, key in sorted(pieces, key=lambda piece: piece[0]):  # expert by expert, as in a state_dict
+            loaders[key] = functools.partial(piece, entry, n) if key in entry.keys else functools.partial(fused, key)
+    return LazyTensors(loaders)
+
+
+def stored_as(entry: Entry, bare_keys: Collection[str]) -> tuple[str, ...]:
+    return (entry.fused.key,) if entry.fused and (bare(entry.fused.key) in bare_keys or not entry.keys) else entry.keys
+
+
+def bare(key: str) -> str:
+    return ".".join(part for part in key.split(".") if part not in _WRAPPERS)
+
+
+def by_bare_key(keys: Collection[str]) -> dict[str, str]:
+    """Also sees through one attribute of any name that holds the whole model, such as `net.`."""
+    found = {bare(key): key for key in keys}
+    if len(found) < len(keys):
+        raise BridgeError(f"Tensors appear twice, under different prefixes: {some(set(keys) - {*found.values()})}.")
+    if len({name.partition(".")[0] for name in found}) == 1 and all(name.count(".") > 1 for name in found):
+        return {name.partition(".")[2]: key for name, key in found.items()}
+    return found
+
+
+def is_rope_table(key: str) -> bool:
+    return key.endswith(_ROPE_TABLES)
+
+
+def _joined(entry: Entry, tensors: Tensors, keys: Mapping[str, str]) -> np.ndarray:
+    found, shape = [keys[bare(key)] for key in stored_as(entry, keys)], list(entry.shape)
+    if entry.fused and stored_as(entry, keys) != entry.keys:
+        shape[_rows(entry)] *= entry.fused.parts
+        return np.split(_shaped(tensors, found[0], tuple(shape)), entry.fused.parts, _rows(entry))[entry.fused.part]
+    if len(shape) == 3:
+        return np.stack([_shaped(tensors, key, entry.shape[1:]) for key in found])
+    shape[entry.axis] //= len(found)
+    pieces = [_shaped(tensors, key, tuple(shape)) for key in found]
+    return pieces[0] if len(pieces) == 1 else np.concatenate(pieces, entry.axis)
+
+
+def _rows(entry: Entry) -> int:
+    return int(len(entry.shape) == 3)
+
+
+def _flat(tree: Mapping[Any, Any]) -> Tensors:
+    if not isinstance(tree, dict):
+        return tree
+    flat: dict[str, np.ndarray] = {}
+    for name, value in tree.items():
+        flat |= {f"{name}.{key}": x for key, x in _flat(value).items()} if isinstance(value, Mapping) else {name: value}
+    return flat
 
 
 def _prediction_layers(names: Iterable[str], config: Config) -> list[int]:
     """DeepSeek stores its multi-token-prediction modules as further layers, each with an `eh_proj`."""
     found = (re.fullmatch(r"layers\.(\d+)\.eh_proj\.weight", name) for name in names)
     return sorted(int(match[1]) for match in found if match and int(match[1]) >= config["num_hidden_layers"])
-
-
-def _bare(key: str) -> str:
-    return ".".join(part for part in key.split(".") if part not in _WRAPPERS)
 
 
 def _shaped(tensors: Tensors, key: str, shape: tuple[int, ...]) -> np.ndarray:
@@ -114,12 +172,7 @@ def _shaped(tensors: Tensors, key: str, shape: tuple[int, ...]) -> np.ndarray:
 
 
 def _require_same(missing: Iterable[str], unexpected: Iterable[str]) -> None:
-    faults = [f"{label}: {_some(keys)}" for label, keys in (("Missing", missing), ("Unexpected", unexpected)) if keys]
+    faults = [f"{label}: {some(keys)}" for label, keys in (("Missing", missing), ("Unexpected", unexpected)) if keys]
     if faults:
-        remedy = "set tie_word_embeddings=true" if list(missing) == ["lm_head.weight"] else "check the config"
+        remedy = "set tie_word_embeddings=true" if list(missing) == [HEAD] else "check the config"
         raise BridgeError(f"The tensors don't match the config; {remedy}. {'. '.join(faults)}.")
-
-
-def _some(keys: Iterable[str]) -> str:
-    ordered = sorted(keys)
-    return ", ".join(ordered[:6]) + (f" and {len(ordered) - 6} more" if len(ordered) > 6 else "")

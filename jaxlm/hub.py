@@ -14,6 +14,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 PATIENCE_SECONDS = 8.0
+_FILE_ENDINGS = (".pt", ".pth", ".ckpt", ".bin", ".model", ".json", ".safetensors")
 _PAUSES = (0.25, 0.5, 1, 2)
 
 
@@ -52,7 +53,11 @@ def folder_of(ref: str, patterns: Sequence[str]) -> Path:
     path = Path(ref).expanduser()
     if path.exists():
         return path
-    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", ref) or ("/" in ref and path.parent.is_dir()):
+    if (
+        not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", ref)
+        or ("/" in ref and path.parent.is_dir())
+        or path.suffix in _FILE_ENDINGS
+    ):
         raise UserError(f"{ref} does not exist. Give a local path, or a Hub id such as HuggingFaceTB/SmolLM2-135M.")
 
     import huggingface_hub

@@ -8,6 +8,7 @@ os.environ.update(HF_HUB_DISABLE_PROGRESS_BARS="1", AWS_EC2_METADATA_DISABLED="t
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
 os.environ.update(AWS_ACCESS_KEY_ID="dummy", AWS_SECRET_ACCESS_KEY="dummy", AWS_DEFAULT_REGION="us-east-1")
 _cache = tempfile.TemporaryDirectory(prefix="jaxlm-tests-", ignore_cleanup_errors=True)
+os.environ["HF_TOKEN_PATH"] = f"{_cache.name}/token"
 os.environ["JAXLM_CACHE"] = _cache.name
 os.environ["HF_DATASETS_CACHE"] = f"{_cache.name}/datasets"
 os.environ.update({f"WANDB_{name}_DIR": f"{_cache.name}/wandb" for name in ("DATA", "CACHE", "CONFIG", "ARTIFACT")})

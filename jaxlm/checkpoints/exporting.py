@@ -1,7 +1,9 @@
-"""Writes any model as a Hugging Face folder."""
+"""Writes any model in any format. The result appears whole or not at all."""
 
 import dataclasses
 import functools
+import importlib
+import os
 from pathlib import Path
 from typing import Any
 
@@ -10,30 +12,14 @@ import numpy as np
 
 import bridge
 from jaxlm.checkpoints.choosing import Step
-from jaxlm.checkpoints.references import StoredModel, bridging, open_model
+from jaxlm.checkpoints.references import open_model
+from jaxlm.checkpoints.stored import StoredModel, Tensors, bridging
 from jaxlm.errors import UserError
-from jaxlm.files import atomic, json_bytes, require_vacant
+from jaxlm.files import atomic, require_vacant
 
 _DTYPES = {"float32": np.float32, "bfloat16": ml_dtypes.bfloat16, "float16": np.float16}
-
-_MODEL_CARD = """\
----
-library_name: transformers
-pipeline_tag: text-generation
-tags:
-- jaxlm
----
-
-# {architecture}, {layers} layers of width {width}
-
-{origin} The weights are {dtype}, and the context is {context:,} tokens.
-
-```python
-from transformers import pipeline
-
-print(pipeline("text-generation", model="path/to/this/folder")("The")[0]["generated_text"])
-```
-"""
+_FILES = {"torch": "model.pt", "lightning": "model.ckpt", "gguf": "model.gguf"}
+_FAMILIES = {"hf": ("llama", "deepseek_v3"), "gguf": ("llama",)}
 
 
 def export(
@@ -44,66 +30,85 @@ def export(
     dtype: str | None = None,
     step: Step = None,
     tokenizer: str | None = None,
+    weights_only: bool = False,
     **config_overrides: Any,
 ) -> Path:
-    """Writes a folder that transformers loads as it is. The folder appears whole or not at all.
+    """Writes a model for transformers, PyTorch, Lightning or llama.cpp, and returns its path.
 
     Args:
-        ref: A run folder or its mirror, a Hugging Face folder or a Hub id.
-        out: A folder that is empty or does not exist.
-        format: `hf`.
-        dtype: `float32`, `bfloat16` or `float16`. The default keeps each tensor as it is stored.
+        ref: Anything that `jaxlm.load` takes.
+        out: For `hf` a folder that is empty or does not exist, and otherwise a new file or a folder to put it in.
+        format: `hf`, `torch`, `lightning` or `gguf`.
+        dtype: `float32`, `bfloat16`, `float16` or, for `gguf`, `q8_0`. The default keeps each tensor as it is stored.
         step: A run's checkpoint, by number or as `best`. The default is the latest.
         tokenizer: A tokenizer to write in place of the model's own.
+        weights_only: Leave the optimizer's state out of `torch` and `lightning`.
         **config_overrides: Fields of `ModelConfig` to change.
     """
-    out = Path(out).expanduser()
-    if format != "hf":
-        raise UserError(f"The format {format} is not known. Use hf.")
-    if dtype is not None and dtype not in _DTYPES:
-        raise UserError(f"The dtype {dtype} is not known. Use one of {', '.join(_DTYPES)}.")
-    require_vacant(out)
-    model = open_model(ref, step, tokenizer, config_overrides)
+    path = destination(out, format, dtype)
+    write(open_model(ref, step, tokenizer, config_overrides), path, format, dtype, weights_only)
+    return path
+
+
+def destination(out: str | Path, format: str, dtype: str | None) -> Path:
+    """Where the export goes. Refuses all that can be refused before the model is opened."""
+    path = Path(out).expanduser()
+    if format != "hf" and format not in _FILES:
+        raise UserError(f"The format {format} is not known. Use hf, {', '.join(_FILES)}.")
+    if dtype not in (None, *_DTYPES) and (dtype, format) != ("q8_0", "gguf"):
+        raise UserError(f"The dtype {dtype} does not serve. Use {', '.join(_DTYPES)}, or q8_0 with --format gguf.")
+    if format == "hf":
+        require_vacant(path)
+        return path
+    require_extra("gguf" if format == "gguf" else "torch", f"--format {format}")
+    if (path := path / _FILES[format] if path.is_dir() or str(out).endswith(os.sep) else path).exists():
+        raise UserError(f"{path} exists. Nothing was changed; choose another place.")
+    return path
+
+
+def require_extra(name: str, purpose: str) -> None:
     try:
-        with atomic(out.resolve()) as folder, bridging(ref):
-            folder.mkdir()
-            _write(model, folder, dtype)
+        importlib.import_module(name)
+    except ImportError as error:
+        raise UserError(f"{purpose} needs {name} ({error}). Add that extra: pip install '.[{name}]'") from error
+
+
+def write(model: StoredModel, path: Path, format: str, dtype: str | None, weights_only: bool) -> None:
+    family = model.config.model_type
+    if family not in _FAMILIES.get(format, (family,)):
+        working = " or ".join(
+            f"--format {name}" for name in ("hf", *_FILES) if family in _FAMILIES.get(name, (family,))
+        )
+        reader = "No transformers class computes" if format == "hf" else "GGUF is written for llama, and not for"
+        raise UserError(f"{reader} a {family} model. Use {working}.")
+    if dtype in _DTYPES:
+        model = dataclasses.replace(model, read=lambda read=model.read: _converted(read(), dtype))  # type: ignore[misc]
+    try:
+        with atomic(path.resolve()) as scratch, bridging(path):
+            if format == "hf":
+                from jaxlm.checkpoints.to_hf import write_hf
+
+                write_hf(model, scratch)
+            elif format == "gguf":
+                from jaxlm.checkpoints.to_gguf import write_gguf
+
+                write_gguf(model, scratch, name=path.stem, quantise=dtype == "q8_0")
+            else:
+                from jaxlm.checkpoints.to_torch import write_torch
+
+                write_torch(model, scratch, lightning=format == "lightning", weights_only=weights_only)
     except OSError as error:
-        raise UserError(f"Cannot write {out}: {error.strerror or error}. Choose another place.") from error
-    return out
+        raise UserError(f"Cannot write {path}: {error.strerror or error}. Choose another place.") from error
 
 
-def _write(model: StoredModel, folder: Path, dtype: str | None) -> None:
-    config = dataclasses.asdict(model.config)
-    tensors = bridge.tensors_to_hf(model.read(), config)
-
-    def convert(key: str) -> np.ndarray:
-        array = tensors[key]
-        if dtype is None:
-            return array
-        if key.endswith("e_score_correction_bias"):  # its steps of 0.001 would vanish in 16 bits
-            return array.astype(np.float32)
+def _converted(tensors: Tensors, dtype: str) -> Tensors:
+    def convert(name: str) -> np.ndarray:
+        if name.endswith("e_score_correction_bias"):  # its steps of 0.001 would vanish in 16 bits
+            return tensors[name].astype(np.float32)
         with np.errstate(over="ignore"):
-            narrow = array.astype(_DTYPES[dtype], copy=False)
+            narrow = tensors[name].astype(_DTYPES[dtype], copy=False)
         if dtype == "float16" and np.isinf(narrow).any():
-            raise UserError(f"{key} has values beyond the range of float16. Use --dtype bfloat16 or float32.")
+            raise UserError(f"{name} has values beyond the range of float16. Use --dtype bfloat16 or float32.")
         return narrow
 
-    bridge.write_safetensors(bridge.LazyTensors({key: functools.partial(convert, key) for key in tensors}), folder)
-    hf_config = bridge.config_to_hf(config, dtype or tensors["model.norm.weight"].dtype.name)
-    (folder / "config.json").write_bytes(json_bytes(hf_config))
-
-    generation = {key: value for key, value in hf_config.items() if key.endswith("_token_id") and value is not None}
-    kept = {key: value for key, value in model.generation_config.items() if key != "_from_model_config"}
-    (folder / "generation_config.json").write_bytes(json_bytes(kept | generation))
-    if model.tokenizer is not None:
-        model.tokenizer.save(folder)
-    card = _MODEL_CARD.format(
-        architecture=hf_config["architectures"][0],
-        layers=model.config.num_hidden_layers,
-        width=model.config.hidden_size,
-        origin=model.origin,
-        dtype=hf_config["dtype"],
-        context=model.config.max_position_embeddings,
-    )
-    (folder / "README.md").write_bytes(card.encode())
+    return bridge.LazyTensors({name: functools.partial(convert, name) for name in tensors})

@@ -8,7 +8,8 @@ import jax
 import numpy as np
 
 from jaxlm.checkpoints.choosing import Step
-from jaxlm.checkpoints.references import StoredModel, open_model
+from jaxlm.checkpoints.references import open_model
+from jaxlm.checkpoints.stored import StoredModel
 from jaxlm.config import ParallelConfig, TrainConfig, updated
 from jaxlm.kernels.selection import choose_experts
 from jaxlm.models.decoder import Decoder, Execution
@@ -25,7 +26,7 @@ def load(
     precision: str = "fp32",
     **config_overrides: Any,
 ) -> tuple[Decoder, Tokenizer | None]:
-    """Loads a run folder, a Hugging Face folder or a Hub id onto the default device.
+    """Loads a run, a Hugging Face folder, a Hub id or a PyTorch checkpoint onto the default device.
 
     Args:
         ref: Where the model is.

@@ -25,5 +25,10 @@ class Progress:
     """The two speed settings that depend on the free memory. A resume reuses them, to give the same bits."""
 
     @property
+    def untouched(self) -> bool:
+        """Whether jaxlm has yet to take a step."""
+        return not self.positions
+
+    @property
     def samples(self) -> int:
         return sum(self.positions.values())

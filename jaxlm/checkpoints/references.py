@@ -1,53 +1,48 @@
-"""Opens anything that holds a model: a run, here or remote, a Hugging Face folder or a Hub id."""
+"""Opens anything that holds a model: a run, here or remote, a Hugging Face folder, a Hub id or a PyTorch file."""
 
-import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+import logging
+import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 import bridge
-from jaxlm.checkpoints.checksums import WEIGHTS
+from jaxlm.checkpoints.checksums import WEIGHTS, damage
 from jaxlm.checkpoints.choosing import Step
 from jaxlm.checkpoints.locating import is_remote, locate
 from jaxlm.checkpoints.run_folder import RunFolder
+from jaxlm.checkpoints.schedulers import group_extras
+from jaxlm.checkpoints.stored import StoredModel, Tensors, Training, bridging, guarded
 from jaxlm.config import ModelConfig, updated
+from jaxlm.config.schedule import schedule_of
+from jaxlm.config.settings_files import read_settings
 from jaxlm.errors import UserError
 from jaxlm.files import read_json
 from jaxlm.hub import folder_of
 from jaxlm.tokenizer.base import Tokenizer
 from jaxlm.tokenizer.loading import HUB_FILES, load_tokenizer, require_fit, tokenizer_in
 
-Tensors = Mapping[str, np.ndarray]
+log = logging.getLogger(__name__)
 
-
-@dataclass(frozen=True)
-class StoredModel:
-    config: ModelConfig
-    tokenizer: Tokenizer | None
-    generation_config: dict[str, Any]
-    origin: str
-    """A sentence for the model card."""
-    read: Callable[[], Tensors]
-    """Gives the weights by jaxlm's names, in their stored dtypes. Nothing is downloaded or read before."""
+_WITHOUT_OPTIMIZER = "\nAdd --weights-only to go on without the optimizer's state."
 
 
 def open_model(
     ref: str | Path, step: Step = None, tokenizer: str | None = None, overrides: Mapping[str, Any] | None = None
 ) -> StoredModel:
     overrides = {name.removeprefix("model.").replace("-", "_"): value for name, value in (overrides or {}).items()}
-    folder = None if is_remote(ref) else folder_of(str(ref), (*HUB_FILES, "generation_config.json"))
-    if folder is None or RunFolder(folder).is_run():
-        model = _open_run(*locate(str(folder or ref), step, WEIGHTS), overrides)
-    elif not (folder / "config.json").is_file():
-        raise UserError(f"{ref} has no config.json. A model is a run folder, a Hugging Face folder or a Hub id.")
+    path = None if is_remote(ref) else folder_of(str(ref), (*HUB_FILES, "generation_config.json"))
+    if path is None or RunFolder(path).is_run():
+        model = _open_run(str(path or ref), step, overrides)
     elif step is not None:
         raise UserError(f"--step {step} chooses a checkpoint of a run folder, and {ref} is not one. Leave it out.")
+    elif path.is_file():
+        model = _open_file(path, overrides, wants_tokenizer=tokenizer is None)
+    elif (path / "config.json").is_file():
+        model = _open_hugging_face(str(ref), path, overrides)
     else:
-        model = _open_hugging_face(str(ref), folder, overrides)
+        raise UserError(f"{ref} has no config.json. Give a run folder, a Hugging Face model, or a PyTorch file itself.")
     if tokenizer is not None:
         model = dataclasses.replace(model, tokenizer=load_tokenizer(tokenizer))
     if model.tokenizer is not None:
@@ -55,28 +50,37 @@ def open_model(
     return model
 
 
-@contextlib.contextmanager
-def bridging(ref: object) -> Iterator[None]:
-    try:
-        yield
-    except bridge.BridgeError as error:
-        raise UserError(f"{ref}: {error}") from error
-
-
-def _open_run(run: RunFolder, chosen: int, overrides: Mapping[str, Any]) -> StoredModel:
+def _open_run(ref: str, asked: Step, overrides: Mapping[str, Any]) -> StoredModel:
     from jaxlm.checkpoints import store  # late, as Orbax takes a second to import
 
-    config = _checked(run.config().model, overrides)
+    run, step = locate(ref, asked, WEIGHTS)
+    settings, progress = run.config(), run.progress(step)
+    config = _checked(settings.model, overrides)
 
     def read() -> Tensors:
-        tensors = store.read_item(run, chosen, "params") | store.read_item(run, chosen, "buffers")
-        with bridging(run.path):  # a round trip checks the tensors against a config that may have been overridden
+        tensors = bridge.LazyTensors(store.read_lazily(run, step, "params") | store.read_lazily(run, step, "buffers"))
+        if config == settings.model:
+            return tensors
+        with bridging(ref):  # a round trip checks the tensors against the overridden config
             plain = dataclasses.asdict(config)
-            return _guarded(bridge.tensors_from_hf(bridge.tensors_to_hf(tensors, plain), plain), run.path)
+            return guarded(bridge.tensors_from_hf(bridge.tensors_to_hf(tensors, plain), plain), ref)
 
-    tokens = run.progress(chosen).tokens
-    origin = f"Trained with jaxlm for {chosen:,} steps, on {tokens:,} tokens." if chosen else "Converted with jaxlm."
-    return StoredModel(config, run.tokenizer(), run.generation_config(), origin, read)
+    def training() -> Training | None:
+        if progress.optimizer == "muon":
+            raise UserError(f"{ref} was trained with Muon, and only AdamW's state converts.{_WITHOUT_OPTIMIZER}")
+        if progress.optimizer is None:
+            return None
+        whole = locate(ref, step)[0] if damage(run.checkpoint(step), ["optimizer"]) else run
+        adam, schedule = settings.in_stage(progress.stage).optimizer, schedule_of(settings, progress.stage)
+        mu, nu = (bridge.LazyTensors(store.read_lazily(whole, step, "optimizer", part)) for part in ("mu", "nu"))
+        decayed = frozenset(name for name, array in mu.items() if adam.decays(name, array.ndim))
+        numbers = (schedule.next_rate(step), (adam.beta1, adam.beta2), adam.eps, adam.weight_decay)
+        adamw = bridge.AdamW(store.read_updates(whole, step), mu, nu, *numbers, decayed, group_extras(schedule))
+        return Training(adamw, run.layout(), step - schedule.start)
+
+    trained = f"Trained with jaxlm for {step:,} steps, on {progress.tokens:,} tokens."
+    origin = StoredModel.origin if progress.untouched else trained
+    return StoredModel(config, run.tokenizer(), read, training, run.layout(), run.generation_config(), origin, True)
 
 
 def _open_hugging_face(ref: str, folder: Path, overrides: Mapping[str, Any]) -> StoredModel:
@@ -89,19 +93,71 @@ def _open_hugging_face(ref: str, folder: Path, overrides: Mapping[str, Any]) -> 
     config = _checked(ModelConfig(), values | dict(overrides))
 
     def read() -> Tensors:
+        found = folder_of(ref, ("model*.safetensors", "model.safetensors.index.json"))
+        found = found if any(found.glob("model*.safetensors")) else folder_of(ref, ("pytorch_model*.bin*",))
         with bridging(ref):
-            tensors = bridge.read_safetensors(folder_of(ref, ("model*.safetensors", "model.safetensors.index.json")))
-            return _guarded(bridge.tensors_from_hf(tensors, dataclasses.asdict(config)), ref)
+            return guarded(bridge.tensors_from_hf(bridge.read_weights(found), dataclasses.asdict(config)), ref)
 
-    return StoredModel(config, tokenizer_in(folder), generation, "Converted with jaxlm.", read)
+    def training() -> Training | None:
+        """transformers' Trainer saves the optimizer and the scheduler beside the model."""
+        files = {name: file for name in ("optimizer", "scheduler") if (file := folder / f"{name}.pt").is_file()}
+        if "optimizer" not in files:
+            return None
+        plain = dataclasses.asdict(config)
+        with bridging(ref, _WITHOUT_OPTIMIZER):
+            content = {f"{name}_state_dict": bridge.read_torch(file) for name, file in files.items()}
+            content |= {"model_state_dict": dict(bridge.tensors_to_hf(read(), plain)), "config": stored}
+            content |= {"args": bridge.read_torch(file)} if (file := folder / "training_args.bin").is_file() else {}
+            return _training(ref, bridge.checkpoint_from(content, **_typed(overrides)))
+
+    return StoredModel(config, tokenizer_in(folder), read, training, generation_config=generation)
+
+
+def _open_file(file: Path, overrides: Mapping[str, Any], wants_tokenizer: bool) -> StoredModel:
+    names = ("config.json", "config.yaml", "config.yml")
+    neighbours = [_neighbour(beside) for name in names if (beside := file.with_name(name)).is_file()]
+    with bridging(file):
+        checkpoint = bridge.read_checkpoint(file, neighbours, **_typed(overrides))
+    config = _checked(ModelConfig(), checkpoint.config | dict(overrides))
+    tokenizer = _tokenizer_of(checkpoint, file, config) if wants_tokenizer else None
+    weights = guarded(checkpoint.weights, file)
+    return StoredModel(config, tokenizer, lambda: weights, lambda: _training(file, checkpoint), checkpoint.layout)
+
+
+def _neighbour(file: Path) -> dict[str, Any]:
+    try:
+        return read_settings(file)
+    except UserError as error:  # nobody has named it, and it may belong to something else
+        log.warning("%s is not used: %s", file.name, error)
+        return {}
+
+
+def _tokenizer_of(checkpoint: bridge.Checkpoint, file: Path, config: ModelConfig) -> Tokenizer | None:
+    with tempfile.TemporaryDirectory() as folder:
+        for name, content in checkpoint.tokenizer.items():
+            Path(folder, name).write_bytes(content)
+        if held := tokenizer_in(Path(folder)):
+            return held
+    if (beside := tokenizer_in(file.parent)) is None or beside.vocab_size > config.vocab_size:
+        return None
+    log.info("Using the tokenizer beside %s. --tokenizer names another.", file)
+    return beside
+
+
+def _training(ref: object, checkpoint: bridge.Checkpoint) -> Training | None:
+    with bridging(ref, _WITHOUT_OPTIMIZER):
+        if (found := checkpoint.adamw()) is None:
+            return None
+    adamw = dataclasses.replace(found[0], mu=guarded(found[0].mu, ref), nu=guarded(found[0].nu, ref))
+    return Training(adamw, found[1], clip_norm=checkpoint.clip_norm)
+
+
+def _typed(overrides: Mapping[str, Any]) -> dict[str, Any]:
+    config = updated(ModelConfig(), overrides, "model.")
+    return {name: getattr(config, name) for name in overrides}
 
 
 def _checked(config: ModelConfig, changes: Mapping[str, Any]) -> ModelConfig:
     config = updated(config, changes, "model.")
     config.check()
     return config
-
-
-def _guarded(tensors: Tensors, ref: object) -> Tensors:
-    """The same tensors, with a fault that shows only on reading one reported as the user's to fix."""
-    return bridge.LazyTensors({name: bridging(ref)(lambda name=name: tensors[name]) for name in tensors})

@@ -12,6 +12,7 @@ from typing import Any
 
 import filelock
 
+import bridge
 from jaxlm.checkpoints.progress import Progress
 from jaxlm.config import Config, DebugConfig, updated
 from jaxlm.errors import UserError
@@ -21,7 +22,7 @@ from jaxlm.tokenizer.loading import tokenizer_in
 
 FORMAT_VERSION = 1
 ENTRIES = (
-    *("config.json", "generation_config.json", "tokenizer", "data", "launches.jsonl"),
+    *("config.json", "generation_config.json", "tokenizer", "data", "source", "launches.jsonl"),
     *("metrics.jsonl", "samples.jsonl", "train.log", "tensorboard", "summary.txt", "plot.png"),
 )
 """What a copy of a run holds besides checkpoints."""
@@ -92,6 +93,14 @@ class RunFolder:
         file = self.path / "generation_config.json"
         return read_json(file) if file.is_file() else {}
 
+    def layout(self) -> bridge.Layout | None:
+        """That of the PyTorch file which the run came from, kept for its exports."""
+        if not (file := self.path / "source" / "layout.json").is_file():
+            return None
+        values = read_json(file)
+        values["buffers"] = dict(bridge.read_safetensors(file.parent)) if values["buffers"] else {}
+        return bridge.Layout(**values)
+
     def pins(self) -> dict[str, bytes]:
         return {file.name: file.read_bytes() for file in (self.path / "data").glob("[!.]*")}
 
@@ -106,6 +115,15 @@ class RunFolder:
 
     def write_generation_config(self, settings: Mapping[str, Any]) -> None:
         write_bytes(self.path / "generation_config.json", json_bytes(settings))
+
+    def write_layout(self, layout: bridge.Layout | None) -> None:
+        shutil.rmtree(self.path / "source", ignore_errors=True)
+        if layout:
+            with atomic(self.path / "source") as scratch:
+                scratch.mkdir()
+                (scratch / "layout.json").write_bytes(json_bytes(vars(layout) | {"buffers": list(layout.buffers)}))
+                if layout.buffers:
+                    bridge.write_safetensors(layout.buffers, scratch)
 
     def write_pins(self, pins: Mapping[str, bytes]) -> None:
         for name in self.pins().keys() - pins.keys():

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
 import re
 import shutil
@@ -22,6 +23,7 @@ from jaxlm.checkpoints.run_folder import RunFolder
 from jaxlm.config import CheckpointConfig
 from jaxlm.errors import UserError
 from jaxlm.files import flush_to_disk
+from jaxlm.models.weights import module_of
 
 _ARRAY_ITEMS = ("params", "buffers", "optimizer")
 _TIMEOUT_SECONDS = 3600  # Orbax's own ten minutes are too few for a billion parameters on a slow shared disk
@@ -35,9 +37,7 @@ class CheckpointWriter(contextlib.AbstractContextManager):
 
     def __init__(self, run: RunFolder, listeners: Sequence[Callable[[int], None]] = ()) -> None:
         self._run, self._listeners = run, listeners
-        handlers: dict[str, Any] = {item: _handler() for item in _ARRAY_ITEMS}
-        handlers["progress"] = ocp.JsonCheckpointHandler(filename="progress.json")
-        self._orbax = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler(**handlers), _TIMEOUT_SECONDS)
+        self._orbax = ocp.AsyncCheckpointer(_composite(), _TIMEOUT_SECONDS)
         self._committer = ThreadPoolExecutor(1, "checkpoint")
         self._pending: Future[None] | None = None
         self._remove_leftovers()
@@ -45,12 +45,10 @@ class CheckpointWriter(contextlib.AbstractContextManager):
     def save(self, progress: Progress, items: Mapping[str, Any], keep: CheckpointConfig | None = None) -> None:
         """Returns once the arrays have been copied, so they may be donated. With no `keep`, nothing expires."""
         self.wait()
-        arrays = {name: ocp.args.PyTreeSave(tree) for name, tree in items.items() if tree}
-        args = ocp.args.Composite(progress=ocp.args.JsonSave(dataclasses.asdict(progress)), **arrays)
         scratch = self._run.checkpoints / f".{progress.step}.partial"
         with self._failures():
             scratch.parent.mkdir(exist_ok=True)
-            self._orbax.save(scratch, args=args)
+            self._orbax.save(scratch, args=_arguments(progress, items))
         self._pending = self._committer.submit(self._commit, scratch, progress.step, keep)
 
     def check(self) -> None:
@@ -97,20 +95,81 @@ class CheckpointWriter(contextlib.AbstractContextManager):
             ) from error
 
 
+def write_lazily(run: RunFolder, progress: Progress, items: Mapping[str, Any]) -> None:
+    """Writes a step whose leaves are `functools.partial`s that give the arrays. One array is held at a time."""
+    registry = ocp.type_handlers.create_type_handler_registry(
+        (functools.partial, _OneByOne(deepcopy_host_arrays=False))
+    )
+    with ocp.Checkpointer(_composite(type_handler_registry=registry)) as writer:
+        writer.save(run.checkpoint(progress.step), args=_arguments(progress, items))
+    seal(run.checkpoint(progress.step))
+
+
+class _OneByOne(ocp.type_handlers.NumpyHandler):
+    async def serialize(self, values: Sequence[Any], infos: Sequence[Any], args: Any = None) -> list[Any]:
+        for load, info, arg in zip(values, infos, args, strict=True):
+            for commit in await super().serialize([load()], [info], [arg]):
+                commit.result()
+        return []
+
+
+def _arguments(progress: Progress, items: Mapping[str, Any]) -> ocp.args.Composite:
+    arrays = {name: ocp.args.PyTreeSave(tree) for name, tree in items.items() if tree}
+    return ocp.args.Composite(progress=ocp.args.JsonSave(dataclasses.asdict(progress)), **arrays)
+
+
+def _composite(**options: Any) -> ocp.CompositeCheckpointHandler:
+    handlers: dict[str, Any] = {item: _handler(**options) for item in _ARRAY_ITEMS}
+    return ocp.CompositeCheckpointHandler(progress=ocp.JsonCheckpointHandler(filename="progress.json"), **handlers)
+
+
 def read_item(run: RunFolder, step: int, item: str, like: Any = None) -> Any:
     """One tree of a checkpoint: with the dtypes and shardings of `like`, or as stored, in NumPy arrays."""
     folder = run.checkpoint(step) / item
     if like == {} or (like is None and item == "buffers" and not folder.exists()):
         return {}
+    with _reading(folder):
+        if like is None:
+            return _as_stored(folder, _handler().metadata(epath.Path(folder)).tree)
+        return _restore(folder, like, ocp.checkpoint_utils.construct_restore_args(like))
+
+
+def read_lazily(run: RunFolder, step: int, item: str, branch: str | None = None) -> dict[str, Callable[[], np.ndarray]]:
+    """A loader for each array of an item, or of one branch of it. Only one layer's arrays are held at a time."""
+    folder = run.checkpoint(step) / item
+    if item == "buffers" and not folder.exists():
+        return {}
+    with _reading(folder):
+        tree = _handler().metadata(epath.Path(folder)).tree
+    arrays = tree[branch] if branch else tree
+
+    @functools.lru_cache(maxsize=1)  # a read has a fixed cost that is too high for each array
+    def module(name: str) -> dict[str, np.ndarray]:
+        part = {key: like for key, like in arrays.items() if module_of(key) == name}
+        with _reading(folder):
+            return _as_stored(folder, {branch: part})[branch] if branch else _as_stored(folder, part)
+
+    return {key: functools.partial(lambda key: module(module_of(key))[key], key) for key in arrays}
+
+
+def read_updates(run: RunFolder, step: int) -> int:
+    with _reading(folder := run.checkpoint(step) / "optimizer"):
+        return int(_as_stored(folder, {"updates": 0})["updates"])
+
+
+def _as_stored(folder: Path, like: Any) -> Any:
+    return _restore(folder, like, jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), like))
+
+
+def _restore(folder: Path, like: Any, args: Any) -> Any:
+    with ocp.Checkpointer(_handler()) as reader:
+        return reader.restore(folder, args=ocp.args.PyTreeRestore(like, restore_args=args, partial_restore=True))
+
+
+@contextlib.contextmanager
+def _reading(folder: Path) -> Iterator[None]:
     try:
-        handler = _handler()
-        with ocp.Checkpointer(handler) as reader:
-            if like is None:
-                like = handler.metadata(epath.Path(folder)).tree
-                args = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), like)
-            else:
-                args = ocp.checkpoint_utils.construct_restore_args(like)
-            return reader.restore(folder, args=ocp.args.PyTreeRestore(like, restore_args=args))
+        yield
     except Exception as error:  # Orbax wraps TensorStore's failures in a bare Exception
         raise UserError(
             f"The checkpoint {folder} cannot be read: {str(error.__cause__ or error)[:300]}\n"
@@ -118,5 +177,6 @@ def read_item(run: RunFolder, step: int, item: str, like: Any = None) -> Any:
         ) from error
 
 
-def _handler() -> ocp.PyTreeCheckpointHandler:
-    return ocp.PyTreeCheckpointHandler(use_compression=False)  # weights barely compress, and trying costs a core
+def _handler(**options: Any) -> ocp.PyTreeCheckpointHandler:
+    # Weights barely compress, and trying costs a core.
+    return ocp.PyTreeCheckpointHandler(use_compression=False, **options)

@@ -15,8 +15,8 @@ COMMANDS = {
     "train": ("train", "Train a model, or resume a run."),
     "prepare": ("prepare", "Tokenize a run's data beforehand."),
     "generate": ("generate", "Continue prompts."),
-    "export": ("export", "Write a model as a Hugging Face folder."),
-    "import": ("import_", "Turn a model into a run folder."),
+    "export": ("export", "Write a model for transformers, PyTorch, Lightning or llama.cpp."),
+    "import": ("import_", "Turn a model or a PyTorch checkpoint into a run folder."),
     "plot": ("plot", "Draw the curves of one run or several."),
 }
 

@@ -1,29 +1,72 @@
 """`jaxlm export`"""
 
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import tyro
 
 from jaxlm.cli.flags import ModelFlags, assignments, parse
+from jaxlm.errors import UserError
+
+if TYPE_CHECKING:
+    from jaxlm.checkpoints.stored import StoredModel
+
+_TOLERANCE = 1e-3  # of the largest logit; two fp32 implementations differ by about 1e-5
 
 
 @dataclass(frozen=True, kw_only=True)
 class Flags(ModelFlags):
-    """Writes a model as a folder that transformers loads as it is."""
+    """Writes a model for transformers, PyTorch, Lightning or llama.cpp."""
 
     out: Annotated[str, tyro.conf.Positional, tyro.conf.arg(metavar="OUT")]
-    """A folder that is empty or does not exist."""
-    format: Literal["hf"] = "hf"
-    """The layout to write."""
-    dtype: Literal["float32", "bfloat16", "float16"] | None = None
-    """None: as the weights are stored."""
+    """For hf a folder that is empty or does not exist, and otherwise a new file."""
+    format: Literal["hf", "torch", "lightning", "gguf"] = "hf"
+    """torch and lightning include the optimizer's state."""
+    dtype: Literal["float32", "bfloat16", "float16", "q8_0"] | None = None
+    """None: as the weights are stored. q8_0 is for gguf."""
+    weights_only: bool = False
+    """Leave the optimizer's state out."""
+    verify: bool = False
+    """Load the export in transformers, and print how far its logits are from jaxlm's."""
+    push_to_hub: Annotated[str | None, tyro.conf.arg(metavar="REPO")] = None
+    """Upload the export to this repository. A new one is private."""
 
 
 def run(arguments: list[str]) -> None:
     flags = parse(Flags, "export", arguments)
 
-    from jaxlm.checkpoints.exporting import export
+    from jaxlm.checkpoints import exporting, publishing
+    from jaxlm.checkpoints.references import open_model
 
-    options = {"format": flags.format, "dtype": flags.dtype, "step": flags.step, "tokenizer": flags.tokenizer}
-    print(export(flags.model, flags.out, **options, **assignments(flags.set)))  # type: ignore[arg-type]
+    path = exporting.destination(flags.out, flags.format, flags.dtype)
+    if flags.verify:
+        exporting.require_extra("torch", "--verify")
+    if flags.push_to_hub:
+        publishing.require_access(flags.push_to_hub)
+    model = open_model(flags.model, flags.step, flags.tokenizer, assignments(flags.set))
+    if flags.verify and (flags.format == "gguf" or model.config.model_type not in ("llama", "deepseek_v3")):
+        raise UserError(
+            f"--verify needs transformers to load a {model.config.model_type} as {flags.format}. Leave it out."
+        )
+    exporting.write(model, path, flags.format, flags.dtype, flags.weights_only)
+    print(path)
+    if flags.verify:
+        _verify(model, path, flags)
+    if flags.push_to_hub:
+        print(publishing.push(path, flags.push_to_hub))
+
+
+def _verify(model: "StoredModel", path: Path, flags: Flags) -> None:
+    from jaxlm.checkpoints.verifying import compare
+
+    difference, largest, same_ids = compare(model, path, flags.format)
+    rounded = flags.dtype in ("bfloat16", "float16")
+    print(
+        f"Largest logit difference from transformers: {difference:.2e}, which is {difference / largest:.1e} of the "
+        f"largest logit{f', rounding to {flags.dtype} included' * rounded}."
+    )
+    if same_ids is False:
+        raise UserError(f"transformers tokenizes a text differently with {path}. Do not use this export.")
+    if not difference <= largest * (float("inf") if rounded else _TOLERANCE):
+        raise UserError(f"That is more than {_TOLERANCE:g}, so {path} is not the same model. Do not use this export.")

@@ -13,7 +13,7 @@ Flags = TypeVar("Flags")
 @dataclass(frozen=True, kw_only=True)
 class ModelFlags:
     model: Annotated[str, tyro.conf.Positional, tyro.conf.arg(metavar="MODEL")]
-    """A run folder, its mirror's URL, a wandb:// artifact, a Hugging Face folder or a Hub id."""
+    """A run folder, its mirror's URL, a wandb:// artifact, a Hugging Face folder, a Hub id or a PyTorch file."""
     step: int | Literal["best"] | None = None
     """A run's checkpoint. None: the latest."""
     tokenizer: str | None = None

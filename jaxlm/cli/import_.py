@@ -11,10 +11,12 @@ from jaxlm.cli.flags import ModelFlags, assignments, parse
 
 @dataclass(frozen=True, kw_only=True)
 class Flags(ModelFlags):
-    """Turns a model into a run folder at step 0, which `jaxlm train --run-dir` continues."""
+    """Turns a model, with any optimizer state, into a run folder that `jaxlm train --run-dir` continues."""
 
     run_dir: Annotated[Path, tyro.conf.Positional, tyro.conf.arg(metavar="RUN_DIR")]
     """A folder that is empty or does not exist."""
+    weights_only: bool = False
+    """Leave out the optimizer's state, and start at step 0."""
 
 
 def run(arguments: list[str]) -> None:
@@ -23,7 +25,6 @@ def run(arguments: list[str]) -> None:
     from jaxlm.checkpoints.importing import import_model
     from jaxlm.checkpoints.references import open_model
 
-    import_model(
-        open_model(flags.model, flags.step, flags.tokenizer, assignments(flags.set)), flags.model, flags.run_dir
-    )
+    model = open_model(flags.model, flags.step, flags.tokenizer, assignments(flags.set))
+    import_model(model, flags.model, flags.run_dir, flags.weights_only)
     print(flags.run_dir)

@@ -1,17 +1,31 @@
 """The architecture of a model, under Hugging Face's names."""
 
+import dataclasses
+import math
 from dataclasses import dataclass
 from typing import Literal
 
-from jaxlm.config.bounds import Count, Natural, Positive
+from jaxlm.config.bounds import Count, Decay, Natural, Positive
 from jaxlm.errors import UserError
+
+_NOT_IN_VARIANTS = ("num_key_value_heads", "head_dim", "attention_bias", "mlp_bias")
+# Fields that a family's PyTorch form has no place for, so that an export would compute something else.
+_ABSENT = {
+    "llama": ("dropout",),
+    "deepseek_v3": ("dropout",),
+    "gpt_rope": _NOT_IN_VARIANTS,
+    "latent_moe": (
+        *_NOT_IN_VARIANTS,
+        *("dropout", "first_k_dense_replace", "n_group", "topk_group", "norm_topk_prob", "routed_scaling_factor"),
+    ),
+}
 
 
 @dataclass(frozen=True)
 class ModelConfig:
     """The architecture."""
 
-    model_type: Literal["llama", "deepseek_v3"] = "llama"
+    model_type: Literal["llama", "deepseek_v3", "gpt_rope", "latent_moe"] = "llama"
     """The family. SmolLM2 is a llama."""
     vocab_size: Count = 49152
     """Rows of the embedding, and the size of a tokenizer trained on the spot."""
@@ -30,7 +44,7 @@ class ModelConfig:
     max_position_embeddings: Count = 2048
     """The context limit, in tokens."""
     rms_norm_eps: Positive = 1e-5
-    """Added to the mean square in each norm."""
+    """Added to the mean square, or the variance, in each norm."""
     tie_word_embeddings: bool = True
     """Use the embedding as the output head."""
     attention_bias: bool = False
@@ -39,6 +53,8 @@ class ModelConfig:
     """llama: give the feed-forward projections biases."""
     initializer_range: Positive = 0.02
     """Standard deviation of fresh weights."""
+    dropout: Decay = 0.0
+    """gpt_rope: the fraction of each branch's output that training drops."""
 
     rope_theta: Positive = 10000.0
     """Base of the rotary frequencies."""
@@ -66,9 +82,9 @@ class ModelConfig:
     """yarn: strength of the correction in its denominator."""
 
     q_lora_rank: Count | None = None
-    """deepseek_v3: width of the queries' latent. None: queries are not compressed."""
+    """deepseek_v3, latent_moe: width of the queries' latent. None: queries are not compressed."""
     kv_lora_rank: Count = 144
-    """deepseek_v3: width of the latent that keys and values are made from."""
+    """deepseek_v3, latent_moe: width of the latent that keys and values are made from."""
     qk_nope_head_dim: Count = 32
     """deepseek_v3: channels of a query or key head that carry no position."""
     qk_rope_head_dim: Count = 32
@@ -80,13 +96,13 @@ class ModelConfig:
     first_k_dense_replace: Natural = 0
     """deepseek_v3: leading layers with a dense feed-forward layer in place of experts."""
     moe_intermediate_size: Count = 1536
-    """deepseek_v3: width of an expert."""
+    """deepseek_v3, latent_moe: width of an expert."""
     n_routed_experts: Count = 8
-    """deepseek_v3: experts that a router chooses from."""
+    """deepseek_v3, latent_moe: experts that a router chooses from."""
     n_shared_experts: Natural = 1
-    """deepseek_v3: experts that every token passes through."""
+    """deepseek_v3, latent_moe: experts that every token passes through."""
     num_experts_per_tok: Count = 2
-    """deepseek_v3: routed experts for each token."""
+    """deepseek_v3, latent_moe: routed experts for each token."""
     n_group: Count = 1
     """deepseek_v3: groups that the routed experts form."""
     topk_group: Count = 1
@@ -120,6 +136,8 @@ class ModelConfig:
 
     @property
     def rotary_size(self) -> int:
+        if self.model_type == "latent_moe":  # one rotation spans the rotary halves of all heads
+            return self.hidden_size // 2
         return self.qk_rope_head_dim if self.latent else self.head_size
 
     @property
@@ -128,7 +146,8 @@ class ModelConfig:
 
     @property
     def expert_layers(self) -> range:
-        return range(self.first_k_dense_replace, self.num_hidden_layers) if self.latent else range(0)
+        mixed = self.model_type in ("deepseek_v3", "latent_moe")
+        return range(self.first_k_dense_replace, self.num_hidden_layers) if mixed else range(0)
 
     @property
     def original_context(self) -> int:
@@ -136,7 +155,18 @@ class ModelConfig:
 
     def check(self) -> None:
         """Refuses sizes that don't fit together."""
-        if self.latent:
+        for field in dataclasses.fields(self):
+            if field.name in _ABSENT[self.model_type] and (value := getattr(self, field.name)) != field.default:
+                raise UserError(
+                    f"model.{field.name} is {value}, but {self.model_type} has none. Leave it {field.default}."
+                )
+        if self.model_type == "gpt_rope" and self.tie_word_embeddings:
+            raise UserError(
+                "The head of gpt_rope has a bias and weights of its own. Set model.tie_word_embeddings false."
+            )
+        if self.model_type == "latent_moe":
+            self._check_latent_moe()
+        elif self.latent:
             self._check_deepseek()
         else:
             # transformers refuses this too, even with a head_dim, so such a model could not be exported.
@@ -156,6 +186,20 @@ class ModelConfig:
             raise UserError(
                 f"model.rope_high_freq_factor {self.rope_high_freq_factor} must be above "
                 f"model.rope_low_freq_factor {self.rope_low_freq_factor}."
+            )
+
+    def _check_latent_moe(self) -> None:
+        if self.hidden_size % math.lcm(4, 2 * self.num_attention_heads):
+            raise UserError(
+                f"model.hidden_size {self.hidden_size} must divide by 4 and by twice model.num_attention_heads "
+                f"{self.num_attention_heads}, as half of each head is rotary."
+            )
+        if self.q_lora_rank is None:
+            raise UserError("latent_moe makes its queries from a latent. Set model.q_lora_rank.")
+        if self.num_experts_per_tok > self.n_routed_experts:
+            raise UserError(
+                f"model.num_experts_per_tok {self.num_experts_per_tok} is more than the {self.n_routed_experts} "
+                "experts. Lower it."
             )
 
     def _check_deepseek(self) -> None:

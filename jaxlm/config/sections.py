@@ -1,5 +1,6 @@
 """The sections of a config, besides the model. Each field is also a flag, and its docstring is the flag's help."""
 
+import fnmatch
 from dataclasses import dataclass
 from typing import Literal
 
@@ -85,10 +86,17 @@ class OptimizerConfig:
     """Decoupled weight decay."""
     decay_norms_and_biases: bool = False
     """Apply weight decay to norms and biases too."""
+    no_decay: tuple[str, ...] = ()
+    """Further parameters to spare from weight decay, by name or pattern, such as embed_tokens.weight."""
     clip_norm: NonNegative = 1.0
     """Largest global gradient norm. 0: no clipping."""
     muon_momentum: Decay = 0.95
     """Decay of Muon's Nesterov momentum."""
+
+    def decays(self, name: str, axes: int) -> bool:
+        """Whether a parameter gets weight decay. Norms and biases are the vectors."""
+        spared = any(fnmatch.fnmatchcase(name, pattern) for pattern in self.no_decay)
+        return not spared and (self.decay_norms_and_biases or axes > 1)
 
 
 @dataclass(frozen=True)

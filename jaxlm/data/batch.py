@@ -13,6 +13,12 @@ class Batch(NamedTuple):
     weights: Any
     positions: Any = None
     segment_ids: Any = None
+    seeds: Any = None
+    """[rows, 2], for dropout. None outside training."""
+
+    def seeded(self, seed: int, step: int) -> "Batch":
+        seeds = np.random.SeedSequence([seed, step]).generate_state(2 * len(self.tokens))
+        return self._replace(seeds=seeds.reshape(-1, 2))
 
 
 def pack(spans: list[np.ndarray], seq_len: int, eos_id: int, mask_documents: bool) -> Batch:

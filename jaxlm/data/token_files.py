@@ -96,6 +96,10 @@ def _pt(stream: BinaryIO, file: DataFile) -> Iterator[np.ndarray]:
         )
     except (bridge.BridgeError, ValueError) as error:
         raise UserError(f"{file.location}: {error}") from error
+    if isinstance(content, bridge.StandIn):  # such as a tokenizer's BatchEncoding
+        content = content.state.get("data", content) if isinstance(content.state, dict) else content
+    if isinstance(content, bridge.StandIn):
+        raise UserError(f"{file.location} holds a {content.name}. Save plain tensors, alone or in a list or a dict.")
     if isinstance(content, dict):
         content = content.get("input_ids", content.get("tokens"))
     if isinstance(content, list | tuple) and all(isinstance(row, np.ndarray) for row in content):

@@ -26,11 +26,13 @@ class Score(NamedTuple):
 
 def summed_loss(model: Decoder, batch: Batch) -> tuple[Float[Array, ""], dict[int, Routing]]:
     """The cross-entropy of the targets, weighted and summed, and what the routers did on the way."""
-    states, _, routing = model.hidden(model.embed(batch.tokens), batch.positions, batch.segment_ids)
+    keys = None if batch.seeds is None else jax.random.wrap_key_data(batch.seeds, impl="threefry2x32")
+    states, _, routing = model.hidden(model.embed(batch.tokens), batch.positions, batch.segment_ids, dropout_keys=keys)
     with jax.named_scope("loss"):
         flat = states.reshape(-1, states.shape[-1])
         targets, weights = batch.targets.ravel(), batch.weights.ravel()
-        return cross_entropy.chunked(flat, model.head_weight, targets, weights, model.execution.loss_chunk), routing
+        chunk = model.execution.loss_chunk
+        return cross_entropy.chunked(flat, model.head_weight, targets, weights, chunk, model.head_bias), routing
 
 
 def score(model: Decoder, batches: Iterable[Batch], mesh: Mesh) -> Score:

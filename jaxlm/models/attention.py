@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, Key
 
 from jaxlm.config import ModelConfig
 from jaxlm.kernels import attention
@@ -15,11 +15,13 @@ LayerCache = tuple[Float[Array, "batch heads capacity width"], ...]
 
 
 class Layout(NamedTuple):
-    """Where each token stands in its row. The same for every layer."""
+    """Where each token stands in its row."""
 
     positions: Int[Array, "batch time"]
     segment_ids: Int[Array, "batch time"] | None
     rotate: Rotation
+    dropout_keys: Key[Array, " batch"] | None = None
+    """Only in training. Each layer gets its own."""
 
 
 def remember(
@@ -32,9 +34,22 @@ def remember(
     return tuple(old.at[rows, :, at[:, 0]].set(x[:, 0]) for old, x in zip(cache, new, strict=True))
 
 
+def attend(
+    q: attention.Queries, k: attention.Keys, v: attention.Values, layout: Layout, cache: LayerCache | None, kernel: str
+) -> tuple[Float[Array, "batch time heads*v"], LayerCache]:
+    keys, values = remember(cache, (k, v), layout.positions)
+    scale = q.shape[-1] ** -0.5
+    if cache is None:
+        out = attention.KERNELS[kernel](q, k, v, layout.segment_ids, scale)
+    else:
+        out = attention.cached(q[:, 0], keys, values, layout.positions[:, 0], scale)
+    return out.reshape(*q.shape[:2], -1), (keys, values)
+
+
 class GroupedQueryAttention(nnx.Module):
     def __init__(self, config: ModelConfig, kernel: str) -> None:
-        width, size, bias = config.hidden_size, config.head_size, config.attention_bias
+        width, size = config.hidden_size, config.head_size
+        bias = config.attention_bias or config.model_type == "gpt_rope"
         self.q_proj = Linear(width, config.num_attention_heads * size, bias)
         self.k_proj = Linear(width, config.kv_heads * size, bias)
         self.v_proj = Linear(width, config.kv_heads * size, bias)
@@ -47,11 +62,5 @@ class GroupedQueryAttention(nnx.Module):
     ) -> tuple[Float[Array, "batch time embed"], LayerCache]:
         batch, time, _ = x.shape
         q, k, v = (proj(x).reshape(batch, time, -1, self.head_size) for proj in (self.q_proj, self.k_proj, self.v_proj))
-        q, k = layout.rotate(q), layout.rotate(k)
-        keys, values = remember(cache, (k, v), layout.positions)
-        scale = self.head_size**-0.5
-        if cache is None:
-            out = attention.KERNELS[self.kernel](q, k, v, layout.segment_ids, scale)
-        else:
-            out = attention.cached(q[:, 0], keys, values, layout.positions[:, 0], scale)
-        return self.o_proj(out.reshape(batch, time, -1)), (keys, values)
+        out, kept = attend(layout.rotate(q), layout.rotate(k), v, layout, cache, self.kernel)
+        return self.o_proj(out), kept

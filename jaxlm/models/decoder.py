@@ -1,4 +1,4 @@
-"""The one decoder: an embedding, a list of pre-norm layers and a head."""
+"""The one decoder: an embedding, a list of layers and a head."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -8,14 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.typing import ArrayLike
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, Key
 
 from jaxlm.config import ModelConfig
 from jaxlm.errors import UserError
 from jaxlm.kernels.contract import contract
 from jaxlm.models.attention import GroupedQueryAttention, LayerCache, Layout
-from jaxlm.models.latent_attention import LatentAttention
-from jaxlm.models.layers import Embedding, GatedMLP, Linear, RMSNorm
+from jaxlm.models.latent_attention import LatentAttention, SimpleLatentAttention
+from jaxlm.models.layers import Embedding, GatedMLP, GeluMLP, LayerNorm, Linear, RMSNorm, dropout, folded
 from jaxlm.models.moe import MixtureOfExperts, Routing
 from jaxlm.models.rope import rotation
 
@@ -41,7 +41,8 @@ class Hidden(NamedTuple):
 class DecoderLayer(nnx.Module):
     def __init__(self, config: ModelConfig, execution: Execution, index: int) -> None:
         self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.self_attn = (LatentAttention if config.latent else GroupedQueryAttention)(config, execution.attention)
+        kinds = {"deepseek_v3": LatentAttention, "latent_moe": SimpleLatentAttention}
+        self.self_attn = kinds.get(config.model_type, GroupedQueryAttention)(config, execution.attention)
         self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.mlp = (
             MixtureOfExperts(config, execution.experts)
@@ -61,6 +62,27 @@ class DecoderLayer(nnx.Module):
         return x + update, kept, routing
 
 
+class OutputNormLayer(nnx.Module):
+    """gpt_rope's layer, which norms what each branch gives and not what it takes."""
+
+    def __init__(self, config: ModelConfig, execution: Execution, index: int) -> None:
+        self.self_attn = GroupedQueryAttention(config, execution.attention)
+        self.post_attention_layernorm = LayerNorm(config.hidden_size, config.rms_norm_eps)
+        self.mlp = GeluMLP(config.hidden_size, config.intermediate_size)
+        self.post_feedforward_layernorm = LayerNorm(config.hidden_size, config.rms_norm_eps)
+        self.rate = config.dropout
+
+    def __call__(
+        self, x: Float[Array, "batch time embed"], layout: Layout, cache: LayerCache | None
+    ) -> tuple[Float[Array, "batch time embed"], LayerCache, None]:
+        with jax.named_scope("attention"):
+            attended, kept = self.self_attn(x, layout, cache)
+            x += self.post_attention_layernorm(dropout(attended, self.rate, folded(layout.dropout_keys, 0)))
+        with jax.named_scope("mlp"):
+            x += self.post_feedforward_layernorm(dropout(self.mlp(x), self.rate, folded(layout.dropout_keys, 1)))
+        return x, kept, None
+
+
 class Decoder(nnx.Module):
     """A causal language model. Call it on token ids for logits."""
 
@@ -68,9 +90,11 @@ class Decoder(nnx.Module):
         self.config = config
         self.execution = execution
         self.embed_tokens = Embedding(config.vocab_size, config.hidden_size)
-        self.layers = nnx.List([DecoderLayer(config, execution, index) for index in range(config.num_hidden_layers)])
-        self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.lm_head = None if config.tie_word_embeddings else Linear(config.hidden_size, config.vocab_size)
+        gpt = config.model_type == "gpt_rope"
+        layer = OutputNormLayer if gpt else DecoderLayer
+        self.layers = nnx.List([layer(config, execution, index) for index in range(config.num_hidden_layers)])
+        self.norm = None if gpt else RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.lm_head = None if config.tie_word_embeddings else Linear(config.hidden_size, config.vocab_size, bias=gpt)
 
     def __call__(self, input_ids: Int[ArrayLike, "batch time"]) -> Float[Array, "batch time vocab"]:
         if not isinstance(input_ids, jax.core.Tracer):
@@ -86,6 +110,7 @@ class Decoder(nnx.Module):
         positions: Int[Array, "batch time"] | None = None,
         segment_ids: Int[Array, "batch time"] | None = None,
         cache: list[LayerCache] | None = None,
+        dropout_keys: Key[Array, " batch"] | None = None,
     ) -> Hidden:
         """Runs the layers and the last norm. With a cache, `x` is one new token a row."""
         positions = jnp.arange(x.shape[1])[None] if positions is None else positions
@@ -93,14 +118,20 @@ class Decoder(nnx.Module):
         run = _run_layer_twice if self.execution.remat else _run_layer
         caches, routings = [], {}
         for index, layer in enumerate(self.layers):
-            x, layer_cache, routing = run(layer, x, layout, cache[index] if cache else None)
+            own = layout._replace(dropout_keys=folded(dropout_keys, index))
+            x, layer_cache, routing = run(layer, x, own, cache[index] if cache else None)
             caches.append(layer_cache)
             if routing is not None:
                 routings[index] = routing
-        return Hidden(self.norm(x), caches, routings)
+        return Hidden(x if self.norm is None else self.norm(x), caches, routings)
 
     def head(self, states: Float[Array, "*batch embed"]) -> Float[Array, "*batch vocab"]:
-        return contract("...e,ve->...v", states, self.head_weight, jnp.float32)
+        logits = contract("...e,ve->...v", states, self.head_weight, jnp.float32)
+        return logits if self.head_bias is None else logits + self.head_bias
+
+    @property
+    def head_bias(self) -> Float[Array, " vocab"] | None:
+        return None if self.lm_head is None or self.lm_head.bias is None else self.lm_head.bias[...]
 
     @property
     def head_weight(self) -> Float[Array, "vocab embed"]:
@@ -117,9 +148,13 @@ class Decoder(nnx.Module):
         return ids.astype(np.int32)
 
 
+def _call(layer: DecoderLayer | OutputNormLayer, x: Array, layout: Layout, cache: LayerCache | None) -> tuple:
+    return layer(x, layout, cache)
+
+
 # Under jit, layers of one shape are traced and differentiated once. XLA still sees them unrolled.
-_run_layer = jax.jit(DecoderLayer.__call__)
-_run_layer_twice = jax.jit(jax.checkpoint(DecoderLayer.__call__))
+_run_layer = jax.jit(_call)
+_run_layer_twice = jax.jit(jax.checkpoint(_call))
 
 
 @jax.jit

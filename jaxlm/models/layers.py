@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, Key
 
 from jaxlm.kernels.contract import contract
 
@@ -45,6 +45,27 @@ class RMSNorm(nnx.Module):
         return (wide * scale * self.weight[...]).astype(x.dtype)
 
 
+class LayerNorm(nnx.Module):
+    def __init__(self, width: int, eps: float) -> None:
+        self.weight = parameter(width)
+        self.bias = parameter(width)
+        self.eps = eps
+
+    def __call__(self, x: Float[Array, "*batch embed"]) -> Float[Array, "*batch embed"]:
+        wide = x.astype(jnp.float32)
+        standard = (wide - wide.mean(-1, keepdims=True)) * jax.lax.rsqrt(wide.var(-1, keepdims=True) + self.eps)
+        return (standard * self.weight[...] + self.bias[...]).astype(x.dtype)
+
+
+class GeluMLP(nnx.Module):
+    def __init__(self, width: int, inner: int) -> None:
+        self.up_proj = Linear(width, inner, bias=True)
+        self.down_proj = Linear(inner, width, bias=True)
+
+    def __call__(self, x: Float[Array, "*batch embed"]) -> Float[Array, "*batch embed"]:
+        return self.down_proj(nnx.gelu(self.up_proj(x), approximate=False))
+
+
 class GatedMLP(nnx.Module):
     """SwiGLU feed-forward layer."""
 
@@ -55,6 +76,18 @@ class GatedMLP(nnx.Module):
 
     def __call__(self, x: Float[Array, "*batch embed"]) -> Float[Array, "*batch embed"]:
         return self.down_proj(swiglu(self.gate_proj(x), self.up_proj(x)))
+
+
+def dropout(x: Float[Array, "batch *rest"], rate: float, keys: Key[Array, " batch"] | None) -> Array:
+    """With a key for each row, the result does not depend on how rows are split among devices or micro-batches."""
+    if keys is None or not rate:
+        return x
+    kept = jax.vmap(lambda key: jax.random.bernoulli(key, 1 - rate, x.shape[1:]))(keys)
+    return jnp.where(kept, x / (1 - rate), 0)
+
+
+def folded(keys: Key[Array, " batch"] | None, number: int) -> Key[Array, " batch"] | None:
+    return None if keys is None else jax.vmap(lambda key: jax.random.fold_in(key, number))(keys)
 
 
 @jax.checkpoint  # cheaper to compute again than to store its three intermediates

@@ -27,8 +27,8 @@ class Rotation(NamedTuple):
 def rotation(config: ModelConfig, positions: Int[Array, "batch time"]) -> Rotation:
     angles = positions[..., None, None].astype(jnp.float32) * frequencies(config, config.rotary_size)
     # Scaling by a matmul makes XLA store the tables. It would otherwise take cos and sin anew for every head and layer.
-    amplitude = _amplitude(config) * jnp.eye(angles.shape[-1])
-    return Rotation(*(contract("bthp,pq->bthq", wave(angles), amplitude) for wave in (jnp.cos, jnp.sin)))
+    scale = amplitude(config) * jnp.eye(angles.shape[-1])
+    return Rotation(*(contract("bthp,pq->bthq", wave(angles), scale) for wave in (jnp.cos, jnp.sin)))
 
 
 def frequencies(config: ModelConfig, width: int) -> Float[np.ndarray, " pairs"]:
@@ -57,7 +57,7 @@ def yarn_correction(config: ModelConfig, strength: float) -> float:
     return 1 + 0.1 * strength * math.log(max(config.rope_factor, 1))
 
 
-def _amplitude(config: ModelConfig) -> float:
+def amplitude(config: ModelConfig) -> float:
     if config.rope_type != "yarn":
         return 1.0
     if config.rope_attention_factor is not None:

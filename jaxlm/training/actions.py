@@ -54,7 +54,7 @@ class Validate:
 
     def due(self, progress: Progress) -> bool:
         step, config = progress.step, self.phase.config.validation
-        wanted = _on_beat(self.phase, step, config.every) or (step == 0 and config.at_start)
+        wanted = _on_beat(self.phase, step, config.every) or (progress.untouched and config.at_start)
         return wanted and step > self.records.validated
 
     def __call__(self, state: TrainState, progress: Progress) -> None:

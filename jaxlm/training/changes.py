@@ -8,11 +8,11 @@ from typing import Any
 from jaxlm.checkpoints.progress import Progress
 from jaxlm.checkpoints.run_folder import lasting
 from jaxlm.config import Config
+from jaxlm.config.schedule import schedule_of
 from jaxlm.config.values import differences, flag
 from jaxlm.errors import UserError
 from jaxlm.tokenizer.base import Tokenizer
 from jaxlm.tokenizer.loading import load_tokenizer
-from jaxlm.training.schedule import schedule_of
 
 log = logging.getLogger(__name__)
 
@@ -43,13 +43,14 @@ def review(
         )
     old, new = stored.in_stage(stage), lasting(wanted).in_stage(stage)
     changes = {name: x for name, x in differences(old, new).items() if name not in ("branch_from", "from_step")}
-    if progress.step == 0:  # an import has no past to stay true to, but for its model
-        changes = {name: change for name, change in changes.items() if name.startswith(("model.", "data.tokenizer"))}
+    if progress.untouched:  # it has no past to stay true to, but for its model
+        brought = ("model.", "data.tokenizer", *(("optimizer.", "schedule.") if progress.optimizer else ()))
+        changes, allow_changes = {name: change for name, change in changes.items() if name.startswith(brought)}, True
 
     fixed = [name for name in changes if name.startswith("model.")]
     if not branch:
         fixed += [name for name in changes if name.removeprefix("data.") in ROW_SETTINGS]
-        if bool(old.data.validation) != bool(new.data.validation) and progress.step:
+        if bool(old.data.validation) != bool(new.data.validation) and not progress.untouched:
             fixed.append("data.validation")  # it decides whether the start of the data is held out
     if "data.tokenizer" in changes and tokenizer is not None and not _names(new.data.tokenizer, tokenizer):
         fixed.append("data.tokenizer")

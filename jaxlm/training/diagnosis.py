@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import logging
+import operator
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -39,8 +40,10 @@ class FindNan:
         if progress.skipped > before.skipped:
             log.info("Looking for what made step %d not finite.", progress.step)
             first, rows = self.phase.position(before), self.phase.plan.micro_batch_size
-            starts = range(first, self.phase.position(progress), rows)
-            faults = (self._fault(state, self.phase.corpus.batch(x, x + rows, self.phase.end)) for x in starts)
+            batch = self.phase.corpus.batch(first, first + self.phase.config.train.batch_size, self.phase.end)
+            batch = self.phase.seeded(batch, before.step)
+            parts = (operator.itemgetter(slice(row, row + rows)) for row in range(0, len(batch.tokens), rows))
+            faults = (self._fault(state, jax.tree.map(part, batch)) for part in parts)
             fault = next(filter(None, faults), "Each gradient is finite, but their sum or its norm overflows.")
             raise UserError(f"Step {progress.step} is not finite. {fault}")
 

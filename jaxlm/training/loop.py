@@ -47,6 +47,6 @@ def run_steps(
                 save(state, monitor.progress)
             raise
         lr = phase.schedule(progress.step)
-        state, metrics = step(state, batch, np.float32(lr))
+        state, metrics = step(state, phase.seeded(batch, progress.step), np.float32(lr))
         progress = phase.advanced(progress, batch)
         monitor.dispatched(progress, lr, metrics)

@@ -22,8 +22,7 @@ class Moments(NamedTuple):
 
 
 def decayed(config: OptimizerConfig, params: Weights) -> dict[str, bool]:
-    """Which parameters get weight decay. Norms and biases are the vectors."""
-    return {name: config.decay_norms_and_biases or param.ndim > 1 for name, param in params.items()}
+    return {name: config.decays(name, param.ndim) for name, param in params.items()}
 
 
 def under_adamw(kind: str, params: Weights) -> Weights:

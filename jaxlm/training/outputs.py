@@ -66,10 +66,12 @@ def _describe(start: Start, phase: Phase) -> None:
         run.write_tokenizer(phase.corpus.tokenizer)
     if settings := start.source.generation_config if start.source else origin and origin.generation_config():
         run.write_generation_config(settings)
+    if not resumed:
+        run.write_layout(start.source.layout if start.source else origin.layout() if origin else None)
     for name in ("summary.txt", "plot.png"):
         (run.path / name).unlink(missing_ok=True)
     rewind(run, origin or run, step if origin else -1)
-    if resumed and step and (run.path / "train.log").exists():
+    if resumed and not start.progress.untouched and (run.path / "train.log").exists():
         rewind_log(run.path / "train.log", step)
     else:
         begin_log(run.path / "train.log", opening(config, phase.plan.model))

@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxlm.checkpoints.progress import Progress
 from jaxlm.config import Config
+from jaxlm.config.schedule import Schedule, schedule_of
 from jaxlm.data.batch import Batch
 from jaxlm.data.corpus import Corpus, ValidationSet
 from jaxlm.data.identity import pin_training_files
@@ -21,7 +22,6 @@ from jaxlm.errors import UserError
 from jaxlm.inference.generation import encode_prompts
 from jaxlm.training.changes import ROW_SETTINGS
 from jaxlm.training.plan import Plan, make_plan
-from jaxlm.training.schedule import Schedule, schedule_of
 from jaxlm.training.start import Start, with_tokenizer
 
 log = logging.getLogger(__name__)
@@ -53,6 +53,9 @@ class Phase:
 
     def position(self, progress: Progress) -> int:
         return progress.positions.get(self.data, 0)
+
+    def seeded(self, batch: Batch, step: int) -> Batch:
+        return batch.seeded(self.config.train.seed, step) if self.config.model.dropout else batch
 
     def advanced(self, progress: Progress, batch: Batch) -> Progress:
         rows = int(batch.weights.any(axis=1).sum())

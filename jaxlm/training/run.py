@@ -102,6 +102,8 @@ def _nothing_to_do(start: Start) -> bool:
     train, step = start.config.train, start.progress.step
     if start.origin not in (None, start.run) and step >= train.last_step:
         raise UserError(f"The branch would start at step {step} and end at {train.last_step}. Raise --train.steps.")
+    if start.progress.untouched and step >= train.steps:
+        raise UserError(f"{start.run.path} was imported at step {step}. Say where it ends, with --train.steps.")
     if done := step > train.last_step or (step == train.last_step and last_validated(start.run) >= step):
         reached = "is finished" if step >= train.steps else "has reached --train.stop-at"
         log.info("%s %s, at step %d. There is nothing to do.", start.run.path, reached, step)

@@ -8,8 +8,9 @@ from typing import Any
 
 from jaxlm.checkpoints.locating import locate
 from jaxlm.checkpoints.progress import Progress
-from jaxlm.checkpoints.references import StoredModel, open_model
+from jaxlm.checkpoints.references import open_model
 from jaxlm.checkpoints.run_folder import RunFolder
+from jaxlm.checkpoints.stored import StoredModel
 from jaxlm.config import Config, updated
 from jaxlm.data.corpus import sample_text
 from jaxlm.data.identity import unpinned
@@ -126,5 +127,5 @@ def _going_on(
     wanted.check()
     branch = origin != run
     review(origin.path, stored, wanted, progress, tokenizer, allow_changes=changes, branch=branch)
-    pins = unpinned(origin.pins(), progress.stage + (not branch)) if progress.step else {}
+    pins = unpinned(origin.pins(), progress.stage + (not branch)) if not progress.untouched else {}
     return Start(wanted, run, origin, progress, tokenizer=tokenizer, pins=pins)

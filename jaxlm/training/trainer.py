@@ -117,7 +117,7 @@ def _shapes(phase: Phase) -> TrainState:
 
 
 def _arguments(phase: Phase) -> tuple[Any, ...]:
-    return _shapes(phase), phase.corpus.pack([], phase.config.train.batch_size), np.float32(0)
+    return _shapes(phase), phase.seeded(phase.corpus.pack([], phase.config.train.batch_size), 0), np.float32(0)
 
 
 def _first_state(start: Start, phase: Phase) -> TrainState:

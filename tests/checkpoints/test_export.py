@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 
 import pytest
@@ -6,6 +7,7 @@ import safetensors.numpy
 import torch
 import transformers
 
+import bridge
 import jaxlm
 from jaxlm.cli import main
 from tests import helpers
@@ -76,3 +78,16 @@ def test_an_earlier_step_can_be_chosen(config, tmp_path):
     helpers.assert_same_bits(helpers.stored_weights(out), helpers.stored_weights(stopped))
     with pytest.raises(jaxlm.UserError, match=r"no step 5\. Its steps: 10, 12"):
         jaxlm.load(run, step=5)
+
+
+@pytest.mark.parametrize("format", ["hf", "torch", "lightning"])
+def test_verify_prints_the_largest_difference(trained_run, tmp_path, capsys, format):
+    assert main(["export", str(trained_run), str(tmp_path / "out"), "--format", format, "--verify"]) == 0
+    assert float(re.search(r"Largest logit difference from transformers: (\S+),", capsys.readouterr().out)[1]) < 1e-4
+
+
+def test_verify_fails_on_an_export_that_is_another_model(hf_folder, tmp_path, monkeypatch, capsys):
+    real = bridge.config_to_hf
+    monkeypatch.setattr(bridge, "config_to_hf", lambda config, dtype: real(config | {"rope_theta": 1e4}, dtype))
+    assert main(["export", str(hf_folder), str(tmp_path / "out"), "--verify"]) == 2
+    assert "is not the same model" in capsys.readouterr().err

@@ -9,6 +9,7 @@ from jaxlm.config import OptimizerConfig, RouterConfig
 from jaxlm.data.batch import Batch
 from jaxlm.models.costs import count_parameters
 from jaxlm.models.decoder import Decoder, Execution
+from jaxlm.models.layers import dropout
 from jaxlm.models.weights import fresh_weights, weights_of
 from jaxlm.parallel.mesh import make_mesh
 from jaxlm.training.optimizer import decayed
@@ -22,15 +23,15 @@ BATCH = Batch(random_ids(8, 24), random_ids(8, 24, seed=1), WEIGHTS)
 ROUTER = RouterConfig(bias_rate=0.05, balance_loss=0.1, z_loss=0.1)
 
 
-def run(config, micro_batch, devices=1, fsdp=1, **execution):
+def run(config, micro_batch, devices=1, fsdp=1, batch=BATCH, **execution):
     model, mesh = Decoder(config, Execution(**execution)), make_mesh(jax.devices()[:devices], fsdp)
     shapes = state_shapes(model, mesh)
     state = initial_state(shapes, fresh_weights(shapes.weights, 0.1, seed=0))
-    step = make_step(model, OptimizerConfig(), ROUTER, mesh, micro_batch).lower(state, BATCH, np.float32(0)).compile()
+    step = make_step(model, OptimizerConfig(), ROUTER, mesh, micro_batch).lower(state, batch, np.float32(0)).compile()
     history = []
     for _ in range(3):
-        donated = state.params["norm.weight"]
-        state, metrics = step(state, BATCH, np.float32(1e-2))
+        donated = state.params["embed_tokens.weight"]
+        state, metrics = step(state, batch, np.float32(1e-2))
         assert donated.is_deleted()
         history.append((metrics["train/loss"], metrics["train/grad_norm"]))
     return np.array(history), step.as_text(), state
@@ -95,3 +96,15 @@ def test_the_memory_estimate_bounds_the_compiled_step_and_remat_lowers_both(arch
         found[remat] = compiled_bytes(model, rows=2)
         assert found[remat] <= step_bytes(model, 2, 256, fsdp=1, accumulates=True) < 2 * found[remat]
     assert found[True] < 0.8 * found[False]
+
+
+def test_dropout_follows_seed_step_and_row_however_the_batch_is_split(base_config):
+    gpt = {"model_type": "gpt_rope", "num_key_value_heads": None, "tie_word_embeddings": False, "dropout": 0.3}
+    config = dataclasses.replace(base_config.model, **gpt)
+    whole = run(config, 8, batch=BATCH.seeded(0, 5))[0][0]  # the first step, from equal weights
+    np.testing.assert_allclose(run(config, 1, 4, batch=BATCH.seeded(0, 5), remat=True)[0][0], whole, rtol=1e-5)
+    assert not np.allclose(run(config, 8, batch=BATCH.seeded(0, 6))[0][0], whole, rtol=1e-3)
+    keys = jax.random.wrap_key_data(BATCH.seeded(0, 5).seeds)
+    dropped = np.asarray(dropout(np.ones((8, 5000), np.float32), 0.3, keys))
+    assert ((dropped == 0).mean(), dropped.mean()) == pytest.approx((0.3, 1), abs=0.01)
+    assert len({row.tobytes() for row in dropped}) == 8

@@ -4,7 +4,8 @@ import logging
 import math
 from dataclasses import dataclass
 
-from jaxlm.config import Config, ScheduleConfig
+from jaxlm.config.sections import ScheduleConfig
+from jaxlm.config.whole import Config
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +35,10 @@ class Schedule:
             return self.peak
         cosine = config.kind == "cosine" or (config.kind == "wsd" and config.shape == "cosine")
         return _between(self.peak, self.peak * config.final_ratio, (done - held) / (self.steps - held), cosine)
+
+    def next_rate(self, done: int) -> float:
+        """The same, but past the end it stays where the schedule has led."""
+        return self(min(done, self.start + self.steps - (self.config.kind == "one_cycle")))
 
     def announce(self) -> None:
         if self.config.kind != "one_cycle" and self.warmup != _steps(self.config.warmup, self.steps):

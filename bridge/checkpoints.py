@@ -1,0 +1,255 @@
+"""Whole PyTorch checkpoints, in and out: bare state_dicts, dicts that hold one, and Lightning's."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bridge.architecture import infer_config, scalar, setting
+from bridge.configs import config_to_hf, family_of
+from bridge.errors import BridgeError, some
+from bridge.optimizers import AdamW, Group, adamw_from_torch, adamw_to_torch
+from bridge.pickles import StandIn, fields_of, walk
+from bridge.safetensors_files import read_safetensors
+from bridge.table import Config
+from bridge.tensors import HEAD, Tensors, bare, by_bare_key, is_rope_table, keyed, tensors_from_hf
+from bridge.torch_files import read_torch
+
+_PLACES = {
+    "model": ("model_state_dict", "state_dict", "model", "model_state", "module", "net", "weights"),
+    "optimizer": ("optimizer_state_dict", "optimizer_states", "optimizer", "optimizer_state", "optim", "opt"),
+    "scheduler": ("scheduler_state_dict", "lr_schedulers", "scheduler", "lr_scheduler", "scheduler_state"),
+}
+_COUNTERS = ("step", "global_step", "iter_num", "iteration")
+_CLIPPING = ("clip_grad", "gradient_clip_val", "max_grad_norm", "grad_clip", "gradient_clip")
+_FLOATS = ("float32", "bfloat16", "float16")
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How a file was laid out, so that the model can go back in the same form. But for `buffers`, it is plain JSON."""
+
+    keys: list[str]
+    buffers: dict[str, np.ndarray] = field(default_factory=dict)
+    """RoPE tables, which jaxlm does not use."""
+    places: dict[str, str] = field(default_factory=dict)
+    """The entries that held the model, the optimizer and the scheduler. Empty for a bare state_dict."""
+    lightning: str | None = None
+    """Its version, if it wrote the file."""
+    counters: dict[str, int] = field(default_factory=dict)
+    groups: list[Group] = field(default_factory=list)
+    scheduler: dict[str, Any] | None = None
+    updates: int = 0
+    """Where the optimizer stood when the counters and the scheduler were as they are here."""
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    config: dict[str, Any]
+    weights: Tensors
+    """By jaxlm's names."""
+    layout: Layout
+    tokenizer: dict[str, bytes]
+    """The files of a tokenizer that the checkpoint holds, by name."""
+    clip_norm: float | None
+    """If a stored config names one."""
+    _tensors: Tensors
+    _optimizer: Any
+
+    def adamw(self) -> tuple[AdamW, Layout] | None:
+        """The optimizer, and the layout with its groups. Raises if there is one, and it cannot be converted."""
+        stored = self._optimizer
+        if isinstance(stored, list) and len(stored) > 1:
+            raise BridgeError(f"The file has {len(stored)} optimizers, and jaxlm continues one.")
+        with _malformed("optimizer"):
+            if not (stored := _only(stored)) or not stored["state"]:
+                return None
+            adamw, groups = adamw_from_torch(stored, self._tensors, self.config)
+        return adamw, dataclasses.replace(self.layout, groups=groups, updates=adamw.updates)
+
+
+def read_checkpoint(path: str | Path, neighbour: Any = None, **given: Any) -> Checkpoint:
+    """Opens a PyTorch or Lightning file. `neighbour` is a config from beside it, and `given` are config fields."""
+    is_safetensors = Path(path).suffix == ".safetensors"
+    return checkpoint_from(
+        dict(read_safetensors(Path(path))) if is_safetensors else read_torch(path), neighbour, **given
+    )
+
+
+def checkpoint_from(content: Any, neighbour: Any = None, **given: Any) -> Checkpoint:
+    """The same, from what such a file holds, with NumPy arrays for its tensors."""
+    entries = {} if isinstance(content, StandIn) and not content.items else fields_of(content)
+    places = {role: name for role, names in _PLACES.items() for name in names[::-1] if _is(role, entries.get(name))}
+    if "model" not in places and not _is("model", entries):
+        held = some(map(str, entries)) if entries else f"a {getattr(content, 'name', type(content).__name__)}"
+        raise BridgeError(f"No state_dict was found. The file holds {held}. Save model.state_dict().")
+    tensors = state_dict(entries[places["model"]] if "model" in places else entries)
+    rest = {name: value for name, value in entries.items() if name not in places.values()} if "model" in places else {}
+    with _malformed("config"):
+        config = infer_config(tensors, rest, neighbour, given)
+    layout = Layout(
+        keys=list(tensors),
+        buffers={key: array for key, array in tensors.items() if is_rope_table(key)},
+        places=places,
+        lightning=version if isinstance(version := rest.get("pytorch-lightning_version"), str) else None,
+        counters={name: x for name in (*_COUNTERS, "epoch") if isinstance(x := scalar(rest.get(name)), int)},
+        scheduler=_plain(_only(entries.get(places.get("scheduler"))), [10_000]),
+    )
+    clip_norm, optimizer = setting([rest, neighbour], _CLIPPING), entries.get(places.get("optimizer"))
+    return Checkpoint(config, tensors_from_hf(tensors, config), layout, _tokenizer(rest), clip_norm, tensors, optimizer)
+
+
+def checkpoint_to_torch(
+    config: Config,
+    weights: Tensors,
+    adamw: AdamW | None = None,
+    *,
+    step: int | None = None,
+    layout: Layout | None = None,
+    lightning: bool = False,
+    tokenizer: Mapping[str, bytes] | None = None,
+) -> dict[str, Any]:
+    """What to give `torch.save`, once its NumPy arrays are tensors. `step` is the scheduler's position."""
+    layout = layout or Layout([])
+    tensors = _laid_out(config, weights, layout)
+    if layout.keys and not layout.places and adamw is None and not lightning:
+        return tensors
+    prefix = "model." if lightning and not layout.lightning else ""
+    tensors = {prefix + key: array for key, array in tensors.items()}
+    done = adamw.updates if adamw else layout.updates
+    step = done if step is None else step
+    counters = {name: x + (done - layout.updates) * (name != "epoch") for name, x in layout.counters.items()}
+
+    parts: dict[str, Any] = {"model": tensors}
+    if adamw:
+        groups = [group | {"params": [prefix + key for key in group["params"]]} for group in layout.groups]
+        parts["optimizer"] = adamw_to_torch(adamw, list(tensors), config, groups)
+        if layout.scheduler or "optimizer" not in layout.places:
+            parts["scheduler"] = _scheduler_at(layout.scheduler, step, adamw, len(parts["optimizer"]["param_groups"]))
+    described = {"config": config_to_hf(config, next(iter(tensors.values())).dtype.name)}
+    described |= {"tokenizer": dict(tokenizer)} if tokenizer else {}
+    if not lightning:
+        own = {} if layout.lightning else layout.places
+        return (
+            {own.get(role, _PLACES[role][0]): x for role, x in parts.items()} | (counters or {"step": step}) | described
+        )
+    step = counters.get("global_step", step)
+    return described | {
+        "epoch": counters.get("epoch", 0),
+        "global_step": step,
+        "pytorch-lightning_version": layout.lightning or "2.0.0",
+        "state_dict": tensors,
+        "loops": {"fit_loop": _fit_loop(step, counters.get("epoch", 0))},
+        **{_PLACES[role][1]: [parts[role]] if role in parts else [] for role in ("optimizer", "scheduler") if adamw},
+    }
+
+
+def state_dict(content: Any) -> dict[str, np.ndarray]:
+    tensors = fields_of(content)
+    for key, value in tensors.items():
+        if not isinstance(key, str) or not isinstance(value, np.ndarray) or value.dtype.name not in _FLOATS:
+            kind = getattr(value, "dtype", None) or getattr(value, "name", type(value).__name__)
+            raise BridgeError(f"{key!s:.100} is of type {kind}. Weights must be float32, bfloat16 or float16 tensors.")
+    return tensors
+
+
+def _is(role: str, value: Any) -> bool:
+    if role != "model":
+        return any(key in fields_of(_only(value)) for key in ("param_groups", "last_epoch", "_last_lr"))
+    entries = value.items if isinstance(value, StandIn) else fields_of(value)
+    return any(isinstance(x, np.ndarray) and "." in str(key) for key, x in entries.items())
+
+
+def _only(value: Any) -> Any:
+    """Lightning keeps optimizers and schedulers in lists."""
+    return next(iter(value), None) if isinstance(value, list) else value
+
+
+def _plain(value: Any, budget: list[int], depth: int = 0) -> Any:
+    """As much of a value as JSON can hold. It may refer to itself, so the walk has a budget."""
+    budget[0] -= 1
+    if budget[0] < 0 or depth > 8:
+        return None
+    if isinstance(value, dict):
+        kept = ((key, x) for key, x in value.items() if isinstance(key, str) and not isinstance(x, StandIn))
+        return {key: _plain(x, budget, depth + 1) for key, x in kept}
+    if isinstance(value, list | tuple):
+        return [_plain(x, budget, depth + 1) for x in value]
+    return value if isinstance(value, str) else scalar(value)
+
+
+def _tokenizer(entries: Mapping[Any, Any]) -> dict[str, bytes]:
+    files = fields_of(entries.get("tokenizer"))
+    if "tokenizer_config.json" in files:  # as checkpoint_to_torch writes it
+        return {name: x for name, x in files.items() if isinstance(x, bytes) and name == Path(str(name)).name != ".."}
+    for _, node in walk(entries):
+        if isinstance(node, StandIn) and node.name.endswith(".SentencePieceProcessor"):
+            model = fields_of(node).get("model_proto", node.state)
+            if isinstance(model, bytes) and model:
+                return {"tokenizer.model": model}
+    return {}
+
+
+def _laid_out(config: Config, weights: Tensors, layout: Layout) -> dict[str, np.ndarray]:
+    """Under the layout's keys if the model still has just those tensors, and else under its family's."""
+    family, old = family_of(config), by_bare_key(layout.keys)
+    tensors = dict(keyed(list(family.table(config)), weights, old))
+    if config["tie_word_embeddings"]:
+        tensors[HEAD] = next(iter(tensors.values()))
+    found = {bare(key): array for key, array in tensors.items()}
+    optional = {HEAD, "embed_tokens.weight"} if config["tie_word_embeddings"] else set()
+    if old and found.keys() - optional == {name for name in old if not is_rope_table(name)} - optional:
+        return {key: layout.buffers[key] if is_rope_table(name) else found[name] for name, key in old.items()}
+    return tensors | family.buffers(config)
+
+
+def _scheduler_at(stored: dict[str, Any] | None, step: int, adamw: AdamW, groups: int) -> dict[str, Any]:
+    """A scheduler's state after `step` steps. With none stored, it is what any of torch's needs to find its place."""
+    base = [adamw.extras.get("initial_lr", adamw.lr)] * groups
+    state = dict(stored or {"base_lrs": base, "lr_lambdas": [None] * groups, "_step_count": 0})
+    state |= {"last_epoch": step, "_last_lr": [adamw.lr] * groups}
+    if "_step_count" in state:
+        state["_step_count"] = step + 1
+    if milestones := state.get("_milestones"):  # a SequentialLR, of which the running part has a count of its own
+        index = sum(milestone <= step for milestone in milestones)
+        parts = state["_schedulers"] = list(state["_schedulers"])
+        parts[index] = _scheduler_at(parts[index], step - [0, *milestones][index], adamw, groups)
+    return state
+
+
+def _fit_loop(step: int, epoch: int) -> dict[str, Any]:
+    """Lightning takes its step from here, and not from `global_step`. This puts it at the start of an epoch."""
+
+    def progress(total: int, current: int, *stages: str) -> dict[str, Any]:
+        stages = ("ready", "completed", *stages)
+        return {"total": dict.fromkeys(stages, total), "current": dict.fromkeys(stages, current)}
+
+    optimizer = {"step": progress(step, 0), "zero_grad": progress(step, 0, "started")}
+    return {
+        "state_dict": {},
+        "epoch_progress": progress(epoch, epoch, "started", "processed"),
+        "epoch_loop.state_dict": {"_batches_that_stepped": step},
+        "epoch_loop.batch_progress": progress(step, 0, "started", "processed") | {"is_last_batch": False},
+        "epoch_loop.scheduler_progress": progress(step, 0),
+        "epoch_loop.automatic_optimization.state_dict": {},
+        "epoch_loop.automatic_optimization.optim_progress": {"optimizer": optimizer},
+        "epoch_loop.manual_optimization.state_dict": {},
+        "epoch_loop.manual_optimization.optim_step_progress": progress(step, 0),
+        "epoch_loop.val_loop.state_dict": {},
+    }
+
+
+@contextlib.contextmanager
+def _malformed(part: str) -> Iterator[None]:
+    try:
+        yield
+    except BridgeError:
+        raise
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
+        raise BridgeError(
+            f"The file's {part} is not of the usual form ({type(error).__name__}: {error!s:.200})."
+        ) from error

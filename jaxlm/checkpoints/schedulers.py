@@ -1,0 +1,52 @@
+"""torch's learning-rate schedulers as jaxlm's schedules. A scheduler's state does not name its class."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import bridge
+from jaxlm.config.schedule import Schedule
+
+
+def schedule_settings(state: Mapping[str, Any] | None, adamw: bridge.AdamW) -> dict[str, Any] | None:
+    """The settings that continue a scheduler, by dotted name, or None if its state does not tell its shape."""
+    try:
+        return _settings(state or {}, adamw.extras)
+    except (LookupError, TypeError, ValueError, ZeroDivisionError):
+        return None
+
+
+def group_extras(schedule: Schedule) -> dict[str, float]:
+    """What torch's schedulers expect to find in the optimizer's groups."""
+    if schedule.config.kind != "one_cycle":
+        return {"initial_lr": schedule.peak}
+    first = schedule.peak / schedule.config.div_factor
+    return {"initial_lr": first, "max_lr": schedule.peak, "min_lr": first / schedule.config.final_div_factor}
+
+
+def _settings(state: Mapping[str, Any], extras: Mapping[str, float]) -> dict[str, Any] | None:
+    if phases := state.get("_schedule_phases"):
+        steps, first, peak = state["total_steps"], extras["initial_lr"], extras["max_lr"]
+        schedule = {
+            "kind": "one_cycle",
+            "pct_start": (phases[0]["end_step"] + 1) / steps,
+            "div_factor": peak / first,
+            "final_div_factor": first / extras["min_lr"],
+            "three_phase": len(phases) == 3,
+            "shape": "linear" if state.get("_anneal_func_type") == "linear" else "cosine",
+        }
+        return {"optimizer.lr": peak, "train.steps": steps, "schedule": schedule}
+
+    warmup, peak = 0, extras["initial_lr"]
+    if parts := state.get("_schedulers"):  # a SequentialLR, of a warm-up and a decay
+        (warmup,), (rise, state) = state["_milestones"], parts
+        if rise["end_factor"] != 1:
+            return None
+    if "T_max" in state:
+        kind, steps, ratio = "cosine", state["T_max"], state["eta_min"] / peak
+    elif state["start_factor"] == 1:
+        kind, steps, ratio = "linear", state["total_iters"], state["end_factor"]
+    else:
+        return None
+    span = warmup if warmup <= steps else warmup / (warmup + steps)  # as a fraction, it is never shrunk to fit
+    schedule = {"kind": kind, "warmup": span, "final_ratio": ratio}
+    return {"optimizer.lr": peak, "train.steps": warmup + steps, "schedule": schedule}

@@ -1,0 +1,52 @@
+"""A model as it lies on disk, wherever it came from."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import bridge
+from jaxlm.config import ModelConfig
+from jaxlm.errors import UserError
+from jaxlm.tokenizer.base import Tokenizer
+
+Tensors = Mapping[str, np.ndarray]
+
+
+class Training(NamedTuple):
+    """Where training stood, in PyTorch's terms."""
+
+    adamw: bridge.AdamW
+    layout: bridge.Layout | None
+    step: int | None = None
+    """The schedule's position. None: wherever the layout's scheduler stands."""
+    clip_norm: float | None = None
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    config: ModelConfig
+    tokenizer: Tokenizer | None
+    read: Callable[[], Tensors]
+    """Gives the weights by jaxlm's names, in their stored dtypes. Nothing is downloaded or read before."""
+    training: Callable[[], Training | None] = lambda: None
+    layout: bridge.Layout | None = None
+    generation_config: dict[str, Any] = field(default_factory=dict)
+    origin: str = "Converted with jaxlm."
+    """A sentence for the model card."""
+    is_run: bool = False
+
+
+@contextlib.contextmanager
+def bridging(ref: object, remedy: str = "") -> Iterator[None]:
+    try:
+        yield
+    except bridge.BridgeError as error:
+        raise UserError(f"{ref}: {error}{remedy}") from error
+
+
+def guarded(tensors: Tensors, ref: object) -> Tensors:
+    """The same tensors, with a fault that shows only on reading one reported as the user's to fix."""
+    return bridge.LazyTensors({name: bridging(ref)(lambda name=name: tensors[name]) for name in tensors})

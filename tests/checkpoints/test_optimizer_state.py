@@ -1,0 +1,210 @@
+"""A run moves from PyTorch to jaxlm and back."""
+
+import logging
+
+import lightning
+import numpy as np
+import pytest
+import torch
+from torch.optim import lr_scheduler
+
+import jaxlm
+from jaxlm.checkpoints.run_folder import RunFolder
+from jaxlm.cli import main
+from tests import helpers, torch_models
+from tests.torch_models import FAMILIES
+
+
+@pytest.fixture(scope="module")
+def batches(corpus_file, tokenizer):
+    """The second ten are those that jaxlm starts with."""
+    with helpers.open_corpus(tokenizer, train=[corpus_file], seq_len=32) as corpus:
+        return [corpus.batch(8 * index, 8 * index + 8) for index in (*range(10, 20), *range(10), *range(20, 30))]
+
+
+def one_group(model):
+    return model.parameters()
+
+
+def by_axes(model):
+    vectors, matrices = ([x for x in model.parameters() if (x.ndim > 1) == side] for side in (False, True))
+    return [{"params": vectors, "weight_decay": 0}, {"params": matrices}]
+
+
+def by_name(model):
+    spared, rest = (
+        [(n, x) for n, x in model.named_parameters() if ("emb" in n or "0." in n) == side] for side in (1, 0)
+    )
+    return [{"params": rest}, {"params": spared, "weight_decay": 0}]
+
+
+def one_cycle(optimizer):
+    return lr_scheduler.OneCycleLR(optimizer, 1e-3, 30, pct_start=0.45, cycle_momentum=False, div_factor=5)
+
+
+def warm_cosine(optimizer):
+    parts = [
+        lr_scheduler.LinearLR(optimizer, 1 / 14, total_iters=13),
+        lr_scheduler.CosineAnnealingLR(optimizer, 16, 1e-4),
+    ]
+    return lr_scheduler.SequentialLR(optimizer, parts, [14])
+
+
+def script(family, groups=one_group, schedule=lambda optimizer: None):
+    model = torch_models.build(family, std=0.02)
+    optimizer = torch.optim.AdamW(groups(model), 1e-3, (0.8, 0.9), 1e-7, weight_decay=2.0)
+    return model, optimizer, schedule(optimizer)
+
+
+def save(parts, file):
+    names = ("model_state_dict", "optimizer_state_dict", "scheduler_state_dict")
+    torch.save({name: part.state_dict() for name, part in zip(names, parts, strict=True) if part}, file)
+    return file
+
+
+def imported(file, family, *flags):
+    given = [f"{name}={value}" for name, value in FAMILIES[family][1].items()]
+    return main(["import", str(file), str(file.parent / "run"), *flags, *(["--set", *given] if given else [])])
+
+
+@pytest.fixture
+def ten_steps(corpus_file, hf_folder, tmp_path):
+    def ten_steps(**settings):
+        settings |= {"data": {"train": [str(corpus_file)], "seq_len": 32, "tokenizer": str(hf_folder)}}
+        quiet = {"log.every": 1, "sample.every": 0, "parallel.device_count": 1, "router.bias_rate": 0}
+        run = jaxlm.train(None, {"run_dir": str(tmp_path / "run"), "train.stop_at": 20} | quiet | settings)
+        return list(helpers.logged(run, "train/loss").values())
+
+    return ten_steps
+
+
+@pytest.mark.parametrize(
+    ("family", "groups", "schedule"),
+    [
+        ("llama", by_axes, one_cycle),
+        ("gpt_rope", by_name, lambda optimizer: None),
+        ("latent_moe", one_group, warm_cosine),
+        ("deepseek_v3", by_axes, lambda optimizer: lr_scheduler.CosineAnnealingLR(optimizer, 30)),
+    ],
+)
+def test_ten_steps_on_each_side_and_ten_more_match_thirty(family, groups, schedule, batches, ten_steps, tmp_path):
+    straight = script(family, groups, schedule)
+    expected = torch_models.train(*straight, batches)
+
+    parts = script(family, groups, schedule)
+    losses = torch_models.train(*parts, batches[:10])
+    assert imported(save(parts, tmp_path / "in.pt"), family) == 0
+    losses += ten_steps(**({} if parts[2] else {"train.steps": 30}))
+    stored, parts = (
+        torch.load(jaxlm.export(tmp_path / "run", tmp_path / "out.pt", format="torch")),
+        script(family, groups, schedule),
+    )
+    for part, name in zip(parts, ("model", "optimizer", "scheduler"), strict=True):
+        if part:
+            part.load_state_dict(stored[f"{name}_state_dict"])
+    losses += torch_models.train(*parts, batches[20:])
+    np.testing.assert_allclose(losses, expected, rtol=1e-4)
+    assert parts[1].param_groups[0]["lr"] == pytest.approx(straight[1].param_groups[0]["lr"], abs=1e-12)
+
+
+class Module(lightning.LightningModule):
+    def __init__(self, batches):
+        super().__init__()
+        self.model, self.optimizer, self.scheduler = script("llama", one_group, one_cycle)
+        self.batches, self.losses = batches, []
+
+    def training_step(self, _):
+        self.losses.append((loss := torch_models.loss(self.model, self.batches[self.global_step])).item())
+        return loss
+
+    def configure_optimizers(self):
+        return [self.optimizer], [{"scheduler": self.scheduler, "interval": "step"}]
+
+    def fit(self, steps, **options):
+        logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+        quiet = {
+            "logger": False,
+            "enable_checkpointing": False,
+            "enable_progress_bar": False,
+            "enable_model_summary": False,
+        }
+        lightning.Trainer(max_steps=steps, accelerator="cpu", **quiet).fit(self.train(), range(100), **options)
+        return self
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_lightning_resumes_from_the_exported_checkpoint(batches, ten_steps, tmp_path, capsys):
+    first = Module(batches).fit(10)
+    first.trainer.save_checkpoint(tmp_path / "in.ckpt")
+    assert imported(tmp_path / "in.ckpt", "llama") == 0
+    said = capsys.readouterr().err
+    assert f"and the next is {first.scheduler.get_last_lr()[0]:.6g}" in said
+    assert "The data starts from its beginning" in said
+    middle = ten_steps()
+    last = Module(batches).fit(30, ckpt_path=jaxlm.export(tmp_path / "run", tmp_path / "out.ckpt", format="lightning"))
+    np.testing.assert_allclose(first.losses + middle + last.losses, Module(batches).fit(30).losses, rtol=1e-4)
+
+
+def test_a_run_begun_here_goes_on_in_transformers_model(config, trained_run, tmp_path):
+    theirs = helpers.load_in_transformers(jaxlm.export(trained_run, tmp_path / "hf"))
+    stored = torch.load(jaxlm.export(trained_run, tmp_path, format="torch", step=6))
+    optimizer = torch.optim.AdamW(by_axes(theirs)[::-1])
+    theirs.load_state_dict(stored["model_state_dict"])
+    optimizer.load_state_dict(stored["optimizer_state_dict"])
+    with helpers.open_corpus(RunFolder(trained_run).tokenizer(), train=list(config.data.train), seq_len=32) as corpus:
+        torch_models.loss(theirs, corpus.batch(48, 56)).backward()
+        torch.nn.utils.clip_grad_norm_(theirs.parameters(), 1.0)
+        optimizer.step()
+        after = torch_models.loss(theirs, corpus.batch(56, 64)).item()
+    assert after == pytest.approx(helpers.logged(trained_run, "train/loss")[8], rel=1e-5)
+
+
+def test_what_the_file_lacks_is_asked_for(batches, ten_steps, tmp_path, capsys):
+    parts = script("llama", schedule=lambda optimizer: lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (1 + step)))
+    torch_models.train(*parts, batches[:3])
+    assert imported(save(parts, tmp_path / "in.pt"), "llama") == 0
+    said = capsys.readouterr().err
+    assert all(
+        part in said for part in ("--schedule.kind", "--optimizer.lr 0.001", "next is 0.00025", "--train.steps N")
+    )
+    with pytest.raises(jaxlm.UserError, match=r"imported at step 3.*--train\.steps"):
+        ten_steps()
+
+
+def test_a_trainer_folder_brings_its_optimizer(batches, tmp_path):
+    model, optimizer, _ = parts = script("llama", by_axes)
+    torch_models.train(*parts, batches[:2])
+    model.save_pretrained(tmp_path / "checkpoint-2")
+    torch.save(optimizer.state_dict(), tmp_path / "checkpoint-2" / "optimizer.pt")
+    assert imported(tmp_path / "checkpoint-2", "llama") == 0
+    found = torch.load(jaxlm.export(tmp_path / "run", tmp_path / "out.pt", format="torch"))["optimizer_state_dict"]
+    torch.testing.assert_close(found["state"], optimizer.state_dict()["state"], rtol=0, atol=0)
+
+
+def halves(model, **second):
+    named = list(model.named_parameters())
+    return [{"params": named[::2]}, {"params": named[1::2], **second}]
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda m: torch.optim.AdamW([g | {"params": [x for _, x in g["params"]]} for g in halves(m)]), "not certain"),
+        (lambda m: torch.optim.AdamW(list(m.parameters())[::-1]), "do not follow the model's order"),
+        (lambda m: torch.optim.AdamW(list(m.parameters())[1:]), "has 19 parameters, but the model has 20"),
+        (lambda m: torch.optim.AdamW(halves(m, lr=0.5)), "different learning rates"),
+        (lambda m: torch.optim.AdamW(halves(m, weight_decay=0.5)), r"weight decays [0.01, 0.5]"),
+        (lambda m: torch.optim.AdamW(m.parameters(), amsgrad=True), "amsgrad"),
+        (lambda m: torch.optim.Adam(m.parameters(), weight_decay=0.1), "weight decay in the gradient"),
+        (lambda m: torch.optim.SGD(m.parameters(), momentum=0.9), "not AdamW"),
+    ],
+)
+def test_an_optimizer_that_cannot_be_continued_says_why(build, message, batches, tmp_path, capsys):
+    model = torch_models.build("llama")
+    torch_models.train(*(parts := (model, build(model), None)), batches[:1])
+    assert imported(save(parts, tmp_path / "in.pt"), "llama") == 2
+    said = capsys.readouterr().err
+    assert message in said
+    assert "--weights-only" in said
+    assert imported(tmp_path / "in.pt", "llama", "--weights-only") == 0
+    assert RunFolder(tmp_path / "run").steps() == [0]

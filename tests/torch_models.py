@@ -1,0 +1,177 @@
+"""PyTorch references for the two families that transformers has no class for, and scripts' ways to train and save."""
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn import functional
+
+from tests import helpers
+
+VOCAB, WIDTH, HEADS = 320, 24, 3
+
+
+def module(**parts):
+    holder = nn.Module()
+    for name, part in parts.items():
+        holder.register_buffer(name, part) if type(part) is torch.Tensor else setattr(holder, name, part)
+    return holder
+
+
+def by_head(x):
+    return x.unflatten(-1, (HEADS, -1)).transpose(1, 2)
+
+
+def attend(q, k, v):
+    return functional.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2)
+
+
+def turns(time, frequencies):
+    return torch.polar(torch.ones(1), torch.outer(torch.arange(time).float(), frequencies))
+
+
+class Gpt(nn.Module):
+    def __init__(self, theta=300.0):
+        super().__init__()
+        size = WIDTH // HEADS
+        self.tok_embedding = nn.Embedding(VOCAB, WIDTH)
+        self.blocks = nn.ModuleList(
+            module(
+                multiheaded_attn=module(
+                    c_attn=nn.Linear(WIDTH, 3 * WIDTH),
+                    c_proj=nn.Linear(WIDTH, WIDTH),
+                    rope=module(inv_freq=theta ** -(torch.arange(0, size, 2) / size)),
+                ),
+                ffn=module(ffn=nn.Sequential(nn.Linear(WIDTH, 40), nn.GELU(), nn.Linear(40, WIDTH))),
+                layernorm1=nn.LayerNorm(WIDTH),
+                layernorm2=nn.LayerNorm(WIDTH),
+            )
+            for _ in range(2)
+        )
+        self.lm_head = nn.Linear(WIDTH, VOCAB)
+
+    def forward(self, ids):
+        x = self.tok_embedding(ids)
+        for block in self.blocks:
+            attention = block.multiheaded_attn
+            q, k, v = map(by_head, attention.c_attn(x).chunk(3, -1))
+            q, k = (torch.complex(*y.chunk(2, -1)) * turns(ids.shape[1], attention.rope.inv_freq) for y in (q, k))
+            q, k = (torch.cat([y.real, y.imag], -1) for y in (q, k))
+            x = x + block.layernorm1(attention.c_proj(attend(q, k, v)))
+            x = x + block.layernorm2(block.ffn.ffn(x))
+        return self.lm_head(x)
+
+
+class LatentMoe(nn.Module):
+    def __init__(self):
+        super().__init__()
+
+        def linears(**sizes):
+            return module(**{name: nn.Linear(*size, bias=False) for name, size in sizes.items()})
+
+        def experts(count):
+            return nn.ModuleList(
+                linears(gate_proj=(WIDTH, 20), up_proj=(WIDTH, 20), down_proj=(20, WIDTH)) for _ in range(count)
+            )
+
+        half = WIDTH // 2
+        sizes = {"kv_proj_D": (WIDTH, 10), "q_proj_D": (WIDTH, 6), "k_proj_U": (10, half), "v_proj_U": (10, WIDTH)}
+        sizes |= {"q_proj_U": (6, half), "rope_k": (WIDTH, half), "rope_q": (6, half), "o_proj": (WIDTH, WIDTH)}
+        self.embed_tokens = nn.Embedding(VOCAB, WIDTH)
+        self.layers = nn.ModuleList(
+            module(
+                self_attn=linears(**sizes),
+                input_layernorm=nn.RMSNorm(WIDTH, 1e-5),
+                mlp=module(
+                    moe=module(
+                        routing_bias=nn.Parameter(torch.zeros(3)),
+                        shared_experts=experts(2),
+                        routed_experts=experts(3),
+                        routing_fn=nn.Linear(WIDTH, 3, bias=False),
+                    )
+                ),
+                post_attention_layernorm=nn.RMSNorm(WIDTH, 1e-5),
+            )
+            for _ in range(2)
+        )
+        self.norm = nn.RMSNorm(WIDTH, 1e-5)
+        self.lm_head = nn.Linear(WIDTH, VOCAB, bias=False)
+        self.lm_head.weight = self.embed_tokens.weight
+
+    def forward(self, ids):
+        turn = turns(ids.shape[1], 1e4 ** -(torch.arange(0, WIDTH // 2, 2) / (WIDTH // 2)))
+
+        def head(content, rotary):
+            rotated = torch.view_as_real(torch.view_as_complex(rotary.unflatten(-1, (-1, 2))) * turn).flatten(2)
+            return torch.cat([by_head(content), by_head(rotated)], -1)
+
+        def outputs(experts, y):
+            return torch.stack([e.down_proj(functional.silu(e.gate_proj(y)) * e.up_proj(y)) for e in experts], -1)
+
+        x = self.embed_tokens(ids)
+        for layer in self.layers:
+            a, moe, y = layer.self_attn, layer.mlp.moe, layer.input_layernorm(x)
+            kv, q = a.kv_proj_D(y), a.q_proj_D(y)
+            queries, keys = head(a.q_proj_U(q), a.rope_q(q)), head(a.k_proj_U(kv), a.rope_k(y))
+            x = x + a.o_proj(attend(queries, keys, by_head(a.v_proj_U(kv))))
+            y = layer.post_attention_layernorm(x)
+            scores = torch.sigmoid(moe.routing_fn(y) + moe.routing_bias)
+            top, chosen = scores.topk(2)
+            weights = torch.zeros_like(scores).scatter(-1, chosen, top / top.sum(-1, keepdim=True))
+            x = (
+                x
+                + outputs(moe.shared_experts, y).mean(-1)
+                + (outputs(moe.routed_experts, y) * weights[:, :, None]).sum(-1)
+            )
+        return self.lm_head(self.norm(x))
+
+
+def llama():
+    return helpers.torch_llama(tie_word_embeddings=True, rms_norm_eps=1e-5, rope_theta=1e4)
+
+
+FAMILIES = {
+    "llama": (llama, {"num_attention_heads": 6}),
+    "gpt_rope": (Gpt, {}),
+    "latent_moe": (LatentMoe, {"num_attention_heads": HEADS, "num_experts_per_tok": 2}),
+    "deepseek_v3": (
+        lambda: helpers.torch_deepseek(rms_norm_eps=1e-6, rope_theta=1e4, experts_implementation="eager"),
+        {"num_experts_per_tok": 3, "n_group": 4, "topk_group": 2, "routed_scaling_factor": 1.7},
+    ),
+}
+"""How to build each, and what its bare state_dict cannot tell."""
+
+
+def build(family, std=0.2):
+    model = FAMILIES[family][0]()
+    torch.manual_seed(0)
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            parameter.normal_(1 if "norm" in name and name.endswith("weight") else 0, std)
+    return model
+
+
+def logits(model, ids):
+    output = model(torch.tensor(np.asarray(ids)).long())
+    return getattr(output, "logits", output)
+
+
+def loss(model, batch):
+    return (
+        functional.cross_entropy(
+            logits(model, batch.tokens).flatten(0, 1), torch.tensor(batch.targets).long().ravel(), reduction="none"
+        )
+        @ torch.tensor(batch.weights).ravel()
+        / batch.weights.sum()
+    )
+
+
+def train(model, optimizer, scheduler, batches):
+    losses = []
+    for batch in batches:
+        optimizer.zero_grad()
+        (value := loss(model, batch)).backward()
+        optimizer.step()
+        if scheduler:
+            scheduler.step()
+        losses.append(value.item())
+    return losses
