@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable
 
 import tyro
-from benchmarks import data, experts, overhead, train
+from benchmarks import convert, data, experts, overhead, train
 
 from jaxlm.errors import UserError
 
@@ -12,6 +12,7 @@ BENCHMARKS: dict[str, Callable[..., None]] = {
     "train": train.compare,
     "experts": experts.compare,
     "data": data.compare,
+    "convert": convert.measure,
     "overhead": overhead.measure,
 }
 

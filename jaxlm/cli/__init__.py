@@ -52,7 +52,8 @@ def main(arguments: list[str] | None = None) -> int:
     show_logs()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a model may write what the locale cannot spell
-    logging.getLogger("absl").setLevel(logging.CRITICAL)  # Orbax logs a traceback for each error that it also raises
+    for logger in ("absl", "asyncio"):  # through these, Orbax logs tracebacks of each error that it also raises
+        logging.getLogger(logger).setLevel(logging.CRITICAL)
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

@@ -1,7 +1,6 @@
 """Reads settings from YAML and JSON."""
 
 import json
-import re
 from pathlib import Path
 from typing import Any
 
@@ -32,9 +31,11 @@ def read_settings(path: Path) -> dict[str, Any]:
         values = json.loads(text, object_pairs_hook=_once_each) if kind == "JSON" else yaml.load(text, _Loader)
     except UnicodeError as error:
         raise UserError(f"{path} is not UTF-8 ({error}). Save it as UTF-8.") from error
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UserError(f"Cannot read {path} as YAML{line}: {error.problem}.") from error
     except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
-        reason = re.sub(r'in "<unicode string>", ', "at ", str(error))
-        raise UserError(f"Cannot read {path} as {kind}: {reason}") from error
+        raise UserError(f"Cannot read {path} as {kind}: {error}") from error
     if not isinstance(values, dict):
         raise UserError(f"{path} must hold settings by name, such as train.steps, but it holds {values!r:.60}.")
     return values

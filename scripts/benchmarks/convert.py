@@ -1,0 +1,45 @@
+"""The memory and the time that converting a model takes."""
+
+import resource
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+import rich.console
+import rich.table
+
+from benchmarks.processes import in_fresh_process
+from jaxlm.hub import folder_of
+
+
+def measure(model: str = "HuggingFaceTB/SmolLM2-360M") -> None:
+    """Imports a Hugging Face model, exports that run, and exports the model itself, each in a fresh process.
+
+    Args:
+        model: A folder or a Hub id, with safetensors weights.
+    """
+    source = folder_of(model, ["*.json", "*.safetensors"])
+    size = sum(file.stat().st_size for file in source.glob("*.safetensors"))
+    table = rich.table.Table("", "seconds", "peak MB above start-up", "of the weights", title=f"{size / 1e6:,.0f} MB")
+    with tempfile.TemporaryDirectory() as folder:
+        for label, arguments in {
+            "safetensors to a run": ["import", source, run := Path(folder, "run")],
+            "a run to safetensors": ["export", run, Path(folder, "a")],
+            "safetensors to safetensors": ["export", source, Path(folder, "b")],
+        }.items():
+            seconds, peak = in_fresh_process(_convert, [*map(str, arguments)])
+            table.add_row(label, f"{seconds:.1f}", f"{peak / 1e6:,.0f}", f"{peak / size:.2f}")
+    rich.console.Console().print(table)
+
+
+def _convert(arguments: list[str]) -> tuple[float, int]:
+    import jaxlm.checkpoints.importing  # noqa: F401 - the libraries are part of start-up
+    from jaxlm.cli import main
+
+    before, began = psutil.Process().memory_info().rss, time.perf_counter()
+    if status := main(arguments):
+        sys.exit(status)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return time.perf_counter() - began, peak - before
