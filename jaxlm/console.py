@@ -18,7 +18,7 @@ class _Handler(logging.Handler):
         if getattr(record, "on_bar", False):  # a progress bar shows it already
             return
         warning = record.levelno >= logging.WARNING
-        text = ("Warning: " if warning else "") + printable(record.getMessage())
+        text = (f"{record.levelname.capitalize()}: " if warning else "") + printable(record.getMessage())
         console.print(text, style="yellow" if warning else None)
 
 

@@ -1,9 +1,9 @@
-"""Every test runs on a CPU split into four virtual devices, with caches of its own and no network."""
+"""Every test runs on a CPU split into eight virtual devices, with caches of its own and no network."""
 
 import os
 import tempfile
 
-os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="4", HF_HUB_DISABLE_TELEMETRY="1")
+os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="8", HF_HUB_DISABLE_TELEMETRY="1")
 os.environ.update(HF_HUB_DISABLE_PROGRESS_BARS="1", AWS_EC2_METADATA_DISABLED="true")
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
 os.environ.update(AWS_ACCESS_KEY_ID="dummy", AWS_SECRET_ACCESS_KEY="dummy", AWS_DEFAULT_REGION="us-east-1")

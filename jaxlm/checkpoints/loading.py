@@ -15,6 +15,7 @@ from jaxlm.kernels.selection import choose_experts
 from jaxlm.models.decoder import Decoder, Execution
 from jaxlm.models.weights import Weights, weights_of, with_weights
 from jaxlm.parallel.devices import compute_dtype, select_devices
+from jaxlm.parallel.mesh import from_host
 from jaxlm.tokenizer.base import Tokenizer
 
 
@@ -52,4 +53,4 @@ def instantiate(stored: StoredModel, precision: str) -> Decoder:
 def place_weights(stored: StoredModel, shapes: Mapping[str, jax.ShapeDtypeStruct]) -> Weights:
     """The stored weights in these dtypes and shardings, with one tensor at a time on the host."""
     tensors = stored.read()
-    return {name: jax.device_put(np.asarray(tensors[name], like.dtype), like.sharding) for name, like in shapes.items()}
+    return {name: from_host(np.asarray(tensors[name], like.dtype), like.sharding) for name, like in shapes.items()}

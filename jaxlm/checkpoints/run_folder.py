@@ -172,7 +172,8 @@ class RunFolder:
 
 def lasting(config: Config) -> Config:
     """Without the settings that hold for one invocation."""
-    return updated(config, {"run_dir": None, "train.stop_at": None, "debug": DebugConfig()})
+    hosts = dict.fromkeys(("coordinator", "host_count", "host_rank"))
+    return updated(config, {"run_dir": None, "train.stop_at": None, "debug": DebugConfig(), "parallel": hosts})
 
 
 def new_id() -> str:

@@ -24,6 +24,7 @@ from jaxlm.config import CheckpointConfig
 from jaxlm.errors import UserError
 from jaxlm.files import flush_to_disk
 from jaxlm.models.weights import module_of
+from jaxlm.parallel.hosts import is_leader
 
 _ARRAY_ITEMS = ("params", "buffers", "optimizer")
 _TIMEOUT_SECONDS = 3600  # Orbax's own ten minutes are too few for a billion parameters on a slow shared disk
@@ -68,6 +69,8 @@ class CheckpointWriter(contextlib.AbstractContextManager):
 
     def _commit(self, scratch: Path, step: int, keep: CheckpointConfig | None) -> None:
         self._orbax.wait_until_finished()
+        if not is_leader():
+            return
         seal(scratch)
         for path in (scratch, self._run.metrics, self._run.samples):
             flush_to_disk(path)
@@ -79,7 +82,7 @@ class CheckpointWriter(contextlib.AbstractContextManager):
             listener(step)
 
     def _remove_leftovers(self) -> None:
-        for leftover in self._run.checkpoints.glob(".[0-9]*"):
+        for leftover in self._run.checkpoints.glob(".[0-9]*") if is_leader() else ():
             shutil.rmtree(leftover, ignore_errors=True)
 
     @contextlib.contextmanager

@@ -61,7 +61,7 @@ def main(arguments: list[str] | None = None) -> int:
         importlib.import_module(f"jaxlm.cli.{COMMANDS[name][0]}").run(rest)
     except UserError as error:
         print(f"Error: {printable(str(error))}", file=sys.stderr)
-        return 2
+        return error.status
     except KeyboardInterrupt as interrupt:
         print("Interrupted." + " Run the same command to resume." * (name == "train"), file=sys.stderr)
         return 128 + getattr(interrupt, "signal_number", signal.SIGINT)

@@ -19,21 +19,27 @@ class Flags(Settings):
     """Let a resume change the optimizer, the schedule, the batch size or the seed."""
     smoke: bool = False
     """Take one step of each stage, validate, sample and save, all in a temporary folder."""
+    dry_run: bool = False
+    """Compile the step without allocating anything, and print the memory that each device needs."""
 
 
 def run(arguments: list[str]) -> None:
     flags, config, overrides = parse_settings(Flags, "train", arguments)
 
+    if flags.dry_run:
+        from jaxlm.training.dry_run import dry_run
+
+        return print(dry_run(config, overrides))
+
+    from jaxlm.parallel.hosts import is_leader
     from jaxlm.training.run import train
 
     try:
         folder = train(config, overrides, fresh=flags.fresh, allow_changes=flags.allow_changes, smoke=flags.smoke)
     except hub.Unreachable as error:
         raise UserError(f"{error}\nThis works here, and takes minutes:\n  {_without_the_hub(flags, config)}") from error
-    if flags.smoke:
-        print("The smoke run passed.")
-    else:
-        print(f"Export it with:\n  {command('export', folder, f'exports/{folder.resolve().name}')}")
+    hint = f"Export it with:\n  {command('export', folder, f'exports/{folder.resolve().name}')}"
+    return print("The smoke run passed." if flags.smoke else hint) if is_leader() else None
 
 
 def _without_the_hub(flags: Flags, config: Config | None) -> str:

@@ -142,9 +142,17 @@ class ParallelConfig:
     device: Literal["auto", "cpu", "gpu"] = "auto"
     """The kind of device. auto: the best that JAX finds."""
     device_count: Count | None = None
-    """How many devices to use. None: all."""
+    """How many devices to use, over all hosts. None: all."""
     fsdp: Count = 1
     """Devices that share one copy of the weights and the optimizer state."""
+    coordinator: str | None = None
+    """HOST:PORT of host 0. None: from Slurm or Open MPI."""
+    host_count: Count | None = None
+    """Processes in the run. None: from Slurm or Open MPI, and otherwise one."""
+    host_rank: Natural | None = None
+    """Which of them this is, from 0."""
+    timeout_seconds: Count = 900
+    """With several hosts, the longest wait for the others at the start, and for a step, a compilation or a save."""
 
 
 @dataclass(frozen=True)

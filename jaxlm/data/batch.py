@@ -16,9 +16,9 @@ class Batch(NamedTuple):
     seeds: Any = None
     """[rows, 2], for dropout. None outside training."""
 
-    def seeded(self, seed: int, step: int) -> "Batch":
-        seeds = np.random.SeedSequence([seed, step]).generate_state(2 * len(self.tokens))
-        return self._replace(seeds=seeds.reshape(-1, 2))
+    def seeded(self, seed: int, step: int, first_row: int = 0) -> "Batch":
+        seeds = np.random.SeedSequence([seed, step]).generate_state(2 * (first_row + len(self.tokens)))
+        return self._replace(seeds=seeds.reshape(-1, 2)[first_row:])
 
 
 def pack(spans: list[np.ndarray], seq_len: int, eos_id: int, mask_documents: bool) -> Batch:

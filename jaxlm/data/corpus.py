@@ -87,13 +87,14 @@ class Corpus(contextlib.AbstractContextManager):
         return pack(padded, self.config.seq_len, self.tokenizer.end_id, self.config.mask_documents)
 
     @contextlib.contextmanager
-    def batches(self, start: int, end: int, batch_size: int) -> Iterator[Iterator[Batch]]:
-        """The batches from position `start` to `end`, prefetched in a thread."""
+    def batches(self, start: int, end: int, batch_size: int, rows: range | None = None) -> Iterator[Iterator[Batch]]:
+        """The batches from position `start` to `end`, or these rows of each, prefetched in a thread."""
+        own = rows or range(batch_size)
         needed, warned = self.mixture.counts(end), set()
 
         def load(position: int) -> Batch:
             source, index = self.mixture.locate(position)
-            batch = self.batch(position, position + batch_size, end)
+            batch = self.batch(position + own.start, position + own.stop, end)
             for shuffled, rows in zip(self.train, needed, strict=True):
                 shuffled.look_ahead(index * rows // needed[source], rows)
                 stream = shuffled.rows.stream

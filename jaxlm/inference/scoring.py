@@ -12,7 +12,7 @@ from jaxlm.data.batch import Batch
 from jaxlm.kernels import cross_entropy
 from jaxlm.models.decoder import Decoder
 from jaxlm.models.moe import Routing
-from jaxlm.parallel.mesh import by_rows, summed_over_devices
+from jaxlm.parallel.mesh import by_rows, from_host, summed_over_devices
 
 
 class Score(NamedTuple):
@@ -39,7 +39,7 @@ def score(model: Decoder, batches: Iterable[Batch], mesh: Mesh) -> Score:
     """Sums the loss over batches, whose rows must divide among the mesh's devices."""
     nats = tokens = 0.0
     for batch in batches:
-        nats += float(_summed_loss_on_mesh(model, jax.device_put(batch, by_rows(mesh)), mesh))
+        nats += float(_summed_loss_on_mesh(model, jax.tree.map(lambda x: from_host(x, by_rows(mesh)), batch), mesh))
         tokens += float(batch.weights.sum())
     return Score(nats, tokens)
 

@@ -40,7 +40,15 @@ def select_devices(config: ParallelConfig) -> list[Device]:
             f"parallel.device_count is {config.device_count}, but JAX finds {len(devices)} {devices[0].platform} "
             f"device(s). Ask for {len(devices)} or fewer."
         )
-    return devices[: config.device_count]
+    hosts = jax.process_count()
+    each, left = divmod(config.device_count or len(devices), hosts)
+    by_host = [[device for device in devices if device.process_index == rank] for rank in range(hosts)]
+    if left or min(map(len, by_host)) < each:
+        fitting = ", ".join(str(hosts * n) for n in range(1, min(map(len, by_host)) + 1))
+        raise UserError(
+            f"Each of the {hosts} hosts must give as many devices. Set --parallel.device-count to {fitting}."
+        )
+    return [device for own in by_host for device in own[:each]]
 
 
 def compute_dtype(precision: str, device: Device) -> np.dtype:
@@ -60,7 +68,7 @@ def enable_compilation_cache() -> None:
 
 
 def free_memory(devices: list[Device]) -> int:
-    """Bytes that one of these devices can still allocate."""
+    """Bytes that one of these local devices can still allocate."""
     if stats := devices[0].memory_stats():
         return stats["bytes_limit"] - stats["bytes_in_use"]
     headroom = [psutil.virtual_memory().available]
@@ -84,10 +92,12 @@ def peak_memory(device: Device) -> int:
 
 def peak_flops(devices: list[Device], dtype: np.dtype) -> float:
     """FLOP/s of all the devices together: from the data sheet where known, otherwise of a large matmul, measured."""
-    device = devices[0]
+    device = next(device for device in devices if device.process_index == jax.process_index())
     listed = [tflops for name, tflops in _BF16_TFLOPS.items() if name in device.device_kind and dtype == jnp.bfloat16]
     each = listed[0] * 1e12 if listed else _matmul_flops(device, dtype)
-    return each if device.platform == "cpu" else each * len(devices)  # virtual CPU devices share their cores
+    return each * (
+        jax.process_count() if device.platform == "cpu" else len(devices)
+    )  # virtual CPU devices share their cores
 
 
 @functools.cache

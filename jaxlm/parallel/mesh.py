@@ -15,6 +15,7 @@ AXES = ("replica", "fsdp")
 ROWS = PartitionSpec(AXES)
 
 # Which axis of a parameter is split under FSDP. The first pattern that matches counts; None replicates.
+# Where that axis does not divide, the matrix's other one is tried.
 _SPLIT_AXIS = {
     "*norm.weight": None,
     "*bias": None,
@@ -37,8 +38,9 @@ def placed(shapes: Mapping[str, Any], mesh: Mesh) -> dict[str, jax.ShapeDtypeStr
     def place(name: str, shape: tuple[int, ...], dtype: np.dtype) -> jax.ShapeDtypeStruct:
         axis = next(axis for pattern, axis in _SPLIT_AXIS.items() if fnmatch.fnmatchcase(name, pattern))
         spec: list[str | None] = [None] * len(shape)
-        if axis is not None and shape[axis] % mesh.shape["fsdp"] == 0:
-            spec[axis] = "fsdp"
+        dividing = [x for x in (axis, -1, -2) if shape[x] % mesh.shape["fsdp"] == 0] if axis else []
+        if dividing:
+            spec[dividing[0]] = "fsdp"
         return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, PartitionSpec(*spec)))
 
     return {name: place(name, like.shape, like.dtype) for name, like in shapes.items()}
@@ -50,6 +52,36 @@ def replicated(mesh: Mesh) -> NamedSharding:
 
 def by_rows(mesh: Mesh) -> NamedSharding:
     return NamedSharding(mesh, ROWS)
+
+
+def local_rows(mesh: Mesh, rows: int) -> range:
+    """Those of a batch that this host's devices work on."""
+    each, devices = rows // mesh.size, list(mesh.devices.flat)
+    first = devices.index(mesh.local_devices[0])
+    return range(first * each, (first + len(mesh.local_devices)) * each)
+
+
+def from_local_rows(batch: Any, mesh: Mesh) -> Any:
+    return jax.tree.map(lambda rows: jax.make_array_from_process_local_data(by_rows(mesh), rows), batch)
+
+
+def from_host(array: np.ndarray, sharding: Any) -> jax.Array:
+    """Each host takes its devices' parts of an array that all hosts have."""
+    return (
+        jax.device_put(array)
+        if sharding is None
+        else jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
+    )
+
+
+def on_one_device(weights: Mapping[str, jax.Array], mesh: Mesh) -> dict[str, jax.Array]:
+    """Whole weights on each host's first device. All hosts have to call this together."""
+    whole = weights if mesh.shape["fsdp"] == 1 else jax.jit(_same, out_shardings=replicated(mesh))(weights)
+    return {name: array.addressable_data(0) for name, array in whole.items()}
+
+
+def _same(value: Any) -> Any:
+    return value
 
 
 def summed_over_devices(function: Callable[[Any, Any], Any], mesh: Mesh) -> Callable[[Any, Any], Any]:

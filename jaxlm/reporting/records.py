@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from jaxlm.checkpoints.run_folder import RunFolder
 from jaxlm.files import append_line, json_line, read_lines, write_bytes
+from jaxlm.parallel.hosts import is_leader, leaders
 
 Record = Mapping[str, Any]
 
@@ -21,14 +22,15 @@ class Sink(Protocol):
 class Records:
     def __init__(self, run: RunFolder, sinks: Sequence[Sink]) -> None:
         self._run, self._sinks = run, sinks
-        self.validated = last_validated(run)
-        self.sampled = max((record["step"] for record in read_lines(run.samples)), default=-1)
+        self.validated = leaders(last_validated(run))
+        self.sampled = leaders(max((record["step"] for record in read_lines(run.samples)), default=-1))
         """The last steps with a validation and with a sample, so that a resume neither repeats nor misses one."""
 
     def metrics(self, step: int, values: Mapping[str, float]) -> None:
         finite = {name: value if math.isfinite(value) else None for name, value in values.items()}  # JSON has no NaN
         record = {"step": step, "time": round(time.time(), 3), **finite}
-        append_line(self._run.metrics, record)
+        if is_leader():
+            append_line(self._run.metrics, record)
         for sink in self._sinks:
             sink.metrics(record)
 

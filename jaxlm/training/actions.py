@@ -18,13 +18,15 @@ from jaxlm.checkpoints.run_folder import RunFolder
 from jaxlm.checkpoints.store import CheckpointWriter
 from jaxlm.config.sampling import Sampling
 from jaxlm.data.batch import Batch
-from jaxlm.errors import UserError
-from jaxlm.inference.generation import complete
+from jaxlm.inference.generation import Completion, complete
 from jaxlm.inference.scoring import score
 from jaxlm.models.decoder import Decoder
 from jaxlm.models.weights import with_weights
+from jaxlm.parallel.hosts import is_leader, leaders
+from jaxlm.parallel.mesh import on_one_device
 from jaxlm.reporting.records import Records
 from jaxlm.training.interrupts import Interrupts
+from jaxlm.training.monitor import Diverged
 from jaxlm.training.phases import Phase
 from jaxlm.training.step import TrainState
 
@@ -95,17 +97,21 @@ class Sample:
         # The self-check vouches for a fused kernel on training's shapes alone.
         portable = Decoder(model.config, dataclasses.replace(model.execution, attention="blockwise"))
         first = (progress.step - 1) // config.every * config.count
-        self.records.sampled = progress.step
-        try:
-            prompts = [self._prompt(turn) for turn in range(first, first + config.count)]
-            completions = self.interrupts.wait_for(
-                lambda: complete(with_weights(portable, state.weights), tokenizer, prompts, sampling)
-            )
-        except Exception as error:  # noqa: BLE001 - no sample is worth a run
-            return log.warning("step %d  sampling failed, and training goes on: %s", progress.step, error)
-        self.records.samples(progress.step, [(completion.prompt, completion.text) for completion in completions])
-        shown = (textwrap.indent(one.prompt + one.text, "  | ", lambda line: True) for one in completions)
-        return log.info("step %d  sample:\n%s", progress.step, "\n\n".join(shown))
+        weights = on_one_device(state.weights, self.phase.plan.mesh)
+
+        def write() -> list[Completion]:
+            try:
+                prompts = [self._prompt(turn) for turn in range(first, first + config.count)] if is_leader() else []
+                return complete(with_weights(portable, weights), tokenizer, prompts, sampling)
+            except Exception as error:  # noqa: BLE001 - no sample is worth a run
+                log.warning("step %d  sampling failed, and training goes on: %s", progress.step, error)
+                return []
+
+        completions, self.records.sampled = self.interrupts.wait_for(write), progress.step
+        if completions:
+            self.records.samples(progress.step, [(one.prompt, one.text) for one in completions])
+            shown = (textwrap.indent(one.prompt + one.text, "  | ", lambda line: True) for one in completions)
+            log.info("step %d  sample:\n%s", progress.step, "\n\n".join(shown))
 
     def _prompt(self, turn: int) -> str:
         config, tokenizer = self.phase.config.sample, self.phase.corpus.tokenizer
@@ -131,6 +137,14 @@ class Save:
 
     def __post_init__(self) -> None:
         self.saved_at = time.monotonic()
+        self.overdue = False
+        """Clocks differ, so the loop sets this from what all hosts say to `is_late`."""
+
+    def is_late(self) -> bool:
+        late = 0 < 60 * self.phase.config.checkpoint.every_minutes <= time.monotonic() - self.saved_at
+        if late:  # it is said once
+            self.saved_at = time.monotonic()
+        return late and is_leader()
 
     def due(self, progress: Progress) -> bool:
         self.writer.check()
@@ -138,7 +152,7 @@ class Save:
         epoch = config.every_epochs and config.every_epochs * self.phase.corpus.epoch_rows()
         return progress.step > self.saved_step and (
             _on_beat(self.phase, progress.step, config.every)
-            or 0 < 60 * config.every_minutes <= time.monotonic() - self.saved_at
+            or self.overdue
             or (epoch > 0 and self.position // epoch > before // epoch)
             or (self.records.validated == progress.step and self._among_the_best(progress.step))
         )
@@ -148,7 +162,7 @@ class Save:
             return
         self.saved_step, self.saved_at = progress.step, time.monotonic()
         if not _all_finite(state):
-            raise UserError(
+            raise Diverged(
                 f"Training diverged: the weights of step {progress.step} are not finite, and were not saved. "
                 "Lower --optimizer.lr, with --allow-changes."
             )
@@ -162,7 +176,9 @@ class Save:
 
     def _among_the_best(self, step: int) -> bool:
         self.writer.wait()
-        return step in best(self.run, self.phase.config.checkpoint, [*self.run.steps(), step])
+        return bool(
+            leaders(is_leader() and step in best(self.run, self.phase.config.checkpoint, [*self.run.steps(), step]))
+        )
 
 
 @jax.jit

@@ -15,6 +15,8 @@ from jaxlm.checkpoints.progress import Progress
 from jaxlm.data.batch import Batch
 from jaxlm.errors import UserError
 from jaxlm.models.weights import Weights, with_weights
+from jaxlm.parallel.mesh import on_one_device
+from jaxlm.training.monitor import Diverged
 from jaxlm.training.objective import next_token
 from jaxlm.training.phases import Phase
 from jaxlm.training.step import TrainState
@@ -41,18 +43,18 @@ class FindNan:
             log.info("Looking for what made step %d not finite.", progress.step)
             first, rows = self.phase.position(before), self.phase.plan.micro_batch_size
             batch = self.phase.corpus.batch(first, first + self.phase.config.train.batch_size, self.phase.end)
-            batch = self.phase.seeded(batch, before.step)
+            batch = batch.seeded(self.phase.config.train.seed, before.step)
+            whole = [on_one_device(part, self.phase.plan.mesh) for part in (state.params, state.buffers)]
             parts = (operator.itemgetter(slice(row, row + rows)) for row in range(0, len(batch.tokens), rows))
-            faults = (self._fault(state, jax.tree.map(part, batch)) for part in parts)
+            faults = (self._fault(whole[0], whole[1], jax.tree.map(part, batch)) for part in parts)
             fault = next(filter(None, faults), "Each gradient is finite, but their sum or its norm overflows.")
-            raise UserError(f"Step {progress.step} is not finite. {fault}")
+            raise Diverged(f"Step {progress.step} is not finite. {fault}")
 
-    def _fault(self, state: TrainState, batch: Batch) -> str | None:
+    def _fault(self, params: Weights, buffers: Weights, batch: Batch) -> str | None:
         def loss(params: Weights) -> jax.Array:
             model = with_weights(self.phase.plan.model, params | buffers)
             return next_token(model, batch, self.phase.config.router).loss
 
-        params, buffers = jax.device_get((state.params, state.buffers))
         error, gradients = jax.jit(checkify.checkify(jax.grad(loss), checkify.nan_checks))(params)
         largest = max(params, key=lambda name: jnp.nan_to_num(abs(params[name]).max(), nan=jnp.inf))
         weights = f"The largest weight is {abs(params[largest]).max():.3g}, in {largest}."

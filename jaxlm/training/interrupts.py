@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, Self, TypeVar
 
+from jaxlm.parallel import hosts
 from jaxlm.threads import in_background
 
 T = TypeVar("T")
@@ -24,11 +25,16 @@ class Interrupted(KeyboardInterrupt):
 
 
 class Interrupts(contextlib.AbstractContextManager):
-    """A signal raises at once, except inside `deferred`. A second SIGINT ends the process."""
+    """A signal raises at once, except inside `deferred`. A second SIGINT ends the process.
 
-    def __init__(self) -> None:
+    Several hosts always defer, and raise together once they have told each other. None can abandon a collective.
+    """
+
+    def __init__(self, timeout_seconds: int) -> None:
+        self.watchdog = hosts.Watchdog(timeout_seconds)
         self._received: int | None = None
-        self._deferring = False
+        self._deferring, self._several = False, hosts.several()
+        self._poll = hosts.Poll()
         self._previous: dict[int, Any] = {}
 
     def __enter__(self) -> Self:
@@ -41,14 +47,24 @@ class Interrupts(contextlib.AbstractContextManager):
             signal.signal(number, handler)
 
     def check(self) -> None:
-        if self._received is not None:
-            raise Interrupted(self._received)
+        self.watchdog.beat()
+        if number := max(hosts.gather(self._received or 0)):
+            raise Interrupted(number)
+
+    def poll(self, wish: bool) -> bool:
+        """As `check`, without making a device wait. It also tells whether any host has `wish`."""
+        self.watchdog.beat()
+        number, wished = self._poll([self._received or 0, wish])
+        if number:
+            raise Interrupted(number)
+        return bool(wished)
 
     @contextlib.contextmanager
     def deferred(self, deferring: bool = True) -> Iterator[None]:
         before, self._deferring = self._deferring, deferring
         try:
-            self.check()
+            if not self._several:
+                self.check()
             yield
         finally:
             self._deferring = before
@@ -59,6 +75,10 @@ class Interrupts(contextlib.AbstractContextManager):
         It runs in a thread, because Python handles no signal while its main thread is inside XLA.
         """
         self.check()
+        if self._several:
+            result = work()
+            self.check()
+            return result
         outcome = in_background(work)
         while not concurrent.futures.wait([outcome], timeout=0.05).done:
             self.check()
@@ -71,5 +91,5 @@ class Interrupts(contextlib.AbstractContextManager):
             signal.signal(signal.SIGINT, signal.SIG_DFL)
             with contextlib.suppress(OSError):  # print is not re-entrant, and the terminal may be gone
                 os.write(2, b"\nSaving and stopping. Press Ctrl-C to quit at once.\n")
-            if not self._deferring:
+            if not (self._deferring or self._several):
                 raise Interrupted(number)

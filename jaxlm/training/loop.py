@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from jaxlm.data.batch import Batch
+from jaxlm.parallel.hosts import Agreed, several
 from jaxlm.training.actions import Action, Save
-from jaxlm.training.interrupts import Interrupts
+from jaxlm.training.interrupts import Interrupted, Interrupts
 from jaxlm.training.monitor import Monitor
 from jaxlm.training.phases import Phase
 from jaxlm.training.step import TrainState
@@ -40,13 +41,15 @@ def run_steps(
             monitor.check()
             if progress.step >= phase.last_step:
                 return state
+            save.overdue = interrupts.poll(save.is_late())
             with interrupts.deferred(False), monitor.waiting_for_data():
                 batch = next(batches)
-        except (Exception, KeyboardInterrupt):  # whatever went wrong between steps, the state is whole
-            with monitor.paused(save.name):
-                save(state, monitor.progress)
+        except (Exception, KeyboardInterrupt) as error:  # whatever went wrong between steps, the state is whole
+            if isinstance(error, Agreed | Interrupted) or not several():  # a save takes every host
+                with monitor.paused(save.name):
+                    save(state, monitor.progress)
             raise
         lr = phase.schedule(progress.step)
-        state, metrics = step(state, phase.seeded(batch, progress.step), np.float32(lr))
-        progress = phase.advanced(progress, batch)
+        state, metrics = step(state, phase.placed(batch, progress.step), np.float32(lr))
+        progress = phase.advanced(progress)
         monitor.dispatched(progress, lr, metrics)

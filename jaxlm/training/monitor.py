@@ -12,8 +12,8 @@ import rich.progress
 
 from jaxlm.checkpoints.progress import Progress
 from jaxlm.console import console, duration
-from jaxlm.errors import UserError
 from jaxlm.parallel.devices import peak_memory, used_memory
+from jaxlm.parallel.hosts import Agreed, is_leader
 from jaxlm.reporting.records import Records
 from jaxlm.training.phases import Phase
 
@@ -29,8 +29,8 @@ _SMOOTHING = 0.95
 _LONGEST_SILENCE = 30  # seconds, where there is no bar
 
 
-class Diverged(UserError):
-    """Too many steps in a row were not finite."""
+class Diverged(Agreed):
+    """Steps were not finite."""
 
 
 class Monitor(contextlib.AbstractContextManager):
@@ -52,7 +52,7 @@ class Monitor(contextlib.AbstractContextManager):
             rich.progress.TimeElapsedColumn(),
             rich.progress.TextColumn("{task.fields[status]}"),
             console=console,
-            disable=not console.is_terminal,
+            disable=not (console.is_terminal and is_leader()),
             transient=True,
             refresh_per_second=4,
             redirect_stdout=False,
@@ -105,7 +105,7 @@ class Monitor(contextlib.AbstractContextManager):
             pace = (speed, speed * plan.flops_per_token / plan.peak_flops)
             seconds = ((self._busy - self._logged_busy) / steps, self._waited / steps)
             memory = (used_memory(device) / 1e9, peak_memory(device) / 1e9)
-            values = {name: float(value) for name, value in jax.device_get(metrics).items() if name != "finite"}
+            values = {name: float(value) for name, value in jax.device_get(metrics).items() if "/" in name}
             values |= dict(zip(HOST_METRICS, (*counts, *pace, *seconds, *memory), strict=True))
             self._records.metrics(progress.step, values)
             self._logged, self._logged_busy, self._waited = progress, self._busy, 0.0
@@ -117,7 +117,7 @@ class Monitor(contextlib.AbstractContextManager):
 
     def _finished(self, progress: Progress, lr: float, metrics: Mapping[str, Any]) -> None:
         loss, config = float(metrics["train/loss"]), self._phase.config  # here the host waits for the device
-        self.progress, self._latest = _tallied(progress, self.progress, loss, bool(metrics["finite"])), (lr, metrics)
+        self.progress, self._latest = _tallied(progress, self.progress, loss, metrics), (lr, metrics)
         if in_a_row := self.progress.skipped_in_a_row:
             self._diverged |= in_a_row > config.train.max_skipped_steps
             norm = float(metrics["train/grad_norm"])
@@ -146,11 +146,14 @@ class Monitor(contextlib.AbstractContextManager):
         return (self.progress.tokens - self._logged.tokens) / (self._busy - self._logged_busy)
 
 
-def _tallied(progress: Progress, before: Progress, loss: float, finite: bool) -> Progress:
+def _tallied(progress: Progress, before: Progress, loss: float, metrics: Mapping[str, Any]) -> Progress:
     """Adds what only a finished step tells. The smoothed loss is a moving average, corrected for its start."""
+    finite, tokens = bool(metrics["finite"]), before.tokens + int(metrics["tokens"])
     smoothed, skipped = before.smoothed_loss, before.skipped + (not finite)
     if finite:
         weight = (1 - _SMOOTHING) / (1 - _SMOOTHING ** (progress.step - skipped))
         smoothed = loss if smoothed is None else smoothed + weight * (loss - smoothed)
     in_a_row = 0 if finite else before.skipped_in_a_row + 1
-    return dataclasses.replace(progress, smoothed_loss=smoothed, skipped=skipped, skipped_in_a_row=in_a_row)
+    return dataclasses.replace(
+        progress, tokens=tokens, smoothed_loss=smoothed, skipped=skipped, skipped_in_a_row=in_a_row
+    )

@@ -16,7 +16,9 @@ class Sums(NamedTuple):
     """Sums over tokens, never means: they add up over micro-batches and devices, and the step divides once."""
 
     loss: Float[Array, ""]
+    divisor: Float[Array, ""]
     tokens: Float[Array, ""]
+    """How many were worked on, padding aside."""
     statistics: dict[str, Float[Array, ""]]
     loads: dict[int, Int[Array, " experts"]]
     """By layer."""
@@ -35,4 +37,4 @@ def next_token(model: Decoder, batch: Batch, router: RouterConfig) -> Sums:
         statistics["z_loss"] = (batch.weights * by_token).sum()
         loss += router.z_loss * statistics["z_loss"]
     loads = {index: balance.row_loads(layer, real).sum(0) for index, layer in routing.items()}
-    return Sums(loss, batch.weights.sum(), statistics, loads)
+    return Sums(loss, batch.weights.sum(), real.sum(dtype=float), statistics, loads)

@@ -11,6 +11,7 @@ from jaxlm.checkpoints.store import CheckpointWriter
 from jaxlm.config import Config
 from jaxlm.errors import UserError
 from jaxlm.files import append_line
+from jaxlm.parallel.hosts import Watchdog, is_leader, together
 from jaxlm.reporting import closing
 from jaxlm.reporting.board import Board
 from jaxlm.reporting.launches import launch
@@ -28,27 +29,34 @@ log = logging.getLogger(__name__)
 
 @contextlib.contextmanager
 def outputs(
-    start: Start, phase: Phase, write_log_to: Callable[[Path], None]
+    start: Start, phase: Phase, watchdog: Watchdog, claim: Callable[[], None], write_log_to: Callable[[Path], None]
 ) -> Iterator[tuple[Records, CheckpointWriter]]:
     """On the way out, the last save ends, then the summary is written, and then the remote copies catch up."""
     config, run = start.config, start.run
     with _disk_explained(run), contextlib.ExitStack() as stack:
-        _describe(start, phase)
-        write_log_to(run.path / "train.log")
-        sinks: list[Sink] = [stack.enter_context(Board(run))]
+        sinks: list[Sink] = []
         listeners = []
-        if config.checkpoint.mirror:
-            listeners.append(stack.enter_context(Mirror(run, config.checkpoint.mirror)).saved)
-        if config.wandb.project:
-            recorded = start.progress.step - 1 if start.origin else -1
-            sinks.append(wandb := stack.enter_context(WeightsAndBiases(run, config, recorded)))
-            listeners.append(wandb.saved)
-        stack.push(lambda kind, *_: closing.close(run, _outcome(config, kind)))
+        with together(watchdog), _disk_explained(run):
+            if is_leader():
+                claim()
+                _describe(start, phase)
+                write_log_to(run.path / "train.log")
+                sinks.append(stack.enter_context(Board(run)))
+                if config.checkpoint.mirror:
+                    listeners.append(stack.enter_context(Mirror(run, config.checkpoint.mirror)).saved)
+                if config.wandb.project:
+                    recorded = start.progress.step - 1 if start.origin else -1
+                    sinks.append(wandb := stack.enter_context(WeightsAndBiases(run, config, recorded)))
+                    listeners.append(wandb.saved)
+                stack.push(lambda kind, *_: closing.close(run, _outcome(config, kind)))
+        stack.enter_context(watchdog)
         yield Records(run, sinks), stack.enter_context(CheckpointWriter(run, listeners))
 
 
 def tidy_up(start: Start) -> None:
     """Does what a kill or an outage may have kept a finished run from doing."""
+    if not is_leader():
+        return
     if not (start.run.path / "summary.txt").exists():
         closing.close(start.run, _outcome(start.config, None))
     if start.config.checkpoint.mirror:

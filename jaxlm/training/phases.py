@@ -8,8 +8,6 @@ import logging
 import math
 from dataclasses import dataclass
 
-import numpy as np
-
 from jaxlm.checkpoints.progress import Progress
 from jaxlm.config import Config
 from jaxlm.config.schedule import Schedule, schedule_of
@@ -20,6 +18,8 @@ from jaxlm.data.sources import Sources, open_sources
 from jaxlm.data.stream import ALL
 from jaxlm.errors import UserError
 from jaxlm.inference.generation import encode_prompts
+from jaxlm.parallel.hosts import several
+from jaxlm.parallel.mesh import from_local_rows, local_rows
 from jaxlm.training.changes import ROW_SETTINGS
 from jaxlm.training.plan import Plan, make_plan
 from jaxlm.training.start import Start, with_tokenizer
@@ -54,15 +54,20 @@ class Phase:
     def position(self, progress: Progress) -> int:
         return progress.positions.get(self.data, 0)
 
-    def seeded(self, batch: Batch, step: int) -> Batch:
-        return batch.seeded(self.config.train.seed, step) if self.config.model.dropout else batch
+    @property
+    def local_rows(self) -> range:
+        return local_rows(self.plan.mesh, self.config.train.batch_size)
 
-    def advanced(self, progress: Progress, batch: Batch) -> Progress:
-        rows = int(batch.weights.any(axis=1).sum())
+    def placed(self, rows: Batch, step: int) -> Batch:
+        """This host's rows as its part of the step's batch."""
+        rows = rows.seeded(self.config.train.seed, step, self.local_rows.start) if self.config.model.dropout else rows
+        return from_local_rows(rows, self.plan.mesh) if several() else rows
+
+    def advanced(self, progress: Progress) -> Progress:
+        rows = min(self.config.train.batch_size, self.end - self.position(progress))
         return dataclasses.replace(
             progress,
             step=progress.step + 1,
-            tokens=progress.tokens + int(np.count_nonzero(batch.weights)),
             positions=progress.positions | {self.data: self.position(progress) + rows},
             stage=self.index,
             stage_rows=rows + (progress.stage_rows if progress.stage == self.index else 0),

@@ -50,6 +50,29 @@ def place(config: Config | None, overrides: Mapping[str, Any]) -> tuple[RunFolde
     return run, overrides
 
 
+class Lock(contextlib.ExitStack):
+    """Keeps other trainers out: of an existing run from the start, and of a new one once nothing can refuse it."""
+
+    def __init__(self, run: RunFolder, fresh: bool) -> None:
+        super().__init__()
+        self._run, self._fresh, self._existed = run, fresh, False
+
+    def take_if_run(self) -> None:
+        self.close()
+        self._existed = self._run.is_run()
+        if self._existed:
+            self.enter_context(self._run.locked())
+
+    def claim(self) -> None:
+        if self._fresh and self._existed:
+            log.info("The earlier run is now in %s.", self._run.set_aside())
+        if self._fresh or not self._existed:
+            self.close()
+            self.enter_context(self._run.locked())
+            if self._run.is_run():
+                raise UserError(f"Another process has trained in {self._run.path} in the meantime. Try again.")
+
+
 def restore(run: RunFolder, config: Config | None, overrides: Mapping[str, Any], fresh: bool) -> None:
     """Brings in what the mirror or the artifact has and the folder lacks. The caller holds an existing run's lock."""
     known = config or (run.config() if run.is_run() else None)

@@ -2,17 +2,21 @@
 
 import dataclasses
 import logging
+import math
+from collections.abc import Collection
 from dataclasses import dataclass
 
+import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from jaxlm.checkpoints.progress import Progress
-from jaxlm.config import Config, TrainConfig
+from jaxlm.config import Config, TrainConfig, updated
 from jaxlm.errors import UserError
 from jaxlm.kernels.selection import choose_attention, choose_experts
 from jaxlm.models.costs import activation_bytes, count_parameters, training_flops_per_token
 from jaxlm.models.decoder import Decoder, Execution
 from jaxlm.parallel.devices import compute_dtype, free_memory, peak_flops, select_devices
+from jaxlm.parallel.hosts import gather
 from jaxlm.parallel.mesh import make_mesh
 
 log = logging.getLogger(__name__)
@@ -28,21 +32,23 @@ class Plan:
     mesh: Mesh
     micro_batch_size: int
     flops_per_token: int
-    peak_flops: float
+
+    @property
+    def peak_flops(self) -> float:
+        return peak_flops(list(self.mesh.devices.flat), jnp.dtype(self.model.execution.dtype))
 
 
 def make_plan(config: Config, progress: Progress) -> Plan:
     devices = select_devices(config.parallel)
     mesh = make_mesh(devices, config.parallel.fsdp)
-    on_cpu, seq_len = devices[0].platform == "cpu", config.data.seq_len
-    dtype = compute_dtype(config.train.precision, devices[0])
+    device = mesh.local_devices[0]
+    on_cpu, seq_len = device.platform == "cpu", config.data.seq_len
+    dtype = compute_dtype(config.train.precision, device)
     kernels = config.kernels
     execution = Execution(
         dtype=dtype.name,
-        attention=choose_attention(
-            kernels.attention, devices[0], dtype, config.model, seq_len, config.data.mask_documents
-        ),
-        experts=choose_experts(kernels.experts, devices[0]),
+        attention=choose_attention(kernels.attention, device, dtype, config.model, seq_len, config.data.mask_documents),
+        experts=choose_experts(kernels.experts, device),
         loss_chunk=kernels.loss_chunk or (512 if on_cpu else 4096),
     )
     sizes = _micro_batch_sizes(config.train, len(devices))
@@ -54,12 +60,29 @@ def make_plan(config: Config, progress: Progress) -> Plan:
         sizes = [size for size in sizes if size * seq_len <= _CPU_MICRO_BATCH_TOKENS] or sizes[-1:]
 
     models = [Decoder(config.model, dataclasses.replace(execution, remat=remat)) for remat in remats]
-    model, size = _first_that_fits(models, sizes, config, mesh.size, _USABLE_MEMORY * free_memory(devices))
+    free = 1e6 * min(gather(int(free_memory(mesh.local_devices) / 1e6)))  # all hosts must come to the same plan
+    model, size = _first_that_fits(models, sizes, config, mesh.size, _USABLE_MEMORY * free)
     if progress.micro_batch_size not in (None, size):
         log.info(
             "The micro-batch changes from %s to %d rows, which changes the rounding.", progress.micro_batch_size, size
         )
-    return Plan(model, mesh, size, training_flops_per_token(model, seq_len), peak_flops(devices, dtype))
+    return Plan(model, mesh, size, training_flops_per_token(model, seq_len))
+
+
+def fitted_to_devices(config: Config, typed: Collection[str]) -> Config:
+    """For a resume on other devices: what no longer divides, and was not typed again, gives way."""
+    parallel, micro = config.parallel, config.train.micro_batch_size
+    found = len(select_devices(dataclasses.replace(parallel, device_count=None)))
+    count = min(parallel.device_count or found, found)
+    fitting = {
+        "parallel.device_count": (parallel.device_count, parallel.device_count and count),
+        "parallel.fsdp": (parallel.fsdp, math.gcd(parallel.fsdp, count)),
+        "train.micro_batch_size": (micro, micro and math.gcd(micro, config.train.batch_size // count)),
+    }
+    changes = {name: new for name, (old, new) in fitting.items() if new != old and name not in typed}
+    for name, value in changes.items():
+        log.info("%s becomes %d, to fit %d device(s).", name, value, count)
+    return updated(config, changes)
 
 
 def step_bytes(model: Decoder, rows: int, seq_len: int, fsdp: int, accumulates: bool) -> int:

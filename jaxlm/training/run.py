@@ -3,8 +3,10 @@
 import contextlib
 import dataclasses
 import logging
-import tempfile
-from collections.abc import Callable, Mapping
+import secrets
+import shutil
+import zlib
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +15,16 @@ from jaxlm.checkpoints.run_folder import RunFolder
 from jaxlm.config import Config, load_config, updated
 from jaxlm.console import show_logs
 from jaxlm.errors import UserError
+from jaxlm.parallel import hosts
 from jaxlm.parallel.devices import enable_compilation_cache
 from jaxlm.reporting.log_file import log_kept
 from jaxlm.reporting.records import last_validated
 from jaxlm.training.changes import announce_schedule
 from jaxlm.training.interrupts import Interrupts
 from jaxlm.training.outputs import outputs, tidy_up
-from jaxlm.training.phases import open_phases
-from jaxlm.training.placement import place, restore
+from jaxlm.training.phases import Phase, open_phases
+from jaxlm.training.placement import Lock, place, restore
+from jaxlm.training.plan import fitted_to_devices
 from jaxlm.training.start import Start, resolve
 from jaxlm.training.trainer import Trainer
 
@@ -47,55 +51,64 @@ def train(
     """
     show_logs()
     enable_compilation_cache()
-    with Interrupts() as interrupts, log_kept() as write_log_to, contextlib.ExitStack() as lock:
-        given = load_config(config) if isinstance(config, str | Path) else config
-        run, overrides = place(given, overrides or {})
+    given = load_config(config) if isinstance(config, str | Path) else config
+    parallel = updated(given or Config(), overrides or {}).parallel
+    with contextlib.ExitStack() as stack:
+        write_log_to = stack.enter_context(log_kept())
+        stack.enter_context(hosts.connected(parallel))
+        interrupts = stack.enter_context(Interrupts(parallel.timeout_seconds))
+        with hosts.together(interrupts.watchdog):
+            run, overrides = place(given, overrides or {})
+            lock = stack.enter_context(Lock(run, fresh))
+            if hosts.is_leader() and not smoke:
+                lock.take_if_run()
+                restore(run, given, overrides, fresh)
+                lock.take_if_run()
+        with hosts.together(interrupts.watchdog):
+            start = resolve(run, given, overrides, fresh or smoke, allow_changes)
+            if start.origin:
+                start = dataclasses.replace(start, config=fitted_to_devices(start.config, overrides))
         if smoke:
-            with tempfile.TemporaryDirectory(prefix=".smoke-", dir=_nearest_folder(run.path)) as folder:
-                start = _for_smoke(resolve(run, given, overrides, fresh=True), RunFolder(Path(folder)))
-                _train(start, interrupts, write_log_to, claim=lambda: None)
-            return run.path
-
-        def lock_if_run() -> bool:
-            lock.close()
-            if is_run := run.is_run():
-                lock.enter_context(run.locked())
-            return is_run
-
-        def claim() -> None:
-            if fresh and existed:
-                log.info("The earlier run is now in %s.", run.set_aside())
-            if fresh or not existed:
-                lock.close()
-                lock.enter_context(run.locked())
-                if run.is_run():
-                    raise UserError(f"Another process has trained in {run.path} in the meantime. Try again.")
-
-        lock_if_run()
-        restore(run, given, overrides, fresh)
-        existed = lock_if_run()
-        _train(resolve(run, given, overrides, fresh, allow_changes), interrupts, write_log_to, claim)
+            start = _for_smoke(start, stack.enter_context(_scratch_beside(run)))
+        _train(start, interrupts, (lambda: None) if smoke else lock.claim, write_log_to)
     return run.path
 
 
 def _train(
-    start: Start, interrupts: Interrupts, write_log_to: Callable[[Path], None], claim: Callable[[], None]
+    start: Start, interrupts: Interrupts, claim: Callable[[], None], write_log_to: Callable[[Path], None]
 ) -> None:
     in_epochs = any(stage.epochs for stage in start.config.all_stages[start.progress.stage :])
     if not in_epochs and _nothing_to_do(start):
         return tidy_up(start)
-    if start.config.wandb.project:
-        require_wandb()
     with contextlib.ExitStack() as stack:
-        config, phases = open_phases(start, stack)
+        with hosts.together(interrupts.watchdog):
+            if start.config.wandb.project:
+                require_wandb()
+            config, phases = open_phases(start, stack)
+            _require_same_on_all_hosts(start, phases)
         if _nothing_to_do(start := dataclasses.replace(start, config=config)):
             return tidy_up(start)
-        if start.origin:
-            announce_schedule(start.origin.config(), config, start.progress)
-        trainer = Trainer(start, phases, interrupts)
-        claim()
-        with interrupts.deferred(), outputs(start, phases[0], write_log_to) as (records, writer):
-            return trainer.run(records, writer)
+        with hosts.together(interrupts.watchdog):
+            if start.origin:
+                announce_schedule(start.origin.config(), config, start.progress)
+            trainer = Trainer(start, phases, interrupts)
+        with interrupts.deferred(), outputs(start, phases[0], interrupts.watchdog, claim, write_log_to) as opened:
+            return trainer.run(*opened)
+
+
+def _require_same_on_all_hosts(start: Start, phases: list[Phase]) -> None:
+    """Paths may differ, but not what is in them."""
+    configs = [
+        (x.config.model, x.config.train, x.config.optimizer, x.config.schedule, x.config.parallel.fsdp) for x in phases
+    ]
+    for name, value in {
+        "the step to start from; the run folder must be on a file system that all share": start.progress.step,
+        "the settings": configs,
+        "the tokenizer": phases[0].corpus.tokenizer.fingerprint,
+        "the training data": [phase.data for phase in phases],
+    }.items():
+        if len(set(hosts.gather(zlib.crc32(repr(value).encode()) >> 1))) > 1:
+            raise hosts.Agreed(f"The hosts differ in {name}. Give each the same command and the same files.")
 
 
 def _nothing_to_do(start: Start) -> bool:
@@ -122,6 +135,13 @@ def _for_smoke(start: Start, folder: RunFolder) -> Start:
     return dataclasses.replace(start, config=config, run=folder)
 
 
-def _nearest_folder(path: Path) -> Path:
+@contextlib.contextmanager
+def _scratch_beside(run: RunFolder) -> Iterator[RunFolder]:
     """So that a smoke run tries the disk that the real run would use."""
-    return next(folder for folder in path.resolve().parents if folder.is_dir())
+    parent = next(folder for folder in run.path.resolve().parents if folder.is_dir())
+    folder = parent / f".smoke-{hosts.leaders(secrets.randbits(31))}"
+    try:
+        yield RunFolder(folder)
+    finally:
+        if hosts.is_leader():
+            shutil.rmtree(folder, ignore_errors=True)

@@ -79,7 +79,7 @@ def make_step(
 
     def train_step(state: TrainState, batch: Batch, lr: jax.Array) -> tuple[TrainState, dict[str, jax.Array]]:
         gradients, sums = summed_over_devices(accumulate, mesh)((state.params, state.buffers), batch)
-        count = jnp.maximum(sums.tokens, 1)
+        count = jnp.maximum(sums.divisor, 1)
         with jax.named_scope("optimizer"):
             mean, norm = clipped_mean(config, gradients, count)
             finite = jnp.isfinite(sums.loss) & jnp.isfinite(norm)
@@ -89,7 +89,10 @@ def make_step(
 
         statistics = {name: total / count for name, total in sums.statistics.items()}
         statistics |= {"grad_norm": norm} | imbalance(sums.loads)
-        metrics = {f"train/{name}": value for name, value in statistics.items()} | {"finite": finite}
+        metrics = {f"train/{name}": value for name, value in statistics.items()} | {
+            "finite": finite,
+            "tokens": sums.tokens,
+        }
         if layer_norms:
             metrics |= {f"weight_norm/{name}": x for name, x in _norms(stepped.params).items()}
             metrics |= {f"grad_norm/{name}": x / count for name, x in _norms(gradients).items()}

@@ -4,6 +4,7 @@ import collections
 import math
 import re
 
+import jax
 import yaml
 from flax import nnx
 
@@ -15,6 +16,7 @@ from jaxlm.models.costs import count_parameters
 from jaxlm.models.decoder import Decoder
 from jaxlm.models.weights import weights_of
 from jaxlm.training.phases import Phase
+from jaxlm.training.plan import Plan
 
 _HALF_SPEED_WIDTH = 170  # a step reaches about 0.35 of a CPU's matmul rate at width 96, and 0.8 at width 576
 
@@ -35,15 +37,15 @@ def opening(config: Config, model: Decoder) -> str:
     return f"# Settings\n{settings}\n# Parameters\n" + "\n".join(lines)
 
 
-def summary(phase: Phase, steps_left: int) -> str:
-    config, plan, corpus, steps = phase.config, phase.plan, phase.corpus, phase.stop - phase.start
-    execution, device = plan.model.execution, plan.mesh.devices.flat[0]
+def plan_rows(config: Config, plan: Plan) -> dict[str, str]:
+    execution, device, hosts = plan.model.execution, plan.mesh.local_devices[0], jax.process_count()
+    where = f" on {hosts} hosts" if hosts > 1 else ""
     parameters = count_parameters(plan.model)
     tokens = config.train.batch_size * config.data.seq_len
     passes = config.train.batch_size // (plan.micro_batch_size * plan.mesh.size)
     experts = f"{execution.experts} experts, " if config.model.expert_layers else ""
-    rows = {
-        "devices": f"{plan.mesh.size} x {device.device_kind}, fsdp {config.parallel.fsdp}",
+    return {
+        "devices": f"{plan.mesh.size} x {device.device_kind}{where}, fsdp {config.parallel.fsdp}",
         "dtype": f"{execution.dtype} compute, float32 weights",
         "kernels": f"{execution.attention} attention, {experts}loss in chunks of {execution.loss_chunk} tokens, "
         f"remat {'on' if execution.remat else 'off'}",
@@ -51,6 +53,13 @@ def summary(phase: Phase, steps_left: int) -> str:
         + (f", {parameters.total - parameters.idle:,} active for a token" if parameters.idle else ""),
         "step": f"{tokens:,} tokens: {config.train.batch_size} rows of {config.data.seq_len:,}, "
         f"as {passes} micro-batch{'es' * (passes > 1)} of {plan.micro_batch_size} on each device",
+    }
+
+
+def summary(phase: Phase, steps_left: int) -> str:
+    config, plan, corpus, steps = phase.config, phase.plan, phase.corpus, phase.stop - phase.start
+    tokens = config.train.batch_size * config.data.seq_len
+    rows = plan_rows(config, plan) | {
         "length": f"{steps:,} steps, {steps * tokens:,} tokens",
         "optimizer": f"{config.optimizer.kind}, {config.schedule.kind} schedule, peak rate {config.optimizer.lr:g}",
         "data": ", ".join(shuffled.rows.stream.source.name for shuffled in corpus.train),
@@ -58,7 +67,7 @@ def summary(phase: Phase, steps_left: int) -> str:
         "MFU basis": f"{plan.flops_per_token / 1e9:.3g} GFLOP a token (6N + 12LdT) "
         f"against {plan.peak_flops / 1e12:.3g} TFLOP/s",
     }
-    if device.platform == "cpu":
+    if plan.mesh.local_devices[0].platform == "cpu":
         efficiency = config.model.hidden_size / (config.model.hidden_size + _HALF_SPEED_WIDTH)
         seconds = tokens * plan.flops_per_token / (efficiency * plan.peak_flops)
         rows["estimate"] = (

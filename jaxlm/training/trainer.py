@@ -13,7 +13,9 @@ import numpy as np
 
 from jaxlm.checkpoints.loading import place_weights
 from jaxlm.checkpoints.store import CheckpointWriter, read_item
+from jaxlm.config import Config
 from jaxlm.console import duration
+from jaxlm.data.batch import Batch, pack
 from jaxlm.errors import UserError
 from jaxlm.models.weights import fresh_weights
 from jaxlm.reporting.records import Records
@@ -24,6 +26,7 @@ from jaxlm.training.loop import Step, run_steps
 from jaxlm.training.monitor import HOST_METRICS, Monitor
 from jaxlm.training.optimizer import Moments
 from jaxlm.training.phases import Phase
+from jaxlm.training.plan import Plan
 from jaxlm.training.start import Start
 from jaxlm.training.step import TrainState, initial_state, make_step, state_shapes
 from jaxlm.training.summary import summary
@@ -39,7 +42,7 @@ class Trainer:
         self._compiled: dict[object, Step] = {}
         self._check_best_metric()
         phase, position = phases[0], phases[0].position(start.progress)
-        phase.corpus.batch(position, position + phase.config.train.batch_size, phase.end)
+        phase.corpus.batch(position + phase.local_rows.start, position + phase.local_rows.stop, phase.end)
         with memory_explained(phase):
             self._state = _first_state(start, phase)
 
@@ -63,7 +66,7 @@ class Trainer:
                         step,
                         self._state,
                         phase,
-                        batches=stack.enter_context(phase.corpus.batches(position, end, batch_size)),
+                        batches=stack.enter_context(phase.corpus.batches(position, end, batch_size, phase.local_rows)),
                         monitor=monitor,
                         actions=actions,
                         save=Save(phase, start.run, writer, records, monitor.log_metrics, progress.step, position),
@@ -86,7 +89,9 @@ class Trainer:
             self._state = initial_state(_shapes(phase), self._state.weights)
         if (jitted := self._jit(phase)) not in self._compiled:
             began = time.perf_counter()
-            self._compiled[jitted] = self._interrupts.wait_for(lambda: jitted.lower(*_arguments(phase)).compile())
+            self._compiled[jitted] = self._interrupts.wait_for(
+                lambda: jitted.lower(*arguments_of(phase.config, phase.plan)).compile()
+            )
             log.info("Compiled in %s. Starting at step %d.", duration(time.perf_counter() - began), progress.step)
         return self._compiled[jitted]
 
@@ -94,10 +99,7 @@ class Trainer:
         config, plan = phase.config, phase.plan
         key = (id(plan), dataclasses.replace(config.optimizer, lr=1), config.router, config.log.layer_norms)
         if key not in self._jitted:
-            options = {"layer_norms": config.log.layer_norms, "deterministic": config.train.deterministic}
-            self._jitted[key] = make_step(
-                plan.model, config.optimizer, config.router, plan.mesh, plan.micro_batch_size, **options
-            )
+            self._jitted[key] = step_of(config, plan)
         return self._jitted[key]
 
     def _check_best_metric(self) -> None:
@@ -106,18 +108,30 @@ class Trainer:
         sets = {name for phase in self._phases for name in phase.validation}
         known = [f"val/{name}/{kind}" for name in sorted(sets) for kind in VALIDATION_METRICS] + list(HOST_METRICS)
         for phase in self._phases if metric not in known else ():
-            known += jax.eval_shape(self._jit(phase), *_arguments(phase))[1].keys() - {"finite"}
+            known += jax.eval_shape(self._jit(phase), *arguments_of(phase.config, phase.plan))[1].keys() - {
+                "finite",
+                "tokens",
+            }
         if metric not in known and self._phases[0].index == 0:  # an earlier stage may have logged it
             similar = ", ".join(difflib.get_close_matches(metric, known, cutoff=0))
             raise UserError(f"checkpoint.best_metric {metric} is not logged by this run. The closest are {similar}.")
 
 
+def step_of(config: Config, plan: Plan) -> Any:
+    options = {"layer_norms": config.log.layer_norms, "deterministic": config.train.deterministic}
+    return make_step(plan.model, config.optimizer, config.router, plan.mesh, plan.micro_batch_size, **options)
+
+
+def arguments_of(config: Config, plan: Plan) -> tuple[TrainState, Batch, Any]:
+    """The step's, as shapes."""
+    row = pack([np.empty(0, np.int32)], config.data.seq_len, 0, config.data.mask_documents)
+    row = row.seeded(0, 0) if config.model.dropout else row
+    batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct((config.train.batch_size, *x.shape[1:]), x.dtype), row)
+    return state_shapes(plan.model, plan.mesh, config.optimizer.kind), batch, np.float32(0)
+
+
 def _shapes(phase: Phase) -> TrainState:
     return state_shapes(phase.plan.model, phase.plan.mesh, phase.config.optimizer.kind)
-
-
-def _arguments(phase: Phase) -> tuple[Any, ...]:
-    return _shapes(phase), phase.seeded(phase.corpus.pack([], phase.config.train.batch_size), 0), np.float32(0)
 
 
 def _first_state(start: Start, phase: Phase) -> TrainState:

@@ -45,7 +45,7 @@ def test_saves_come_by_epochs_and_by_minutes(config, tmp_path, monkeypatch):
     for step in range(1, 13):  # each takes four minutes
         helpers.after_step(monkeypatch, step, lambda: now.append(now[-1] + 4 * 60))
     monkeypatch.setattr("jaxlm.training.actions.time", types.SimpleNamespace(monotonic=lambda: now[-1]))
-    assert RunFolder(jaxlm.train(config, keeping, fresh=True)).steps() == [4, 8, 12]
+    assert RunFolder(jaxlm.train(config, keeping, fresh=True)).steps() == [5, 10, 12]  # the step that is next is saved
 
 
 DAMAGES = {

@@ -26,5 +26,5 @@ def test_an_unused_gpu_gets_a_warning(tmp_path, monkeypatch, capsys):
     (tmp_path / "nvidia-smi").chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
     show_logs()
-    assert len(select_devices(ParallelConfig())) == 4
+    assert len(select_devices(ParallelConfig())) == 8
     assert "Warning: Running on the CPU, although this machine has an NVIDIA L4" in capsys.readouterr().err

@@ -77,7 +77,7 @@ def test_a_second_sigint_ends_the_process_without_saving():
     code = """if True:
         import os, signal, time
         from jaxlm.training.interrupts import Interrupts
-        with Interrupts() as interrupts, interrupts.deferred():
+        with Interrupts(60) as interrupts, interrupts.deferred():
             for word in ("survived", "survived again"):
                 os.kill(os.getpid(), signal.SIGINT)
                 time.sleep(0.01)

@@ -89,6 +89,15 @@ def test_a_resume_reuses_the_recorded_micro_batch(config, monkeypatch, free_byte
     assert json.loads((run / "checkpoints/3/progress/progress.json").read_text())["micro_batch_size"] == 2
 
 
+def test_a_resume_on_fewer_devices_fits_the_mesh_unless_it_is_typed(config, capsys):
+    run = jaxlm.train(config, {"train.stop_at": 1, "parallel": {"device_count": 8, "fsdp": 8}})
+    resume = {"run_dir": str(run), "train.stop_at": 2, "parallel.device_count": 1}
+    with pytest.raises(UserError, match="fsdp 8 does not divide"):
+        jaxlm.train(None, resume | {"parallel.fsdp": 8})
+    jaxlm.train(None, resume)
+    assert "parallel.fsdp becomes 1" in capsys.readouterr().err
+
+
 def test_a_finished_run_says_so_and_changes_nothing(trained_run, capsys):
     before = helpers.snapshot(trained_run)
     assert main(["train", "--run-dir", str(trained_run)]) == 0

@@ -1,12 +1,15 @@
 import gzip
 import json
 import math
+from pathlib import Path
 
+import jax
 import pytest
 
 import jaxlm
 from jaxlm.checkpoints.progress import Progress
 from jaxlm.checkpoints.run_folder import RunFolder
+from jaxlm.cli import main
 from jaxlm.config import DebugConfig, load_config, updated
 from jaxlm.training import plan
 from tests import helpers
@@ -95,6 +98,25 @@ def test_the_switches_leave_the_weights_alone(config, trained_run):
     events = json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]
     assert sum(event.get("name", "").endswith(" advanced") for event in events) == 2  # it is called once a step
     assert RunFolder(run).config().debug == DebugConfig()
+
+
+def test_a_dry_run_prints_the_memory_and_touches_nothing(config_file, capsys):
+    command = [
+        "train",
+        "--config",
+        config_file,
+        "--dry-run",
+        "--data.train",
+        "hf:nobody/corpus",
+        "--model.hidden-size=4096",
+    ]
+    before = len(jax.live_arrays())
+    assert main([*command, "--model.vocab-size=4000000", "--parallel.device-count=8", "--parallel.fsdp=8"]) == 0
+    parameters = 4_000_000 * 4096 + 2 * (3 * 4096 * 4096 + 3 * 4096 * 48)  # more than this machine could hold
+    shown = capsys.readouterr().out
+    assert f"weights      {4 * parameters / 8e9:.2f} GB\n  optimizer    {8 * parameters / 8e9:.2f} GB" in shown
+    assert len(jax.live_arrays()) <= before
+    assert not Path("runs").exists()
 
 
 def test_a_smoke_run_tries_every_stage_and_leaves_nothing(config, tmp_path, capsys):

@@ -1,4 +1,5 @@
 import dataclasses
+import math
 import re
 
 import jax
@@ -18,8 +19,8 @@ from jaxlm.training.step import initial_state, make_step, state_shapes
 from tests.helpers import random_ids, small_deepseek
 
 # Rows with 0, 0, 1, ... 24 targets: the first micro-batches have nothing to learn from.
-WEIGHTS = (np.arange(24) < np.array([0, 0, 1, 3, 24, 7, 24, 11])[:, None]).astype(np.float32)
-BATCH = Batch(random_ids(8, 24), random_ids(8, 24, seed=1), WEIGHTS)
+WEIGHTS = (np.arange(24) < np.array([0, 0, 1, 3, 24, 7, 24, 11] * 2)[:, None]).astype(np.float32)
+BATCH = Batch(random_ids(16, 24), random_ids(16, 24, seed=1), WEIGHTS)
 ROUTER = RouterConfig(bias_rate=0.05, balance_loss=0.1, z_loss=0.1)
 
 
@@ -29,12 +30,12 @@ def run(config, micro_batch, devices=1, fsdp=1, batch=BATCH, **execution):
     state = initial_state(shapes, fresh_weights(shapes.weights, 0.1, seed=0))
     step = make_step(model, OptimizerConfig(), ROUTER, mesh, micro_batch).lower(state, batch, np.float32(0)).compile()
     history = []
-    for _ in range(3):
+    for _ in range(10):
         donated = state.params["embed_tokens.weight"]
         state, metrics = step(state, batch, np.float32(1e-2))
         assert donated.is_deleted()
         history.append((metrics["train/loss"], metrics["train/grad_norm"]))
-    return np.array(history), step.as_text(), state
+    return np.array(history), step, state
 
 
 @pytest.fixture(scope="module", params=["llama", "deepseek_v3"])
@@ -44,32 +45,46 @@ def architecture(request, base_config):
 
 @pytest.fixture(scope="module")
 def plain(architecture):
-    return run(architecture, 8)[0]
+    return run(architecture, 16)[0]
 
 
 @pytest.mark.parametrize(
     "settings", [{"micro_batch": 1, "loss_chunk": 10}, {"micro_batch": 4, "remat": True, "experts": "batched"}]
 )
 def test_speed_settings_leave_loss_and_gradient_norm_alone(architecture, plain, settings):
-    np.testing.assert_allclose(run(architecture, **settings)[0], plain, rtol=1e-5)
+    np.testing.assert_allclose(run(architecture, **settings)[0][:3], plain[:3], rtol=1e-5)
 
 
-@pytest.mark.parametrize(("fsdp", "micro_batch"), [(1, 1), (2, 2)])
-def test_four_devices_match_one_and_never_gather_the_batch(architecture, plain, fsdp, micro_batch):
-    history, program, state = run(architecture, micro_batch, devices=4, fsdp=fsdp)
-    np.testing.assert_allclose(history, plain, rtol=1e-5)
-    moved = re.findall(r"= (.*?) (?:all-gather|all-to-all|collective-permute)(?:-start)?\(", program)
-    shapes = {tuple(map(int, dims.split(","))) for line in moved for dims in re.findall(r"\[([\d,]+)\]", line)}
-    assert shapes <= {weight.shape for weight in state.params.values()}
-    assert bool(shapes) == (fsdp > 1)
-    assert not re.search(r"\[(8,24|192)[,\]]", program)  # no array of the whole batch
-    assert state.optimizer.mu["embed_tokens.weight"].addressable_shards[0].data.size == 320 * 32 // fsdp
+def shapes_in(program, operations):
+    results = re.findall(rf"= (.*?) (?:{operations})(?:-start)?\(", program)
+    return [tuple(map(int, filter(None, x.split(",")))) for line in results for x in re.findall(r"\[([\d,]*)\]", line)]
+
+
+@pytest.mark.parametrize(("fsdp", "micro_batch"), [(1, 1), (8, 2), (4, 1)])
+def test_eight_devices_match_one_and_move_only_weights_and_gradients(architecture, plain, fsdp, micro_batch):
+    history, step, state = run(architecture, micro_batch, devices=8, fsdp=fsdp)
+    np.testing.assert_allclose(history[:3], plain[:3], rtol=1e-5)
+    np.testing.assert_allclose(history, plain, rtol=1e-4)
+
+    program, sizes = step.as_text(), [weight.size for weight in state.params.values()]
+    gathered = set(shapes_in(program, "all-gather|all-to-all|collective-permute"))
+    assert gathered <= {weight.shape for weight in state.params.values()}
+    assert bool(gathered) == (fsdp > 1)
+    assert not re.search(r"\[(16,24|384)[,\]]", program)  # no array of the whole batch, so none of its logits either
+
+    vectors = sum(x.size for x in state.weights.values() if x.ndim == 1)  # these are never split
+    held = step.memory_analysis().argument_size_in_bytes
+    assert 12 * sum(sizes) / fsdp <= held <= 12 * (sum(sizes) / fsdp + vectors) + 1000
+
+    if fsdp == 1:  # two micro-batches, and each gradient is reduced once, after their loop
+        assert sum(sizes) <= sum(map(math.prod, shapes_in(program, "all-reduce"))) < sum(sizes) + 50
+        assert not shapes_in(program.partition("\nENTRY")[0], "all-reduce")
 
 
 def test_bf16_follows_fp32_and_keeps_fp32_state(architecture, plain):
     history, _, state = run(architecture, 8, dtype="bfloat16")
     np.testing.assert_allclose(history[0], plain[0], rtol=2**-7)  # from equal weights, within a bf16 rounding
-    np.testing.assert_allclose(history[:, 0], plain[:, 0], rtol=2**-7)
+    np.testing.assert_allclose(history[:3, 0], plain[:3, 0], rtol=2**-7)
     assert {x.dtype.name for x in jax.tree.leaves((state.params, state.optimizer.mu))} == {"float32"}
 
 

@@ -1,0 +1,175 @@
+"""The processes of a run, and how they agree. All of it goes through JAX's collectives, and is free for one process."""
+
+import atexit
+import contextlib
+import functools
+import logging
+import os
+import sys
+import threading
+import time
+from collections.abc import Iterator, Sequence
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jaxlm.config import ParallelConfig
+from jaxlm.console import LOGGERS
+from jaxlm.errors import UserError
+from jaxlm.parallel.launchers import find_cluster
+
+log = logging.getLogger(__name__)
+
+_HEARTBEAT_SECONDS = 60
+_FAILED = -(2**31)
+
+
+class LostHost(UserError):
+    status = 75  # EX_TEMPFAIL: the same command may well work
+
+
+class Agreed(UserError):
+    """A failure that every host meets at the same point, so that they can still save and part together."""
+
+
+def is_leader() -> bool:
+    """The host that writes everything but its peers' shards of a checkpoint."""
+    return jax.process_index() == 0
+
+
+def several() -> bool:
+    return jax.process_count() > 1
+
+
+@contextlib.contextmanager
+def connected(config: ParallelConfig) -> Iterator[None]:
+    """Joins the other hosts, if there are any. This has to come before any other use of JAX."""
+    if (cluster := find_cluster(config, os.environ)) and not jax.distributed.is_initialized():
+        log.info("Host %d of %d is waiting for the others at %s.", cluster.rank, cluster.size, cluster.coordinator)
+        on_loopback = cluster.coordinator.startswith(("127.", "localhost:", "[::1]"))
+        jax.config.update("jax_enable_preemption_service", False)  # it would take SIGTERM for itself
+        jax.distributed.initialize(
+            *cluster,
+            cluster_detection_method="deactivate",
+            coordinator_bind_address=cluster.coordinator if on_loopback else None,
+            initialization_timeout=config.timeout_seconds,
+            heartbeat_timeout_seconds=min(_HEARTBEAT_SECONDS, config.timeout_seconds),
+        )
+    if not jax.distributed.is_initialized() or not several():
+        yield
+        return
+    for logger in LOGGERS if not is_leader() else ():
+        logger.setLevel(logging.ERROR)
+    try:
+        gather(0)
+        yield
+    except (Agreed, KeyboardInterrupt):
+        gather(0)  # the leader is the coordinator, and the last to be done
+        raise
+    except Exception as error:
+        lost = not isinstance(error, UserError) and any(word in str(error).lower() for word in _NETWORK_WORDS)
+        # JAX's own exit handler would wait for peers that are not coming.
+        atexit.register(_leave, LostHost.status if lost else getattr(error, "status", 1))
+        if lost:
+            raise LostHost(
+                f"Another host is gone ({str(error).strip():.200}). Run the same command to resume."
+            ) from error
+        raise
+    gather(0)
+
+
+_NETWORK_WORDS = ("gloo", "nccl", "coordination", "barrier", "deadline_exceeded", "unavailable")
+
+
+@contextlib.contextmanager
+def together(watchdog: "Watchdog") -> Iterator[None]:
+    """Waits for every host at the end. If the block fails on one, it fails on all."""
+    try:
+        yield
+    except UserError as error:
+        if isinstance(error, Agreed) or not several():
+            raise
+        with watchdog:
+            _dispatch([_FAILED]).block_until_ready()
+        raise Agreed(str(error)) from error
+    with watchdog:
+        gather(0)
+
+
+def gather(value: int) -> list[int]:
+    """Each host's value, by rank."""
+    values = [row[0] for row in _read(_dispatch([value]))] if several() else [value]
+    if _FAILED in values:
+        raise Agreed(f"Host {values.index(_FAILED)} has failed, and its own output says why.")
+    return values
+
+
+def leaders(value: int) -> int:
+    return gather(value)[0]
+
+
+class Poll:
+    """Asks the hosts something before each step, and reads the answer a step later, so that no device ever idles."""
+
+    def __init__(self) -> None:
+        self._asked: jax.Array | None = None
+
+    def __call__(self, values: Sequence[int]) -> list[int]:
+        """The largest of each value: at once for one process, and else as of the call before."""
+        if not several():
+            return list(values)
+        before, self._asked = self._asked, _dispatch(values)
+        return [0] * len(values) if before is None else [max(column) for column in zip(*_read(before), strict=True)]
+
+
+class Watchdog(contextlib.AbstractContextManager):
+    """Ends the process if `beat` is not called in time. A peer that hangs would block a collective for ever."""
+
+    def __init__(self, seconds: int) -> None:
+        self._seconds, self._last, self._over = seconds, time.monotonic(), threading.Event()
+
+    def __enter__(self) -> "Watchdog":
+        self._last, self._over = time.monotonic(), threading.Event()
+        if several():
+            threading.Thread(target=self._watch, args=(self._over,), name="watchdog", daemon=True).start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._over.set()
+
+    def beat(self) -> None:
+        self._last = time.monotonic()
+
+    def _watch(self, over: threading.Event) -> None:
+        while not over.wait(0.5):
+            if time.monotonic() - self._last > self._seconds:
+                log.error(
+                    "Nothing has moved for %d seconds, so a host has stalled. Run the same command to resume, or "
+                    "raise --parallel.timeout-seconds if the work really takes that long.",
+                    self._seconds,
+                )
+                _leave(LostHost.status)
+
+
+def _leave(status: int) -> None:
+    sys.stdout.flush()
+    os._exit(status)
+
+
+def _dispatch(values: Sequence[int]) -> jax.Array:
+    sharded, replicate = _exchange()
+    return replicate(jax.make_array_from_process_local_data(sharded, np.array([values], np.int32)))
+
+
+def _read(answer: jax.Array) -> list[list[int]]:
+    return np.asarray(answer).tolist()
+
+
+@functools.cache
+def _exchange() -> tuple[NamedSharding, jax.stages.Wrapped]:
+    """Among the first device of each host."""
+    mesh = Mesh([jax.local_devices(rank)[0] for rank in range(jax.process_count())], "hosts")
+    return NamedSharding(mesh, PartitionSpec("hosts")), jax.jit(
+        lambda x: x, out_shardings=NamedSharding(mesh, PartitionSpec())
+    )

@@ -1,0 +1,56 @@
+"""Compiles the step on shapes alone, and reports what it needs on each device."""
+
+import contextlib
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+
+from jaxlm.checkpoints.progress import Progress
+from jaxlm.config import Config, updated
+from jaxlm.console import listing
+from jaxlm.parallel.devices import free_memory
+from jaxlm.parallel.hosts import connected
+from jaxlm.training.placement import place
+from jaxlm.training.plan import make_plan
+from jaxlm.training.start import resolve
+from jaxlm.training.summary import plan_rows
+from jaxlm.training.trainer import arguments_of, step_of
+
+
+def dry_run(config: Config | None, overrides: Mapping[str, Any]) -> str:
+    """Reads no data and no weights, and writes nothing."""
+    parallel = updated(config or Config(), overrides).parallel
+    if parallel.device_count and not parallel.host_count:
+        with contextlib.suppress(RuntimeError):  # JAX has started already, with the devices that it has
+            jax.config.update("jax_num_cpu_devices", parallel.device_count)
+    with connected(parallel):
+        run, overrides = place(config, overrides)
+        whole = resolve(run, config, overrides, fresh=config is not None, changes=True).config
+        reports = dict.fromkeys(_report(whole.in_stage(index)) for index in range(len(whole.all_stages)))
+    return "\n\n".join(reports)
+
+
+def _report(config: Config) -> str:
+    plan = make_plan(config, Progress())
+    arguments = arguments_of(config, plan)
+    memory = step_of(config, plan).lower(*arguments).compile().memory_analysis()
+
+    def share(tree: Any) -> int:
+        return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(tree))
+
+    state, device = arguments[0], plan.mesh.local_devices[0]
+    total = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    total += memory.temp_size_in_bytes
+    rows = {"weights": _size(share(state.weights)), "optimizer": _size(share(state.optimizer))}
+    rows["working"] = f"{_size(total - share(state))}, for gradients, activations and gathered weights"
+    rows["total"] = _size(total)
+    if device.platform != "cpu" or plan.mesh.size == 1:
+        rows["total"] += f", of {_size(free_memory(plan.mesh.local_devices))} that are free"
+    heading = f"Memory per device, as compiled for a {device.device_kind}"
+    return "\n".join(["Plan", listing(plan_rows(config, plan)), heading, listing(rows)])
+
+
+def _size(count: int) -> str:
+    return f"{count / 1e9:.2f} GB" if count >= 1e8 else f"{count / 1e6:.3g} MB"

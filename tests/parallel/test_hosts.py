@@ -1,0 +1,108 @@
+"""Two real processes on loopback, with two devices each."""
+
+import dataclasses
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import jaxlm
+from jaxlm.checkpoints.run_folder import RunFolder
+from jaxlm.config import updated
+from tests import helpers
+from tests.helpers import logged
+
+# Host 1 meets its fate as it is about to take a step, so that the test does not depend on timing.
+HOST = """
+import os, signal, time
+from jaxlm.cli import launch
+from jaxlm.training.phases import Phase
+
+def placed(self, rows, step, real=Phase.placed):
+    assert len(rows.tokens) == 4  # its own half
+    if step == int(os.environ["FATAL_STEP"]):
+        exec(os.environ["FATE"])
+    return real(self, rows, step)
+
+Phase.placed = placed
+launch("train")
+"""
+
+
+def two_hosts(config, *flags, step=-1, fate="", other_fate="", second=()):
+    Path("config.json").write_text(json.dumps(dataclasses.asdict(config)))
+    cluster = ["--parallel.coordinator", f"127.0.0.1:{helpers.closed_port()}", "--parallel.host-count", "2"]
+    command = [sys.executable, "-c", HOST, "--config", "config.json", "--parallel.device-count", "4", *cluster, *flags]
+    processes = []
+    try:
+        for rank in (0, 1):
+            variables = {"JAX_NUM_CPU_DEVICES": "2", "FATAL_STEP": str(step), "FATE": fate if rank else other_fate}
+            with Path(f"{rank}.log").open("w") as output:
+                own = ["--parallel.host-rank", str(rank), *second * rank]
+                processes.append(
+                    subprocess.Popen([*command, *own], env=os.environ | variables, stdout=output, stderr=output)
+                )
+        return [process.wait(300) for process in processes], [Path(f"{rank}.log").read_text() for rank in (0, 1)]
+    finally:
+        for process in processes:
+            process.kill()
+
+
+@pytest.fixture(autouse=True)
+def own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize("family", ["llama", "deepseek_v3"])
+def test_a_run_loses_a_host_and_goes_on_with_one_and_then_two(config, family, tmp_path):
+    few = helpers.write_jsonl(tmp_path / "few.jsonl", helpers.sentences(2, seed=5))  # fewer rows than there are devices
+    settings = {"data.validation": [str(few)], "validation.every": 3, "sample.every": 3, "sample.temperature": 0}
+    config = updated(
+        helpers.small_deepseek(config) if family == "deepseek_v3" else config, settings | {"checkpoint.every": 2}
+    )
+    unbroken, run = jaxlm.train(config, {"run_dir": "unbroken"}), RunFolder(Path(config.run_dir))
+    kill = (
+        f"[time.sleep(0.1) for _ in range(600) if not os.path.exists('{run.checkpoint(4)}')]; os.kill(os.getpid(), 9)"
+    )
+
+    statuses, outputs = two_hosts(
+        config, "--parallel.fsdp", "4", "--parallel.timeout-seconds", "120", step=5, fate=kill
+    )
+    assert statuses == [75, -9], outputs
+    assert "Another host is gone" in outputs[0]
+    assert "step 3" not in outputs[1]
+    assert run.steps()[-1] == 4
+    jaxlm.train(config, {"train.stop_at": 6})
+    statuses, outputs = two_hosts(config, "--parallel.fsdp", "2")
+    assert statuses == [0, 0], outputs
+
+    for key in ("train/loss", "train/grad_norm", "train/tokens", "val/few/loss"):
+        assert logged(run.path, key) == pytest.approx(logged(unbroken, key), rel=1e-4)
+    assert len(helpers.read_jsonl(run.metrics)) == 12 + 4
+    assert helpers.read_jsonl(run.samples) == helpers.read_jsonl(unbroken / "samples.jsonl")
+    ids = helpers.random_ids(2, 16)
+    helpers.assert_close(jaxlm.load(jaxlm.export(run.path, "out"))[0](ids), jaxlm.load(unbroken)[0](ids))
+
+
+def test_a_signal_to_one_host_makes_both_save_one_step(config, trained_run):
+    statuses, outputs = two_hosts(config, step=1, fate="os.kill(os.getpid(), signal.SIGTERM)")
+    assert statuses == [143, 143], outputs
+    assert RunFolder(Path(config.run_dir)).steps() == [3]
+    assert logged(jaxlm.train(config), "train/loss") == pytest.approx(logged(trained_run, "train/loss"), rel=1e-4)
+
+
+def test_a_stalled_host_ends_the_other(config):
+    shorten = "import gc; [setattr(x, '_seconds', 3) for x in gc.get_objects() if type(x).__name__ == 'Watchdog']"
+    statuses, outputs = two_hosts(config, step=2, fate="time.sleep(1000)", other_fate=shorten)
+    assert 0 not in statuses, outputs
+    assert "a host has stalled" in outputs[0]
+
+
+def test_hosts_that_differ_are_refused_before_anything_is_written(config):
+    statuses, outputs = two_hosts(config, second=("--train.seed", "1"))
+    assert statuses == [2, 2], outputs
+    assert all("The hosts differ in the settings" in output for output in outputs)
+    assert not Path(config.run_dir).exists()

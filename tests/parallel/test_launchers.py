@@ -1,0 +1,69 @@
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from jaxlm import UserError
+from jaxlm.config import ParallelConfig
+from jaxlm.parallel.launchers import find_cluster
+
+SLURM = {"SLURM_JOB_ID": "4099", "SLURM_STEP_NODELIST": "gpu[007-009,012],other", "SLURM_STEP_NUM_NODES": "5"}
+SLURM |= {"SLURM_STEP_NUM_TASKS": "5", "SLURM_PROCID": "3", "SLURM_LOCALID": "0"}
+BY_GPU = SLURM | {"SLURM_STEP_NUM_TASKS": "40", "SLURM_LOCALID": "3", "SLURM_STEP_NODELIST": "r[2-3]n[01,05]"}
+MPI = {
+    f"OMPI_COMM_WORLD_{name}": x for name, x in {"SIZE": "4", "RANK": "3", "LOCAL_SIZE": "2", "LOCAL_RANK": "1"}.items()
+}
+
+
+@pytest.mark.parametrize(
+    ("variables", "flags", "expected"),
+    [
+        ({}, {}, None),
+        ({"SLURM_JOB_ID": "1", "SLURM_NTASKS": "8", "SLURM_PROCID": "0"}, {}, None),  # a batch script, with no srun
+        (SLURM, {}, ("gpu007:61443", 5, 3, None)),
+        (SLURM, {"host_count": 1}, None),
+        (BY_GPU, {}, ("r2n01:61443", 40, 3, 3)),
+        (BY_GPU | {"CUDA_VISIBLE_DEVICES": "3"}, {}, ("r2n01:61443", 40, 3, None)),
+        (MPI | {"OMPI_MCA_orte_hnp_uri": "327680.0;tcp://10.0.0.1,10.1.0.1:34911"}, {}, ("10.0.0.1:61445", 4, 3, 1)),
+        (MPI, {"coordinator": "head:9"}, ("head:9", 4, 3, 1)),
+        ({}, {"coordinator": "head:9", "host_count": 2, "host_rank": 0}, ("head:9", 2, 0, None)),
+    ],
+)
+def test_the_cluster_comes_from_flags_or_the_launcher(variables, flags, expected):
+    assert find_cluster(ParallelConfig(**flags), variables) == expected
+
+
+@pytest.mark.parametrize(
+    ("variables", "flags", "message"),
+    [
+        (MPI, {}, "need --parallel.coordinator"),
+        ({}, {"coordinator": "head:9"}, "host-count too"),
+        ({}, {"coordinator": "head:9", "host_count": 2}, "its own --parallel.host-rank"),
+    ],
+)
+def test_half_a_cluster_is_refused(variables, flags, message):
+    with pytest.raises(UserError, match=message):
+        find_cluster(ParallelConfig(**flags), variables)
+
+
+@pytest.mark.parametrize(
+    ("srun", "restarts", "requeued"),
+    [
+        ("exit 0", 0, False),
+        ("exit 2", 0, False),
+        ("exit 143", 0, True),
+        ("exit 75", 19, True),
+        ("exit 75", 20, False),
+        ("kill $PPID; exit 143", 0, False),
+    ],
+)
+def test_the_slurm_script_requeues_what_is_worth_resuming(tmp_path, srun, restarts, requeued):
+    for name, body in {"srun": srun, "scontrol": ""}.items():
+        (tmp_path / name).write_text(f'#!/bin/sh\necho {name} "$@"\n{body}\n')
+        (tmp_path / name).chmod(0o755)
+    variables = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_JOB_ID": "7", "SLURM_RESTART_COUNT": str(restarts)}
+    script = Path(__file__).parents[2] / "scripts" / "train.sbatch"
+    done = subprocess.run(["bash", script, "--config", "tiny"], env=variables, capture_output=True, text=True)
+    assert done.stdout.splitlines() == ["srun jaxlm train --config tiny", *["scontrol requeue 7"] * requeued]
+    assert done.returncode == int(srun.split()[-1])
