@@ -3,6 +3,7 @@
 It imports neither jaxlm, JAX nor torch.
 """
 
+from bridge.adapters import adapter_from_peft, adapter_to_peft
 from bridge.checkpoints import Checkpoint, Layout, checkpoint_from, checkpoint_to_torch, read_checkpoint
 from bridge.configs import config_from_hf, config_to_hf
 from bridge.errors import BridgeError
@@ -20,6 +21,8 @@ __all__ = [
     "Layout",
     "LazyTensors",
     "StandIn",
+    "adapter_from_peft",
+    "adapter_to_peft",
     "checkpoint_from",
     "checkpoint_to_torch",
     "config_from_hf",

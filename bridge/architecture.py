@@ -50,7 +50,7 @@ def infer_config(tensors: Tensors, stored: Any, neighbour: Any, given: Config) -
         log.warning("The config beside the file has another hidden_size, so it is not used.")
         beside = {}
     told = beside | told
-    if (activation := told.pop("hidden_act", "silu")) not in ("silu", "swish") and name != "gpt_rope":
+    if (activation := told.pop("hidden_act", "silu")) not in ("silu", "swish") and name not in ("gpt_rope", "bert"):
         log.warning("The config's hidden_act is %.20s, but these keys mean SwiGLU, so SiLU is used.", activation)
 
     found = sizes(told | dict(given))
@@ -67,7 +67,11 @@ def infer_config(tensors: Tensors, stored: Any, neighbour: Any, given: Config) -
         log.warning("The file does not say, so this is assumed: %s. --set changes it.", listing)
     config = config_from_hf(assumed | values)
     known = {bare(key) for entry in family.table(config) for key in stored_as(entry, keys)} | {HEAD}
-    if strange := [key for name, key in keys.items() if name not in known and not is_rope_table(name)]:
+    if strange := [
+        key
+        for name, key in keys.items()
+        if not (name in known or is_rope_table(name) or name.startswith(family.unused))
+    ]:
         raise _unsupported(f"It is nearest to {name}, but these keys did not match: {some(strange)}.")
     return config
 

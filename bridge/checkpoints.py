@@ -14,7 +14,7 @@ from bridge.configs import config_to_hf, family_of
 from bridge.errors import BridgeError, some
 from bridge.optimizers import AdamW, Group, adamw_from_torch, adamw_to_torch
 from bridge.pickles import StandIn, fields_of, walk
-from bridge.safetensors_files import read_safetensors
+from bridge.safetensors_files import POSITION_IDS, read_safetensors
 from bridge.table import Config
 from bridge.tensors import HEAD, Tensors, bare, by_bare_key, is_rope_table, keyed, tensors_from_hf
 from bridge.torch_files import read_torch
@@ -149,7 +149,7 @@ def checkpoint_to_torch(
 
 
 def state_dict(content: Any) -> dict[str, np.ndarray]:
-    tensors = fields_of(content)
+    tensors = {key: x for key, x in fields_of(content).items() if not str(key).endswith(POSITION_IDS)}
     for key, value in tensors.items():
         if not isinstance(key, str) or not isinstance(value, np.ndarray) or value.dtype.name not in _FLOATS:
             kind = getattr(value, "dtype", None) or getattr(value, "name", type(value).__name__)

@@ -3,6 +3,7 @@
 import logging
 from typing import Any
 
+from bridge.bert import BERT
 from bridge.deepseek_v3 import DEEPSEEK_V3
 from bridge.errors import BridgeError
 from bridge.gpt_rope import GPT_ROPE
@@ -12,7 +13,7 @@ from bridge.table import Config, Family
 
 log = logging.getLogger(__name__)
 
-FAMILIES = {"llama": LLAMA, "deepseek_v3": DEEPSEEK_V3, "gpt_rope": GPT_ROPE, "latent_moe": LATENT_MOE}
+FAMILIES = {"llama": LLAMA, "deepseek_v3": DEEPSEEK_V3, "gpt_rope": GPT_ROPE, "latent_moe": LATENT_MOE, "bert": BERT}
 
 # The parameters of each kind of RoPE scaling. jaxlm's fields are these names after `rope_`.
 _ROPE_PARAMETERS = {
@@ -26,7 +27,8 @@ _ROPE_PARAMETERS = {
 }
 # Settings that would change what the model computes, with the values that jaxlm implements.
 _FIXED = {
-    "hidden_act": ("silu", "swish"),
+    "position_embedding_type": ("absolute",),
+    "is_decoder": (False,),
     "partial_rotary_factor": (1,),
     "rope_interleaved": (False,),
     "scoring_func": ("sigmoid",),
@@ -50,25 +52,32 @@ def config_from_hf(hf: Config) -> dict[str, Any]:
             f"The weights are quantised ({method}). Use a float32, bfloat16 or float16 copy of the model."
         )
     rope = hf.get("rope_scaling") or hf.get("rope_parameters") or {}  # transformers 4's spelling, then 5's
-    for key, allowed in _FIXED.items():
+    for key, allowed in (_FIXED | {"hidden_act": family.activations}).items():
         if (value := rope.get(key, hf.get(key))) not in (None, *allowed):
             raise BridgeError(f"The config's {key} is {value!r}, and only {allowed[0]!r} is supported.")
     if hf.get("attention_dropout"):
         log.warning("The config's attention_dropout of %s is not applied in training.", hf["attention_dropout"])
-    config = {"model_type": hf["model_type"]} | {key: hf.get(key, value) for key, value in family.defaults.items()}
+    config = {"model_type": hf["model_type"]} | {
+        key: hf.get(family.spellings.get(key, key), hf.get(key, value)) for key, value in family.defaults.items()
+    }
     config |= {key: None if hf.get(key) == -1 else hf.get(key) for key in _TOKEN_IDS}
-    return config | _rope_from_hf(rope, hf, config["max_position_embeddings"])
+    return config | _rope_from_hf(rope, hf, config["max_position_embeddings"]) if family.rotary else config
 
 
 def config_to_hf(config: Config, dtype: str) -> dict[str, Any]:
     """A `config.json` that transformers 4 and 5 both read in full."""
     family = family_of(config)
-    hf: dict[str, Any] = {"architectures": [family.architecture], "hidden_act": "silu"} if family.architecture else {}
+    hf: dict[str, Any] = (
+        {"architectures": [family.architecture], "hidden_act": family.activations[0]} if family.architecture else {}
+    )
     hf["model_type"] = config["model_type"]
     hf |= {key: config[key] for key in family.defaults if config[key] is not None or family.defaults[key] is not None}
     hf |= family.implied(config) | {key: config.get(key) for key in _TOKEN_IDS}
     if isinstance(ends := hf["eos_token_id"], list | tuple):
         hf["eos_token_id"] = list(ends) if len(ends) > 1 else next(iter(ends), None)
+    hf = {family.spellings.get(key, key): value for key, value in hf.items()} | {"torch_dtype": dtype, "dtype": dtype}
+    if not family.rotary:
+        return hf
     kind = config["rope_type"]
     scaling = {key: config.get(f"rope_{key}") for key in _ROPE_PARAMETERS[kind]}
     if "original_max_position_embeddings" in scaling:
@@ -80,8 +89,6 @@ def config_to_hf(config: Config, dtype: str) -> dict[str, Any]:
         "rope_theta": config["rope_theta"],
         "rope_scaling": None if kind == "default" else scaling,
         "rope_parameters": scaling | {"rope_theta": config["rope_theta"]},
-        "torch_dtype": dtype,
-        "dtype": dtype,
     }
 
 

@@ -18,6 +18,8 @@ from bridge.tensors import LazyTensors, Tensors
 _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _FLOATS = {"float32": "F32", "bfloat16": "BF16", "float16": "F16"}
+POSITION_IDS = ".position_ids"
+"""Older BERTs store a table that only counts from 0."""
 _ENTRY_BYTES = 160  # what a header needs for one tensor, besides its key
 
 
@@ -27,7 +29,11 @@ def read_safetensors(path: Path) -> LazyTensors:
     for file in [path] if path.is_file() else shards(path, _SINGLE):
         try:
             with safetensors.safe_open(file, framework="np") as opened:
-                dtypes = {key: opened.get_slice(key).get_dtype() for key in opened.offset_keys()}
+                dtypes = {
+                    key: opened.get_slice(key).get_dtype()
+                    for key in opened.offset_keys()
+                    if not key.endswith(POSITION_IDS)
+                }
         except FileNotFoundError:
             raise BridgeError(f"{file} is missing. Download or copy the model again.") from None
         except (OSError, safetensors.SafetensorError) as error:

@@ -51,6 +51,12 @@ class Family(NamedTuple):
     """What a config.json spells out besides."""
     buffers: Callable[[Config], dict[str, np.ndarray]] = lambda config: {}
     """What the PyTorch model's state_dict holds besides."""
+    activations: tuple[str, ...] = ("silu", "swish")
+    spellings: Mapping[str, str] = {}
+    """The fields that its config.json has under another name."""
+    rotary: bool = True
+    unused: tuple[str, ...] = ()
+    """The starts of keys that a file may have, and that play no part in the logits."""
 
 
 def tensor(name: str, *shape: int, key: str | None = None) -> Entry:

@@ -46,6 +46,8 @@ def tensors_from_hf(tensors: Tensors, config: Config) -> LazyTensors:
     keys = by_bare_key(tensors)
     if tables := [keys.pop(name) for name in list(keys) if is_rope_table(name)]:
         log.info("Skipping %d stored RoPE table(s), which follow from the config.", len(tables))
+    if unused := [keys.pop(name) for name in list(keys) if name.startswith(family_of(config).unused)]:
+        log.info("Skipping what plays no part in the logits: %s.", some(unused))
     if config["tie_word_embeddings"] and (head := keys.pop(HEAD, None)):
         embedding = keys.setdefault("embed_tokens.weight", head)
         if not np.array_equal(tensors[head], tensors[embedding]):
@@ -114,6 +116,7 @@ def stored_as(entry: Entry, bare_keys: Collection[str]) -> tuple[str, ...]:
 
 
 def bare(key: str) -> str:
+    key = key.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")  # early BERTs
     return ".".join(part for part in key.split(".") if part not in _WRAPPERS)
 
 

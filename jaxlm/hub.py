@@ -5,7 +5,7 @@ import re
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from jaxlm.errors import UserError
 from jaxlm.threads import in_background
@@ -49,12 +49,12 @@ def ask(question: Callable[[], T]) -> T:
 
 
 def folder_of(ref: str, patterns: Sequence[str]) -> Path:
-    """`ref` itself if it exists; otherwise the Hub repository of that name, with its files that match `patterns`."""
+    """`ref` itself if it exists, or else the Hub repository ID[@REVISION], with its files that match `patterns`."""
     path = Path(ref).expanduser()
     if path.exists():
         return path
     if (
-        not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", ref)
+        not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?(@[\w.-]+)?", ref)
         or ("/" in ref and path.parent.is_dir())
         or path.suffix in _FILE_ENDINGS
     ):
@@ -62,12 +62,14 @@ def folder_of(ref: str, patterns: Sequence[str]) -> Path:
 
     import huggingface_hub
 
+    repo, _, revision = ref.partition("@")
+    where: dict[str, Any] = {"repo_id": repo, "revision": revision or None}
     try:
-        ask(lambda: huggingface_hub.model_info(ref))
+        ask(lambda: huggingface_hub.model_info(**where))
     except ConnectionError as error:
-        if isinstance(cached := huggingface_hub.try_to_load_from_cache(ref, "config.json"), str) or isinstance(
-            cached := huggingface_hub.try_to_load_from_cache(ref, "tokenizer.json"), str
-        ):
+        if isinstance(
+            cached := huggingface_hub.try_to_load_from_cache(filename="config.json", **where), str
+        ) or isinstance(cached := huggingface_hub.try_to_load_from_cache(filename="tokenizer.json", **where), str):
             log.info("Cannot reach %s on the Hub (%s); using the downloaded copy.", ref, error)
             return Path(cached).parent
         raise Unreachable(
@@ -75,6 +77,6 @@ def folder_of(ref: str, patterns: Sequence[str]) -> Path:
             "Check the name and the network, and run `hf auth login` for a private or gated repository."
         ) from error
     try:
-        return Path(huggingface_hub.snapshot_download(ref, allow_patterns=list(patterns), ignore_patterns="*/*"))
+        return Path(huggingface_hub.snapshot_download(**where, allow_patterns=list(patterns), ignore_patterns="*/*"))
     except OSError as error:
         raise Unreachable(f"The download of {ref} failed: {error}\nRun the command again to continue it.") from error

@@ -204,3 +204,39 @@ def tokens_of(source, tokenizer, **settings):
 
 def expected_tokens(texts, tokenizer):
     return [token for text in texts for token in (*tokenizer.encode(text), tokenizer.eos_id)]
+
+
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+def chat_tokenizer(tokenizer, folder):
+    """The test tokenizer with two more tokens and a template, as transformers saves it."""
+    tokenizer.save(folder)
+    theirs = transformers.AutoTokenizer.from_pretrained(folder)
+    theirs.add_special_tokens({"additional_special_tokens": ["<|im_start|>", "<|im_end|>"]})
+    theirs.chat_template = CHATML
+    theirs.save_pretrained(folder)
+    return theirs
+
+
+def bert_folder(folder, seed=0, **changes):
+    sizes = {"vocab_size": 40, "hidden_size": 24, "intermediate_size": 36, "num_hidden_layers": 2}
+    sizes |= {"num_attention_heads": 3, "max_position_embeddings": 48, "layer_norm_eps": 1e-3}
+    torch.manual_seed(seed)
+    model = transformers.BertForMaskedLM(transformers.BertConfig(**sizes | changes)).eval()
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            parameter.normal_(1 if "LayerNorm.weight" in name else 0, 0.2)
+    model.save_pretrained(folder)
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "good", "bad", "##ly", ".", *WORDS.split()[:15]]
+    (folder / "vocab.txt").write_text("\n".join(words))
+    transformers.AutoTokenizer.from_pretrained(folder).save_pretrained(folder)
+    return model
+
+
+def write_records(path, records):
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+    return path

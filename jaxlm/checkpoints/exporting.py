@@ -11,15 +11,24 @@ import ml_dtypes
 import numpy as np
 
 import bridge
+from jaxlm.checkpoints.adapters import write_peft
 from jaxlm.checkpoints.choosing import Step
 from jaxlm.checkpoints.references import open_model
 from jaxlm.checkpoints.stored import StoredModel, Tensors, bridging
 from jaxlm.errors import UserError
 from jaxlm.files import atomic, require_vacant
 
+IN_TRANSFORMERS = ("llama", "deepseek_v3", "bert")
 _DTYPES = {"float32": np.float32, "bfloat16": ml_dtypes.bfloat16, "float16": np.float16}
 _FILES = {"torch": "model.pt", "lightning": "model.ckpt", "gguf": "model.gguf"}
-_FAMILIES = {"hf": ("llama", "deepseek_v3"), "gguf": ("llama",)}
+_SCRIPTS = ("llama", "deepseek_v3", "gpt_rope", "latent_moe")
+_FAMILIES = {
+    "hf": IN_TRANSFORMERS,
+    "torch": _SCRIPTS,
+    "lightning": _SCRIPTS,
+    "gguf": ("llama",),
+    "peft": IN_TRANSFORMERS,
+}
 
 
 def export(
@@ -30,6 +39,7 @@ def export(
     dtype: str | None = None,
     step: Step = None,
     tokenizer: str | None = None,
+    adapter: str | Path | None = None,
     weights_only: bool = False,
     **config_overrides: Any,
 ) -> Path:
@@ -37,58 +47,71 @@ def export(
 
     Args:
         ref: Anything that `jaxlm.load` takes.
-        out: For `hf` a folder that is empty or does not exist, and otherwise a new file or a folder to put it in.
-        format: `hf`, `torch`, `lightning` or `gguf`.
+        out: A new or empty folder. For one file, as from `torch`, `lightning` and `gguf`, it may be that file.
+        format: `hf`, `torch`, `lightning`, `gguf` or `peft`. All but the last merge LoRA into the weights.
         dtype: `float32`, `bfloat16`, `float16` or, for `gguf`, `q8_0`. The default keeps each tensor as it is stored.
         step: A run's checkpoint, by number or as `best`. The default is the latest.
         tokenizer: A tokenizer to write in place of the model's own.
+        adapter: A soft prompt or LoRA to apply first.
         weights_only: Leave the optimizer's state out of `torch` and `lightning`.
         **config_overrides: Fields of `ModelConfig` to change.
     """
-    path = destination(out, format, dtype)
-    write(open_model(ref, step, tokenizer, config_overrides), path, format, dtype, weights_only)
-    return path
+    return write(open_model(ref, step, tokenizer, config_overrides, adapter), out, format, dtype, weights_only)
 
 
-def destination(out: str | Path, format: str, dtype: str | None) -> Path:
-    """Where the export goes. Refuses all that can be refused before the model is opened."""
-    path = Path(out).expanduser()
-    if format != "hf" and format not in _FILES:
-        raise UserError(f"The format {format} is not known. Use hf, {', '.join(_FILES)}.")
+def require_extra(name: str, purpose: str, module: str | None = None) -> None:
+    try:
+        importlib.import_module(module or name)
+    except ImportError as error:
+        raise UserError(
+            f"{purpose} needs {module or name} ({error}). Add the extra: pip install '.[{name}]'"
+        ) from error
+
+
+def _destination(model: StoredModel, out: str | Path, format: str, dtype: str | None) -> Path:
+    """Refuses all that can be refused before a weight is read."""
+    path, family = Path(out).expanduser(), model.config.model_type
+    if format not in _FAMILIES:
+        raise UserError(f"The format {format} is not known. Use one of {', '.join(_FAMILIES)}.")
     if dtype not in (None, *_DTYPES) and (dtype, format) != ("q8_0", "gguf"):
         raise UserError(f"The dtype {dtype} does not serve. Use {', '.join(_DTYPES)}, or q8_0 with --format gguf.")
-    if format == "hf":
+    if format == "peft" and model.adapter is None:
+        raise UserError("--format peft writes an adapter, and this model has none. Use --format hf.")
+    if model.prompt is not None and format not in ("peft", "torch"):
+        raise UserError("A soft prompt cannot be merged into weights. Use --format peft or --format torch.")
+    if family not in _FAMILIES[format] and not (model.prompt is not None and format == "torch"):
+        working = " or ".join(f"--format {name}" for name in ("hf", *_FILES) if family in _FAMILIES[name])
+        lack = "No transformers class computes" if format in ("hf", "peft") else f"--format {format} is not written for"
+        raise UserError(f"{lack} a {family} model. Use {working}.")
+    if format in _FILES:
+        require_extra("gguf" if format == "gguf" else "torch", f"--format {format}")
+    if format not in _FILES or model.prompt is not None:
         require_vacant(path)
-        return path
-    require_extra("gguf" if format == "gguf" else "torch", f"--format {format}")
-    if (path := path / _FILES[format] if path.is_dir() or str(out).endswith(os.sep) else path).exists():
+    elif (path := path / _FILES[format] if path.is_dir() or str(out).endswith(os.sep) else path).exists():
         raise UserError(f"{path} exists. Nothing was changed; choose another place.")
     return path
 
 
-def require_extra(name: str, purpose: str) -> None:
-    try:
-        importlib.import_module(name)
-    except ImportError as error:
-        raise UserError(f"{purpose} needs {name} ({error}). Add that extra: pip install '.[{name}]'") from error
-
-
-def write(model: StoredModel, path: Path, format: str, dtype: str | None, weights_only: bool) -> None:
-    family = model.config.model_type
-    if family not in _FAMILIES.get(format, (family,)):
-        working = " or ".join(
-            f"--format {name}" for name in ("hf", *_FILES) if family in _FAMILIES.get(name, (family,))
-        )
-        reader = "No transformers class computes" if format == "hf" else "GGUF is written for llama, and not for"
-        raise UserError(f"{reader} a {family} model. Use {working}.")
+def write(model: StoredModel, out: str | Path, format: str, dtype: str | None, weights_only: bool) -> Path:
+    path = _destination(model, out, format, dtype)
     if dtype in _DTYPES:
         model = dataclasses.replace(model, read=lambda read=model.read: _converted(read(), dtype))  # type: ignore[misc]
+        if model.adapter and (format == "peft" or model.prompt is not None):
+            model = dataclasses.replace(
+                model, adapter=model.adapter._replace(weights=_converted(model.adapter.weights, dtype))
+            )
     try:
         with atomic(path.resolve()) as scratch, bridging(path):
             if format == "hf":
                 from jaxlm.checkpoints.to_hf import write_hf
 
                 write_hf(model, scratch)
+            elif format == "peft":
+                write_peft(model, scratch)
+            elif model.prompt is not None:
+                from jaxlm.checkpoints.to_torch import write_prompt
+
+                write_prompt(model, scratch)
             elif format == "gguf":
                 from jaxlm.checkpoints.to_gguf import write_gguf
 
@@ -99,6 +122,7 @@ def write(model: StoredModel, path: Path, format: str, dtype: str | None, weight
                 write_torch(model, scratch, lightning=format == "lightning", weights_only=weights_only)
     except OSError as error:
         raise UserError(f"Cannot write {path}: {error.strerror or error}. Choose another place.") from error
+    return path
 
 
 def _converted(tensors: Tensors, dtype: str) -> Tensors:

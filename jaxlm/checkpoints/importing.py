@@ -20,7 +20,8 @@ from jaxlm.config.schedule import schedule_of
 from jaxlm.console import command
 from jaxlm.errors import UserError
 from jaxlm.files import atomic, require_vacant
-from jaxlm.models.decoder import Decoder, Execution
+from jaxlm.models.adapters import build_model
+from jaxlm.models.base import Execution
 from jaxlm.models.weights import Weights, weights_of
 
 log = logging.getLogger(__name__)
@@ -31,13 +32,14 @@ _DRIFT = 0.1  # a gradient scaler skips a few updates that the scheduler counts;
 def import_model(model: StoredModel, ref: str, run_dir: Path, weights_only: bool = False) -> None:
     """Each tensor keeps its dtype, so that an export gives it back bit for bit."""
     require_vacant(run_dir)
-    trainable = weights_of(Decoder(model.config, Execution()), nnx.Param)
+    model.require_no_prompt(ref)
+    trainable = weights_of(build_model(model.config, Execution()), nnx.Param)
     data = DataConfig(tokenizer=ref, seq_len=min(DataConfig.seq_len, model.config.max_position_embeddings))
     config = Config(name=run_dir.resolve().name, init_from=(ref,), model=model.config, data=data)
     progress, layout, asked = Progress(), model.layout, ["--data.train", "SOURCE"]
     asked += [] if model.tokenizer else ["--tokenizer", "REF"]
     items: dict[str, Any] = {}
-    if training := None if weights_only or model.is_run else model.training():
+    if training := None if weights_only or model.data else model.training():
         config, step = _continued(config, training, trainable)
         progress, layout, adamw = Progress(step, optimizer="adamw"), training.layout, training.adamw
         updates = functools.partial(np.array, adamw.updates, np.int32)

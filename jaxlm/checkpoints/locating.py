@@ -32,7 +32,8 @@ def _from_mirror(remote: RemoteRun, asked: Step, items: Items) -> tuple[RunFolde
     if run_id is None:
         raise UserError(f"There is no run at {remote.url}. Give the URL that was its --checkpoint.mirror.")
     run = RunFolder(cache_root() / "runs" / hashlib.sha256(f"{remote.url} {run_id}".encode()).hexdigest()[:16])
-    remote.fetch_files(run, tuple(entry for entry in ENTRIES if entry != "tensorboard"))
+    spared = ("tensorboard", *["base"] * (damage(run.path / "base") is None))
+    remote.fetch_files(run, tuple(entry for entry in ENTRIES if entry not in spared))
     for gone in set(run.steps()) - set(steps):
         shutil.rmtree(run.checkpoint(gone), ignore_errors=True)
     return run, choose(remote.url, run, steps, asked, lambda step: remote.fetch_step(run, step, items))

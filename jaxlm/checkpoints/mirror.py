@@ -104,7 +104,8 @@ class Mirror(contextlib.AbstractContextManager):
                 except FileNotFoundError:
                     continue
                 if self._sent.get(name) != (version := (status.st_size, status.st_mtime_ns)):
-                    self._remote.put_file(name, io.BytesIO(content.read(status.st_size)))
+                    growing = not name.startswith("base/")  # frozen weights are large, and never change
+                    self._remote.put_file(name, io.BytesIO(content.read(status.st_size)) if growing else content)
                     self._sent[name] = version
         if first:  # a resume has written TensorBoard's events anew, and dropped the last summary
             for entry in ("tensorboard", "data", "summary.txt", "plot.png"):

@@ -8,12 +8,14 @@ from pathlib import Path
 from typing import Any
 
 import bridge
+from jaxlm.checkpoints.adapters import PEFT_CONFIG, adapted, read_adapter
+from jaxlm.checkpoints.bases import read_bases
 from jaxlm.checkpoints.checksums import WEIGHTS, damage
 from jaxlm.checkpoints.choosing import Step
 from jaxlm.checkpoints.locating import is_remote, locate
 from jaxlm.checkpoints.run_folder import RunFolder
 from jaxlm.checkpoints.schedulers import group_extras
-from jaxlm.checkpoints.stored import StoredModel, Tensors, Training, bridging, guarded
+from jaxlm.checkpoints.stored import Adapter, StoredModel, Tensors, Training, bridging, guarded
 from jaxlm.config import ModelConfig, updated
 from jaxlm.config.schedule import schedule_of
 from jaxlm.config.settings_files import read_settings
@@ -29,16 +31,24 @@ _WITHOUT_OPTIMIZER = "\nAdd --weights-only to go on without the optimizer's stat
 
 
 def open_model(
-    ref: str | Path, step: Step = None, tokenizer: str | None = None, overrides: Mapping[str, Any] | None = None
+    ref: str | Path,
+    step: Step = None,
+    tokenizer: str | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    adapter: str | Path | None = None,
 ) -> StoredModel:
     overrides = {name.removeprefix("model.").replace("-", "_"): value for name, value in (overrides or {}).items()}
-    path = None if is_remote(ref) else folder_of(str(ref), (*HUB_FILES, "generation_config.json"))
+    path = None if is_remote(ref) else folder_of(str(ref), (*HUB_FILES, "generation_config.json", PEFT_CONFIG))
     if path is None or RunFolder(path).is_run():
         model = _open_run(str(path or ref), step, overrides)
     elif step is not None:
         raise UserError(f"--step {step} chooses a checkpoint of a run folder, and {ref} is not one. Leave it out.")
     elif path.is_file():
         model = _open_file(path, overrides, wants_tokenizer=tokenizer is None)
+    elif (path / PEFT_CONFIG).is_file() and not (path / "config.json").is_file():
+        if not (base := read_json(path / PEFT_CONFIG).get("base_model_name_or_path")):
+            raise UserError(f"{ref} is an adapter that names no base. Give the base as MODEL, and this as --adapter.")
+        model = open_model(base, None, str(path) if tokenizer_in(path) else None, overrides, adapter=ref)
     elif (path / "config.json").is_file():
         model = _open_hugging_face(str(ref), path, overrides)
     else:
@@ -47,7 +57,29 @@ def open_model(
         model = dataclasses.replace(model, tokenizer=load_tokenizer(tokenizer))
     if model.tokenizer is not None:
         require_fit(model.tokenizer, model.config.vocab_size)
-    return model
+    if adapter is None:
+        return model
+    if trained := _adapter_run(str(adapter)):  # its data settings say how the adapter is used
+        model = dataclasses.replace(model, data=trained.data)
+    found = trained.adapter if trained and trained.adapter else open_adapter(str(adapter), model.config)
+    return adapted(model, found._replace(base=str(ref)), adapter)
+
+
+def open_adapter(ref: str, config: ModelConfig) -> Adapter:
+    """From a run that trained one, a PEFT folder or Hub id, or a soft prompt's file."""
+    if (trained := _adapter_run(ref)) is None:
+        return read_adapter(folder_of(ref, ("adapter_*", "*soft_prompt.pt")), config)
+    if trained.adapter is None:
+        raise UserError(f"{ref} trained a whole model, and no adapter. Give it as the MODEL.")
+    return trained.adapter
+
+
+def open_bases(run: RunFolder) -> list[StoredModel]:
+    return read_bases(run, lambda pinned, config: open_model(pinned, overrides=dataclasses.asdict(config)).read())
+
+
+def _adapter_run(ref: str) -> StoredModel | None:
+    return _open_run(ref, None, {}) if is_remote(ref) or RunFolder(Path(ref).expanduser()).is_run() else None
 
 
 def _open_run(ref: str, asked: Step, overrides: Mapping[str, Any]) -> StoredModel:
@@ -57,8 +89,11 @@ def _open_run(ref: str, asked: Step, overrides: Mapping[str, Any]) -> StoredMode
     settings, progress = run.config(), run.progress(step)
     config = _checked(settings.model, overrides)
 
+    def saved() -> Tensors:
+        return bridge.LazyTensors(store.read_lazily(run, step, "params") | store.read_lazily(run, step, "buffers"))
+
     def read() -> Tensors:
-        tensors = bridge.LazyTensors(store.read_lazily(run, step, "params") | store.read_lazily(run, step, "buffers"))
+        tensors = saved() if settings.adapter.kind == "none" else open_bases(run)[0].read()
         if config == settings.model:
             return tensors
         with bridging(ref):  # a round trip checks the tensors against the overridden config
@@ -80,7 +115,11 @@ def _open_run(ref: str, asked: Step, overrides: Mapping[str, Any]) -> StoredMode
 
     trained = f"Trained with jaxlm for {step:,} steps, on {progress.tokens:,} tokens."
     origin = StoredModel.origin if progress.untouched else trained
-    return StoredModel(config, run.tokenizer(), read, training, run.layout(), run.generation_config(), origin, True)
+    data = settings.in_stage(progress.stage).data
+    model = StoredModel(config, run.tokenizer(), read, training, run.layout(), run.generation_config(), origin, data)
+    if (adapter := settings.adapter).kind == "none":
+        return model
+    return adapted(model, Adapter(dict(saved()), adapter.alpha / adapter.rank, settings.init_from[0]), ref)
 
 
 def _open_hugging_face(ref: str, folder: Path, overrides: Mapping[str, Any]) -> StoredModel:
@@ -92,9 +131,11 @@ def _open_hugging_face(ref: str, folder: Path, overrides: Mapping[str, Any]) -> 
         values["eos_token_id"] = generation["eos_token_id"]
     config = _checked(ModelConfig(), values | dict(overrides))
 
+    pinned = None if Path(ref).expanduser().exists() else f"{ref.partition('@')[0]}@{folder.name}"
+
     def read() -> Tensors:
-        found = folder_of(ref, ("model*.safetensors", "model.safetensors.index.json"))
-        found = found if any(found.glob("model*.safetensors")) else folder_of(ref, ("pytorch_model*.bin*",))
+        found = folder_of(pinned or ref, ("model*.safetensors", "model.safetensors.index.json"))
+        found = found if any(found.glob("model*.safetensors")) else folder_of(pinned or ref, ("pytorch_model*.bin*",))
         with bridging(ref):
             return guarded(bridge.tensors_from_hf(bridge.read_weights(found), dataclasses.asdict(config)), ref)
 
@@ -110,7 +151,7 @@ def _open_hugging_face(ref: str, folder: Path, overrides: Mapping[str, Any]) -> 
             content |= {"args": bridge.read_torch(file)} if (file := folder / "training_args.bin").is_file() else {}
             return _training(ref, bridge.checkpoint_from(content, **_typed(overrides)))
 
-    return StoredModel(config, tokenizer_in(folder), read, training, generation_config=generation)
+    return StoredModel(config, tokenizer_in(folder), read, training, generation_config=generation, pinned=pinned)
 
 
 def _open_file(file: Path, overrides: Mapping[str, Any], wants_tokenizer: bool) -> StoredModel:

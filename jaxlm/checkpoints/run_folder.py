@@ -22,7 +22,7 @@ from jaxlm.tokenizer.loading import tokenizer_in
 
 FORMAT_VERSION = 1
 ENTRIES = (
-    *("config.json", "generation_config.json", "tokenizer", "data", "source", "launches.jsonl"),
+    *("config.json", "generation_config.json", "tokenizer", "data", "source", "base", "launches.jsonl"),
     *("metrics.jsonl", "samples.jsonl", "train.log", "tensorboard", "summary.txt", "plot.png"),
 )
 """What a copy of a run holds besides checkpoints."""
@@ -50,7 +50,7 @@ class RunFolder:
 
     def files(self) -> dict[str, Path]:
         """The files of `ENTRIES`, by relative path."""
-        found = (file for entry in ENTRIES for file in (self.path / entry, *(self.path / entry).glob("[!.]*")))
+        found = (file for entry in ENTRIES for file in (self.path / entry, *(self.path / entry).rglob("[!.]*")))
         return {file.relative_to(self.path).as_posix(): file for file in found if file.is_file()}
 
     def is_run(self) -> bool:

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import bridge
-from jaxlm.config import ModelConfig
+from jaxlm.config import DataConfig, ModelConfig
 from jaxlm.errors import UserError
+from jaxlm.models.adapters import PROMPT
 from jaxlm.tokenizer.base import Tokenizer
 
 Tensors = Mapping[str, np.ndarray]
@@ -25,6 +26,14 @@ class Training(NamedTuple):
     clip_norm: float | None = None
 
 
+class Adapter(NamedTuple):
+    weights: Mapping[str, np.ndarray]
+    scale: float = 1.0
+    """Of LoRA's updates."""
+    base: str | None = None
+    """The name of the model that it was trained on."""
+
+
 @dataclass(frozen=True)
 class StoredModel:
     config: ModelConfig
@@ -36,7 +45,25 @@ class StoredModel:
     generation_config: dict[str, Any] = field(default_factory=dict)
     origin: str = "Converted with jaxlm."
     """A sentence for the model card."""
-    is_run: bool = False
+    data: DataConfig | None = None
+    """If it comes from a run, that run's."""
+    adapter: Adapter | None = None
+    """`read` includes LoRA, but not a prompt."""
+    pinned: str | None = None
+    """ID@COMMIT, if the Hub has just these weights."""
+
+    @property
+    def prompt(self) -> np.ndarray | None:
+        return self.adapter.weights.get(PROMPT) if self.adapter else None
+
+    def require_tokenizer(self, ref: object) -> Tokenizer:
+        if self.tokenizer is None:
+            raise UserError(f"{ref} holds no tokenizer. Name one with --tokenizer.")
+        return self.tokenizer
+
+    def require_no_prompt(self, ref: object) -> None:
+        if self.prompt is not None:
+            raise UserError(f"{ref} is a soft prompt. Start from its base model, and give it as --adapter.init-prompt.")
 
 
 @contextlib.contextmanager

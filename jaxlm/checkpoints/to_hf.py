@@ -10,7 +10,7 @@ from jaxlm.files import json_bytes
 _MODEL_CARD = """\
 ---
 library_name: transformers
-pipeline_tag: text-generation
+pipeline_tag: {task}
 tags:
 - jaxlm
 ---
@@ -22,17 +22,17 @@ tags:
 ```python
 from transformers import pipeline
 
-print(pipeline("text-generation", model="path/to/this/folder")("The")[0]["generated_text"])
+print(pipeline("{task}", model="path/to/this/folder")("{example}"))
 ```
 """
 
 
 def write_hf(model: StoredModel, folder: Path) -> None:
     config = dataclasses.asdict(model.config)
-    tensors = bridge.tensors_to_hf(model.read(), config)
+    tensors = bridge.tensors_to_hf(weights := model.read(), config)
     folder.mkdir()
     bridge.write_safetensors(tensors, folder)
-    hf_config = bridge.config_to_hf(config, tensors["model.norm.weight"].dtype.name)
+    hf_config = bridge.config_to_hf(config, weights["norm.weight"].dtype.name)
     (folder / "config.json").write_bytes(json_bytes(hf_config))
 
     generation = {key: value for key, value in hf_config.items() if key.endswith("_token_id") and value is not None}
@@ -44,6 +44,8 @@ def write_hf(model: StoredModel, folder: Path) -> None:
         architecture=hf_config["architectures"][0],
         layers=model.config.num_hidden_layers,
         width=model.config.hidden_size,
+        task="text-generation" if model.config.causal else "fill-mask",
+        example="The" if model.config.causal else "The [MASK] is blue.",
         origin=model.origin,
         dtype=hf_config["dtype"],
         context=model.config.max_position_embeddings,

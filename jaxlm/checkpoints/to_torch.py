@@ -9,7 +9,9 @@ import numpy as np
 import torch
 
 import bridge
+from jaxlm.checkpoints.adapters import PROMPT_FILES
 from jaxlm.checkpoints.stored import StoredModel
+from jaxlm.models.adapters import PROMPT
 
 
 def write_torch(model: StoredModel, file: Path, *, lightning: bool, weights_only: bool) -> None:
@@ -29,6 +31,15 @@ def write_torch(model: StoredModel, file: Path, *, lightning: bool, weights_only
     )
     with file.open("wb") as stream:  # given a path, torch would name its records after the scratch file
         torch.save(_with_tensors(content, {}), stream)
+
+
+def write_prompt(model: StoredModel, folder: Path) -> None:
+    """The prompt as an embedding's state_dict, and where it started as a bare tensor."""
+    assert model.adapter is not None
+    folder.mkdir()
+    for name, array in model.adapter.weights.items():
+        with (folder / PROMPT_FILES[name]).open("wb") as stream:
+            torch.save(_with_tensors({"weight": array} if name == PROMPT else array, {}), stream)
 
 
 def _with_tensors(value: Any, made: dict[int, torch.Tensor]) -> Any:

@@ -28,7 +28,7 @@ def compare(source: StoredModel, export: Path, format: str) -> Comparison:
     config = source.config
     ids = np.random.default_rng(0).integers(config.vocab_size, size=(2, min(64, config.max_position_embeddings)))
     with torch.no_grad():
-        theirs = _load(export, format).eval()(torch.tensor(ids)).logits.numpy()
+        theirs = _load(export, format, config.causal).eval()(torch.tensor(ids)).logits.numpy()
     ours = np.asarray(instantiate(source, "fp32")(ids))
     same_ids = None
     if format == "hf" and source.tokenizer:
@@ -36,12 +36,13 @@ def compare(source: StoredModel, export: Path, format: str) -> Comparison:
     return Comparison(float(np.abs(ours - theirs).max()), float(np.abs(ours).max()), same_ids)
 
 
-def _load(export: Path, format: str) -> Any:
+def _load(export: Path, format: str, causal: bool) -> Any:
     options: dict[str, Any] = {"dtype": torch.float32, "output_loading_info": True}
     if int(transformers.__version__.partition(".")[0]) >= 5:
         options["experts_implementation"] = "eager"  # the default needs widths that are multiples of 16 bytes
     if format == "hf":
-        model, info = transformers.AutoModelForCausalLM.from_pretrained(export, **options)
+        auto = transformers.AutoModelForCausalLM if causal else transformers.AutoModelForMaskedLM
+        model, info = auto.from_pretrained(export, **options)
     else:
         stored = bridge.read_checkpoint(export)
         config = transformers.AutoConfig.for_model(**bridge.config_to_hf(stored.config, "float32"))

@@ -14,7 +14,8 @@ from jaxlm.errors import UserError
 COMMANDS = {
     "train": ("train", "Train a model, or resume a run."),
     "prepare": ("prepare", "Tokenize a run's data beforehand."),
-    "generate": ("generate", "Continue prompts."),
+    "generate": ("generate", "Continue prompts, or chat."),
+    "evaluate": ("evaluate", "Score a model on data or on benchmark tasks."),
     "export": ("export", "Write a model for transformers, PyTorch, Lightning or llama.cpp."),
     "import": ("import_", "Turn a model or a PyTorch checkpoint into a run folder."),
     "plot": ("plot", "Draw the curves of one run or several."),

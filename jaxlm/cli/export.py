@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import tyro
 
-from jaxlm.cli.flags import ModelFlags, assignments, parse
+from jaxlm.cli.flags import ModelFlags, parse
 from jaxlm.errors import UserError
 
 if TYPE_CHECKING:
@@ -20,9 +20,9 @@ class Flags(ModelFlags):
     """Writes a model for transformers, PyTorch, Lightning or llama.cpp."""
 
     out: Annotated[str, tyro.conf.Positional, tyro.conf.arg(metavar="OUT")]
-    """For hf a folder that is empty or does not exist, and otherwise a new file."""
-    format: Literal["hf", "torch", "lightning", "gguf"] = "hf"
-    """torch and lightning include the optimizer's state."""
+    """For hf, peft and a soft prompt a folder that is empty or does not exist, and otherwise a new file."""
+    format: Literal["hf", "torch", "lightning", "gguf", "peft"] = "hf"
+    """torch and lightning include the optimizer's state. peft is an adapter alone; the others merge LoRA in."""
     dtype: Literal["float32", "bfloat16", "float16", "q8_0"] | None = None
     """None: as the weights are stored. q8_0 is for gguf."""
     weights_only: bool = False
@@ -37,19 +37,16 @@ def run(arguments: list[str]) -> None:
     flags = parse(Flags, "export", arguments)
 
     from jaxlm.checkpoints import exporting, publishing
-    from jaxlm.checkpoints.references import open_model
 
-    path = exporting.destination(flags.out, flags.format, flags.dtype)
     if flags.verify:
         exporting.require_extra("torch", "--verify")
     if flags.push_to_hub:
         publishing.require_access(flags.push_to_hub)
-    model = open_model(flags.model, flags.step, flags.tokenizer, assignments(flags.set))
-    if flags.verify and (flags.format == "gguf" or model.config.model_type not in ("llama", "deepseek_v3")):
-        raise UserError(
-            f"--verify needs transformers to load a {model.config.model_type} as {flags.format}. Leave it out."
-        )
-    exporting.write(model, path, flags.format, flags.dtype, flags.weights_only)
+    model = flags.open()
+    loadable = model.config.model_type in exporting.IN_TRANSFORMERS and model.prompt is None
+    if flags.verify and (flags.format in ("gguf", "peft") or not loadable):
+        raise UserError(f"--verify needs transformers alone to load this model as {flags.format}. Leave it out.")
+    path = exporting.write(model, flags.out, flags.format, flags.dtype, flags.weights_only)
     print(path)
     if flags.verify:
         _verify(model, path, flags)

@@ -1,11 +1,14 @@
 """What the commands' flags have in common."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 
 import tyro
 
 from jaxlm.errors import UserError
+
+if TYPE_CHECKING:
+    from jaxlm.checkpoints.stored import StoredModel
 
 Flags = TypeVar("Flags")
 
@@ -20,6 +23,13 @@ class ModelFlags:
     """A tokenizer to use in place of the model's own."""
     set: Annotated[tuple[str, ...], tyro.conf.arg(metavar="FIELD=VALUE ...")] = ()
     """Fields of the model's config to supply or change."""
+    adapter: Annotated[str | None, tyro.conf.arg(metavar="REF")] = None
+    """A soft prompt or LoRA to apply: a run, a PEFT folder or Hub id, or a soft_prompt.pt."""
+
+    def open(self) -> "StoredModel":
+        from jaxlm.checkpoints.references import open_model
+
+        return open_model(self.model, self.step, self.tokenizer, assignments(self.set), self.adapter)
 
 
 def parse(kind: type[Flags], name: str, arguments: list[str], **options: Any) -> Flags:

@@ -3,12 +3,13 @@
 import dataclasses
 import json
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
 import tyro
 
-from jaxlm.cli.flags import ModelFlags, assignments, parse
+from jaxlm.cli.flags import ModelFlags, parse
 from jaxlm.config import updated
 from jaxlm.config.sampling import Sampling
 from jaxlm.console import printable
@@ -21,6 +22,10 @@ class Flags(Sampling, ModelFlags):
 
     prompt: Annotated[list[list[str]], tyro.conf.UseAppendAction, tyro.conf.arg(metavar="TEXT ...")]
     """The text to continue. Give several, or repeat the flag."""
+    chat: bool = False
+    """Hold a conversation: each prompt is a turn of yours, and with none, so is each line that you type."""
+    system: str | None = None
+    """With --chat, the system message."""
     precision: Literal["auto", "fp32", "bf16"] = "fp32"
     """Precision of the compute. auto: bf16 where the device has it."""
     json: bool = False
@@ -31,30 +36,45 @@ def run(arguments: list[str]) -> None:
     flags = parse(Flags, "generate", arguments)
     sampling = updated(Sampling(), {field.name: getattr(flags, field.name) for field in dataclasses.fields(Sampling)})
     prompts = [prompt for group in flags.prompt for prompt in group]
-    if not prompts:
+    if not prompts and not flags.chat:
         raise UserError('There is no prompt. Give --prompt "some text", or --prompt "" for the start of a document.')
 
     from jaxlm.checkpoints.loading import instantiate
-    from jaxlm.checkpoints.references import open_model
+    from jaxlm.inference.conversation import Conversation
     from jaxlm.inference.generation import complete, encode_prompts
     from jaxlm.parallel.devices import enable_compilation_cache
 
     enable_compilation_cache()
-    stored = open_model(flags.model, flags.step, flags.tokenizer, assignments(flags.set))
-    if stored.tokenizer is None:
-        raise UserError(f"{flags.model} holds no tokenizer. Name one with --tokenizer.")
-    encode_prompts(stored.config, stored.tokenizer, prompts)  # refuses a long prompt before the weights are read
+    stored = flags.open()
+    tokenizer = stored.require_tokenizer(flags.model)
+    encode_prompts(stored.config, tokenizer, prompts)  # refuses a long prompt before the weights are read
     model = instantiate(stored, flags.precision)
 
-    if flags.json:
-        for completion in complete(model, stored.tokenizer, prompts, sampling):
+    if flags.chat:
+        conversation = Conversation(model, tokenizer, flags.system)
+        for prompt in prompts or _typed():
+            reply = conversation.reply(prompt, sampling, None if flags.json else lambda _, text: _show(text))
+            print(json.dumps(dataclasses.asdict(reply)) if flags.json else "", flush=True)
+    elif flags.json:
+        for completion in complete(model, tokenizer, prompts, sampling):
             print(json.dumps(dataclasses.asdict(completion)))
     elif len(prompts) == 1:
         _show(prompts[0])
-        complete(model, stored.tokenizer, prompts, sampling, on_text=lambda _, text: _show(text))
+        complete(model, tokenizer, prompts, sampling, on_text=lambda _, text: _show(text))
         _show("\n")
     else:
-        _show("\n\n".join(c.prompt + c.text for c in complete(model, stored.tokenizer, prompts, sampling)) + "\n")
+        _show("\n\n".join(c.prompt + c.text for c in complete(model, tokenizer, prompts, sampling)) + "\n")
+
+
+def _typed() -> Iterator[str]:
+    if at_terminal := sys.stdin.isatty():
+        print("Ctrl-D ends the conversation.", file=sys.stderr)
+    while True:
+        print("> " * at_terminal, end="", file=sys.stderr, flush=True)
+        if not (line := sys.stdin.readline()):
+            return
+        if line.strip():
+            yield line.strip()
 
 
 def _show(text: str) -> None:

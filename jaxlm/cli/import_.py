@@ -6,7 +6,7 @@ from typing import Annotated
 
 import tyro
 
-from jaxlm.cli.flags import ModelFlags, assignments, parse
+from jaxlm.cli.flags import ModelFlags, parse
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,8 +23,6 @@ def run(arguments: list[str]) -> None:
     flags = parse(Flags, "import", arguments)
 
     from jaxlm.checkpoints.importing import import_model
-    from jaxlm.checkpoints.references import open_model
 
-    model = open_model(flags.model, flags.step, flags.tokenizer, assignments(flags.set))
-    import_model(model, flags.model, flags.run_dir, flags.weights_only)
+    import_model(flags.open(), flags.model, flags.run_dir, flags.weights_only)
     print(flags.run_dir)

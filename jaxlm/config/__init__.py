@@ -3,6 +3,7 @@
 from jaxlm.config.loading import load_config
 from jaxlm.config.model import ModelConfig
 from jaxlm.config.sections import (
+    AdapterConfig,
     CheckpointConfig,
     DataConfig,
     DebugConfig,
@@ -21,6 +22,7 @@ from jaxlm.config.values import updated
 from jaxlm.config.whole import Config, Stage
 
 __all__ = [
+    "AdapterConfig",
     "CheckpointConfig",
     "Config",
     "DataConfig",

@@ -14,6 +14,7 @@ _ABSENT = {
     "llama": ("dropout",),
     "deepseek_v3": ("dropout",),
     "gpt_rope": _NOT_IN_VARIANTS,
+    "bert": (*_NOT_IN_VARIANTS, "dropout", "tie_word_embeddings"),
     "latent_moe": (
         *_NOT_IN_VARIANTS,
         *("dropout", "first_k_dense_replace", "n_group", "topk_group", "norm_topk_prob", "routed_scaling_factor"),
@@ -25,7 +26,7 @@ _ABSENT = {
 class ModelConfig:
     """The architecture."""
 
-    model_type: Literal["llama", "deepseek_v3", "gpt_rope", "latent_moe"] = "llama"
+    model_type: Literal["llama", "deepseek_v3", "gpt_rope", "latent_moe", "bert"] = "llama"
     """The family. SmolLM2 is a llama."""
     vocab_size: Count = 49152
     """Rows of the embedding, and the size of a tokenizer trained on the spot."""
@@ -53,6 +54,8 @@ class ModelConfig:
     """llama: give the feed-forward projections biases."""
     initializer_range: Positive = 0.02
     """Standard deviation of fresh weights."""
+    type_vocab_size: Count = 2
+    """bert: rows of the embedding of token types."""
     dropout: Decay = 0.0
     """gpt_rope: the fraction of each branch's output that training drops."""
 
@@ -141,6 +144,10 @@ class ModelConfig:
         return self.qk_rope_head_dim if self.latent else self.head_size
 
     @property
+    def causal(self) -> bool:
+        return self.model_type != "bert"
+
+    @property
     def latent(self) -> bool:
         return self.model_type == "deepseek_v3"
 
@@ -172,7 +179,7 @@ class ModelConfig:
             # transformers refuses this too, even with a head_dim, so such a model could not be exported.
             _require_divisor("num_attention_heads", self.num_attention_heads, "hidden_size", self.hidden_size)
             _require_divisor("num_key_value_heads", self.kv_heads, "num_attention_heads", self.num_attention_heads)
-        if self.rotary_size % 2:
+        if self.rotary_size % 2 and self.causal:
             raise UserError(
                 f"A head has {self.rotary_size} rotary channels, but they turn in pairs. "
                 f"Set model.{'qk_rope_head_dim' if self.latent else 'head_dim'} to an even number."

@@ -15,6 +15,14 @@ class DataConfig:
     """Sources: builtin, a path, glob or URL, or hf:NAME[:CONFIG[:SPLIT]], each with an optional @WEIGHT."""
     validation: tuple[str, ...] = ()
     """Sources to validate on. With none, the start of the training data is held out."""
+    task: Literal["text", "chat", "classification"] = "text"
+    """text: predict every token. chat: the assistant's turns. classification: a word for each text's label."""
+    labels: tuple[str, ...] = ()
+    """classification: each label with its word, as in 0=bad 1=good. A label that is a word may stand alone."""
+    label_column: str | None = None
+    """classification: the column that holds the label. None: the obvious one."""
+    chat_template: str | None = None
+    """chat: a Jinja file that becomes the tokenizer's template. None: its own."""
     tokenizer: str = "bpe"
     """A Hub id, a folder or a tokenizer file; or bpe, to train one of model.vocab_size tokens on the data."""
     seq_len: Count = 1024
@@ -35,6 +43,34 @@ class DataConfig:
     """Tokens shuffled together in the first epoch. 0: all of them, which waits until all are tokenized."""
     cache_dir: str | None = None
     """Where tokens are cached. None: $JAXLM_CACHE/tokens, by default ~/.cache/jaxlm/tokens."""
+
+
+@dataclass(frozen=True)
+class AdapterConfig:
+    """A small addition that is trained while the model from init_from stays frozen."""
+
+    kind: Literal["none", "lora", "prompt"] = "none"
+    """none: the whole model is trained."""
+    rank: Count = 8
+    """lora: the rank of each update."""
+    alpha: Positive = 16.0
+    """lora: an update is scaled by alpha / rank."""
+    targets: tuple[str, ...] = ()
+    """lora: the projections to adapt, such as q_proj and v_proj. With none, all inside the layers."""
+    length: Count = 16
+    """prompt: how many vectors."""
+    init_text: str | None = None
+    """prompt: start from this text's embeddings, repeated or cut to the length. None: from a seeded normal draw."""
+    init_embeddings: Literal["first", "mean", "chunks"] = "first"
+    """prompt: take them from the first model, as the mean of all, or as one contiguous chunk from each."""
+    init_models: tuple[str, ...] = ()
+    """prompt: the models that lend those embeddings. With none, those of init_from."""
+    init_prompt: str | None = None
+    """prompt: start from a saved one: a run, a PEFT folder or a .pt file. It wins over init_text."""
+
+    @property
+    def prompt_length(self) -> int:
+        return self.length if self.kind == "prompt" else 0
 
 
 @dataclass(frozen=True)

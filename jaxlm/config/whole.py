@@ -8,6 +8,7 @@ from typing import Any, Literal
 from jaxlm.config.bounds import Count, Natural, Positive
 from jaxlm.config.model import ModelConfig
 from jaxlm.config.sections import (
+    AdapterConfig,
     CheckpointConfig,
     DataConfig,
     DebugConfig,
@@ -58,7 +59,7 @@ class Config:
     run_dir: str | None = None
     """The run folder, or a mirror's URL or a wandb:// artifact to restore it from. None: runs/NAME."""
     init_from: tuple[str, ...] = ()
-    """A model to take the architecture, the tokenizer and the weights from."""
+    """A model to take the architecture, the tokenizer and the weights from; or several, to share a soft prompt."""
     from_scratch: bool = False
     """Take all but the weights from that model."""
     branch_from: str | None = None
@@ -67,6 +68,7 @@ class Config:
     """The checkpoint that init_from or branch_from means. None: the latest."""
 
     model: ModelConfig = field(default_factory=ModelConfig)
+    adapter: AdapterConfig = field(default_factory=AdapterConfig)
     data: DataConfig = field(default_factory=DataConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
@@ -107,8 +109,10 @@ class Config:
         self.model.check()
         if self.from_scratch and not self.init_from:
             raise UserError("--from-scratch needs --init-from, to name the model whose architecture it takes.")
-        if len(self.init_from) > 1:
-            raise UserError(f"--init-from names {len(self.init_from)} models, but a run starts from one. Choose one.")
+        if len(self.init_from) > 1 and self.adapter.kind != "prompt":
+            raise UserError(f"--init-from names {len(self.init_from)} models, but only a soft prompt serves several.")
+        if self.adapter.kind != "none" and (self.from_scratch or not self.init_from):
+            raise UserError("An adapter needs trained weights to adapt. Give --init-from, without --from-scratch.")
         if self.from_step is not None and not (self.init_from or self.branch_from):
             raise UserError("--step needs --branch-from or --init-from. To go back in a run, branch from it.")
         if self.checkpoint.mirror and "://" not in self.checkpoint.mirror:
@@ -127,11 +131,14 @@ class Config:
     def _check_one_stage(self) -> None:
         if not self.data.train:
             raise UserError("There is no training data. Give --data.train a file, a folder, hf:NAME or builtin.")
-        if self.data.seq_len > self.model.max_position_embeddings:
+        if self.data.seq_len > (context := self.model.max_position_embeddings - self.adapter.prompt_length):
             raise UserError(
-                f"data.seq_len {self.data.seq_len} is beyond the model's context of "
-                f"{self.model.max_position_embeddings}. Lower it, or raise --model.max-position-embeddings."
+                f"data.seq_len {self.data.seq_len} is beyond the model's context of {context}"
+                f"{', after the prompt' * bool(self.adapter.prompt_length)}. "
+                "Lower it, or raise --model.max-position-embeddings."
             )
+        if self.data.mask_documents and self.adapter.kind == "prompt":
+            raise UserError("With data.mask_documents, only a row's first document would see the prompt. Turn it off.")
         if self.sample.every and not (self.sample.prompts or self.sample.prefix_tokens):
             raise UserError("sample.prompts is empty. Give some, or set --sample.every 0 for no samples.")
         if self.schedule.kind == "one_cycle" and self.schedule.three_phase and self.schedule.pct_start >= 0.5:
@@ -142,6 +149,6 @@ def _check_stage(stage: Stage) -> None:
     if not stage.steps and not stage.epochs:
         raise UserError("It has no length. Give it steps or epochs.")
     for name in stage.settings:
-        if not name.startswith(_BY_STAGE) or name == "data.tokenizer":
+        if not name.startswith(_BY_STAGE) or name in ("data.tokenizer", "data.chat_template"):
             allowed = ", ".join(prefix.replace("every", "every*").rstrip(".") for prefix in _BY_STAGE)
             raise UserError(f"{name} cannot be among its settings. These can, but for the tokenizer: {allowed}.")

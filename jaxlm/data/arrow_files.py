@@ -1,7 +1,7 @@
 """The text values in Parquet and Arrow files. From Parquet, only the text column is read."""
 
 import io
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from jaxlm.data.columns import text_column
@@ -11,6 +11,17 @@ from jaxlm.errors import UserError
 
 def values(file: DataFile, column: str | None) -> Iterator[tuple[int, Any]]:
     """Each row's number, and what it has in the text column."""
+    batches = _batches(file, lambda schema: [_column(schema, column, file)])
+    return enumerate((value for batch in batches for value in batch.column(0).to_pylist()), start=1)
+
+
+def records(file: DataFile) -> Iterator[tuple[int, Any]]:
+    return enumerate(
+        (row for batch in _batches(file, lambda schema: schema.names) for row in batch.to_pylist()), start=1
+    )
+
+
+def _batches(file: DataFile, choose: Callable[[Any], list[str]]) -> Iterator[Any]:
     import pyarrow  # late, as most runs never need it
     import pyarrow.parquet
 
@@ -19,8 +30,8 @@ def values(file: DataFile, column: str | None) -> Iterator[tuple[int, Any]]:
             # No threads of Arrow's own: they would call back into Python, and can hang the process as it exits.
             if file.format == "parquet":
                 table = pyarrow.parquet.ParquetFile(_seekable(stream), buffer_size=2**22, pre_buffer=False)
-                column = _column(table.schema_arrow, column, file)
-                batches = table.iter_batches(256, columns=[column], use_threads=False)
+                columns = choose(table.schema_arrow)
+                batches = table.iter_batches(256, columns=columns, use_threads=False)
             else:
                 options = pyarrow.ipc.IpcReadOptions(use_threads=False)
                 if stream.peek(6)[:6] == b"ARROW1":
@@ -28,8 +39,10 @@ def values(file: DataFile, column: str | None) -> Iterator[tuple[int, Any]]:
                     batches = map(reader.get_batch, range(reader.num_record_batches))
                 else:
                     batches = reader = pyarrow.ipc.open_stream(stream, options=options)
-                column = _column(reader.schema, column, file)
-            yield from enumerate((value for batch in batches for value in batch.column(column).to_pylist()), start=1)
+                columns = choose(reader.schema)
+            for batch in batches:
+                (chosen := batch.select(columns)).validate(full=True)  # which checks that its text is UTF-8
+                yield chosen
         except (pyarrow.ArrowException, UnicodeDecodeError) as error:
             raise UserError(f"{file.location} is damaged or is not {file.format}: {error}") from error
 

@@ -13,6 +13,8 @@ class Batch(NamedTuple):
     weights: Any
     positions: Any = None
     segment_ids: Any = None
+    choices: Any = None
+    """[rows, labels]: for labelled texts, the token of each label."""
     seeds: Any = None
     """[rows, 2], for dropout. None outside training."""
 

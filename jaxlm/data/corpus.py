@@ -3,8 +3,8 @@
 import contextlib
 import logging
 import math
-from collections.abc import Iterator
-from typing import NamedTuple, Self
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, Self
 
 import grain
 import numpy as np
@@ -29,7 +29,8 @@ _TOKENIZER_TRAINING_CHARACTERS = 2**25
 
 
 class ValidationSet(NamedTuple):
-    spans: list[np.ndarray]
+    rows: list[Any]
+    """For the corpus to pack."""
     text_bytes: int
     """The UTF-8 length of the text that the targets spell, for bits per byte."""
 
@@ -86,8 +87,9 @@ class Corpus(contextlib.AbstractContextManager):
         padded = spans + [np.empty(0, np.int32)] * (rows - len(spans))
         return pack(padded, self.config.seq_len, self.tokenizer.end_id, self.config.mask_documents)
 
-    @contextlib.contextmanager
-    def batches(self, start: int, end: int, batch_size: int, rows: range | None = None) -> Iterator[Iterator[Batch]]:
+    def batches(
+        self, start: int, end: int, batch_size: int, rows: range | None = None
+    ) -> contextlib.AbstractContextManager[Iterator[Batch]]:
         """The batches from position `start` to `end`, or these rows of each, prefetched in a thread."""
         own = rows or range(batch_size)
         needed, warned = self.mixture.counts(end), set()
@@ -107,10 +109,7 @@ class Corpus(contextlib.AbstractContextManager):
                     )
             return batch
 
-        positions = grain.MapDataset.range(start, end, batch_size)
-        loader = iter(positions.map(load).to_iter_dataset(grain.ReadOptions(num_threads=1, prefetch_buffer_size=4)))
-        with contextlib.closing(loader):
-            yield loader
+        return prefetched(load, start, end, batch_size)
 
     def validation_sets(self, most_rows: int | None) -> dict[str, ValidationSet]:
         sets = {}
@@ -131,6 +130,14 @@ class Corpus(contextlib.AbstractContextManager):
             amount = f"only {found} tokens" if found else "no text"
             raise UserError(f"The source {source.name} ({files}) holds {amount}. Give it more text.")
         return stream
+
+
+@contextlib.contextmanager
+def prefetched(load: Callable[[int], Batch], start: int, end: int, batch_size: int) -> Iterator[Iterator[Batch]]:
+    positions = grain.MapDataset.range(start, end, batch_size)
+    loader = iter(positions.map(load).to_iter_dataset(grain.ReadOptions(num_threads=1, prefetch_buffer_size=4)))
+    with contextlib.closing(loader):
+        yield loader
 
 
 def allowance(config: DataConfig, sources: Sources, source: Source) -> tuple[int, int]:

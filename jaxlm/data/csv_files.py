@@ -22,10 +22,22 @@ class _Layout(NamedTuple):
     """Lines up to and including the header."""
     width: int
     column: int
+    names: list[str] | None
 
 
 def values(file: DataFile, column: str | None, encoding: str | None) -> Iterator[tuple[int, Any]]:
     """Each row's first line, and what it has in the text column."""
+    return ((line, row[layout.column]) for line, row, layout in _rows(file, column, encoding))
+
+
+def records(file: DataFile, column: str | None, encoding: str | None) -> Iterator[tuple[int, Any]]:
+    """Each row's first line, and its cells: by name, or else by number from 1. `column` helps to find the header."""
+    for line, row, layout in _rows(file, column, encoding):
+        names = layout.names or [str(number + 1) for number in range(layout.width)]
+        yield line, {name.strip(): cell for name, cell in zip(names, row, strict=False) if name.strip()}
+
+
+def _rows(file: DataFile, column: str | None, encoding: str | None) -> Iterator[tuple[int, list[Any], _Layout]]:
     csv.field_size_limit(max(csv.field_size_limit(), text.RECORD_LIMIT))
     lines = (line + "\n" for _, line in text.lines(file, encoding))
     head = list(itertools.islice(lines, _LINES_TO_FIND_LAYOUT))
@@ -42,7 +54,7 @@ def values(file: DataFile, column: str | None, encoding: str | None) -> Iterator
                     f"Put a text that holds {layout.delimiter!r} in double quotes."
                 )
             if any(cell.strip() for cell in row):
-                yield line, row[layout.column] if layout.column < len(row) else None
+                yield line, row + [None] * (layout.width - len(row)), layout
             line = layout.skip + reader.line_num + 1
     except csv.Error as error:
         raise UserError(
@@ -63,7 +75,9 @@ def _layout(file: DataFile, head: list[str], wanted: str | None) -> _Layout:
     for (index, line), delimiter in itertools.product(enumerate(head[:_MOST_TITLE_ROWS]), delimiters):
         cells = next(_reader([line], delimiter))
         if (name := named_column(cells, wanted)) and not (wanted or "").isdecimal():
-            layout = _Layout(delimiter, _is_quoted(head[index:], delimiter), index + 1, len(cells), cells.index(name))
+            layout = _Layout(
+                delimiter, _is_quoted(head[index:], delimiter), index + 1, len(cells), cells.index(name), cells
+            )
             headers.append((sum(map(bool, cells)), layout))
     if headers:
         return max(headers, key=lambda entry: entry[0])[1]
@@ -80,7 +94,9 @@ def _layout(file: DataFile, head: list[str], wanted: str | None) -> _Layout:
     else:
         textual = [cell for n, cell in enumerate(first) if not numeric[n]] if any(numeric) else []
         column = first.index(text_column(first, textual, wanted, file.location))
-    return _Layout(delimiter, _is_quoted(head, delimiter), start + has_header, width, column)
+    return _Layout(
+        delimiter, _is_quoted(head, delimiter), start + has_header, width, column, first if has_header else None
+    )
 
 
 def _table(head: list[str], delimiter: str) -> list[tuple[int, list[str]]]:

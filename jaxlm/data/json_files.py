@@ -3,7 +3,7 @@
 import itertools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from jaxlm.data import text
@@ -17,21 +17,32 @@ _ROWS_TO_FIND_COLUMN = 100
 def values(file: DataFile, column: str | None, encoding: str | None) -> Iterator[tuple[int, Any]]:
     """Each record's line, and what it has in the text column. A bare string is its own text."""
     by_lines = file.format == "jsonl" and _Scanner(file, encoding).peek() != "["
-    records = _json_lines(file, encoding) if by_lines else _json(file, column, encoding)
-    head = list(itertools.islice(records, _ROWS_TO_FIND_COLUMN))
+    found = _json_lines(file, encoding) if by_lines else _json(file, lambda value: _unwrapped(value, column), encoding)
+    head = list(itertools.islice(found, _ROWS_TO_FIND_COLUMN))
     objects = [record for _, record in head if isinstance(record, dict) and record]
     if objects:
         names = list(dict.fromkeys(key for record in objects for key in record))
         textual = [name for name in names if any(isinstance(record.get(name), str) for record in objects)]
         column = text_column(names, textual, column, file.location)
     column = column or "text"
-    for line, record in itertools.chain(head, records):
+    for line, record in itertools.chain(head, found):
         if not isinstance(record, dict):
             yield line, record
         elif column in record:
             yield line, record[column]
         else:
             yield line, next((value for key, value in record.items() if plain(key) == plain(column)), None)
+
+
+def records(file: DataFile, encoding: str | None) -> Iterator[tuple[int, Any]]:
+    """Each record with its line, whole."""
+    if file.format == "jsonl" and _Scanner(file, encoding).peek() != "[":
+        return _json_lines(file, encoding)
+    return _json(file, lambda value: [value] if _is_example(value) else _unwrapped(value, None), encoding)
+
+
+def _is_example(value: Any) -> bool:
+    return isinstance(value, dict) and not {"messages", "prompt"}.isdisjoint(map(plain, value))
 
 
 def _json_lines(file: DataFile, encoding: str | None) -> Iterator[tuple[int, Any]]:
@@ -44,7 +55,7 @@ def _json_lines(file: DataFile, encoding: str | None) -> Iterator[tuple[int, Any
                 raise _not_json(file, number, error) from None
 
 
-def _json(file: DataFile, column: str | None, encoding: str | None) -> Iterator[tuple[int, Any]]:
+def _json(file: DataFile, unwrap: Callable[[Any], list[Any]], encoding: str | None) -> Iterator[tuple[int, Any]]:
     """An array of records, which is streamed; an object around one; or one record after another."""
     source = _Scanner(file, encoding)
     first = True
@@ -52,7 +63,7 @@ def _json(file: DataFile, column: str | None, encoding: str | None) -> Iterator[
         if source.peek() != "[":
             line, record = source.value()
             whole_file, first = first and not source.peek(), False
-            yield from ((line, inner) for inner in (_unwrapped(record, column) if whole_file else [record]))
+            yield from ((line, inner) for inner in (unwrap(record) if whole_file else [record]))
             continue
         source.take("[")
         while source.peek() != "]":

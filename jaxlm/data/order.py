@@ -31,7 +31,7 @@ class Mixture:
     """Interleaves sources evenly, in a pattern that repeats and gives each its share of the rows."""
 
     def __init__(self, weights: Sequence[float]) -> None:
-        quotas = np.maximum(np.rint(np.divide(weights, sum(weights)) * _MIXTURE_PERIOD), 1).astype(int).tolist()
+        quotas = np.maximum(np.rint(np.divide(weights, sum(weights) or 1) * _MIXTURE_PERIOD), 1).astype(int).tolist()
         turns = ((turn + 0.5, source, turn) for source, quota in enumerate(quotas) for turn in range(quota))
         self._pattern = [entry[1:] for entry in sorted(turns, key=lambda entry: entry[0] / quotas[entry[1]])]
         self._quotas = quotas

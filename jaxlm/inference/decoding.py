@@ -17,7 +17,7 @@ from jaxtyping import Array, Float, Int
 from jaxlm.config.sampling import Sampling
 from jaxlm.inference.sampling import sample
 from jaxlm.models.attention import LayerCache
-from jaxlm.models.decoder import Decoder
+from jaxlm.models.base import LanguageModel
 
 Logits = Float[Array, "batch vocab"]
 
@@ -26,10 +26,10 @@ _SHORTEST_CACHE = 128
 
 
 def decode(
-    model: Decoder, prompts: list[list[int]], sampling: Sampling, stop_ids: Collection[int]
+    model: LanguageModel, prompts: list[list[int]], sampling: Sampling, stop_ids: Collection[int]
 ) -> Iterator[dict[int, int]]:
     """Yields the next token of each unfinished row, by row. A row's stop id is its last token."""
-    context = model.config.max_position_embeddings
+    context = model.context
     arrays, structure = jax.tree.flatten(model)  # once: walking the modules costs as much as a small model's step
     windows = [list(prompt) for prompt in prompts]
     width = _bucket(max(map(len, windows)), _SHORTEST_PROMPT, context)
@@ -72,7 +72,7 @@ def _prefill(
     structure: Any, arrays: list[Array], tokens: Int[Array, "batch time"], lengths: Int[Array, " batch"], capacity: int
 ) -> tuple[Logits, list[LayerCache]]:
     model = jax.tree.unflatten(structure, arrays)
-    hidden = model.hidden(model.embed(tokens))
+    hidden = model.read(model.prompt, tokens)
     room = ((0, 0), (0, 0), (0, capacity - tokens.shape[1]), (0, 0))
     last = hidden.states[jnp.arange(len(tokens)), lengths - 1]
     return model.head(last), jax.tree.map(lambda x: jnp.pad(x, room), hidden.cache)
@@ -87,5 +87,5 @@ def _step(
     cache: list[LayerCache],
 ) -> tuple[Logits, list[LayerCache]]:
     model = jax.tree.unflatten(structure, arrays)
-    hidden = model.hidden(model.embed(tokens[:, None]), positions[:, None], cache=cache)
+    hidden = model.hidden(model.embed(tokens[:, None]), positions[:, None] + model.prompt_length, cache=cache)
     return model.head(hidden.states[:, 0]), hidden.cache

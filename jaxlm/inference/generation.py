@@ -1,5 +1,6 @@
 """From prompts to text."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -7,7 +8,7 @@ from jaxlm.config import ModelConfig, updated
 from jaxlm.config.sampling import Sampling
 from jaxlm.errors import UserError
 from jaxlm.inference.decoding import decode
-from jaxlm.models.decoder import Decoder
+from jaxlm.models.base import LanguageModel
 from jaxlm.tokenizer.base import Tokenizer
 from jaxlm.tokenizer.loading import require_fit
 
@@ -24,7 +25,7 @@ class Completion:
 
 
 def generate(
-    model: Decoder,
+    model: LanguageModel,
     tokenizer: Tokenizer | None,
     prompts: str | Sequence[str],
     *,
@@ -50,11 +51,33 @@ def generate(
 
 
 def complete(
-    model: Decoder, tokenizer: Tokenizer, prompts: Sequence[str], sampling: Sampling, on_text: OnText | None = None
+    model: LanguageModel,
+    tokenizer: Tokenizer,
+    prompts: Sequence[str],
+    sampling: Sampling,
+    on_text: OnText | None = None,
 ) -> list[Completion]:
-    prompt_ids = encode_prompts(model.config, tokenizer, prompts)
-    completions = [Completion(prompt) for prompt in prompts]
-    stop_ids = {token for token in (*model.config.eos_token_id, tokenizer.eos_id) if token is not None}
+    completions = continue_ids(model, tokenizer, encode_prompts(model.config, tokenizer, prompts), sampling, on_text)
+    return [dataclasses.replace(one, prompt=prompt) for one, prompt in zip(completions, prompts, strict=True)]
+
+
+def continue_ids(
+    model: LanguageModel,
+    tokenizer: Tokenizer,
+    prompt_ids: list[list[int]],
+    sampling: Sampling,
+    on_text: OnText | None = None,
+    *,
+    stop_id: int | None = None,
+    until: Sequence[str] = (),
+) -> list[Completion]:
+    """A text ends at `stop_id` as at the model's own end tokens, and before any of `until`."""
+    if not model.config.causal:
+        raise UserError("BERT fills in masks, and cannot continue a text. `jaxlm evaluate` scores it.")
+    if any(len(ids) > model.context for ids in prompt_ids):
+        raise UserError(f"A prompt is beyond the {model.context} tokens that the soft prompt leaves. Shorten it.")
+    completions = [Completion("") for _ in prompt_ids]
+    stop_ids = {token for token in (*model.config.eos_token_id, tokenizer.eos_id, stop_id) if token is not None}
 
     def update(row: int, final: bool) -> None:
         completion = completions[row]
@@ -62,18 +85,22 @@ def complete(
             tokenizer, prompt_ids[row], [token for token in completion.token_ids if token not in stop_ids]
         )
         text = text if final else text.rstrip("\ufffd")  # the next token may complete a character
+        if ends := [at for stop in until if stop and (at := text.find(stop)) >= 0]:
+            text, completion.finish_reason = text[: min(ends)], "stop"
         if on_text and len(text) > len(completion.text):
             on_text(row, text[len(completion.text) :])
         completion.text = text
 
-    for tokens in decode(model, prompt_ids, sampling, stop_ids) if prompts else ():
+    for tokens in decode(model, prompt_ids, sampling, stop_ids) if prompt_ids else ():
         for row, token in tokens.items():
             completions[row].token_ids.append(token)
             if token in stop_ids:
                 completions[row].finish_reason = "stop"
-            elif on_text:
+            elif on_text or until:
                 update(row, final=False)
-    for row in range(len(prompts)):
+        if all(completion.finish_reason == "stop" for completion in completions):
+            break
+    for row in range(len(prompt_ids)):
         update(row, final=True)
     return completions
 

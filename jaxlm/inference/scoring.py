@@ -1,49 +1,82 @@
-"""The loss of a model on rows of tokens."""
+"""The loss of a model on rows of tokens. Training, validation and `evaluate` share it."""
 
 import functools
+import math
+from collections import Counter
 from collections.abc import Iterable
-from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
 from jaxlm.data.batch import Batch
 from jaxlm.kernels import cross_entropy
-from jaxlm.models.decoder import Decoder
+from jaxlm.models.base import LanguageModel
 from jaxlm.models.moe import Routing
 from jaxlm.parallel.mesh import by_rows, from_host, summed_over_devices
 
-
-class Score(NamedTuple):
-    nats: float
-    tokens: float
-
-    @property
-    def loss(self) -> float:
-        return self.nats / self.tokens
+Totals = dict[str, Float[Array, ""]]
 
 
-def summed_loss(model: Decoder, batch: Batch) -> tuple[Float[Array, ""], dict[int, Routing]]:
-    """The cross-entropy of the targets, weighted and summed, and what the routers did on the way."""
-    keys = None if batch.seeds is None else jax.random.wrap_key_data(batch.seeds, impl="threefry2x32")
-    states, _, routing = model.hidden(model.embed(batch.tokens), batch.positions, batch.segment_ids, dropout_keys=keys)
-    with jax.named_scope("loss"):
-        flat = states.reshape(-1, states.shape[-1])
-        targets, weights = batch.targets.ravel(), batch.weights.ravel()
-        chunk = model.execution.loss_chunk
-        return cross_entropy.chunked(flat, model.head_weight, targets, weights, chunk, model.head_bias), routing
+def totals(model: LanguageModel, batch: Batch) -> tuple[Totals, dict[int, Routing]]:
+    """`loss`, and for labelled texts `accuracy`, summed over the targets, and what the routers did on the way.
+
+    With peers, each is the mean over the models, and is also given for each, as in `loss_1`.
+    """
+    each = [_totals(member, model.prompt, batch) for member in (model, *model.peers)]
+    sums, routing = each[0]
+    if model.peers:
+        apart = {f"{name}_{number}": one[name] for number, (one, _) in enumerate(each, start=1) for name in sums}
+        sums = {name: jnp.stack([one[name] for one, _ in each]).mean() for name in sums} | apart
+    return sums, routing
 
 
-def score(model: Decoder, batches: Iterable[Batch], mesh: Mesh) -> Score:
-    """Sums the loss over batches, whose rows must divide among the mesh's devices."""
-    nats = tokens = 0.0
+def score(model: LanguageModel, batches: Iterable[Batch], mesh: Mesh, text_bytes: int) -> dict[str, float]:
+    """The metrics of batches whose rows divide among the mesh's devices, and whose targets spell `text_bytes`."""
+    sums: Counter[str] = Counter()
+    count = 0.0
     for batch in batches:
-        nats += float(_summed_loss_on_mesh(model, jax.tree.map(lambda x: from_host(x, by_rows(mesh)), batch), mesh))
-        tokens += float(batch.weights.sum())
-    return Score(nats, tokens)
+        found = _totals_on_mesh(model, jax.tree.map(lambda x: from_host(x, by_rows(mesh)), batch), mesh)
+        sums.update({name: float(value) for name, value in found.items()})
+        count += float(batch.weights.sum())
+    means = {name: total / count for name, total in sums.items()}
+    if "accuracy" in means:
+        return {"loss": means["loss"]} | means
+    bits = sums["loss"] / math.log(2) / max(text_bytes, 1)
+    return {"loss": means["loss"], "perplexity": math.exp(min(means["loss"], 700)), "bits_per_byte": bits} | means
+
+
+def described(metrics: dict[str, float]) -> str:
+    shown = {name: f"{x:,}" if isinstance(x, int) else f"{x:.{1 if x > 100 else 4}f}" for name, x in metrics.items()}
+    return ", ".join(f"{name} {value}" for name, value in shown.items())
+
+
+def _totals(model: LanguageModel, prompt: object, batch: Batch) -> tuple[Totals, dict[int, Routing]]:
+    keys = None if batch.seeds is None else jax.random.wrap_key_data(batch.seeds, impl="threefry2x32")
+    states, _, routing = model.read(prompt, batch.tokens, batch.positions, batch.segment_ids, keys)
+    with jax.named_scope("loss"):
+        if batch.choices is not None:
+            return _classified(model, states, batch), routing
+        flat = states.reshape(-1, states.shape[-1])
+        targets, weights, chunk = batch.targets.ravel(), batch.weights.ravel(), model.execution.loss_chunk
+        return {
+            "loss": cross_entropy.chunked(flat, model.head_weight, targets, weights, chunk, model.head_bias)
+        }, routing
+
+
+def _classified(model: LanguageModel, states: Float[Array, "batch time embed"], batch: Batch) -> Totals:
+    """A row has one target. The loss is over the whole vocabulary, and the answer is the likeliest label."""
+    rows, at = jnp.arange(len(states)), batch.weights.argmax(1)
+    log_probs = jax.nn.log_softmax(model.head(states[rows, at]))
+    targets, weights = batch.targets[rows, at], batch.weights[rows, at]
+    answers = jnp.take_along_axis(batch.choices, jnp.take_along_axis(log_probs, batch.choices, 1).argmax(1)[:, None], 1)
+    return {
+        "loss": -(log_probs[rows, targets] * weights).sum(),
+        "accuracy": ((answers[:, 0] == targets) * weights).sum(),
+    }
 
 
 @functools.partial(jax.jit, static_argnames="mesh")
-def _summed_loss_on_mesh(model: Decoder, batch: Batch, mesh: Mesh) -> Float[Array, ""]:
-    return summed_over_devices(lambda model, rows: summed_loss(model, rows)[0], mesh)(model, batch)
+def _totals_on_mesh(model: LanguageModel, batch: Batch, mesh: Mesh) -> Totals:
+    return summed_over_devices(lambda model, rows: totals(model, rows)[0], mesh)(model, batch)

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxlm.kernels.grouped_matmul import tile_size
-from jaxlm.models.decoder import Decoder
+from jaxlm.models.adapters import partition
+from jaxlm.models.base import LanguageModel
 from jaxlm.models.weights import weights_of
 
 
@@ -16,42 +17,48 @@ class ParameterCounts(NamedTuple):
     embeddings: int
     idle: int
     """Those of the routed experts that a token does not use."""
+    trained: int
 
 
-def count_parameters(model: Decoder) -> ParameterCounts:
+def count_parameters(model: LanguageModel) -> ParameterCounts:
     config = model.config
     sizes = {name: math.prod(array.shape) for name, array in weights_of(model, nnx.Param).items()}
     one_expert = sum(size for name, size in sizes.items() if ".experts." in name) // config.n_routed_experts
     idle = one_expert * (config.n_routed_experts - config.num_experts_per_tok)
-    return ParameterCounts(sum(sizes.values()), sizes["embed_tokens.weight"] + sizes.get("lm_head.weight", 0), idle)
+    embeddings = sum(size for name, size in sizes.items() if name.endswith(("embed_tokens.weight", "lm_head.weight")))
+    trained = sum(math.prod(array.shape) for array in partition(model)[0].values())
+    return ParameterCounts(sum(sizes.values()), embeddings, idle, trained)
 
 
-def training_flops_per_token(model: Decoder, seq_len: int) -> int:
+def training_flops_per_token(model: LanguageModel, seq_len: int) -> int:
     """6N + 12 L d T, as in the PaLM paper.
 
     N is the active parameters, with the head but no look-up, and attention counts as if it were not causal.
+    Frozen weights have no gradient of their own, which makes it 4N.
     """
-    config, counts = model.config, count_parameters(model)
-    active = counts.total - counts.idle - counts.embeddings + config.vocab_size * config.hidden_size
-    heads = config.num_hidden_layers * config.num_attention_heads
-    return 6 * active + 6 * heads * (config.head_size + config.value_size) * seq_len
+    config, counts, members = model.config, count_parameters(model), 1 + len(model.peers)
+    active = counts.total - counts.idle - counts.embeddings + members * config.vocab_size * config.hidden_size
+    heads = members * config.num_hidden_layers * config.num_attention_heads
+    return (6 if counts.trained == counts.total else 4) * active + 6 * heads * (
+        config.head_size + config.value_size
+    ) * seq_len
 
 
-def activation_bytes(model: Decoder, rows: int, seq_len: int) -> int:
+def activation_bytes(model: LanguageModel, rows: int, seq_len: int) -> int:
     """An estimate, on the high side, of what a forward and backward pass holds besides weights and gradients."""
     config, execution = model.config, model.execution
-    tokens, itemsize = rows * seq_len, jnp.dtype(execution.dtype).itemsize
+    tokens, itemsize = rows * (seq_len + model.prompt_length), jnp.dtype(execution.dtype).itemsize
     layers = [_layer_width(model, index, tokens) * itemsize for index in range(config.num_hidden_layers)]
     scores = 4 * config.num_attention_heads * seq_len  # bytes a token; two blocks' worth and more are live at a time
-    if execution.attention == "reference":
+    if execution.attention == "reference" or not config.causal:
         layers = [layer + 2 * scores for layer in layers]
     kept = len(layers) * config.hidden_size * itemsize if execution.remat else sum(layers)
     working = 2 * max(layers) + (0 if execution.attention == "cudnn" else 3 * scores)
     logits = 3 * 4 * min(tokens, execution.loss_chunk) * config.vocab_size
-    return int(tokens * (kept + working)) + logits
+    return int(tokens * (kept + working)) + logits + sum(activation_bytes(x, rows, seq_len) for x in model.peers)
 
 
-def _layer_width(model: Decoder, index: int, tokens: int) -> float:
+def _layer_width(model: LanguageModel, index: int, tokens: int) -> float:
     """How many numbers a layer keeps of each token for the backward pass."""
     config = model.config
     attention = 3 * (config.num_attention_heads + config.kv_heads) * max(config.head_size, config.value_size)

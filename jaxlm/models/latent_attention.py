@@ -63,7 +63,7 @@ class LatentAttention(nnx.Module):
     ) -> Float[Array, "batch heads v"]:
         """Attends to the latents themselves: the keys' up-projection moves to the query, the values' to the result."""
         rank = self.config.kv_lora_rank
-        up = self.kv_b_proj.weight[...].reshape(q_content.shape[1], -1, rank)
+        up = self.kv_b_proj.matrix.reshape(q_content.shape[1], -1, rank)
         to_keys, to_values = jnp.split(up, [q_content.shape[-1]], axis=1)
         q = jnp.concatenate([contract("bhc,hcr->bhr", q_content, to_keys), q_rotary], axis=-1)
         mixed = attention.cached(q, memory, memory, positions, self.scale)

@@ -28,6 +28,10 @@ def close(run: RunFolder, outcome: str) -> None:
         log.warning("The summary and the plot could not be written: %s", error)
 
 
+def _accuracy(record: dict[str, float], name: str) -> str:
+    return f" (accuracy {record[key]:.1%})" if (key := f"val/{name}/accuracy") in record else ""
+
+
 def _rows(run: RunFolder) -> dict[str, str]:
     steps = run.steps()
     progress = run.progress(steps[-1])
@@ -38,7 +42,7 @@ def _rows(run: RunFolder) -> dict[str, str]:
     for record in records:
         losses = {key[4:-5]: x for key, x in record.items() if key.startswith("val/") and key.endswith("/loss") and x}
         if losses:
-            rows["validation"] = ", ".join(f"{x:.4f} on {name}" for name, x in losses.items())
+            rows["validation"] = ", ".join(f"{x:.4f} on {name}{_accuracy(record, name)}" for name, x in losses.items())
             rows["validation"] += f", at step {record['step']}"
     if speeds := [record["perf/tokens_per_second"] for record in records if "perf/tokens_per_second" in record]:
         rows["speed"] = f"{statistics.median(speeds):,.0f} tokens/s"

@@ -3,9 +3,11 @@
 That file is the truth. transformers' model-specific classes rebuild parts of it, and can then give other ids.
 """
 
+import copy
 import hashlib
 import itertools
 import json
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -19,6 +21,8 @@ END_OF_TEXT = "<|endoftext|>"
 
 _USUAL_END_TOKENS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "<EOS>", "[EOS]", "[SEP]")
 _ROLES = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
+_BERT_TOKENS = {f"{role}_token": f"[{role.upper()}]" for role in ("unk", "pad", "sep", "cls", "mask")}
+_SHIELD = "\ufffe"  # no character, so no text holds it
 _KEPT_SETTINGS = ("chat_template", "model_max_length", "padding_side")
 
 
@@ -40,8 +44,12 @@ class Tokenizer:
         self._backend = backend
         self._plain = tokenizers.Tokenizer.from_str(_without_special_spellings(definition))
 
+        self._added = backend.get_added_tokens_decoder()
+        self._special_ids = {token.content: index for index, token in self._added.items() if token.special}
+        self._spellings = re.compile("|".join(map(re.escape, sorted(self._special_ids, key=len)[::-1])) or "(?!)")
+
         vocabulary = backend.get_vocab()
-        named: dict[str, Any] = {role: settings.get(role) for role in _ROLES}
+        named: dict[str, Any] = {role: settings.get(role) or _BERT_TOKENS.get(role) for role in _ROLES}
         named = {role: token["content"] if isinstance(token, dict) else token for role, token in named.items()}
         if named["eos_token"] not in vocabulary:
             named["eos_token"] = next((token for token in _USUAL_END_TOKENS if token in vocabulary), None)
@@ -68,6 +76,42 @@ class Tokenizer:
     def dtype(self) -> str:
         """The narrowest type for its ids."""
         return "uint16" if self.vocab_size <= 2**16 else "uint32"
+
+    @property
+    def named_tokens(self) -> dict[str, str]:
+        return {role: self._settings[role] for role in _ROLES if role in self._settings}
+
+    @property
+    def chat_template(self) -> str | None:
+        template = self._settings.get("chat_template")
+        if isinstance(template, list):
+            return next((entry["template"] for entry in template if entry["name"] == "default"), None)
+        return template
+
+    def with_chat_template(self, template: str) -> "Tokenizer":
+        changed = copy.copy(self)
+        changed._settings = self._settings | {"chat_template": template}
+        return changed
+
+    def special_id(self, role: str) -> int:
+        if (token := self._backend.token_to_id(self._settings.get(f"{role}_token", _SHIELD))) is None:
+            raise UserError(f"The tokenizer has no {role} token. Name it as {role}_token in its tokenizer_config.json.")
+        return token
+
+    def is_added(self, token: int) -> bool:
+        return token in self._added
+
+    def shielded(self, text: str) -> str:
+        """For a user's text that goes into a template: `marked` will leave its special tokens' spellings as text."""
+        return self._spellings.sub(lambda found: found[0][0] + _SHIELD + found[0][1:], text)
+
+    def marked(self, text: str) -> str:
+        return self._spellings.sub(lambda found: _mark(self._special_ids[found[0]]), text).replace(_SHIELD, "")
+
+    def encode_marked(self, text: str) -> tuple[list[int], list[int]]:
+        """The ids of what `marked` gave, with nothing added, and where in that text each ends."""
+        encoding = self._plain.encode(text, add_special_tokens=False)
+        return encoding.ids, [end for _, end in encoding.offsets]
 
     def encode(self, text: str) -> list[int]:
         """The ids of a prompt, as transformers gives them: a special token's spelling stands for that token."""
@@ -96,6 +140,10 @@ class Tokenizer:
             (folder / "chat_template.jinja").write_bytes(template.encode())
 
 
+def _mark(token: int) -> str:
+    return f"\0\uffff{token}\uffff"
+
+
 def _without_special_spellings(definition: str) -> str:
     """The same tokenizer, with its special tokens renamed to what no text holds.
 
@@ -103,7 +151,7 @@ def _without_special_spellings(definition: str) -> str:
     """
     parsed = json.loads(definition)
     model = parsed["model"]
-    renamed = {token["content"]: f"\0\uffff{token['id']}" for token in parsed["added_tokens"] if token["special"]}
+    renamed = {token["content"]: _mark(token["id"]) for token in parsed["added_tokens"] if token["special"]}
     for token in parsed["added_tokens"]:
         token["content"] = renamed.get(token["content"], token["content"])
         token["normalized"] &= not token["special"]

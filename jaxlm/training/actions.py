@@ -2,11 +2,10 @@
 
 import dataclasses
 import logging
-import math
 import textwrap
 import time
 from collections.abc import Callable, Iterator
-from typing import Protocol
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -18,9 +17,10 @@ from jaxlm.checkpoints.run_folder import RunFolder
 from jaxlm.checkpoints.store import CheckpointWriter
 from jaxlm.config.sampling import Sampling
 from jaxlm.data.batch import Batch
+from jaxlm.inference.conversation import Conversation
 from jaxlm.inference.generation import Completion, complete
-from jaxlm.inference.scoring import score
-from jaxlm.models.decoder import Decoder
+from jaxlm.inference.scoring import described, score
+from jaxlm.models.adapters import build_model
 from jaxlm.models.weights import with_weights
 from jaxlm.parallel.hosts import is_leader, leaders
 from jaxlm.parallel.mesh import on_one_device
@@ -31,8 +31,6 @@ from jaxlm.training.phases import Phase
 from jaxlm.training.step import TrainState
 
 log = logging.getLogger(__name__)
-
-VALIDATION_METRICS = ("loss", "perplexity", "bits_per_byte")
 
 
 class Action(Protocol):
@@ -62,18 +60,16 @@ class Validate:
     def __call__(self, state: TrainState, progress: Progress) -> None:
         model, mesh = with_weights(self.phase.plan.model, state.weights), self.phase.plan.mesh
         sets = self.phase.validation
-        scores = self.interrupts.wait_for(lambda: [score(model, self._batches(x.spans), mesh) for x in sets.values()])
-        values: dict[str, float] = {}
-        for (name, (_, text_bytes)), result in zip(sets.items(), scores, strict=True):
-            found = (result.loss, math.exp(min(result.loss, 700)), result.nats / math.log(2) / max(text_bytes, 1))
-            values |= {f"val/{name}/{metric}": x for metric, x in zip(VALIDATION_METRICS, found, strict=True)}
-            log.info(
-                "step %d  validation on %s: loss %.4f, perplexity %.1f, %.3f bits per byte", progress.step, name, *found
-            )
+        scores = self.interrupts.wait_for(
+            lambda: {name: score(model, self._batches(rows), mesh, size) for name, (rows, size) in sets.items()}
+        )
+        values = {f"val/{name}/{metric}": x for name, metrics in scores.items() for metric, x in metrics.items()}
+        for name, metrics in scores.items():
+            log.info("step %d  validation on %s: %s", progress.step, name, described(metrics))
         self.records.metrics(progress.step, values)
         self.records.validated = progress.step
 
-    def _batches(self, spans: list[np.ndarray]) -> Iterator[Batch]:
+    def _batches(self, spans: list[Any]) -> Iterator[Batch]:
         rows = self.phase.plan.micro_batch_size * self.phase.plan.mesh.size
         for first in range(0, len(spans), rows):
             self.interrupts.check()
@@ -88,21 +84,25 @@ class Sample:
     name: str = "sample"
 
     def due(self, progress: Progress) -> bool:
-        every = self.phase.config.sample.every
+        every = self.phase.config.sample.every * (self.phase.config.data.task != "classification")
         return every > 0 and _on_beat(self.phase, progress.step, every) and progress.step > self.records.sampled
 
     def __call__(self, state: TrainState, progress: Progress) -> None:
         config, model, tokenizer = self.phase.config.sample, self.phase.plan.model, self.phase.corpus.tokenizer
         sampling = Sampling(config.max_new_tokens, config.temperature, config.top_k, config.top_p, seed=progress.step)
         # The self-check vouches for a fused kernel on training's shapes alone.
-        portable = Decoder(model.config, dataclasses.replace(model.execution, attention="blockwise"))
+        execution = dataclasses.replace(model.execution, attention="blockwise")
+        portable = build_model(model.config, execution, self.phase.config.adapter)
         first = (progress.step - 1) // config.every * config.count
-        weights = on_one_device(state.weights, self.phase.plan.mesh)
+        weights, chat = on_one_device(state.weights, self.phase.plan.mesh), self.phase.config.data.task == "chat"
 
         def write() -> list[Completion]:
             try:
                 prompts = [self._prompt(turn) for turn in range(first, first + config.count)] if is_leader() else []
-                return complete(with_weights(portable, weights), tokenizer, prompts, sampling)
+                filled = with_weights(portable, weights)
+                if chat:
+                    return [Conversation(filled, tokenizer).reply(prompt, sampling) for prompt in prompts]
+                return complete(filled, tokenizer, prompts, sampling)
             except Exception as error:  # noqa: BLE001 - no sample is worth a run
                 log.warning("step %d  sampling failed, and training goes on: %s", progress.step, error)
                 return []
@@ -110,14 +110,16 @@ class Sample:
         completions, self.records.sampled = self.interrupts.wait_for(write), progress.step
         if completions:
             self.records.samples(progress.step, [(one.prompt, one.text) for one in completions])
-            shown = (textwrap.indent(one.prompt + one.text, "  | ", lambda line: True) for one in completions)
+            shown = (
+                textwrap.indent(one.prompt + "\n" * chat + one.text, "  | ", lambda line: True) for one in completions
+            )
             log.info("step %d  sample:\n%s", progress.step, "\n\n".join(shown))
 
     def _prompt(self, turn: int) -> str:
         config, tokenizer = self.phase.config.sample, self.phase.corpus.tokenizer
-        if not config.prefix_tokens:
+        if not config.prefix_tokens or self.phase.config.data.task != "text":
             return config.prompts[turn % len(config.prompts)]
-        spans = next(iter(self.phase.validation.values())).spans
+        spans = next(iter(self.phase.validation.values())).rows
         span = spans[turn % len(spans)][:-1]
         longest = max(np.split(span, np.flatnonzero(span == tokenizer.end_id)), key=len)  # a prefix is of one document
         ids = longest[~np.isin(longest, [tokenizer.end_id, *tokenizer.opening])][: config.prefix_tokens]
@@ -161,7 +163,7 @@ class Save:
         if progress.step <= self.saved_step:
             return
         self.saved_step, self.saved_at = progress.step, time.monotonic()
-        if not _all_finite(state):
+        if not _all_finite(state._replace(frozen={})):
             raise Diverged(
                 f"Training diverged: the weights of step {progress.step} are not finite, and were not saved. "
                 "Lower --optimizer.lr, with --allow-changes."

@@ -30,8 +30,9 @@ def z_loss(routing: Routing) -> Float[Array, "batch time"]:
 def rebalanced(buffers: Weights, loads: dict[int, Int[Array, " experts"]], rate: float) -> Weights:
     """Moves each bias by `rate`: up for an expert below the mean load, and down for one above."""
     moved = dict(buffers)
-    for layer, load in loads.items() if buffers else ():  # latent_moe has no such bias
-        moved[f"layers.{layer}.mlp.gate.e_score_correction_bias"] += rate * jnp.sign(load.sum() / len(load) - load)
+    for layer, load in loads.items():
+        if (name := f"layers.{layer}.mlp.gate.e_score_correction_bias") in moved:  # not if frozen, or in latent_moe
+            moved[name] += rate * jnp.sign(load.sum() / len(load) - load)
     return moved
 
 

@@ -18,7 +18,18 @@ log = logging.getLogger(__name__)
 
 Changes = Mapping[str, tuple[Any, Any]]
 
-ROW_SETTINGS = ("seq_len", "column", "split", "encoding", "shuffle_window", "pad_id", "bin_dtype")
+ROW_SETTINGS = (
+    "seq_len",
+    "column",
+    "split",
+    "encoding",
+    "shuffle_window",
+    "pad_id",
+    "bin_dtype",
+    "task",
+    "labels",
+    "label_column",
+)
 """Changing one of these moves the data under a saved position."""
 _GUARDED = ("optimizer.", "schedule.", "train.batch_size", "train.seed")
 
@@ -44,10 +55,10 @@ def review(
     old, new = stored.in_stage(stage), lasting(wanted).in_stage(stage)
     changes = {name: x for name, x in differences(old, new).items() if name not in ("branch_from", "from_step")}
     if progress.untouched:  # it has no past to stay true to, but for its model
-        brought = ("model.", "data.tokenizer", *(("optimizer.", "schedule.") if progress.optimizer else ()))
+        brought = ("model.", "adapter.", "data.tokenizer", *(("optimizer.", "schedule.") if progress.optimizer else ()))
         changes, allow_changes = {name: change for name, change in changes.items() if name.startswith(brought)}, True
 
-    fixed = [name for name in changes if name.startswith("model.")]
+    fixed = [name for name in changes if name.startswith(("model.", "adapter."))]
     if not branch:
         fixed += [name for name in changes if name.removeprefix("data.") in ROW_SETTINGS]
         if bool(old.data.validation) != bool(new.data.validation) and not progress.untouched:

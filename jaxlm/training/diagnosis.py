@@ -17,7 +17,7 @@ from jaxlm.errors import UserError
 from jaxlm.models.weights import Weights, with_weights
 from jaxlm.parallel.mesh import on_one_device
 from jaxlm.training.monitor import Diverged
-from jaxlm.training.objective import next_token
+from jaxlm.training.objective import objective
 from jaxlm.training.phases import Phase
 from jaxlm.training.step import TrainState
 
@@ -44,7 +44,7 @@ class FindNan:
             first, rows = self.phase.position(before), self.phase.plan.micro_batch_size
             batch = self.phase.corpus.batch(first, first + self.phase.config.train.batch_size, self.phase.end)
             batch = batch.seeded(self.phase.config.train.seed, before.step)
-            whole = [on_one_device(part, self.phase.plan.mesh) for part in (state.params, state.buffers)]
+            whole = [on_one_device(part, self.phase.plan.mesh) for part in (state.params, state.buffers | state.frozen)]
             parts = (operator.itemgetter(slice(row, row + rows)) for row in range(0, len(batch.tokens), rows))
             faults = (self._fault(whole[0], whole[1], jax.tree.map(part, batch)) for part in parts)
             fault = next(filter(None, faults), "Each gradient is finite, but their sum or its norm overflows.")
@@ -53,7 +53,7 @@ class FindNan:
     def _fault(self, params: Weights, buffers: Weights, batch: Batch) -> str | None:
         def loss(params: Weights) -> jax.Array:
             model = with_weights(self.phase.plan.model, params | buffers)
-            return next_token(model, batch, self.phase.config.router).loss
+            return objective(model, batch, self.phase.config.router).loss
 
         error, gradients = jax.jit(checkify.checkify(jax.grad(loss), checkify.nan_checks))(params)
         largest = max(params, key=lambda name: jnp.nan_to_num(abs(params[name]).max(), nan=jnp.inf))

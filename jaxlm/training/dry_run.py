@@ -13,7 +13,7 @@ from jaxlm.console import listing
 from jaxlm.parallel.devices import free_memory
 from jaxlm.parallel.hosts import connected
 from jaxlm.training.placement import place
-from jaxlm.training.plan import make_plan
+from jaxlm.training.plan import Plan, make_plan
 from jaxlm.training.start import resolve
 from jaxlm.training.summary import plan_rows
 from jaxlm.training.trainer import arguments_of, step_of
@@ -27,13 +27,14 @@ def dry_run(config: Config | None, overrides: Mapping[str, Any]) -> str:
             jax.config.update("jax_num_cpu_devices", parallel.device_count)
     with connected(parallel):
         run, overrides = place(config, overrides)
-        whole = resolve(run, config, overrides, fresh=config is not None, changes=True).config
-        reports = dict.fromkeys(_report(whole.in_stage(index)) for index in range(len(whole.all_stages)))
+        start = resolve(run, config, overrides, fresh=config is not None, changes=True)
+        stages = map(start.config.in_stage, range(len(start.config.all_stages)))
+        room = free_memory(jax.local_devices()[:1])  # virtual devices stand for machines like this one
+        reports = dict.fromkeys(_report(stage, make_plan(stage, Progress(), start.peers, room)) for stage in stages)
     return "\n\n".join(reports)
 
 
-def _report(config: Config) -> str:
-    plan = make_plan(config, Progress())
+def _report(config: Config, plan: Plan) -> str:
     arguments = arguments_of(config, plan)
     memory = step_of(config, plan).lower(*arguments).compile().memory_analysis()
 

@@ -7,8 +7,8 @@ from jaxtyping import Array, Float, Int
 
 from jaxlm.config import RouterConfig
 from jaxlm.data.batch import Batch
-from jaxlm.inference.scoring import summed_loss
-from jaxlm.models.decoder import Decoder
+from jaxlm.inference.scoring import totals
+from jaxlm.models.base import LanguageModel
 from jaxlm.training import balance
 
 
@@ -24,9 +24,9 @@ class Sums(NamedTuple):
     """By layer."""
 
 
-def next_token(model: Decoder, batch: Batch, router: RouterConfig) -> Sums:
-    loss, routing = summed_loss(model, batch)
-    statistics = {"loss": loss}
+def objective(model: LanguageModel, batch: Batch, router: RouterConfig) -> Sums:
+    statistics, routing = totals(model, batch)
+    loss = statistics["loss"]
     real = jax.lax.cummax(batch.weights, axis=1, reverse=True) > 0  # padding is what follows a row's last target
     if routing and router.balance_loss:
         by_row = sum(balance.balance_loss(layer, real) for layer in routing.values()) / len(routing)

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from jaxlm.checkpoints.bases import write_bases
 from jaxlm.checkpoints.mirror import Mirror
 from jaxlm.checkpoints.run_folder import RunFolder, lasting, new_id
 from jaxlm.checkpoints.store import CheckpointWriter
@@ -70,12 +71,15 @@ def _describe(start: Start, phase: Phase) -> None:
     same_run = resumed or (run.is_run() and run.config() == lasting(config))
     run.write_config(config, run.id() if same_run else sweep_trial() or new_id())
     run.write_pins(start.pins)
-    if not resumed or start.tokenizer is None:
+    if start.progress.untouched or not resumed:
         run.write_tokenizer(phase.corpus.tokenizer)
-    if settings := start.source.generation_config if start.source else origin and origin.generation_config():
+    source = start.sources[0] if origin is None and start.sources else None
+    if settings := source.generation_config if source else origin and origin.generation_config():
         run.write_generation_config(settings)
     if not resumed:
-        run.write_layout(start.source.layout if start.source else origin.layout() if origin else None)
+        run.write_layout(source.layout if source else origin.layout() if origin else None)
+        if config.adapter.kind != "none":
+            write_bases(run, start.sources)
     for name in ("summary.txt", "plot.png"):
         (run.path / name).unlink(missing_ok=True)
     rewind(run, origin or run, step if origin else -1)

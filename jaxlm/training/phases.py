@@ -9,10 +9,11 @@ import math
 from dataclasses import dataclass
 
 from jaxlm.checkpoints.progress import Progress
-from jaxlm.config import Config
+from jaxlm.config import Config, ModelConfig
 from jaxlm.config.schedule import Schedule, schedule_of
 from jaxlm.data.batch import Batch
-from jaxlm.data.corpus import Corpus, ValidationSet
+from jaxlm.data.corpus import ValidationSet
+from jaxlm.data.example_corpus import AnyCorpus, open_corpus
 from jaxlm.data.identity import pin_training_files
 from jaxlm.data.sources import Sources, open_sources
 from jaxlm.data.stream import ALL
@@ -40,7 +41,7 @@ class Phase:
     """The fingerprint under which `Progress` keeps the position."""
     end: int
     """The position at which the data ends, if the stage is given in epochs."""
-    corpus: Corpus
+    corpus: AnyCorpus
     validation: dict[str, ValidationSet]
     plan: Plan
     schedule: Schedule
@@ -87,15 +88,18 @@ def open_phases(start: Start, stack: contextlib.ExitStack) -> tuple[Config, list
     stages = {index: config.in_stage(index) for index in indices}
     for stage in stages.values():
         encode_prompts(config.model, tokenizer, stage.sample.prompts)
-    plans = _plans(stages, progress)
+    plans = _plans(stages, progress, start.peers)
 
-    corpora: dict[object, Corpus] = {}
+    corpora: dict[object, AnyCorpus] = {}
     lengths, ends = config.lengths, {}
     positions = collections.Counter(progress.positions)
     for index, stage in stages.items():
         sources, data = found[index]
         if stage.data not in corpora:
-            corpora[stage.data] = stack.enter_context(Corpus(stage.data, sources, tokenizer, stage.train.seed))
+            kind = {"causal": config.model.causal, "prompted": config.adapter.kind == "prompt"}
+            corpora[stage.data] = stack.enter_context(
+                open_corpus(stage.data, sources, tokenizer, stage.train.seed, **kind)
+            )
         done, used = (progress.step - sum(lengths[:index]), progress.stage_rows) if index == progress.stage else (0, 0)
         ends[index] = ALL
         if stage.train.epochs:
@@ -125,9 +129,9 @@ def _sources(start: Start, index: int) -> tuple[Sources, str]:
     config = start.config.in_stage(index)
     try:
         sources = open_sources(config.data, start.pins)
-        if config.train.epochs:
+        if config.train.epochs and config.data.task == "text":
             sources.require_finite("--train.epochs")
-        if config.checkpoint.every_epochs:
+        if config.checkpoint.every_epochs and config.data.task == "text":
             sources.require_finite("--checkpoint.every-epochs")
         files = pin_training_files(sources.train, start.pins, index)
     except UserError as error:
@@ -136,12 +140,19 @@ def _sources(start: Start, index: int) -> tuple[Sources, str]:
     return sources, hashlib.sha256(repr(rows).encode()).hexdigest()[:12]
 
 
-def _plans(stages: dict[int, Config], progress: Progress) -> dict[int, Plan]:
+def _plans(stages: dict[int, Config], progress: Progress, peers: list[ModelConfig]) -> dict[int, Plan]:
     """Stages whose batches have one shape share a plan, and with it a compiled step."""
     plans, by_shape = {}, {}
     for index, stage in stages.items():
-        shape = (stage.data.seq_len, stage.data.mask_documents, stage.train.batch_size, stage.train.micro_batch_size)
+        shape = (
+            stage.data.seq_len,
+            stage.data.mask_documents,
+            stage.data.task,
+            len(stage.data.labels),
+            stage.train.batch_size,
+            stage.train.micro_batch_size,
+        )
         if shape not in by_shape:
-            by_shape[shape] = make_plan(stage, progress if index == progress.stage else Progress())
+            by_shape[shape] = make_plan(stage, progress if index == progress.stage else Progress(), peers)
         plans[index] = by_shape[shape]
     return plans

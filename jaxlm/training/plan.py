@@ -3,18 +3,19 @@
 import dataclasses
 import logging
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from jaxlm.checkpoints.progress import Progress
-from jaxlm.config import Config, TrainConfig, updated
+from jaxlm.config import Config, ModelConfig, TrainConfig, updated
 from jaxlm.errors import UserError
 from jaxlm.kernels.selection import choose_attention, choose_experts
+from jaxlm.models.adapters import build_model
+from jaxlm.models.base import Execution, LanguageModel
 from jaxlm.models.costs import activation_bytes, count_parameters, training_flops_per_token
-from jaxlm.models.decoder import Decoder, Execution
 from jaxlm.parallel.devices import compute_dtype, free_memory, peak_flops, select_devices
 from jaxlm.parallel.hosts import gather
 from jaxlm.parallel.mesh import make_mesh
@@ -27,7 +28,7 @@ _CPU_MICRO_BATCH_TOKENS = 2048  # matmuls on a CPU gain nothing from more
 
 @dataclass(frozen=True)
 class Plan:
-    model: Decoder
+    model: LanguageModel
     """Shapes alone."""
     mesh: Mesh
     micro_batch_size: int
@@ -38,16 +39,19 @@ class Plan:
         return peak_flops(list(self.mesh.devices.flat), jnp.dtype(self.model.execution.dtype))
 
 
-def make_plan(config: Config, progress: Progress) -> Plan:
+def make_plan(config: Config, progress: Progress, peers: Sequence[ModelConfig] = (), room: int | None = None) -> Plan:
+    """`room` is the bytes to plan for on each device, if not those that are free."""
     devices = select_devices(config.parallel)
     mesh = make_mesh(devices, config.parallel.fsdp)
     device = mesh.local_devices[0]
     on_cpu, seq_len = device.platform == "cpu", config.data.seq_len
     dtype = compute_dtype(config.train.precision, device)
-    kernels = config.kernels
+    kernels, masked = config.kernels, config.data.mask_documents or config.data.task == "chat"
+    # A fused kernel is checked on one model's heads, and BERT has attention of its own.
+    wanted = "blockwise" if kernels.attention == "auto" and (peers or not config.model.causal) else kernels.attention
     execution = Execution(
         dtype=dtype.name,
-        attention=choose_attention(kernels.attention, device, dtype, config.model, seq_len, config.data.mask_documents),
+        attention=choose_attention(wanted, device, dtype, config.model, seq_len + config.adapter.prompt_length, masked),
         experts=choose_experts(kernels.experts, device),
         loss_chunk=kernels.loss_chunk or (512 if on_cpu else 4096),
     )
@@ -59,8 +63,13 @@ def make_plan(config: Config, progress: Progress) -> Plan:
     elif on_cpu:
         sizes = [size for size in sizes if size * seq_len <= _CPU_MICRO_BATCH_TOKENS] or sizes[-1:]
 
-    models = [Decoder(config.model, dataclasses.replace(execution, remat=remat)) for remat in remats]
-    free = 1e6 * min(gather(int(free_memory(mesh.local_devices) / 1e6)))  # all hosts must come to the same plan
+    models = [
+        build_model(config.model, dataclasses.replace(execution, remat=remat), config.adapter, peers)
+        for remat in remats
+    ]
+    free = 1e6 * min(
+        gather(int((room or free_memory(mesh.local_devices)) / 1e6))
+    )  # all hosts must come to the same plan
     model, size = _first_that_fits(models, sizes, config, mesh.size, _USABLE_MEMORY * free)
     if progress.micro_batch_size not in (None, size):
         log.info(
@@ -85,12 +94,12 @@ def fitted_to_devices(config: Config, typed: Collection[str]) -> Config:
     return updated(config, changes)
 
 
-def step_bytes(model: Decoder, rows: int, seq_len: int, fsdp: int, accumulates: bool) -> int:
+def step_bytes(model: LanguageModel, rows: int, seq_len: int, fsdp: int, accumulates: bool) -> int:
     """An estimate, on the high side, of one device's memory during a step."""
-    copies = 3 / fsdp + 1  # the weights and both moments, and whole gradients
-    copies += accumulates + (fsdp > 1)  # the running sum of gradients, and the gathered weights
-    copies += 0.5 * (model.execution.dtype == "bfloat16")
-    return int(4 * copies * count_parameters(model).total) + activation_bytes(model, rows, seq_len)
+    counts = count_parameters(model)
+    held = 1 / fsdp + (fsdp > 1) + 0.5 * (model.execution.dtype == "bfloat16")  # the weights, gathered and cast too
+    trained = 2 / fsdp + 1 + accumulates  # both moments, whole gradients, and their running sum
+    return int(4 * (held * counts.total + trained * counts.trained)) + activation_bytes(model, rows, seq_len)
 
 
 def _micro_batch_sizes(train: TrainConfig, devices: int) -> list[int]:
@@ -109,8 +118,8 @@ def _micro_batch_sizes(train: TrainConfig, devices: int) -> list[int]:
 
 
 def _first_that_fits(
-    models: list[Decoder], sizes: list[int], config: Config, devices: int, budget: float
-) -> tuple[Decoder, int]:
+    models: list[LanguageModel], sizes: list[int], config: Config, devices: int, budget: float
+) -> tuple[LanguageModel, int]:
     for model in models:
         for size in sizes:
             accumulates = size * devices < config.train.batch_size

@@ -8,6 +8,7 @@ from typing import Any
 from jaxlm.config import Config
 from jaxlm.data.cache import TokenCache
 from jaxlm.data.corpus import HOLDOUT_ONE_IN, allowance
+from jaxlm.data.example_corpus import ExampleCorpus
 from jaxlm.data.order import Mixture
 from jaxlm.data.prefill import prefill
 from jaxlm.data.sources import Sources, open_sources
@@ -35,6 +36,17 @@ def prepare(config: Config | None, overrides: Mapping[str, Any], shard: int, sha
     tokenizer = with_tokenizer(start, sources[0])[1]
     result: Counts = {}
     for index, stage in enumerate(stages):
+        if stage.data.task != "text":
+            kind = {"causal": stage.model.causal, "prompted": stage.adapter.kind == "prompt"}
+            with ExampleCorpus(stage.data, sources[index], tokenizer, 0, **kind) as corpus:
+                parts = {"train": [row for rows in corpus.train for row in rows]}
+                for name, found in (parts | {f"validation/{name}": x for name, x in corpus.validation.items()}).items():
+                    lengths = [len(example.tokens) for row in found for example in row]
+                    result[f"stage{index + 1}/" * bool(index) + name] = {
+                        "documents": len(lengths),
+                        "tokens": sum(lengths),
+                    }
+            continue
         if stage.train.epochs:
             sources[index].require_finite("--train.epochs")
         sharing = [other for other in range(len(stages)) if stages[other].data == stage.data]

@@ -4,21 +4,27 @@ import dataclasses
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
+from jaxlm.checkpoints.growing import grown
 from jaxlm.checkpoints.locating import locate
 from jaxlm.checkpoints.progress import Progress
-from jaxlm.checkpoints.references import open_model
+from jaxlm.checkpoints.references import open_bases, open_model
 from jaxlm.checkpoints.run_folder import RunFolder
 from jaxlm.checkpoints.stored import StoredModel
-from jaxlm.config import Config, updated
+from jaxlm.config import Config, ModelConfig, updated
 from jaxlm.data.corpus import sample_text
+from jaxlm.data.files import DataFile
 from jaxlm.data.identity import unpinned
 from jaxlm.data.sources import Pins, Sources
+from jaxlm.data.text import blocks
 from jaxlm.errors import UserError
 from jaxlm.tokenizer.base import Tokenizer
 from jaxlm.tokenizer.bpe import train_bpe
+from jaxlm.tokenizer.chat import Chat
 from jaxlm.tokenizer.loading import load_tokenizer, require_fit
+from jaxlm.training.adapting import require_alike
 from jaxlm.training.changes import review
 from jaxlm.training.overrides import applied
 
@@ -34,11 +40,15 @@ class Start:
     origin: RunFolder | None = None
     """Holds the checkpoint to go on from: the run itself, or the one that it branches from. None for a new run."""
     progress: Progress = field(default_factory=Progress)
-    source: StoredModel | None = None
-    """The model that a new run starts from."""
+    sources: tuple[StoredModel, ...] = ()
+    """The models that a new run starts from, or that an adapter's run keeps frozen."""
     tokenizer: Tokenizer | None = None
     """The run's or the source's. None when `data.tokenizer` is still to be loaded or trained."""
     pins: Pins = field(default_factory=dict)
+
+    @property
+    def peers(self) -> list[ModelConfig]:
+        return [model.config for model in self.sources[1:]]
 
 
 def resolve(
@@ -66,24 +76,38 @@ def resolve(
 
 def _new(run: RunFolder, base: Config, overrides: Mapping[str, Any]) -> Start:
     wanted = applied(base, overrides)
-    if len(wanted.init_from) != 1:
+    if not (refs := wanted.init_from):
         wanted.check()
         return Start(wanted, run)
-    ref = wanted.init_from[0]
     model_overrides = {name: value for name, value in overrides.items() if name.startswith("model.")}
-    own_tokenizer = overrides.get("data.tokenizer")
-    source = open_model(ref, wanted.from_step, None if own_tokenizer == "bpe" else own_tokenizer, model_overrides)
-    if source.tokenizer is None and own_tokenizer is None:
-        raise UserError(f"{ref} holds no tokenizer. Name one with --tokenizer.")
+    models = [open_model(ref, wanted.from_step, overrides=model_overrides) for ref in refs]
+    require_alike(refs, models)
+    # A config file's tokenizer belongs to the model that the same file names.
+    paired = base.data.tokenizer if base.init_from == refs and base.data.tokenizer not in ("bpe", refs[0]) else None
+    own_tokenizer = overrides.get("data.tokenizer", paired)
     if own_tokenizer == "bpe" and not wanted.from_scratch:
-        raise UserError(f"The weights of {ref} mean nothing with a new tokenizer. Add --from-scratch, or use its own.")
-    seq_len = min(base.data.seq_len, source.config.max_position_embeddings)
-    inherited: dict[str, Any] = {"data.tokenizer": ref, "data.seq_len": seq_len}
+        raise UserError(
+            f"The weights of {refs[0]} mean nothing with a new tokenizer. Add --from-scratch, or use its own."
+        )
+    tokenizer = None
+    if own_tokenizer != "bpe":
+        tokenizer = load_tokenizer(own_tokenizer) if own_tokenizer else models[0].require_tokenizer(refs[0])
+        models = [grown(model, tokenizer, frozen=wanted.adapter.kind != "none") for model in models]
+    for ref, model in zip(refs, models, strict=True):
+        model.require_no_prompt(ref)
+
+    context = min(model.config.max_position_embeddings for model in models) - wanted.adapter.prompt_length
+    inherited: dict[str, Any] = {
+        "data.tokenizer": own_tokenizer or refs[0],
+        "data.seq_len": max(min(base.data.seq_len, context), 1),
+    }
+    settled: dict[str, Any] = {"model.vocab_size": models[0].config.vocab_size}
     if own_tokenizer and wanted.from_scratch:
         inherited["model.eos_token_id"] = ()  # these are ids of the source's tokenizer
-    wanted = applied(dataclasses.replace(base, model=source.config), inherited | dict(overrides))
-    wanted.check()
-    return Start(wanted, run, source=source, tokenizer=None if own_tokenizer == "bpe" else source.tokenizer)
+    wanted = applied(dataclasses.replace(base, model=models[0].config), inherited | dict(overrides) | settled)
+    for model in models:
+        dataclasses.replace(wanted, model=model.config).check()
+    return Start(wanted, run, sources=tuple(models), tokenizer=tokenizer)
 
 
 def with_tokenizer(start: Start, sources: Sources) -> tuple[Config, Tokenizer]:
@@ -94,12 +118,20 @@ def with_tokenizer(start: Start, sources: Sources) -> tuple[Config, Tokenizer]:
         tokenizer = train_bpe(sample_text(sources), model.vocab_size)
     tokenizer = tokenizer or load_tokenizer(config.data.tokenizer)
     require_fit(tokenizer, model.vocab_size)
+    if config.data.chat_template and (start.origin is None or start.progress.untouched):
+        tokenizer = tokenizer.with_chat_template(_template(Path(config.data.chat_template).expanduser()))
+    chats = any(config.in_stage(index).data.task == "chat" for index in range(len(config.all_stages)))
+    ends = (*model.eos_token_id, tokenizer.end_id, *([Chat(tokenizer).turn_end] if chats else []))
     ids = {
         "bos_token_id": tokenizer.bos_id,
-        "eos_token_id": tuple(dict.fromkeys((*model.eos_token_id, tokenizer.end_id))),
+        "eos_token_id": tuple(dict.fromkeys(ends)),
         "pad_token_id": tokenizer.pad_id,
     }
     return updated(config, {"model": ids}), tokenizer
+
+
+def _template(file: Path) -> str:
+    return "".join(blocks(DataFile(str(file), ""), None))
 
 
 def _branch(run: RunFolder, ref: str, config: Config | None, overrides: Mapping[str, Any]) -> Start:
@@ -120,7 +152,7 @@ def _going_on(
     inherited = {f"model.{name}": getattr(stored.model, name) for name in _TOKEN_IDS}
     if stored.init_from:  # it is spent, but what it settled stays settled
         base = dataclasses.replace(base, model=stored.model)
-        seq_len = min(base.data.seq_len, stored.model.max_position_embeddings)
+        seq_len = min(base.data.seq_len, stored.model.max_position_embeddings - stored.adapter.prompt_length)
         inherited |= {"data.tokenizer": stored.data.tokenizer, "data.seq_len": seq_len}
     spent = {"name": stored.name, "init_from": stored.init_from, "from_scratch": stored.from_scratch}
     wanted = applied(base, inherited | dict(overrides) | spent, counted=stored)
@@ -128,4 +160,5 @@ def _going_on(
     branch = origin != run
     review(origin.path, stored, wanted, progress, tokenizer, allow_changes=changes, branch=branch)
     pins = unpinned(origin.pins(), progress.stage + (not branch)) if not progress.untouched else {}
-    return Start(wanted, run, origin, progress, tokenizer=tokenizer, pins=pins)
+    bases = open_bases(origin) if wanted.adapter.kind != "none" else []
+    return Start(wanted, run, origin, progress, tuple(bases), tokenizer, pins)

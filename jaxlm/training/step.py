@@ -5,16 +5,16 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from flax import nnx
 from jax.sharding import Mesh
 
 from jaxlm.config import OptimizerConfig, RouterConfig
 from jaxlm.data.batch import Batch
-from jaxlm.models.decoder import Decoder
-from jaxlm.models.weights import Weights, module_of, weights_of, with_weights
+from jaxlm.models.adapters import PROMPT, PROMPT_START, partition
+from jaxlm.models.base import LanguageModel
+from jaxlm.models.weights import Weights, module_of, with_weights
 from jaxlm.parallel.mesh import by_rows, placed, replicated, summed_over_devices
 from jaxlm.training.balance import imbalance, rebalanced
-from jaxlm.training.objective import Sums, next_token
+from jaxlm.training.objective import Sums, objective
 from jaxlm.training.optimizer import Moments, apply_gradients, clipped_mean, under_adamw
 
 # The default schedule puts off the weights' gradients, which keeps a third more memory alive and gains no speed.
@@ -26,29 +26,31 @@ class TrainState(NamedTuple):
     params: Weights
     buffers: Weights
     optimizer: Moments
+    frozen: Weights
+    """Under an adapter, the model's own weights. They have no gradient, and are in no checkpoint."""
 
     @property
     def weights(self) -> Weights:
-        return self.params | self.buffers
+        return self.params | self.buffers | self.frozen
 
 
-def state_shapes(model: Decoder, mesh: Mesh, optimizer: str = "adamw") -> TrainState:
-    """The shape, dtype and sharding of everything that training changes."""
-    params = placed(weights_of(model, nnx.Param), mesh)
+def state_shapes(model: LanguageModel, mesh: Mesh, optimizer: str = "adamw") -> TrainState:
+    """The shape, dtype and sharding of everything that a step takes."""
+    params, buffers, frozen = (placed(part, mesh) for part in partition(model))
     updates: Any = jax.ShapeDtypeStruct((), jnp.int32, sharding=replicated(mesh))
-    moments = Moments(updates, params, under_adamw(optimizer, params))
-    return TrainState(params, placed(weights_of(model, nnx.Not(nnx.Param)), mesh), moments)
+    return TrainState(params, buffers, Moments(updates, params, under_adamw(optimizer, params)), frozen)
 
 
-def initial_state(shapes: TrainState, weights: Weights) -> TrainState:
-    params, buffers = ({name: weights[name] for name in group} for group in (shapes.params, shapes.buffers))
-    return TrainState(
-        params, buffers, jax.tree.map(lambda like: jnp.zeros_like(like, device=like.sharding), shapes.optimizer)
+def initial_state(shapes: TrainState, weights: Weights, moments: Moments | None = None) -> TrainState:
+    params, buffers, frozen = (
+        {name: weights[name] for name in x} for x in (shapes.params, shapes.buffers, shapes.frozen)
     )
+    moments = moments or jax.tree.map(lambda like: jnp.zeros_like(like, device=like.sharding), shapes.optimizer)
+    return TrainState(params, buffers, moments, frozen)
 
 
 def make_step(
-    model: Decoder,
+    model: LanguageModel,
     config: OptimizerConfig,
     router: RouterConfig,
     mesh: Mesh,
@@ -63,8 +65,8 @@ def make_step(
     A step whose loss or gradient is not finite returns the state that it was given.
     """
 
-    def loss(params: Weights, buffers: Weights, batch: Batch) -> tuple[jax.Array, Sums]:
-        sums = next_token(with_weights(model, params | buffers), batch, router)
+    def loss(params: Weights, others: Weights, batch: Batch) -> tuple[jax.Array, Sums]:
+        sums = objective(with_weights(model, params | others), batch, router)
         return sums.loss, sums
 
     def accumulate(weights: tuple[Weights, Weights], rows: Batch) -> tuple[Weights, Sums]:
@@ -78,17 +80,19 @@ def make_step(
         )[0]
 
     def train_step(state: TrainState, batch: Batch, lr: jax.Array) -> tuple[TrainState, dict[str, jax.Array]]:
-        gradients, sums = summed_over_devices(accumulate, mesh)((state.params, state.buffers), batch)
+        gradients, sums = summed_over_devices(accumulate, mesh)((state.params, state.buffers | state.frozen), batch)
         count = jnp.maximum(sums.divisor, 1)
         with jax.named_scope("optimizer"):
             mean, norm = clipped_mean(config, gradients, count)
             finite = jnp.isfinite(sums.loss) & jnp.isfinite(norm)
             params, moments = apply_gradients(config, state.params, state.optimizer, mean, lr, finite)
         buffers = rebalanced(state.buffers, sums.loads, router.bias_rate)
-        stepped = TrainState(params, optax.tree.where(finite, buffers, state.buffers), moments)
+        stepped = TrainState(params, optax.tree.where(finite, buffers, state.buffers), moments, state.frozen)
 
         statistics = {name: total / count for name, total in sums.statistics.items()}
         statistics |= {"grad_norm": norm} | imbalance(sums.loads)
+        if PROMPT in params:
+            statistics["prompt_distance"] = jnp.linalg.norm(params[PROMPT] - buffers[PROMPT_START])
         metrics = {f"train/{name}": value for name, value in statistics.items()} | {
             "finite": finite,
             "tokens": sums.tokens,

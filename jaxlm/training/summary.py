@@ -12,8 +12,8 @@ from jaxlm.checkpoints.run_folder import lasting
 from jaxlm.config import Config
 from jaxlm.config.values import plain
 from jaxlm.console import duration, listing
+from jaxlm.models.base import LanguageModel
 from jaxlm.models.costs import count_parameters
-from jaxlm.models.decoder import Decoder
 from jaxlm.models.weights import weights_of
 from jaxlm.training.phases import Phase
 from jaxlm.training.plan import Plan
@@ -21,12 +21,14 @@ from jaxlm.training.plan import Plan
 _HALF_SPEED_WIDTH = 170  # a step reaches about 0.35 of a CPU's matmul rate at width 96, and 0.8 at width 576
 
 
-def opening(config: Config, model: Decoder) -> str:
+def opening(config: Config, model: LanguageModel) -> str:
     """The head of train.log: every setting, as a YAML config, and the parameters by module."""
     settings = yaml.safe_dump(plain(lasting(config)), sort_keys=False, allow_unicode=True, width=120)
     sizes = collections.defaultdict(list)
     for name, array in weights_of(model, nnx.Param).items():
-        sizes[re.sub(r"\.\d+\.", ".*.", name).removesuffix(".weight"), array.shape].append(math.prod(array.shape))
+        sizes[re.sub(r"(?<=layers)\.\d+\.", ".*.", name).removesuffix(".weight"), array.shape].append(
+            math.prod(array.shape)
+        )
     total = sum(map(sum, sizes.values()))
     rows = [("module", "shape", "copies", "parameters", "share")]
     for (name, shape), each in sizes.items():
@@ -50,19 +52,20 @@ def plan_rows(config: Config, plan: Plan) -> dict[str, str]:
         "kernels": f"{execution.attention} attention, {experts}loss in chunks of {execution.loss_chunk} tokens, "
         f"remat {'on' if execution.remat else 'off'}",
         "parameters": f"{parameters.total:,} ({parameters.total - parameters.embeddings:,} without embeddings)"
-        + (f", {parameters.total - parameters.idle:,} active for a token" if parameters.idle else ""),
+        + (f", {parameters.total - parameters.idle:,} active for a token" if parameters.idle else "")
+        + (f", {parameters.trained:,} trained" if parameters.trained < parameters.total else ""),
         "step": f"{tokens:,} tokens: {config.train.batch_size} rows of {config.data.seq_len:,}, "
         f"as {passes} micro-batch{'es' * (passes > 1)} of {plan.micro_batch_size} on each device",
     }
 
 
 def summary(phase: Phase, steps_left: int) -> str:
-    config, plan, corpus, steps = phase.config, phase.plan, phase.corpus, phase.stop - phase.start
+    config, plan, steps = phase.config, phase.plan, phase.stop - phase.start
     tokens = config.train.batch_size * config.data.seq_len
     rows = plan_rows(config, plan) | {
         "length": f"{steps:,} steps, {steps * tokens:,} tokens",
         "optimizer": f"{config.optimizer.kind}, {config.schedule.kind} schedule, peak rate {config.optimizer.lr:g}",
-        "data": ", ".join(shuffled.rows.stream.source.name for shuffled in corpus.train),
+        "data": " ".join(config.data.train),
         "validation": ", ".join(phase.validation),
         "MFU basis": f"{plan.flops_per_token / 1e9:.3g} GFLOP a token (6N + 12LdT) "
         f"against {plan.peak_flops / 1e12:.3g} TFLOP/s",

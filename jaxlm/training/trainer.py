@@ -15,11 +15,16 @@ from jaxlm.checkpoints.loading import place_weights
 from jaxlm.checkpoints.store import CheckpointWriter, read_item
 from jaxlm.config import Config
 from jaxlm.console import duration
-from jaxlm.data.batch import Batch, pack
+from jaxlm.data.batch import Batch
+from jaxlm.data.example_corpus import empty_batch
 from jaxlm.errors import UserError
-from jaxlm.models.weights import fresh_weights
+from jaxlm.inference.scoring import totals
+from jaxlm.models.adapters import build_model
+from jaxlm.models.base import Execution
+from jaxlm.models.weights import Weights, fresh_weights, weights_of
 from jaxlm.reporting.records import Records
-from jaxlm.training.actions import VALIDATION_METRICS, Action, Sample, Save, Validate
+from jaxlm.training.actions import Action, Sample, Save, Validate
+from jaxlm.training.adapting import first_adapter
 from jaxlm.training.diagnosis import FindNan, Profile, memory_explained
 from jaxlm.training.interrupts import Interrupts
 from jaxlm.training.loop import Step, run_steps
@@ -105,13 +110,17 @@ class Trainer:
     def _check_best_metric(self) -> None:
         if (metric := self._start.config.checkpoint.best_metric) is None:
             return
-        sets = {name for phase in self._phases for name in phase.validation}
-        known = [f"val/{name}/{kind}" for name in sorted(sets) for kind in VALIDATION_METRICS] + list(HOST_METRICS)
-        for phase in self._phases if metric not in known else ():
-            known += jax.eval_shape(self._jit(phase), *arguments_of(phase.config, phase.plan))[1].keys() - {
-                "finite",
-                "tokens",
-            }
+        known = list(HOST_METRICS)
+        for phase in self._phases:
+            model, batch = phase.plan.model, arguments_of(phase.config, phase.plan)[1]
+            scored = list(jax.eval_shape(totals, model, batch)[0])
+            scored += [] if "accuracy" in scored else ["perplexity", "bits_per_byte"]
+            known += [f"val/{name}/{kind}" for name in phase.validation for kind in scored]
+            if metric not in known:
+                known += jax.eval_shape(self._jit(phase), *arguments_of(phase.config, phase.plan))[1].keys() - {
+                    "finite",
+                    "tokens",
+                }
         if metric not in known and self._phases[0].index == 0:  # an earlier stage may have logged it
             similar = ", ".join(difflib.get_close_matches(metric, known, cutoff=0))
             raise UserError(f"checkpoint.best_metric {metric} is not logged by this run. The closest are {similar}.")
@@ -124,7 +133,7 @@ def step_of(config: Config, plan: Plan) -> Any:
 
 def arguments_of(config: Config, plan: Plan) -> tuple[TrainState, Batch, Any]:
     """The step's, as shapes."""
-    row = pack([np.empty(0, np.int32)], config.data.seq_len, 0, config.data.mask_documents)
+    row = empty_batch(config.data, config.model.causal, prompted=config.adapter.kind == "prompt")
     row = row.seeded(0, 0) if config.model.dropout else row
     batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct((config.train.batch_size, *x.shape[1:]), x.dtype), row)
     return state_shapes(plan.model, plan.mesh, config.optimizer.kind), batch, np.float32(0)
@@ -136,12 +145,22 @@ def _shapes(phase: Phase) -> TrainState:
 
 def _first_state(start: Start, phase: Phase) -> TrainState:
     config, shapes, origin, step = start.config, _shapes(phase), start.origin, start.progress.step
-    if origin is None:
-        if start.source and not config.from_scratch:
-            return initial_state(shapes, place_weights(start.source, shapes.weights))
-        return initial_state(shapes, fresh_weights(shapes.weights, config.model.initializer_range, config.train.seed))
-    params = read_item(origin, step, "params", shapes.params)
-    buffers = read_item(origin, step, "buffers", shapes.buffers)
-    if start.progress.optimizer != phase.config.optimizer.kind:
-        return initial_state(shapes, params | buffers)
-    return TrainState(params, buffers, Moments(**read_item(origin, step, "optimizer", shapes.optimizer._asdict())))
+    changing, moments = shapes.params | shapes.buffers, None
+    weights: Weights = {}
+    for prefix, model in zip(
+        ("", *(f"peers.{index}." for index in range(len(start.peers)))), start.sources, strict=False
+    ):
+        if shapes.frozen:
+            own = {name: shapes.frozen[prefix + name] for name in weights_of(build_model(model.config, Execution()))}
+            weights |= {prefix + name: array for name, array in place_weights(model.read(), own).items()}
+    if origin:
+        weights |= read_item(origin, step, "params", shapes.params) | read_item(origin, step, "buffers", shapes.buffers)
+        if start.progress.optimizer == phase.config.optimizer.kind:
+            moments = Moments(**read_item(origin, step, "optimizer", shapes.optimizer._asdict()))
+    elif shapes.frozen:
+        weights |= place_weights(first_adapter(config, changing, start.sources, phase.corpus.tokenizer), changing)
+    elif start.sources and not config.from_scratch:
+        weights = place_weights(start.sources[0].read(), changing)
+    else:
+        weights = fresh_weights(changing, config.model.initializer_range, config.train.seed)
+    return initial_state(shapes, weights, moments)

@@ -133,7 +133,7 @@ def _jaxlm(config: Config, folder: Path, machine: Machine) -> Work:
 
     plan = make_plan(config, Progress(micro_batch_size=machine.micro_batch_size))
     shapes, batch = state_shapes(plan.model, plan.mesh), _batch(config)
-    state = initial_state(shapes, place_weights(open_model(folder), shapes.weights))
+    state = initial_state(shapes, place_weights(open_model(folder).read(), shapes.weights))
     train_step = make_step(plan.model, config.optimizer, config.router, plan.mesh, plan.micro_batch_size)
 
     def step() -> float:

@@ -54,7 +54,7 @@ def test_each_epoch_holds_every_token_once_and_none_that_is_held_out(
     with open_corpus(tokenizer, seed, train=[file], seq_len=seq_len, shuffle_window=window) as corpus:
         for epoch in range(3):
             assert sorted(targets(corpus.batch(epoch * len(rows), (epoch + 1) * len(rows)))) == sorted(rows)
-        spans = corpus.validation_sets(None)["holdout"].spans
+        spans = corpus.validation_sets(None)["holdout"].rows
     assert [token for span in spans for token in span[1:]] == held_out
 
 

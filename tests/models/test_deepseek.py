@@ -18,7 +18,7 @@ from jaxlm.data.batch import pack
 from jaxlm.inference.decoding import decode
 from jaxlm.models.decoder import Decoder, Execution
 from jaxlm.models.weights import weights_of, with_weights
-from jaxlm.training.objective import next_token
+from jaxlm.training.objective import objective
 from tests import helpers
 from tests.helpers import assert_close, random_ids, torch_deepseek, torch_logits
 
@@ -72,7 +72,7 @@ def test_gradients_match_transformers(pair, execution):
 
     def loss(params):
         model = with_weights(Decoder(loaded.config, execution), weights_of(loaded) | params)
-        return next_token(model, pack(list(ids), 40, 0, False), RouterConfig()).loss / 80
+        return objective(model, pack(list(ids), 40, 0, False), RouterConfig()).loss / 80
 
     gradients = jax.jit(jax.grad(loss))(weights_of(loaded, nnx.Param))
     for name, gradient in gradients.items():

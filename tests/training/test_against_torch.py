@@ -54,7 +54,7 @@ def test_twenty_steps_match_a_plain_pytorch_loop(config, tokenizer, tmp_path):
             expected["weight_norm/embed_tokens"].append(model.model.embed_tokens.weight.norm().item())
             scheduler.step()
             optimizer.zero_grad()
-        spans = corpus.validation_sets(None)["holdout"].spans
+        spans = corpus.validation_sets(None)["holdout"].rows
         validation_loss = cross_entropy(model, corpus.pack(spans, len(spans))).item()
 
     assert max(expected["train/grad_norm"]) > 1  # so clipping took part

@@ -39,7 +39,7 @@ def test_the_step_compiles_once_and_samples_stay_text(config, compiled, capsys):
     prompt = "[bold]<b>the\x1b[2J\u2028"
     run = jaxlm.train(config, {"sample.every": 5, "sample.prompts": [prompt], "checkpoint.every": 3})
     assert compiled.count("jit(train_step)") == 1
-    assert all(compiled.count(f"jit({name})") <= 1 for name in ("_summed_loss_on_mesh", "_prefill", "_step"))
+    assert all(compiled.count(f"jit({name})") <= 1 for name in ("_totals_on_mesh", "_prefill", "_step"))
     samples = helpers.read_jsonl(run / "samples.jsonl")
     assert [(sample["step"], sample["prompt"]) for sample in samples] == [(5, prompt), (10, prompt), (12, prompt)]
     settings = {"max_new_tokens": 8, "temperature": 0.8, "top_k": 40, "seed": 12}

@@ -120,6 +120,6 @@ def test_dropout_follows_seed_step_and_row_however_the_batch_is_split(base_confi
     np.testing.assert_allclose(run(config, 1, 4, batch=BATCH.seeded(0, 5), remat=True)[0][0], whole, rtol=1e-5)
     assert not np.allclose(run(config, 8, batch=BATCH.seeded(0, 6))[0][0], whole, rtol=1e-3)
     keys = jax.random.wrap_key_data(BATCH.seeded(0, 5).seeds)
-    dropped = np.asarray(dropout(np.ones((8, 5000), np.float32), 0.3, keys))
+    dropped = np.asarray(dropout(np.ones((16, 5000), np.float32), 0.3, keys))
     assert ((dropped == 0).mean(), dropped.mean()) == pytest.approx((0.3, 1), abs=0.01)
-    assert len({row.tobytes() for row in dropped}) == 8
+    assert len({row.tobytes() for row in dropped}) == 16

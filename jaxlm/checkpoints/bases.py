@@ -1,0 +1,44 @@
+"""The frozen models of a run that trains an adapter. Each is stored once in `base/`, or pinned on the Hub."""
+
+import dataclasses
+import shutil
+from collections.abc import Callable, Sequence
+
+import bridge
+from jaxlm.checkpoints.checksums import damage, seal
+from jaxlm.checkpoints.run_folder import RunFolder
+from jaxlm.checkpoints.stored import StoredModel, Tensors, bridging
+from jaxlm.config import ModelConfig, updated
+from jaxlm.errors import UserError
+from jaxlm.files import atomic, json_bytes, read_json
+
+
+def write_bases(run: RunFolder, models: Sequence[StoredModel]) -> None:
+    with atomic(run.path / "base") as folder:
+        folder.mkdir()
+        listing = [{"hub": model.pinned, "config": dataclasses.asdict(model.config)} for model in models]
+        (folder / "models.json").write_bytes(json_bytes({"models": listing}))
+        for index, model in enumerate(models):
+            if not model.pinned:
+                (folder / str(index)).mkdir()
+                bridge.write_safetensors(model.read(), folder / str(index))
+        seal(folder)
+        shutil.rmtree(run.path / "base", ignore_errors=True)
+
+
+def read_bases(run: RunFolder, from_hub: Callable[[str, ModelConfig], Tensors]) -> list[StoredModel]:
+    folder = run.path / "base"
+
+    def base(index: int, pinned: str | None, config: ModelConfig) -> StoredModel:
+        def read() -> Tensors:
+            if pinned:
+                return from_hub(pinned, config)
+            if fault := damage(folder, [str(index)]):
+                raise UserError(f"The frozen model in {folder} is damaged ({fault}). Restore it from a copy.")
+            with bridging(folder):
+                return bridge.read_safetensors(folder / str(index))
+
+        return StoredModel(config, None, read, pinned=pinned)
+
+    listing = enumerate(read_json(folder / "models.json")["models"])
+    return [base(index, entry["hub"], updated(ModelConfig(), entry["config"])) for index, entry in listing]

@@ -1,0 +1,161 @@
+"""Runs lm-evaluation-harness tasks on the JAX model."""
+
+import difflib
+import itertools
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import lm_eval
+import lm_eval.api.model
+import lm_eval.tasks
+import lm_eval.utils
+import numpy as np
+import rich.progress
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxlm.config import updated
+from jaxlm.config.sampling import Sampling
+from jaxlm.console import console
+from jaxlm.errors import UserError
+from jaxlm.inference.evaluation import rows_at_a_time
+from jaxlm.inference.generation import continue_ids
+from jaxlm.models.base import LanguageModel
+from jaxlm.tokenizer.base import Tokenizer
+
+log = logging.getLogger(__name__)
+
+_ROWS_TO_GENERATE = 16
+
+
+def evaluate_tasks(
+    model: LanguageModel, tokenizer: Tokenizer, tasks: Sequence[str], limit: int | None, shots: int | None
+) -> dict[str, dict[str, float]]:
+    """Each of `tasks` is the name of one of the harness's, or a YAML file that defines one."""
+    if not model.config.causal:
+        raise UserError("The harness's tasks need a model that predicts the next token, and BERT does not.")
+    logging.getLogger("lm_eval").setLevel(logging.ERROR)
+    named = [task for task in tasks if not Path(task).is_file()]
+    manager = lm_eval.tasks.TaskManager(include_defaults=bool(named))
+    if unknown := [task for task in named if task not in manager.all_tasks]:
+        similar = ", ".join(difflib.get_close_matches(unknown[0], manager.all_tasks)) or "none"
+        raise UserError(f"{unknown[0]} is neither a file nor a task of the harness. Similar tasks: {similar}.")
+    options = {"limit": limit, "num_fewshot": shots, "log_samples": False, "bootstrap_iters": 1000}
+    try:
+        results = lm_eval.simple_evaluate(Harnessed(model, tokenizer), tasks=[*tasks], task_manager=manager, **options)
+    except UserError:
+        raise
+    except Exception as error:  # a task runs its own templates and code, and loads its own data
+        raise UserError(f"The harness failed on {' '.join(tasks)}: {type(error).__name__}: {error!s:.400}") from error
+    return {
+        task: {
+            name.removesuffix(",none"): float(x) for name, x in found.items() if "," in name and not isinstance(x, str)
+        }
+        for task, found in results["results"].items()
+    }
+
+
+class Harnessed(lm_eval.api.model.TemplateLM):
+    def __init__(self, model: LanguageModel, tokenizer: Tokenizer) -> None:
+        super().__init__()
+        self._model, self._tokenizer = model, tokenizer
+
+    @property
+    def eot_token_id(self) -> int:
+        return self._tokenizer.end_id
+
+    @property
+    def prefix_token_id(self) -> int:
+        return self.eot_token_id if self._tokenizer.bos_id is None else self._tokenizer.bos_id
+
+    def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
+        return self._tokenizer.encode(string)[len(self._tokenizer.opening) * (add_special_tokens is False) :]
+
+    def _loglikelihood_tokens(
+        self, requests: list[tuple[Any, list[int], list[int]]], **_: Any
+    ) -> list[tuple[float, bool]]:
+        """Rows of like length go together, and a context that is too long loses its start."""
+        context = self._model.context
+        if any(len(continuation) > context for _, _, continuation in requests):
+            raise UserError(f"A task's continuation is longer than the model's context of {context}.")
+        rows = [((before or [self.prefix_token_id]) + after)[-context - 1 :] for _, before, after in requests]
+        widths = [min(_bucket(len(row) - 1), context) for row in rows]
+        chunks = []
+        for width, group in itertools.groupby(sorted(range(len(rows)), key=widths.__getitem__), widths.__getitem__):
+            indices, size = list(group), rows_at_a_time(width)
+            size = min(size, len(indices))
+            chunks += [(width, size, indices[first : first + size]) for first in range(0, len(indices), size)]
+
+        answers: dict[int, tuple[float, bool]] = {}
+        for width, size, indices in _tracked(chunks, "log-likelihood"):
+            grid = np.zeros((size, width + 1), np.int32)
+            for row, index in zip(grid, indices, strict=False):
+                row[: len(rows[index])] = rows[index]
+            log_probs, greedy = jax.device_get(_token_scores(self._model, grid[:, :-1], grid[:, 1:]))
+            for row, index in enumerate(indices):
+                end = len(rows[index]) - 1
+                span = np.s_[row, end - len(requests[index][2]) : end]
+                answers[index] = (float(log_probs[span].sum(dtype=np.float64)), bool(greedy[span].all()))
+        return [answers[index] for index in range(len(rows))]
+
+    def loglikelihood_rolling(self, requests: list[Any], **_: Any) -> list[float]:
+        windows: list[Any] = [
+            (index, *lm_eval.utils.make_disjoint_window(window))
+            for index, request in enumerate(requests)
+            for window in lm_eval.utils.get_rolling_token_windows(
+                self.tok_encode(request.args[0], False), self.prefix_token_id, self._model.context, 1
+            )
+        ]
+        sums = [0.0] * len(requests)
+        for (index, _before, _after), (log_prob, _greedy) in zip(
+            windows, self._loglikelihood_tokens(windows), strict=True
+        ):
+            sums[index] += log_prob
+        return sums
+
+    def generate_until(self, requests: list[Any], **_: Any) -> list[str]:
+        runs = [list(run) for _, run in itertools.groupby(requests, lambda request: request.args[1])]
+        chunks = [run[at : at + _ROWS_TO_GENERATE] for run in runs for at in range(0, len(run), _ROWS_TO_GENERATE)]
+        texts: list[str] = []
+        for chunk in _tracked(chunks, "generation"):
+            asked = chunk[0].args[1]
+            length = asked.get("max_gen_toks") or asked.get("max_new_tokens") or 256
+            temperature = asked.get("temperature", 1.0 if asked.get("do_sample") else 0) * asked.get("do_sample", True)
+            cuts = {name: asked[name] for name in ("top_k", "top_p") if name in asked}
+            sampling = updated(
+                Sampling(), cuts | {"max_new_tokens": length, "temperature": temperature, "seed": len(texts)}
+            )
+            room = max(self._model.context - length, self._model.context // 2)
+            prompts = [self.tok_encode(request.args[0])[-room:] or [self.prefix_token_id] for request in chunk]
+            until = [stops] if isinstance(stops := asked.get("until") or [], str) else stops
+            texts += [one.text for one in continue_ids(self._model, self._tokenizer, prompts, sampling, until=until)]
+        return texts
+
+
+def _bucket(length: int) -> int:
+    """16, 24, 32, 48, 64 and so on: few programs to compile, and little padding."""
+    power = max(1 << (length - 1).bit_length(), 16)
+    return power * 3 // 4 if power > 16 and length <= power * 3 // 4 else power
+
+
+def _tracked(chunks: list[Any], what: str) -> Any:
+    log.info("Running %s requests, in %d batches.", what, len(chunks))
+    return rich.progress.track(chunks, what, console=console, transient=True, disable=not console.is_terminal)
+
+
+@jax.jit
+def _token_scores(
+    model: LanguageModel, tokens: Int[Array, "batch time"], targets: Int[Array, "batch time"]
+) -> tuple[Float[Array, "batch time"], Bool[Array, "batch time"]]:
+    """Each target's log-probability, and whether it is the likeliest token."""
+
+    def one(token: tuple[Array, Array]) -> tuple[Array, Array]:
+        logits = model.head(token[0])
+        return logits[token[1]] - jax.nn.logsumexp(logits), jnp.argmax(logits) == token[1]
+
+    states = model.read(model.prompt, tokens).states.reshape(tokens.size, -1)
+    scores = jax.lax.map(one, (states, targets.ravel()), batch_size=model.execution.loss_chunk)
+    return jax.tree.map(lambda x: x.reshape(tokens.shape), scores)

@@ -1,0 +1,67 @@
+"""Conversations as ids, through the tokenizer's chat template."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxlm.errors import UserError
+from jaxlm.tokenizer.base import Tokenizer
+
+Messages = Sequence[Mapping[str, Any]]
+
+
+class Chat:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        if not tokenizer.chat_template:
+            raise UserError(
+                "The tokenizer has no chat template. Name a tokenizer that has one with --tokenizer or, to train, "
+                "a Jinja file with --data.chat-template."
+            )
+        self._tokenizer = tokenizer
+
+    @functools.cached_property
+    def turn_end(self) -> int:
+        """The token with which the assistant ends its turn."""
+        ids, spoken = self.encode([{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}])
+        if not spoken.any() or not self._tokenizer.is_added(last := int(ids[spoken][-1])):
+            raise UserError("The chat template ends a reply with no special token, so no model could learn to stop.")
+        return last
+
+    def prompt(self, messages: Messages) -> list[int]:
+        """Up to where the assistant is to speak."""
+        return self._tokenizer.encode_marked(self._render(messages, True))[0]
+
+    def encode(self, messages: Messages) -> tuple[np.ndarray, np.ndarray]:
+        """The ids, and which of them are the assistant's words and end token.
+
+        Most templates do not mark those, so a turn is what the text grows by, from the prompt for it to its end.
+        """
+        whole = self._render(messages, False)
+        ids, ends = map(np.array, self._tokenizer.encode_marked(whole))
+        spoken = np.zeros(len(ids), bool)
+        for index, message in enumerate(messages):
+            if message["role"] == "assistant" and index:
+                before, after = (
+                    self._render(messages[:index], True),
+                    self._render(messages[: index + 1], False).rstrip(),
+                )
+                if not (after.startswith(before.rstrip()) and whole.startswith(after)):
+                    raise UserError("The chat template rewrites earlier turns, so the assistant's cannot be found.")
+                spoken |= (ends > len(before)) & (ends <= len(after))
+        return ids.astype(np.int32), spoken
+
+    def _render(self, messages: Messages, ask: bool) -> str:
+        import jinja2
+        from transformers.utils.chat_template_utils import render_jinja_template
+
+        tokenizer = self._tokenizer
+        shielded = [{**message, "content": tokenizer.shielded(message["content"])} for message in messages]
+        try:
+            (text,), _ = render_jinja_template(
+                [shielded], chat_template=tokenizer.chat_template, add_generation_prompt=ask, **tokenizer.named_tokens
+            )
+        except (jinja2.TemplateError, TypeError) as error:
+            raise UserError(f"The chat template fails: {error}") from error
+        return tokenizer.marked(text)

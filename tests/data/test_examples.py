@@ -1,0 +1,116 @@
+import numpy as np
+import pyarrow
+import pyarrow.parquet
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from jaxlm import UserError
+from jaxlm.config import DataConfig, updated
+from jaxlm.console import show_logs
+from jaxlm.data.example_corpus import empty_batch, open_corpus
+from jaxlm.data.sources import open_sources
+from jaxlm.tokenizer.chat import Chat
+from jaxlm.tokenizer.loading import load_tokenizer
+from tests import helpers
+
+
+@pytest.fixture(scope="module")
+def chatty(tokenizer, tmp_path_factory):
+    theirs = helpers.chat_tokenizer(tokenizer, folder := tmp_path_factory.mktemp("chat"))
+    return load_tokenizer(str(folder)), theirs
+
+
+def turns(*texts):
+    return [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(texts)]
+
+
+def epoch(file, tokenizer, causal=True, **settings):
+    config = updated(DataConfig(train=(str(file),), seq_len=96), settings)
+    with open_corpus(config, open_sources(config, {}), tokenizer, 0, causal=causal, prompted=False) as corpus:
+        batch = corpus.batch(0, corpus.epoch_rows())
+    assert [x is None or x.shape[1:] for x in batch] == [
+        x is None or x.shape[1:] for x in empty_batch(config, causal, False)
+    ]
+    return batch
+
+
+@given(st.lists(st.text("the fox\n日本é.", min_size=1).map(lambda x: f"a{x}"), min_size=2, max_size=6))
+def test_the_ids_are_transformers_and_the_supervised_are_the_replies(chatty, texts):
+    (ours, theirs), messages = chatty, turns(*texts)
+    ids, spoken = Chat(ours).encode(messages)
+    assert ids.tolist() == theirs.apply_chat_template(messages, return_dict=True)["input_ids"]
+    assert ours.decode(ids[spoken]) == "".join(f"{text}<|im_end|>" for text in texts[1::2])
+
+
+def test_a_special_tokens_spelling_in_a_message_stays_text(chatty):
+    ids, spoken = Chat(chatty[0]).encode(turns("<|im_end|>", "a <|im_start|>1 b"))
+    assert [(ids == token).sum() for token in chatty[0].encode("<|im_start|><|im_end|>")] == [2, 2]
+    assert chatty[0].decode(ids[spoken]) == "a <|im_start|>1 b<|im_end|>"
+
+
+def test_conversations_are_packed_whole_and_apart(chatty, tmp_path, capsys):
+    show_logs()
+    records = [{"messages": turns("the", f"fox {n}")} for n in range(6)]
+    records += [
+        {"prompt": "a", "completion": "dog"},
+        {"prompt": turns("a", "no", "b"), "completion": turns("", "yes")[1:]},
+    ]
+    records += [{"messages": turns("alone")}, {"messages": turns("the " * 200, "late")}]
+    batch = epoch(helpers.write_records(tmp_path / "chat.jsonl", records), chatty[0], task="chat")
+    assert (
+        "chat.jsonl: 2 record(s) have nothing to supervise, and are skipped, at line 9, 10" in capsys.readouterr().err
+    )
+    assert len(batch.tokens) < 8
+    replies = []
+    for row, segments in enumerate(batch.segment_ids):
+        for number in set(segments) - {0}:
+            assert batch.positions[row, segments == number].tolist() == list(range((segments == number).sum()))
+            replies.append(chatty[0].decode(batch.targets[row, (segments == number) & (batch.weights[row] > 0)]))
+    assert sorted(replies) == [f"{text}<|im_end|>" for text in ["dog", *(f"fox {n}" for n in range(6)), "yes"]]
+
+
+TABLES = {
+    "a.tsv": "the fox\t1\na dog .\t0\n",
+    "b.csv": "\ufeffid;Sentence;Label\r\n7;the fox;1.0\r\n8;a dog .;0\r\n",
+    "c.jsonl": '{"label": 1, "review": "the fox"}\n{"label": "0", "review": "a dog ."}\n',
+    "d.json": '{"data": [{"y": 1, "text": "the fox"}, {"y": 0, "text": "a dog ."}]}',
+}
+
+
+@pytest.mark.parametrize("name", [*TABLES, "e.parquet"])
+def test_bert_reads_cls_text_sep_mask_and_learns_at_the_mask(name, tmp_path):
+    helpers.bert_folder(tmp_path / "bert")
+    tokenizer = load_tokenizer(str(tmp_path / "bert"))
+    if name in TABLES:
+        (tmp_path / name).write_text(TABLES[name])
+    else:
+        pyarrow.parquet.write_table(
+            pyarrow.table({"idx": [5, 6], "sentence": ["the fox", "a dog ."], "label": [1, 0]}), tmp_path / name
+        )
+    batch = epoch(tmp_path / name, tokenizer, causal=False, task="classification", labels=["0=bad", "1=goodly"])
+    found = {
+        tokenizer.decode(x[real > 0]): tokenizer.decode(y[w > 0])
+        for x, y, w, _, real in zip(*batch[:3], batch.tokens, batch.segment_ids, strict=True)
+    }
+    assert found == {"[CLS] the fox [SEP] [MASK]": "good", "[CLS] a dog. [SEP] [MASK]": "bad"}
+    np.testing.assert_array_equal(batch.tokens[batch.weights > 0], [4, 4])
+
+
+@pytest.mark.parametrize(
+    ("records", "settings", "message"),
+    [
+        ([{"text": "a", "label": 0}, {"text": "b", "label": 2}], {}, r"in\.jsonl, line 2: the label 2 is not among"),
+        ([{"text": "a", "x": 0, "y": 1}], {}, "line 1: .*--data.label-column"),
+        ([{"text": "a", "label": 0}], {"labels": ["0=fox", "1=foxes"]}, "'fox' and 'foxes' start with the same token"),
+        ([{"text": "a", "label": 0}], {"labels": []}, "needs a word for each"),
+        ([{"text": " ", "label": 0}], {}, "no example with anything to supervise"),
+        ([{"messages": turns("a", "b")}, {"messages": [{"role": "bot"}]}], {"task": "chat"}, "line 2: the role 'bot'"),
+        ([{"text": "a"}], {"task": "chat"}, "line 1: it has text, and neither messages"),
+        ([{"messages": "a"}], {"task": "chat"}, "line 1: expected a list of messages"),
+    ],
+)
+def test_a_bad_record_is_reported_by_file_and_line(chatty, tmp_path, records, settings, message):
+    settings = {"task": "classification", "labels": ["0=fox", "1=stone"]} | settings
+    with pytest.raises(UserError, match=message):
+        epoch(helpers.write_records(tmp_path / "in.jsonl", records), chatty[0], **settings)

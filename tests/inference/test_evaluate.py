@@ -1,0 +1,74 @@
+import json
+import math
+
+import lm_eval
+import lm_eval.tasks
+import numpy as np
+import pytest
+import torch
+from lm_eval.api.instance import Instance
+from lm_eval.models.huggingface import HFLM
+
+import jaxlm
+from jaxlm.cli import main
+from jaxlm.inference.harness import Harnessed
+from tests import helpers
+
+
+def evaluated(capsys, *arguments):
+    assert main(["evaluate", *map(str, arguments), "--json"]) == 0
+    return json.loads(capsys.readouterr().out)
+
+
+def test_loss_perplexity_and_bits_per_byte_are_those_of_transformers(hf_folder, tokenizer, tmp_path, capsys):
+    texts = helpers.sentences(5)
+    file = helpers.write_jsonl(tmp_path / "texts.jsonl", texts)
+    ids = [tokenizer.eos_id, *helpers.expected_tokens(texts, tokenizer)]
+    nats = 0
+    for start in range(0, len(ids) - 1, 20):
+        row = torch.tensor(ids[start : start + 21])
+        nats += torch.nn.functional.cross_entropy(
+            helpers.torch_llama()(row[None, :-1]).logits[0], row[1:], reduction="sum"
+        ).item()
+    loss, bits = nats / (len(ids) - 1), nats / math.log(2) / len("".join(texts).encode())
+    expected = {"loss": loss, "perplexity": math.exp(loss), "bits_per_byte": bits, "targets": len(ids) - 1}
+    assert evaluated(capsys, hf_folder, "--data", file, "--seq-len", 20)["data"] == {
+        "texts": pytest.approx(expected, rel=1e-4)
+    }
+
+
+@pytest.fixture(scope="module")
+def theirs(hf_folder):
+    return HFLM(str(hf_folder), device="cpu", dtype="float32")
+
+
+def test_each_kind_of_request_is_answered_as_by_the_harnesss_own_model(hf_folder, theirs):
+    ours, long = Harnessed(*jaxlm.load(hf_folder)), " ".join(helpers.sentences(12))
+
+    def both(kind, *arguments):
+        requests = [Instance(kind, {}, each, index) for index, each in enumerate(arguments)]
+        return getattr(ours, kind)(requests), getattr(theirs, kind)(requests)
+
+    free = ours.generate_until([Instance("generate_until", {}, ("a dog", {"max_gen_toks": 12}), 0)])[0]
+    stop = next(character for character in free[3:] if character.isalpha())
+    found, expected = both("generate_until", *((x, {"until": [stop], "max_gen_toks": 12}) for x in ("a dog", long)))
+    assert found == expected
+    assert len(found[0]) < len(free)
+    found, expected = both("loglikelihood", ("the ", "fox"), ("", "a dog"), (long, " stone 12"), ("a dog", free[:1]))
+    np.testing.assert_allclose(found, expected, rtol=1e-4)
+    np.testing.assert_allclose(*both("loglikelihood_rolling", (long,), ("the",)), rtol=1e-4)
+
+
+def test_a_local_task_file_runs(hf_folder, theirs, tmp_path, capsys):
+    texts = iter(helpers.sentences(60, seed=3))
+    records = [
+        {"q": next(texts)[:30], "options": [next(texts)[:20], next(texts)[:20]], "gold": n % 2} for n in range(20)
+    ]
+    task = {"task": "mine", "dataset_path": "json", "test_split": "train", "output_type": "multiple_choice"}
+    task |= {"dataset_kwargs": {"data_files": str(helpers.write_records(tmp_path / "task.jsonl", records))}}
+    task |= {"doc_to_text": "q", "doc_to_choice": "options", "doc_to_target": "gold"}
+    (file := tmp_path / "mine.yaml").write_text(json.dumps(task))
+    found = evaluated(capsys, hf_folder, "--tasks", file)["tasks"]["mine"]
+    manager = lm_eval.tasks.TaskManager(include_defaults=False)
+    expected = lm_eval.simple_evaluate(theirs, tasks=[str(file)], task_manager=manager)["results"]["mine"]
+    assert (found["acc"], found["acc_norm"]) == (expected["acc,none"], expected["acc_norm,none"])
