@@ -1,6 +1,7 @@
 """Opens anything that holds a model: a run, here or remote, a Hugging Face folder, a Hub id or a PyTorch file."""
 
 import dataclasses
+import functools
 import logging
 import tempfile
 from collections.abc import Mapping
@@ -133,6 +134,7 @@ def _open_hugging_face(ref: str, folder: Path, overrides: Mapping[str, Any]) -> 
 
     pinned = None if Path(ref).expanduser().exists() else f"{ref.partition('@')[0]}@{folder.name}"
 
+    @functools.cache
     def read() -> Tensors:
         found = folder_of(pinned or ref, ("model*.safetensors", "model.safetensors.index.json"))
         found = found if any(found.glob("model*.safetensors")) else folder_of(pinned or ref, ("pytorch_model*.bin*",))

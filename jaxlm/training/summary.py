@@ -62,12 +62,13 @@ def plan_rows(config: Config, plan: Plan) -> dict[str, str]:
 def summary(phase: Phase, steps_left: int) -> str:
     config, plan, steps = phase.config, phase.plan, phase.stop - phase.start
     tokens = config.train.batch_size * config.data.seq_len
+    per_weight = 6 if config.adapter.kind == "none" else 4
     rows = plan_rows(config, plan) | {
         "length": f"{steps:,} steps, {steps * tokens:,} tokens",
         "optimizer": f"{config.optimizer.kind}, {config.schedule.kind} schedule, peak rate {config.optimizer.lr:g}",
         "data": " ".join(config.data.train),
         "validation": ", ".join(phase.validation),
-        "MFU basis": f"{plan.flops_per_token / 1e9:.3g} GFLOP a token (6N + 12LdT) "
+        "MFU basis": f"{plan.flops_per_token / 1e9:.3g} GFLOP a token ({per_weight}N + 12LdT) "
         f"against {plan.peak_flops / 1e12:.3g} TFLOP/s",
     }
     if plan.mesh.local_devices[0].platform == "cpu":

@@ -1,4 +1,4 @@
-"""Takes the state through the phases: restores or makes it, compiles the step, and runs the loop for each."""
+"""Takes the state through the phases: compiles the step, and runs the loop for each."""
 
 import contextlib
 import dataclasses
@@ -11,25 +11,20 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxlm.checkpoints.loading import place_weights
-from jaxlm.checkpoints.store import CheckpointWriter, read_item
+from jaxlm.checkpoints.store import CheckpointWriter
 from jaxlm.config import Config
 from jaxlm.console import duration
 from jaxlm.data.batch import Batch
 from jaxlm.data.example_corpus import empty_batch
 from jaxlm.errors import UserError
 from jaxlm.inference.scoring import totals
-from jaxlm.models.adapters import build_model
-from jaxlm.models.base import Execution
-from jaxlm.models.weights import Weights, fresh_weights, weights_of
 from jaxlm.reporting.records import Records
 from jaxlm.training.actions import Action, Sample, Save, Validate
-from jaxlm.training.adapting import first_adapter
 from jaxlm.training.diagnosis import FindNan, Profile, memory_explained
+from jaxlm.training.first_state import first_state, shapes_of
 from jaxlm.training.interrupts import Interrupts
 from jaxlm.training.loop import Step, run_steps
 from jaxlm.training.monitor import HOST_METRICS, Monitor
-from jaxlm.training.optimizer import Moments
 from jaxlm.training.phases import Phase
 from jaxlm.training.plan import Plan
 from jaxlm.training.start import Start
@@ -49,7 +44,7 @@ class Trainer:
         phase, position = phases[0], phases[0].position(start.progress)
         phase.corpus.batch(position + phase.local_rows.start, position + phase.local_rows.stop, phase.end)
         with memory_explained(phase):
-            self._state = _first_state(start, phase)
+            self._state = first_state(start, phase)
 
     def run(self, records: Records, writer: CheckpointWriter) -> None:
         start, progress = self._start, self._start.progress
@@ -91,7 +86,7 @@ class Trainer:
         if other_kind or (phase.reset_optimizer and phase.index > progress.stage):
             log.info("The optimizer starts from zero moments.")
             jax.tree.map(lambda moment: moment.delete(), self._state.optimizer)  # first, to make room
-            self._state = initial_state(_shapes(phase), self._state.weights)
+            self._state = initial_state(shapes_of(phase), self._state.weights)
         if (jitted := self._jit(phase)) not in self._compiled:
             began = time.perf_counter()
             self._compiled[jitted] = self._interrupts.wait_for(
@@ -117,10 +112,8 @@ class Trainer:
             scored += [] if "accuracy" in scored else ["perplexity", "bits_per_byte"]
             known += [f"val/{name}/{kind}" for name in phase.validation for kind in scored]
             if metric not in known:
-                known += jax.eval_shape(self._jit(phase), *arguments_of(phase.config, phase.plan))[1].keys() - {
-                    "finite",
-                    "tokens",
-                }
+                metrics = jax.eval_shape(self._jit(phase), *arguments_of(phase.config, phase.plan))[1]
+                known += [name for name in metrics if "/" in name]
         if metric not in known and self._phases[0].index == 0:  # an earlier stage may have logged it
             similar = ", ".join(difflib.get_close_matches(metric, known, cutoff=0))
             raise UserError(f"checkpoint.best_metric {metric} is not logged by this run. The closest are {similar}.")
@@ -137,30 +130,3 @@ def arguments_of(config: Config, plan: Plan) -> tuple[TrainState, Batch, Any]:
     row = row.seeded(0, 0) if config.model.dropout else row
     batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct((config.train.batch_size, *x.shape[1:]), x.dtype), row)
     return state_shapes(plan.model, plan.mesh, config.optimizer.kind), batch, np.float32(0)
-
-
-def _shapes(phase: Phase) -> TrainState:
-    return state_shapes(phase.plan.model, phase.plan.mesh, phase.config.optimizer.kind)
-
-
-def _first_state(start: Start, phase: Phase) -> TrainState:
-    config, shapes, origin, step = start.config, _shapes(phase), start.origin, start.progress.step
-    changing, moments = shapes.params | shapes.buffers, None
-    weights: Weights = {}
-    for prefix, model in zip(
-        ("", *(f"peers.{index}." for index in range(len(start.peers)))), start.sources, strict=False
-    ):
-        if shapes.frozen:
-            own = {name: shapes.frozen[prefix + name] for name in weights_of(build_model(model.config, Execution()))}
-            weights |= {prefix + name: array for name, array in place_weights(model.read(), own).items()}
-    if origin:
-        weights |= read_item(origin, step, "params", shapes.params) | read_item(origin, step, "buffers", shapes.buffers)
-        if start.progress.optimizer == phase.config.optimizer.kind:
-            moments = Moments(**read_item(origin, step, "optimizer", shapes.optimizer._asdict()))
-    elif shapes.frozen:
-        weights |= place_weights(first_adapter(config, changing, start.sources, phase.corpus.tokenizer), changing)
-    elif start.sources and not config.from_scratch:
-        weights = place_weights(start.sources[0].read(), changing)
-    else:
-        weights = fresh_weights(changing, config.model.initializer_range, config.train.seed)
-    return initial_state(shapes, weights, moments)
