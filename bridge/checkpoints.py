@@ -46,6 +46,11 @@ class Layout:
     updates: int = 0
     """Where the optimizer stood when the counters and the scheduler were as they are here."""
 
+    def keys_alone(self) -> "Layout":
+        """For a run that takes the file's weights, and begins anew."""
+        places = {role: name for role, name in self.places.items() if role == "model"}
+        return Layout(self.keys, self.buffers, places, self.lightning)
+
 
 @dataclass(frozen=True)
 class Checkpoint:

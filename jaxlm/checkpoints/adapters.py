@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import logging
 import shutil
 from pathlib import Path
 
@@ -13,6 +14,8 @@ from jaxlm.config import ModelConfig
 from jaxlm.errors import UserError
 from jaxlm.files import json_bytes, read_json
 from jaxlm.models.adapters import PROMPT, PROMPT_START
+
+log = logging.getLogger(__name__)
 
 PEFT_CONFIG = "adapter_config.json"
 PROMPT_FILES = {PROMPT: "soft_prompt.pt", PROMPT_START: "init_soft_prompt.pt"}
@@ -67,7 +70,11 @@ def adapted(model: StoredModel, adapter: Adapter, ref: object) -> StoredModel:
 def write_peft(model: StoredModel, folder: Path) -> None:
     assert model.adapter is not None
     weights, scale, base = model.adapter
-    peft, tensors = bridge.adapter_to_peft(weights, scale, dataclasses.asdict(model.config), base)
+    name, _, revision = base.partition("@") if base and not Path(base).is_absolute() else (base, "", "")
+    if name is None:
+        log.warning("transformers cannot load this adapter's base as it is, so none is named. Export that model too.")
+    peft, tensors = bridge.adapter_to_peft(weights, scale, dataclasses.asdict(model.config), name)
+    peft["revision"] = revision or None
     (scratch := folder / "tensors").mkdir(parents=True)
     bridge.write_safetensors(tensors, scratch, shard_bytes=2**62)
     (scratch / "model.safetensors").rename(folder / "adapter_model.safetensors")

@@ -38,6 +38,7 @@ def import_model(model: StoredModel, ref: str, run_dir: Path, weights_only: bool
     config = Config(name=run_dir.resolve().name, init_from=(ref,), model=model.config, data=data)
     progress, layout, asked = Progress(), model.layout, ["--data.train", "SOURCE"]
     asked += [] if model.tokenizer else ["--tokenizer", "REF"]
+    layout = layout.keys_alone() if layout and weights_only else layout
     items: dict[str, Any] = {}
     if training := None if weights_only or model.data else model.training():
         config, step = _continued(config, training, trainable)
@@ -90,7 +91,7 @@ def _continued(config: Config, training: Training, trainable: Weights) -> tuple[
     step = scheduler.get("last_epoch") if scheduler else None
     in_step = isinstance(step, int) and abs(step - adamw.updates) <= _DRIFT * adamw.updates
     step = step if in_step and step else adamw.updates
-    if in_step and (settings := schedule_settings(scheduler, adamw)):
+    if in_step and (settings := schedule_settings(scheduler, adamw.extras)):
         config = updated(config, settings)
         _report_rates(config, step, adamw, scheduler or {})
         return config, step

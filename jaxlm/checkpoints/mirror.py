@@ -26,7 +26,7 @@ class Mirror(contextlib.AbstractContextManager):
         self._sent: dict[str, tuple[int, int]] = {}
         self._confirmed: set[int] = set()
         self._wake, self._closing, self._abandoned = threading.Event(), False, False
-        self._progressed = time.monotonic()
+        self._progressed, self._failure = time.monotonic(), "no answer"
         self._thread = threading.Thread(target=self._follow, name="mirror", daemon=True)
 
     def __enter__(self) -> Self:
@@ -49,8 +49,8 @@ class Mirror(contextlib.AbstractContextManager):
         if self._thread.is_alive():
             self._abandoned = True
             log.warning(
-                "The mirror %s is behind. Everything is in %s, and the same command brings the mirror up to date.",
-                *(self._remote.url, self._run.path),
+                "The mirror %s is behind (%s). Everything is in %s, and the same command tries again.",
+                *(self._remote.url, self._failure, self._run.path),
             )
 
     def _note_progress(self) -> None:
@@ -64,6 +64,7 @@ class Mirror(contextlib.AbstractContextManager):
             try:
                 self._update()
             except Exception as error:  # noqa: BLE001 - whatever the back end raises, training goes on
+                self._failure = reason(error)
                 if time.monotonic() - warned > _REMINDER_SECONDS and not self._abandoned:
                     log.warning("Mirroring to %s failed, and will be tried again: %s.", self._remote.url, reason(error))
                     warned = time.monotonic()

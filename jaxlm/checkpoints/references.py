@@ -15,7 +15,7 @@ from jaxlm.checkpoints.checksums import WEIGHTS, damage
 from jaxlm.checkpoints.choosing import Step
 from jaxlm.checkpoints.locating import is_remote, locate
 from jaxlm.checkpoints.run_folder import RunFolder
-from jaxlm.checkpoints.schedulers import group_extras
+from jaxlm.checkpoints.schedulers import brought_up_to_date, group_extras
 from jaxlm.checkpoints.stored import Adapter, StoredModel, Tensors, Training, bridging, guarded
 from jaxlm.config import ModelConfig, updated
 from jaxlm.config.schedule import schedule_of
@@ -47,8 +47,9 @@ def open_model(
     elif path.is_file():
         model = _open_file(path, overrides, wants_tokenizer=tokenizer is None)
     elif (path / PEFT_CONFIG).is_file() and not (path / "config.json").is_file():
-        if not (base := read_json(path / PEFT_CONFIG).get("base_model_name_or_path")):
+        if not (base := (peft := read_json(path / PEFT_CONFIG)).get("base_model_name_or_path")):
             raise UserError(f"{ref} is an adapter that names no base. Give the base as MODEL, and this as --adapter.")
+        base += f"@{peft['revision']}" if peft.get("revision") and not Path(base).exists() else ""
         model = open_model(base, None, str(path) if tokenizer_in(path) else None, overrides, adapter=ref)
     elif (path / "config.json").is_file():
         model = _open_hugging_face(str(ref), path, overrides)
@@ -63,7 +64,7 @@ def open_model(
     if trained := _adapter_run(str(adapter)):  # its data settings say how the adapter is used
         model = dataclasses.replace(model, data=trained.data)
     found = trained.adapter if trained and trained.adapter else open_adapter(str(adapter), model.config)
-    return adapted(model, found._replace(base=str(ref)), adapter)
+    return adapted(model, found._replace(base=_for_peft(model, str(ref))), adapter)
 
 
 def open_adapter(ref: str, config: ModelConfig) -> Adapter:
@@ -77,6 +78,18 @@ def open_adapter(ref: str, config: ModelConfig) -> Adapter:
 
 def open_bases(run: RunFolder) -> list[StoredModel]:
     return read_bases(run, lambda pinned, config: open_model(pinned, overrides=dataclasses.asdict(config)).read())
+
+
+def _for_peft(model: StoredModel, ref: str) -> str | None:
+    """The name under which transformers finds this very model, if there is one."""
+    folder = Path(ref).expanduser()
+    if model.pinned or not (folder / "config.json").is_file() or RunFolder(folder).is_run():
+        return model.pinned
+    return (
+        str(folder.resolve())
+        if read_json(folder / "config.json").get("vocab_size") == model.config.vocab_size
+        else None
+    )
 
 
 def _adapter_run(ref: str) -> StoredModel | None:
@@ -112,7 +125,9 @@ def _open_run(ref: str, asked: Step, overrides: Mapping[str, Any]) -> StoredMode
         decayed = frozenset(name for name, array in mu.items() if adam.decays(name, array.ndim))
         numbers = (schedule.next_rate(step), (adam.beta1, adam.beta2), adam.eps, adam.weight_decay)
         adamw = bridge.AdamW(store.read_updates(whole, step), mu, nu, *numbers, decayed, group_extras(schedule))
-        return Training(adamw, run.layout(), step - schedule.start)
+        if layout := run.layout():
+            layout = dataclasses.replace(layout, scheduler=brought_up_to_date(layout.scheduler, schedule))
+        return Training(adamw, layout, step - schedule.start)
 
     trained = f"Trained with jaxlm for {step:,} steps, on {progress.tokens:,} tokens."
     origin = StoredModel.origin if progress.untouched else trained
@@ -120,7 +135,8 @@ def _open_run(ref: str, asked: Step, overrides: Mapping[str, Any]) -> StoredMode
     model = StoredModel(config, run.tokenizer(), read, training, run.layout(), run.generation_config(), origin, data)
     if (adapter := settings.adapter).kind == "none":
         return model
-    return adapted(model, Adapter(dict(saved()), adapter.alpha / adapter.rank, settings.init_from[0]), ref)
+    base = _for_peft(open_bases(run)[0], settings.init_from[0])
+    return adapted(model, Adapter(dict(saved()), adapter.alpha / adapter.rank, base), ref)
 
 
 def _open_hugging_face(ref: str, folder: Path, overrides: Mapping[str, Any]) -> StoredModel:

@@ -1,16 +1,22 @@
 """torch's learning-rate schedulers as jaxlm's schedules. A scheduler's state does not name its class."""
 
+import logging
+import math
 from collections.abc import Mapping
 from typing import Any
 
-import bridge
-from jaxlm.config.schedule import Schedule
+from jaxlm.config import Config, updated
+from jaxlm.config.schedule import Schedule, schedule_of
+
+log = logging.getLogger(__name__)
+
+_POSITION = ("last_epoch", "_step_count", "_last_lr", "lr_lambdas", "_milestones")
 
 
-def schedule_settings(state: Mapping[str, Any] | None, adamw: bridge.AdamW) -> dict[str, Any] | None:
+def schedule_settings(state: Mapping[str, Any] | None, extras: Mapping[str, float]) -> dict[str, Any] | None:
     """The settings that continue a scheduler, by dotted name, or None if its state does not tell its shape."""
     try:
-        return _settings(state or {}, adamw.extras)
+        return _settings(state or {}, extras)
     except (LookupError, TypeError, ValueError, ZeroDivisionError):
         return None
 
@@ -21,6 +27,28 @@ def group_extras(schedule: Schedule) -> dict[str, float]:
         return {"initial_lr": schedule.peak}
     first = schedule.peak / schedule.config.div_factor
     return {"initial_lr": first, "max_lr": schedule.peak, "min_lr": first / schedule.config.final_div_factor}
+
+
+def brought_up_to_date(state: dict[str, Any] | None, schedule: Schedule) -> dict[str, Any] | None:
+    """An imported scheduler's state, less its shape if the run has left that. torch would load the old one."""
+    extras = group_extras(schedule)
+    if not state or not (settings := schedule_settings(state, extras)):
+        return state
+    old = schedule_of(updated(Config(), settings), 0)
+    first_rates = state.get("_schedulers", [state])[0].get("base_lrs", [])
+    steps = range(0, schedule.steps, schedule.steps // 16 + 1)
+    pairs = [(old(step), schedule(schedule.start + step)) for step in steps] + [
+        (x, extras["initial_lr"]) for x in first_rates
+    ]
+    if old.steps == schedule.steps and all(math.isclose(*pair) for pair in pairs):
+        return state
+    log.warning("The schedule has changed since the import. Build torch's scheduler anew; the file holds its position.")
+    return _position_alone(state)
+
+
+def _position_alone(state: Mapping[str, Any]) -> dict[str, Any]:
+    parts = {"_schedulers": [*map(_position_alone, state["_schedulers"])]} if "_schedulers" in state else {}
+    return {key: state[key] for key in _POSITION if key in state} | parts
 
 
 def _settings(state: Mapping[str, Any], extras: Mapping[str, float]) -> dict[str, Any] | None:

@@ -31,7 +31,7 @@ class Adapter(NamedTuple):
     scale: float = 1.0
     """Of LoRA's updates."""
     base: str | None = None
-    """The name of the model that it was trained on."""
+    """The folder, or ID@COMMIT, at which transformers finds its model."""
 
 
 @dataclass(frozen=True)

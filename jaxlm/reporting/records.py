@@ -1,9 +1,9 @@
 """Metrics and samples. Their JSON Lines files are the record, and every other sink follows them."""
 
 import math
+import re
 import time
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any, Protocol
 
 from jaxlm.checkpoints.run_folder import RunFolder
@@ -46,14 +46,17 @@ def last_validated(run: RunFolder) -> int:
     return max((record["step"] for record in read_lines(run.metrics, containing='"val/')), default=-1)
 
 
-def rewind(run: RunFolder, source: RunFolder, step: int) -> None:
-    """Leaves `run` with the records of `source` up to `step`. Later steps will be taken again."""
+def rewind(run: RunFolder, source: RunFolder, step: int, other_data: bool = False) -> None:
+    """Leaves `run` with the records of `source` up to `step`. Later steps will be taken again.
 
-    def copy(old: Path, new: Path) -> None:
-        write_bytes(new, b"".join(json_line(record) for record in read_lines(old) if record["step"] <= step))
+    Validations on `other_data` get other names, so that they are never ranked against those to come.
+    """
 
-    copy(source.metrics, run.metrics)
-    copy(source.samples, run.samples)
+    def renamed(record: Record) -> Record:
+        return {re.sub("^val/([^/]*)", r"val/\1-origin", name) if other_data else name: x for name, x in record.items()}
+
+    for old, new in ((source.metrics, run.metrics), (source.samples, run.samples)):
+        write_bytes(new, b"".join(json_line(renamed(record)) for record in read_lines(old) if record["step"] <= step))
 
 
 def values_of(record: Record) -> dict[str, float]:

@@ -43,14 +43,19 @@ class Chat:
         spoken = np.zeros(len(ids), bool)
         for index, message in enumerate(messages):
             if message["role"] == "assistant" and index:
-                before, after = (
-                    self._render(messages[:index], True),
-                    self._render(messages[: index + 1], False).rstrip(),
-                )
+                before, after = self._render(messages[:index], True), self._to_end_of_turn(messages[: index + 1])
                 if not (after.startswith(before.rstrip()) and whole.startswith(after)):
                     raise UserError("The chat template rewrites earlier turns, so the assistant's cannot be found.")
                 spoken |= (ends > len(before)) & (ends <= len(after))
         return ids.astype(np.int32), spoken
+
+    def _to_end_of_turn(self, messages: Messages) -> str:
+        """Some templates close the whole text with a further end token, which belongs to no turn."""
+        text = self._render(messages, False).rstrip()
+        closing = self._tokenizer.marked(self._tokenizer.named_tokens.get("eos_token", ""))
+        if text.endswith(closing) and not self._render(messages, True).startswith(text):
+            return text.removesuffix(closing).rstrip()
+        return text
 
     def _render(self, messages: Messages, ask: bool) -> str:
         import jinja2

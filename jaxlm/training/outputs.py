@@ -71,18 +71,21 @@ def _describe(start: Start, phase: Phase) -> None:
     same_run = resumed or (run.is_run() and run.config() == lasting(config))
     run.write_config(config, run.id() if same_run else sweep_trial() or new_id())
     run.write_pins(start.pins)
-    if start.progress.untouched or not resumed:
+    if not resumed or start.tokenizer is None or start.tokenizer.chat_template != phase.corpus.tokenizer.chat_template:
         run.write_tokenizer(phase.corpus.tokenizer)
     source = start.sources[0] if origin is None and start.sources else None
     if settings := source.generation_config if source else origin and origin.generation_config():
         run.write_generation_config(settings)
     if not resumed:
-        run.write_layout(source.layout if source else origin.layout() if origin else None)
+        run.write_layout(
+            origin.layout() if origin else source.layout.keys_alone() if source and source.layout else None
+        )
         if config.adapter.kind != "none":
             write_bases(run, start.sources)
     for name in ("summary.txt", "plot.png"):
         (run.path / name).unlink(missing_ok=True)
-    rewind(run, origin or run, step if origin else -1)
+    other_data = bool(origin and not resumed and origin.config().in_stage(phase.index).data != phase.config.data)
+    rewind(run, origin or run, step if origin else -1, other_data)
     if resumed and not start.progress.untouched and (run.path / "train.log").exists():
         rewind_log(run.path / "train.log", step)
     else:

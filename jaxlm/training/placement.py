@@ -87,9 +87,11 @@ def restore(run: RunFolder, config: Config | None, overrides: Mapping[str, Any],
     try:
         their_id, steps = remote.probe()
     except Outage as error:
-        if not (known or run.is_run() or asked.init_from or asked.branch_from):
+        startable = (known or asked.init_from or asked.branch_from) and not is_remote(asked.run_dir)
+        if not (startable or run.steps()):
             raise
-        log.warning("%s Training goes on without what may be there, and the mirror follows once it answers.", error)
+        anew = "This run starts from the beginning. If one is there already, stop now: it will not be overwritten."
+        log.warning("%s %s", error, "Training goes on from this folder's checkpoint." if run.steps() else anew)
         return None
     if not steps and (known or their_id is None):
         return None

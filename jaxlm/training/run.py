@@ -60,12 +60,12 @@ def train(
         with hosts.together(interrupts.watchdog):
             run, overrides = place(given, overrides or {})
             lock = stack.enter_context(Lock(run, fresh))
-            if hosts.is_leader() and not smoke:
+            if hosts.is_leader() and not (smoke and (given or run.is_run())):
                 lock.take_if_run()
                 restore(run, given, overrides, fresh)
                 lock.take_if_run()
         with hosts.together(interrupts.watchdog):
-            start = resolve(run, given, overrides, fresh or smoke, allow_changes)
+            start = resolve(run, given, overrides, fresh, allow_changes)
             if start.origin:
                 start = dataclasses.replace(start, config=fitted_to_devices(start.config, overrides))
         if smoke:

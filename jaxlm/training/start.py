@@ -80,6 +80,8 @@ def _new(run: RunFolder, base: Config, overrides: Mapping[str, Any]) -> Start:
         wanted.check()
         return Start(wanted, run)
     model_overrides = {name: value for name, value in overrides.items() if name.startswith("model.")}
+    if wanted.adapter.kind != "none" and run.path.resolve() in (Path(ref).expanduser().resolve() for ref in refs):
+        raise UserError(f"An adapter's run cannot replace its own base, {run.path}. Choose another --run-dir.")
     models = [open_model(ref, wanted.from_step, overrides=model_overrides) for ref in refs]
     require_alike(refs, models)
     # A config file's tokenizer belongs to the model that the same file names.
@@ -118,8 +120,8 @@ def with_tokenizer(start: Start, sources: Sources) -> tuple[Config, Tokenizer]:
         tokenizer = train_bpe(sample_text(sources), model.vocab_size)
     tokenizer = tokenizer or load_tokenizer(config.data.tokenizer)
     require_fit(tokenizer, model.vocab_size)
-    if config.data.chat_template and (start.origin is None or start.progress.untouched):
-        tokenizer = tokenizer.with_chat_template(_template(Path(config.data.chat_template).expanduser()))
+    if config.data.chat_template:
+        tokenizer = _with_template(start, tokenizer, Path(config.data.chat_template).expanduser())
     chats = any(config.in_stage(index).data.task == "chat" for index in range(len(config.all_stages)))
     ends = (*model.eos_token_id, tokenizer.end_id, *([Chat(tokenizer).turn_end] if chats else []))
     ids = {
@@ -130,8 +132,15 @@ def with_tokenizer(start: Start, sources: Sources) -> tuple[Config, Tokenizer]:
     return updated(config, {"model": ids}), tokenizer
 
 
-def _template(file: Path) -> str:
-    return "".join(blocks(DataFile(str(file), ""), None))
+def _with_template(start: Start, tokenizer: Tokenizer, file: Path) -> Tokenizer:
+    """A run that has trained keeps its template, and no longer needs the file."""
+    settled = start.origin == start.run and not start.progress.untouched and tokenizer.chat_template
+    if settled and not file.exists():
+        return tokenizer
+    template = "".join(blocks(DataFile(str(file), ""), None))
+    if settled and template != tokenizer.chat_template:
+        raise UserError(f"{file} is not the chat template that {start.run.path} was trained with. Use --branch-from.")
+    return tokenizer.with_chat_template(template)
 
 
 def _branch(run: RunFolder, ref: str, config: Config | None, overrides: Mapping[str, Any]) -> Start:
@@ -150,9 +159,17 @@ def _going_on(
 ) -> Start:
     stored, progress, tokenizer = origin.config(), origin.progress(step), origin.tokenizer()
     inherited = {f"model.{name}": getattr(stored.model, name) for name in _TOKEN_IDS}
+    bases = open_bases(origin) if stored.adapter.kind != "none" else []
+    if tokenizer is None and overrides.get("data.tokenizer") is None:
+        raise UserError(f"{origin.path} holds no tokenizer. Name the one that its weights belong to, with --tokenizer.")
+    if tokenizer is None and overrides["data.tokenizer"] == "bpe":
+        log.warning(
+            "The weights of %s mean nothing with a new tokenizer, so training all but starts again.", origin.path
+        )
     if stored.init_from:  # it is spent, but what it settled stays settled
         base = dataclasses.replace(base, model=stored.model)
-        seq_len = min(base.data.seq_len, stored.model.max_position_embeddings - stored.adapter.prompt_length)
+        context = min(model.max_position_embeddings for model in (stored.model, *(one.config for one in bases)))
+        seq_len = min(base.data.seq_len, context - stored.adapter.prompt_length)
         inherited |= {"data.tokenizer": stored.data.tokenizer, "data.seq_len": seq_len}
     spent = {"name": stored.name, "init_from": stored.init_from, "from_scratch": stored.from_scratch}
     wanted = applied(base, inherited | dict(overrides) | spent, counted=stored)
@@ -160,5 +177,4 @@ def _going_on(
     branch = origin != run
     review(origin.path, stored, wanted, progress, tokenizer, allow_changes=changes, branch=branch)
     pins = unpinned(origin.pins(), progress.stage + (not branch)) if not progress.untouched else {}
-    bases = open_bases(origin) if wanted.adapter.kind != "none" else []
     return Start(wanted, run, origin, progress, tuple(bases), tokenizer, pins)

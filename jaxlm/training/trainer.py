@@ -82,6 +82,8 @@ class Trainer:
         verb = "Resuming" if progress.step > phase.start else "Training"
         log.info("%s %s%s\n%s", verb, self._start.run.path, stage, summary(phase, phase.last_step - progress.step))
         phase.schedule.announce()
+        if progress.samples and not phase.position(progress):
+            log.info("This data, or this way to cut it into rows, is new to the run, so it is read from its start.")
         other_kind = progress.optimizer not in (None, phase.config.optimizer.kind)
         if other_kind or (phase.reset_optimizer and phase.index > progress.stage):
             log.info("The optimizer starts from zero moments.")

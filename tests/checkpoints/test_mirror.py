@@ -104,7 +104,7 @@ def test_a_run_that_ends_in_an_outage_says_so_and_the_same_command_catches_up(co
     shown = capsys.readouterr().err
     assert all(part in shown for part in ("Warning: Cannot reach", "Finished at step 12", "is behind"))
     with pytest.raises(UserError, match="Cannot reach"):
-        jaxlm.train(None, {"run_dir": s3.url})
+        jaxlm.train(config, {"run_dir": s3.url})
     s3.gate = lambda method, path: True
     jaxlm.train(config, {"checkpoint.mirror": s3.url})
     assert_same_bits(stored_weights(s3.url), stored_weights(run))

@@ -1,5 +1,6 @@
 """A run moves from PyTorch to jaxlm and back."""
 
+import functools
 import logging
 
 import lightning
@@ -38,8 +39,11 @@ def by_name(model):
     return [{"params": rest}, {"params": spared, "weight_decay": 0}]
 
 
+ONE_CYCLE = {"pct_start": 0.45, "cycle_momentum": False, "div_factor": 5}
+
+
 def one_cycle(optimizer):
-    return lr_scheduler.OneCycleLR(optimizer, 1e-3, 30, pct_start=0.45, cycle_momentum=False, div_factor=5)
+    return lr_scheduler.OneCycleLR(optimizer, 1e-3, 30, **ONE_CYCLE)
 
 
 def warm_cosine(optimizer):
@@ -104,6 +108,7 @@ def test_ten_steps_on_each_side_and_ten_more_match_thirty(family, groups, schedu
             part.load_state_dict(stored[f"{name}_state_dict"])
     losses += torch_models.train(*parts, batches[20:])
     np.testing.assert_allclose(losses, expected, rtol=1e-4)
+    assert not parts[2] or stored["scheduler_state_dict"].keys() == parts[2].state_dict().keys()
     assert parts[1].param_groups[0]["lr"] == pytest.approx(straight[1].param_groups[0]["lr"], abs=1e-12)
 
 
@@ -169,6 +174,29 @@ def test_what_the_file_lacks_is_asked_for(batches, ten_steps, tmp_path, capsys):
     )
     with pytest.raises(jaxlm.UserError, match=r"imported at step 3.*--train\.steps"):
         ten_steps()
+
+
+def test_a_schedule_that_was_lengthened_here_goes_on_in_pytorch(batches, ten_steps, tmp_path):
+    torch_models.train(*(parts := script("llama", schedule=one_cycle)), batches[:10])
+    assert imported(save(parts, tmp_path / "in.pt"), "llama") == 0
+    ten_steps(**{"train.steps": 50})
+    stored = torch.load(jaxlm.export(tmp_path / "run", tmp_path / "out.pt", format="torch"))
+    longer = functools.partial(lr_scheduler.OneCycleLR, max_lr=1e-3, total_steps=50, **ONE_CYCLE)
+    resumed, straight = script("llama", schedule=longer), script("llama", schedule=longer)
+    resumed[1].load_state_dict(stored["optimizer_state_dict"])
+    resumed[2].load_state_dict(stored["scheduler_state_dict"])
+    for (_, optimizer, scheduler), steps in ((resumed, 25), (straight, 45)):
+        for _ in range(steps):
+            optimizer.step()
+            scheduler.step()
+    assert resumed[2].get_last_lr() == pytest.approx(straight[2].get_last_lr())
+
+
+def test_a_run_that_only_starts_from_a_file_counts_its_own_steps(config, hf_folder, tmp_path):
+    torch.save({"model": helpers.torch_llama().state_dict(), "step": 700}, tmp_path / "in.pt")
+    start = {"init_from": str(tmp_path / "in.pt"), "model.num_attention_heads": 6, "data.tokenizer": str(hf_folder)}
+    stored = torch.load(jaxlm.export(jaxlm.train(config, start | {"train.steps": 2}), tmp_path, format="torch"))
+    assert (stored["step"], stored["scheduler_state_dict"]["last_epoch"], "model" in stored) == (2, 2, True)
 
 
 def test_a_trainer_folder_brings_its_optimizer(batches, tmp_path):

@@ -49,6 +49,13 @@ def test_a_special_tokens_spelling_in_a_message_stays_text(chatty):
     assert chatty[0].decode(ids[spoken]) == "a <|im_start|>1 b<|im_end|>"
 
 
+def test_an_end_token_that_closes_the_whole_text_belongs_to_no_turn(chatty):
+    chat = Chat(chatty[0].with_chat_template(helpers.CHATML.replace("{% endif", "{% else %}{{ eos_token }}{% endif")))
+    ids, spoken = chat.encode(turns("a", "b", "c", "d"))
+    assert (chatty[0].decode(ids[spoken]), ids[-1]) == ("b<|im_end|>d<|im_end|>", chatty[0].eos_id)
+    assert chatty[0].decode([chat.turn_end]) == "<|im_end|>"
+
+
 def test_conversations_are_packed_whole_and_apart(chatty, tmp_path, capsys):
     show_logs()
     records = [{"messages": turns("the", f"fox {n}")} for n in range(6)]

@@ -115,6 +115,26 @@ def test_the_ways_to_start_a_prompt(reviews, berts, tmp_path):
         start(init_prompt=str(tmp_path / "saved.pt"), length=6)
 
 
+def test_the_same_command_resumes_over_models_of_different_contexts(reviews, berts, tmp_path):
+    helpers.bert_folder(tmp_path / "short", max_position_embeddings=20)
+    settings = {"init_from": [berts[0][0], str(tmp_path / "short")], "train.steps": 2}
+    jaxlm.train(reviews, settings | {"train.stop_at": 1})
+    assert RunFolder(jaxlm.train(reviews, settings)).config().data.seq_len == 15
+
+
+def test_peft_is_told_only_of_a_base_that_transformers_can_load(config, trained_run, hf_folder, tmp_path):
+    settings = {"init_from": str(trained_run), "from_step": 6, "adapter.kind": "lora", "train.steps": 1}
+    with pytest.raises(UserError, match="cannot replace its own base"):
+        jaxlm.train(config, settings | {"run_dir": str(trained_run)}, fresh=True)
+    with pytest.raises(UserError, match="names no base"):
+        jaxlm.load(jaxlm.export(jaxlm.train(config, settings), tmp_path / "lora", format="peft"))
+    torch.save(torch.ones(3, 48), tmp_path / "prompt.pt")
+    out = jaxlm.export(hf_folder, tmp_path / "prompt", format="peft", adapter=tmp_path / "prompt.pt")
+    assert_close(
+        jaxlm.load(out)[0](IDS), helpers.torch_logits(peft.AutoPeftModelForCausalLM.from_pretrained(out), IDS)[:, 3:]
+    )
+
+
 def test_what_cannot_be_adapted_is_refused(reviews, berts, hf_folder, tmp_path):
     other = shutil.copytree(berts[0][1], tmp_path / "other")
     (other / "tokenizer.json").write_text((other / "tokenizer.json").read_text().replace("river", "brook"))

@@ -61,5 +61,8 @@ def test_a_template_from_a_file_goes_into_the_run(config, tmp_path):
     file = helpers.write_records(tmp_path / "chats.jsonl", [{"prompt": "the", "completion": "fox"}])
     jaxlm.train(config, {"train.steps": 1, "run_dir": str(tmp_path / "base")})
     data = {"train": [str(file)], "task": "chat", "chat_template": str(tmp_path / "mine.jinja")}
-    run = jaxlm.train(config, {"init_from": str(tmp_path / "base"), "data": data, "train.steps": 1})
+    run = jaxlm.train(config, {"branch_from": str(tmp_path / "base"), "data": data, "train.steps": 2})
     assert jaxlm.load(run)[1].chat_template == template
+    (tmp_path / "mine.jinja").write_text(f"-{template}")
+    with pytest.raises(UserError, match="not the chat template"):
+        jaxlm.train(None, {"run_dir": str(run), "train.steps": 3})

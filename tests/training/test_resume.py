@@ -67,6 +67,8 @@ def test_a_branch_may_take_other_data_and_another_optimizer(trained_run, tmp_pat
     assert capsys.readouterr().err.count("The optimizer starts from zero moments") == 1
     run = jaxlm.train(None, settings)
     assert "zero moments" not in capsys.readouterr().err
+    assert list(logged(run, "val/holdout-origin/loss")) == [6, 12]
+    assert min(logged(run, "val/holdout/loss")) == 13
     total = len(helpers.expected_tokens(helpers.sentences(60, seed=1), RunFolder(run).tokenizer()))
     tokens = logged(run, "train/tokens")
     assert tokens[max(tokens)] - tokens[12] == total - total // 20  # all but the held-out slice, once
@@ -96,6 +98,13 @@ def test_a_resume_on_fewer_devices_fits_the_mesh_unless_it_is_typed(config, caps
         jaxlm.train(None, resume | {"parallel.fsdp": 8})
     jaxlm.train(None, resume)
     assert "parallel.fsdp becomes 1" in capsys.readouterr().err
+
+
+def test_a_smoke_run_goes_on_from_the_folders_checkpoint_and_leaves_it_alone(stopped, capsys):
+    before = helpers.snapshot(stopped.parent)
+    jaxlm.train(None, {"run_dir": str(stopped)}, smoke=True)
+    assert "Finished at step 6 of 6" in capsys.readouterr().err
+    assert helpers.snapshot(stopped.parent) == before
 
 
 def test_a_finished_run_says_so_and_changes_nothing(trained_run, capsys):
