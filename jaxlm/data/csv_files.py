@@ -33,7 +33,8 @@ def values(file: DataFile, column: str | None, encoding: str | None) -> Iterator
 def records(file: DataFile, column: str | None, encoding: str | None) -> Iterator[tuple[int, Any]]:
     """Each row's first line, and its cells: by name, or else by number from 1. `column` helps to find the header."""
     for line, row, layout in _rows(file, column, encoding):
-        names = layout.names or [str(number + 1) for number in range(layout.width)]
+        filled = max((number for number, cell in enumerate(row, start=1) if cell and cell.strip()), default=0)
+        names = layout.names or [str(number + 1) for number in range(max(filled, 2))]
         yield line, {name.strip(): cell for name, cell in zip(names, row, strict=False) if name.strip()}
 
 
@@ -122,4 +123,4 @@ def _is_quoted(head: list[str], delimiter: str) -> bool:
 
 
 def _is_number(cell: str) -> bool:
-    return re.fullmatch(r"[-+]?[\d.,]*", cell.strip()) is not None
+    return re.fullmatch(r"[-+]?[\d.,]*((?<=\d)[eE][-+]?\d+)?", cell.strip()) is not None

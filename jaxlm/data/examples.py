@@ -168,9 +168,12 @@ def _column(names: list[str], wanted: str | None) -> str | None:
 
 
 def _spelled(label: Any) -> str:
-    """Spreadsheets and pandas turn 1 into 1.0."""
+    """Spreadsheets and pandas turn 1 into 1.0, 1,00 or 1E+00."""
     text = plain(str(label))
-    return text.removesuffix(".0").removesuffix(",0") if text.lstrip("-")[:1].isdigit() else text
+    try:
+        return repr(float(text.replace(",", "."))).removesuffix(".0")
+    except ValueError:
+        return text
 
 
 def _first_token(tokenizer: Tokenizer, word: str) -> int:

@@ -79,6 +79,7 @@ def test_conversations_are_packed_whole_and_apart(chatty, tmp_path, capsys):
 
 TABLES = {
     "a.tsv": "the fox\t1\na dog .\t0\n",
+    "a2.tsv": "the fox\t1E+00\t\na dog .\t0E+00\t\n",
     "b.csv": "\ufeffid;Sentence;Label\r\n7;the fox;1.0\r\n8;a dog .;0\r\n",
     "c.jsonl": '{"label": 1, "review": "the fox"}\n{"label": "0", "review": "a dog ."}\n',
     "d.json": '{"data": [{"y": 1, "text": "the fox"}, {"y": 0, "text": "a dog ."}]}',
