@@ -49,6 +49,8 @@ def connected(config: ParallelConfig) -> Iterator[None]:
         log.info("Host %d of %d is waiting for the others at %s.", cluster.rank, cluster.size, cluster.coordinator)
         on_loopback = cluster.coordinator.startswith(("127.", "localhost:", "[::1]"))
         jax.config.update("jax_enable_preemption_service", False)  # it would take SIGTERM for itself
+        # Only host 0 fills the cache, and a cached program can wait for ever on a peer's freshly compiled one.
+        jax.config.update("jax_enable_compilation_cache", False)
         jax.distributed.initialize(
             *cluster,
             cluster_detection_method="deactivate",

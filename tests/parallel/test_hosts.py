@@ -87,10 +87,12 @@ def test_a_run_loses_a_host_and_goes_on_with_one_and_then_two(config, family, tm
     helpers.assert_close(jaxlm.load(jaxlm.export(run.path, "out"))[0](ids), jaxlm.load(unbroken)[0](ids))
 
 
-def test_a_signal_to_one_host_makes_both_save_one_step(config, trained_run):
+def test_a_signal_to_one_host_makes_both_save_one_step(config, trained_run, tmp_path, monkeypatch):
+    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path / "xla"))
     statuses, outputs = two_hosts(config, step=1, fate="os.kill(os.getpid(), signal.SIGTERM)")
     assert statuses == [143, 143], outputs
     assert RunFolder(Path(config.run_dir)).steps() == [3]
+    assert not list(tmp_path.glob("xla/*"))  # on the next start, host 0 alone would use it, and both would hang
     assert logged(jaxlm.train(config), "train/loss") == pytest.approx(logged(trained_run, "train/loss"), rel=1e-4)
 
 
