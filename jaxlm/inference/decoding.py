@@ -41,17 +41,19 @@ def decode(
     logits, cache = _prefill(structure, arrays, *_padded(windows, width), capacity)
     active = list(range(len(prompts)))
     for index in range(sampling.max_new_tokens):
-        tokens = np.asarray(draw(logits, np.array(seeds, np.uint32), index))
-        yield {row: int(tokens[row]) for row in active}
-        active = [row for row in active if int(tokens[row]) not in stop_ids]
-        if not active or index + 1 == sampling.max_new_tokens:
+        drawn = draw(logits, np.array(seeds, np.uint32), index)
+        last, full = index + 1 == sampling.max_new_tokens, any(len(windows[row]) == context for row in active)
+        if not (last or full):  # the next step starts before the host has seen this token
+            positions = np.array([min(len(window), capacity - 1) for window in windows], np.int32)
+            logits, cache = _step(structure, arrays, drawn, positions, cache)
+        tokens = np.asarray(drawn).tolist()
+        yield {row: tokens[row] for row in active}
+        active = [row for row in active if tokens[row] not in stop_ids]
+        if last or not active:
             return
         for row in active:
-            windows[row].append(int(tokens[row]))
-        if max(map(len, windows)) <= context:
-            positions = np.array([len(window) - 1 for window in windows], np.int32)
-            logits, cache = _step(structure, arrays, tokens, positions, cache)
-        else:
+            windows[row].append(tokens[row])
+        if full:
             # A full row drops its oldest quarter. Every cached key depends on what was dropped, so all are made anew.
             windows = [w[-(context - context // 4) :] if len(w) > context else w for w in windows]
             logits, cache = _prefill(structure, arrays, *_padded(windows, context), capacity)
@@ -73,7 +75,7 @@ def _prefill(
 ) -> tuple[Logits, list[LayerCache]]:
     model = jax.tree.unflatten(structure, arrays)
     hidden = model.read(model.prompt, tokens)
-    room = ((0, 0), (0, 0), (0, capacity - tokens.shape[1]), (0, 0))
+    room = ((0, 0), (0, capacity - tokens.shape[1]), (0, 0))
     last = hidden.states[jnp.arange(len(tokens)), lengths - 1]
     return model.head(last), jax.tree.map(lambda x: jnp.pad(x, room), hidden.cache)
 

@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, UInt32
 
+_SHORTLIST = 1024  # on a CPU, sorting a whole vocabulary takes a third as long as a small model's step
+
 
 @functools.partial(jax.jit, static_argnames=("temperature", "top_k", "top_p"))
 def sample(
@@ -21,15 +23,24 @@ def sample(
     if temperature == 0:
         return logits.argmax(-1)
 
-    def draw(row: Array, seed: Array) -> Array:
-        ids = jnp.arange(len(row))
-        if top_k or top_p < 1:
-            row, ids = jax.lax.top_k(row, min(top_k or len(row), len(row)))
-        row = (row - row.max()) / temperature
-        if top_p < 1:
-            probabilities = jax.nn.softmax(row)
-            row = jnp.where(probabilities.cumsum() - probabilities < top_p, row, -jnp.inf)
-        key = jax.random.fold_in(jax.random.wrap_key_data(seed, impl="threefry2x32"), index)
-        return ids[jax.random.categorical(key, row)]
+    vocab = logits.shape[1]
 
-    return jax.vmap(draw)(logits, seeds)
+    def draw(among: int | None, total: Array | None = None) -> Array:
+        """From the likeliest `among` tokens. `total` is each row's sum of odds, if it is over more than those."""
+        rows, ids = (logits, None) if among is None else jax.lax.top_k(logits, among)
+        rows = (rows - rows.max(1, keepdims=True)) / temperature
+        if top_p < 1:
+            probabilities = jax.nn.softmax(rows) if total is None else jnp.exp(rows) / total
+            rows = jnp.where(probabilities.cumsum(1) - probabilities < top_p, rows, -jnp.inf)
+        keys = jax.vmap(jax.random.fold_in, (0, None))(jax.random.wrap_key_data(seeds, impl="threefry2x32"), index)
+        chosen = jax.vmap(jax.random.categorical)(keys, rows)
+        return chosen if ids is None else ids[jnp.arange(len(ids)), chosen]
+
+    if top_k or top_p == 1:
+        return draw(min(top_k, vocab) or None)
+    # A token's noise depends on its rank alone, so where the shortlist holds the nucleus, it gives the same draw.
+    shortlist = min(_SHORTLIST, vocab)
+    odds = jnp.exp((logits - logits.max(1, keepdims=True)) / temperature)
+    total = odds.sum(1, keepdims=True)
+    enough = (jax.lax.top_k(odds, shortlist)[0].sum(1) >= top_p * total[:, 0]).all()
+    return jax.lax.cond(enough, lambda: draw(shortlist, total), lambda: draw(vocab, total))

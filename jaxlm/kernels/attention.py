@@ -54,16 +54,18 @@ def blockwise(q: Queries, k: Keys, v: Values, segment_ids: Segments, scale: floa
 
 def cached(
     q: Float[Array, "batch heads qk"],
-    k: Float[Array, "batch kv_heads capacity qk"],
-    v: Float[Array, "batch kv_heads capacity v"],
+    k: Float[Array, "batch*kv_heads capacity qk"],
+    v: Float[Array, "batch*kv_heads capacity v"],
     positions: Int[Array, " batch"],
     scale: float,
 ) -> Float[Array, "batch heads v"]:
     """One new token a row, against the cache up to and including its position."""
-    batch, kv_heads, capacity, width = k.shape
-    scores = contract("bkgd,bksd->bkgs", q.reshape(batch, kv_heads, -1, width), k, jnp.float32) * scale
-    weights = jax.nn.softmax(jnp.where(jnp.arange(capacity) <= positions[:, None, None, None], scores, -jnp.inf))
-    return contract("bkgs,bksd->bkgd", weights.astype(v.dtype), v).reshape(*q.shape[:2], -1)
+    rows, capacity, width = k.shape
+    visible = jnp.arange(capacity) <= jnp.repeat(positions, rows // len(q))[:, None, None]
+    # The keys go on the left, where a CPU does not repack them.
+    scores = jax.lax.optimization_barrier(contract("rsd,rgd->rsg", k, q.reshape(rows, -1, width), jnp.float32)).mT
+    weights = jax.nn.softmax(jnp.where(visible, scores * scale, -jnp.inf))
+    return contract("rgs,rsd->rgd", weights.astype(v.dtype), v).reshape(*q.shape[:2], -1)
 
 
 KERNELS: dict[str, Callable[..., Attended]] = {"reference": reference, "blockwise": blockwise, "cudnn": cudnn}

@@ -9,6 +9,7 @@ from jaxtyping import Array, Float
 
 from jaxlm.config import AdapterConfig, ModelConfig
 from jaxlm.errors import UserError
+from jaxlm.kernels.contract import project
 from jaxlm.models.base import Execution, LanguageModel
 from jaxlm.models.bert import Bert
 from jaxlm.models.decoder import Decoder
@@ -42,7 +43,7 @@ class LoraLinear(Linear):
         self.scale = scale
 
     def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
-        return super().__call__(x) + self.scale * self.times(self.times(x, self.lora_A[...]), self.lora_B[...])
+        return super().__call__(x) + self.scale * project(project(x, self.lora_A[...]), self.lora_B[...])
 
     @property
     def matrix(self) -> Float[Array, "outputs inputs"]:

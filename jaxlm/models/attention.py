@@ -11,7 +11,8 @@ from jaxlm.kernels import attention
 from jaxlm.models.layers import Linear
 from jaxlm.models.rope import Rotation
 
-LayerCache = tuple[Float[Array, "batch heads capacity width"], ...]
+LayerCache = tuple[Float[Array, "batch*heads capacity width"], ...]
+"""In the shape that the matmuls take. With a reshape between them and the update, XLA copies the cache each step."""
 
 
 class Layout(NamedTuple):
@@ -28,10 +29,11 @@ def remember(
     cache: LayerCache | None, new: tuple[Float[Array, "batch time heads width"], ...], at: Array
 ) -> LayerCache:
     """A cache made of whole rows, or `cache` with one more token in each row, at that row's position."""
+    rows = tuple(x.swapaxes(1, 2).reshape(-1, x.shape[1], x.shape[3]) for x in new)
     if cache is None:
-        return tuple(x.swapaxes(1, 2) for x in new)
-    rows = jnp.arange(len(at))
-    return tuple(old.at[rows, :, at[:, 0]].set(x[:, 0]) for old, x in zip(cache, new, strict=True))
+        return rows
+    index = (jnp.arange(len(rows[0])), jnp.repeat(at[:, 0], new[0].shape[2]))
+    return tuple(old.at[index].set(x[:, 0], mode="promise_in_bounds") for old, x in zip(cache, rows, strict=True))
 
 
 def attend(

@@ -58,7 +58,7 @@ class LatentAttention(nnx.Module):
         self,
         q_content: Float[Array, "batch heads content"],
         q_rotary: Float[Array, "batch heads rotary"],
-        memory: Float[Array, "batch 1 capacity latent+rotary"],
+        memory: Float[Array, "batch capacity latent+rotary"],
         positions: Array,
     ) -> Float[Array, "batch heads v"]:
         """Attends to the latents themselves: the keys' up-projection moves to the query, the values' to the result."""

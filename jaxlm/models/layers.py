@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int, Key
 
-from jaxlm.kernels.contract import contract
+from jaxlm.kernels.contract import project
 
 
 def parameter(*shape: int) -> nnx.Param:
@@ -21,18 +21,13 @@ class Linear(nnx.Module):
         self.bias = parameter(outputs) if bias else None
 
     def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
-        y = self.times(x, self.weight[...])
+        y = project(x, self.weight[...])
         return y if self.bias is None else y + self.bias[...].astype(y.dtype)
 
     @property
     def matrix(self) -> Float[Array, "outputs inputs"]:
         """All that an input is multiplied by."""
         return self.weight[...]
-
-    @staticmethod
-    def times(x: Float[Array, "*batch inputs"], matrix: Float[Array, "outputs inputs"]) -> Array:
-        # With more than two axes, XLA's CPU back end copies a transposed operand for the weight's gradient.
-        return contract("ti,oi->to", x.reshape(-1, x.shape[-1]), matrix).reshape(*x.shape[:-1], -1)
 
 
 class Embedding(nnx.Module):

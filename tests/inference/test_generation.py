@@ -1,3 +1,5 @@
+import re
+
 import jax
 import numpy as np
 import pytest
@@ -93,6 +95,25 @@ def test_draws_follow_the_distribution_that_transformers_defines(temperature, to
     found = np.bincount(draws, minlength=12) / 20_000
     np.testing.assert_array_equal(found > 0, expected > 0)
     np.testing.assert_allclose(found, expected, atol=0.015)
+
+
+@pytest.mark.parametrize("spread", [0.5, 6])
+def test_top_p_draws_the_same_from_a_shortlist_as_from_the_sorted_vocabulary(spread):
+    logits = np.random.default_rng(0).normal(0, spread, size=(100, 3000)).astype(np.float32)
+    seeds = jax.random.bits(jax.random.key(0), (100, 2))
+    found, expected = (sample(logits, seeds, 7, temperature=0.9, top_k=k, top_p=0.9) for k in (0, 3000))
+    np.testing.assert_array_equal(found, expected)
+    ranks = (logits > np.take_along_axis(logits, np.asarray(found)[:, None], 1)).sum(1)
+    assert (ranks.max() >= 1024) == (spread < 1)
+
+
+def test_a_decoding_step_updates_its_cache_in_place(loaded):
+    arrays, structure = jax.tree.flatten(loaded[0])
+    _, cache = decoding._prefill(structure, arrays, random_ids(1, 16), np.array([3], np.int32), 64)
+    program = decoding._step.lower(structure, arrays, random_ids(1), np.array([3], np.int32), cache).compile().as_text()
+    made = re.findall(r"= f32\[(?:1,)?2,64,8\]\S* ([\w-]+)\(", program)
+    assert made
+    assert "copy" not in made
 
 
 def test_an_empty_prompt_starts_a_document(loaded):

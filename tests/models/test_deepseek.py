@@ -88,7 +88,7 @@ def test_cached_greedy_decoding_equals_uncached_and_caches_latents_only(pair):
             assert tokens[index] == torch_logits(reference, [row])[0, -1].argmax()
             row.append(tokens[index])
     cache = jax.eval_shape(lambda ids: model.hidden(model.embed(ids)).cache, random_ids(2, 9))
-    assert [x.shape for x in jax.tree.leaves(cache)] == [(2, 1, 9, 14 + 16)] * 3
+    assert [x.shape for x in jax.tree.leaves(cache)] == [(2, 9, 14 + 16)] * 3
 
 
 def test_the_router_bias_stays_fp32_in_a_narrow_export(tmp_path):
