@@ -45,6 +45,9 @@ def main(arguments: list[str] | None = None) -> int:
             return 0
         print(f"Error: there is no command {name!r}.\n\n{usage}", file=sys.stderr)
         return 2
+    command = f"jaxlm.cli.{COMMANDS[name][0]}"
+    if rest in (["-h"], ["--help"]):
+        importlib.import_module(command).run(rest)  # exits, and needs none of what follows
     if name == "train":
         restart_with_huge_pages(rest)
 
@@ -59,7 +62,7 @@ def main(arguments: list[str] | None = None) -> int:
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
-        importlib.import_module(f"jaxlm.cli.{COMMANDS[name][0]}").run(rest)
+        importlib.import_module(command).run(rest)
     except UserError as error:
         print(f"Error: {printable(str(error))}", file=sys.stderr)
         return error.status

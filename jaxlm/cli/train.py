@@ -2,10 +2,8 @@
 
 from dataclasses import dataclass
 
-from jaxlm import hub
 from jaxlm.cli.settings import Settings, parse_settings
 from jaxlm.config import Config
-from jaxlm.console import command
 from jaxlm.errors import UserError
 
 
@@ -31,6 +29,8 @@ def run(arguments: list[str]) -> None:
 
         return print(dry_run(config, overrides))
 
+    from jaxlm import hub
+    from jaxlm.console import command
     from jaxlm.parallel.hosts import is_leader
     from jaxlm.training.run import train
 
@@ -44,6 +44,7 @@ def run(arguments: list[str]) -> None:
 
 def _without_the_hub(flags: Flags, config: Config | None) -> str:
     """A short run of the same config on `builtin`, or of `tiny` if that needs the Hub for more than its data."""
+    from jaxlm.console import command
     from jaxlm.parallel.devices import select_devices
 
     if config is None or config.init_from or not _tokenizer_at_hand(config.data.tokenizer):

@@ -1,6 +1,7 @@
 """Chooses the kernels. A fused kernel has to match the reference on this device before it is used."""
 
 import logging
+from collections.abc import Callable, Iterable
 
 import jax
 import jax.numpy as jnp
@@ -44,27 +45,35 @@ def choose_attention(wanted: str, device: Device, dtype: np.dtype, model: ModelC
 
 
 def self_check(name: str, dtype: np.dtype, model: ModelConfig, time: int, masked: bool) -> str | None:
-    """Why the kernel cannot be trusted on heads of this shape, or None if it can."""
+    """Why an attention kernel cannot be trusted on heads of this shape, or None if it can."""
     random = np.random.default_rng(0)
     heads, kv_heads, width = model.num_attention_heads, model.kv_heads, model.head_size
-    shapes = ((heads, width), (kv_heads, width), (kv_heads, model.value_size), (heads, model.value_size))
-    q, k, v, d_out = (random.normal(size=(2, time, *shape)).astype(dtype) for shape in shapes)
+    shapes = {"query": (heads, width), "key": (kv_heads, width), "value": (kv_heads, model.value_size)}
     segment_ids = np.stack([np.arange(time) // 50, np.arange(time) // 90]) if masked else None
+    return disagreement(
+        lambda *qkv: attention.KERNELS[name](*qkv, segment_ids, width**-0.5),
+        lambda *qkv: attention.KERNELS["reference"](*qkv, segment_ids, width**-0.5),
+        {label: random.normal(size=(2, time, *shape)).astype(dtype) for label, shape in shapes.items()},
+    )
 
-    def results(kernel: str, precision: np.dtype) -> list[np.ndarray]:
+
+def disagreement(kernel: Callable, reference: Callable, inputs: dict[str, np.ndarray]) -> str | None:
+    """How a kernel's output or a gradient differs from the reference's in fp32, or None if they match."""
+
+    def results(function: Callable, arrays: Iterable[np.ndarray]) -> list[np.ndarray]:
         @jax.jit
         def run(*arrays: jax.Array) -> tuple[jax.Array, ...]:
-            out, pull = jax.vjp(lambda *qkv: attention.KERNELS[kernel](*qkv, segment_ids, width**-0.5), *arrays[:3])
-            return out, *pull(arrays[3])
+            out, pull = jax.vjp(function, *arrays)
+            return out, *pull(np.random.default_rng(1).normal(size=out.shape).astype(out.dtype))
 
-        return [np.asarray(x, np.float32) for x in run(*(x.astype(precision) for x in (q, k, v, d_out)))]
+        return [np.asarray(x, np.float32) for x in run(*arrays)]
 
     try:
-        found = results(name, dtype)
+        found = results(kernel, inputs.values())
     except (RuntimeError, ValueError, TypeError) as error:
         return f"it failed to run ({str(error).strip().splitlines()[0]})"
-    labels = ("output", "query gradient", "key gradient", "value gradient")
-    for label, actual, expected in zip(labels, found, results("reference", np.dtype(np.float32)), strict=True):
+    wanted = results(reference, (x.astype(np.float32) for x in inputs.values()))
+    for label, actual, expected in zip(["output", *(f"{x} gradient" for x in inputs)], found, wanted, strict=True):
         if not (gap := np.abs(actual - expected).max() / np.abs(expected).max()) < _TOLERANCE:
             return f"its {label} is off by {gap:.2g} of the reference's largest value"
     return None

@@ -1,5 +1,6 @@
 """Which devices to use, at what precision, and what they can do."""
 
+import ctypes
 import functools
 import logging
 import shutil
@@ -90,18 +91,23 @@ def peak_memory(device: Device) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if psutil.MACOS else 1024)
 
 
+def release_heap() -> None:
+    """Has glibc give back what is free. After a compilation, it would hold on to hundreds of megabytes."""
+    if psutil.LINUX and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
+
+
 def peak_flops(devices: list[Device], dtype: np.dtype) -> float:
     """FLOP/s of all the devices together: from the data sheet where known, otherwise of a large matmul, measured."""
     device = next(device for device in devices if device.process_index == jax.process_index())
     listed = [tflops for name, tflops in _BF16_TFLOPS.items() if name in device.device_kind and dtype == jnp.bfloat16]
-    each = listed[0] * 1e12 if listed else _matmul_flops(device, dtype)
-    return each * (
-        jax.process_count() if device.platform == "cpu" else len(devices)
-    )  # virtual CPU devices share their cores
+    each = listed[0] * 1e12 if listed else _matmul_flops_once(device, dtype)
+    # Virtual CPU devices share their host's cores.
+    return each * (jax.process_count() if device.platform == "cpu" else len(devices))
 
 
-@functools.cache
-def _matmul_flops(device: Device, dtype: np.dtype) -> float:
+def matmul_flops(device: Device, dtype: np.dtype) -> float:
+    """FLOP/s of the fastest of a few large matmuls."""
     size = 1536 if device.platform == "cpu" else 8192
     matrix = jax.device_put(np.ones((size, size), dtype), device)
     seconds = []
@@ -110,6 +116,9 @@ def _matmul_flops(device: Device, dtype: np.dtype) -> float:
         jnp.matmul(matrix, matrix, precision="highest" if dtype == jnp.float32 else None).block_until_ready()
         seconds.append(time.perf_counter() - start)
     return 2 * size**3 / min(seconds)
+
+
+_matmul_flops_once = functools.cache(matmul_flops)
 
 
 def _cgroup_limits() -> list[int]:

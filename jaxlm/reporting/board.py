@@ -3,9 +3,10 @@
 import contextlib
 import itertools
 import shutil
+import sys
 import textwrap
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from jaxlm.checkpoints.run_folder import RunFolder
@@ -14,10 +15,23 @@ from jaxlm.files import read_lines
 from jaxlm.reporting.records import Record, values_of
 
 
+@contextlib.contextmanager
+def _without_torch() -> Iterator[None]:
+    """tensorboardX imports torch wherever that is installed, for one annotation, which takes three seconds."""
+    modules: dict[str, Any] = sys.modules
+    hidden = modules.setdefault("torch", None) is None
+    try:
+        yield
+    finally:
+        if hidden:
+            del modules["torch"]
+
+
 class Board(contextlib.AbstractContextManager):
     def __init__(self, run: RunFolder) -> None:
-        from tensorboardX import event_file_writer, summary  # late, as it imports torch wherever that is installed
-        from tensorboardX.proto import event_pb2
+        with _without_torch():
+            from tensorboardX import event_file_writer, summary
+            from tensorboardX.proto import event_pb2
 
         self._summary, self._events = summary, event_pb2
         folder = run.path.absolute() / "tensorboard"

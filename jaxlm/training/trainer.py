@@ -4,8 +4,8 @@ import contextlib
 import dataclasses
 import difflib
 import logging
-import time
 from collections.abc import Sequence
+from concurrent.futures import Future
 from typing import Any
 
 import jax
@@ -13,12 +13,14 @@ import numpy as np
 
 from jaxlm.checkpoints.store import CheckpointWriter
 from jaxlm.config import Config
-from jaxlm.console import duration
 from jaxlm.data.batch import Batch
 from jaxlm.data.example_corpus import empty_batch
 from jaxlm.errors import UserError
 from jaxlm.inference.scoring import totals
+from jaxlm.parallel.devices import release_heap
+from jaxlm.parallel.hosts import several
 from jaxlm.reporting.records import Records
+from jaxlm.threads import in_background
 from jaxlm.training.actions import Action, Sample, Save, Validate
 from jaxlm.training.diagnosis import FindNan, Profile, memory_explained
 from jaxlm.training.first_state import first_state, shapes_of
@@ -39,10 +41,12 @@ class Trainer:
         """Reads and checks, and writes nothing."""
         self._start, self._phases, self._interrupts = start, phases, interrupts
         self._jitted: dict[object, Any] = {}
-        self._compiled: dict[object, Step] = {}
+        self._compiled: dict[object, Future[Step]] = {}
         self._check_best_metric()
         phase, position = phases[0], phases[0].position(start.progress)
         phase.corpus.batch(position + phase.local_rows.start, position + phase.local_rows.stop, phase.end)
+        if start.progress.step < phase.last_step and not several():  # hosts have to compile in one order
+            self._compile(phase)  # while the weights are read or drawn
         with memory_explained(phase):
             self._state = first_state(start, phase)
 
@@ -89,12 +93,15 @@ class Trainer:
             log.info("The optimizer starts from zero moments.")
             jax.tree.map(lambda moment: moment.delete(), self._state.optimizer)  # first, to make room
             self._state = initial_state(shapes_of(phase), self._state.weights)
+        if not (compiling := self._compile(phase)).done():
+            log.info("Compiling the step.")
+        step = self._interrupts.wait_for(compiling.result)
+        log.info("Starting at step %d.", progress.step)
+        return step
+
+    def _compile(self, phase: Phase) -> Future[Step]:
         if (jitted := self._jit(phase)) not in self._compiled:
-            began = time.perf_counter()
-            self._compiled[jitted] = self._interrupts.wait_for(
-                lambda: jitted.lower(*arguments_of(phase.config, phase.plan)).compile()
-            )
-            log.info("Compiled in %s. Starting at step %d.", duration(time.perf_counter() - began), progress.step)
+            self._compiled[jitted] = in_background(lambda: compiled(jitted, phase.config, phase.plan))
         return self._compiled[jitted]
 
     def _jit(self, phase: Phase) -> Any:
@@ -124,6 +131,12 @@ class Trainer:
 def step_of(config: Config, plan: Plan) -> Any:
     options = {"layer_norms": config.log.layer_norms, "deterministic": config.train.deterministic}
     return make_step(plan.model, config.optimizer, config.router, plan.mesh, plan.micro_batch_size, **options)
+
+
+def compiled(jitted: Any, config: Config, plan: Plan) -> Step:
+    step = jitted.lower(*arguments_of(config, plan)).compile()
+    release_heap()
+    return step
 
 
 def arguments_of(config: Config, plan: Plan) -> tuple[TrainState, Batch, Any]:
