@@ -1,6 +1,7 @@
 """Runs each contender in a fresh process, so that none inherits another's memory, threads or compiled code."""
 
 import contextlib
+import importlib.util
 import multiprocessing
 import os
 import sys
@@ -11,13 +12,14 @@ from typing import Any, NamedTuple, TypeVar
 from unittest import mock
 
 from jaxlm.cli.huge_pages import huge_page_environment
+from jaxlm.errors import UserError
 
 T = TypeVar("T")
 
 
 class Work(NamedTuple):
     step: Callable[[], float]
-    peak_bytes: Callable[[], int]
+    peak_bytes: Callable[[], int] = int
 
 
 class Contender(NamedTuple):
@@ -33,6 +35,11 @@ class Lap(NamedTuple):
 
 _TURN = 3
 _built: list[Work] = []  # in a contender's own process
+
+
+def require_torch() -> None:
+    if importlib.util.find_spec("torch") is None:
+        raise UserError("The peers need PyTorch. Install it with: pip install '.[torch]'")
 
 
 def in_fresh_process(function: Callable[..., T], *arguments: Any) -> T:
