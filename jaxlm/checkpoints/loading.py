@@ -53,7 +53,7 @@ def instantiate(stored: StoredModel, precision: str) -> LanguageModel:
     execution = Execution(dtype=dtype.name, experts=choose_experts("auto", device))
     prompt = {} if stored.prompt is None else dict.fromkeys((PROMPT, PROMPT_START), stored.prompt)
     model = build_model(
-        stored.config, execution, AdapterConfig("prompt", length=len(prompt[PROMPT])) if prompt else None
+        stored.config, execution, AdapterConfig(kind="prompt", length=len(prompt[PROMPT])) if prompt else None
     )
     return with_weights(model, place_weights(ChainMap(prompt, stored.read()), weights_of(model)))  # type: ignore[arg-type]
 

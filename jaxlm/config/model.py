@@ -22,7 +22,7 @@ _ABSENT = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ModelConfig:
     """The architecture."""
 
@@ -129,26 +129,26 @@ class ModelConfig:
     @property
     def head_size(self) -> int:
         """Width of a query or key head."""
-        if self.latent:
+        if self._deepseek:
             return self.qk_nope_head_dim + self.qk_rope_head_dim
         return self.head_dim or self.hidden_size // self.num_attention_heads
 
     @property
     def value_size(self) -> int:
-        return self.v_head_dim if self.latent else self.head_size
+        return self.v_head_dim if self._deepseek else self.head_size
 
     @property
     def rotary_size(self) -> int:
         if self.model_type == "latent_moe":  # one rotation spans the rotary halves of all heads
             return self.hidden_size // 2
-        return self.qk_rope_head_dim if self.latent else self.head_size
+        return self.qk_rope_head_dim if self._deepseek else self.head_size
 
     @property
     def causal(self) -> bool:
         return self.model_type != "bert"
 
     @property
-    def latent(self) -> bool:
+    def _deepseek(self) -> bool:
         return self.model_type == "deepseek_v3"
 
     @property
@@ -173,7 +173,7 @@ class ModelConfig:
             )
         if self.model_type == "latent_moe":
             self._check_latent_moe()
-        elif self.latent:
+        elif self._deepseek:
             self._check_deepseek()
         else:
             # transformers refuses this too, even with a head_dim, so such a model could not be exported.
@@ -182,7 +182,7 @@ class ModelConfig:
         if self.rotary_size % 2 and self.causal:
             raise UserError(
                 f"A head has {self.rotary_size} rotary channels, but they turn in pairs. "
-                f"Set model.{'qk_rope_head_dim' if self.latent else 'head_dim'} to an even number."
+                f"Set model.{'qk_rope_head_dim' if self._deepseek else 'head_dim'} to an even number."
             )
         if self.rope_type == "default" and self.rope_factor != 1:
             raise UserError(

@@ -7,7 +7,7 @@ from typing import Literal
 from jaxlm.config.bounds import Count, Decay, Fraction, Mass, Natural, NonNegative, Positive, Seed, Span, Split
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class DataConfig:
     """What to read, and how it becomes rows of tokens."""
 
@@ -45,7 +45,7 @@ class DataConfig:
     """Where tokens are cached. None: $JAXLM_CACHE/tokens, by default ~/.cache/jaxlm/tokens."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class AdapterConfig:
     """A small addition that is trained while the model from init_from stays frozen."""
 
@@ -73,7 +73,7 @@ class AdapterConfig:
         return self.length if self.kind == "prompt" else 0
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class TrainConfig:
     """How long to train, on what batches and at what precision."""
 
@@ -104,7 +104,7 @@ class TrainConfig:
         return min(self.stop_at or self.steps, self.steps)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class OptimizerConfig:
     """How gradients become updates."""
 
@@ -135,7 +135,7 @@ class OptimizerConfig:
         return not spared and (self.decay_norms_and_biases or axes > 1)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ScheduleConfig:
     """How the learning rate moves."""
 
@@ -159,7 +159,7 @@ class ScheduleConfig:
     """one_cycle: fall back to the first rate as fast as it rose, and only then to the last."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class RouterConfig:
     """How a mixture of experts is kept in balance."""
 
@@ -171,7 +171,7 @@ class RouterConfig:
     """Weight of the router z-loss, averaged over the layers."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ParallelConfig:
     """The devices, and how the model is laid over them."""
 
@@ -191,7 +191,7 @@ class ParallelConfig:
     """With several hosts, the longest wait for the others at the start, and for a step, a compilation or a save."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class KernelConfig:
     """Implementations that change the speed and not the model."""
 
@@ -203,7 +203,7 @@ class KernelConfig:
     """Tokens whose logits exist at one time. None: 512 on a CPU, 4,096 on a GPU."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class CheckpointConfig:
     """When to save, and what to keep. The last step of each stage is always saved and kept."""
 
@@ -225,7 +225,7 @@ class CheckpointConfig:
     """An s3:// or other fsspec URL to copy checkpoints and logs to. A run that is there already is resumed."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class LogConfig:
     """Metrics."""
 
@@ -235,7 +235,7 @@ class LogConfig:
     """Log the norm of each layer's weights and of its gradient."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class WandbConfig:
     """Weights & Biases. It is on when there is a project."""
 
@@ -255,7 +255,7 @@ class WandbConfig:
     """Upload as artifacts the checkpoints that are kept when the command ends, or all as they are saved."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ValidationConfig:
     """When and how much to validate. The last step is always validated."""
 
@@ -267,7 +267,7 @@ class ValidationConfig:
     """Validate before the first step too."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class SampleConfig:
     """Text samples during training."""
 
@@ -289,7 +289,7 @@ class SampleConfig:
     """Draw from the likeliest tokens that together have this probability."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class DebugConfig:
     """Ways to look inside a run. They hold for one invocation."""
 

@@ -37,6 +37,7 @@ class Stage:
     """A part of a run, with a length and settings of its own."""
 
     steps: Count | None = None
+    """Optimizer steps in this stage."""
     epochs: Positive | None = None
     """Passes over this stage's data, in place of steps."""
     settings: dict[str, Any] = field(default_factory=dict)
@@ -50,7 +51,7 @@ class Stage:
             object.__setattr__(self, "settings", plain)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Config:
     """A whole run."""
 

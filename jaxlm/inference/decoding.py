@@ -33,7 +33,7 @@ def decode(
     arrays, structure = jax.tree.flatten(model)  # once: walking the modules costs as much as a small model's step
     windows = [list(prompt) for prompt in prompts]
     width = _bucket(max(map(len, windows)), _SHORTEST_PROMPT, context)
-    capacity = _bucket(width + sampling.max_new_tokens, _SHORTEST_CACHE, context)
+    capacity = _bucket(width + sampling.max_new_tokens - 1, _SHORTEST_CACHE, context)
     # Seeded by the prompt and not by its place in the batch, but repeats of one prompt differ.
     seeds = [(sampling.seed, zlib.crc32(repr((p, prompts[:row].count(p))).encode())) for row, p in enumerate(prompts)]
     draw = functools.partial(sample, temperature=sampling.temperature, top_k=sampling.top_k, top_p=sampling.top_p)

@@ -49,9 +49,8 @@ def attend(
 
 
 class GroupedQueryAttention(nnx.Module):
-    def __init__(self, config: ModelConfig, kernel: str) -> None:
+    def __init__(self, config: ModelConfig, kernel: str, bias: bool) -> None:
         width, size = config.hidden_size, config.head_size
-        bias = config.attention_bias or config.model_type == "gpt_rope"
         self.q_proj = Linear(width, config.num_attention_heads * size, bias)
         self.k_proj = Linear(width, config.kv_heads * size, bias)
         self.v_proj = Linear(width, config.kv_heads * size, bias)

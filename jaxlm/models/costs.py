@@ -53,7 +53,8 @@ def activation_bytes(model: LanguageModel, rows: int, seq_len: int) -> int:
     if execution.attention == "reference" or not config.causal:
         layers = [layer + 2 * scores for layer in layers]
     kept = len(layers) * config.hidden_size * itemsize if execution.remat else sum(layers)
-    working = 2 * max(layers) + (0 if execution.attention == "cudnn" else 3 * scores)
+    # cuDNN holds no scores, but takes a document mask as a dense bias, and always writes that bias's gradient.
+    working = 3 * max(layers) + (2 * itemsize * seq_len if execution.attention == "cudnn" else 3 * scores)
     logits = 3 * 4 * min(tokens, execution.loss_chunk) * config.vocab_size
     return int(tokens * (kept + working)) + logits + sum(activation_bytes(x, rows, seq_len) for x in model.peers)
 
@@ -61,10 +62,10 @@ def activation_bytes(model: LanguageModel, rows: int, seq_len: int) -> int:
 def _layer_width(model: LanguageModel, index: int, tokens: int) -> float:
     """How many numbers a layer keeps of each token for the backward pass."""
     config = model.config
-    attention = 3 * (config.num_attention_heads + config.kv_heads) * max(config.head_size, config.value_size)
+    attention = 2 * (config.num_attention_heads + config.kv_heads) * max(config.head_size, config.value_size)
     if index not in config.expert_layers:
-        return 6 * config.hidden_size + attention + 4 * config.intermediate_size
+        return 4 * config.hidden_size + attention + 3 * config.intermediate_size
     experts, k = config.n_routed_experts, config.num_experts_per_tok
     slots = k + experts * tile_size(tokens * k, experts, model.execution.experts) / tokens
     inner = (slots + config.n_shared_experts) * config.moe_intermediate_size
-    return (6 + 2 * slots) * config.hidden_size + attention + 4 * inner
+    return (4 + 2 * slots) * config.hidden_size + attention + 4 * inner

@@ -1,5 +1,7 @@
 """The one decoder: an embedding, a list of layers and a head."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -8,23 +10,35 @@ from jaxtyping import Array, Float, Int, Key
 from jaxlm.config import ModelConfig
 from jaxlm.models.attention import GroupedQueryAttention, LayerCache, Layout
 from jaxlm.models.base import Execution, Hidden, LanguageModel
-from jaxlm.models.latent_attention import LatentAttention, SimpleLatentAttention
+from jaxlm.models.latent_attention import LatentAttention
+from jaxlm.models.latent_moe import SimpleLatentAttention, SimpleRouter
 from jaxlm.models.layers import GatedMLP, GeluMLP, LayerNorm, Linear, RMSNorm, dropout, folded
-from jaxlm.models.moe import MixtureOfExperts, Routing
+from jaxlm.models.moe import MixtureOfExperts, Router, Routing
 from jaxlm.models.rope import rotation
 
 
+def _layer(config: ModelConfig, execution: Execution, index: int) -> "DecoderLayer | OutputNormLayer":
+    """Each family's choice of parts."""
+    attention, experts = execution.attention, execution.experts
+    mlp: Any = GatedMLP(config.hidden_size, config.intermediate_size, config.mlp_bias)
+    match config.model_type:
+        case "gpt_rope":
+            return OutputNormLayer(config, GroupedQueryAttention(config, attention, bias=True))
+        case "latent_moe":  # it takes the mean of its shared experts
+            mlp = MixtureOfExperts(config, experts, SimpleRouter(config), shared_divisor=config.n_shared_experts)
+            return DecoderLayer(config, SimpleLatentAttention(config, attention), mlp)
+        case "deepseek_v3":
+            mlp = MixtureOfExperts(config, experts, Router(config)) if index in config.expert_layers else mlp
+            return DecoderLayer(config, LatentAttention(config, attention), mlp)
+    return DecoderLayer(config, GroupedQueryAttention(config, attention, config.attention_bias), mlp)
+
+
 class DecoderLayer(nnx.Module):
-    def __init__(self, config: ModelConfig, execution: Execution, index: int) -> None:
+    def __init__(self, config: ModelConfig, attention: Any, mlp: GatedMLP | MixtureOfExperts) -> None:
         self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
-        kinds = {"deepseek_v3": LatentAttention, "latent_moe": SimpleLatentAttention}
-        self.self_attn = kinds.get(config.model_type, GroupedQueryAttention)(config, execution.attention)
+        self.self_attn = attention
         self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.mlp = (
-            MixtureOfExperts(config, execution.experts)
-            if index in config.expert_layers
-            else GatedMLP(config.hidden_size, config.intermediate_size, config.mlp_bias)
-        )
+        self.mlp = mlp
 
     def __call__(
         self, x: Float[Array, "batch time embed"], layout: Layout, cache: LayerCache | None
@@ -41,8 +55,8 @@ class DecoderLayer(nnx.Module):
 class OutputNormLayer(nnx.Module):
     """gpt_rope's layer, which norms what each branch gives and not what it takes."""
 
-    def __init__(self, config: ModelConfig, execution: Execution, index: int) -> None:
-        self.self_attn = GroupedQueryAttention(config, execution.attention)
+    def __init__(self, config: ModelConfig, attention: GroupedQueryAttention) -> None:
+        self.self_attn = attention
         self.post_attention_layernorm = LayerNorm(config.hidden_size, config.rms_norm_eps)
         self.mlp = GeluMLP(config.hidden_size, config.intermediate_size)
         self.post_feedforward_layernorm = LayerNorm(config.hidden_size, config.rms_norm_eps)
@@ -65,8 +79,7 @@ class Decoder(LanguageModel):
     def __init__(self, config: ModelConfig, execution: Execution) -> None:
         super().__init__(config, execution)
         gpt = config.model_type == "gpt_rope"
-        layer = OutputNormLayer if gpt else DecoderLayer
-        self.layers = nnx.List([layer(config, execution, index) for index in range(config.num_hidden_layers)])
+        self.layers = nnx.List([_layer(config, execution, index) for index in range(config.num_hidden_layers)])
         self.norm = None if gpt else RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.lm_head = None if config.tie_word_embeddings else Linear(config.hidden_size, config.vocab_size, bias=gpt)
 
@@ -95,6 +108,17 @@ def _call(layer: DecoderLayer | OutputNormLayer, x: Array, layout: Layout, cache
     return layer(x, layout, cache)
 
 
+_CHEAP = {
+    *("add", "sub", "mul", "div", "neg", "square", "integer_pow", "logistic", "convert_element_type"),
+    *("reshape", "transpose", "broadcast_in_dim", "split", "slice", "concatenate", "pad"),
+}
+
+
+def _worth_keeping(primitive: Any, *_: Any, **__: Any) -> bool:
+    """What is cheap is computed again in the backward pass, which halves the memory for activations."""
+    return primitive.name not in _CHEAP
+
+
 # Under jit, layers of one shape are traced and differentiated once. XLA still sees them unrolled.
-_run_layer = jax.jit(_call)
+_run_layer = jax.jit(jax.checkpoint(_call, policy=_worth_keeping))
 _run_layer_twice = jax.jit(jax.checkpoint(_call))

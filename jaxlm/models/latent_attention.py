@@ -7,7 +7,7 @@ from jaxtyping import Array, Float
 from jaxlm.config import ModelConfig
 from jaxlm.kernels import attention
 from jaxlm.kernels.contract import contract
-from jaxlm.models.attention import LayerCache, Layout, attend, remember
+from jaxlm.models.attention import LayerCache, Layout, remember
 from jaxlm.models.layers import Linear, RMSNorm
 from jaxlm.models.rope import yarn_correction
 
@@ -72,36 +72,3 @@ class LatentAttention(nnx.Module):
     def _as_halves(self, x: Float[Array, "*batch rotary"]) -> Float[Array, "*batch rotary"]:
         """Reorders adjacent pairs into two halves. Queries and keys get the same order, so no score changes."""
         return x.reshape(*x.shape[:-1], -1, 2).mT.reshape(x.shape) if self.config.rope_interleave else x
-
-
-class SimpleLatentAttention(nnx.Module):
-    """latent_moe's: latents with no norm, and rotary keys for each head, in a band of frequencies of its own."""
-
-    def __init__(self, config: ModelConfig, kernel: str) -> None:
-        width, kv_rank, q_rank = config.hidden_size, config.kv_lora_rank, config.q_lora_rank or 0
-        self.kv_a_proj = Linear(width, kv_rank)
-        self.q_a_proj = Linear(width, q_rank)
-        self.k_b_proj = Linear(kv_rank, width // 2)
-        self.v_b_proj = Linear(kv_rank, width)
-        self.q_b_proj = Linear(q_rank, width // 2)
-        self.k_rotary_proj = Linear(width, width // 2)
-        self.q_rotary_proj = Linear(q_rank, width // 2)
-        self.o_proj = Linear(width, width)
-        self.heads = config.num_attention_heads
-        self.kernel = kernel
-
-    def __call__(
-        self, x: Float[Array, "batch time embed"], layout: Layout, cache: LayerCache | None
-    ) -> tuple[Float[Array, "batch time embed"], LayerCache]:
-        def by_head(*parts: Array) -> Float[Array, "batch time heads width"]:
-            return jnp.concatenate([part.reshape(*x.shape[:2], self.heads, -1) for part in parts], axis=-1)
-
-        def rotated(pairs: Array) -> Array:
-            halves = pairs.reshape(*x.shape[:2], -1, 2).mT
-            return layout.rotate(halves.reshape(*x.shape[:2], 1, -1)).reshape(halves.shape).mT
-
-        kv_latent, q_latent = self.kv_a_proj(x), self.q_a_proj(x)
-        q = by_head(self.q_b_proj(q_latent), rotated(self.q_rotary_proj(q_latent)))
-        k = by_head(self.k_b_proj(kv_latent), rotated(self.k_rotary_proj(x)))
-        out, kept = attend(q, k, by_head(self.v_b_proj(kv_latent)), layout, cache, self.kernel)
-        return self.o_proj(out), kept

@@ -94,6 +94,5 @@ def folded(keys: Key[Array, " batch"] | None, number: int) -> Key[Array, " batch
     return None if keys is None else jax.vmap(lambda key: jax.random.fold_in(key, number))(keys)
 
 
-@jax.checkpoint  # cheaper to compute again than to store its three intermediates
 def swiglu(gate: Array, up: Array) -> Array:
     return nnx.silu(gate) * up

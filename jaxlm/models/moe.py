@@ -1,6 +1,6 @@
-"""DeepSeek-V3's mixture of experts, and latent_moe's, whose router has a trained bias in place of a steered one."""
+"""DeepSeek-V3's mixture of experts."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -27,20 +27,14 @@ class Router(nnx.Module):
 
     def __init__(self, config: ModelConfig) -> None:
         self.weight = parameter(config.n_routed_experts, config.hidden_size)
-        if config.latent:
-            self.e_score_correction_bias = Buffer(jax.ShapeDtypeStruct((config.n_routed_experts,), jnp.float32))
-        else:
-            self.bias = parameter(config.n_routed_experts)
+        self.e_score_correction_bias = Buffer(jax.ShapeDtypeStruct((config.n_routed_experts,), jnp.float32))
         self.config = config
 
     def __call__(self, x: Float[Array, "tokens embed"]) -> tuple[Float[Array, "tokens k"], Routing]:
         config = self.config
         logits = contract("te,ne->tn", x.astype(jnp.float32), self.weight[...])
-        logits = logits if config.latent else logits + self.bias[...]
         scores = nnx.sigmoid(logits)
-        merit = jax.lax.stop_gradient(scores)
-        if config.latent:
-            merit += self.e_score_correction_bias[...]  # this bias sways the choice alone
+        merit = jax.lax.stop_gradient(scores) + self.e_score_correction_bias[...]  # the bias sways the choice alone
         if config.topk_group < config.n_group:
             groups = merit.reshape(len(x), config.n_group, -1)
             _, best = jax.lax.top_k(jax.lax.top_k(groups, 2)[0].sum(-1), config.topk_group)
@@ -83,12 +77,12 @@ class Experts(nnx.Module):
 
 
 class MixtureOfExperts(nnx.Module):
-    def __init__(self, config: ModelConfig, kernel: str) -> None:
+    def __init__(self, config: ModelConfig, kernel: str, gate: Any, shared_divisor: int = 1) -> None:
         width, inner = config.hidden_size, config.moe_intermediate_size
-        self.gate = Router(config)
+        self.gate = gate
         self.experts = Experts(config.n_routed_experts, width, inner, kernel)
         self.shared_experts = GatedMLP(width, config.n_shared_experts * inner) if config.n_shared_experts else None
-        self.shared_divisor = 1 if config.latent else config.n_shared_experts  # latent_moe takes their mean
+        self.shared_divisor = shared_divisor
 
     def __call__(self, x: Float[Array, "batch time embed"]) -> tuple[Float[Array, "batch time embed"], Routing]:
         tokens = x.reshape(-1, x.shape[-1])

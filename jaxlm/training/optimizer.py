@@ -63,8 +63,15 @@ def apply_gradients(
 def clipped_mean(config: OptimizerConfig, sums: Weights, count: Array) -> tuple[Weights, Float[Array, ""]]:
     """The gradient to apply, from its sum over `count` tokens, and its norm before clipping."""
     # The mean and the clipping are one factor, so that the gradients are read twice and never rewritten.
-    norm = optax.tree.norm(sums) / count
+    # XLA's CPU scheduler follows this sum. In any other order, it puts off the matrices' gradients until the backward
+    # pass is over, and keeps what they are made from: nearly twice the memory.
+    norm = optax.tree.norm([sums[name] for name in sorted(sums, key=_depth, reverse=True)]) / count
     return optax.tree.scale((jnp.minimum(1, config.clip_norm / norm) if config.clip_norm else 1) / count, sums), norm
+
+
+def _depth(name: str) -> float:
+    module, _, rest = name.partition(".")
+    return int(rest.partition(".")[0]) if module == "layers" else math.inf if module in ("norm", "lm_head") else -1
 
 
 def _muon(config: OptimizerConfig, gradients: Weights, moments: Moments) -> tuple[Weights, Weights]:

@@ -11,7 +11,9 @@ from jaxlm.config import ModelConfig
 from jaxlm.kernels import attention, selection
 from tests.helpers import assert_close
 
-MODEL = ModelConfig("deepseek_v3", num_attention_heads=2, qk_nope_head_dim=6, qk_rope_head_dim=4, v_head_dim=5)
+MODEL = ModelConfig(
+    model_type="deepseek_v3", num_attention_heads=2, qk_nope_head_dim=6, qk_rope_head_dim=4, v_head_dim=5
+)
 SHAPE = {"model": MODEL, "time": 64, "masked": True}
 
 

@@ -48,7 +48,8 @@ def test_a_step_moves_the_bias_once_by_the_load_of_real_tokens_and_reports_the_l
 
     model, mesh = jaxlm.load(tmp_path)[0], make_mesh(jax.devices()[:2])
     weights, norms = jax.device_get(weights_of(model)), []
-    for router in (RouterConfig(0.01), RouterConfig(0.01, balance_loss=3), RouterConfig(0.01, 3, z_loss=1)):
+    for losses in ({}, {"balance_loss": 3}, {"balance_loss": 3, "z_loss": 1}):
+        router = RouterConfig(bias_rate=0.01, **losses)
         step = make_step(model, OptimizerConfig(weight_decay=5, decay_norms_and_biases=True), router, mesh, 1)
         state, metrics = step(initial_state(state_shapes(model, mesh), weights), pack(spans, 20, 0, False), 0.1)
         norms.append(float(metrics["train/grad_norm"]))

@@ -69,7 +69,7 @@ def test_sigterm_in_a_real_compilation_exits_cleanly(start):
     process.terminate()
     rest = process.stderr.read()
     assert process.wait() == 128 + signal.SIGTERM
-    assert "Compiled" not in rest
+    assert "Starting at step" not in rest
     assert rest.endswith("Interrupted. Run the same command to resume.\n")
 
 

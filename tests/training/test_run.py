@@ -31,8 +31,8 @@ def test_the_log_opens_with_a_summary(trained_run):
     log = (trained_run / "train.log").read_text()
     layer = 2 * 32 * 32 + 2 * 32 * 16 + 3 * 32 * 48 + 2 * 32
     assert f"{2 * layer + 32 + 320 * 32:,} ({2 * layer + 32:,} without embeddings)" in log
-    assert all(part in log for part in ("1 x cpu", "float32 compute", "blockwise attention", "256 tokens: 8 rows"))
-    assert log.index("a step, ") < log.index("Compiled") < log.index("Finished at step 12")
+    assert all(part in log for part in ("1 x cpu", "float32 compute", "blockwise attention", "256 tokens: 8 x 32"))
+    assert log.index("a step, ") < log.index("Starting at step 0") < log.index("Finished at step 12")
 
 
 def test_the_step_compiles_once_and_samples_stay_text(config, compiled, capsys):

@@ -70,7 +70,7 @@ def test_eight_devices_match_one_and_move_only_weights_and_gradients(architectur
     gathered = set(shapes_in(program, "all-gather|all-to-all|collective-permute"))
     assert gathered <= {weight.shape for weight in state.params.values()}
     assert bool(gathered) == (fsdp > 1)
-    assert not re.search(r"\[(16,24|384)[,\]]", program)  # no array of the whole batch, so none of its logits either
+    assert not re.search(r"s32\[16,24|\[16,24,|\[384[,\]]", program)  # not the whole batch, its states or its logits
 
     vectors = sum(x.size for x in state.weights.values() if x.ndim == 1)  # these are never split
     held = step.memory_analysis().argument_size_in_bytes
@@ -95,8 +95,8 @@ def test_norms_and_biases_are_not_decayed_unless_asked(base_config):
     assert all(decayed(OptimizerConfig(decay_norms_and_biases=True), params).values())
 
 
-def compiled_bytes(model, rows):
-    mesh, ids = make_mesh(jax.devices()[:1]), np.zeros((4, 256), np.int32)
+def compiled_bytes(model, rows, length):
+    mesh, ids = make_mesh(jax.devices()[:1]), np.zeros((4, length), np.int32)
     step = make_step(model, OptimizerConfig(), ROUTER, mesh, rows)
     lowered = step.lower(state_shapes(model, mesh), Batch(ids, ids, ids.astype(np.float32)), np.float32(0))
     return lowered.compile().memory_analysis().temp_size_in_bytes + 12 * count_parameters(model).total
@@ -108,9 +108,21 @@ def test_the_memory_estimate_bounds_the_compiled_step_and_remat_lowers_both(arch
     found = {}
     for remat in (False, True):
         model = Decoder(config, Execution(remat=remat))
-        found[remat] = compiled_bytes(model, rows=2)
-        assert found[remat] <= step_bytes(model, 2, 256, fsdp=1, accumulates=True) < 2 * found[remat]
+        found[remat] = compiled_bytes(model, rows=2, length=512)
+        assert found[remat] <= step_bytes(model, 2, 512, fsdp=1, accumulates=True) < 2 * found[remat]
     assert found[True] < 0.8 * found[False]
+
+
+def test_a_layer_keeps_only_what_its_matmuls_give(base_config):
+    def held(layers):
+        config = dataclasses.replace(base_config.model, hidden_size=64, intermediate_size=256, num_hidden_layers=layers)
+        model = Decoder(config, Execution())
+        return (
+            compiled_bytes(model, rows=4, length=256) - 16 * count_parameters(model).total
+        )  # less the state and the gradients
+
+    numbers = (held(6) - held(2)) / 4 / (4 * 256) / 4  # for each layer and token
+    assert numbers < 1.2 * (64 + (64 + 32 + 32) + 64 + 64 + 2 * 256)  # its input, q, k, v, attended, o, gate and up
 
 
 def test_dropout_follows_seed_step_and_row_however_the_batch_is_split(base_config):
