@@ -16,6 +16,6 @@ def config() -> Config:
         ),
         data=DataConfig(train=("builtin",), tokenizer="bpe", seq_len=128),
         train=TrainConfig(steps=300, batch_size=16),
-        optimizer=OptimizerConfig(kind="muon", lr=4e-3, weight_decay=0.1),
-        schedule=ScheduleConfig(kind="wsd", warmup=0.1, decay=0.4, final_ratio=0),
+        optimizer=OptimizerConfig(kind="muon", lr=4e-3, weight_decay=0.1, muon_momentum=0.8),
+        schedule=ScheduleConfig(kind="wsd", warmup=0.03, decay=0.6, final_ratio=0),
     )

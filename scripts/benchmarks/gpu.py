@@ -77,7 +77,7 @@ def _check_kernels(dense: Config, sparse: Config, allow_cpu: bool) -> str:
 
     device, random = jax.devices()[0], np.random.default_rng(0)
     if device.platform != "gpu" and not allow_cpu:
-        raise UserError("JAX finds no GPU, so nothing is measured. Install a CUDA extra: pip install '.[cuda13]'.")
+        raise UserError("JAX finds no GPU, so nothing is measured. Install a CUDA extra: pip install 'jaxlm[cuda13]'.")
     dtype, faults = compute_dtype("auto", device), {}
     for model, masked in ((dense.model, False), (dense.model, True), (sparse.model, False)):
         for name in ["blockwise", *["cudnn"] * (dtype != np.float32)]:

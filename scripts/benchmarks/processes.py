@@ -39,7 +39,7 @@ _built: list[Work] = []  # in a contender's own process
 
 def require_torch() -> None:
     if importlib.util.find_spec("torch") is None:
-        raise UserError("The peers need PyTorch. Install it with: pip install '.[torch]'")
+        raise UserError("The peers need PyTorch. Install it with: pip install 'jaxlm[torch]'")
 
 
 def in_fresh_process(function: Callable[..., T], *arguments: Any) -> T:

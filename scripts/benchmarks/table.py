@@ -29,6 +29,7 @@ def table(rows: list[Row]) -> str:
             work, lead = (row.work, "") if name == ours else ("", f"{leads[name]:.2f}")
             lines.append([work, name, f"{_number(medians[name])} {row.unit}", spread, lead, verdicts.get(name, "")])
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    lines[1] = ["-" * width for width in widths]
     return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)
 
 

@@ -128,7 +128,7 @@ def _jaxlm(config: Config, folder: Path, machine: Machine) -> Work:
     from jaxlm.training.trainer import compiled, step_of
 
     plan = make_plan(config, Progress(micro_batch_size=machine.micro_batch_size))
-    shapes, batch = state_shapes(plan.model, plan.mesh), random_batch(config)
+    shapes, batch = state_shapes(plan.model, plan.mesh, config.optimizer.kind), random_batch(config)
     state = initial_state(shapes, place_weights(open_model(folder).read(), shapes.weights))
     train_step = compiled(step_of(config, plan), config, plan)
 
