@@ -1,5 +1,6 @@
 """Local folders for references that may be Hugging Face Hub ids."""
 
+import fnmatch
 import logging
 import re
 import time
@@ -64,19 +65,27 @@ def folder_of(ref: str, patterns: Sequence[str]) -> Path:
 
     repo, _, revision = ref.partition("@")
     where: dict[str, Any] = {"repo_id": repo, "revision": revision or None}
+
+    def downloaded(name: str) -> Path | None:
+        file = huggingface_hub.try_to_load_from_cache(filename=name, **where)
+        return Path(file).parent if isinstance(file, str) else None
+
     try:
-        ask(lambda: huggingface_hub.model_info(**where))
+        info = ask(lambda: huggingface_hub.model_info(**where))
     except ConnectionError as error:
-        if isinstance(
-            cached := huggingface_hub.try_to_load_from_cache(filename="config.json", **where), str
-        ) or isinstance(cached := huggingface_hub.try_to_load_from_cache(filename="tokenizer.json", **where), str):
+        if cached := downloaded("config.json") or downloaded("tokenizer.json"):
             log.info("Cannot reach %s on the Hub (%s); using the downloaded copy.", ref, error)
-            return Path(cached).parent
+            return cached
         raise Unreachable(
             f"{ref} is not a local path, and the Hugging Face Hub did not supply it ({error}). "
             "Check the name and the network, and run `hf auth login` for a private or gated repository."
         ) from error
+    names = [file.rfilename for file in info.siblings or () if "/" not in file.rfilename]
+    folders = {downloaded(name) for name in names if any(fnmatch.fnmatch(name, pattern) for pattern in patterns)}
+    if len(folders) == 1 and (folder := folders.pop()) and folder.name == info.sha:
+        return folder
+    log.info("Downloading from %s.", ref)
     try:
         return Path(huggingface_hub.snapshot_download(**where, allow_patterns=list(patterns), ignore_patterns="*/*"))
-    except OSError as error:
+    except Exception as error:  # besides OSError, those of its HTTP library and of Xet
         raise Unreachable(f"The download of {ref} failed: {error}\nRun the command again to continue it.") from error

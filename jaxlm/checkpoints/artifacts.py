@@ -1,20 +1,15 @@
 """Checkpoints as Weights & Biases artifacts. Each is a run folder that holds one step."""
 
 import hashlib
-import importlib.util
 from typing import Any
 
 from jaxlm.checkpoints.remote import reason
 from jaxlm.checkpoints.run_folder import RunFolder
 from jaxlm.errors import UserError
+from jaxlm.extras import require_extra
 from jaxlm.files import cache_root
 
 SCHEME = "wandb://"
-
-
-def require_wandb() -> None:
-    if importlib.util.find_spec("wandb") is None:
-        raise UserError("Weights & Biases is not installed. Add the wandb extra: pip install '.[wandb]'")
 
 
 def as_artifact(run: RunFolder, step: int) -> Any:
@@ -30,7 +25,7 @@ def as_artifact(run: RunFolder, step: int) -> Any:
 
 def download_artifact(ref: str) -> RunFolder:
     """Brings `wandb://ENTITY/PROJECT/NAME:ALIAS` into the cache."""
-    require_wandb()
+    require_extra("wandb", ref)
     import wandb
 
     name = ref.removeprefix(SCHEME)

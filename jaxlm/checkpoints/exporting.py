@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import importlib
 import os
 from pathlib import Path
 from typing import Any
@@ -16,6 +15,7 @@ from jaxlm.checkpoints.choosing import Step
 from jaxlm.checkpoints.references import open_model
 from jaxlm.checkpoints.stored import StoredModel, Tensors, bridging
 from jaxlm.errors import UserError
+from jaxlm.extras import require_extra
 from jaxlm.files import atomic, require_vacant
 
 IN_TRANSFORMERS = ("llama", "deepseek_v3", "bert")
@@ -57,15 +57,6 @@ def export(
         **config_overrides: Fields of `ModelConfig` to change.
     """
     return write(open_model(ref, step, tokenizer, config_overrides, adapter), out, format, dtype, weights_only)
-
-
-def require_extra(name: str, purpose: str, module: str | None = None) -> None:
-    try:
-        importlib.import_module(module or name)
-    except ImportError as error:
-        raise UserError(
-            f"{purpose} needs {module or name} ({error}). Add the extra: pip install '.[{name}]'"
-        ) from error
 
 
 def _destination(model: StoredModel, out: str | Path, format: str, dtype: str | None) -> Path:

@@ -22,8 +22,7 @@ def locate(ref: str, step: Step, items: Items = None) -> tuple[RunFolder, int]:
     if is_remote(ref) and not ref.startswith(artifacts.SCHEME):
         return _from_mirror(RemoteRun(ref), step, items)
     run = artifacts.download_artifact(ref) if is_remote(ref) else RunFolder(Path(ref).expanduser())
-    if not run.is_run():
-        raise UserError(f"{ref} is not a run folder. Give one that `jaxlm train` wrote.")
+    run.config()  # refuses what is no run, or one of a later release
     return run, choose(ref, run, run.steps(), step, lambda step: damage(run.checkpoint(step), items))
 
 
@@ -34,6 +33,7 @@ def _from_mirror(remote: RemoteRun, asked: Step, items: Items) -> tuple[RunFolde
     run = RunFolder(cache_root() / "runs" / hashlib.sha256(f"{remote.url} {run_id}".encode()).hexdigest()[:16])
     spared = ("tensorboard", *["base"] * (damage(run.path / "base") is None))
     remote.fetch_files(run, tuple(entry for entry in ENTRIES if entry not in spared))
+    run.config()
     for gone in set(run.steps()) - set(steps):
         shutil.rmtree(run.checkpoint(gone), ignore_errors=True)
     return run, choose(remote.url, run, steps, asked, lambda step: remote.fetch_step(run, step, items))

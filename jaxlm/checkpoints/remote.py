@@ -13,8 +13,9 @@ import fsspec
 
 from jaxlm.checkpoints.checksums import CHECKSUMS, Items, damage, listed
 from jaxlm.checkpoints.run_folder import ENTRIES, RunFolder
-from jaxlm.data.remote import retried
+from jaxlm.data.remote import lacks_credentials, retried
 from jaxlm.errors import UserError
+from jaxlm.extras import require_extra
 from jaxlm.files import atomic
 from jaxlm.threads import in_background
 
@@ -34,11 +35,12 @@ class RemoteRun:
     def __init__(self, url: str, on_progress: Callable[[], object] = lambda: None) -> None:
         self.url, self._on_progress = url.rstrip("/"), on_progress
         self._protocol = url.partition("://")[0]
+        if self._protocol == "s3":
+            require_extra("s3", url)
         try:
             fsspec.get_filesystem_class(self._protocol.rpartition("::")[2])
         except (ImportError, ValueError) as error:
-            remedy = "Install the s3 extra: pip install '.[s3]'" if self._protocol == "s3" else "Check the URL."
-            raise UserError(f"Cannot use {url}: {error}. {remedy}") from error
+            raise UserError(f"Cannot use {url}: {error}. Check the URL.") from error
         self._connection: tuple[Any, str] | None = None
 
     def probe(self) -> tuple[str | None, list[int]]:
@@ -48,7 +50,7 @@ class RemoteRun:
         except UserError:
             raise
         except Exception as error:  # each fsspec back end raises its own client library's exceptions
-            if isinstance(error, PermissionError) or "Credentials" in type(error).__name__:
+            if isinstance(error, PermissionError) or lacks_credentials(error):
                 raise UserError(f"Cannot use {self.url}: {reason(error)}. Check your credentials.") from error
             cause = reason(error) if str(error) else f"no answer in {PATIENCE_SECONDS:g} seconds"
             raise Outage(f"Cannot reach {self.url}: {cause}.") from error
@@ -142,9 +144,11 @@ class RemoteRun:
 
     def _names(self, folder: str) -> list[str]:
         try:
-            return [path.rstrip("/").rpartition("/")[2] for path in self._fs.ls(self._at(folder), detail=False)]
+            paths = [path.rstrip("/") for path in self._fs.ls(self._at(folder), detail=False)]
         except FileNotFoundError:
             return []
+        # A folder that was made in S3's console is an empty object, which is listed as a member of itself.
+        return [path.rpartition("/")[2] for path in paths if path + "/" != self._at("")]
 
     def _download(self, name: str, file: Path) -> None:
         file.parent.mkdir(parents=True, exist_ok=True)

@@ -54,8 +54,13 @@ class RunFolder:
         return {file.relative_to(self.path).as_posix(): file for file in found if file.is_file()}
 
     def is_run(self) -> bool:
-        file = self.path / "config.json"
-        return file.is_file() and "format_version" in read_json(file)
+        """Every use of a folder starts here, so this is where one from a later release is refused."""
+        version = read_json(file).get("format_version") if (file := self.path / "config.json").is_file() else None
+        if version not in (None, FORMAT_VERSION):
+            raise UserError(
+                f"{self.path} has format version {version}, and this jaxlm reads {FORMAT_VERSION}. Upgrade jaxlm."
+            )
+        return version is not None
 
     def require_run_or_vacant(self) -> None:
         if self.path.is_file() or (any(self.path.glob("[!.]*")) and not self.is_run()):
@@ -77,13 +82,10 @@ class RunFolder:
         return read_json(self.path / "config.json")["id"]
 
     def config(self) -> Config:
+        if not self.is_run():
+            raise UserError(f"{self.path} is not a run folder. Give one that `jaxlm train` wrote.")
         values = read_json(self.path / "config.json")
-        values.pop("id", None)
-        if (version := values.pop("format_version")) != FORMAT_VERSION:
-            raise UserError(
-                f"{self.path} has format version {version}, and this jaxlm reads {FORMAT_VERSION}. Upgrade jaxlm."
-            )
-        return updated(Config(), values)
+        return updated(Config(), {key: value for key, value in values.items() if key not in ("format_version", "id")})
 
     def tokenizer(self) -> Tokenizer | None:
         return tokenizer_in(self.path / "tokenizer")

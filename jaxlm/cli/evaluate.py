@@ -12,6 +12,7 @@ from jaxlm.cli.flags import ModelFlags, parse
 from jaxlm.config import DataConfig, updated
 from jaxlm.console import printable
 from jaxlm.errors import UserError
+from jaxlm.extras import require_extra
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,7 +48,6 @@ def run(arguments: list[str]) -> None:
     if flags.limit is not None and flags.limit < 1:
         raise UserError(f"--limit {flags.limit} leaves nothing to score. Give 1 or more.")
 
-    from jaxlm.checkpoints.exporting import require_extra
     from jaxlm.checkpoints.loading import instantiate
     from jaxlm.inference.evaluation import evaluate_data
     from jaxlm.inference.scoring import described
@@ -55,7 +55,7 @@ def run(arguments: list[str]) -> None:
 
     enable_compilation_cache()
     if flags.tasks:
-        require_extra("eval", "--tasks", module="lm_eval")
+        require_extra("eval", "--tasks")
     stored = flags.open()
     tokenizer, own = stored.require_tokenizer(flags.model), stored.data or DataConfig()
     given = {name: getattr(flags, name) for name in ("task", "labels", "column", "label_column", "seq_len")}

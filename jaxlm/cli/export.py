@@ -8,6 +8,7 @@ import tyro
 
 from jaxlm.cli.flags import ModelFlags, parse
 from jaxlm.errors import UserError
+from jaxlm.extras import require_extra
 
 if TYPE_CHECKING:
     from jaxlm.checkpoints.stored import StoredModel
@@ -39,7 +40,7 @@ def run(arguments: list[str]) -> None:
     from jaxlm.checkpoints import exporting, publishing
 
     if flags.verify:
-        exporting.require_extra("torch", "--verify")
+        require_extra("torch", "--verify")
     if flags.push_to_hub:
         publishing.require_access(flags.push_to_hub)
     model = flags.open()

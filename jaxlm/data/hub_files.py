@@ -13,19 +13,21 @@ def resolve(name: str, config: str | None, splits: tuple[str, ...], revision: st
     import huggingface_hub
 
     try:
-        commit = hub.ask(lambda: huggingface_hub.dataset_info(name, revision=revision)).sha
+        info = hub.ask(lambda: huggingface_hub.dataset_info(name, revision=revision))
     except ConnectionError as error:
         raise hub.Unreachable(
             f"Cannot reach the data set {name} on the Hugging Face Hub ({error}). "
             "Check the name and the network, and run `hf auth login` for a private or gated data set."
         ) from error
+    if (script := f"{name.rpartition('/')[2]}.py") in (file.rfilename for file in info.siblings or ()):
+        raise UserError(f"The data set {name} is built by a script, {script}, which is never run. Use a Parquet copy.")
 
     import datasets
 
     datasets.disable_progress_bars()
     # `datasets` reads the data set's card and lays out its configs and splits. The rows are then streamed by our own
     # readers, which fetch the text column alone and retry a single range, with pauses that start short.
-    builder = retried(lambda: datasets.load_dataset_builder(name, config, revision=commit), f"the data set {name}")
+    builder = retried(lambda: datasets.load_dataset_builder(name, config, revision=info.sha), f"the data set {name}")
     files = {str(split): list(urls) for split, urls in (builder.config.data_files or {}).items()}
     urls = next((files[split] for split in splits if split in files), None)
     if not urls:

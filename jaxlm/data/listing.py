@@ -12,6 +12,7 @@ import fsspec
 from jaxlm.data.files import FORMATS, DataFile
 from jaxlm.data.remote import retried
 from jaxlm.errors import UserError
+from jaxlm.extras import require_extra
 from jaxlm.files import read_json
 
 log = logging.getLogger(__name__)
@@ -75,6 +76,9 @@ def _local_file(path: Path) -> DataFile:
 
 
 def _remote_files(url: str) -> tuple[list[DataFile], bool]:
+    if url.startswith("s3://"):
+        require_extra("s3", url)
+
     def listing() -> tuple[list[DataFile], bool]:
         fs, path = fsspec.url_to_fs(url)
         if "*" in path:
@@ -87,7 +91,9 @@ def _remote_files(url: str) -> tuple[list[DataFile], bool]:
         return [
             _remote_file(fs.unstrip_protocol(name), fs.info(name) if info.get("size") is None else info)
             for name, info in entries.items()
-            if info["type"] == "file" and not any(map(_is_litter, name.removeprefix(root).split("/")))
+            if info["type"] == "file"
+            and not name.endswith("/")  # how S3's console marks a folder
+            and not any(map(_is_litter, name.removeprefix(root).split("/")))
         ], False
 
     return retried(listing, url, _START_UP_DELAYS)

@@ -71,7 +71,7 @@ class RemoteFile(io.RawIOBase):
         if self._whole is None:
             # A synchronous back end opens a file for this, which would read megabytes ahead and drop them.
             options = {} if self._fs.async_impl else {"cache_type": "none"}
-            data = self._fs.cat_file(self._path, start, stop, **options)
+            data = self._fs.cat_file(self._path, start=start, end=stop, **options)  # s3fs has another order
             if len(data) == stop - start:
                 return data
             if len(data) != self._size:
@@ -84,11 +84,21 @@ def _status(error: BaseException | None) -> int | None:
     """The HTTP status behind an error. fsspec reports some as a missing file, with the real one as the cause."""
     if error is None:
         return None
-    status = getattr(error, "status", None) or getattr(getattr(error, "response", None), "status_code", None)
+    response = getattr(error, "response", None)
+    status = getattr(error, "status", None) or getattr(response, "status_code", None)
+    if isinstance(response, dict):  # botocore's, where a request that timed out has status 400
+        timed_out = response.get("Error", {}).get("Code") == "RequestTimeout"
+        status = 408 if timed_out else response.get("ResponseMetadata", {}).get("HTTPStatusCode")
     return status if isinstance(status, int) and status >= 400 else _status(error.__cause__)
 
 
 def _is_final(error: BaseException) -> bool:
     if isinstance(error, FileNotFoundError) and error.__cause__ is not None:
         return _is_final(error.__cause__)
-    return isinstance(error, FileNotFoundError | PermissionError | ImportError | ValueError | TypeError)
+    final = FileNotFoundError | PermissionError | ImportError | ValueError | TypeError
+    return isinstance(error, final) or lacks_credentials(error)
+
+
+def lacks_credentials(error: BaseException) -> bool:
+    """botocore and Google's client each have errors of their own for that."""
+    return "Credentials" in type(error).__name__

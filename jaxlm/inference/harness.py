@@ -1,11 +1,13 @@
 """Runs lm-evaluation-harness tasks on the JAX model."""
 
+import contextlib
 import difflib
 import itertools
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +17,7 @@ import lm_eval.tasks
 import lm_eval.utils
 import numpy as np
 import rich.progress
+import tqdm  # type: ignore[import-untyped, unused-ignore]
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxlm.config import updated
@@ -45,7 +48,10 @@ def evaluate_tasks(
         raise UserError(f"{unknown[0]} is neither a file nor a task of the harness. Similar tasks: {similar}.")
     options = {"limit": limit, "num_fewshot": shots, "log_samples": False, "bootstrap_iters": 1000}
     try:
-        results = lm_eval.simple_evaluate(Harnessed(model, tokenizer), tasks=[*tasks], task_manager=manager, **options)
+        with _quiet():
+            results = lm_eval.simple_evaluate(
+                Harnessed(model, tokenizer), tasks=[*tasks], task_manager=manager, **options
+            )
     except UserError:
         raise
     except Exception as error:  # a task runs its own templates and code, and loads its own data
@@ -56,6 +62,21 @@ def evaluate_tasks(
         }
         for task, found in results["results"].items()
     }
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """The harness has no setting against its bars, or against running git and pip for a report that is not used."""
+
+    def hidden(self: Any, *arguments: Any, create: Any = tqdm.tqdm.__init__, **options: Any) -> None:
+        create(self, *arguments, **options | {"disable": True})
+
+    unused = {name: mock.Mock() for name in ("get_git_commit_hash", "add_env_info")}
+    with (
+        mock.patch.object(tqdm.tqdm, "__init__", hidden),
+        mock.patch.multiple("lm_eval.evaluator", create=True, **unused),
+    ):
+        yield
 
 
 class Harnessed(lm_eval.api.model.TemplateLM):

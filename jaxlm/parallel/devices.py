@@ -24,7 +24,7 @@ Device = Any  # jax.Device, which is not a class to a type checker
 
 # Dense bf16 TFLOP/s from NVIDIA's data sheets. The first name found in the device's kind counts.
 _BF16_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
-_CUDA_REMEDY = "Install a CUDA extra: pip install '.[cuda13]', or '.[cuda12]' for drivers before 580."
+_CUDA_REMEDY = "Install a CUDA extra: pip install 'jaxlm[cuda13]', or 'jaxlm[cuda12]' for drivers before 580."
 
 
 def select_devices(config: ParallelConfig) -> list[Device]:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from jaxlm.checkpoints.run_folder import RunFolder
 from jaxlm.console import printable
 from jaxlm.errors import UserError
 from jaxlm.files import atomic, read_lines
@@ -47,6 +48,7 @@ def draw(folders: Sequence[Path]) -> "Figure":
     panels = dict(zip(_PANELS, figure.subplots(2, 2, sharex=True).flat, strict=True))
     legend = []
     for index, (folder, name) in enumerate(zip(folders, _names(folders), strict=True)):
+        RunFolder(folder).is_run()  # refuses one of a later release
         records, colour = _records(folder), f"C{index}"
         panels["Loss"].plot(*_series(records, "train/loss"), color=colour, alpha=0.25, linewidth=0.8)
         for title, key in _PANELS.items():

@@ -21,6 +21,7 @@ from jaxlm.errors import UserError
 from jaxlm.inference.generation import encode_prompts
 from jaxlm.parallel.hosts import several
 from jaxlm.parallel.mesh import from_local_rows, local_rows
+from jaxlm.tokenizer.base import Tokenizer
 from jaxlm.training.changes import ROW_SETTINGS
 from jaxlm.training.plan import Plan, make_plan
 from jaxlm.training.start import Start, with_tokenizer
@@ -96,10 +97,7 @@ def open_phases(start: Start, stack: contextlib.ExitStack) -> tuple[Config, list
     for index, stage in stages.items():
         sources, data = found[index]
         if stage.data not in corpora:
-            kind = {"causal": config.model.causal, "prompted": config.adapter.kind == "prompt"}
-            corpora[stage.data] = stack.enter_context(
-                open_corpus(stage.data, sources, tokenizer, stage.train.seed, **kind)
-            )
+            corpora[stage.data] = stack.enter_context(corpus_of(stage, sources, tokenizer))
         done, used = (progress.step - sum(lengths[:index]), progress.stage_rows) if index == progress.stage else (0, 0)
         ends[index] = ALL
         if stage.train.epochs:
@@ -122,6 +120,11 @@ def open_phases(start: Start, stack: contextlib.ExitStack) -> tuple[Config, list
             )
         )
     return config, phases
+
+
+def corpus_of(stage: Config, sources: Sources, tokenizer: Tokenizer) -> AnyCorpus:
+    prompted = stage.adapter.kind == "prompt"
+    return open_corpus(stage.data, sources, tokenizer, stage.train.seed, causal=stage.model.causal, prompted=prompted)
 
 
 def _sources(start: Start, index: int) -> tuple[Sources, str]:

@@ -13,6 +13,7 @@ from jaxlm.data.order import Mixture
 from jaxlm.data.prefill import prefill
 from jaxlm.data.sources import Sources, open_sources
 from jaxlm.errors import UserError
+from jaxlm.training.phases import corpus_of
 from jaxlm.training.placement import place
 from jaxlm.training.start import resolve, with_tokenizer
 
@@ -36,25 +37,27 @@ def prepare(config: Config | None, overrides: Mapping[str, Any], shard: int, sha
     tokenizer = with_tokenizer(start, sources[0])[1]
     result: Counts = {}
     for index, stage in enumerate(stages):
-        if stage.data.task != "text":
-            kind = {"causal": stage.model.causal, "prompted": stage.adapter.kind == "prompt"}
-            with ExampleCorpus(stage.data, sources[index], tokenizer, 0, **kind) as corpus:
-                parts = {"train": [row for rows in corpus.train for row in rows]}
-                for name, found in (parts | {f"validation/{name}": x for name, x in corpus.validation.items()}).items():
-                    lengths = [len(example.tokens) for row in found for example in row]
-                    result[f"stage{index + 1}/" * bool(index) + name] = {
-                        "documents": len(lengths),
-                        "tokens": sum(lengths),
-                    }
-            continue
-        if stage.train.epochs:
-            sources[index].require_finite("--train.epochs")
         sharing = [other for other in range(len(stages)) if stages[other].data == stage.data]
-        if index == sharing[0]:
+        if stage.train.epochs and stage.data.task == "text":
+            sources[index].require_finite("--train.epochs")
+        if index != sharing[0]:
+            continue
+        if isinstance(corpus := corpus_of(stage, sources[index], tokenizer), ExampleCorpus):
+            counts = _count(corpus)
+        else:
             rows = sum(start.config.lengths[other] * stages[other].train.batch_size for other in sharing)
-            counts = _fill(stage, sources[index], TokenCache(stage.data.cache_dir, tokenizer), rows, shard, shards)
-            result |= {f"stage{index + 1}/" * bool(index) + name: count for name, count in counts.items()}
+            counts = _fill(stage, sources[index], corpus.cache, rows, shard, shards)
+        result |= {f"stage{index + 1}/" * bool(index) + name: count for name, count in counts.items()}
     return result
+
+
+def _count(corpus: ExampleCorpus) -> Counts:
+    """Examples have no cache, so this only checks them."""
+    with corpus:
+        parts = {"train": [row for rows in corpus.train for row in rows]}
+        parts |= {f"validation/{name}": rows for name, rows in corpus.validation.items()}
+    lengths = {name: [len(example.tokens) for row in rows for example in row] for name, rows in parts.items()}
+    return {name: {"documents": len(each), "tokens": sum(each)} for name, each in lengths.items()}
 
 
 def _fill(config: Config, sources: Sources, cache: TokenCache, used: int, shard: int, shards: int) -> Counts:

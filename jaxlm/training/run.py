@@ -10,11 +10,11 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from jaxlm.checkpoints.artifacts import require_wandb
 from jaxlm.checkpoints.run_folder import RunFolder
 from jaxlm.config import Config, load_config, updated
 from jaxlm.console import show_logs
 from jaxlm.errors import UserError
+from jaxlm.extras import require_extra
 from jaxlm.parallel import hosts
 from jaxlm.parallel.devices import enable_compilation_cache
 from jaxlm.reporting.log_file import log_kept
@@ -83,7 +83,7 @@ def _train(
     with contextlib.ExitStack() as stack:
         with hosts.together(interrupts.watchdog):
             if start.config.wandb.project:
-                require_wandb()
+                require_extra("wandb", "--wandb.project")
             config, phases = open_phases(start, stack)
             _require_same_on_all_hosts(start, phases)
         if _nothing_to_do(start := dataclasses.replace(start, config=config)):

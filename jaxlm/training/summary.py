@@ -54,7 +54,7 @@ def plan_rows(config: Config, plan: Plan) -> dict[str, str]:
         "parameters": f"{parameters.total:,} ({parameters.total - parameters.embeddings:,} without embeddings)"
         + (f", {parameters.total - parameters.idle:,} active for a token" if parameters.idle else "")
         + (f", {parameters.trained:,} trained" if parameters.trained < parameters.total else ""),
-        "step": f"{tokens:,} tokens: {config.train.batch_size} rows of {config.data.seq_len:,}, "
+        "step": f"{tokens:,} tokens: {config.train.batch_size} x {config.data.seq_len:,}, "
         f"as {passes} micro-batch{'es' * (passes > 1)} of {plan.micro_batch_size} on each device",
     }
 

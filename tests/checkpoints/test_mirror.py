@@ -5,8 +5,11 @@ import logging
 import shutil
 import threading
 from pathlib import Path
+from unittest import mock
 
 import boto3
+import botocore.exceptions
+import fsspec
 import pytest
 import werkzeug.serving
 from moto.moto_server.werkzeug_app import DomainDispatcherApplication, create_backend_app
@@ -17,6 +20,7 @@ from jaxlm.checkpoints import mirror, remote
 from jaxlm.checkpoints.mirror import Mirror
 from jaxlm.checkpoints.run_folder import RunFolder
 from jaxlm.cli import main
+from jaxlm.data.remote import retried
 from tests import helpers
 from tests.helpers import assert_same_bits, stored_weights
 
@@ -51,6 +55,7 @@ def s3(monkeypatch, tmp_path):
     monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
     monkeypatch.setattr(mirror, "RETRY_DELAYS", (0.02, 0.02))
     monkeypatch.chdir(tmp_path)
+    fsspec.get_filesystem_class("s3").clear_instance_cache()
     app.client, app.bucket = boto3.client("s3"), f"bucket-{next(BUCKETS)}"
     app.client.create_bucket(Bucket=app.bucket)
     app.url = f"s3://{app.bucket}/team/small"
@@ -61,6 +66,34 @@ def s3(monkeypatch, tmp_path):
 def upload(run, url):
     with Mirror(RunFolder(run), url):
         pass
+
+
+def test_a_folder_made_in_the_console_counts_as_empty(trained_run, s3):
+    s3.client.put_object(Bucket=s3.bucket, Key="team/small/")
+    assert remote.RemoteRun(s3.url).probe() == (None, [])
+    upload(trained_run, s3.url)
+    assert remote.RemoteRun(s3.url).probe()[1] == RunFolder(trained_run).steps()
+
+
+def test_data_is_read_from_a_listing_of_several_pages(s3, tokenizer, monkeypatch, caplog):
+    monkeypatch.setenv("MOTO_S3_DEFAULT_MAX_KEYS", "2")
+    monkeypatch.setattr(logging.getLogger("jaxlm"), "propagate", True)
+    texts, requests = helpers.sentences(5), []
+    s3.client.put_object(Bucket=s3.bucket, Key="team/small/")
+    for index, text in enumerate(texts):
+        s3.client.put_object(Bucket=s3.bucket, Key=f"team/small/{index}.txt", Body=text.encode())
+    s3.gate = lambda method, path: not requests.append((method, path))
+    assert helpers.tokens_of(f"{s3.url}/", tokenizer) == helpers.expected_tokens(texts, tokenizer)
+    assert requests.count(("GET", f"/{s3.bucket}")) >= 3
+    assert "Skipping" not in caplog.text
+
+
+def test_what_s3_refuses_for_good_is_not_tried_again(s3):
+    fs = fsspec.filesystem("s3")
+    with pytest.raises(UserError, match=r"HTTP 404\. Check the address"):
+        retried(lambda: fs.ls("s3://no-such-bucket"), "it", delays=(0,))
+    with pytest.raises(UserError, match=r"credentials\. Check the address"):
+        retried(mock.Mock(side_effect=botocore.exceptions.NoCredentialsError()), "it", delays=(0,))
 
 
 def test_a_new_machine_resumes_exports_and_samples_from_the_url_alone(config, trained_run, s3, capsys):

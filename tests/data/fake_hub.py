@@ -83,7 +83,9 @@ class _Handler(http.server.BaseHTTPRequestHandler):
     do_HEAD = do_POST = do_GET
 
     def _answer(self, path, body):
-        match = re.fullmatch(rf"(?:/api)?/datasets/{NAME}(?:/(revision|tree|paths-info|resolve)/([^/]+)/?(.*))?", path)
+        match = re.fullmatch(
+            rf"(?:/api)?(?:/datasets|/models)?/{NAME}(?:/(revision|tree|paths-info|resolve)/([^/]+)/?(.*))?", path
+        )
         if match is None:
             return 404, {"X-Error-Code": "RepoNotFound"}, b""
         verb, commit, rest = match[1], self.server.main if match[2] in (None, "main") else match[2], match[3]

@@ -17,6 +17,7 @@ from jaxlm.config import load_config, updated
 from jaxlm.data import remote
 from jaxlm.data.corpus import Corpus
 from jaxlm.data.sources import open_sources
+from jaxlm.hub import folder_of
 from jaxlm.training.prepare import prepare
 from tests import helpers
 from tests.data.fake_hub import NAME, FakeHub
@@ -54,6 +55,24 @@ def batches(tokenizer, cache, rows, pins=None):
     sources = open_sources(config, {} if pins is None else pins)
     with Corpus(config, sources, tokenizer, seed=0) as corpus, corpus.batches(0, rows, 8) as loader:
         return np.concatenate([batch.targets for batch in loader])
+
+
+def test_a_data_set_that_is_a_script_is_refused_at_once(hub):
+    hub.commits[hub.main]["smollm-corpus.py"] = b""
+    with pytest.raises(UserError, match=r"built by a script, smollm-corpus\.py"):
+        open_sources(PRESET, {})
+
+
+def test_a_model_is_downloaded_once_and_a_cut_download_is_explained(hub, monkeypatch):
+    hub.commits[hub.main]["config.json"] = b"{}"
+    hub.fault = lambda path: "cut" if "/resolve/" in path else None
+    with pytest.raises(UserError, match=r"(?s)download of .* failed.*again"):
+        folder_of(NAME, ["*.json"])
+    hub.fault = lambda path: None
+    folder = folder_of(NAME, ["*.json"])
+    assert [file.read_bytes() for file in folder.iterdir()] == [b"{}"]
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", None)
+    assert folder_of(NAME, ["*.json"]) == folder
 
 
 def test_the_preset_streams_the_text_column_of_every_shard(hub, tokenizer):
