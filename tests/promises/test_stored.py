@@ -1,0 +1,57 @@
+"""What earlier releases stored. The folders were made elsewhere, so these runs and their text have also moved."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import jaxlm
+from jaxlm.checkpoints.run_folder import FORMAT_VERSION
+from jaxlm.cli import main
+from tests import helpers
+from tests.promises.stored import IDS, cached_tokens
+
+
+@pytest.fixture(params=range(1, FORMAT_VERSION + 1), ids="v{}".format, autouse=True)
+def copy(request, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).with_name(f"v{request.param}"), tmp_path / "copy"))
+
+
+@pytest.mark.parametrize("name", ["llama", "deepseek", "lora"])
+def test_a_stored_run_exports_and_resumes_as_it_did_then(name):
+    expected = json.loads(Path("expected.json").read_text())[name]
+    exported = helpers.load_in_transformers(jaxlm.export(name, "out"), experts_implementation="eager")
+    helpers.assert_close(helpers.torch_logits(exported, IDS)[0, -1, :16], expected["logits"])
+    assert main(["train", "--run-dir", name, "--data.train", "text.txt"]) == 0
+    assert list(helpers.logged(Path(name), "train/loss").values()) == pytest.approx(expected["losses"], rel=1e-5)
+
+
+def test_a_stored_token_cache_is_found_and_read():
+    tokenizer = jaxlm.load("llama")[1]
+    expected = helpers.expected_tokens([Path("text.txt").read_text()], tokenizer)
+    assert cached_tokens("tokens", tokenizer, content=b"not read") == expected
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "train --run-dir llama",
+        "train --config tiny --run-dir llama",
+        "train --branch-from llama --run-dir other",
+        "train --init-from llama --data.train text.txt",
+        "export llama out",
+        "import llama other",
+        "generate llama --prompt a",
+        "evaluate llama --data text.txt",
+        "plot llama",
+    ],
+)
+def test_a_run_of_a_later_release_is_refused_and_left_alone(command, capsys):
+    file = Path("llama/config.json")
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"format_version": FORMAT_VERSION + 1, "new": 1}))
+    Path("llama/checkpoints").rename("llama/elsewhere")
+    before = helpers.snapshot(Path())
+    assert main(command.split()) == 2
+    assert f"format version {FORMAT_VERSION + 1}, and this jaxlm reads {FORMAT_VERSION}" in capsys.readouterr().err
+    assert helpers.snapshot(Path()) == before
