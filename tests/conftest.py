@@ -13,8 +13,11 @@ os.environ["HF_TOKEN_PATH"] = f"{_cache.name}/token"
 os.environ["JAXLM_CACHE"] = _cache.name
 os.environ["HF_DATASETS_CACHE"] = f"{_cache.name}/datasets"
 os.environ.update({f"WANDB_{name}_DIR": f"{_cache.name}/wandb" for name in ("DATA", "CACHE", "CONFIG", "ARTIFACT")})
-os.environ["JAX_COMPILATION_CACHE_DIR"] = f"{_cache.name}/xla"
-os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.2"
+if "PYTEST_XDIST_WORKER" not in os.environ:  # the workers share their parent's
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = f"{_cache.name}/xla"
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
+os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # LLVM's, which take longer than tiny models run
+os.environ["OMP_NUM_THREADS"] = "1"  # torch's threads spin, on the core of the other worker
 
 import hypothesis  # noqa: E402
 import jax  # noqa: E402

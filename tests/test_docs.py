@@ -1,0 +1,38 @@
+import dataclasses
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+from jaxlm.config import Config
+from jaxlm.config.loading import presets
+from jaxlm.config.values import flatten
+from scripts import document_config
+from tests.promises.interface import flags
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def test_the_configuration_page_describes_every_field_as_it_is():
+    page = document_config.PAGE.read_text()
+    assert page.partition(document_config.MARK)[2] == document_config.tables(), "run scripts/document_config.py"
+    listed = re.findall(r"(?m)^\| `(\w+)` \|", page.partition("## Top level")[2].partition("## Each of")[0])
+    assert sorted(listed) == sorted(name.rpartition(".")[2] for name in flatten(Config()))
+
+
+def test_every_preset_is_in_the_manual():
+    assert [name for name in presets() if f"`{name}`" not in (ROOT / "docs/training.md").read_text()] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_page_names_only_files_flags_and_settings_that_exist(page):
+    text, known = page.read_text(), flags()
+    assert [link for link in re.findall(r"\]\(([^)#:]+)[)#]", text) if not (page.parent / link).exists()] == []
+    commands = "".join(re.findall(r"(?s)```sh\n(.*?)```", text)).replace("\\\n", "")
+    for name, rest in re.findall(r"(?m)^jaxlm (\w+) (.*)", commands):
+        assert {word for word in shlex.split(rest, comments=True) if word.startswith("--")} <= set(known[name])
+    sections = "|".join(field.name for field in dataclasses.fields(Config) if dataclasses.is_dataclass(field.type))
+    named = {name.replace("-", "_") for name in re.findall(rf"(?:`|--)((?:{sections})\.[\w-]+)", text)}
+    assert {name for name in named if not name.endswith((".py", ".log", ".pt"))} <= set(flatten(Config()))
