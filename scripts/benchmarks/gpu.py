@@ -1,5 +1,6 @@
 """Everything to know of a new GPU: whether the kernels are right, which settings are fastest, and the lead."""
 
+import os
 import statistics
 import sys
 from collections.abc import Callable
@@ -12,6 +13,7 @@ from benchmarks.processes import in_fresh_process
 from benchmarks.table import Row
 from jaxlm.config import Config, load_config, updated
 from jaxlm.errors import UserError
+from jaxlm.files import cache_root
 
 
 def compare(
@@ -24,12 +26,13 @@ def compare(
     """Checks the kernels, sweeps one setting at a time on a shallow model, and runs the best at full depth.
 
     Args:
-        config: A dense model. Its batch size has to be a multiple of 8.
+        config: A dense model.
         experts_config: A mixture of experts.
         sweep_layers: The depth of the sweep's models. Compiling takes most of the time, and grows with it.
         peers: As for `train`. With none, PyTorch is not needed.
         allow_cpu: Go on with no GPU, to try this command itself.
     """
+    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache_root() / "xla"))  # each sweep repeats the last's best
     dense, sparse = load_config(config), load_config(experts_config)
     print(in_fresh_process(_check_kernels, dense, sparse, allow_cpu))
     rows: list[Row] = []
