@@ -22,13 +22,15 @@ from tests.helpers import random_ids, small_deepseek
 WEIGHTS = (np.arange(24) < np.array([0, 0, 1, 3, 24, 7, 24, 11] * 2)[:, None]).astype(np.float32)
 BATCH = Batch(random_ids(16, 24), random_ids(16, 24, seed=1), WEIGHTS)
 ROUTER = RouterConfig(bias_rate=0.05, balance_loss=0.1, z_loss=0.1)
+# With an eps of 1e-8, a gradient that is zero but for its rounding becomes an update of a good part of the rate.
+ADAMW = OptimizerConfig(eps=1e-5)
 
 
 def run(config, micro_batch, devices=1, fsdp=1, batch=BATCH, **execution):
     model, mesh = Decoder(config, Execution(**execution)), make_mesh(jax.devices()[:devices], fsdp)
     shapes = state_shapes(model, mesh)
     state = initial_state(shapes, fresh_weights(shapes.weights, 0.1, seed=0))
-    step = make_step(model, OptimizerConfig(), ROUTER, mesh, micro_batch).lower(state, batch, np.float32(0)).compile()
+    step = make_step(model, ADAMW, ROUTER, mesh, micro_batch).lower(state, batch, np.float32(0)).compile()
     history = []
     for _ in range(10):
         donated = state.params["embed_tokens.weight"]
