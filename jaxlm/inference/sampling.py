@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, UInt32
 
-_SHORTLIST = 1024  # on a CPU, sorting a whole vocabulary takes a third as long as a small model's step
+_SHORTLIST = 1024  # spares top-p a sort of the whole vocabulary for each token
 
 
 @functools.partial(jax.jit, static_argnames=("temperature", "top_k", "top_p"))
