@@ -4,13 +4,14 @@ It imports neither jaxlm, JAX nor torch.
 """
 
 from bridge.adapters import adapter_from_peft, adapter_to_peft
-from bridge.checkpoints import Checkpoint, Layout, checkpoint_from, checkpoint_to_torch, read_checkpoint
+from bridge.checkpoints import Checkpoint, Layout, checkpoint_from, read_checkpoint
 from bridge.configs import config_from_hf, config_to_hf
 from bridge.errors import BridgeError
 from bridge.folders import read_weights
 from bridge.optimizers import AdamW
 from bridge.pickles import StandIn
 from bridge.safetensors_files import read_safetensors, write_safetensors
+from bridge.saving import checkpoint_to_torch
 from bridge.tensors import LazyTensors, tensors_from_hf, tensors_to_hf
 from bridge.torch_files import read_torch
 

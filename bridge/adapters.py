@@ -26,7 +26,7 @@ def adapter_to_peft(weights: Tensors, scale: float, config: Config, base: str | 
     """`weights` is `prompt.weight`, or each projection's `lora_A` and `lora_B`, whose product `scale` multiplies."""
     if family_of(config).architecture is None:
         raise BridgeError(f"PEFT adapts transformers' models, and none computes {config['model_type']}.")
-    causal = config["model_type"] != "bert"
+    causal = family_of(config).causal
     peft: dict[str, Any] = {"base_model_name_or_path": base, "inference_mode": True}
     if PROMPT in weights:
         length, width = weights[PROMPT].shape

@@ -50,8 +50,9 @@ def infer_config(tensors: Tensors, stored: Any, neighbour: Any, given: Config) -
         log.warning("The config beside the file has another hidden_size, so it is not used.")
         beside = {}
     told = beside | told
-    if (activation := told.pop("hidden_act", "silu")) not in ("silu", "swish") and name not in ("gpt_rope", "bert"):
-        log.warning("The config's hidden_act is %.20s, but these keys mean SwiGLU, so SiLU is used.", activation)
+    if (activation := told.pop("hidden_act", None)) not in (None, *family.activations):
+        used = family.activations[0]
+        log.warning("The config's hidden_act is %.20s, but these keys mean %s, so %s is used.", activation, name, used)
 
     found = sizes(told | dict(given))
     for size in (size for size in found if told.get(size) not in (None, found[size]) and size not in given):
@@ -68,9 +69,7 @@ def infer_config(tensors: Tensors, stored: Any, neighbour: Any, given: Config) -
     config = config_from_hf(assumed | values)
     known = {bare(key) for entry in family.table(config) for key in stored_as(entry, keys)} | {HEAD}
     if strange := [
-        key
-        for name, key in keys.items()
-        if not (name in known or is_rope_table(name) or name.startswith(family.unused))
+        key for x, key in keys.items() if not (x in known or is_rope_table(x) or x.startswith(family.unused))
     ]:
         raise _unsupported(f"It is nearest to {name}, but these keys did not match: {some(strange)}.")
     return config

@@ -66,5 +66,6 @@ BERT = Family(
     activations=("gelu",),
     spellings={"rms_norm_eps": "layer_norm_eps"},
     rotary=False,
+    causal=False,
     unused=("bert.pooler.", "cls.seq_relationship.", "cls.predictions.decoder."),  # the last is tied
 )

@@ -61,4 +61,5 @@ GPT_ROPE = Family(
     required=("num_attention_heads",),
     assumed={"rms_norm_eps": 1e-5, "rope_theta": 10000.0, "max_position_embeddings": 4096, "dropout": 0.0},
     buffers=_buffers,
+    activations=("gelu",),
 )

@@ -82,15 +82,13 @@ def adamw_from_torch(stored: Any, tensors: Tensors, config: Config) -> tuple[Ada
         raise BridgeError(f"The groups have the weight decays {sorted(rates)}. jaxlm has one, on or off by tensor.")
     first = groups[0]
     adamw = AdamW(
-        *(
-            max(counts, default=0),
-            mu,
-            nu,
-            scalar(first["lr"]),
-            _betas(first),
-            scalar(first["eps"]),
-            max(rates, default=0.0),
-        ),
+        updates=max(counts, default=0),
+        mu=mu,
+        nu=nu,
+        lr=scalar(first["lr"]),
+        betas=_betas(first),
+        eps=scalar(first["eps"]),
+        weight_decay=max(rates, default=0.0),
         decayed=frozenset(name for name, found in decays.items() if found != {0}),
         extras={name: scalar(x) for name, x in first.items() if str(name).endswith(("_lr", "_momentum"))},
     )

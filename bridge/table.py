@@ -55,6 +55,7 @@ class Family(NamedTuple):
     spellings: Mapping[str, str] = {}
     """The fields that its config.json has under another name."""
     rotary: bool = True
+    causal: bool = True
     unused: tuple[str, ...] = ()
     """The starts of keys that a file may have, and that play no part in the logits."""
 

@@ -8,12 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import bridge
-from jaxlm.config import DataConfig, ModelConfig
+from jaxlm.config import DataConfig, ModelConfig, updated
 from jaxlm.errors import UserError
 from jaxlm.models.adapters import PROMPT
 from jaxlm.tokenizer.base import Tokenizer
 
 Tensors = Mapping[str, np.ndarray]
+
+WITHOUT_OPTIMIZER = "\nAdd --weights-only to go on without the optimizer's state."
 
 
 class Training(NamedTuple):
@@ -72,6 +74,12 @@ def bridging(ref: object, remedy: str = "") -> Iterator[None]:
         yield
     except bridge.BridgeError as error:
         raise UserError(f"{ref}: {error}{remedy}") from error
+
+
+def overridden(config: ModelConfig, overrides: Mapping[str, Any]) -> ModelConfig:
+    config = updated(config, overrides, "model.")
+    config.check()
+    return config
 
 
 def guarded(tensors: Tensors, ref: object) -> Tensors:

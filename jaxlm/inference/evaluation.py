@@ -8,8 +8,8 @@ import rich.progress
 from jaxlm.config import DataConfig, ParallelConfig
 from jaxlm.console import console
 from jaxlm.data.batch import Batch
-from jaxlm.data.example_corpus import open_corpus
 from jaxlm.data.sources import open_sources
+from jaxlm.data.tasks import open_corpus
 from jaxlm.inference.scoring import score
 from jaxlm.models.base import LanguageModel
 from jaxlm.parallel.devices import select_devices

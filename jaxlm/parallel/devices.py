@@ -1,18 +1,13 @@
-"""Which devices to use, at what precision, and what they can do."""
+"""Which devices to use, and at what precision."""
 
-import ctypes
-import functools
 import logging
 import shutil
 import subprocess
-import time
-from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import psutil
 
 from jaxlm.config import ParallelConfig
 from jaxlm.errors import UserError
@@ -22,8 +17,6 @@ log = logging.getLogger(__name__)
 
 Device = Any  # jax.Device, which is not a class to a type checker
 
-# Dense bf16 TFLOP/s from NVIDIA's data sheets. The first name found in the device's kind counts.
-_BF16_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
 _CUDA_REMEDY = "Install a CUDA extra: pip install 'jaxlm[cuda13]', or 'jaxlm[cuda12]' for drivers before 580."
 
 
@@ -66,70 +59,6 @@ def enable_compilation_cache() -> None:
     """Keeps compiled programs between processes, unless the user has set up JAX's cache already."""
     if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
         jax.config.update("jax_compilation_cache_dir", str(cache_root() / "xla"))
-
-
-def free_memory(devices: list[Device]) -> int:
-    """Bytes that one of these local devices can still allocate."""
-    if stats := devices[0].memory_stats():
-        return stats["bytes_limit"] - stats["bytes_in_use"]
-    headroom = [psutil.virtual_memory().available]
-    headroom += [limit - psutil.Process().memory_info().rss for limit in _cgroup_limits()]
-    return min(headroom) // len(devices)
-
-
-def used_memory(device: Device) -> int:
-    """Bytes in use now: on an accelerator its own, on a CPU the process's."""
-    return stats["bytes_in_use"] if (stats := device.memory_stats()) else psutil.Process().memory_info().rss
-
-
-def peak_memory(device: Device) -> int:
-    """The most bytes in use so far: on an accelerator its own, on a CPU the process's."""
-    if stats := device.memory_stats():
-        return stats["peak_bytes_in_use"]
-    import resource
-
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if psutil.MACOS else 1024)
-
-
-def release_heap() -> None:
-    """Has glibc give back what is free. After a compilation, it would hold on to hundreds of megabytes."""
-    if psutil.LINUX and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)
-
-
-def peak_flops(devices: list[Device], dtype: np.dtype) -> float:
-    """FLOP/s of all the devices together: from the data sheet where known, otherwise of a large matmul, measured."""
-    device = next(device for device in devices if device.process_index == jax.process_index())
-    listed = [tflops for name, tflops in _BF16_TFLOPS.items() if name in device.device_kind and dtype == jnp.bfloat16]
-    each = listed[0] * 1e12 if listed else _matmul_flops_once(device, dtype)
-    # Virtual CPU devices share their host's cores.
-    return each * (jax.process_count() if device.platform == "cpu" else len(devices))
-
-
-def matmul_flops(device: Device, dtype: np.dtype) -> float:
-    """FLOP/s of the fastest of a few large matmuls."""
-    size = 1536 if device.platform == "cpu" else 8192
-    matrix = jax.device_put(np.ones((size, size), dtype), device)
-    seconds = []
-    for _ in range(6):
-        start = time.perf_counter()
-        jnp.matmul(matrix, matrix, precision="highest" if dtype == jnp.float32 else None).block_until_ready()
-        seconds.append(time.perf_counter() - start)
-    return 2 * size**3 / min(seconds)
-
-
-_matmul_flops_once = functools.cache(matmul_flops)
-
-
-def _cgroup_limits() -> list[int]:
-    """Memory limits that a container or Slurm has put on this process, which psutil does not see."""
-    membership = Path("/proc/self/cgroup")
-    files = []
-    for line in membership.read_text().splitlines() if membership.exists() else []:
-        _, controllers, group = line.split(":", 2)
-        name = "memory.limit_in_bytes" if controllers else "memory.max"
-        files += [Path(f"/sys/fs/cgroup/{controllers}{folder}", name) for folder in (group, *Path(group).parents)]
-    return [int(text) for file in files if file.exists() and (text := file.read_text().strip()).isdigit()]
 
 
 def _nvidia_gpus() -> list[str]:

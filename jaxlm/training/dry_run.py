@@ -10,8 +10,8 @@ import jax
 from jaxlm.checkpoints.progress import Progress
 from jaxlm.config import Config, updated
 from jaxlm.console import listing
-from jaxlm.parallel.devices import free_memory
 from jaxlm.parallel.hosts import connected
+from jaxlm.parallel.memory import free_memory
 from jaxlm.training.placement import place
 from jaxlm.training.plan import Plan, make_plan
 from jaxlm.training.start import resolve

@@ -12,8 +12,8 @@ import rich.progress
 
 from jaxlm.checkpoints.progress import Progress
 from jaxlm.console import console, duration
-from jaxlm.parallel.devices import peak_memory, used_memory
 from jaxlm.parallel.hosts import Agreed, is_leader
+from jaxlm.parallel.memory import peak_memory, used_memory
 from jaxlm.reporting.records import Records
 from jaxlm.training.phases import Phase
 

@@ -13,10 +13,10 @@ from jaxlm.config import Config, ModelConfig
 from jaxlm.config.schedule import Schedule, schedule_of
 from jaxlm.data.batch import Batch
 from jaxlm.data.corpus import ValidationSet
-from jaxlm.data.example_corpus import AnyCorpus, open_corpus
 from jaxlm.data.identity import pin_training_files
 from jaxlm.data.sources import Sources, open_sources
 from jaxlm.data.stream import ALL
+from jaxlm.data.tasks import AnyCorpus, open_corpus
 from jaxlm.errors import UserError
 from jaxlm.inference.generation import encode_prompts
 from jaxlm.parallel.hosts import several
@@ -24,7 +24,8 @@ from jaxlm.parallel.mesh import from_local_rows, local_rows
 from jaxlm.tokenizer.base import Tokenizer
 from jaxlm.training.changes import ROW_SETTINGS
 from jaxlm.training.plan import Plan, make_plan
-from jaxlm.training.start import Start, with_tokenizer
+from jaxlm.training.start import Start
+from jaxlm.training.tokenizing import with_tokenizer
 
 log = logging.getLogger(__name__)
 

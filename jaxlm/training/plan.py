@@ -16,8 +16,10 @@ from jaxlm.kernels.selection import choose_attention, choose_experts
 from jaxlm.models.adapters import build_model
 from jaxlm.models.base import Execution, LanguageModel
 from jaxlm.models.costs import activation_bytes, count_parameters, training_flops_per_token
-from jaxlm.parallel.devices import compute_dtype, free_memory, peak_flops, select_devices
+from jaxlm.parallel.devices import compute_dtype, select_devices
+from jaxlm.parallel.flops import peak_flops
 from jaxlm.parallel.hosts import gather
+from jaxlm.parallel.memory import free_memory
 from jaxlm.parallel.mesh import make_mesh
 
 log = logging.getLogger(__name__)

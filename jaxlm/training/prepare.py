@@ -15,7 +15,8 @@ from jaxlm.data.sources import Sources, open_sources
 from jaxlm.errors import UserError
 from jaxlm.training.phases import corpus_of
 from jaxlm.training.placement import place
-from jaxlm.training.start import resolve, with_tokenizer
+from jaxlm.training.start import resolve
+from jaxlm.training.tokenizing import with_tokenizer
 
 log = logging.getLogger(__name__)
 

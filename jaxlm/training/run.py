@@ -23,8 +23,9 @@ from jaxlm.training.changes import announce_schedule
 from jaxlm.training.interrupts import Interrupts
 from jaxlm.training.outputs import outputs, tidy_up
 from jaxlm.training.phases import Phase, open_phases
-from jaxlm.training.placement import Lock, place, restore
+from jaxlm.training.placement import Lock, place
 from jaxlm.training.plan import fitted_to_devices
+from jaxlm.training.restoring import restore
 from jaxlm.training.start import Start, resolve
 from jaxlm.training.trainer import Trainer
 

@@ -1,4 +1,4 @@
-"""Decides what a command means: a new run, a resume or a branch, and with which settings, tokenizer and weights."""
+"""Decides what a command means: a new run, a resume or a branch, and with which settings and weights."""
 
 import dataclasses
 import logging
@@ -7,23 +7,19 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from jaxlm.checkpoints.bases import read_bases
 from jaxlm.checkpoints.growing import grown
 from jaxlm.checkpoints.locating import locate
 from jaxlm.checkpoints.progress import Progress
-from jaxlm.checkpoints.references import open_bases, open_model
+from jaxlm.checkpoints.references import open_model
 from jaxlm.checkpoints.run_folder import RunFolder
 from jaxlm.checkpoints.stored import StoredModel
 from jaxlm.config import Config, ModelConfig, updated
-from jaxlm.data.corpus import sample_text
-from jaxlm.data.files import DataFile
 from jaxlm.data.identity import unpinned
-from jaxlm.data.sources import Pins, Sources
-from jaxlm.data.text import blocks
+from jaxlm.data.sources import Pins
 from jaxlm.errors import UserError
 from jaxlm.tokenizer.base import Tokenizer
-from jaxlm.tokenizer.bpe import train_bpe
-from jaxlm.tokenizer.chat import Chat
-from jaxlm.tokenizer.loading import load_tokenizer, require_fit
+from jaxlm.tokenizer.loading import load_tokenizer
 from jaxlm.training.adapting import require_alike
 from jaxlm.training.changes import review
 from jaxlm.training.overrides import applied
@@ -112,37 +108,6 @@ def _new(run: RunFolder, base: Config, overrides: Mapping[str, Any]) -> Start:
     return Start(wanted, run, sources=tuple(models), tokenizer=tokenizer)
 
 
-def with_tokenizer(start: Start, sources: Sources) -> tuple[Config, Tokenizer]:
-    """The tokenizer, and the config with its special ids."""
-    config, tokenizer, model = start.config, start.tokenizer, start.config.model
-    if tokenizer is None and config.data.tokenizer == "bpe":
-        log.info("Training a tokenizer of %d tokens.", model.vocab_size)
-        tokenizer = train_bpe(sample_text(sources), model.vocab_size)
-    tokenizer = tokenizer or load_tokenizer(config.data.tokenizer)
-    require_fit(tokenizer, model.vocab_size)
-    if config.data.chat_template:
-        tokenizer = _with_template(start, tokenizer, Path(config.data.chat_template).expanduser())
-    chats = any(config.in_stage(index).data.task == "chat" for index in range(len(config.all_stages)))
-    ends = (*model.eos_token_id, tokenizer.end_id, *([Chat(tokenizer).turn_end] if chats else []))
-    ids = {
-        "bos_token_id": tokenizer.bos_id,
-        "eos_token_id": tuple(dict.fromkeys(ends)),
-        "pad_token_id": tokenizer.pad_id,
-    }
-    return updated(config, {"model": ids}), tokenizer
-
-
-def _with_template(start: Start, tokenizer: Tokenizer, file: Path) -> Tokenizer:
-    """A run that has trained keeps its template, and no longer needs the file."""
-    settled = start.origin == start.run and not start.progress.untouched and tokenizer.chat_template
-    if settled and not file.exists():
-        return tokenizer
-    template = "".join(blocks(DataFile(str(file), ""), None))
-    if settled and template != tokenizer.chat_template:
-        raise UserError(f"{file} is not the chat template that {start.run.path} was trained with. Use --branch-from.")
-    return tokenizer.with_chat_template(template)
-
-
 def _branch(run: RunFolder, ref: str, config: Config | None, overrides: Mapping[str, Any]) -> Start:
     if overrides.get("init_from"):
         raise UserError("--branch-from and --init-from both say where the weights come from. Give one of them.")
@@ -159,7 +124,7 @@ def _going_on(
 ) -> Start:
     stored, progress, tokenizer = origin.config(), origin.progress(step), origin.tokenizer()
     inherited = {f"model.{name}": getattr(stored.model, name) for name in _TOKEN_IDS}
-    bases = open_bases(origin) if stored.adapter.kind != "none" else []
+    bases = read_bases(origin) if stored.adapter.kind != "none" else []
     if tokenizer is None and overrides.get("data.tokenizer") is None:
         raise UserError(f"{origin.path} holds no tokenizer. Name the one that its weights belong to, with --tokenizer.")
     if tokenizer is None and overrides["data.tokenizer"] == "bpe":

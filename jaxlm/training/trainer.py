@@ -14,21 +14,23 @@ import numpy as np
 from jaxlm.checkpoints.store import CheckpointWriter
 from jaxlm.config import Config
 from jaxlm.data.batch import Batch
-from jaxlm.data.example_corpus import empty_batch
+from jaxlm.data.tasks import empty_batch
 from jaxlm.errors import UserError
 from jaxlm.inference.scoring import totals
-from jaxlm.parallel.devices import release_heap
 from jaxlm.parallel.hosts import several
+from jaxlm.parallel.memory import release_heap
 from jaxlm.reporting.records import Records
 from jaxlm.threads import in_background
 from jaxlm.training.actions import Action, Sample, Save, Validate
-from jaxlm.training.diagnosis import FindNan, Profile, memory_explained
 from jaxlm.training.first_state import first_state, shapes_of
 from jaxlm.training.interrupts import Interrupts
 from jaxlm.training.loop import Step, run_steps
 from jaxlm.training.monitor import HOST_METRICS, Monitor
+from jaxlm.training.nans import FindNan
+from jaxlm.training.out_of_memory import memory_explained
 from jaxlm.training.phases import Phase
 from jaxlm.training.plan import Plan
+from jaxlm.training.profiling import Profile
 from jaxlm.training.start import Start
 from jaxlm.training.step import TrainState, initial_state, make_step, state_shapes
 from jaxlm.training.summary import summary

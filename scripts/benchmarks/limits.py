@@ -10,7 +10,7 @@ from benchmarks.processes import Contender, Work
 def _matmul() -> Work:
     import jax
 
-    from jaxlm.parallel.devices import matmul_flops
+    from jaxlm.parallel.flops import matmul_flops
 
     return Work(lambda: matmul_flops(jax.devices()[0], np.dtype(np.float32)))
 

@@ -104,7 +104,7 @@ def prepare(config: Config, folder: Path) -> Machine:
     from jaxlm.files import json_bytes
     from jaxlm.models.costs import training_flops_per_token
     from jaxlm.models.weights import fresh_weights, weights_of
-    from jaxlm.parallel.devices import free_memory
+    from jaxlm.parallel.memory import free_memory
     from jaxlm.training.plan import make_plan, step_bytes
 
     plan, plain, seq_len = make_plan(config, Progress()), dataclasses.asdict(config.model), config.data.seq_len
@@ -122,7 +122,7 @@ def _jaxlm(config: Config, folder: Path, machine: Machine) -> Work:
     from jaxlm.checkpoints.loading import place_weights
     from jaxlm.checkpoints.progress import Progress
     from jaxlm.checkpoints.references import open_model
-    from jaxlm.parallel.devices import peak_memory
+    from jaxlm.parallel.memory import peak_memory
     from jaxlm.training.plan import make_plan
     from jaxlm.training.step import initial_state, state_shapes
     from jaxlm.training.trainer import compiled, step_of

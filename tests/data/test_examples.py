@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from jaxlm import UserError
 from jaxlm.config import DataConfig, updated
 from jaxlm.console import show_logs
-from jaxlm.data.example_corpus import empty_batch, open_corpus
 from jaxlm.data.sources import open_sources
+from jaxlm.data.tasks import empty_batch, open_corpus
 from jaxlm.tokenizer.chat import Chat
 from jaxlm.tokenizer.loading import load_tokenizer
 from tests import helpers

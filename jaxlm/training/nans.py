@@ -1,10 +1,8 @@
-"""Looking inside a run: where a NaN comes from, where the time goes, and what to do when memory runs out."""
+"""Finds the operation that made a step not finite."""
 
-import contextlib
 import dataclasses
 import logging
 import operator
-from collections.abc import Iterator
 from pathlib import Path
 
 import jax
@@ -13,7 +11,6 @@ from jax.experimental import checkify
 
 from jaxlm.checkpoints.progress import Progress
 from jaxlm.data.batch import Batch
-from jaxlm.errors import UserError
 from jaxlm.models.weights import Weights, with_weights
 from jaxlm.parallel.mesh import on_one_device
 from jaxlm.training.monitor import Diverged
@@ -22,8 +19,6 @@ from jaxlm.training.phases import Phase
 from jaxlm.training.step import TrainState
 
 log = logging.getLogger(__name__)
-
-_WARM_STEPS = 2
 
 
 @dataclasses.dataclass
@@ -65,53 +60,3 @@ class FindNan:
             return f"The first NaN comes from the operation `{found.prim}`, at:{places}\n{weights}"
         overflown = [name for name, gradient in gradients.items() if not jnp.isfinite(gradient).all()]
         return f"There is no NaN, but the gradient of {overflown[0]} overflows. {weights}" if overflown else None
-
-
-@dataclasses.dataclass
-class Profile(contextlib.AbstractContextManager):
-    folder: Path
-    steps: int
-    first_step: int
-    tracing: bool = False
-    name: str = "profile"
-
-    def due(self, progress: Progress) -> bool:
-        return self.steps > 0 and progress.step >= self.first_step + _WARM_STEPS + self.tracing * self.steps
-
-    def __call__(self, state: TrainState, progress: Progress) -> None:
-        if self.tracing:
-            return self.__exit__()
-        jax.profiler.start_trace(self.folder, create_perfetto_trace=True)
-        self.tracing = True
-        return None
-
-    def __exit__(self, *exception: object) -> None:
-        if self.tracing:
-            jax.profiler.stop_trace()
-            log.info("The trace is in %s. Open it with xprof, or its perfetto_trace.json.gz in Perfetto.", self.folder)
-        elif self.steps and exception[:1] == (None,):
-            log.warning("There is no trace, as the run ended within the %d steps that warm up.", _WARM_STEPS)
-        self.tracing, self.steps = False, 0
-
-
-@contextlib.contextmanager
-def memory_explained(phase: Phase) -> Iterator[None]:
-    try:
-        yield
-    except (jax.errors.JaxRuntimeError, MemoryError) as error:
-        text = str(error)
-        if not (isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in text or "out of memory" in text.lower()):
-            raise
-        config, plan = phase.config, phase.plan
-        remedies = [
-            (plan.micro_batch_size > 1, f"--train.micro-batch-size, now {plan.micro_batch_size}: lower it"),
-            (not plan.model.execution.remat, "--train.remat full: recomputes each layer in place of keeping it"),
-            (plan.model.execution.attention == "reference", "--kernels.attention auto: never holds all the scores"),
-            (True, f"--kernels.loss-chunk, now {plan.model.execution.loss_chunk}: lower it"),
-            (plan.mesh.size > config.parallel.fsdp, f"--parallel.fsdp {plan.mesh.size}: shares out the weights"),
-            (True, f"--data.seq-len, now {config.data.seq_len}, or the model's size: lower it, in a new run"),
-        ]
-        lines = "".join(f"\n  {remedy}" for applies, remedy in remedies if applies)
-        raise UserError(
-            f"Out of memory ({text.partition(chr(10))[0][:200]}). These settings need less:{lines}"
-        ) from error

@@ -1,0 +1,37 @@
+"""How fast devices can multiply matrices at best, which is what MFU is set against."""
+
+import functools
+import time
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxlm.parallel.devices import Device
+
+# Dense bf16 TFLOP/s from NVIDIA's data sheets. The first name found in the device's kind counts.
+_BF16_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
+
+
+def peak_flops(devices: list[Device], dtype: np.dtype) -> float:
+    """FLOP/s of all the devices together: from the data sheet where known, otherwise of a large matmul, measured."""
+    device = next(device for device in devices if device.process_index == jax.process_index())
+    listed = [tflops for name, tflops in _BF16_TFLOPS.items() if name in device.device_kind and dtype == jnp.bfloat16]
+    each = listed[0] * 1e12 if listed else _matmul_flops_once(device, dtype)
+    # Virtual CPU devices share their host's cores.
+    return each * (jax.process_count() if device.platform == "cpu" else len(devices))
+
+
+def matmul_flops(device: Device, dtype: np.dtype) -> float:
+    """FLOP/s of the fastest of a few large matmuls."""
+    size = 1536 if device.platform == "cpu" else 8192
+    matrix = jax.device_put(np.ones((size, size), dtype), device)
+    seconds = []
+    for _ in range(6):
+        start = time.perf_counter()
+        jnp.matmul(matrix, matrix, precision="highest" if dtype == jnp.float32 else None).block_until_ready()
+        seconds.append(time.perf_counter() - start)
+    return 2 * size**3 / min(seconds)
+
+
+_matmul_flops_once = functools.cache(matmul_flops)

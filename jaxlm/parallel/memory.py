@@ -1,0 +1,47 @@
+"""How much memory a device has, and uses."""
+
+import ctypes
+import resource
+from pathlib import Path
+
+import psutil
+
+from jaxlm.parallel.devices import Device
+
+
+def free_memory(devices: list[Device]) -> int:
+    """Bytes that one of these local devices can still allocate."""
+    if stats := devices[0].memory_stats():
+        return stats["bytes_limit"] - stats["bytes_in_use"]
+    headroom = [psutil.virtual_memory().available]
+    headroom += [limit - psutil.Process().memory_info().rss for limit in _cgroup_limits()]
+    return min(headroom) // len(devices)
+
+
+def used_memory(device: Device) -> int:
+    """Bytes in use now: on an accelerator its own, on a CPU the process's."""
+    return stats["bytes_in_use"] if (stats := device.memory_stats()) else psutil.Process().memory_info().rss
+
+
+def peak_memory(device: Device) -> int:
+    """The most bytes in use so far: on an accelerator its own, on a CPU the process's."""
+    if stats := device.memory_stats():
+        return stats["peak_bytes_in_use"]
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if psutil.MACOS else 1024)
+
+
+def release_heap() -> None:
+    """Has glibc give back what is free. After a compilation, it would hold on to hundreds of megabytes."""
+    if psutil.LINUX and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
+
+
+def _cgroup_limits() -> list[int]:
+    """Memory limits that a container or Slurm has put on this process, which psutil does not see."""
+    membership = Path("/proc/self/cgroup")
+    files = []
+    for line in membership.read_text().splitlines() if membership.exists() else []:
+        _, controllers, group = line.split(":", 2)
+        name = "memory.limit_in_bytes" if controllers else "memory.max"
+        files += [Path(f"/sys/fs/cgroup/{controllers}{folder}", name) for folder in (group, *Path(group).parents)]
+    return [int(text) for file in files if file.exists() and (text := file.read_text().strip()).isdigit()]

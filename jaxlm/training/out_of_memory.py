@@ -1,0 +1,31 @@
+"""Turns a failed allocation into advice."""
+
+import contextlib
+from collections.abc import Iterator
+
+import jax
+
+from jaxlm.errors import UserError
+from jaxlm.training.phases import Phase
+
+
+@contextlib.contextmanager
+def memory_explained(phase: Phase) -> Iterator[None]:
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, MemoryError) as error:
+        text = str(error)
+        if not (isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in text or "out of memory" in text.lower()):
+            raise
+        config, plan = phase.config, phase.plan
+        remedies = [
+            (plan.micro_batch_size > 1, f"--train.micro-batch-size, now {plan.micro_batch_size}: lower it"),
+            (not plan.model.execution.remat, "--train.remat full: recomputes each layer in place of keeping it"),
+            (plan.model.execution.attention == "reference", "--kernels.attention auto: never holds all the scores"),
+            (True, f"--kernels.loss-chunk, now {plan.model.execution.loss_chunk}: lower it"),
+            (plan.mesh.size > config.parallel.fsdp, f"--parallel.fsdp {plan.mesh.size}: shares out the weights"),
+            (True, f"--data.seq-len, now {config.data.seq_len}, or the model's size: lower it, in a new run"),
+        ]
+        lines = "".join(f"\n  {remedy}" for applies, remedy in remedies if applies)
+        cause = text.partition("\n")[0][:200]
+        raise UserError(f"Out of memory ({cause}). These settings need less:{lines}") from error
