@@ -25,9 +25,9 @@ _ALIASES = {
     "num_experts_per_tok": ("top_k_experts",),
 }
 _ALSO_READ = (
-    *("rope_theta", "rope_scaling", "rope_parameters", "hidden_act", "partial_rotary_factor", "rope_interleaved"),
-    *("scoring_func", "topk_method", "bos_token_id", "eos_token_id", "pad_token_id"),
-)
+    "rope_theta", "rope_scaling", "rope_parameters", "hidden_act", "partial_rotary_factor", "rope_interleaved",
+    "scoring_func", "topk_method", "bos_token_id", "eos_token_id", "pad_token_id",
+)  # fmt: skip
 
 
 def infer_config(tensors: Tensors, stored: Any, neighbour: Any, given: Config) -> dict[str, Any]:

@@ -21,10 +21,10 @@ _ROPE_PARAMETERS = {
     "linear": ("factor",),
     "llama3": ("factor", "original_max_position_embeddings", "low_freq_factor", "high_freq_factor"),
     "yarn": (
-        *("factor", "original_max_position_embeddings", "beta_fast", "beta_slow", "truncate"),
-        *("attention_factor", "mscale", "mscale_all_dim"),
+        "factor", "original_max_position_embeddings", "beta_fast", "beta_slow", "truncate",
+        "attention_factor", "mscale", "mscale_all_dim",
     ),
-}
+}  # fmt: skip
 # Settings that would change what the model computes, with the values that jaxlm implements.
 _FIXED = {
     "position_embedding_type": ("absolute",),

@@ -1,4 +1,4 @@
-"""The one exception for a user's mistake."""
+"""The one exception for a user's mistake, and how another library's error is quoted in it."""
 
 
 class UserError(Exception):
@@ -6,3 +6,8 @@ class UserError(Exception):
 
     status = 2
     """With which a command exits."""
+
+
+def reason(error: BaseException) -> str:
+    """As a clause of one line."""
+    return " ".join(str(error).split())[:400].rstrip(".") or type(error).__name__

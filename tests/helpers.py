@@ -10,6 +10,7 @@ from pathlib import Path
 import datasets
 import huggingface_hub
 import numpy as np
+import orbax.checkpoint as ocp
 import torch
 import transformers
 from tensorboardX.proto.event_pb2 import Event
@@ -165,6 +166,12 @@ def assert_same_bits(actual, expected):
 
 def stored_weights(ref, step=None):
     return dict(open_model(ref, step).read())
+
+
+def saved(run, step, item):
+    """An item of a checkpoint, as Orbax alone reads it."""
+    folder = run.checkpoint(step) / item
+    return ocp.PyTreeCheckpointer().restore(folder) if folder.exists() else {}
 
 
 def snapshot(folder):

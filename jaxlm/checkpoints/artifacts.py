@@ -3,9 +3,8 @@
 import hashlib
 from typing import Any
 
-from jaxlm.checkpoints.remote import reason
 from jaxlm.checkpoints.run_folder import RunFolder
-from jaxlm.errors import UserError
+from jaxlm.errors import UserError, reason
 from jaxlm.extras import require_extra
 from jaxlm.files import cache_root
 

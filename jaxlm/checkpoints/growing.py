@@ -19,10 +19,9 @@ def grown(model: StoredModel, tokenizer: Tokenizer, frozen: bool) -> StoredModel
     """With a row for each token. New rows are the mean of the old, which barely moves the model's predictions."""
     if (more := tokenizer.vocab_size - model.config.vocab_size) <= 0:
         return model
-    log.warning(
-        "The tokenizer has %d tokens, so the embedding grows from %d rows.%s",
-        *(tokenizer.vocab_size, model.config.vocab_size, " An adapter cannot train the new ones." * frozen),
-    )
+    caveat = " An adapter cannot train the new ones." if frozen else ""
+    rows = model.config.vocab_size
+    log.warning("The tokenizer has %d tokens, so the embedding grows from %d rows.%s", rows + more, rows, caveat)
 
     def padded(tensors: Tensors, name: str) -> np.ndarray:
         array = tensors[name]

@@ -45,13 +45,8 @@ def import_model(model: StoredModel, ref: str, run_dir: Path, weights_only: bool
         progress, layout, adamw = Progress(step, optimizer="adamw"), training.layout, training.adamw
         updates = functools.partial(np.array, adamw.updates, np.int32)
         items["optimizer"] = {"updates": updates, "mu": _loaders(adamw.mu), "nu": _loaders(adamw.nu)}
-        asked += [
-            "--train.batch-size",
-            "N",
-            "--data.seq-len",
-            "N",
-            *["--train.steps", "N"] * (config.train.steps <= step),
-        ]
+        asked += ["--train.batch-size", "N", "--data.seq-len", "N"]
+        asked += ["--train.steps", "N"] if config.train.steps <= step else []
     tensors = _loaders(model.read())
     items |= {"params": {name: tensors.pop(name) for name in trainable}, "buffers": tensors}
     with atomic(run_dir.resolve()) as folder:
@@ -68,7 +63,8 @@ def import_model(model: StoredModel, ref: str, run_dir: Path, weights_only: bool
     state = f"at step {progress.step}, with AdamW's state" if training else "at step 0, with no optimizer state"
     log.info(
         "Imported %s. The data starts from its beginning, in jaxlm's own order. To train, fill in:\n  %s",
-        *(state, command("train", "--run-dir", run_dir, *asked)),
+        state,
+        command("train", "--run-dir", run_dir, *asked),
     )
 
 
@@ -109,7 +105,10 @@ def _report_rates(config: Config, step: int, adamw: bridge.AdamW, scheduler: dic
     schedule = schedule_of(config, 0)
     log.info(
         "The schedule is %s over %d steps. The last learning rate was %.6g, and the next is %.6g.",
-        *(config.schedule.kind, config.train.steps, schedule.next_rate(step - 1), schedule.next_rate(step)),
+        config.schedule.kind,
+        config.train.steps,
+        schedule.next_rate(step - 1),
+        schedule.next_rate(step),
     )
     if not math.isclose(schedule.next_rate(step), adamw.lr, rel_tol=1e-6):
         log.warning("PyTorch's next rate would be %.6g. --schedule flags to train change jaxlm's.", adamw.lr)

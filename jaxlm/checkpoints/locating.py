@@ -31,7 +31,7 @@ def _from_mirror(remote: RemoteRun, asked: Step, items: Items) -> tuple[RunFolde
     if run_id is None:
         raise UserError(f"There is no run at {remote.url}. Give the URL that was its --checkpoint.mirror.")
     run = RunFolder(cache_root() / "runs" / hashlib.sha256(f"{remote.url} {run_id}".encode()).hexdigest()[:16])
-    spared = ("tensorboard", *["base"] * (damage(run.path / "base") is None))
+    spared = ("tensorboard",) if damage(run.path / "base") else ("tensorboard", "base")
     remote.fetch_files(run, tuple(entry for entry in ENTRIES if entry not in spared))
     run.config()
     for gone in set(run.steps()) - set(steps):

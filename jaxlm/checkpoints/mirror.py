@@ -8,9 +8,9 @@ import time
 from typing import IO, Self
 
 from jaxlm.checkpoints.checksums import CHECKSUMS, listed
-from jaxlm.checkpoints.remote import RemoteRun, reason
+from jaxlm.checkpoints.remote import RemoteRun
 from jaxlm.checkpoints.run_folder import RunFolder
-from jaxlm.errors import UserError
+from jaxlm.errors import UserError, reason
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +50,9 @@ class Mirror(contextlib.AbstractContextManager):
             self._abandoned = True
             log.warning(
                 "The mirror %s is behind (%s). Everything is in %s, and the same command tries again.",
-                *(self._remote.url, self._failure, self._run.path),
+                self._remote.url,
+                self._failure,
+                self._run.path,
             )
 
     def _note_progress(self) -> None:

@@ -13,9 +13,8 @@ import fsspec
 
 from jaxlm.checkpoints.checksums import CHECKSUMS, Items, damage, listed
 from jaxlm.checkpoints.run_folder import ENTRIES, RunFolder
-from jaxlm.data.remote import lacks_credentials, retried
-from jaxlm.errors import UserError
-from jaxlm.extras import require_extra
+from jaxlm.data.remote import lacks_credentials, require_back_end, retried
+from jaxlm.errors import UserError, reason
 from jaxlm.files import atomic
 from jaxlm.threads import in_background
 
@@ -35,12 +34,7 @@ class RemoteRun:
     def __init__(self, url: str, on_progress: Callable[[], object] = lambda: None) -> None:
         self.url, self._on_progress = url.rstrip("/"), on_progress
         self._protocol = url.partition("://")[0]
-        if self._protocol == "s3":
-            require_extra("s3", url)
-        try:
-            fsspec.get_filesystem_class(self._protocol.rpartition("::")[2])
-        except (ImportError, ValueError) as error:
-            raise UserError(f"Cannot use {url}: {error}. Check the URL.") from error
+        require_back_end(url)
         self._connection: tuple[Any, str] | None = None
 
     def probe(self) -> tuple[str | None, list[int]]:
@@ -108,11 +102,12 @@ class RemoteRun:
     def put_file(self, name: str, content: IO[bytes]) -> None:
         """Replaces a file at once. A bucket does that by itself."""
         if self._protocol in _BUCKETS:
-            return self._upload(name, content)
+            self._upload(name, content)
+            return
         scratch = f".{uuid.uuid4().hex[:8]}.tmp"
         self._upload(scratch, content)
         self._fs.makedirs(self._at(name).rpartition("/")[0], exist_ok=True)
-        return self._fs.mv(self._at(scratch), self._at(name))
+        self._fs.mv(self._at(scratch), self._at(name))
 
     def put_step(self, step: int, files: dict[str, IO[bytes]]) -> None:
         self.remove_step(step)
@@ -161,7 +156,3 @@ class RemoteRun:
             while block := content.read(_BLOCK):
                 target.write(block)
                 self._on_progress()
-
-
-def reason(error: BaseException) -> str:
-    return " ".join(str(error).split())[:300].rstrip(".") or type(error).__name__

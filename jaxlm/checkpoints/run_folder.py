@@ -22,9 +22,9 @@ from jaxlm.tokenizer.loading import tokenizer_in
 
 FORMAT_VERSION = 1
 ENTRIES = (
-    *("config.json", "generation_config.json", "tokenizer", "data", "source", "base", "launches.jsonl"),
-    *("metrics.jsonl", "samples.jsonl", "train.log", "tensorboard", "summary.txt", "plot.png"),
-)
+    "config.json", "generation_config.json", "tokenizer", "data", "source", "base", "launches.jsonl",
+    "metrics.jsonl", "samples.jsonl", "train.log", "tensorboard", "summary.txt", "plot.png",
+)  # fmt: skip
 """What a copy of a run holds besides checkpoints."""
 _LOCK = ".lock"
 

@@ -126,15 +126,10 @@ def _composite(**options: Any) -> ocp.CompositeCheckpointHandler:
     return ocp.CompositeCheckpointHandler(progress=ocp.JsonCheckpointHandler(filename="progress.json"), **handlers)
 
 
-def read_item(run: RunFolder, step: int, item: str, like: Any = None) -> Any:
-    """One tree of a checkpoint: with the dtypes and shardings of `like`, or as stored, in NumPy arrays."""
-    folder = run.checkpoint(step) / item
-    if like == {} or (like is None and item == "buffers" and not folder.exists()):
-        return {}
-    with _reading(folder):
-        if like is None:
-            return _as_stored(folder, _handler().metadata(epath.Path(folder)).tree)
-        return _restore(folder, like, ocp.checkpoint_utils.construct_restore_args(like))
+def read_item(run: RunFolder, step: int, item: str, like: Any) -> Any:
+    """One tree of a checkpoint, with the dtypes and shardings of `like`."""
+    with _reading(folder := run.checkpoint(step) / item):
+        return _restore(folder, like, ocp.checkpoint_utils.construct_restore_args(like)) if like else {}
 
 
 def read_lazily(run: RunFolder, step: int, item: str, branch: str | None = None) -> dict[str, Callable[[], np.ndarray]]:

@@ -67,7 +67,7 @@ def main(arguments: list[str] | None = None) -> int:
         print(f"Error: {printable(str(error))}", file=sys.stderr)
         return error.status
     except KeyboardInterrupt as interrupt:
-        print("Interrupted." + " Run the same command to resume." * (name == "train"), file=sys.stderr)
+        print("Interrupted. Run the same command to resume." if name == "train" else "Interrupted.", file=sys.stderr)
         return 128 + getattr(interrupt, "signal_number", signal.SIGINT)
     except BrokenPipeError:  # the reader of a pipe, such as head, has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

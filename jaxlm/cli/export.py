@@ -62,7 +62,7 @@ def _verify(model: "StoredModel", path: Path, flags: Flags) -> None:
     rounded = flags.dtype in ("bfloat16", "float16")
     print(
         f"Largest logit difference from transformers: {difference:.2e}, which is {difference / largest:.1e} of the "
-        f"largest logit{f', rounding to {flags.dtype} included' * rounded}."
+        f"largest logit{f', rounding to {flags.dtype} included' if rounded else ''}."
     )
     if same_ids is False:
         raise UserError(f"transformers tokenizes a text differently with {path}. Do not use this export.")

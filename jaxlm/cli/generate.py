@@ -70,7 +70,7 @@ def _typed() -> Iterator[str]:
     if at_terminal := sys.stdin.isatty():
         print("Ctrl-D ends the conversation.", file=sys.stderr)
     while True:
-        print("> " * at_terminal, end="", file=sys.stderr, flush=True)
+        print("> " if at_terminal else "", end="", file=sys.stderr, flush=True)
         if not (line := sys.stdin.readline()):
             return
         if line.strip():

@@ -27,7 +27,8 @@ def run(arguments: list[str]) -> None:
     if flags.dry_run:
         from jaxlm.training.dry_run import dry_run
 
-        return print(dry_run(config, overrides))
+        print(dry_run(config, overrides))
+        return
 
     from jaxlm import hub
     from jaxlm.console import command
@@ -39,7 +40,8 @@ def run(arguments: list[str]) -> None:
     except hub.Unreachable as error:
         raise UserError(f"{error}\nThis works here, and takes minutes:\n  {_without_the_hub(flags, config)}") from error
     hint = f"Export it with:\n  {command('export', folder, f'exports/{folder.resolve().name}')}"
-    return print("The smoke run passed." if flags.smoke else hint) if is_leader() else None
+    if is_leader():
+        print("The smoke run passed." if flags.smoke else hint)
 
 
 def _without_the_hub(flags: Flags, config: Config | None) -> str:

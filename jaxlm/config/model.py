@@ -17,9 +17,9 @@ _ABSENT = {
     "bert": (*_NOT_IN_VARIANTS, "dropout", "tie_word_embeddings"),
     "latent_moe": (
         *_NOT_IN_VARIANTS,
-        *("dropout", "first_k_dense_replace", "n_group", "topk_group", "norm_topk_prob", "routed_scaling_factor"),
+        "dropout", "first_k_dense_replace", "n_group", "topk_group", "norm_topk_prob", "routed_scaling_factor",
     ),
-}
+}  # fmt: skip
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -42,13 +42,14 @@ class Schedule:
 
     def announce(self) -> None:
         if self.config.kind != "one_cycle" and self.warmup != _steps(self.config.warmup, self.steps):
-            asked = self.config.warmup
-            log.info("Warm-up shrinks from %d to %d steps, to fit a schedule of %d.", asked, self.warmup, self.steps)
+            outcome = f"shrinks to {self.warmup}" if self.warmup else "is left out"
+            log.info("The warm-up of %d steps %s, to fit a schedule of %d.", self.config.warmup, outcome, self.steps)
 
     def _one_cycle(self, done: int) -> float:
         config = self.config
         first, top = self.peak / config.div_factor, config.pct_start * self.steps - 1
-        corners = [(0.0, first), (top, self.peak), *[(2 * top, first)] * config.three_phase]
+        corners = [(0.0, first), (top, self.peak)]
+        corners += [(2 * top, first)] if config.three_phase else []
         corners.append((self.steps - 1, first / config.final_div_factor))
         index = next((index for index in range(1, len(corners)) if done <= corners[index][0]), len(corners) - 1)
         (start, old), (end, new) = corners[index - 1 : index + 1]

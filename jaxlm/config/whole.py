@@ -27,9 +27,9 @@ from jaxlm.config.values import dotted, updated
 from jaxlm.errors import UserError
 
 _BY_STAGE = (
-    *("data.", "train.batch_size", "train.micro_batch_size", "optimizer.", "schedule.", "router."),
-    *("checkpoint.every", "log.", "validation.", "sample."),
-)
+    "data.", "train.batch_size", "train.micro_batch_size", "optimizer.", "schedule.", "router.",
+    "checkpoint.every", "log.", "validation.", "sample.",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -135,7 +135,7 @@ class Config:
         if self.data.seq_len > (context := self.model.max_position_embeddings - self.adapter.prompt_length):
             raise UserError(
                 f"data.seq_len {self.data.seq_len} is beyond the model's context of {context}"
-                f"{', after the prompt' * bool(self.adapter.prompt_length)}. "
+                f"{', after the prompt' if self.adapter.prompt_length else ''}. "
                 "Lower it, or raise --model.max-position-embeddings."
             )
         if self.data.mask_documents and self.adapter.kind == "prompt":

@@ -105,7 +105,8 @@ class Corpus(contextlib.AbstractContextManager):
                     log.warning(
                         "This run passes over %s %.0f times, and the model may learn it by heart. Add data, or "
                         "lower --train.steps.",
-                        *(stream.source.name, rows / shuffled.rows.count()),
+                        stream.source.name,
+                        rows / shuffled.rows.count(),
                     )
             return batch
 

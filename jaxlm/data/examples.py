@@ -125,7 +125,7 @@ def read_examples(reading: Reading, convert: Conversations | LabelledTexts) -> l
         cut += [number] if example and example.cut else []
     for numbers, what in ((empty, "have nothing to supervise, and are skipped"), (cut, "are cut to data.seq_len")):
         if numbers:
-            listing = ", ".join(map(str, numbers[:_MOST_REPORTED])) + ", ..." * (len(numbers) > _MOST_REPORTED)
+            listing = ", ".join(map(str, numbers[:_MOST_REPORTED])) + (", ..." if numbers[_MOST_REPORTED:] else "")
             log.warning("%s: %d record(s) %s, at %s %s.", file.location, len(numbers), what, unit, listing)
     return examples
 

@@ -16,8 +16,7 @@ _ROWS_TO_FIND_COLUMN = 100
 
 def values(file: DataFile, column: str | None, encoding: str | None) -> Iterator[tuple[int, Any]]:
     """Each record's line, and what it has in the text column. A bare string is its own text."""
-    by_lines = file.format == "jsonl" and _Scanner(file, encoding).peek() != "["
-    found = _json_lines(file, encoding) if by_lines else _json(file, lambda value: _unwrapped(value, column), encoding)
+    found = _found(file, encoding, lambda value: _unwrapped(value, column))
     head = list(itertools.islice(found, _ROWS_TO_FIND_COLUMN))
     objects = [record for _, record in head if isinstance(record, dict) and record]
     if objects:
@@ -36,9 +35,12 @@ def values(file: DataFile, column: str | None, encoding: str | None) -> Iterator
 
 def records(file: DataFile, encoding: str | None) -> Iterator[tuple[int, Any]]:
     """Each record with its line, whole."""
-    if file.format == "jsonl" and _Scanner(file, encoding).peek() != "[":
-        return _json_lines(file, encoding)
-    return _json(file, lambda value: [value] if _is_example(value) else _unwrapped(value, None), encoding)
+    return _found(file, encoding, lambda value: [value] if _is_example(value) else _unwrapped(value, None))
+
+
+def _found(file: DataFile, encoding: str | None, unwrap: Callable[[Any], list[Any]]) -> Iterator[tuple[int, Any]]:
+    by_lines = file.format == "jsonl" and _Scanner(file, encoding).peek() != "["
+    return _json_lines(file, encoding) if by_lines else _json(file, unwrap, encoding)
 
 
 def _is_example(value: Any) -> bool:

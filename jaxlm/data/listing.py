@@ -10,9 +10,8 @@ from typing import Any
 import fsspec
 
 from jaxlm.data.files import FORMATS, DataFile
-from jaxlm.data.remote import retried
+from jaxlm.data.remote import require_back_end, retried
 from jaxlm.errors import UserError
-from jaxlm.extras import require_extra
 from jaxlm.files import read_json
 
 log = logging.getLogger(__name__)
@@ -76,8 +75,7 @@ def _local_file(path: Path) -> DataFile:
 
 
 def _remote_files(url: str) -> tuple[list[DataFile], bool]:
-    if url.startswith("s3://"):
-        require_extra("s3", url)
+    require_back_end(url)
 
     def listing() -> tuple[list[DataFile], bool]:
         fs, path = fsspec.url_to_fs(url)

@@ -8,12 +8,23 @@ from typing import Any, TypeVar
 
 import fsspec
 
-from jaxlm.errors import UserError
+from jaxlm.errors import UserError, reason
+from jaxlm.extras import require_extra
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 RETRY_DELAYS: tuple[float, ...] = (1, 2, 4, 8, 16, 32, 64, 128, 128)  # longer than the Hub's five-minute rate window
+
+
+def require_back_end(url: str) -> None:
+    protocol = url.partition("://")[0].rpartition("::")[2]
+    if protocol in ("s3", "s3a"):
+        require_extra("s3", url)
+    try:
+        fsspec.get_filesystem_class(protocol)
+    except (ImportError, ValueError) as error:
+        raise UserError(f"Cannot use {url}: {error}. Check the URL.") from error
 
 
 def retried(request: Callable[[], T], what: str, delays: tuple[float, ...] | None = None) -> T:
@@ -24,15 +35,15 @@ def retried(request: Callable[[], T], what: str, delays: tuple[float, ...] | Non
             return request()
         except Exception as error:  # each fsspec back end raises its own client library's exceptions
             status = _status(error)
-            reason = f"HTTP {status}" if status else " ".join(str(error).split())[:400] or type(error).__name__
+            cause = f"HTTP {status}" if status else reason(error)
             passing = status in (408, 429) or status >= 500 if status else not _is_final(error)
             if not passing:
-                raise UserError(f"Cannot read {what}: {reason}. Check the address and your access to it.") from error
+                raise UserError(f"Cannot read {what}: {cause}. Check the address and your access to it.") from error
             if not remaining:
                 raise UserError(
-                    f"Cannot read {what}: {reason}, also after retries. Run the same command once it answers again."
+                    f"Cannot read {what}: {cause}, also after retries. Run the same command once it answers again."
                 ) from error
-            log.warning("Reading %s failed (%s). Trying again in %g s.", what, reason, remaining[0])
+            log.warning("Reading %s failed (%s). Trying again in %g s.", what, cause, remaining[0])
             time.sleep(remaining.pop(0))
 
 

@@ -16,10 +16,8 @@ from jaxlm.errors import UserError
 from jaxlm.tokenizer.base import Tokenizer
 
 _BLOCK_TOKENS = 2**18
-_LLM_C_HEADERS = {
-    20240520: "<u2",
-    20240801: "<u4",
-}  # llm.c's shards begin with 1,024 bytes, the first four one of these
+# llm.c's shards begin with 1,024 bytes, of which the first four are one of these.
+_LLM_C_HEADERS = {20240520: "<u2", 20240801: "<u4"}
 
 
 def arrays(file: DataFile, tokenizer: Tokenizer, pad_id: int | None, bin_dtype: str) -> Iterator[np.ndarray]:

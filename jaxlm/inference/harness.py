@@ -93,7 +93,8 @@ class Harnessed(lm_eval.api.model.TemplateLM):
         return self.eot_token_id if self._tokenizer.bos_id is None else self._tokenizer.bos_id
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
-        return self._tokenizer.encode(string)[len(self._tokenizer.opening) * (add_special_tokens is False) :]
+        ids = self._tokenizer.encode(string)
+        return ids[len(self._tokenizer.opening) :] if add_special_tokens is False else ids
 
     def _loglikelihood_tokens(
         self, requests: list[tuple[Any, list[int], list[int]]], **_: Any
@@ -144,7 +145,8 @@ class Harnessed(lm_eval.api.model.TemplateLM):
         for chunk in _tracked(chunks, "generation"):
             asked = chunk[0].args[1]
             length = asked.get("max_gen_toks") or asked.get("max_new_tokens") or 256
-            temperature = asked.get("temperature", 1.0 if asked.get("do_sample") else 0) * asked.get("do_sample", True)
+            temperature = asked.get("temperature", 1.0 if asked.get("do_sample") else 0)
+            temperature = temperature if asked.get("do_sample", True) else 0
             cuts = {name: asked[name] for name in ("top_k", "top_p") if name in asked}
             sampling = updated(
                 Sampling(), cuts | {"max_new_tokens": length, "temperature": temperature, "seed": len(texts)}

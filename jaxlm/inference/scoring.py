@@ -60,9 +60,8 @@ def _totals(model: LanguageModel, prompt: object, batch: Batch) -> tuple[Totals,
             return _classified(model, states, batch), routing
         flat = states.reshape(-1, states.shape[-1])
         targets, weights, chunk = batch.targets.ravel(), batch.weights.ravel(), model.execution.loss_chunk
-        return {
-            "loss": cross_entropy.chunked(flat, model.head_weight, targets, weights, chunk, model.head_bias)
-        }, routing
+        loss = cross_entropy.chunked(flat, model.head_weight, targets, weights, chunk, model.head_bias)
+        return {"loss": loss}, routing
 
 
 def _classified(model: LanguageModel, states: Float[Array, "batch time embed"], batch: Batch) -> Totals:

@@ -39,9 +39,8 @@ def training_flops_per_token(model: LanguageModel, seq_len: int) -> int:
     config, counts, members = model.config, count_parameters(model), 1 + len(model.peers)
     active = counts.total - counts.idle - counts.embeddings + members * config.vocab_size * config.hidden_size
     heads = members * config.num_hidden_layers * config.num_attention_heads
-    return (6 if counts.trained == counts.total else 4) * active + 6 * heads * (
-        config.head_size + config.value_size
-    ) * seq_len
+    per_weight = 6 if counts.trained == counts.total else 4
+    return per_weight * active + 6 * heads * (config.head_size + config.value_size) * seq_len
 
 
 def activation_bytes(model: LanguageModel, rows: int, seq_len: int) -> int:

@@ -109,9 +109,9 @@ def _call(layer: DecoderLayer | OutputNormLayer, x: Array, layout: Layout, cache
 
 
 _CHEAP = {
-    *("add", "sub", "mul", "div", "neg", "square", "integer_pow", "logistic", "convert_element_type"),
-    *("reshape", "transpose", "broadcast_in_dim", "split", "slice", "concatenate", "pad"),
-}
+    "add", "sub", "mul", "div", "neg", "square", "integer_pow", "logistic", "convert_element_type",
+    "reshape", "transpose", "broadcast_in_dim", "split", "slice", "concatenate", "pad",
+}  # fmt: skip
 
 
 def _worth_keeping(primitive: Any, *_: Any, **__: Any) -> bool:

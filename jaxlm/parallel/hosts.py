@@ -172,6 +172,5 @@ def _read(answer: jax.Array) -> list[list[int]]:
 def _exchange() -> tuple[NamedSharding, jax.stages.Wrapped]:
     """Among the first device of each host."""
     mesh = Mesh([jax.local_devices(rank)[0] for rank in range(jax.process_count())], "hosts")
-    return NamedSharding(mesh, PartitionSpec("hosts")), jax.jit(
-        lambda x: x, out_shardings=NamedSharding(mesh, PartitionSpec())
-    )
+    replicate = jax.jit(lambda x: x, out_shardings=NamedSharding(mesh, PartitionSpec()))
+    return NamedSharding(mesh, PartitionSpec("hosts")), replicate

@@ -7,10 +7,8 @@ from typing import NamedTuple
 from jaxlm.config import ParallelConfig
 from jaxlm.errors import UserError
 
-_FIRST_PORT, _PORTS = (
-    61440,
-    4096,
-)  # above Linux's own range; the job's number chooses one, so that jobs can share a node
+# Above Linux's own range. The job's number chooses one, so that jobs can share a node.
+_FIRST_PORT, _PORTS = 61440, 4096
 
 
 class Cluster(NamedTuple):
@@ -29,10 +27,8 @@ def find_cluster(config: ParallelConfig, variables: Mapping[str, str]) -> Cluste
         if config.host_count is None and (config.coordinator or config.host_rank):
             raise UserError("--parallel.coordinator and --parallel.host-rank need --parallel.host-count too.")
         return None
-    coordinator, rank = (
-        config.coordinator or found.coordinator,
-        found.rank if config.host_rank is None else config.host_rank,
-    )
+    coordinator = config.coordinator or found.coordinator
+    rank = found.rank if config.host_rank is None else config.host_rank
     if not re.fullmatch(r".+:\d+", coordinator):
         raise UserError(f"{count} hosts need --parallel.coordinator HOST:PORT, with host 0's address and a free port.")
     if not 0 <= rank < count:

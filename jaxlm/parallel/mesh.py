@@ -67,11 +67,9 @@ def from_local_rows(batch: Any, mesh: Mesh) -> Any:
 
 def from_host(array: np.ndarray, sharding: Any) -> jax.Array:
     """Each host takes its devices' parts of an array that all hosts have."""
-    return (
-        jax.device_put(array)
-        if sharding is None
-        else jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
-    )
+    if sharding is None:
+        return jax.device_put(array)
+    return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
 
 
 def on_one_device(weights: Mapping[str, jax.Array], mesh: Mesh) -> dict[str, jax.Array]:

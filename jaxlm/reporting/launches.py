@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 _PACKAGES = (
-    *("jaxlm", "jax", "jaxlib", "jax-cuda12-plugin", "jax-cuda13-plugin", "flax", "optax", "orbax-checkpoint"),
-    *("grain", "numpy", "datasets", "tokenizers", "transformers"),
-)
+    "jaxlm", "jax", "jaxlib", "jax-cuda12-plugin", "jax-cuda13-plugin", "flax", "optax", "orbax-checkpoint",
+    "grain", "numpy", "datasets", "tokenizers", "transformers",
+)  # fmt: skip
 _SLURM = ("JOB_ID", "JOB_NAME", "JOB_NODELIST", "ARRAY_JOB_ID", "ARRAY_TASK_ID", "RESTART_COUNT", "CLUSTER_NAME")
 
 

@@ -13,10 +13,10 @@ from typing import Any
 
 from jaxlm.checkpoints.artifacts import as_artifact
 from jaxlm.checkpoints.choosing import rank
-from jaxlm.checkpoints.remote import reason
 from jaxlm.checkpoints.run_folder import RunFolder
 from jaxlm.config import Config
 from jaxlm.config.values import flatten, plain
+from jaxlm.errors import reason
 from jaxlm.files import write_bytes
 from jaxlm.reporting.records import Record, values_of
 from jaxlm.threads import in_background

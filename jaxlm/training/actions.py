@@ -84,8 +84,13 @@ class Sample:
     name: str = "sample"
 
     def due(self, progress: Progress) -> bool:
-        every = self.phase.config.sample.every * (self.phase.config.data.task != "classification")
-        return every > 0 and _on_beat(self.phase, progress.step, every) and progress.step > self.records.sampled
+        every, generates = self.phase.config.sample.every, self.phase.config.data.task != "classification"
+        return (
+            generates
+            and every > 0
+            and _on_beat(self.phase, progress.step, every)
+            and progress.step > self.records.sampled
+        )
 
     def __call__(self, state: TrainState, progress: Progress) -> None:
         config, model, tokenizer = self.phase.config.sample, self.phase.plan.model, self.phase.corpus.tokenizer
@@ -110,9 +115,8 @@ class Sample:
         completions, self.records.sampled = self.interrupts.wait_for(write), progress.step
         if completions:
             self.records.samples(progress.step, [(one.prompt, one.text) for one in completions])
-            shown = (
-                textwrap.indent(one.prompt + "\n" * chat + one.text, "  | ", lambda line: True) for one in completions
-            )
+            gap = "\n" if chat else ""
+            shown = (textwrap.indent(one.prompt + gap + one.text, "  | ", lambda line: True) for one in completions)
             log.info("step %d  sample:\n%s", progress.step, "\n\n".join(shown))
 
     def _prompt(self, turn: int) -> str:

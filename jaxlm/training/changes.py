@@ -19,17 +19,8 @@ log = logging.getLogger(__name__)
 Changes = Mapping[str, tuple[Any, Any]]
 
 ROW_SETTINGS = (
-    "seq_len",
-    "column",
-    "split",
-    "encoding",
-    "shuffle_window",
-    "pad_id",
-    "bin_dtype",
-    "task",
-    "labels",
-    "label_column",
-)
+    "seq_len", "column", "split", "encoding", "shuffle_window", "pad_id", "bin_dtype", "task", "labels", "label_column",
+)  # fmt: skip
 """Changing one of these moves the data under a saved position."""
 _GUARDED = ("optimizer.", "schedule.", "train.batch_size", "train.seed")
 
@@ -91,8 +82,14 @@ def announce_schedule(stored: Config, wanted: Config, progress: Progress) -> Non
         log.info(
             "The schedule was %s over %d steps, and is now %s over %d. So the rate goes from %.3g at step %d to %.3g "
             "at the next, and ends at %.3g.",
-            *(old.config.kind, old.steps, new.config.kind, new.steps),
-            *(old(progress.step - 1), progress.step, new(progress.step), new(new.start + new.steps - 1)),
+            old.config.kind,
+            old.steps,
+            new.config.kind,
+            new.steps,
+            old(progress.step - 1),
+            progress.step,
+            new(progress.step),
+            new(new.start + new.steps - 1),
         )
 
 

@@ -20,10 +20,10 @@ from jaxlm.training.phases import Phase
 log = logging.getLogger(__name__)
 
 HOST_METRICS = (
-    *("train/smoothed_loss", "train/lr", "train/tokens", "train/samples", "train/skipped_steps"),
-    *("perf/tokens_per_second", "perf/mfu", "perf/step_seconds", "perf/data_wait_seconds"),
-    *("perf/memory_gb", "perf/peak_memory_gb"),
-)
+    "train/smoothed_loss", "train/lr", "train/tokens", "train/samples", "train/skipped_steps",
+    "perf/tokens_per_second", "perf/mfu", "perf/step_seconds", "perf/data_wait_seconds",
+    "perf/memory_gb", "perf/peak_memory_gb",
+)  # fmt: skip
 """Logged beside the metrics that the step returns."""
 _SMOOTHING = 0.95
 _LONGEST_SILENCE = 30  # seconds, where there is no bar
@@ -137,7 +137,12 @@ class Monitor(contextlib.AbstractContextManager):
         if due or (self._bar.disable and now - self._spoke > _LONGEST_SILENCE):
             log.info(
                 "step %d/%d  loss %.4f  smoothed %.4f  lr %.2e  %s",
-                *(progress.step, self._stop, loss, self.progress.smoothed_loss or loss, lr, pace),
+                progress.step,
+                self._stop,
+                loss,
+                self.progress.smoothed_loss or loss,
+                lr,
+                pace,
                 extra={"on_bar": not self._bar.disable},
             )
             self._spoke = now

@@ -77,9 +77,8 @@ def _describe(start: Start, phase: Phase) -> None:
     if settings := source.generation_config if source else origin and origin.generation_config():
         run.write_generation_config(settings)
     if not resumed:
-        run.write_layout(
-            origin.layout() if origin else source.layout.keys_alone() if source and source.layout else None
-        )
+        layout = source.layout.keys_alone() if source and source.layout else None
+        run.write_layout(origin.layout() if origin else layout)
         if config.adapter.kind != "none":
             write_bases(run, start.sources)
     for name in ("summary.txt", "plot.png"):

@@ -116,8 +116,17 @@ def open_phases(start: Start, stack: contextlib.ExitStack) -> tuple[Config, list
             sets = {f"{name}-stage{index + 1}": one for name, one in sets.items()}  # other text, so another curve
         phases.append(
             Phase(
-                *(index, stage, first, first + lengths[index], found[index][1], ends[index], corpus, sets),
-                *(plans[index], schedule_of(config, index), config.all_stages[index].reset_optimizer),
+                index=index,
+                config=stage,
+                start=first,
+                stop=first + lengths[index],
+                data=found[index][1],
+                end=ends[index],
+                corpus=corpus,
+                validation=sets,
+                plan=plans[index],
+                schedule=schedule_of(config, index),
+                reset_optimizer=config.all_stages[index].reset_optimizer,
             )
         )
     return config, phases
@@ -139,7 +148,7 @@ def _sources(start: Start, index: int) -> tuple[Sources, str]:
             sources.require_finite("--checkpoint.every-epochs")
         files = pin_training_files(sources.train, start.pins, index)
     except UserError as error:
-        raise type(error)(f"Stage {index + 1}: " * bool(start.config.stages) + str(error)) from error
+        raise type(error)(f"Stage {index + 1}: {error}" if start.config.stages else str(error)) from error
     rows = [files, bool(config.data.validation), *(getattr(config.data, name) for name in ROW_SETTINGS)]
     return sources, hashlib.sha256(repr(rows).encode()).hexdigest()[:12]
 
@@ -148,13 +157,14 @@ def _plans(stages: dict[int, Config], progress: Progress, peers: list[ModelConfi
     """Stages whose batches have one shape share a plan, and with it a compiled step."""
     plans, by_shape = {}, {}
     for index, stage in stages.items():
+        data, train = stage.data, stage.train
         shape = (
-            stage.data.seq_len,
-            stage.data.mask_documents,
-            stage.data.task,
-            len(stage.data.labels),
-            stage.train.batch_size,
-            stage.train.micro_batch_size,
+            data.seq_len,
+            data.mask_documents,
+            data.task,
+            len(data.labels),
+            train.batch_size,
+            train.micro_batch_size,
         )
         if shape not in by_shape:
             by_shape[shape] = make_plan(stage, progress if index == progress.stage else Progress(), peers)

@@ -69,9 +69,8 @@ def make_plan(config: Config, progress: Progress, peers: Sequence[ModelConfig] =
         build_model(config.model, dataclasses.replace(execution, remat=remat), config.adapter, peers)
         for remat in remats
     ]
-    free = 1e6 * min(
-        gather(int((room or free_memory(mesh.local_devices)) / 1e6))
-    )  # all hosts must come to the same plan
+    megabytes = int((room or free_memory(mesh.local_devices)) / 1e6)
+    free = 1e6 * min(gather(megabytes))  # all hosts must come to the same plan
     model, size = _first_that_fits(models, sizes, config, mesh.size, _USABLE_MEMORY * free)
     if progress.micro_batch_size not in (None, size):
         log.info(

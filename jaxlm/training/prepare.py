@@ -48,7 +48,7 @@ def prepare(config: Config | None, overrides: Mapping[str, Any], shard: int, sha
         else:
             rows = sum(start.config.lengths[other] * stages[other].train.batch_size for other in sharing)
             counts = _fill(stage, sources[index], corpus.cache, rows, shard, shards)
-        result |= {f"stage{index + 1}/" * bool(index) + name: count for name, count in counts.items()}
+        result |= {(f"stage{index + 1}/{name}" if index else name): count for name, count in counts.items()}
     return result
 
 

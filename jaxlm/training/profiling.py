@@ -25,7 +25,8 @@ class Profile(contextlib.AbstractContextManager):
     name: str = "profile"
 
     def due(self, progress: Progress) -> bool:
-        return self.steps > 0 and progress.step >= self.first_step + _WARM_STEPS + self.tracing * self.steps
+        begins = self.first_step + _WARM_STEPS
+        return self.steps > 0 and progress.step >= (begins + self.steps if self.tracing else begins)
 
     def __call__(self, state: TrainState, progress: Progress) -> None:
         if self.tracing:

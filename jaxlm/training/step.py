@@ -75,9 +75,10 @@ def make_step(
             return gradient(*weights, rows)
         micro_batches = jax.tree.map(lambda x: x.reshape(-1, micro_batch_size, *x.shape[1:]), rows)
         zeros = optax.tree.zeros_like(gradient.eval_shape(*weights, jax.tree.map(lambda x: x[0], micro_batches)))
-        return jax.lax.scan(
-            lambda total, x: (optax.tree.add(total, gradient(*weights, x)), None), zeros, micro_batches
-        )[0]
+        total, _ = jax.lax.scan(
+            lambda sums, x: (optax.tree.add(sums, gradient(*weights, x)), None), zeros, micro_batches
+        )
+        return total
 
     def train_step(state: TrainState, batch: Batch, lr: jax.Array) -> tuple[TrainState, dict[str, jax.Array]]:
         gradients, sums = summed_over_devices(accumulate, mesh)((state.params, state.buffers | state.frozen), batch)
@@ -93,18 +94,15 @@ def make_step(
         statistics |= {"grad_norm": norm} | imbalance(sums.loads)
         if PROMPT in params:
             statistics["prompt_distance"] = jnp.linalg.norm(params[PROMPT] - buffers[PROMPT_START])
-        metrics = {f"train/{name}": value for name, value in statistics.items()} | {
-            "finite": finite,
-            "tokens": sums.tokens,
-        }
+        metrics = {f"train/{name}": value for name, value in statistics.items()}
+        metrics |= {"finite": finite, "tokens": sums.tokens}
         if layer_norms:
             metrics |= {f"weight_norm/{name}": x for name, x in _norms(stepped.params).items()}
             metrics |= {f"grad_norm/{name}": x / count for name, x in _norms(gradients).items()}
         return stepped, metrics
 
-    options = (_CPU_OPTIONS if mesh.devices.flat[0].platform == "cpu" else {}) | (
-        _EXACT_OPTIONS if deterministic else {}
-    )
+    on_cpu = mesh.devices.flat[0].platform == "cpu"
+    options = (_CPU_OPTIONS if on_cpu else {}) | (_EXACT_OPTIONS if deterministic else {})
     shardings = jax.tree.map(lambda like: like.sharding, state_shapes(model, mesh, config.kind))
     return jax.jit(
         train_step,

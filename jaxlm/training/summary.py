@@ -55,7 +55,7 @@ def plan_rows(config: Config, plan: Plan) -> dict[str, str]:
         + (f", {parameters.total - parameters.idle:,} active for a token" if parameters.idle else "")
         + (f", {parameters.trained:,} trained" if parameters.trained < parameters.total else ""),
         "step": f"{tokens:,} tokens: {config.train.batch_size} x {config.data.seq_len:,}, "
-        f"as {passes} micro-batch{'es' * (passes > 1)} of {plan.micro_batch_size} on each device",
+        f"as {passes} micro-batch{'es' if passes > 1 else ''} of {plan.micro_batch_size} on each device",
     }
 
 

@@ -44,7 +44,7 @@ def compare(
             prompts = np.random.default_rng(0).integers(vocab, size=(rows, length)).tolist()
             given, tokens = (folder, prompts, Sampling(new, 0.8, 40, 0.95)), rows * (new if new > 1 else length)
             contenders = {"jaxlm": Contender(functools.partial(_jaxlm, *given))}
-            for peer in ["eager", *["compile"] * compiled_peer]:
+            for peer in ["eager", "compile"] if compiled_peer else ["eager"]:
                 contenders[f"transformers, {peer}"] = Contender(functools.partial(_transformers, *given, peer))
             if llama and "llama.cpp" in targets:
                 contenders["llama.cpp"] = Contender(functools.partial(_llama_cpp, *given))

@@ -83,8 +83,8 @@ def _check_kernels(dense: Config, sparse: Config, allow_cpu: bool) -> str:
         raise UserError("JAX finds no GPU, so nothing is measured. Install a CUDA extra: pip install 'jaxlm[cuda13]'.")
     dtype, faults = compute_dtype("auto", device), {}
     for model, masked in ((dense.model, False), (dense.model, True), (sparse.model, False)):
-        for name in ["blockwise", *["cudnn"] * (dtype != np.float32)]:
-            label = f"{name} attention, {model.model_type}{', with documents' * masked}"
+        for name in ["blockwise"] if dtype == np.float32 else ["blockwise", "cudnn"]:
+            label = f"{name} attention, {model.model_type}{', with documents' if masked else ''}"
             faults[label] = self_check(name, dtype, model, 256, masked)
 
     targets, weights = jax.numpy.asarray(random.integers(1000, size=512)), jax.numpy.ones(512)

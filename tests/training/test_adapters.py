@@ -11,7 +11,6 @@ import jaxlm
 from jaxlm import UserError
 from jaxlm.checkpoints.references import open_model
 from jaxlm.checkpoints.run_folder import RunFolder
-from jaxlm.checkpoints.store import read_item
 from jaxlm.cli import main
 from jaxlm.config import updated
 from jaxlm.tokenizer.loading import load_tokenizer
@@ -60,8 +59,8 @@ def test_a_prompts_gradient_over_two_berts_matches_pytorch(reviews, berts, tmp_p
     losses = torch.stack([torch.nn.functional.cross_entropy(x, targets) for x in logits])
     losses.mean().backward()
 
-    stored = read_item(run, 1, "optimizer")
-    assert list(stored["mu"]) == list(read_item(run, 1, "params")) == ["prompt.weight"]
+    stored = helpers.saved(run, 1, "optimizer")
+    assert list(stored["mu"]) == list(helpers.saved(run, 1, "params")) == ["prompt.weight"]
     assert_close(stored["mu"]["prompt.weight"], prompt.grad.numpy())  # with beta1 0, the first moment is the gradient
     (first, _) = helpers.read_jsonl(run.metrics)
     assert [first[f"train/loss{x}"] for x in ("_1", "_2", "")] == pytest.approx(
@@ -170,9 +169,9 @@ def test_peft_loads_the_adapter_and_the_run_outlives_its_base(config, hf_folder,
     run = jaxlm.train(None, {"run_dir": str(tmp_path / "elsewhere"), "checkpoint.mirror": mirror})
     assert logged(run, "train/loss") == logged(straight, "train/loss")
     assert logged(run, "val/holdout/loss")[12] < logged(run, "val/holdout/loss")[5]
-    saved = [name for item in ("params", "buffers") for name in read_item(RunFolder(run), 12, item)]
+    saved = [name for item in ("params", "buffers") for name in helpers.saved(RunFolder(run), 12, item)]
     assert all(
-        "lora_" in name or "prompt." in name for name in [*saved, *read_item(RunFolder(run), 12, "optimizer")["mu"]]
+        "lora_" in name or "prompt." in name for name in [*saved, *helpers.saved(RunFolder(run), 12, "optimizer")["mu"]]
     )
 
     (ours, tokenizer), out = jaxlm.load(mirror), jaxlm.export(run, tmp_path / "peft", format="peft")

@@ -120,7 +120,7 @@ def test_steps_that_are_not_finite_are_skipped_and_counted(config, monkeypatch):
     settings = {"optimizer.kind": "muon", "train.max_skipped_steps": 2, "checkpoint.every": 1, "checkpoint.keep": 99}
     run = RunFolder(jaxlm.train(helpers.small_deepseek(config), settings))
     for item in ("params", "buffers", "optimizer"):
-        before, after, later = (jax.tree.leaves(store.read_item(run, step, item)) for step in (2, 4, 5))
+        before, after, later = (jax.tree.leaves(helpers.saved(run, step, item)) for step in (2, 4, 5))
         assert all(map(np.array_equal, before, after))
         assert not all(map(np.array_equal, before, later))
     losses = logged(run.path, "train/loss")

@@ -5,7 +5,6 @@ import pytest
 import jaxlm
 from jaxlm import UserError
 from jaxlm.checkpoints.run_folder import RunFolder
-from jaxlm.checkpoints.store import read_item
 from jaxlm.config import load_config, updated
 from jaxlm.training.overrides import applied
 from jaxlm.training.prepare import prepare
@@ -35,7 +34,7 @@ def test_a_stage_brings_its_own_data_schedule_and_optimizer_and_resumes_anywhere
     tokens, rates = logged(straight.path, "train/tokens"), logged(straight.path, "train/lr")
     assert (first, third, tokens[second] - tokens[first]) == (4, second + 2, 2 * (total - total // 20))
     assert [rates[5], rates[6]] == pytest.approx([0.004, 0.004 - 0.0036 / (second - first)])
-    assert [int(read_item(straight, step, "optimizer")["updates"]) for step in (second, third)] == [second, 2]
+    assert [int(helpers.saved(straight, step, "optimizer")["updates"]) for step in (second, third)] == [second, 2]
     assert sorted(straight.progress(third).positions.values())[-1] == (4 + 2) * 8  # the third stage reads on
     assert list(logged(straight.path, "val/holdout-stage2/loss"))[-1] == second
     assert prepare(config, {}, 0, 1)["stage2/train"] == {"documents": 12, "tokens": total}
