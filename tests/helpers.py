@@ -5,6 +5,7 @@ import random
 import re
 import socket
 import struct
+import warnings
 from pathlib import Path
 
 import datasets
@@ -171,7 +172,8 @@ def stored_weights(ref, step=None):
 def saved(run, step, item):
     """An item of a checkpoint, as Orbax alone reads it."""
     folder = run.checkpoint(step) / item
-    return ocp.PyTreeCheckpointer().restore(folder) if folder.exists() else {}
+    with warnings.catch_warnings(action="ignore"):  # that the shardings come from the file
+        return ocp.PyTreeCheckpointer().restore(folder) if folder.exists() else {}
 
 
 def snapshot(folder):

@@ -1,6 +1,7 @@
 """A run folder's copy at a URL. A step is there once its list of checksums is, which is written last."""
 
 import contextlib
+import glob
 import json
 import logging
 import shutil
@@ -35,6 +36,8 @@ class RemoteRun:
         self.url, self._on_progress = url.rstrip("/"), on_progress
         self._protocol = url.partition("://")[0]
         require_back_end(url)
+        if glob.has_magic(url):  # fsspec would move and delete whatever matches
+            raise UserError(f"{url} would be taken for a pattern. Choose a URL without *, ? or [.")
         self._connection: tuple[Any, str] | None = None
 
     def probe(self) -> tuple[str | None, list[int]]:

@@ -35,7 +35,7 @@ class RunFolder:
 
     @property
     def checkpoints(self) -> Path:
-        return self.path.absolute() / "checkpoints"
+        return self.path.resolve() / "checkpoints"  # Orbax wants it absolute, and folds a `..` without regard to links
 
     @property
     def metrics(self) -> Path:

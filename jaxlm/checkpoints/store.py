@@ -9,12 +9,12 @@ import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
-from etils import epath
+from etils.epath.gpath import PosixGPath
 
 from jaxlm.checkpoints.checksums import seal
 from jaxlm.checkpoints.choosing import expired
@@ -49,7 +49,7 @@ class CheckpointWriter(contextlib.AbstractContextManager):
         scratch = self._run.checkpoints / f".{progress.step}.partial"
         with self._failures():
             scratch.parent.mkdir(exist_ok=True)
-            self._orbax.save(scratch, args=_arguments(progress, items))
+            self._orbax.save(_LiteralPath(scratch), args=_arguments(progress, items))
         self._pending = self._committer.submit(self._commit, scratch, progress.step, keep)
 
     def check(self) -> None:
@@ -71,7 +71,7 @@ class CheckpointWriter(contextlib.AbstractContextManager):
         self._orbax.wait_until_finished()
         if not is_leader():
             return
-        seal(scratch)
+        _finish(scratch)
         for path in (scratch, self._run.metrics, self._run.samples):
             flush_to_disk(path)
         scratch.rename(self._run.checkpoint(step))
@@ -104,8 +104,23 @@ def write_lazily(run: RunFolder, progress: Progress, items: Mapping[str, Any]) -
         (functools.partial, _OneByOne(deepcopy_host_arrays=False))
     )
     with ocp.Checkpointer(_composite(type_handler_registry=registry)) as writer:
-        writer.save(run.checkpoint(progress.step), args=_arguments(progress, items))
-    seal(run.checkpoint(progress.step))
+        writer.save(_LiteralPath(run.checkpoint(progress.step)), args=_arguments(progress, items))
+    _finish(run.checkpoint(progress.step))
+
+
+def _finish(checkpoint: Path) -> None:
+    """Where Orbax finds no host's arrays to merge, it only warns, and leaves an item that cannot be read."""
+    for item in (checkpoint / name for name in _ARRAY_ITEMS):
+        if item.exists() and not (item / "manifest.ocdbt").exists():
+            raise OSError(f"Orbax has left {item.name} without its index")
+    seal(checkpoint)
+
+
+class _LiteralPath(PosixGPath):
+    """Orbax finds each host's arrays by a glob, in which epath takes any [ ] in the folder's own path for a pattern."""
+
+    def glob(self, pattern: str) -> Iterator[Self]:
+        return (self / found.relative_to(self) for found in Path(self).glob(pattern))
 
 
 class _OneByOne(ocp.type_handlers.NumpyHandler):
@@ -138,7 +153,7 @@ def read_lazily(run: RunFolder, step: int, item: str, branch: str | None = None)
     if item == "buffers" and not folder.exists():
         return {}
     with _reading(folder):
-        tree = _handler().metadata(epath.Path(folder)).tree
+        tree = _handler().metadata(_LiteralPath(folder)).tree
     arrays = tree[branch] if branch else tree
 
     @functools.lru_cache(maxsize=1)  # a read has a fixed cost that is too high for each array
@@ -160,8 +175,11 @@ def _as_stored(folder: Path, like: Any) -> Any:
 
 
 def _restore(folder: Path, like: Any, args: Any) -> Any:
-    with ocp.Checkpointer(_handler()) as reader:
-        return reader.restore(folder, args=ocp.args.PyTreeRestore(like, restore_args=args, partial_restore=True))
+    """Through the handler alone. A `Checkpointer` would wait for every host, and some reads are the leader's only."""
+    with contextlib.closing(_handler()) as handler:
+        return handler.restore(
+            _LiteralPath(folder), args=ocp.args.PyTreeRestore(like, restore_args=args, partial_restore=True)
+        )
 
 
 @contextlib.contextmanager

@@ -96,6 +96,14 @@ def test_a_signal_to_one_host_makes_both_save_one_step(config, trained_run, tmp_
     assert logged(jaxlm.train(config), "train/loss") == pytest.approx(logged(trained_run, "train/loss"), rel=1e-4)
 
 
+def test_an_adapter_trains_on_a_run_that_only_the_leader_copies(config, trained_run):
+    config = updated(config, {"init_from": [str(trained_run)], "adapter.kind": "lora", "train.steps": 2})
+    statuses, outputs = two_hosts(config, "--parallel.timeout-seconds", "60")
+    assert statuses == [0, 0], outputs
+    alone = jaxlm.train(config, {"run_dir": "alone"})
+    assert logged(Path(config.run_dir), "train/loss") == pytest.approx(logged(alone, "train/loss"), rel=1e-4)
+
+
 def test_a_stalled_host_ends_the_other(config):
     shorten = "import gc; [setattr(x, '_seconds', 3) for x in gc.get_objects() if type(x).__name__ == 'Watchdog']"
     statuses, outputs = two_hosts(config, step=2, fate="time.sleep(1000)", other_fate=shorten)

@@ -106,6 +106,14 @@ def test_a_full_disk_ends_the_run_and_leaves_the_earlier_checkpoint(config, trai
     helpers.assert_same_run(jaxlm.train(config), trained_run)
 
 
+def test_a_save_that_orbax_leaves_unreadable_ends_the_run(config, monkeypatch):
+    run = jaxlm.train(config, {"train.stop_at": 2})
+    monkeypatch.setattr(store._LiteralPath, "glob", lambda self, pattern: iter(()))
+    with pytest.raises(UserError, match="without its index"):
+        jaxlm.train(config, {"checkpoint.keep": 1, "checkpoint.keep_best": 0})
+    assert RunFolder(run).steps() == [2]
+
+
 def poison(monkeypatch, steps):
     def batch(self, start, *rest, real=Corpus.batch):
         found = real(self, start, *rest)

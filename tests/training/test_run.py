@@ -7,6 +7,7 @@ import jax
 import pytest
 
 import jaxlm
+from jaxlm import UserError
 from jaxlm.checkpoints.progress import Progress
 from jaxlm.checkpoints.run_folder import RunFolder
 from jaxlm.cli import main
@@ -58,6 +59,18 @@ def test_from_scratch_takes_all_but_the_weights(config, hf_folder, tokenizer):
     assert (model.config.hidden_size, model.config.rope_theta, own.fingerprint) == (48, 500, tokenizer.fingerprint)
     assert model.config.mlp_bias  # an override wins over the source
     assert model.embed_tokens.weight[...].std() < 0.05
+
+
+def test_a_run_folder_may_have_any_name_and_lie_behind_a_link(config, trained_run, tmp_path):
+    (tmp_path / "deep" / "er").mkdir(parents=True)
+    (tmp_path / "link").symlink_to(tmp_path / "deep" / "er")
+    odd = {"run_dir": f"{tmp_path}/link/../50%20 [é] #1?*"}
+    jaxlm.train(config, odd | {"train.stop_at": 2})
+    helpers.assert_same_run(run := jaxlm.train(config, odd), trained_run)
+    assert main(["import", str(run), str(tmp_path / "[copy]")]) == 0
+    helpers.assert_same_bits(helpers.stored_weights(tmp_path / "[copy]"), helpers.stored_weights(trained_run))
+    with pytest.raises(UserError, match="taken for a pattern"):
+        jaxlm.train(config, {"checkpoint.mirror": f"file://{tmp_path}/[mirror]"})
 
 
 def test_the_run_keeps_its_builtin_text(config, monkeypatch):
