@@ -1,6 +1,8 @@
 """Checkpoints as Weights & Biases artifacts. Each is a run folder that holds one step."""
 
 import hashlib
+import shutil
+import tempfile
 from typing import Any
 
 from jaxlm.checkpoints.run_folder import RunFolder
@@ -15,10 +17,15 @@ def as_artifact(run: RunFolder, step: int) -> Any:
     import wandb
 
     artifact = wandb.Artifact(f"run-{run.id()}", type="model", metadata={"step": step})
-    artifact.add_dir(str(run.checkpoint(step)), name=f"checkpoints/{step}", skip_cache=True)
-    for name, file in run.files().items():
-        if not name.startswith("tensorboard/"):
-            artifact.add_file(str(file), name=name, skip_cache=True)
+    for file in run.checkpoint(step).rglob("*"):
+        if file.is_file():
+            artifact.add_file(str(file), name=file.relative_to(run.checkpoints.parent).as_posix(), skip_cache=True)
+    with tempfile.TemporaryDirectory() as folder:
+        for name, file in run.files().items():
+            if not name.startswith("tensorboard/"):
+                # The client hashes a file and then copies it, so a log must not grow in between.
+                still = shutil.copy(file, folder) if file.suffix in (".jsonl", ".log") else file
+                artifact.add_file(str(still), name=name, skip_cache=True)
     return artifact
 
 

@@ -4,19 +4,21 @@ import contextlib
 import html
 import itertools
 import logging
-import os
 import queue
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import pydantic
+
 from jaxlm.checkpoints.artifacts import as_artifact
 from jaxlm.checkpoints.choosing import rank
 from jaxlm.checkpoints.run_folder import RunFolder
-from jaxlm.config import Config
+from jaxlm.config import Config, WandbConfig
 from jaxlm.config.values import flatten, plain
-from jaxlm.errors import reason
+from jaxlm.errors import UserError, reason
+from jaxlm.extras import require_extra
 from jaxlm.files import write_bytes
 from jaxlm.reporting.records import Record, values_of
 from jaxlm.threads import in_background
@@ -27,12 +29,24 @@ CLOSING_PATIENCE_SECONDS = 60.0
 _SLOWEST_UPLOAD = 2e6  # bytes a second that closing waits for, on top of its patience
 
 
+def require_acceptable(config: WandbConfig) -> None:
+    """With a project or a tag that the client refuses, it would not even log offline."""
+    require_extra("wandb", "--wandb.project")
+    import wandb
+
+    try:
+        wandb.Settings(project=config.project, run_tags=config.tags)
+    except (wandb.errors.UsageError, ValueError) as error:
+        cause = error.errors()[0]["msg"] if isinstance(error, pydantic.ValidationError) else reason(error)
+        raise UserError(f"W&B refuses these settings: {cause}. Change --wandb.project or --wandb.tags.") from error
+
+
 class WeightsAndBiases(contextlib.AbstractContextManager):
     def __init__(self, run: RunFolder, config: Config, recorded_step: int) -> None:
         self._run, self._config = run, config
         self._client: Any = None
         self._first_step = recorded_step + 1
-        self._uploaded: set[int] = set()
+        self._uploaded = -1
         self._warned: set[str] = set()
         self._calls: queue.SimpleQueue[tuple[str, Callable[[], None]] | None] = queue.SimpleQueue()
         self._calls.put(("start", self._start))
@@ -57,15 +71,14 @@ class WeightsAndBiases(contextlib.AbstractContextManager):
             self._calls.put(("upload a checkpoint", lambda: self._upload(step)))
 
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
-        for step in self._run.steps() if self._config.wandb.checkpoints != "none" else ():
+        uploads = self._run.steps() if self._config.wandb.checkpoints != "none" else []
+        for step in uploads:
             self._calls.put(("upload a checkpoint", lambda step=step: self._upload(step)))  # type: ignore[misc]
         self._calls.put(("finish", lambda: self._client.finish(exit_code=int(failure is not None))))
         self._calls.put(None)
         size = sum(file.stat().st_size for file in self._run.checkpoints.rglob("*"))
         try:
-            self._worker.result(
-                CLOSING_PATIENCE_SECONDS + (self._config.wandb.checkpoints != "none") * size / _SLOWEST_UPLOAD
-            )
+            self._worker.result(CLOSING_PATIENCE_SECONDS + (size / _SLOWEST_UPLOAD if uploads else 0))
         except TimeoutError:
             log.warning("W&B has not finished. Upload the rest with: wandb sync %s/wandb/*run-*", self._run.path)
 
@@ -94,21 +107,22 @@ class WeightsAndBiases(contextlib.AbstractContextManager):
             "reinit": "create_new",
             "settings": {"silent": True, "console": "off"},
         }
-        if not settings.offline and os.environ.get("WANDB_MODE") not in ("offline", "disabled"):
+        own = wandb.setup().settings  # from the variables, and from `wandb offline` and `wandb disabled`
+        if not settings.offline and own.mode not in ("offline", "dryrun", "disabled"):
             try:
-                if not wandb.login(prompt=False):  # a question from this thread would be lost under the progress bar
+                # A question from this thread would be lost under the progress bar. Beside a run of the caller's own,
+                # the client is signed in, but says that it is not.
+                if wandb.run is None and not wandb.login(prompt=False):
                     raise PermissionError("there is no API key; run `wandb login`")
                 self._client = wandb.init(**options, resume="allow")
                 self._first_step = max(self._first_step, self._client.step)
-                return log.info("W&B shows this run at %s", self._client.url)
+                log.info("W&B shows this run at %s", self._client.url)
+                return
             except Exception as error:  # noqa: BLE001 - its own errors, and those of the network
                 log.warning("W&B could not connect (%s), so it logs offline, for `wandb sync`.", reason(error))
-        self._client = wandb.init(
-            **options, mode="disabled" if os.environ.get("WANDB_MODE") == "disabled" else "offline"
-        )
+        self._client = wandb.init(**options, mode="disabled" if own.mode == "disabled" else "offline")
         with contextlib.suppress(OSError, ValueError):
             self._first_step = max(self._first_step, int(self._mark.read_bytes()) + 1)
-        return None
 
     @property
     def _mark(self) -> Path:
@@ -121,11 +135,12 @@ class WeightsAndBiases(contextlib.AbstractContextManager):
             self._client.log(values, step=step)
 
     def _upload(self, step: int) -> None:
-        if step not in self._uploaded and self._run.checkpoint(step).exists():
+        """Never an older step after a newer one, as the alias `latest` goes to whatever came last."""
+        if step > self._uploaded and self._run.checkpoint(step).exists():
             best = list(rank(self._run, self._config.checkpoint, self._run.steps()).values)[:1]
-            aliases = [f"step-{step}", *["best"] * (step in best)]
+            aliases = [f"step-{step}", "best"] if step in best else [f"step-{step}"]
             self._client.log_artifact(as_artifact(self._run, step), aliases=aliases)
-            self._uploaded.add(step)
+            self._uploaded = step
 
     def _upload_code(self) -> None:
         import wandb

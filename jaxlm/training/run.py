@@ -14,11 +14,11 @@ from jaxlm.checkpoints.run_folder import RunFolder
 from jaxlm.config import Config, load_config, updated
 from jaxlm.console import show_logs
 from jaxlm.errors import UserError
-from jaxlm.extras import require_extra
 from jaxlm.parallel import hosts
 from jaxlm.parallel.devices import enable_compilation_cache
 from jaxlm.reporting.log_file import log_kept
 from jaxlm.reporting.records import last_validated
+from jaxlm.reporting.weights_and_biases import require_acceptable
 from jaxlm.training.changes import announce_schedule
 from jaxlm.training.interrupts import Interrupts
 from jaxlm.training.outputs import outputs, tidy_up
@@ -80,21 +80,23 @@ def _train(
 ) -> None:
     in_epochs = any(stage.epochs for stage in start.config.all_stages[start.progress.stage :])
     if not in_epochs and _nothing_to_do(start):
-        return tidy_up(start)
+        tidy_up(start)
+        return
     with contextlib.ExitStack() as stack:
         with hosts.together(interrupts.watchdog):
             if start.config.wandb.project:
-                require_extra("wandb", "--wandb.project")
+                require_acceptable(start.config.wandb)
             config, phases = open_phases(start, stack)
             _require_same_on_all_hosts(start, phases)
         if _nothing_to_do(start := dataclasses.replace(start, config=config)):
-            return tidy_up(start)
+            tidy_up(start)
+            return
         with hosts.together(interrupts.watchdog):
             if start.origin:
                 announce_schedule(start.origin.config(), config, start.progress)
             trainer = Trainer(start, phases, interrupts)
         with interrupts.deferred(), outputs(start, phases[0], interrupts.watchdog, claim, write_log_to) as opened:
-            return trainer.run(*opened)
+            trainer.run(*opened)
 
 
 def _require_same_on_all_hosts(start: Start, phases: list[Phase]) -> None:

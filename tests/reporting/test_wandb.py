@@ -1,5 +1,7 @@
 """The real client, offline. The tests read the transaction logs that `wandb sync` would upload."""
 
+import base64
+import hashlib
 import html
 import json
 import shutil
@@ -96,6 +98,33 @@ def test_artifacts_hold_the_code_and_serve_as_a_model_and_to_resume(config_file,
         jaxlm.load(f"wandb://{name}:absent")
 
 
+def test_the_latest_artifact_is_the_newest_step_and_matches_its_hashes(config, monkeypatch, capfd):
+    settings = {"wandb.project": "p", "checkpoint.every": 2, "checkpoint.keep": 3}
+    run = jaxlm.train(config, settings | {"train.stop_at": 2})
+
+    def copy_as_training_goes_on(source, target, real=shutil.copyfile, **options):
+        with (run / "train.log").open("a") as log:
+            log.write("one more line\n")
+        return real(source, target, **options)
+
+    monkeypatch.setattr(shutil, "copyfile", copy_as_training_goes_on)
+    jaxlm.train(config, settings | {"train.stop_at": 4, "wandb.checkpoints": "all"})
+    (artifact,) = records(run, "artifact")
+    assert {"step-4", "latest"} <= set(artifact.aliases)
+    (entry,) = (entry for entry in artifact.manifest.contents if entry.path == "train.log")
+    assert base64.b64decode(entry.digest) == hashlib.md5(Path(entry.local_path).read_bytes()).digest()
+    assert "wandb: " not in capfd.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"), [({"project": "team/lm"}, "found '/'"), ({"tags": ["x" * 65]}, "is 65")]
+)
+def test_what_the_client_would_refuse_is_refused_before_the_run(config, settings, cause):
+    with pytest.raises(UserError, match=cause):
+        jaxlm.train(config, {"wandb": {"project": "p"} | settings})
+    assert not Path(config.run_dir).exists()
+
+
 @pytest.mark.parametrize("fault", ["start", "log", "hang"])
 def test_no_failure_of_the_client_stops_training(config, trained_run, monkeypatch, capsys, fault):
     released = threading.Event()
@@ -109,6 +138,9 @@ def test_no_failure_of_the_client_stops_training(config, trained_run, monkeypatc
     helpers.assert_same_run(jaxlm.train(config, {"wandb.project": "p"}), trained_run)
     assert capsys.readouterr().err.count("W&B has not finished" if fault == "hang" else "it broke. Training goes") == 1
     released.set()
+    for thread in threading.enumerate():
+        if thread.name == "jaxlm-background":
+            thread.join(10)  # or its warning would appear in a later test
 
 
 def test_each_trial_of_a_sweep_gets_its_own_folder(config_file, monkeypatch):
