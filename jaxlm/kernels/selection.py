@@ -1,7 +1,9 @@
 """Chooses the kernels. A fused kernel has to match the reference on this device before it is used."""
 
+import functools
 import logging
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +16,8 @@ from jaxlm.parallel.devices import Device
 
 log = logging.getLogger(__name__)
 
+DETERMINISTIC = {"xla_gpu_deterministic_ops": True}
+"""Under this option of the compiler, cuDNN takes another backward pass."""
 _TOLERANCE = 0.03  # of the largest value; bf16 rounding gives about 0.005, and a wrong mask about 1
 
 
@@ -22,7 +26,15 @@ def choose_experts(wanted: str, device: Device) -> str:
     return wanted if wanted != "auto" else "loop" if device.platform == "cpu" else "batched"
 
 
-def choose_attention(wanted: str, device: Device, dtype: np.dtype, model: ModelConfig, time: int, masked: bool) -> str:
+def choose_attention(
+    wanted: str,
+    device: Device,
+    dtype: np.dtype,
+    model: ModelConfig,
+    time: int,
+    masked: bool,
+    deterministic: bool = False,
+) -> str:
     """The name of the kernel to train with. Under `auto` a failure falls back; a kernel asked for by name fails."""
     if wanted in ("reference", "blockwise"):
         return wanted
@@ -34,7 +46,7 @@ def choose_attention(wanted: str, device: Device, dtype: np.dtype, model: ModelC
         fault = f"it needs bf16, and the precision is {dtype}"
     else:
         with jax.default_device(device):
-            fault = self_check("cudnn", dtype, model, 256 + time % 2, masked)
+            fault = self_check("cudnn", dtype, model, 256 + time % 2, masked, deterministic)
     if fault is None:
         log.info("cuDNN flash attention matches the reference in values and gradients.")
         return "cudnn"
@@ -44,7 +56,9 @@ def choose_attention(wanted: str, device: Device, dtype: np.dtype, model: ModelC
     return "blockwise"
 
 
-def self_check(name: str, dtype: np.dtype, model: ModelConfig, time: int, masked: bool) -> str | None:
+def self_check(
+    name: str, dtype: np.dtype, model: ModelConfig, time: int, masked: bool, deterministic: bool = False
+) -> str | None:
     """Why an attention kernel cannot be trusted on heads of this shape, or None if it can."""
     random = np.random.default_rng(0)
     heads, kv_heads, width = model.num_attention_heads, model.kv_heads, model.head_size
@@ -54,14 +68,17 @@ def self_check(name: str, dtype: np.dtype, model: ModelConfig, time: int, masked
         lambda *qkv: attention.KERNELS[name](*qkv, segment_ids, width**-0.5),
         lambda *qkv: attention.KERNELS["reference"](*qkv, segment_ids, width**-0.5),
         {label: random.normal(size=(2, time, *shape)).astype(dtype) for label, shape in shapes.items()},
+        DETERMINISTIC if deterministic else None,
     )
 
 
-def disagreement(kernel: Callable, reference: Callable, inputs: dict[str, np.ndarray]) -> str | None:
+def disagreement(
+    kernel: Callable, reference: Callable, inputs: dict[str, np.ndarray], options: dict[str, Any] | None = None
+) -> str | None:
     """How a kernel's output or a gradient differs from the reference's in fp32, or None if they match."""
 
     def results(function: Callable, arrays: Iterable[np.ndarray]) -> list[np.ndarray]:
-        @jax.jit
+        @functools.partial(jax.jit, compiler_options=options)
         def run(*arrays: jax.Array) -> tuple[jax.Array, ...]:
             out, pull = jax.vjp(function, *arrays)
             return out, *pull(np.random.default_rng(1).normal(size=out.shape).astype(out.dtype))

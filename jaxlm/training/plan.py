@@ -51,9 +51,10 @@ def make_plan(config: Config, progress: Progress, peers: Sequence[ModelConfig] =
     kernels, masked = config.kernels, config.data.mask_documents or config.data.task == "chat"
     # A fused kernel is checked on one model's heads, and BERT has attention of its own.
     wanted = "blockwise" if kernels.attention == "auto" and (peers or not config.model.causal) else kernels.attention
+    time = seq_len + config.adapter.prompt_length
     execution = Execution(
         dtype=dtype.name,
-        attention=choose_attention(wanted, device, dtype, config.model, seq_len + config.adapter.prompt_length, masked),
+        attention=choose_attention(wanted, device, dtype, config.model, time, masked, config.train.deterministic),
         experts=choose_experts(kernels.experts, device),
         loss_chunk=kernels.loss_chunk or (512 if on_cpu else 4096),
     )

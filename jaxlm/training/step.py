@@ -9,6 +9,7 @@ from jax.sharding import Mesh
 
 from jaxlm.config import OptimizerConfig, RouterConfig
 from jaxlm.data.batch import Batch
+from jaxlm.kernels.selection import DETERMINISTIC
 from jaxlm.models.adapters import PROMPT, PROMPT_START, partition
 from jaxlm.models.base import LanguageModel
 from jaxlm.models.weights import Weights, module_of, with_weights
@@ -19,7 +20,6 @@ from jaxlm.training.optimizer import Moments, apply_gradients, clipped_mean, und
 
 # The default schedule puts off the weights' gradients, which keeps a third more memory alive and gains no speed.
 _CPU_OPTIONS: dict[str, Any] = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
-_EXACT_OPTIONS = {"xla_gpu_deterministic_ops": True}
 
 
 class TrainState(NamedTuple):
@@ -102,7 +102,7 @@ def make_step(
         return stepped, metrics
 
     on_cpu = mesh.devices.flat[0].platform == "cpu"
-    options = (_CPU_OPTIONS if on_cpu else {}) | (_EXACT_OPTIONS if deterministic else {})
+    options = (_CPU_OPTIONS if on_cpu else {}) | (DETERMINISTIC if deterministic else {})
     shardings = jax.tree.map(lambda like: like.sharding, state_shapes(model, mesh, config.kind))
     return jax.jit(
         train_step,

@@ -85,6 +85,19 @@ def test_a_faulty_fused_kernel_falls_back_or_fails(fused, kernel, reason):
         selection.choose_attention("cudnn", gpu(), np.dtype(jnp.bfloat16), **SHAPE)
 
 
+def test_a_deterministic_run_checks_the_kernel_as_it_will_be_compiled(fused, monkeypatch):
+    fused(attention.reference)
+    options = []
+
+    def jit(function, compiler_options, real=jax.jit):
+        options.append(compiler_options)
+        return real(function, compiler_options=compiler_options)
+
+    monkeypatch.setattr(selection, "jax", types.SimpleNamespace(**vars(jax) | {"jit": jit}))
+    assert selection.choose_attention("auto", gpu(), np.dtype(jnp.bfloat16), **SHAPE, deterministic=True) == "cudnn"
+    assert options[0] == {"xla_gpu_deterministic_ops": True}
+
+
 def test_cudnn_is_refused_on_a_cpu_and_in_fp32():
     with pytest.raises(UserError, match="needs an NVIDIA GPU"):
         selection.choose_attention("cudnn", jax.devices()[0], np.dtype(jnp.bfloat16), **SHAPE)
