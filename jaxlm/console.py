@@ -1,5 +1,6 @@
 """Logs and progress bars. They go to stderr, so that stdout holds results alone."""
 
+import contextlib
 import logging
 import re
 import shlex
@@ -29,6 +30,11 @@ def show_logs() -> None:
             logger.addHandler(_Handler())
             logger.setLevel(logging.INFO)
             logger.propagate = False
+
+
+def busy(activity: str) -> contextlib.AbstractContextManager:
+    """A spinner on a terminal, for work that has no measure of progress."""
+    return console.status(activity) if console.is_terminal else contextlib.nullcontext()
 
 
 def printable(text: str) -> str:

@@ -37,9 +37,14 @@ def launch(*command: str) -> NoReturn:
 def main(arguments: list[str] | None = None) -> int:
     """Returns the exit status: 2 for a user's mistake, and 128 plus the signal's number for an interruption."""
     name, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if name == "--version":
+        from importlib.metadata import version
+
+        print(f"jaxlm {version('jaxlm')}, with jax {version('jax')}")
+        return 0
     if name not in COMMANDS:
         listing = "\n".join(f"  {command:<10}{purpose}" for command, (_, purpose) in COMMANDS.items())
-        usage = f"usage: jaxlm COMMAND [--help]\n\n{listing}"
+        usage = f"usage: jaxlm COMMAND [--help], or jaxlm --version\n\n{listing}"
         if name in ("-h", "--help"):
             print(usage)
             return 0

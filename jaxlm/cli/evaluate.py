@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import sys
 from dataclasses import dataclass
 from typing import Annotated, Literal
@@ -10,9 +11,13 @@ import tyro
 
 from jaxlm.cli.flags import ModelFlags, parse
 from jaxlm.config import DataConfig, updated
-from jaxlm.console import printable
+from jaxlm.console import busy, printable
 from jaxlm.errors import UserError
 from jaxlm.extras import require_extra
+
+_DATA_SETTINGS = (
+    "task", "labels", "column", "label_column", "encoding", "split", "pad_id", "bin_dtype", "cache_dir", "seq_len",
+)  # fmt: skip
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +36,16 @@ class Flags(ModelFlags):
     """The column that holds the text."""
     label_column: str | None = None
     """The column that holds the label."""
+    encoding: str | None = None
+    """Of text files. None: UTF-8, or UTF-16 or UTF-32 by their byte order mark."""
+    split: Literal["file", "paragraph", "line"] | None = None
+    """What counts as one document in a plain text file."""
+    pad_id: int | None = None
+    """The padding in a matrix of ids."""
+    bin_dtype: Literal["auto", "uint16", "uint32", "int32", "int64"] | None = None
+    """The type of the ids in a .bin file."""
+    cache_dir: str | None = None
+    """Where tokens are cached."""
     seq_len: int | None = None
     """Tokens in a row. None: the run's, or else 1,024 if the context allows."""
     limit: int | None = None
@@ -44,7 +59,8 @@ class Flags(ModelFlags):
 
 
 def run(arguments: list[str]) -> None:
-    flags = parse(Flags, "evaluate", arguments)
+    # A reader's message names its remedy as `train` spells it, so --data.column serves as well as --column.
+    flags = parse(Flags, "evaluate", [re.sub(r"^--data\.", "--", argument) for argument in arguments])
     if flags.limit is not None and flags.limit < 1:
         raise UserError(f"--limit {flags.limit} leaves nothing to score. Give 1 or more.")
 
@@ -58,12 +74,13 @@ def run(arguments: list[str]) -> None:
         require_extra("eval", "--tasks")
     stored = flags.open()
     tokenizer, own = stored.require_tokenizer(flags.model), stored.data or DataConfig()
-    given = {name: getattr(flags, name) for name in ("task", "labels", "column", "label_column", "seq_len")}
+    given = {name: getattr(flags, name) for name in _DATA_SETTINGS}
     data = updated(own, {name: value for name, value in given.items() if value is not None})
     data = updated(data, {"validation": flags.data or (() if flags.tasks else own.validation)})
     if not (data.validation or flags.tasks):
         raise UserError("There is nothing to evaluate on. Give --data a source, or --tasks a task.")
-    model = instantiate(stored, flags.precision)
+    with busy("Loading the weights"):
+        model = instantiate(stored, flags.precision)
     if (flags.seq_len or 0) > model.context:
         raise UserError(f"--seq-len {flags.seq_len} is beyond the model's context of {model.context}. Lower it.")
     data = updated(

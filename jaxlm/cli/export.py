@@ -1,5 +1,6 @@
 """`jaxlm export`"""
 
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
@@ -7,11 +8,14 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import tyro
 
 from jaxlm.cli.flags import ModelFlags, parse
+from jaxlm.console import busy
 from jaxlm.errors import UserError
 from jaxlm.extras import require_extra
 
 if TYPE_CHECKING:
     from jaxlm.checkpoints.stored import StoredModel
+
+log = logging.getLogger(__name__)
 
 _TOLERANCE = 1e-3  # of the largest logit; two fp32 implementations differ by about 1e-5
 
@@ -47,18 +51,21 @@ def run(arguments: list[str]) -> None:
     loadable = model.config.model_type in exporting.IN_TRANSFORMERS and model.prompt is None
     if flags.verify and (flags.format in ("gguf", "peft") or not loadable):
         raise UserError(f"--verify needs transformers alone to load this model as {flags.format}. Leave it out.")
-    path = exporting.write(model, flags.out, flags.format, flags.dtype, flags.weights_only)
+    with busy("Writing"):
+        path = exporting.write(model, flags.out, flags.format, flags.dtype, flags.weights_only)
     print(path)
     if flags.verify:
         _verify(model, path, flags)
     if flags.push_to_hub:
+        log.info("Uploading to %s.", flags.push_to_hub)
         print(publishing.push(path, flags.push_to_hub))
 
 
 def _verify(model: "StoredModel", path: Path, flags: Flags) -> None:
     from jaxlm.checkpoints.verifying import compare
 
-    difference, largest, same_ids = compare(model, path, flags.format)
+    with busy("Comparing with transformers"):
+        difference, largest, same_ids = compare(model, path, flags.format)
     rounded = flags.dtype in ("bfloat16", "float16")
     print(
         f"Largest logit difference from transformers: {difference:.2e}, which is {difference / largest:.1e} of the "

@@ -12,7 +12,7 @@ import tyro
 from jaxlm.cli.flags import ModelFlags, parse
 from jaxlm.config import updated
 from jaxlm.config.sampling import Sampling
-from jaxlm.console import printable
+from jaxlm.console import busy, printable
 from jaxlm.errors import UserError
 
 
@@ -48,7 +48,8 @@ def run(arguments: list[str]) -> None:
     stored = flags.open()
     tokenizer = stored.require_tokenizer(flags.model)
     encode_prompts(stored.config, tokenizer, prompts)  # refuses a long prompt before the weights are read
-    model = instantiate(stored, flags.precision)
+    with busy("Loading the weights"):
+        model = instantiate(stored, flags.precision)
 
     if flags.chat:
         conversation = Conversation(model, tokenizer, flags.system)
@@ -63,7 +64,9 @@ def run(arguments: list[str]) -> None:
         complete(model, tokenizer, prompts, sampling, on_text=lambda _, text: _show(text))
         _show("\n")
     else:
-        _show("\n\n".join(c.prompt + c.text for c in complete(model, tokenizer, prompts, sampling)) + "\n")
+        with busy("Generating"):
+            completions = complete(model, tokenizer, prompts, sampling)
+        _show("\n\n".join(one.prompt + one.text for one in completions) + "\n")
 
 
 def _typed() -> Iterator[str]:

@@ -7,6 +7,7 @@ from typing import Annotated
 import tyro
 
 from jaxlm.cli.flags import ModelFlags, parse
+from jaxlm.console import busy
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,5 +25,7 @@ def run(arguments: list[str]) -> None:
 
     from jaxlm.checkpoints.importing import import_model
 
-    import_model(flags.open(), flags.model, flags.run_dir, flags.weights_only)
+    model = flags.open()
+    with busy("Importing"):
+        import_model(model, flags.model, flags.run_dir, flags.weights_only)
     print(flags.run_dir)

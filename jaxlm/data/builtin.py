@@ -1,21 +1,39 @@
 """The source `builtin`: English text that comes with Python, so that a first run needs no download."""
 
 import ast
+import contextlib
 import hashlib
 import json
+import logging
 import re
+import sys
 import sysconfig
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
 from jaxlm.errors import UserError
+from jaxlm.files import cache_root, write_bytes
+
+log = logging.getLogger(__name__)
 
 _NOT_PROSE = {"site-packages", "dist-packages", "test", "tests", "idle_test", "lib2to3", "encodings", "pydoc_data"}
 
 
 def builtin_jsonl() -> bytes:
     """The prose in the language reference and in the standard library's docstrings, as JSON Lines."""
+    python = hashlib.sha256(f"{sys.version} {sysconfig.get_path('stdlib')}".encode()).hexdigest()[:16]
+    file = cache_root() / "builtin" / f"{python}.jsonl"
+    with contextlib.suppress(OSError):
+        return file.read_bytes()
+    log.info("Collecting the text of Python's documentation.")
+    content = _collected()
+    with contextlib.suppress(OSError, UserError):  # the cache only saves a few seconds
+        write_bytes(file, content)
+    return content
+
+
+def _collected() -> bytes:
     seen: set[str] = set()
     texts = []
     for text in (*_topics(), *sorted(_docstrings())):

@@ -1,6 +1,7 @@
 """Scores a model on any source."""
 
 import dataclasses
+import logging
 from collections.abc import Iterator
 
 import rich.progress
@@ -15,6 +16,8 @@ from jaxlm.models.base import LanguageModel
 from jaxlm.parallel.devices import select_devices
 from jaxlm.parallel.mesh import make_mesh
 from jaxlm.tokenizer.base import Tokenizer
+
+log = logging.getLogger(__name__)
 
 
 def rows_at_a_time(length: int) -> int:
@@ -40,6 +43,7 @@ def evaluate_data(
 
         results = {}
         for name, (rows, text_bytes) in corpus.validation_sets(most_rows).items():
+            log.info("Scoring %d row(s) of %s.", len(rows), name)
             counts: list[int] = []
             results[name] = score(model, batches(name, rows, counts), mesh, text_bytes) | {"targets": sum(counts)}
     return results

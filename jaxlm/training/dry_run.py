@@ -1,6 +1,7 @@
 """Compiles the step on shapes alone, and reports what it needs on each device."""
 
 import contextlib
+import logging
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -17,6 +18,8 @@ from jaxlm.training.plan import Plan, make_plan
 from jaxlm.training.start import resolve
 from jaxlm.training.summary import plan_rows
 from jaxlm.training.trainer import arguments_of, step_of
+
+log = logging.getLogger(__name__)
 
 
 def dry_run(config: Config | None, overrides: Mapping[str, Any]) -> str:
@@ -35,6 +38,7 @@ def dry_run(config: Config | None, overrides: Mapping[str, Any]) -> str:
 
 
 def _report(config: Config, plan: Plan) -> str:
+    log.info("Compiling the step.")
     arguments = arguments_of(config, plan)
     memory = step_of(config, plan).lower(*arguments).compile().memory_analysis()
 

@@ -7,6 +7,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -26,6 +27,12 @@ def test_every_field_is_a_flag(capsys):
     with pytest.raises(SystemExit):
         main(["train", "--help"])
     assert set(map(flag, flatten(Config()))) - {"--stages"} <= set(re.findall(r"--[\w.-]+", capsys.readouterr().out))
+
+
+def test_the_version_is_the_projects(capsys):
+    project = tomllib.loads((SCRIPTS.parent / "pyproject.toml").read_text())["project"]
+    assert main(["--version"]) == 0
+    assert capsys.readouterr().out.startswith(f"jaxlm {project['version']},")
 
 
 def test_only_typed_flags_override():

@@ -37,6 +37,17 @@ def test_loss_perplexity_and_bits_per_byte_are_those_of_transformers(hf_folder, 
     }
 
 
+def test_the_flags_that_a_readers_message_names_work_here_too(hf_folder, tmp_path, capsys):
+    (tmp_path / "old.csv").write_text("first,second\nthe dog,a naïve fox\n", "cp1252")
+    arguments = [hf_folder, "--data", tmp_path / "old.csv"]
+    for remedy, value in (("--data.encoding", "cp1252"), ("--data.column", "second")):
+        assert main(["evaluate", *map(str, arguments)]) == 2
+        assert remedy in capsys.readouterr().err
+        arguments += [remedy, value]
+    clean = helpers.write_jsonl(tmp_path / "old.jsonl", ["a naïve fox"])
+    assert evaluated(capsys, *arguments) == evaluated(capsys, hf_folder, "--data", clean)
+
+
 @pytest.fixture(scope="module")
 def theirs(hf_folder):
     return HFLM(str(hf_folder), device="cpu", dtype="float32")
