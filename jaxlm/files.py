@@ -4,6 +4,7 @@ import contextlib
 import errno
 import json
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Iterator, Mapping
@@ -13,11 +14,25 @@ from typing import Any
 from jaxlm.errors import UserError
 
 
+def expanded(path: str | Path) -> Path:
+    """With `~` for the home folder. `Path.expanduser` would fail on a name that only begins with one."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
+def local(path: str | Path) -> Path:
+    """For what has to be on this machine. A URL would quietly become a folder named after its scheme."""
+    if "://" in str(path):
+        raise UserError(f"{path} is a URL, and this has to be a local path. Give one, and copy the files yourself.")
+    if re.search("[\ud800-\udfff]", str(found := expanded(path).absolute())):
+        raise UserError(f"The path {str(found)!a} is not valid UTF-8, which checkpoints need. Choose another.")
+    return expanded(path)
+
+
 def cache_root() -> Path:
     """The folder for everything that can be made again: tokens and compiled programs."""
     if folder := os.environ.get("JAXLM_CACHE"):
-        return Path(folder).expanduser()
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "jaxlm"
+        return expanded(folder)
+    return expanded(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "jaxlm"
 
 
 @contextlib.contextmanager
@@ -27,11 +42,17 @@ def atomic(path: Path) -> Iterator[Path]:
         path.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise UserError(f"Cannot create the folder {path.parent}: {error.strerror}. Choose another place.") from error
-    scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
+    # A mount point cannot be replaced, and the working directory must not be. Those are filled, config.json last.
+    filled = path.is_dir() and (path.is_mount() or path.samefile(".")) and not any(path.iterdir())
+    scratch = (path if filled else path.parent) / f".{path.name}.{uuid.uuid4().hex[:8]}.tmp"
     try:
         yield scratch
         flush_to_disk(scratch)
-        scratch.replace(path)
+        if filled and scratch.is_dir():
+            for entry in sorted(scratch.iterdir(), key=lambda entry: entry.name == "config.json"):
+                entry.rename(path / entry.name)
+        else:
+            scratch.replace(path)
     finally:
         if scratch.is_dir():
             shutil.rmtree(scratch)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from jaxlm.errors import UserError
+from jaxlm.files import expanded
 from jaxlm.threads import in_background
 
 log = logging.getLogger(__name__)
@@ -51,7 +52,7 @@ def ask(question: Callable[[], T]) -> T:
 
 def folder_of(ref: str, patterns: Sequence[str]) -> Path:
     """`ref` itself if it exists, or else the Hub repository ID[@REVISION], with its files that match `patterns`."""
-    path = Path(ref).expanduser()
+    path = expanded(ref)
     if path.exists():
         return path
     if (

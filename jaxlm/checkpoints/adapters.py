@@ -1,5 +1,6 @@
 """Adapters on disk: PEFT's folders and `soft_prompt.pt`, and what one does to a stored model."""
 
+import contextlib
 import dataclasses
 import functools
 import logging
@@ -14,6 +15,8 @@ from jaxlm.config import ModelConfig
 from jaxlm.errors import UserError
 from jaxlm.files import json_bytes, read_json
 from jaxlm.models.adapters import PROMPT, PROMPT_START
+from jaxlm.tokenizer.chat import Chat
+from jaxlm.tokenizer.loading import tokenizer_in
 
 log = logging.getLogger(__name__)
 
@@ -23,12 +26,17 @@ PROMPT_FILES = {PROMPT: "soft_prompt.pt", PROMPT_START: "init_soft_prompt.pt"}
 
 def read_adapter(path: Path, config: ModelConfig) -> Adapter:
     if (path / PEFT_CONFIG).is_file():
+        safe, pickled = path / "adapter_model.safetensors", path / "adapter_model.bin"
+        if not (safe.exists() or pickled.exists()):
+            raise UserError(f"{path} has no {safe.name}. Download or copy the adapter again.")
         with bridging(path):
-            safe = path / "adapter_model.safetensors"
-            tensors = bridge.read_safetensors(safe) if safe.exists() else bridge.read_torch(path / "adapter_model.bin")
-            return Adapter(
-                *bridge.adapter_from_peft(read_json(path / PEFT_CONFIG), tensors, dataclasses.asdict(config))
+            tensors = bridge.read_safetensors(safe) if safe.exists() else bridge.read_torch(pickled)
+            weights, scale = bridge.adapter_from_peft(
+                read_json(path / PEFT_CONFIG), tensors, dataclasses.asdict(config)
             )
+        return Adapter(weights, scale, tokenizer=tokenizer_in(path))
+    if path.is_file() and path.with_name(PEFT_CONFIG).is_file():
+        raise UserError(f"{path} is only a part of a PEFT adapter. Give its folder, {path.parent}.")
     if not (file := path / PROMPT_FILES[PROMPT] if path.is_dir() else path).is_file():
         raise UserError(f"{path} holds no adapter. Give a run that trained one, a PEFT folder, or a soft_prompt.pt.")
     weights = {PROMPT: _read_prompt(file)}
@@ -67,12 +75,25 @@ def adapted(model: StoredModel, adapter: Adapter, ref: object) -> StoredModel:
     return dataclasses.replace(model, read=read, adapter=adapter, training=lambda: None, pinned=None)
 
 
+def with_habits_of(model: StoredModel, adapter: Adapter) -> StoredModel:
+    """With the data settings that the adapter was trained with, its chat template, and the token that ends a turn."""
+    model, tokenizer = dataclasses.replace(model, data=adapter.data or model.data), adapter.tokenizer
+    if tokenizer is None or not tokenizer.chat_template or tokenizer.vocab_size > model.config.vocab_size:
+        return model
+    ends = model.config.eos_token_id
+    with contextlib.suppress(UserError):  # a template may end a turn with no token
+        ends = tuple(dict.fromkeys((*ends, Chat(tokenizer).turn_end)))
+    return dataclasses.replace(model, tokenizer=tokenizer, config=dataclasses.replace(model.config, eos_token_id=ends))
+
+
 def write_peft(model: StoredModel, folder: Path) -> None:
     assert model.adapter is not None
-    weights, scale, base = model.adapter
+    weights, scale, base = model.adapter.weights, model.adapter.scale, model.adapter.base()
     name, _, revision = base.partition("@") if base and not Path(base).is_absolute() else (base, "", "")
     if name is None:
-        log.warning("transformers cannot load this adapter's base as it is, so none is named. Export that model too.")
+        log.warning(
+            "transformers would find no model that is just this adapter's base, so none is named. Export that too."
+        )
     peft, tensors = bridge.adapter_to_peft(weights, scale, dataclasses.asdict(model.config), name)
     peft["revision"] = revision or None
     (scratch := folder / "tensors").mkdir(parents=True)

@@ -3,7 +3,8 @@
 import dataclasses
 import shutil
 from collections.abc import Sequence
-from pathlib import Path
+
+import numpy as np
 
 import bridge
 from jaxlm.checkpoints.checksums import damage, seal
@@ -11,8 +12,9 @@ from jaxlm.checkpoints.from_hf import DESCRIPTION, open_hugging_face
 from jaxlm.checkpoints.run_folder import RunFolder
 from jaxlm.checkpoints.stored import StoredModel, Tensors, bridging
 from jaxlm.config import ModelConfig, updated
+from jaxlm.config.values import differences
 from jaxlm.errors import UserError
-from jaxlm.files import atomic, json_bytes, read_json
+from jaxlm.files import atomic, expanded, json_bytes, read_json
 from jaxlm.hub import folder_of
 
 
@@ -32,25 +34,39 @@ def write_bases(run: RunFolder, models: Sequence[StoredModel]) -> None:
 def read_bases(run: RunFolder) -> list[StoredModel]:
     folder = run.path / "base"
 
+    def require_whole(item: str) -> None:
+        if fault := damage(folder, [item]):
+            raise UserError(f"The frozen model in {folder} is damaged ({fault}). Restore it from a copy.")
+
     def base(index: int, pinned: str | None, config: ModelConfig) -> StoredModel:
         def read() -> Tensors:
             if pinned:
                 return open_hugging_face(pinned, folder_of(pinned, DESCRIPTION), dataclasses.asdict(config)).read()
-            if fault := damage(folder, [str(index)]):
-                raise UserError(f"The frozen model in {folder} is damaged ({fault}). Restore it from a copy.")
+            require_whole(str(index))
             with bridging(folder):
                 return bridge.read_safetensors(folder / str(index))
 
         return StoredModel(config, None, read, pinned=pinned)
 
+    require_whole("models.json")
     listing = enumerate(read_json(folder / "models.json")["models"])
     return [base(index, entry["hub"], updated(ModelConfig(), entry["config"])) for index, entry in listing]
 
 
 def name_for_peft(model: StoredModel, ref: str) -> str | None:
-    """The name under which transformers finds this very model, if there is one."""
-    folder = Path(ref).expanduser()
-    if model.pinned or not (folder / "config.json").is_file() or RunFolder(folder).is_run():
-        return model.pinned
-    has_grown = read_json(folder / "config.json").get("vocab_size") != model.config.vocab_size
-    return None if has_grown else str(folder.resolve())
+    """The name under which transformers finds this very model, if there is one.
+
+    The folder may have been replaced since the adapter was trained, and `--set` may have changed the config.
+    """
+    name = model.pinned or str(expanded(ref).resolve())
+    try:
+        folder = folder_of(name, DESCRIPTION)
+        found = open_hugging_face(name, folder, {})
+        if differences(found.config, model.config).keys() - {"bos_token_id", "eos_token_id", "pad_token_id"}:
+            return None
+        if model.pinned:
+            return name
+        theirs, ours = found.read(), model.read()
+        return name if all(np.array_equal(theirs[key], ours[key]) for key in ours) else None
+    except UserError:
+        return None

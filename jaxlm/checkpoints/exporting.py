@@ -14,13 +14,15 @@ from jaxlm.checkpoints.adapters import write_peft
 from jaxlm.checkpoints.choosing import Step
 from jaxlm.checkpoints.references import open_model
 from jaxlm.checkpoints.stored import StoredModel, Tensors, bridging
+from jaxlm.config import Config
 from jaxlm.errors import UserError
 from jaxlm.extras import require_extra
-from jaxlm.files import atomic, require_vacant
+from jaxlm.files import atomic, local, require_vacant
 
 IN_TRANSFORMERS = ("llama", "deepseek_v3", "bert")
 _DTYPES = {"float32": np.float32, "bfloat16": ml_dtypes.bfloat16, "float16": np.float16}
 _FILES = {"torch": "model.pt", "lightning": "model.ckpt", "gguf": "model.gguf"}
+_SUFFIXES = {".pt": "torch", ".pth": "torch", ".ckpt": "lightning", ".gguf": "gguf"}
 _SCRIPTS = ("llama", "deepseek_v3", "gpt_rope", "latent_moe")
 _FAMILIES = {
     "hf": IN_TRANSFORMERS,
@@ -59,13 +61,23 @@ def export(
     return write(open_model(ref, step, tokenizer, config_overrides, adapter), out, format, dtype, weights_only)
 
 
+def usual_arguments(config: Config, out: str) -> list[str]:
+    """The destination and any flags with which a run of this config is exported."""
+    prompted = config.adapter.kind == "prompt"
+    if config.model.model_type in IN_TRANSFORMERS:
+        return [out, "--format", "peft"] if prompted else [out]
+    return [out if prompted else f"{out}.pt", "--format", "torch"]
+
+
 def _destination(model: StoredModel, out: str | Path, format: str, dtype: str | None) -> Path:
     """Refuses all that can be refused before a weight is read."""
-    path, family = Path(out).expanduser(), model.config.model_type
+    path, family = local(out), model.config.model_type
     if format not in _FAMILIES:
         raise UserError(f"The format {format} is not known. Use one of {', '.join(_FAMILIES)}.")
     if dtype not in (None, *_DTYPES) and (dtype, format) != ("q8_0", "gguf"):
         raise UserError(f"The dtype {dtype} does not serve. Use {', '.join(_DTYPES)}, or q8_0 with --format gguf.")
+    if format in ("hf", "peft") and (meant := _SUFFIXES.get(path.suffix.lower())) and not path.is_dir():
+        raise UserError(f"--format {format} writes a folder, but {out} is named like a file. Use --format {meant}.")
     if format == "peft" and model.adapter is None:
         raise UserError("--format peft writes an adapter, and this model has none. Use --format hf.")
     if model.prompt is not None and format not in ("peft", "torch"):

@@ -18,7 +18,7 @@ from jaxlm.checkpoints.stored import (
     overridden,
 )
 from jaxlm.config import ModelConfig
-from jaxlm.files import read_json
+from jaxlm.files import expanded, read_json
 from jaxlm.hub import folder_of
 from jaxlm.tokenizer.loading import HUB_FILES, tokenizer_in
 
@@ -35,7 +35,7 @@ def open_hugging_face(ref: str, folder: Path, overrides: Mapping[str, Any]) -> S
         values["eos_token_id"] = generation["eos_token_id"]
     config = overridden(ModelConfig(), values | dict(overrides))
 
-    pinned = None if Path(ref).expanduser().exists() else f"{ref.partition('@')[0]}@{folder.name}"
+    pinned = None if expanded(ref).exists() else f"{ref.partition('@')[0]}@{folder.name}"
 
     @functools.cache
     def read() -> Tensors:

@@ -1,6 +1,7 @@
 """Opens a checkpoint of a run as a model."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -73,5 +74,6 @@ def open_run(ref: str, asked: Step, overrides: Mapping[str, Any]) -> StoredModel
     model = StoredModel(config, run.tokenizer(), read, training, run.layout(), run.generation_config(), origin, data)
     if (adapter := settings.adapter).kind == "none":
         return model
-    base = name_for_peft(read_bases(run)[0], settings.init_from[0])
-    return adapted(model, Adapter(dict(saved()), adapter.alpha / adapter.rank, base), ref)
+    frozen = dataclasses.replace(model, pinned=read_bases(run)[0].pinned)
+    base = functools.partial(name_for_peft, frozen, settings.init_from[0])
+    return adapted(model, Adapter(dict(saved()), adapter.alpha / adapter.rank, base, model.tokenizer, data), ref)

@@ -60,6 +60,8 @@ def import_model(model: StoredModel, ref: str, run_dir: Path, weights_only: bool
             write_lazily(run, progress, items)
         except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError
             raise UserError(f"Cannot write {run_dir}: {error!s:.300}. Choose another place.") from error
+    if model.data and not weights_only:
+        log.warning("%s is a run, and only its weights are taken. To keep the rest, use train --branch-from.", ref)
     state = f"at step {progress.step}, with AdamW's state" if training else "at step 0, with no optimizer state"
     log.info(
         "Imported %s. The data starts from its beginning, in jaxlm's own order. To train, fill in:\n  %s",
@@ -97,7 +99,7 @@ def _continued(config: Config, training: Training, trainable: Weights) -> tuple[
             "train --schedule.kind, --schedule.warmup, --schedule.final-ratio and --optimizer.lr %g.",
             adamw.extras.get("initial_lr") or config.optimizer.lr,
         )
-    log.info("The last learning rate was %.6g, and the next is %.6g.", adamw.lr, config.optimizer.lr)
+    log.info("The last learning rate in the file is %.6g, and the next is %.6g.", adamw.lr, config.optimizer.lr)
     return updated(config, {"schedule": {"kind": "constant", "warmup": 0}, "train.steps": max(step, 1)}), step
 
 

@@ -2,7 +2,6 @@
 
 import hashlib
 import shutil
-from pathlib import Path
 
 from jaxlm.checkpoints import artifacts
 from jaxlm.checkpoints.checksums import Items, damage
@@ -10,7 +9,7 @@ from jaxlm.checkpoints.choosing import Step, choose
 from jaxlm.checkpoints.remote import RemoteRun
 from jaxlm.checkpoints.run_folder import ENTRIES, RunFolder
 from jaxlm.errors import UserError
-from jaxlm.files import cache_root
+from jaxlm.files import cache_root, expanded
 
 
 def is_remote(ref: object) -> bool:
@@ -21,7 +20,7 @@ def locate(ref: str, step: Step, items: Items = None) -> tuple[RunFolder, int]:
     """A local folder in which these items of the chosen step are whole. A remote run comes by way of the cache."""
     if is_remote(ref) and not ref.startswith(artifacts.SCHEME):
         return _from_mirror(RemoteRun(ref), step, items)
-    run = artifacts.download_artifact(ref) if is_remote(ref) else RunFolder(Path(ref).expanduser())
+    run = artifacts.download_artifact(ref) if is_remote(ref) else RunFolder(expanded(ref))
     run.config()  # refuses what is no run, or one of a later release
     return run, choose(ref, run, run.steps(), step, lambda step: damage(run.checkpoint(step), items))
 

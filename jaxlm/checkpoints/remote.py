@@ -47,6 +47,8 @@ class RemoteRun:
         except UserError:
             raise
         except Exception as error:  # each fsspec back end raises its own client library's exceptions
+            if isinstance(error, NotADirectoryError):
+                raise UserError(f"{self.url} is a file, or lies in one. Choose another URL.") from error
             if isinstance(error, PermissionError) or lacks_credentials(error):
                 raise UserError(f"Cannot use {self.url}: {reason(error)}. Check your credentials.") from error
             cause = reason(error) if str(error) else f"no answer in {PATIENCE_SECONDS:g} seconds"
@@ -56,6 +58,8 @@ class RemoteRun:
         """The id of the run that is there, if any, and its steps."""
         self._fs.invalidate_cache()
         names = [name for name in self._names("") if not name.startswith(".")]
+        if not names and self._protocol not in _BUCKETS and self._fs.isfile(self._at("").rstrip("/")):
+            raise NotADirectoryError(self.url)
         if not names:
             return None, []
         with contextlib.suppress(ValueError, LookupError, TypeError):

@@ -120,7 +120,7 @@ class _LiteralPath(PosixGPath):
     """Orbax finds each host's arrays by a glob, in which epath takes any [ ] in the folder's own path for a pattern."""
 
     def glob(self, pattern: str) -> Iterator[Self]:
-        return (self / found.relative_to(self) for found in Path(self).glob(pattern))
+        return map(type(self), Path(self).glob(pattern))
 
 
 class _OneByOne(ocp.type_handlers.NumpyHandler):

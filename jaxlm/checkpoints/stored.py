@@ -32,8 +32,11 @@ class Adapter(NamedTuple):
     weights: Mapping[str, np.ndarray]
     scale: float = 1.0
     """Of LoRA's updates."""
-    base: str | None = None
-    """The folder, or ID@COMMIT, at which transformers finds its model."""
+    base: Callable[[], str | None] = lambda: None
+    """Gives the folder, or ID@COMMIT, at which transformers finds its very model."""
+    tokenizer: Tokenizer | None = None
+    data: DataConfig | None = None
+    """What it was trained with, if that is known."""
 
 
 @dataclass(frozen=True)

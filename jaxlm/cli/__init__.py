@@ -77,4 +77,9 @@ def main(arguments: list[str] | None = None) -> int:
     except BrokenPipeError:  # the reader of a pipe, such as head, has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
+    except OSError as error:
+        if error.filename is None:
+            raise
+        print(printable(f"Error: Cannot use {error.filename}: {error.strerror}. Check that path."), file=sys.stderr)
+        return UserError.status
     return 0

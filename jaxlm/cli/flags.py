@@ -18,13 +18,13 @@ class ModelFlags:
     model: Annotated[str, tyro.conf.Positional, tyro.conf.arg(metavar="MODEL")]
     """A run folder, its mirror's URL, a wandb:// artifact, a Hugging Face folder, a Hub id or a PyTorch file."""
     step: int | Literal["best"] | None = None
-    """A run's checkpoint. None: the latest."""
+    """MODEL's checkpoint, if it is a run. None: the latest."""
     tokenizer: str | None = None
     """A tokenizer to use in place of the model's own."""
     set: Annotated[tuple[str, ...], tyro.conf.arg(metavar="FIELD=VALUE ...")] = ()
     """Fields of the model's config to supply or change."""
     adapter: Annotated[str | None, tyro.conf.arg(metavar="REF")] = None
-    """A soft prompt or LoRA to apply: a run, a PEFT folder or Hub id, or a soft_prompt.pt."""
+    """A soft prompt or LoRA to apply: a run at its latest step, a PEFT folder or Hub id, or a soft_prompt.pt."""
 
     def open(self) -> "StoredModel":
         from jaxlm.checkpoints.references import open_model

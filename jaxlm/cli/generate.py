@@ -36,6 +36,8 @@ def run(arguments: list[str]) -> None:
     flags = parse(Flags, "generate", arguments)
     sampling = updated(Sampling(), {field.name: getattr(flags, field.name) for field in dataclasses.fields(Sampling)})
     prompts = [prompt for group in flags.prompt for prompt in group]
+    if flags.system and not flags.chat:
+        raise UserError("--system is a message in a conversation. Add --chat.")
     if not prompts and not flags.chat:
         raise UserError('There is no prompt. Give --prompt "some text", or --prompt "" for the start of a document.')
 

@@ -8,25 +8,26 @@ import tyro
 
 from jaxlm.cli.flags import parse
 from jaxlm.errors import UserError
+from jaxlm.files import local
 
 
 @dataclass(frozen=True)
 class Flags:
     """Draws the loss, the learning rate, the gradient norm and the throughput of one run or several."""
 
-    run_dirs: Annotated[list[Path], tyro.conf.Positional, tyro.conf.arg(metavar="RUN_DIR ...")]
+    run_dirs: Annotated[list[str], tyro.conf.Positional, tyro.conf.arg(metavar="RUN_DIR ...")]
     """Run folders. They may still be training."""
-    out: Annotated[Path | None, tyro.conf.arg(metavar="FILE")] = None
+    out: Annotated[str | None, tyro.conf.arg(metavar="FILE")] = None
     """A .png, .svg or .pdf file. None: plot.png, in the folder of a single run and otherwise here."""
 
 
 def run(arguments: list[str]) -> None:
     flags = parse(Flags, "plot", arguments)
-    if not (folders := [folder.expanduser() for folder in flags.run_dirs]):
+    if not (folders := [local(folder) for folder in flags.run_dirs]):
         raise UserError("There is nothing to draw. Give one run folder or several.")
 
     from jaxlm.reporting.plot import plot
 
-    out = flags.out or (folders[0] if len(folders) == 1 else Path()) / "plot.png"
-    plot(folders, out.expanduser())
+    out = local(flags.out) if flags.out else (folders[0] if len(folders) == 1 else Path()) / "plot.png"
+    plot(folders, out)
     print(out)

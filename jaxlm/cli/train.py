@@ -1,6 +1,7 @@
 """`jaxlm train`"""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from jaxlm.cli.settings import Settings, parse_settings
 from jaxlm.config import Config
@@ -31,7 +32,6 @@ def run(arguments: list[str]) -> None:
         return
 
     from jaxlm import hub
-    from jaxlm.console import command
     from jaxlm.parallel.hosts import is_leader
     from jaxlm.training.run import train
 
@@ -39,9 +39,16 @@ def run(arguments: list[str]) -> None:
         folder = train(config, overrides, fresh=flags.fresh, allow_changes=flags.allow_changes, smoke=flags.smoke)
     except hub.Unreachable as error:
         raise UserError(f"{error}\nThis works here, and takes minutes:\n  {_without_the_hub(flags, config)}") from error
-    hint = f"Export it with:\n  {command('export', folder, f'exports/{folder.resolve().name}')}"
     if is_leader():
-        print("The smoke run passed." if flags.smoke else hint)
+        print("The smoke run passed." if flags.smoke else f"Export it with:\n  {_export_command(folder)}")
+
+
+def _export_command(folder: Path) -> str:
+    from jaxlm.checkpoints.exporting import usual_arguments
+    from jaxlm.checkpoints.run_folder import RunFolder
+    from jaxlm.console import command
+
+    return command("export", folder, *usual_arguments(RunFolder(folder).config(), f"exports/{folder.resolve().name}"))
 
 
 def _without_the_hub(flags: Flags, config: Config | None) -> str:

@@ -4,6 +4,7 @@ import dataclasses
 import difflib
 import functools
 import json
+import os
 from collections.abc import Mapping
 from typing import Any, TypeVar, get_args, get_origin
 
@@ -79,6 +80,7 @@ def _convert(name: str, value: Any, kind: Any) -> Any:
 
     if get_origin(kind) is tuple and not isinstance(value, list | tuple):
         value = () if value is None else (value,)
+    value = tuple(map(_path_as_text, value)) if get_origin(kind) is tuple else _path_as_text(value)
     if isinstance(value, str) and value.lower() in ("none", "null") and type(None) in get_args(kind):
         return None
     try:
@@ -88,6 +90,10 @@ def _convert(name: str, value: Any, kind: Any) -> Any:
         if isinstance(place := (fault["loc"] or (0,))[-1], str) and isinstance(fault["loc"][0], int):
             name, value = f"{place} in entry {fault['loc'][0] + 1} of {name}", fault["input"]
         raise UserError(f"{name} cannot be {value!r}: {fault['msg'].replace('Input', 'it', 1)}.") from None
+
+
+def _path_as_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 @functools.cache

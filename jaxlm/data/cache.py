@@ -16,7 +16,7 @@ from jaxlm.data import chunks
 from jaxlm.data.documents import Document, Reading
 from jaxlm.data.sources import Source
 from jaxlm.errors import UserError
-from jaxlm.files import atomic, cache_root, json_bytes, write_bytes
+from jaxlm.files import atomic, cache_root, json_bytes, local, write_bytes
 from jaxlm.tokenizer.base import Tokenizer
 
 FORMAT_VERSION = 1
@@ -51,7 +51,7 @@ def documents(part: Part, tokenizer: Tokenizer | None) -> Iterator[Document]:
 
 class TokenCache:
     def __init__(self, folder: str | None, tokenizer: Tokenizer) -> None:
-        self.folder = Path(folder).expanduser() if folder else cache_root() / "tokens"
+        self.folder = local(folder) if folder else cache_root() / "tokens"
         self.tokenizer = tokenizer
 
     def chunks(self, part: Part, mine: Callable[[int], bool] = lambda index: True) -> Iterator[Chunk]:

@@ -2,12 +2,11 @@
 
 import hashlib
 import itertools
-import json
 from pathlib import Path
 from typing import Any
 
 from jaxlm.data.files import DataFile
-from jaxlm.data.sources import Pins, Source
+from jaxlm.data.sources import Pins, Source, pinned
 from jaxlm.errors import UserError
 from jaxlm.files import json_bytes
 
@@ -19,7 +18,7 @@ def pin_training_files(sources: list[Source], pins: Pins, stage: int = 0) -> str
     files = [(source.weight, reading.file) for source in sources for reading in source.readings]
     share = _HASHED_BYTES // len(files)
     now = [{"file": file.location, "weight": weight, "content": _content(file, share)} for weight, file in files]
-    before = json.loads(pins.setdefault(_pin(stage), json_bytes(now)))
+    before = pinned(pins, _pin(stage), now)
     for old, new in itertools.zip_longest(before, now):
         if old is None or new is None or (old["weight"], old["content"]) != (new["weight"], new["content"]):
             raise UserError(

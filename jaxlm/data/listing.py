@@ -12,7 +12,7 @@ import fsspec
 from jaxlm.data.files import FORMATS, DataFile
 from jaxlm.data.remote import require_back_end, retried
 from jaxlm.errors import UserError
-from jaxlm.files import read_json
+from jaxlm.files import expanded, read_json
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ def find_files(location: str) -> list[DataFile]:
 
 def saved_data_set(location: str, splits: tuple[str, ...]) -> list[DataFile] | None:
     """The files of a folder from `datasets`' `save_to_disk`, for the first of `splits` that it has."""
-    folder = Path(location).expanduser()
+    folder = expanded(location)
     if os.path.isfile(folder / "dataset_dict.json"):  # noqa: PTH113 - false, and not an error, for a very long URL
         present = read_json(folder / "dataset_dict.json").get("splits", [])
         if not (matching := [split for split in splits if split in present]):
@@ -52,7 +52,7 @@ def saved_data_set(location: str, splits: tuple[str, ...]) -> list[DataFile] | N
 
 
 def _local_files(location: str) -> tuple[list[DataFile], bool]:
-    path = Path(location).expanduser()
+    path = expanded(location)
     if path.is_file():
         return [_local_file(path)], True
     matches = [path] if path.is_dir() else [Path(match) for match in glob.glob(str(path), recursive=True)]  # noqa: PTH207

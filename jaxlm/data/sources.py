@@ -9,7 +9,8 @@ import logging
 import os
 import re
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
+from typing import Any
 
 from jaxlm.config import DataConfig
 from jaxlm.data import hub_files
@@ -18,7 +19,7 @@ from jaxlm.data.documents import Reading
 from jaxlm.data.files import DataFile
 from jaxlm.data.listing import find_files, saved_data_set
 from jaxlm.errors import UserError
-from jaxlm.files import json_bytes
+from jaxlm.files import expanded, json_bytes
 
 log = logging.getLogger(__name__)
 
@@ -75,11 +76,19 @@ def open_sources(config: DataConfig, pins: Pins) -> Sources:
     return Sources(_named_apart(train), _named_apart(validation))
 
 
+def pinned(pins: Pins, name: str, first: Any) -> Any:
+    """What the run has recorded under this name, which on its first start is `first`."""
+    try:
+        return json.loads(pins.setdefault(name, json_bytes(first)))
+    except ValueError as error:
+        raise UserError(f"data/{name} in the run folder is damaged ({error}). Restore it, or delete it.") from error
+
+
 def anchored(spec: str) -> str:
     """The same source, with a local path made absolute so that it holds from any working directory."""
     if _split_weight(spec)[0] == "builtin" or spec.startswith("hf:") or "://" in spec:
         return spec
-    return os.path.abspath(Path(spec).expanduser())  # noqa: PTH100 - resolving links would change suffixes
+    return os.path.abspath(expanded(spec))  # noqa: PTH100 - resolving links would change suffixes
 
 
 def _open(spec: str, config: DataConfig, pins: Pins, splits: tuple[str, ...]) -> Source:
@@ -105,7 +114,7 @@ def _open_data_set(location: str, config: DataConfig, pins: Pins, splits: tuple[
         raise UserError(f"{location} is not of the form hf:NAME[:CONFIG[:SPLIT[:REVISION[:COLUMN]]]].")
     name, subset, split, revision, column = fields + [""] * (5 - len(fields))
     splits = (split,) if split else splits
-    known = json.loads(pins.get("hub.json", "{}"))
+    known = pinned(pins, "hub.json", {})
     key = ":".join((name, subset, splits[0], revision))
     if key not in known:
         known[key] = hub_files.resolve(name, subset or None, splits, revision or None)

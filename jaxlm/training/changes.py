@@ -56,6 +56,11 @@ def review(
             fixed.append("data.validation")  # it decides whether the start of the data is held out
     if "data.tokenizer" in changes and tokenizer is not None and not _names(new.data.tokenizer, tokenizer):
         fixed.append("data.tokenizer")
+    if fixed and branch:
+        raise UserError(
+            f"A branch of {folder} cannot have another model or tokenizer:\n{_listed(changes, fixed)}\n"
+            "Leave out --config and these flags, or take only the weights, with --init-from."
+        )
     if fixed:
         raise UserError(
             f"{folder} cannot resume with another model, tokenizer or data:\n{_listed(changes, fixed)}\n"
@@ -73,6 +78,12 @@ def review(
             lines.append(f"  stage {index + 1}: {before.get(index)} -> {after.get(index)}")
     if lines:
         log.info("Changed settings:\n%s", "\n".join(lines))
+
+
+def announce_takeover(url: str, ours: Config, theirs: Config) -> None:
+    changes = differences(ours, theirs)
+    listing = f" Its settings replace this folder's:\n{_listed(changes, list(changes))}" if changes else ""
+    log.warning("The run has gone on elsewhere, and is taken over from %s.%s", url, listing)
 
 
 def announce_schedule(stored: Config, wanted: Config, progress: Progress) -> None:

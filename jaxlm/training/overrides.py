@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxlm.config import Config, Stage, updated
+from jaxlm.config.values import flag
 from jaxlm.data.sources import anchored
 from jaxlm.errors import UserError
 
@@ -31,6 +32,16 @@ def applied(base: Config, overrides: Mapping[str, Any], counted: Config | None =
     if config.stages and "train.steps" in overrides:
         return _ending_at(config.with_lengths(lengths), config.train.steps)
     return config.with_lengths(lengths)
+
+
+def require_effect(config: Config, overrides: Mapping[str, Any], first_stage: int) -> None:
+    """Points out what was typed, and would change nothing."""
+    for name in overrides:
+        if name.startswith("adapter.") and name != "adapter.kind" and config.adapter.kind == "none":
+            raise UserError(f"{flag(name)} is for an adapter, and there is none. Add --adapter.kind lora or prompt.")
+        for index, stage in enumerate(config.stages):
+            if index >= first_stage and name in stage.settings:
+                log.warning("Stage %d sets its own %s, so %s does not apply there.", index + 1, name, flag(name))
 
 
 def _anchored(settings: Mapping[str, Any]) -> dict[str, Any]:

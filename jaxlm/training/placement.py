@@ -4,7 +4,6 @@ import contextlib
 import logging
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from jaxlm.checkpoints import artifacts
@@ -13,6 +12,7 @@ from jaxlm.checkpoints.run_folder import RunFolder
 from jaxlm.config import Config, updated
 from jaxlm.config.values import dotted
 from jaxlm.errors import UserError
+from jaxlm.files import local
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ def place(config: Config | None, overrides: Mapping[str, Any]) -> tuple[RunFolde
         folder = folder.rstrip("/") + suffix
         overrides["wandb.project"] = os.environ.get("WANDB_PROJECT") or asked.wandb.project
         overrides["checkpoint.mirror"] = mirror and mirror.rstrip("/") + suffix
-    run = RunFolder(Path(folder).expanduser())
+    run = RunFolder(local(folder))
     run.require_run_or_vacant()
     return run, overrides
 

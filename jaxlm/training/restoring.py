@@ -14,6 +14,7 @@ from jaxlm.checkpoints.run_folder import RunFolder
 from jaxlm.config import Config, updated
 from jaxlm.errors import UserError
 from jaxlm.files import atomic
+from jaxlm.training.changes import announce_takeover
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +42,10 @@ def restore(run: RunFolder, config: Config | None, overrides: Mapping[str, Any],
     if not steps and (known or their_id is None):
         return
     if fresh or (run.steps() and their_id != run.id()):
-        raise UserError(f"{url} holds another run, which would be overwritten. Choose another --checkpoint.mirror.")
+        raise UserError(
+            f"{url} holds {'a' if fresh else 'another'} run, which would be overwritten. "
+            "Give --checkpoint.mirror another URL, or None."
+        )
     if run.steps():
         _catch_up(run, remote, steps)
         return
@@ -60,7 +64,7 @@ def _restored(run: RunFolder, ref: str) -> Iterator[RunFolder]:
     log.info("Restoring %s from %s.", run.path, ref)
     with atomic(run.path.resolve()) as scratch:
         yield RunFolder(scratch)
-        if any(run.path.glob("*")):
+        if set(run.path.resolve().glob("*")) - {scratch}:
             log.info("What was there had no checkpoint, and is now in %s.", run.set_aside())
 
 
@@ -69,7 +73,9 @@ def _catch_up(run: RunFolder, remote: RemoteRun, steps: list[int]) -> None:
     whole = next((step for step in reversed(run.steps()) if damage(run.checkpoint(step)) is None), -1)
     if ahead := [step for step in steps if step > whole]:
         if ahead[-1] > run.steps()[-1]:
+            before = run.config()
             remote.fetch_files(run)
+            announce_takeover(remote.url, before, run.config())
         for step in set(ahead) & set(run.steps()):
             log.warning("The checkpoint of step %d is damaged, and is now in %s.", step, run.set_step_aside(step))
         _fetch(run, remote, ahead)

@@ -50,6 +50,10 @@ def train(
         allow_changes: Let a resume change the optimizer, the schedule, the batch size or the seed.
         smoke: Take one step of each stage, validate, sample and save, all in a temporary folder.
     """
+    if not isinstance(config, Config | str | Path | None):
+        raise UserError(
+            f"config is a Config, a file or a preset, and not a {type(config).__name__}. Settings go second."
+        )
     show_logs()
     enable_compilation_cache()
     given = load_config(config) if isinstance(config, str | Path) else config

@@ -2,9 +2,8 @@
 
 import dataclasses
 import logging
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from jaxlm.checkpoints.bases import read_bases
@@ -15,14 +14,16 @@ from jaxlm.checkpoints.references import open_model
 from jaxlm.checkpoints.run_folder import RunFolder
 from jaxlm.checkpoints.stored import StoredModel
 from jaxlm.config import Config, ModelConfig, updated
+from jaxlm.config.values import differences, flag, flatten
 from jaxlm.data.identity import unpinned
 from jaxlm.data.sources import Pins
 from jaxlm.errors import UserError
+from jaxlm.files import expanded
 from jaxlm.tokenizer.base import Tokenizer
 from jaxlm.tokenizer.loading import load_tokenizer
 from jaxlm.training.adapting import require_alike
 from jaxlm.training.changes import review
-from jaxlm.training.overrides import applied
+from jaxlm.training.overrides import applied, require_effect
 
 log = logging.getLogger(__name__)
 
@@ -51,10 +52,18 @@ def resolve(
     run: RunFolder, config: Config | None, overrides: Mapping[str, Any], fresh: bool = False, changes: bool = False
 ) -> Start:
     """Settings come from `config` or else the run folder, then from `init_from`, and last from `overrides`."""
+    start = _resolve(run, config, overrides, fresh, changes)
+    require_effect(start.config, overrides, start.progress.stage)
+    return start
+
+
+def _resolve(run: RunFolder, config: Config | None, overrides: Mapping[str, Any], fresh: bool, changes: bool) -> Start:
     asked = updated(config or Config(), overrides)
     stored = run.config() if run.is_run() and not (fresh and config) else None
     if config is None and stored is None and not (asked.init_from or asked.branch_from):
-        raise UserError(f"There is no run in {run.path} to resume. Give --config a file or a preset, such as tiny.")
+        url = asked.checkpoint.mirror
+        where = f"{run.path}, and only training fetches one from {url}" if url else run.path
+        raise UserError(f"There is no run in {where}. Give --config a file or a preset, such as tiny.")
     base = config or stored or Config()
     if stored and run.steps() and not fresh:
         if asked.init_from and asked.init_from != stored.init_from:
@@ -67,21 +76,30 @@ def resolve(
         return _going_on(run, *locate(str(run.path), None), base, {**overrides, **spent}, changes)
     if ref := updated(base, overrides).branch_from:
         return _branch(run, ref, config or stored, overrides)
+    if config is None and stored and updated(stored, overrides).init_from == stored.init_from:
+        frozen = read_bases(run) if stored.adapter.kind != "none" and (run.path / "base").exists() else []
+        return _new(run, stored, overrides, [model.config for model in frozen] or [stored.model])
     return _new(run, base, overrides)
 
 
-def _new(run: RunFolder, base: Config, overrides: Mapping[str, Any]) -> Start:
+def _new(run: RunFolder, base: Config, overrides: Mapping[str, Any], earlier: Sequence[ModelConfig] = ()) -> Start:
+    """`earlier` are the models as this run had them, if it starts again from its own stored settings."""
     wanted = applied(base, overrides)
     if not (refs := wanted.init_from):
         wanted.check()
         return Start(wanted, run)
-    model_overrides = {name: value for name, value in overrides.items() if name.startswith("model.")}
-    if wanted.adapter.kind != "none" and run.path.resolve() in (Path(ref).expanduser().resolve() for ref in refs):
+    if wanted.adapter.kind != "none" and run.path.resolve() in (expanded(ref).resolve() for ref in refs):
         raise UserError(f"An adapter's run cannot replace its own base, {run.path}. Choose another --run-dir.")
-    models = [open_model(ref, wanted.from_step, overrides=model_overrides) for ref in refs]
+    typed = {name: value for name, value in overrides.items() if name.startswith("model.")}
+    # Where no weights are taken, the vocabulary need not hold the source's tokenizer.
+    vocab_size = typed.pop("model.vocab_size", earlier and earlier[0].vocab_size) if wanted.from_scratch else None
+    kept = [{name: x for name, x in flatten(one, "model.").items() if name != "model.vocab_size"} for one in earlier]
+    each = zip(refs, kept or [{}] * len(refs), strict=True)
+    models = [open_model(ref, wanted.from_step, overrides=own | typed) for ref, own in each]
     require_alike(refs, models)
     # A config file's tokenizer belongs to the model that the same file names.
-    paired = base.data.tokenizer if base.init_from == refs and base.data.tokenizer not in ("bpe", refs[0]) else None
+    unsaid = (refs[0],) if earlier else (refs[0], "bpe")
+    paired = base.data.tokenizer if base.init_from == refs and base.data.tokenizer not in unsaid else None
     own_tokenizer = overrides.get("data.tokenizer", paired)
     if own_tokenizer == "bpe" and not wanted.from_scratch:
         raise UserError(
@@ -99,13 +117,26 @@ def _new(run: RunFolder, base: Config, overrides: Mapping[str, Any]) -> Start:
         "data.tokenizer": own_tokenizer or refs[0],
         "data.seq_len": max(min(base.data.seq_len, context), 1),
     }
-    settled: dict[str, Any] = {"model.vocab_size": models[0].config.vocab_size}
+    settled: dict[str, Any] = {"model.vocab_size": vocab_size or models[0].config.vocab_size}
     if own_tokenizer and wanted.from_scratch:
         inherited["model.eos_token_id"] = ()  # these are ids of the source's tokenizer
     wanted = applied(dataclasses.replace(base, model=models[0].config), inherited | dict(overrides) | settled)
     for model in models:
         dataclasses.replace(wanted, model=model.config).check()
+    if base.init_from == refs and not earlier:
+        _report_unused(base.model, wanted.model, {*overrides, *settled})
     return Start(wanted, run, sources=tuple(models), tokenizer=tokenizer)
+
+
+def _report_unused(said: ModelConfig, used: ModelConfig, overridden: Collection[str]) -> None:
+    """For a config file that names a model to start from, and has settings for the model as well."""
+    own = differences(ModelConfig(), said).keys() - set(_TOKEN_IDS)
+    for name, (old, new) in differences(said, used).items():
+        if name in own and f"model.{name}" not in overridden:
+            option = flag(f"model.{name}")
+            log.warning(
+                "model.%s is %s, from --init-from, and not the config's %s. %s sets it.", name, new, old, option
+            )
 
 
 def _branch(run: RunFolder, ref: str, config: Config | None, overrides: Mapping[str, Any]) -> Start:

@@ -9,6 +9,7 @@ from jaxlm.data.files import DataFile
 from jaxlm.data.sources import Sources
 from jaxlm.data.text import blocks
 from jaxlm.errors import UserError
+from jaxlm.files import expanded
 from jaxlm.tokenizer.base import Tokenizer
 from jaxlm.tokenizer.bpe import train_bpe
 from jaxlm.tokenizer.chat import Chat
@@ -27,7 +28,7 @@ def with_tokenizer(start: Start, sources: Sources) -> tuple[Config, Tokenizer]:
     tokenizer = tokenizer or load_tokenizer(config.data.tokenizer)
     require_fit(tokenizer, model.vocab_size)
     if config.data.chat_template:
-        tokenizer = _with_template(start, tokenizer, Path(config.data.chat_template).expanduser())
+        tokenizer = _with_template(start, tokenizer, expanded(config.data.chat_template))
     chats = any(config.in_stage(index).data.task == "chat" for index in range(len(config.all_stages)))
     ends = (*model.eos_token_id, tokenizer.end_id, *([Chat(tokenizer).turn_end] if chats else []))
     ids = {

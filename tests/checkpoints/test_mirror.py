@@ -186,8 +186,17 @@ def test_another_runs_mirror_is_never_overwritten(config, trained_run, tmp_path,
     before = helpers.snapshot(tmp_path / "mirror")
     other = jaxlm.train(config, {"train.stop_at": 1})
     for changes, fresh in [({}, False), ({}, True), ({"branch_from": str(other), "run_dir": f"{other}-b"}, False)]:
-        with pytest.raises(UserError, match="holds another run"):
+        with pytest.raises(UserError, match="holds a run" if fresh else "holds another run"):
             jaxlm.train(config, changes | {"checkpoint.mirror": url}, fresh=fresh)
     monkeypatch.setattr(mirror, "CLOSING_PATIENCE_SECONDS", 0)
     upload(other, url)  # as after an outage at the start
     assert helpers.snapshot(tmp_path / "mirror") == before
+
+
+def test_settings_that_come_from_a_mirror_are_shown(config, tmp_path, capsys):
+    run = jaxlm.train(config, {"train.stop_at": 1, "checkpoint.mirror": f"file://{tmp_path}/mirror"})
+    copy = shutil.copytree(run, tmp_path / "copy")
+    jaxlm.train(None, {"run_dir": copy, "optimizer.lr": 0.1, "train.stop_at": 2}, allow_changes=True)
+    capsys.readouterr()
+    jaxlm.train(None, {"run_dir": run, "train.stop_at": 2})
+    assert "replace this folder's:\n  --optimizer.lr: 0.01 -> 0.1" in capsys.readouterr().err

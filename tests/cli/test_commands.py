@@ -35,6 +35,23 @@ def test_the_version_is_the_projects(capsys):
     assert capsys.readouterr().out.startswith(f"jaxlm {project['version']},")
 
 
+@pytest.mark.parametrize("flags", ["--init-from base --adapter.kind prompt --adapter.length 2", "--config gpt.yaml"])
+def test_the_export_that_a_run_recommends_works(config_file, hf_folder, capsys, flags):
+    shutil.copytree(hf_folder, "base")
+    gpt = "{model_type: gpt_rope, num_key_value_heads: null, tie_word_embeddings: false}"
+    Path("gpt.yaml").write_text(f"base: {config_file}\nmodel: {gpt}")
+    assert main(["train", "--config", config_file, "--train.steps", "1", *flags.split()]) == 0
+    words = capsys.readouterr().out.split()
+    assert main(words[words.index("export") :]) == 0
+
+
+def test_an_export_fills_the_working_directory_in_place(hf_folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert main(["export", str(hf_folder), "."]) == 0
+    helpers.assert_same_bits(helpers.stored_weights("."), helpers.stored_weights(hf_folder))
+    assert not list(Path().glob(".*"))
+
+
 def test_only_typed_flags_override():
     typed = "--config tiny --train.steps=7 --model.tie-word-embeddings false --data.mask-documents --fresh"
     flags, config, overrides = parse_settings(
@@ -169,6 +186,16 @@ def test_an_unreachable_data_set_gets_a_command_that_works(config_file, capsys, 
         ("import absent.ckpt out", "absent.ckpt does not exist"),
         ("import blank.txt out", "not a whole file from torch.save"),
         ("import model truncated", "not an empty folder"),
+        ("import model file:///runs/a", "is a URL"),
+        ("export model file:///exports/a", "is a URL"),
+        ("plot file:///runs/a", "is a URL"),
+        ("export model out.gguf", "Use --format gguf"),
+        ("generate ~nobody-here/model --prompt a", "~nobody-here/model does not exist"),
+        (f"generate {'n' * 300} --prompt a", "name too long"),
+        ("generate model --prompt a --system b", "Add --chat"),
+        ("train --config small.py --run-dir caf\udce9", "not valid UTF-8"),
+        ("train --config small.py --adapter.rank 4", "Add --adapter.kind"),
+        ("train --config small.py --checkpoint.mirror file://blank.txt", "is a file"),
     ],
 )
 def test_bad_input_gets_one_clear_message_and_changes_nothing(config_file, hf_folder, capsys, command, message):

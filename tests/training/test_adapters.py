@@ -134,6 +134,42 @@ def test_peft_is_told_only_of_a_base_that_transformers_can_load(config, trained_
     )
 
 
+def test_peft_is_not_told_of_a_base_that_differs_from_the_frozen_one(config, hf_folder, tmp_path):
+    source = shutil.copytree(hf_folder, tmp_path / "source")
+    run = jaxlm.train(config, {"init_from": source, "adapter.kind": "lora", "train.steps": 1})
+
+    def named(name, **overrides):
+        out = jaxlm.export(run, tmp_path / name, format="peft", **overrides)
+        return json.loads((out / "adapter_config.json").read_text())["base_model_name_or_path"]
+
+    assert named("same") == str(source)
+    assert named("other-config", rope_theta=5) is None
+    helpers.randomised(helpers.torch_llama(), std=0.1).save_pretrained(source)
+    assert named("other-weights") is None
+    shutil.rmtree(source)
+    with pytest.raises(UserError, match=r"(?s)base cannot be opened.*as --adapter"):
+        jaxlm.load(tmp_path / "same")
+    (run / "base" / "models.json").write_text("{}")
+    with pytest.raises(UserError, match="damaged"):
+        jaxlm.load(run)
+
+
+def test_an_adapter_brings_its_chat_template_and_never_drops_a_prompt(hf_folder, tokenizer, tmp_path):
+    torch.save(torch.ones(3, 48), tmp_path / "prompt.pt")
+    prompt = jaxlm.export(hf_folder, tmp_path / "prompt", format="peft", adapter=tmp_path / "prompt.pt")
+    with pytest.raises(UserError, match="takes no second adapter"):
+        jaxlm.load(prompt, adapter=prompt)
+
+    base = helpers.torch_llama(vocab_size=322)
+    base.save_pretrained(tmp_path / "base")
+    tokenizer.save(tmp_path / "base")
+    peft.get_peft_model(base, peft.LoraConfig(target_modules=["q_proj"])).save_pretrained(tmp_path / "lora")
+    turn_end = helpers.chat_tokenizer(tokenizer, tmp_path / "lora").convert_tokens_to_ids("<|im_end|>")
+    out = jaxlm.export(tmp_path / "base", tmp_path / "merged", adapter=tmp_path / "lora")
+    assert transformers.AutoTokenizer.from_pretrained(out).chat_template == helpers.CHATML
+    assert transformers.GenerationConfig.from_pretrained(out).eos_token_id == [0, turn_end]
+
+
 def test_what_cannot_be_adapted_is_refused(reviews, berts, hf_folder, tmp_path):
     other = shutil.copytree(berts[0][1], tmp_path / "other")
     (other / "tokenizer.json").write_text((other / "tokenizer.json").read_text().replace("river", "brook"))

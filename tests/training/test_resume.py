@@ -7,6 +7,7 @@ import jaxlm
 from jaxlm import UserError
 from jaxlm.checkpoints.run_folder import RunFolder
 from jaxlm.cli import main
+from jaxlm.config import updated
 from tests import helpers
 from tests.helpers import assert_same_bits, logged, stored_weights
 
@@ -169,3 +170,30 @@ def test_a_folder_from_a_newer_version_is_refused(stopped):
     (stopped / "config.json").write_text(json.dumps(values | {"format_version": 99}))
     with pytest.raises(UserError, match="format version 99"):
         jaxlm.load(stopped)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"model.rope_theta": 50},
+        {"model.rope_theta": 50, "adapter.kind": "lora"},
+        {"from_scratch": True, "data.tokenizer": "bpe", "model": {"num_hidden_layers": 1, "vocab_size": 300}},
+    ],
+)
+def test_a_run_killed_before_its_first_checkpoint_starts_again_as_it_was(config, hf_folder, settings, capsys):
+    run = jaxlm.train(config, settings | {"init_from": hf_folder, "train.steps": 1})
+    before, weights = RunFolder(run).config(), helpers.stored_weights(run)
+    shutil.rmtree(run / "checkpoints")
+    assert RunFolder(jaxlm.train(None, {"run_dir": run})).config() == before
+    helpers.assert_same_bits(helpers.stored_weights(run, "1"), weights)
+    assert "Warning" not in capsys.readouterr().err
+
+
+def test_settings_that_give_way_are_pointed_out(config, hf_folder, capsys):
+    stages = [{"steps": 1, "settings": {"optimizer.lr": 0.1}}]
+    file = updated(config, {"init_from": hf_folder, "stages": stages})
+    jaxlm.train(file, {"optimizer.lr": 0.5, "model.max_position_embeddings": 32})
+    said = capsys.readouterr().err
+    assert "model.hidden_size is 48, from --init-from, and not the config's 32" in said
+    assert "max_position_embeddings" not in said
+    assert "Stage 1 sets its own optimizer.lr" in said
