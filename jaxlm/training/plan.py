@@ -72,7 +72,7 @@ def make_plan(config: Config, progress: Progress, peers: Sequence[ModelConfig] =
     ]
     megabytes = int((room or free_memory(mesh.local_devices)) / 1e6)
     free = 1e6 * min(gather(megabytes))  # all hosts must come to the same plan
-    model, size = _first_that_fits(models, sizes, config, mesh.size, _USABLE_MEMORY * free)
+    model, size = _first_that_fits(models, sizes, config, _USABLE_MEMORY * free)
     if progress.micro_batch_size not in (None, size):
         log.info(
             "The micro-batch changes from %s to %d rows, which changes the rounding.", progress.micro_batch_size, size
@@ -96,11 +96,14 @@ def fitted_to_devices(config: Config, typed: Collection[str]) -> Config:
     return updated(config, changes)
 
 
-def step_bytes(model: LanguageModel, rows: int, seq_len: int, fsdp: int, accumulates: bool) -> int:
-    """An estimate, on the high side, of one device's memory during a step."""
+def step_bytes(model: LanguageModel, rows: int, seq_len: int, fsdp: int, summed: bool) -> int:
+    """An estimate, on the high side, of one device's memory during a step.
+
+    Gradients that are `summed`, over micro-batches or over devices, are held twice.
+    """
     counts = count_parameters(model)
     held = 1 / fsdp + (fsdp > 1) + 0.5 * (model.execution.dtype == "bfloat16")  # the weights, gathered and cast too
-    trained = 2 / fsdp + 1 + accumulates  # both moments, whole gradients, and their running sum
+    trained = 2 / fsdp + 1 + summed  # both moments, and whole gradients
     return int(4 * (held * counts.total + trained * counts.trained)) + activation_bytes(model, rows, seq_len)
 
 
@@ -120,12 +123,11 @@ def _micro_batch_sizes(train: TrainConfig, devices: int) -> list[int]:
 
 
 def _first_that_fits(
-    models: list[LanguageModel], sizes: list[int], config: Config, devices: int, budget: float
+    models: list[LanguageModel], sizes: list[int], config: Config, budget: float
 ) -> tuple[LanguageModel, int]:
     for model in models:
         for size in sizes:
-            accumulates = size * devices < config.train.batch_size
-            needed = step_bytes(model, size, config.data.seq_len, config.parallel.fsdp, accumulates)
+            needed = step_bytes(model, size, config.data.seq_len, config.parallel.fsdp, size < config.train.batch_size)
             if needed <= budget:
                 return model, size
     log.warning(

@@ -6,7 +6,8 @@ import jax
 import numpy as np
 import pytest
 
-from jaxlm.config import OptimizerConfig, RouterConfig
+from jaxlm.checkpoints.progress import Progress
+from jaxlm.config import OptimizerConfig, RouterConfig, updated
 from jaxlm.data.batch import Batch
 from jaxlm.models.costs import count_parameters
 from jaxlm.models.decoder import Decoder, Execution
@@ -14,7 +15,7 @@ from jaxlm.models.layers import dropout
 from jaxlm.models.weights import fresh_weights, weights_of
 from jaxlm.parallel.mesh import make_mesh
 from jaxlm.training.optimizer import decayed
-from jaxlm.training.plan import step_bytes
+from jaxlm.training.plan import make_plan, step_bytes
 from jaxlm.training.step import initial_state, make_step, state_shapes
 from tests.helpers import random_ids, small_deepseek
 
@@ -97,8 +98,8 @@ def test_norms_and_biases_are_not_decayed_unless_asked(base_config):
     assert all(decayed(OptimizerConfig(decay_norms_and_biases=True), params).values())
 
 
-def compiled_bytes(model, rows, length):
-    mesh, ids = make_mesh(jax.devices()[:1]), np.zeros((4, length), np.int32)
+def compiled_bytes(model, rows, length, devices=1):
+    mesh, ids = make_mesh(jax.devices()[:devices]), np.zeros((4, length), np.int32)
     step = make_step(model, OptimizerConfig(), ROUTER, mesh, rows)
     lowered = step.lower(state_shapes(model, mesh), Batch(ids, ids, ids.astype(np.float32)), np.float32(0))
     return lowered.compile().memory_analysis().temp_size_in_bytes + 12 * count_parameters(model).total
@@ -111,8 +112,16 @@ def test_the_memory_estimate_bounds_the_compiled_step_and_remat_lowers_both(arch
     for remat in (False, True):
         model = Decoder(config, Execution(remat=remat))
         found[remat] = compiled_bytes(model, rows=2, length=512)
-        assert found[remat] <= step_bytes(model, 2, 512, fsdp=1, accumulates=True) < 2 * found[remat]
+        assert found[remat] <= step_bytes(model, 2, 512, fsdp=1, summed=True) < 2 * found[remat]
     assert found[True] < 0.8 * found[False]
+
+
+def test_the_plan_allows_for_gradients_that_are_summed_over_devices_alone(base_config):
+    sizes = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 6}
+    config = updated(base_config, {"model": sizes, "train.batch_size": 4, "parallel.device_count": 4})
+    needed = compiled_bytes(Decoder(config.model, Execution()), rows=1, length=32, devices=4)
+    assert make_plan(config, Progress(), room=needed / 0.85).model.execution.remat
+    assert not make_plan(config, Progress(), room=1.5 * needed).model.execution.remat
 
 
 def test_a_layer_keeps_only_what_its_matmuls_give(base_config):
