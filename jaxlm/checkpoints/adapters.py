@@ -78,6 +78,9 @@ def adapted(model: StoredModel, adapter: Adapter, ref: object) -> StoredModel:
 def with_habits_of(model: StoredModel, adapter: Adapter) -> StoredModel:
     """With the data settings that the adapter was trained with, its chat template, and the token that ends a turn."""
     model, tokenizer = dataclasses.replace(model, data=adapter.data or model.data), adapter.tokenizer
+    if tokenizer and model.tokenizer and not tokenizer.extends(model.tokenizer):
+        log.warning("The adapter was trained with another tokenizer than the model's, so it is unlikely to fit.")
+        return model
     if tokenizer is None or not tokenizer.chat_template or tokenizer.vocab_size > model.config.vocab_size:
         return model
     ends = model.config.eos_token_id

@@ -3,6 +3,7 @@
 import dataclasses
 import shutil
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -14,14 +15,16 @@ from jaxlm.checkpoints.stored import StoredModel, Tensors, bridging
 from jaxlm.config import ModelConfig, updated
 from jaxlm.config.values import differences
 from jaxlm.errors import UserError
-from jaxlm.files import atomic, expanded, json_bytes, read_json
+from jaxlm.files import atomic, json_bytes, read_json
 from jaxlm.hub import folder_of
 
 
 def write_bases(run: RunFolder, models: Sequence[StoredModel]) -> None:
     with atomic(run.path / "base") as folder:
         folder.mkdir()
-        listing = [{"hub": model.pinned, "config": dataclasses.asdict(model.config)} for model in models]
+        listing = [
+            {"hub": model.pinned, "path": model.path, "config": dataclasses.asdict(model.config)} for model in models
+        ]
         (folder / "models.json").write_bytes(json_bytes({"models": listing}))
         for index, model in enumerate(models):
             if not model.pinned:
@@ -38,7 +41,9 @@ def read_bases(run: RunFolder) -> list[StoredModel]:
         if fault := damage(folder, [item]):
             raise UserError(f"The frozen model in {folder} is damaged ({fault}). Restore it from a copy.")
 
-    def base(index: int, pinned: str | None, config: ModelConfig) -> StoredModel:
+    def base(index: int, entry: dict[str, Any]) -> StoredModel:
+        pinned, config = entry["hub"], updated(ModelConfig(), entry["config"])
+
         def read() -> Tensors:
             if pinned:
                 return open_hugging_face(pinned, folder_of(pinned, DESCRIPTION), dataclasses.asdict(config)).read()
@@ -46,19 +51,20 @@ def read_bases(run: RunFolder) -> list[StoredModel]:
             with bridging(folder):
                 return bridge.read_safetensors(folder / str(index))
 
-        return StoredModel(config, None, read, pinned=pinned)
+        return StoredModel(config, None, read, pinned=pinned, path=entry.get("path"))
 
     require_whole("models.json")
     listing = enumerate(read_json(folder / "models.json")["models"])
-    return [base(index, entry["hub"], updated(ModelConfig(), entry["config"])) for index, entry in listing]
+    return [base(index, entry) for index, entry in listing]
 
 
-def name_for_peft(model: StoredModel, ref: str) -> str | None:
+def name_for_peft(model: StoredModel) -> str | None:
     """The name under which transformers finds this very model, if there is one.
 
     The folder may have been replaced since the adapter was trained, and `--set` may have changed the config.
     """
-    name = model.pinned or str(expanded(ref).resolve())
+    if (name := model.pinned or model.path) is None:
+        return None
     try:
         folder = folder_of(name, DESCRIPTION)
         found = open_hugging_face(name, folder, {})

@@ -66,7 +66,8 @@ def usual_arguments(config: Config, out: str) -> list[str]:
     prompted = config.adapter.kind == "prompt"
     if config.model.model_type in IN_TRANSFORMERS:
         return [out, "--format", "peft"] if prompted else [out]
-    return [out if prompted else f"{out}.pt", "--format", "torch"]
+    with_muon = config.in_stage(len(config.all_stages) - 1).optimizer.kind == "muon"
+    return [out if prompted else f"{out}.pt", "--format", "torch", *(["--weights-only"] if with_muon else [])]
 
 
 def _destination(model: StoredModel, out: str | Path, format: str, dtype: str | None) -> Path:

@@ -56,4 +56,6 @@ def open_hugging_face(ref: str, folder: Path, overrides: Mapping[str, Any]) -> S
             content |= {"args": bridge.read_torch(file)} if (file := folder / "training_args.bin").is_file() else {}
             return training_of(ref, bridge.checkpoint_from(content, **typed(overrides)))
 
-    return StoredModel(config, tokenizer_in(folder), read, training, generation_config=generation, pinned=pinned)
+    path = None if pinned else str(folder.resolve())
+    tokenizer = tokenizer_in(folder)
+    return StoredModel(config, tokenizer, read, training, generation_config=generation, pinned=pinned, path=path)

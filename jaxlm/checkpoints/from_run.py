@@ -71,9 +71,11 @@ def open_run(ref: str, asked: Step, overrides: Mapping[str, Any]) -> StoredModel
     trained = f"Trained with jaxlm for {step:,} steps, on {progress.tokens:,} tokens."
     origin = StoredModel.origin if progress.untouched else trained
     data = settings.in_stage(progress.stage).data
-    model = StoredModel(config, run.tokenizer(), read, training, run.layout(), run.generation_config(), origin, data)
+    model = StoredModel(
+        config, run.tokenizer(), read, training, run.layout(), run.generation_config(), origin, data, step=step
+    )
     if (adapter := settings.adapter).kind == "none":
         return model
-    frozen = dataclasses.replace(model, pinned=read_bases(run)[0].pinned)
-    base = functools.partial(name_for_peft, frozen, settings.init_from[0])
+    frozen = read_bases(run)[0]
+    base = functools.partial(name_for_peft, dataclasses.replace(model, pinned=frozen.pinned, path=frozen.path))
     return adapted(model, Adapter(dict(saved()), adapter.alpha / adapter.rank, base, model.tokenizer, data), ref)

@@ -54,6 +54,7 @@ def import_model(model: StoredModel, ref: str, run_dir: Path, weights_only: bool
         run.write_config(config, new_id())
         run.write_generation_config(model.generation_config)
         run.write_layout(layout)
+        run.write_imported_from(ref)
         if model.tokenizer is not None:
             run.write_tokenizer(model.tokenizer)
         try:

@@ -93,5 +93,5 @@ def _with_adapter(model: StoredModel, ref: str, adapter_ref: str) -> StoredModel
         raise UserError(f"{ref} has a soft prompt, and takes no second adapter. Give its base as the MODEL.")
     if model.adapter is not None:
         log.warning("%s includes LoRA of its own, and %s goes on top of that.", ref, adapter_ref)
-    adapter = open_adapter(adapter_ref, model.config)._replace(base=functools.partial(name_for_peft, model, ref))
+    adapter = open_adapter(adapter_ref, model.config)._replace(base=functools.partial(name_for_peft, model))
     return adapted(with_habits_of(model, adapter), adapter, adapter_ref)

@@ -22,8 +22,8 @@ from jaxlm.tokenizer.loading import tokenizer_in
 
 FORMAT_VERSION = 1
 ENTRIES = (
-    "config.json", "generation_config.json", "tokenizer", "data", "source", "base", "launches.jsonl",
-    "metrics.jsonl", "samples.jsonl", "train.log", "tensorboard", "summary.txt", "plot.png",
+    "config.json", "generation_config.json", "tokenizer", "data", "source", "base", "imported.json",
+    "launches.jsonl", "metrics.jsonl", "samples.jsonl", "train.log", "tensorboard", "summary.txt", "plot.png",
 )  # fmt: skip
 """What a copy of a run holds besides checkpoints."""
 _LOCK = ".lock"
@@ -103,6 +103,9 @@ class RunFolder:
         values["buffers"] = dict(bridge.read_safetensors(file.parent)) if values["buffers"] else {}
         return bridge.Layout(**values)
 
+    def imported_from(self) -> str | None:
+        return read_json(file)["from"] if (file := self.path / "imported.json").is_file() else None
+
     def pins(self) -> dict[str, bytes]:
         return {file.name: file.read_bytes() for file in (self.path / "data").glob("[!.]*")}
 
@@ -126,6 +129,9 @@ class RunFolder:
                 (scratch / "layout.json").write_bytes(json_bytes(vars(layout) | {"buffers": list(layout.buffers)}))
                 if layout.buffers:
                     bridge.write_safetensors(layout.buffers, scratch)
+
+    def write_imported_from(self, ref: str) -> None:
+        write_bytes(self.path / "imported.json", json_bytes({"from": ref}))
 
     def write_pins(self, pins: Mapping[str, bytes]) -> None:
         for name in self.pins().keys() - pins.keys():

@@ -56,6 +56,10 @@ class StoredModel:
     """`read` includes LoRA, but not a prompt."""
     pinned: str | None = None
     """ID@COMMIT, if the Hub has just these weights."""
+    path: str | None = None
+    """The absolute path of the Hugging Face folder that it was opened from."""
+    step: int | None = None
+    """The checkpoint of the run that it was opened from."""
 
     @property
     def prompt(self) -> np.ndarray | None:

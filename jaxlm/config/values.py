@@ -48,7 +48,8 @@ def updated(config: Section, changes: Mapping[str, Any], prefix: str = "") -> Se
             values[key] = value
         else:
             similar = difflib.get_close_matches(prefix + key, flatten(config, prefix), n=1)
-            hint = f"Did you mean {similar[0]}?" if similar else "`jaxlm train --help` lists them."
+            listing = f"There are {', '.join(kinds)}." if len(kinds) < 10 else "`jaxlm train --help` lists them."
+            hint = f"Did you mean {similar[0]}?" if similar else listing
             raise UserError(f"There is no setting {prefix}{key}. {hint}")
     for name, kind in kinds.items():
         if name not in nested:

@@ -1,6 +1,8 @@
 """Finds the data files at a path, glob or URL."""
 
+import functools
 import glob
+import itertools
 import logging
 import os
 from collections.abc import Iterator
@@ -17,6 +19,7 @@ from jaxlm.files import expanded, read_json
 log = logging.getLogger(__name__)
 
 _PAPERWORK = ("readme", "license", "licence", "dataset_info", "dataset_infos")
+_LITTER = ("thumbs.db", "desktop.ini", "__macosx", "__pycache__")
 _START_UP_DELAYS = (0.5, 1, 2)  # a mistyped address should fail in seconds
 _VERSION_KEYS = ("size", "etag", "mtime", "last-modified", "lastmodified", "last_modified", "updated", "blob_id")
 
@@ -58,14 +61,36 @@ def _local_files(location: str) -> tuple[list[DataFile], bool]:
     matches = [path] if path.is_dir() else [Path(match) for match in glob.glob(str(path), recursive=True)]  # noqa: PTH207
     if not matches:
         raise UserError(f"{location} does not exist. A source is builtin, a file, a folder, a glob, a URL or hf:NAME.")
-    files = {file for match in matches for file in (_walk(match) if match.is_dir() else [match])}
-    return [_local_file(file) for file in files if file.is_file() and not _is_litter(file.name)], False
+    root = path if path.is_dir() else Path(*itertools.takewhile(lambda part: not glob.has_magic(part), path.parts))
+    holds_output = functools.cache(_holds_output)
+    files: dict[Path, Path] = {}  # by real path, so that a link repeats nothing
+    found = (file for match in matches for file in (_walk(match) if match.is_dir() else [match]))
+    for file in sorted(found, key=lambda file: (len(file.parts), file)):
+        if _is_litter(file.name) or any(holds_output(root / x) for x in file.relative_to(root).parents[:-1]):
+            continue
+        if (real := Path(os.path.realpath(file))).is_file():
+            files.setdefault(real, file)
+        elif file.is_symlink() and not real.exists() and DataFile(str(file), "").format:
+            raise UserError(f"{file} is a link to {file.readlink()}, which is not there. Restore or remove it.")
+    return [_local_file(file) for file in files.values()], False
 
 
 def _walk(folder: Path) -> Iterator[Path]:
+    seen = set()
     for parent, folders, names in os.walk(folder, followlinks=True):
-        folders[:] = [name for name in folders if not _is_litter(name)]
+        if (real := Path(parent).resolve()) in seen:
+            folders.clear()
+            continue
+        seen.add(real)
+        folders[:] = sorted(name for name in folders if not _is_litter(name))
         yield from (Path(parent, name) for name in names)
+
+
+def _holds_output(folder: Path) -> bool:
+    """A run, a model or a token cache. Training on `.` puts those among the data."""
+    is_run = (folder / "config.json").exists() and any((folder / x).is_dir() for x in ("checkpoints", "tokenizer"))
+    is_cache = (folder / "000000.npy").exists() and folder.parent.name == "v1"
+    return is_run or is_cache or any(folder.glob("*model*.safetensors"))
 
 
 def _local_file(path: Path) -> DataFile:
@@ -104,4 +129,4 @@ def _remote_file(url: str, info: dict[str, Any]) -> DataFile:
 
 def _is_litter(name: str) -> bool:
     """What operating systems and editors leave in folders."""
-    return name.startswith((".", "~$", "__")) or name.endswith("~") or name.lower() in ("thumbs.db", "desktop.ini")
+    return name.startswith((".", "~$")) or name.endswith("~") or name.lower() in _LITTER

@@ -45,6 +45,8 @@ def generate(
     if tokenizer is None:
         raise UserError("The model has no tokenizer. Name one with jaxlm.load(ref, tokenizer=...).")
     batch = [prompts] if isinstance(prompts, str) else list(prompts)
+    if wrong := [prompt for prompt in batch if not isinstance(prompt, str)]:
+        raise UserError(f"A prompt is a text, and not {wrong[0]!r:.60}. tokenizer.decode turns ids into one.")
     completions = complete(model, tokenizer, batch, updated(Sampling(), sampling), on_text)
     texts = [completion.text for completion in completions]
     return texts[0] if isinstance(prompts, str) else texts

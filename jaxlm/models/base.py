@@ -53,9 +53,13 @@ class LanguageModel(nnx.Module):
         self, input_ids: Int[ArrayLike, "batch time"], attention_mask: Int[ArrayLike, "batch time"] | None = None
     ) -> Float[Array, "batch time vocab"]:
         """`attention_mask` is 0 on padding. A soft prompt's own positions have no logits."""
-        if not isinstance(input_ids, jax.core.Tracer):
-            input_ids = self._checked(np.asarray(input_ids))
-        return _logits(self, input_ids, None if attention_mask is None else jnp.asarray(attention_mask, jnp.int32))
+        ids = input_ids if isinstance(input_ids, jax.core.Tracer) else self._checked(input_ids)
+        mask = None if attention_mask is None else jnp.asarray(attention_mask, jnp.int32)
+        if mask is not None and mask.shape != ids.shape:
+            raise UserError(
+                f"attention_mask has the shape {list(mask.shape)}. Give it that of the ids, {[*ids.shape]}."
+            )
+        return _logits(self, ids, mask)
 
     def embed(self, input_ids: Int[Array, "batch time"]) -> Float[Array, "batch time embed"]:
         return self.embed_tokens(input_ids).astype(self.execution.dtype)
@@ -112,7 +116,11 @@ class LanguageModel(nnx.Module):
         """The most tokens in a row."""
         return self.config.max_position_embeddings - self.prompt_length
 
-    def _checked(self, ids: np.ndarray) -> np.ndarray:
+    def _checked(self, input_ids: Any) -> np.ndarray:
+        try:
+            ids = np.asarray(input_ids)
+        except ValueError as error:
+            raise UserError("The rows of input_ids differ in length. Pad them, and give an attention_mask.") from error
         if ids.ndim != 2 or not ids.size or ids.dtype.kind not in "iu":
             raise UserError(f"input_ids must be integers of shape [batch, time], not {ids.dtype} {list(ids.shape)}.")
         if ids.min() < 0 or ids.max() >= self.config.vocab_size:

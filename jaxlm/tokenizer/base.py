@@ -88,6 +88,10 @@ class Tokenizer:
             return next((entry["template"] for entry in template if entry["name"] == "default"), None)
         return template
 
+    def extends(self, other: "Tokenizer") -> bool:
+        """Whether it has each of the other's tokens, under the same id."""
+        return self._backend.get_vocab().items() >= other._backend.get_vocab().items()
+
     def with_chat_template(self, template: str) -> "Tokenizer":
         changed = copy.copy(self)
         changed._settings = self._settings | {"chat_template": template}

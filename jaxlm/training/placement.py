@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from jaxlm.checkpoints import artifacts
@@ -51,6 +52,8 @@ class Lock(contextlib.ExitStack):
 
     def __init__(self, run: RunFolder, fresh: bool) -> None:
         super().__init__()
+        if fresh and run.is_run() and Path.cwd().is_relative_to(run.path.resolve()):
+            raise UserError(f"--fresh would rename {run.path.resolve()}, which you are in. Run it from outside.")
         self._run, self._fresh, self._existed = run, fresh, False
 
     def take_if_run(self) -> None:

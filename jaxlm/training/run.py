@@ -71,7 +71,7 @@ def train(
                 lock.take_if_run()
         with hosts.together(interrupts.watchdog):
             start = resolve(run, given, overrides, fresh, allow_changes)
-            if start.origin:
+            if start.origin or given is None:
                 start = dataclasses.replace(start, config=fitted_to_devices(start.config, overrides))
         if smoke:
             start = _for_smoke(start, stack.enter_context(_scratch_beside(run)))

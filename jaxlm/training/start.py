@@ -2,32 +2,26 @@
 
 import dataclasses
 import logging
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from jaxlm.checkpoints.bases import read_bases
-from jaxlm.checkpoints.growing import grown
 from jaxlm.checkpoints.locating import locate
 from jaxlm.checkpoints.progress import Progress
-from jaxlm.checkpoints.references import open_model
 from jaxlm.checkpoints.run_folder import RunFolder
 from jaxlm.checkpoints.stored import StoredModel
 from jaxlm.config import Config, ModelConfig, updated
-from jaxlm.config.values import differences, flag, flatten
 from jaxlm.data.identity import unpinned
 from jaxlm.data.sources import Pins
 from jaxlm.errors import UserError
 from jaxlm.files import expanded
 from jaxlm.tokenizer.base import Tokenizer
-from jaxlm.tokenizer.loading import load_tokenizer
-from jaxlm.training.adapting import require_alike
 from jaxlm.training.changes import review
+from jaxlm.training.init_from import TOKEN_IDS, initialised
 from jaxlm.training.overrides import applied, require_effect
 
 log = logging.getLogger(__name__)
-
-_TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
 @dataclass(frozen=True)
@@ -68,75 +62,41 @@ def _resolve(run: RunFolder, config: Config | None, overrides: Mapping[str, Any]
     if stored and run.steps() and not fresh:
         if asked.init_from and asked.init_from != stored.init_from:
             log.warning("%s exists, so it resumes and --init-from is not used. For a new run, set --run-dir.", run.path)
-        if asked.branch_from not in (None, stored.branch_from) or asked.from_step not in (None, stored.from_step):
+        other_step = asked.from_step not in (None, "best", stored.from_step)
+        if other_step or asked.branch_from not in (None, stored.branch_from):
             raise UserError(
                 f"{run.path} holds a run already. To start from that step, give --branch-from and --run-dir."
             )
         spent = {"branch_from": stored.branch_from, "from_step": stored.from_step}
         return _going_on(run, *locate(str(run.path), None), base, {**overrides, **spent}, changes)
-    if ref := updated(base, overrides).branch_from:
-        return _branch(run, ref, config or stored, overrides)
-    if config is None and stored and updated(stored, overrides).init_from == stored.init_from:
-        frozen = read_bases(run) if stored.adapter.kind != "none" and (run.path / "base").exists() else []
-        return _new(run, stored, overrides, [model.config for model in frozen] or [stored.model])
-    return _new(run, base, overrides)
+    if config is None and stored:
+        return _again(run, stored, overrides)
+    return _branch(run, asked.branch_from, config, overrides) if asked.branch_from else _new(run, base, overrides)
+
+
+def _again(run: RunFolder, stored: Config, overrides: Mapping[str, Any]) -> Start:
+    """Starts a run anew from its stored settings: under --fresh, or after a kill before its first checkpoint."""
+    wanted = updated(stored, overrides)
+    if (wanted.init_from, wanted.branch_from) != (stored.init_from, stored.branch_from):  # it is to start elsewhere
+        stored = updated(stored, {"from_step": None, "branch_from": None})
+        ref = updated(stored, overrides).branch_from
+        return _branch(run, ref, stored, overrides) if ref else _new(run, stored, overrides)
+    if wanted.branch_from:
+        return _branch(run, wanted.branch_from, stored, overrides)
+    if source := run.imported_from():
+        raise UserError(f"{run.path} was imported. To start again, import {source} into another folder.")
+    frozen = read_bases(run) if stored.adapter.kind != "none" and (run.path / "base").exists() else []
+    return _new(run, stored, overrides, [model.config for model in frozen] or [stored.model])
 
 
 def _new(run: RunFolder, base: Config, overrides: Mapping[str, Any], earlier: Sequence[ModelConfig] = ()) -> Start:
-    """`earlier` are the models as this run had them, if it starts again from its own stored settings."""
-    wanted = applied(base, overrides)
-    if not (refs := wanted.init_from):
-        wanted.check()
-        return Start(wanted, run)
-    if wanted.adapter.kind != "none" and run.path.resolve() in (expanded(ref).resolve() for ref in refs):
-        raise UserError(f"An adapter's run cannot replace its own base, {run.path}. Choose another --run-dir.")
-    typed = {name: value for name, value in overrides.items() if name.startswith("model.")}
-    # Where no weights are taken, the vocabulary need not hold the source's tokenizer.
-    vocab_size = typed.pop("model.vocab_size", earlier and earlier[0].vocab_size) if wanted.from_scratch else None
-    kept = [{name: x for name, x in flatten(one, "model.").items() if name != "model.vocab_size"} for one in earlier]
-    each = zip(refs, kept or [{}] * len(refs), strict=True)
-    models = [open_model(ref, wanted.from_step, overrides=own | typed) for ref, own in each]
-    require_alike(refs, models)
-    # A config file's tokenizer belongs to the model that the same file names.
-    unsaid = (refs[0],) if earlier else (refs[0], "bpe")
-    paired = base.data.tokenizer if base.init_from == refs and base.data.tokenizer not in unsaid else None
-    own_tokenizer = overrides.get("data.tokenizer", paired)
-    if own_tokenizer == "bpe" and not wanted.from_scratch:
-        raise UserError(
-            f"The weights of {refs[0]} mean nothing with a new tokenizer. Add --from-scratch, or use its own."
-        )
-    tokenizer = None
-    if own_tokenizer != "bpe":
-        tokenizer = load_tokenizer(own_tokenizer) if own_tokenizer else models[0].require_tokenizer(refs[0])
-        models = [grown(model, tokenizer, frozen=wanted.adapter.kind != "none") for model in models]
-    for ref, model in zip(refs, models, strict=True):
-        model.require_no_prompt(ref)
-
-    context = min(model.config.max_position_embeddings for model in models) - wanted.adapter.prompt_length
-    inherited: dict[str, Any] = {
-        "data.tokenizer": own_tokenizer or refs[0],
-        "data.seq_len": max(min(base.data.seq_len, context), 1),
-    }
-    settled: dict[str, Any] = {"model.vocab_size": vocab_size or models[0].config.vocab_size}
-    if own_tokenizer and wanted.from_scratch:
-        inherited["model.eos_token_id"] = ()  # these are ids of the source's tokenizer
-    wanted = applied(dataclasses.replace(base, model=models[0].config), inherited | dict(overrides) | settled)
-    for model in models:
-        dataclasses.replace(wanted, model=model.config).check()
-    if base.init_from == refs and not earlier:
-        _report_unused(base.model, wanted.model, {*overrides, *settled})
-    return Start(wanted, run, sources=tuple(models), tokenizer=tokenizer)
-
-
-def _report_unused(said: ModelConfig, used: ModelConfig, overridden: Collection[str]) -> None:
-    """For a config file that names a model to start from, and has settings for the model as well."""
-    own = differences(ModelConfig(), said).keys() - set(_TOKEN_IDS)
-    for name, (old, new) in differences(said, used).items():
-        if name in own and f"model.{name}" not in overridden:
-            option = flag(f"model.{name}")
-            log.warning(
-                "model.%s is %s, from --init-from, and not the config's %s. %s sets it.", name, new, old, option
-            )
+    if not (refs := updated(base, overrides).init_from):
+        (config := applied(base, overrides)).check()
+        return Start(config, run)
+    if run.path.resolve() in (expanded(ref).resolve() for ref in refs):
+        raise UserError(f"A run cannot replace its own base, {run.path}. Choose another --run-dir.")
+    config, models, tokenizer = initialised(base, overrides, earlier)
+    return Start(config, run, sources=tuple(models), tokenizer=tokenizer)
 
 
 def _branch(run: RunFolder, ref: str, config: Config | None, overrides: Mapping[str, Any]) -> Start:
@@ -146,15 +106,15 @@ def _branch(run: RunFolder, ref: str, config: Config | None, overrides: Mapping[
     if origin.path.resolve() == run.path.resolve():
         raise UserError(f"A branch of {ref} needs a folder of its own. Name another with --run-dir.")
     log.info("Branching from step %d of %s.", step, ref)
-    base = config or updated(origin.config(), {"checkpoint.mirror": None, "wandb.name": None, "from_step": None})
-    return _going_on(run, origin, step, base, overrides, changes=True)
+    base = config or updated(origin.config(), {"checkpoint.mirror": None, "wandb.name": None})
+    return _going_on(run, origin, step, base, {**overrides, "from_step": step}, changes=True)
 
 
 def _going_on(
     run: RunFolder, origin: RunFolder, step: int, base: Config, overrides: Mapping[str, Any], changes: bool
 ) -> Start:
     stored, progress, tokenizer = origin.config(), origin.progress(step), origin.tokenizer()
-    inherited = {f"model.{name}": getattr(stored.model, name) for name in _TOKEN_IDS}
+    inherited = {f"model.{name}": getattr(stored.model, name) for name in TOKEN_IDS}
     bases = read_bases(origin) if stored.adapter.kind != "none" else []
     if tokenizer is None and overrides.get("data.tokenizer") is None:
         raise UserError(f"{origin.path} holds no tokenizer. Name the one that its weights belong to, with --tokenizer.")

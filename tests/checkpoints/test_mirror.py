@@ -118,9 +118,10 @@ def test_a_new_machine_resumes_exports_and_samples_from_the_url_alone(config, tr
 
 
 def test_an_outage_is_reported_never_stalls_training_and_is_made_good(config, s3, monkeypatch, capsys):
-    """From step 2 the server answers nothing, and it comes back only once the last step has been taken."""
-    down, over = threading.Event(), threading.Event()
-    s3.gate = lambda method, path: not down.is_set() or over.is_set() or not over.wait(120)
+    """From step 2 the server answers nothing. After the last step it fails each request, until that is reported."""
+    down, over, reported = threading.Event(), threading.Event(), threading.Event()
+    s3.gate = lambda method, path: not down.is_set() or reported.is_set() or not over.wait(120)
+    monkeypatch.setattr(mirror.log, "warning", lambda *said, real=mirror.log.warning: (real(*said), reported.set()))
     helpers.after_step(monkeypatch, 2, down.set)
     helpers.after_step(monkeypatch, 12, over.set)
     run = jaxlm.train(config, {"checkpoint.mirror": s3.url, "checkpoint.every": 1})

@@ -39,7 +39,7 @@ def test_the_version_is_the_projects(capsys):
 def test_the_export_that_a_run_recommends_works(config_file, hf_folder, capsys, flags):
     shutil.copytree(hf_folder, "base")
     gpt = "{model_type: gpt_rope, num_key_value_heads: null, tie_word_embeddings: false}"
-    Path("gpt.yaml").write_text(f"base: {config_file}\nmodel: {gpt}")
+    Path("gpt.yaml").write_text(f"base: {config_file}\nmodel: {gpt}\noptimizer.kind: muon")
     assert main(["train", "--config", config_file, "--train.steps", "1", *flags.split()]) == 0
     words = capsys.readouterr().out.split()
     assert main(words[words.index("export") :]) == 0
@@ -70,7 +70,11 @@ def test_only_typed_flags_override():
 def test_the_scripts_work_with_no_torch_and_show_a_bar_on_a_terminal(config_file, trained_run):
     Path("blocked/torch").mkdir(parents=True)
     Path("blocked/torch/__init__.py").write_text("raise ImportError('no torch here')")
-    environment = os.environ | {"PYTHONPATH": "blocked", "TERM": "xterm", "COLUMNS": "120"}
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join(["blocked", *sys.path]),
+        "TERM": "xterm",
+        "COLUMNS": "120",
+    }
 
     def script(name, *arguments):
         command = [sys.executable, SCRIPTS / name, *arguments]

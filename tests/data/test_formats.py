@@ -254,3 +254,17 @@ def test_a_large_text_file_is_never_held_whole(tmp_path, monkeypatch):
     tracemalloc.stop()
     assert length == 2_999_999
     assert peak < 300_000
+
+
+@pytest.mark.parametrize("source", ["", "**/*.txt"])
+def test_links_neither_repeat_nor_drop_a_file(tokenizer, tmp_path, source):
+    (tmp_path / "sub").mkdir()
+    texts = [" ".join(sentences(3, seed)) for seed in (1, 2)]
+    (tmp_path / "__a.txt").write_text(texts[0])
+    (tmp_path / "sub" / "b.txt").write_text(texts[1])
+    (tmp_path / "sub" / "up").symlink_to(tmp_path)
+    (tmp_path / "z.txt").symlink_to(tmp_path / "__a.txt")
+    assert tokens_of(tmp_path / source, tokenizer) == expected_tokens(texts, tokenizer)
+    (tmp_path / "gone.txt").symlink_to(tmp_path / "unmounted")
+    with pytest.raises(UserError, match="unmounted, which is not there"):
+        tokens_of(tmp_path / source, tokenizer)

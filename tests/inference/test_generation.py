@@ -119,3 +119,17 @@ def test_a_decoding_step_updates_its_cache_in_place(loaded):
 def test_an_empty_prompt_starts_a_document(loaded):
     assert jaxlm.generate(*loaded, "", temperature=0) == jaxlm.generate(*loaded, "<|endoftext|>", temperature=0)
     assert jaxlm.generate(*loaded, []) == []
+
+
+def test_mistakes_in_python_get_a_message(hf_folder):
+    model, tokenizer = jaxlm.load(hf_folder)
+    for call, message in [
+        (lambda: model([[1, 2], [3]]), "differ in length"),
+        (lambda: model([[1, 2], [3, 4]], [[1, 1]]), r"shape \[1, 2\]"),
+        (lambda: jaxlm.generate(model, tokenizer, [1, 2]), "A prompt is a text"),
+        (lambda: jaxlm.generate(model, tokenizer, "a", do_sample=True), "There are max_new_tokens, temperature"),
+        (lambda: jaxlm.export(model, "out"), "not given as a Decoder"),
+        (lambda: jaxlm.train({"train.steps": 1}), "Settings go second"),
+    ]:
+        with pytest.raises(jaxlm.UserError, match=message):
+            call()

@@ -1,3 +1,4 @@
+import contextlib
 import json
 import shutil
 
@@ -13,6 +14,8 @@ from jaxlm.checkpoints.references import open_model
 from jaxlm.checkpoints.run_folder import RunFolder
 from jaxlm.cli import main
 from jaxlm.config import updated
+from jaxlm.console import show_logs
+from jaxlm.tokenizer.bpe import train_bpe
 from jaxlm.tokenizer.loading import load_tokenizer
 from jaxlm.training.adapting import first_adapter
 from tests import helpers
@@ -136,7 +139,8 @@ def test_peft_is_told_only_of_a_base_that_transformers_can_load(config, trained_
 
 def test_peft_is_not_told_of_a_base_that_differs_from_the_frozen_one(config, hf_folder, tmp_path):
     source = shutil.copytree(hf_folder, tmp_path / "source")
-    run = jaxlm.train(config, {"init_from": source, "adapter.kind": "lora", "train.steps": 1})
+    with contextlib.chdir(tmp_path):
+        run = jaxlm.train(config, {"init_from": "source", "adapter.kind": "lora", "train.steps": 1})
 
     def named(name, **overrides):
         out = jaxlm.export(run, tmp_path / name, format="peft", **overrides)
@@ -154,7 +158,8 @@ def test_peft_is_not_told_of_a_base_that_differs_from_the_frozen_one(config, hf_
         jaxlm.load(run)
 
 
-def test_an_adapter_brings_its_chat_template_and_never_drops_a_prompt(hf_folder, tokenizer, tmp_path):
+def test_an_adapter_brings_its_chat_template_and_never_drops_a_prompt(hf_folder, tokenizer, tmp_path, capsys):
+    show_logs()
     torch.save(torch.ones(3, 48), tmp_path / "prompt.pt")
     prompt = jaxlm.export(hf_folder, tmp_path / "prompt", format="peft", adapter=tmp_path / "prompt.pt")
     with pytest.raises(UserError, match="takes no second adapter"):
@@ -168,6 +173,10 @@ def test_an_adapter_brings_its_chat_template_and_never_drops_a_prompt(hf_folder,
     out = jaxlm.export(tmp_path / "base", tmp_path / "merged", adapter=tmp_path / "lora")
     assert transformers.AutoTokenizer.from_pretrained(out).chat_template == helpers.CHATML
     assert transformers.GenerationConfig.from_pretrained(out).eos_token_id == [0, turn_end]
+
+    (other := train_bpe(helpers.sentences(20, seed=9), 300)).save(tmp_path / "base")
+    assert jaxlm.load(tmp_path / "base", adapter=tmp_path / "lora")[1].fingerprint == other.fingerprint
+    assert "trained with another tokenizer" in capsys.readouterr().err
 
 
 def test_what_cannot_be_adapted_is_refused(reviews, berts, hf_folder, tmp_path):

@@ -194,6 +194,35 @@ def test_settings_that_give_way_are_pointed_out(config, hf_folder, capsys):
     file = updated(config, {"init_from": hf_folder, "stages": stages})
     jaxlm.train(file, {"optimizer.lr": 0.5, "model.max_position_embeddings": 32})
     said = capsys.readouterr().err
-    assert "model.hidden_size is 48, from --init-from, and not the config's 32" in said
+    assert "--init-from makes model.hidden_size 48, and not the config's 32" in said
     assert "max_position_embeddings" not in said
     assert "Stage 1 sets its own optimizer.lr" in said
+
+
+@pytest.mark.parametrize("how", ["branch_from", "init_from"])
+def test_a_fresh_start_begins_at_the_same_step_of_its_origin(config, stopped, tmp_path, how):
+    run = jaxlm.train(config, {how: stopped, "run_dir": tmp_path / "second", "train.steps": 6})
+    weights = stored_weights(run)
+    jaxlm.train(config, {"train.stop_at": 6})
+    assert_same_bits(stored_weights(jaxlm.train(None, {"run_dir": run}, fresh=True)), weights)
+
+
+def test_a_fresh_start_is_refused_where_it_would_not_be_the_same_one(stopped, tmp_path, monkeypatch):
+    assert main(["import", str(stopped), str(tmp_path / "imported")]) == 0
+    with pytest.raises(UserError, match="was imported"):
+        jaxlm.train(None, {"run_dir": tmp_path / "imported", "data.train": "builtin"}, fresh=True)
+    with pytest.raises(UserError, match="its own base"):
+        jaxlm.train(None, {"run_dir": stopped, "init_from": stopped}, fresh=True)
+    monkeypatch.chdir(stopped)
+    with pytest.raises(UserError, match="which you are in"):
+        jaxlm.train(None, {"run_dir": "."}, fresh=True)
+
+
+def test_a_run_resumes_inside_the_folder_that_it_trains_on(
+    base_config, corpus_file, trained_run, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(corpus_file, tmp_path)
+    settings = {"data.train": ".", "data.cache_dir": "cache"}
+    jaxlm.export(jaxlm.train(base_config, settings | {"train.stop_at": 2}), "exports/early")
+    helpers.assert_same_run(jaxlm.train(base_config, settings), trained_run)

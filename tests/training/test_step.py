@@ -106,7 +106,7 @@ def compiled_bytes(model, rows, length, devices=1):
 
 
 def test_the_memory_estimate_bounds_the_compiled_step_and_remat_lowers_both(architecture):
-    sizes = {"hidden_size": 128, "intermediate_size": 352, "moe_intermediate_size": 160, "num_hidden_layers": 6}
+    sizes = {"hidden_size": 128, "intermediate_size": 352, "moe_intermediate_size": 160, "num_hidden_layers": 10}
     config = dataclasses.replace(architecture, **sizes)
     found = {}
     for remat in (False, True):
