@@ -62,7 +62,8 @@ def _resolve(run: RunFolder, config: Config | None, overrides: Mapping[str, Any]
     if stored and run.steps() and not fresh:
         if asked.init_from and asked.init_from != stored.init_from:
             log.warning("%s exists, so it resumes and --init-from is not used. For a new run, set --run-dir.", run.path)
-        other_step = asked.from_step not in (None, "best", stored.from_step)
+        spent_best = asked.from_step == "best" and (asked.init_from or asked.branch_from)  # it is stored as a number
+        other_step = asked.from_step not in (None, stored.from_step) and not spent_best
         if other_step or asked.branch_from not in (None, stored.branch_from):
             raise UserError(
                 f"{run.path} holds a run already. To start from that step, give --branch-from and --run-dir."

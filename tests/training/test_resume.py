@@ -226,3 +226,12 @@ def test_a_run_resumes_inside_the_folder_that_it_trains_on(
     settings = {"data.train": ".", "data.cache_dir": "cache"}
     jaxlm.export(jaxlm.train(base_config, settings | {"train.stop_at": 2}), "exports/early")
     helpers.assert_same_run(jaxlm.train(base_config, settings), trained_run)
+
+
+def test_step_best_is_spent_on_a_resumed_branch_and_refused_on_a_plain_resume(config, stopped, tmp_path):
+    with pytest.raises(UserError, match="give --branch-from"):
+        jaxlm.train(config, {"from_step": "best"})
+    branch = {"branch_from": stopped, "from_step": "best", "run_dir": tmp_path / "branch"}
+    jaxlm.train(config, {"train.stop_at": 6})
+    jaxlm.train(config, branch | {"train.stop_at": 7})
+    assert RunFolder(jaxlm.train(config, branch | {"train.stop_at": 8})).steps()[-1] == 8
