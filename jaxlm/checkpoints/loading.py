@@ -37,7 +37,7 @@ def load(
         step: A run's checkpoint, by number or as `best`. The default is the latest.
         tokenizer: A tokenizer to use in place of the model's own.
         adapter: A soft prompt or LoRA to apply: a run, a PEFT folder or Hub id, or a `soft_prompt.pt`.
-        precision: Of the compute: `fp32`, `bf16`, or `auto` for bf16 where the device has it.
+        precision: Of the compute: `fp32`, `bf16`, or `auto` for bf16 on an accelerator that has it.
         **config_overrides: Fields of `ModelConfig` to change.
 
     Returns:
@@ -50,7 +50,7 @@ def load(
 def instantiate(stored: StoredModel, precision: str) -> LanguageModel:
     device = select_devices(ParallelConfig())[0]
     dtype = compute_dtype(updated(TrainConfig(), {"precision": precision}).precision, device)
-    execution = Execution(dtype=dtype.name, experts=choose_experts("auto", device))
+    execution = Execution(dtype=dtype.name, experts=choose_experts("auto", device, stored.config))
     prompt = {} if stored.prompt is None else dict.fromkeys((PROMPT, PROMPT_START), stored.prompt)
     model = build_model(
         stored.config, execution, AdapterConfig(kind="prompt", length=len(prompt[PROMPT])) if prompt else None

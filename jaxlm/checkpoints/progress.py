@@ -23,6 +23,8 @@ class Progress:
     micro_batch_size: int | None = None
     remat: bool | None = None
     """The two speed settings that depend on the free memory. A resume reuses them, to give the same bits."""
+    precision: str | None = None
+    """Of the last step: fp32 or bf16. None before the first, and in checkpoints of jaxlm 0.1."""
 
     @property
     def untouched(self) -> bool:

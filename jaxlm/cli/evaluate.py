@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 
 import tyro
 
-from jaxlm.cli.flags import ModelFlags, parse
+from jaxlm.cli.flags import RunningModelFlags, parse
 from jaxlm.config import DataConfig, updated
 from jaxlm.console import busy, printable
 from jaxlm.errors import UserError
@@ -21,7 +21,7 @@ _DATA_SETTINGS = (
 
 
 @dataclass(frozen=True, kw_only=True)
-class Flags(ModelFlags):
+class Flags(RunningModelFlags):
     """Scores a model on data, and on tasks of lm-evaluation-harness. A run's own data settings are the defaults."""
 
     data: Annotated[tuple[str, ...], tyro.conf.arg(metavar="SOURCE ...")] = ()
@@ -52,8 +52,6 @@ class Flags(ModelFlags):
     """The most rows of each source, and examples of each task."""
     shots: int | None = None
     """Examples in each of a task's prompts. None: as the task says."""
-    precision: Literal["auto", "fp32", "bf16"] = "fp32"
-    """Precision of the compute. auto: bf16 where the device has it."""
     json: bool = False
     """Print one JSON object, with `data` and `tasks`."""
 
@@ -64,12 +62,12 @@ def run(arguments: list[str]) -> None:
     if flags.limit is not None and flags.limit < 1:
         raise UserError(f"--limit {flags.limit} leaves nothing to score. Give 1 or more.")
 
+    flags.start_jax()
+
     from jaxlm.checkpoints.loading import instantiate
     from jaxlm.inference.evaluation import evaluate_data
     from jaxlm.inference.scoring import described
-    from jaxlm.parallel.devices import enable_compilation_cache
 
-    enable_compilation_cache()
     if flags.tasks:
         require_extra("eval", "--tasks")
     stored = flags.open()

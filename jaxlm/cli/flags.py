@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 
 import tyro
 
+from jaxlm.cli.gpu_memory import allocate_on_demand
 from jaxlm.errors import UserError
 
 if TYPE_CHECKING:
@@ -30,6 +31,23 @@ class ModelFlags:
         from jaxlm.checkpoints.references import open_model
 
         return open_model(self.model, self.step, self.tokenizer, assignments(self.set), self.adapter)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunningModelFlags(ModelFlags):
+    device: Literal["auto", "cpu", "gpu", "tpu"] = "auto"
+    """The kind of device. auto: the best that JAX finds. cpu leaves a GPU to the run that is training on it."""
+    precision: Literal["auto", "fp32", "bf16"] = "fp32"
+    """Precision of the compute. auto: bf16 on an accelerator that has it."""
+
+    def start_jax(self) -> None:
+        """Comes before any other use of JAX."""
+        allocate_on_demand()
+
+        from jaxlm.parallel.devices import enable_compilation_cache, make_default
+
+        enable_compilation_cache()
+        make_default(self.device)
 
 
 def parse(kind: type[Flags], name: str, arguments: list[str], **options: Any) -> Flags:

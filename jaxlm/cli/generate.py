@@ -5,11 +5,11 @@ import json
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated
 
 import tyro
 
-from jaxlm.cli.flags import ModelFlags, parse
+from jaxlm.cli.flags import RunningModelFlags, parse
 from jaxlm.config import updated
 from jaxlm.config.sampling import Sampling
 from jaxlm.console import busy, printable
@@ -17,7 +17,7 @@ from jaxlm.errors import UserError
 
 
 @dataclass(frozen=True, kw_only=True)
-class Flags(Sampling, ModelFlags):
+class Flags(Sampling, RunningModelFlags):
     """Continues prompts. One prompt is printed as it is written; several run as one batch."""
 
     prompt: Annotated[list[list[str]], tyro.conf.UseAppendAction, tyro.conf.arg(metavar="TEXT ...")]
@@ -26,8 +26,6 @@ class Flags(Sampling, ModelFlags):
     """Hold a conversation: each prompt is a turn of yours, and with none, so is each line that you type."""
     system: str | None = None
     """With --chat, the system message."""
-    precision: Literal["auto", "fp32", "bf16"] = "fp32"
-    """Precision of the compute. auto: bf16 where the device has it."""
     json: bool = False
     """Print one JSON object a prompt, with prompt, text, token_ids and finish_reason."""
 
@@ -41,12 +39,12 @@ def run(arguments: list[str]) -> None:
     if not prompts and not flags.chat:
         raise UserError('There is no prompt. Give --prompt "some text", or --prompt "" for the start of a document.')
 
+    flags.start_jax()
+
     from jaxlm.checkpoints.loading import instantiate
     from jaxlm.inference.conversation import Conversation
     from jaxlm.inference.generation import complete, encode_prompts
-    from jaxlm.parallel.devices import enable_compilation_cache
 
-    enable_compilation_cache()
     stored = flags.open()
     tokenizer = stored.require_tokenizer(flags.model)
     encode_prompts(stored.config, tokenizer, prompts)  # refuses a long prompt before the weights are read

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from jaxlm.cli.gpu_memory import reserve_for_training
 from jaxlm.cli.settings import Settings, parse_settings
 from jaxlm.config import Config
 from jaxlm.errors import UserError
@@ -24,6 +25,7 @@ class Flags(Settings):
 
 def run(arguments: list[str]) -> None:
     flags, config, overrides = parse_settings(Flags, "train", arguments)
+    reserve_for_training()
 
     if flags.dry_run:
         from jaxlm.training.dry_run import dry_run

@@ -90,7 +90,7 @@ class TrainConfig:
     seed: Seed = 0
     """Seeds the weights and the order of the data."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
-    """Precision of the compute. auto: bf16 where the device has it. Weights and moments are always fp32."""
+    """Precision of the compute. auto: bf16 where it is faster; a resume keeps the run's. Weights stay fp32."""
     remat: Literal["auto", "none", "full"] = "auto"
     """full: recompute each layer in the backward pass, to save memory. auto: only if one row would not fit."""
     max_skipped_steps: Natural = 10
@@ -175,12 +175,14 @@ class RouterConfig:
 class ParallelConfig:
     """The devices, and how the model is laid over them."""
 
-    device: Literal["auto", "cpu", "gpu"] = "auto"
+    device: Literal["auto", "cpu", "gpu", "tpu"] = "auto"
     """The kind of device. auto: the best that JAX finds."""
     device_count: Count | None = None
     """How many devices to use, over all hosts. None: all."""
     fsdp: Count = 1
     """Devices that share one copy of the weights and the optimizer state."""
+    fsdp_gather: Literal["auto", "step", "layer"] = "auto"
+    """When FSDP gathers weights. step moves less, and layer holds less. auto: layer if that saves a third or more."""
     coordinator: str | None = None
     """HOST:PORT of host 0. None: from Slurm or Open MPI."""
     host_count: Count | None = None
@@ -197,10 +199,10 @@ class KernelConfig:
 
     attention: Literal["auto", "reference", "blockwise", "cudnn"] = "auto"
     """auto: cudnn on a GPU where it passes its self-check, otherwise blockwise."""
-    experts: Literal["auto", "reference", "loop", "batched"] = "auto"
-    """The grouped matmul. auto: loop on a CPU, batched on a GPU."""
+    experts: Literal["auto", "reference", "loop", "batched", "dense"] = "auto"
+    """auto: loop on a CPU. On a GPU batched, or dense, which runs every expert, if a token uses half of them."""
     loss_chunk: Count | None = None
-    """Tokens whose logits exist at one time. None: 512 on a CPU, 4,096 on a GPU."""
+    """Tokens whose logits exist at one time. None: 512 on a CPU, 8,192 on a GPU."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,7 +14,9 @@ from jaxlm.data.batch import Batch
 from jaxlm.kernels import cross_entropy
 from jaxlm.models.base import LanguageModel
 from jaxlm.models.moe import Routing
-from jaxlm.parallel.mesh import by_rows, from_host, summed_over_devices
+from jaxlm.models.weights import Weights, weights_of, with_weights
+from jaxlm.parallel.fsdp import sum_over_devices
+from jaxlm.parallel.mesh import by_rows, from_host
 
 Totals = dict[str, Float[Array, ""]]
 
@@ -78,4 +80,8 @@ def _classified(model: LanguageModel, states: Float[Array, "batch time embed"], 
 
 @functools.partial(jax.jit, static_argnames="mesh")
 def _totals_on_mesh(model: LanguageModel, batch: Batch, mesh: Mesh) -> Totals:
-    return summed_over_devices(lambda model, rows: totals(model, rows)[0], mesh)(model, batch)
+    def score_rows(weights: Weights, rows: Batch) -> tuple[Weights, Totals]:
+        return {}, totals(with_weights(model, weights), rows)[0]
+
+    execution = model.execution
+    return sum_over_devices(score_rows, weights_of(model), batch, mesh, execution.dtype, execution.gather_by_layer)[1]

@@ -1,6 +1,7 @@
 """Causal grouped-query attention.
 
-Every kernel takes `(q, k, v, segment_ids, scale)`. With segment ids, a token sees only its own segment.
+Every kernel takes `(q, k, v, segment_ids, scale)`. With segment ids, a token sees only its own segment, which is a
+run of equal ids.
 """
 
 import functools
@@ -18,6 +19,7 @@ Values = Float[Array, "batch time kv_heads v"]
 Attended = Float[Array, "batch time heads v"]
 Segments = Int[Array, "batch time"] | None
 
+_PENALTY = 2**20  # far beyond any real score, and far from overflow
 _MIN_BLOCK = 128
 _MAX_BLOCKS = 8  # blocks are unrolled, so more of them cost compile time
 
@@ -31,12 +33,29 @@ def reference(q: Queries, k: Keys, v: Values, segment_ids: Segments, scale: floa
 
 
 def cudnn(q: Queries, k: Keys, v: Values, segment_ids: Segments, scale: float) -> Attended:
-    """cuDNN's flash attention. It takes bf16 only, and a document mask becomes a dense bias."""
-    mask = None if segment_ids is None else segment_ids[:, None, :, None] == segment_ids[:, None, None, :]
-    width = -(-max(q.shape[-1], v.shape[-1]) // 8) * 8  # it wants heads of one width, divisible by 8; zeros are inert
-    q, k, wide_v = (jnp.pad(x, ((0, 0), (0, 0), (0, 0), (0, width - x.shape[-1]))) for x in (q, k, v))
-    out = jax.nn.dot_product_attention(q, k, wide_v, mask=mask, scale=scale, is_causal=True, implementation="cudnn")
-    return out[..., : v.shape[-1]]
+    """cuDNN's flash attention, which takes bf16 only."""
+    if segment_ids is not None:
+        q, k = _separate_segments(q, k, segment_ids)
+    # It wants an even length, and heads of one width that divides by 8. Zeros are inert, and so is a later token.
+    time, width = q.shape[1], -(-max(q.shape[-1], v.shape[-1]) // 8) * 8
+    q, k, wide_v = (jnp.pad(x, ((0, 0), (0, time % 2), (0, 0), (0, width - x.shape[-1]))) for x in (q, k, v))
+    out = jax.nn.dot_product_attention(q, k, wide_v, scale=scale, is_causal=True, implementation="cudnn")
+    return out[:, :time, :, : v.shape[-1]]
+
+
+def _separate_segments(q: Queries, k: Keys, segment_ids: Int[Array, "batch time"]) -> tuple[Queries, Keys]:
+    """Adds channels that sink the scores of earlier segments. A mask would become a dense bias, with a gradient.
+
+    Segments are numbered in their order. The query's number is larger than an earlier one, so it has a bit that the
+    key's lacks, and each such bit costs a penalty. Within a segment every added product is zero, so no score changes.
+    """
+    numbers = (jnp.diff(segment_ids, prepend=segment_ids[:, :1]) != 0).cumsum(1)
+    bits = (numbers[:, :, None, None] >> jnp.arange((q.shape[1] - 1).bit_length())) & 1
+
+    def extend(x: Array, channels: Array) -> Array:
+        return jnp.concatenate([x, jnp.tile(channels.astype(x.dtype), (1, 1, x.shape[2], 1))], axis=-1)
+
+    return extend(q, bits), extend(k, (bits - 1) * _PENALTY)
 
 
 @functools.partial(jax.jit, static_argnames="scale")  # traced once for all layers
@@ -122,8 +141,8 @@ def _backward(saved: tuple, d_out: Array) -> tuple[Array, Array, Array, None]:
         d_scores = (weights * (d_weights - mean[:, :, rows])).astype(q.dtype)
         d_q.append(contract("bkrs,bksd->bkrd", d_scores, k[:, :, keys]))
         # These two are built transposed, so that what XLA has to transpose is narrow and not the scores.
-        d_k.append(contract("bkdr,bkrs->bkds", q[:, :, rows].mT, d_scores, jnp.float32))
-        d_v.append(contract("bkdr,bkrs->bkds", d_out[:, :, rows].mT, weights, jnp.float32))
+        d_k.append(contract("bkrd,bkrs->bkds", q[:, :, rows], d_scores, jnp.float32))
+        d_v.append(contract("bkrd,bkrs->bkds", d_out[:, :, rows], weights, jnp.float32))
     return jnp.concatenate(d_q, axis=2), _total(d_k).mT.astype(k.dtype), _total(d_v).mT.astype(v.dtype), None
 
 

@@ -1,21 +1,35 @@
 """The output head and its cross-entropy, as one weighted sum over tokens."""
 
 import functools
+import math
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jax.typing import DTypeLike
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxlm.kernels.contract import contract
 
 Hidden = Float[Array, "tokens embed"]
 Head = Float[Array, "vocab embed"]
 Targets = Int[Array, " tokens"]
-Weights = Float[Array, " tokens"]
+PerToken = Float[Array, " tokens"]
 Bias = Float[Array, " vocab"] | None
 
+_LARGEST_EXPONENT = 50  # e**88 is the largest fp32 number, and the sums over the vocabulary need some room
+_ALIGNMENT = 8  # tensor cores want each side of a matrix to be a multiple of this
 
-def reference(hidden: Hidden, head: Head, targets: Targets, weights: Weights, bias: Bias = None) -> Float[Array, ""]:
+
+class _Gradients(NamedTuple):
+    hidden: Hidden
+    head: Head
+    weights: PerToken
+    """Each token's loss."""
+    bias: Bias
+
+
+def reference(hidden: Hidden, head: Head, targets: Targets, weights: PerToken, bias: Bias = None) -> Float[Array, ""]:
     """The textbook form, with all logits at once."""
     log_probs = jax.nn.log_softmax(contract("te,ve->tv", hidden, head, jnp.float32) + (0 if bias is None else bias))
     return -(jnp.take_along_axis(log_probs, targets[:, None], axis=1)[:, 0] * weights).sum()
@@ -23,53 +37,114 @@ def reference(hidden: Hidden, head: Head, targets: Targets, weights: Weights, bi
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
 def chunked(
-    hidden: Hidden, head: Head, targets: Targets, weights: Weights, chunk: int, bias: Bias = None
+    hidden: Hidden, head: Head, targets: Targets, weights: PerToken, chunk: int, bias: Bias = None
 ) -> Float[Array, ""]:
     """The same sum, with the logits of at most `chunk` tokens alive at a time.
 
-    Both gradients are finished while a chunk's logits exist, so nothing is computed twice: three matmuls, not four.
+    Under differentiation it is three matmuls and no other pass over the logits. A softmax subtracts the largest
+    logit, which takes a pass to find. This subtracts the target's, which is known beforehand, and starts again in
+    the rare case that an exponent then comes near overflow.
     """
-    return _forward(hidden, head, targets, weights, chunk, bias)[0]  # XLA drops the unused gradients
+    return (_losses(hidden, head, bias, targets, chunk) * weights).sum()
 
 
 def _forward(
-    hidden: Hidden, head: Head, targets: Targets, weights: Weights, chunk: int, bias: Bias
-) -> tuple[Array, tuple]:
-    tokens = len(targets)
-    count = -(-tokens // chunk)
-    matrix = head.astype(hidden.dtype)
-
-    def split(x: Array) -> Array:
-        padded = jnp.pad(x, [(0, -tokens % count)] + [(0, 0)] * (x.ndim - 1))
-        return padded.reshape(count, -1, *x.shape[1:])
-
-    def one_chunk(d_head: Array, rows: tuple[Array, Array, Array]) -> tuple[Array, tuple]:
-        x, target, weight = rows
-        logits = contract("te,ve->tv", x, matrix, jnp.float32)
-        logits = logits if bias is None else logits + bias
-        peak = logits.max(axis=1, keepdims=True)
-        odds = jnp.exp(logits - peak)
-        total = odds.sum(axis=1, keepdims=True)
-        loss = ((peak + jnp.log(total) - jnp.take_along_axis(logits, target[:, None], axis=1))[:, 0] * weight).sum()
-        error = odds * (1 / total) - jax.nn.one_hot(target, len(head))
-        d_logits = (error * weight[:, None]).astype(x.dtype)
-        d_head += contract("tv,te->ve", d_logits, x, jnp.float32)
-        return d_head, (
-            loss,
-            contract("tv,ve->te", d_logits, matrix),
-            None if bias is None else (error * weight[:, None]).sum(0),
-        )
-
-    chunks = (split(hidden), split(targets), split(weights))
-    d_head, outputs = jax.lax.scan(one_chunk, jnp.zeros(head.shape, jnp.float32), chunks)
-    losses, d_hidden, d_bias = outputs
-    d_bias = None if bias is None else d_bias.sum(0)
-    return losses.sum(), (d_hidden.reshape(-1, hidden.shape[1])[:tokens], d_head.astype(head.dtype), d_bias)
+    hidden: Hidden, head: Head, targets: Targets, weights: PerToken, chunk: int, bias: Bias
+) -> tuple[Array, _Gradients]:
+    differentiate = functools.partial(_differentiate, hidden, head, bias, targets, weights, chunk)
+    target_logits = _target_logits(hidden, head, bias, targets)
+    first_try, in_range = differentiate(shifts=target_logits)
+    gradients = jax.lax.cond(
+        in_range,
+        lambda: first_try,
+        lambda: differentiate(shifts=target_logits + _losses(hidden, head, bias, targets, chunk))[0],
+    )
+    return (gradients.weights * weights).sum(), gradients
 
 
-def _backward(chunk: int, gradients: tuple, d_loss: Array) -> tuple[Array | None, ...]:
-    d_hidden, d_head, d_bias = jax.tree.map(lambda gradient: (d_loss * gradient).astype(gradient.dtype), gradients)
-    return d_hidden, d_head, None, None, d_bias
+def _backward(chunk: int, gradients: _Gradients, d_loss: Array) -> tuple[Array | None, ...]:
+    scaled = jax.tree.map(lambda gradient: (d_loss * gradient).astype(gradient.dtype), gradients)
+    return scaled.hidden, scaled.head, None, scaled.weights, scaled.bias
 
 
 chunked.defvjp(_forward, _backward)
+
+
+def _differentiate(
+    hidden: Hidden, head: Head, bias: Bias, targets: Targets, weights: PerToken, chunk: int, shifts: PerToken
+) -> tuple[_Gradients, Bool[Array, ""]]:
+    """The gradients, from the odds `exp(logit - shift)`, and whether those of every token that counts were in range."""
+    dtype, width = hidden.dtype, head.shape[1]
+    # Columns of ones make the first matmul subtract the shifts, and the second sum the odds. What is left to do
+    # between the two has no other input, so a GPU does it in the first one's epilogue.
+    with_ones = jnp.concatenate([head.astype(dtype), jnp.ones((len(head), _ALIGNMENT), dtype)], axis=1)
+
+    def add_chunk(sums: tuple[Head, Bias], tokens: tuple[Array, ...]) -> tuple[tuple[Head, Bias], tuple[Array, ...]]:
+        (d_head, d_bias), (x, target, weight, shift) = sums, tokens
+        exponents = _logits(jnp.concatenate([x, _as_columns(-shift, dtype)], axis=1), with_ones, bias)
+        odds = jnp.exp(jnp.minimum(exponents, _LARGEST_EXPONENT)).astype(dtype)
+        mixed = contract("ve,vt->et", with_ones, odds, jnp.float32).T
+        total = mixed[:, width]
+        scale = weight / total
+        d_x = scale[:, None] * mixed[:, :width] - weight[:, None] * _round(head[target], dtype)
+        # The target's term is taken from the same rounded factors, or a confident token's gradient would be noise.
+        scaled_x = _round(scale[:, None] * x, dtype)
+        d_head += contract("vt,te->ve", odds, scaled_x, jnp.float32)
+        d_head = d_head.at[target].add(-total[:, None] * scaled_x)
+        if d_bias is not None:
+            d_bias = (d_bias + (odds * scale).sum(1)).at[target].add(-weight)
+        return (d_head, d_bias), (d_x.astype(dtype), total)
+
+    zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, jnp.float32), (head, bias))
+    chunks = tuple(_split(x, chunk) for x in (hidden, targets, weights, shifts))
+    (d_head, d_bias), by_chunk = jax.lax.scan(add_chunk, zeros, chunks)
+    d_hidden, totals = (_join(x, len(targets)) for x in by_chunk)
+    losses = jnp.log(totals) + (shifts - _target_logits(hidden, head, bias, targets))
+    in_range = ((totals < math.exp(_LARGEST_EXPONENT - 1)) | (weights == 0)).all()
+    return _Gradients(d_hidden, d_head.astype(head.dtype), losses, d_bias), in_range
+
+
+def _round(x: Array, dtype: DTypeLike) -> Array:
+    """To the values of `dtype`, in fp32. XLA may drop a cast there and back."""
+    return jax.lax.reduce_precision(x.astype(jnp.float32), exponent_bits=8, mantissa_bits=jnp.finfo(dtype).nmant)
+
+
+def _as_columns(values: PerToken, dtype: DTypeLike) -> Float[Array, "tokens columns"]:
+    """Numbers of this dtype that add up to each fp32 value exactly: three of 8 bits hold its 24."""
+    columns = []
+    for _ in range(3):
+        columns.append(_round(values, jnp.bfloat16))
+        values -= columns[-1]
+    return jnp.pad(jnp.stack(columns, axis=1), ((0, 0), (0, _ALIGNMENT - len(columns)))).astype(dtype)
+
+
+def _logits(x: Hidden, matrix: Head, bias: Bias) -> Float[Array, "vocab tokens"]:
+    """With the vocabulary first, no later matmul has to transpose them."""
+    logits = contract("ve,te->vt", matrix, x, jnp.float32)
+    return logits if bias is None else logits + bias[:, None]
+
+
+def _target_logits(hidden: Hidden, head: Head, bias: Bias, targets: Targets) -> PerToken:
+    logits = (hidden * _round(head[targets], hidden.dtype)).sum(1)
+    return logits if bias is None else logits + bias[targets]
+
+
+def _losses(hidden: Hidden, head: Head, bias: Bias, targets: Targets, chunk: int) -> PerToken:
+    matrix = head.astype(hidden.dtype)
+
+    def of_chunk(tokens: tuple[Hidden, Targets]) -> PerToken:
+        logits = _logits(tokens[0], matrix, bias)
+        return jax.nn.logsumexp(logits - jnp.take_along_axis(logits, tokens[1][None], axis=0), axis=0)
+
+    return _join(jax.lax.map(of_chunk, (_split(hidden, chunk), _split(targets, chunk))), len(targets))
+
+
+def _split(x: Array, chunk: int) -> Array:
+    """Equal chunks of at most `chunk` tokens, the last of them padded with zeros."""
+    count = -(-len(x) // chunk)
+    padded = jnp.pad(x, [(0, -len(x) % count)] + [(0, 0)] * (x.ndim - 1))
+    return padded.reshape(count, -1, *x.shape[1:])
+
+
+def _join(chunks: Array, tokens: int) -> Array:
+    return chunks.reshape(-1, *chunks.shape[2:])[:tokens]

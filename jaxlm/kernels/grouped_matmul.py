@@ -90,12 +90,14 @@ def _backward(kernel: str, saved: tuple, d_out: Rows) -> tuple[Rows, Experts, No
         d_matrices = jax.ops.segment_sum(each, layout.experts, len(matrices))
     else:
 
-        def add_tile(index: Array, total: Array) -> Array:
-            expert = layout.experts[index]
-            gradient = contract("to,ti->oi", d_out[index], rows[index], jnp.float32)
-            return jax.lax.dynamic_update_index_in_dim(total, total[expert] + gradient, expert, 0)
+        def write_expert(expert: Array, first: Array, stop: Array, d_matrices: Array) -> Array:
+            def of_tile(index: Array) -> Array:
+                return contract("to,ti->oi", d_out[index], rows[index], jnp.float32)
 
-        d_matrices = jax.lax.fori_loop(0, layout.used, add_tile, jnp.zeros(matrices.shape, jnp.float32))
+            total = jax.lax.fori_loop(first + 1, stop, lambda index, total: total + of_tile(index), of_tile(first))
+            return jax.lax.dynamic_update_index_in_dim(d_matrices, total, expert, 0)
+
+        d_matrices = _for_each_expert(layout, write_expert, jnp.zeros(matrices.shape, jnp.float32))
     return _multiply(kernel, "io", d_out, matrices, layout), d_matrices.astype(matrices.dtype), None
 
 
@@ -104,12 +106,31 @@ def _multiply(kernel: str, axes: str, rows: Rows, matrices: Experts, layout: Til
     if kernel == "batched":
         return contract(f"nti,n{axes}->nto", rows, matrices[layout.experts])
 
-    def one_tile(index: Array, out: Array) -> Array:
-        product = contract(f"ti,{axes}->to", rows[index], matrices[layout.experts[index]])
-        return jax.lax.dynamic_update_index_in_dim(out, product, index, 0)
+    def write_expert(expert: Array, first: Array, stop: Array, out: Rows) -> Rows:
+        matrix = matrices[expert]  # a copy, which its tiles share
 
-    out = jnp.zeros((*rows.shape[:2], matrices.shape[1 + axes.index("o")]), rows.dtype)
-    return jax.lax.fori_loop(0, layout.used, one_tile, out)
+        def write_tile(index: Array, out: Rows) -> Rows:
+            product = contract(f"ti,{axes}->to", rows[index], matrix, jnp.float32)
+            return jax.lax.dynamic_update_index_in_dim(out, product, index, 0)
+
+        return jax.lax.fori_loop(first, stop, write_tile, out)
+
+    # A CPU updates fp32 in place, but would copy a whole bf16 array for each tile.
+    out = jnp.zeros((*rows.shape[:2], matrices.shape[1 + axes.index("o")]), jnp.float32)
+    return _for_each_expert(layout, write_expert, out).astype(rows.dtype)
+
+
+def _for_each_expert(layout: Tiling, update: Callable[[Array, Array, Array, Array], Array], value: Array) -> Array:
+    """Applies `update(expert, first tile, stop, value)` for each expert that has rows."""
+    in_use = jnp.arange(len(layout.experts)) < layout.used
+
+    def advance(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        first, value = state
+        expert = layout.experts[first]
+        stop = first + (in_use & (layout.experts == expert)).sum()
+        return stop, update(expert, first, stop, value)
+
+    return jax.lax.while_loop(lambda state: state[0] < layout.used, advance, (jnp.int32(0), value))[1]
 
 
 _grouped.defvjp(_forward, _backward)

@@ -12,7 +12,7 @@ import numpy as np
 from jaxlm.config import ModelConfig
 from jaxlm.errors import UserError
 from jaxlm.kernels import attention
-from jaxlm.parallel.devices import Device
+from jaxlm.parallel.devices import Device, cuda_capability
 
 log = logging.getLogger(__name__)
 
@@ -21,9 +21,13 @@ DETERMINISTIC = {"xla_gpu_deterministic_ops": True}
 _TOLERANCE = 0.03  # of the largest value; bf16 rounding gives about 0.005, and a wrong mask about 1
 
 
-def choose_experts(wanted: str, device: Device) -> str:
-    """Both fast paths are plain XLA, so they need no check."""
-    return wanted if wanted != "auto" else "loop" if device.platform == "cpu" else "batched"
+def choose_experts(wanted: str, device: Device, model: ModelConfig) -> str:
+    """All the paths are plain XLA, so they need no check."""
+    if wanted != "auto":
+        return wanted
+    if device.platform == "cpu":
+        return "loop"
+    return "dense" if model.n_routed_experts <= 2 * model.num_experts_per_tok else "batched"
 
 
 def choose_attention(
@@ -38,10 +42,10 @@ def choose_attention(
     """The name of the kernel to train with. Under `auto` a failure falls back; a kernel asked for by name fails."""
     if wanted in ("reference", "blockwise"):
         return wanted
-    if device.platform != "gpu":
+    if cuda_capability(device) is None:
         if wanted == "auto":
             return "blockwise"
-        fault: str | None = f"it needs an NVIDIA GPU, and the device is a {device.platform}"
+        fault: str | None = f"it needs an NVIDIA GPU, and the device is a {device.device_kind}"
     elif dtype != jnp.bfloat16:
         fault = f"it needs bf16, and the precision is {dtype}"
     else:

@@ -42,8 +42,8 @@ class LoraLinear(Linear):
         self.lora_B = AdaptingParam(jax.ShapeDtypeStruct((outputs, rank), jnp.float32))
         self.scale = scale
 
-    def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
-        return super().__call__(x) + self.scale * project(project(x, self.lora_A[...]), self.lora_B[...])
+    def finish(self, x: Float[Array, "*batch inputs"], y: Float[Array, "*batch outputs"]) -> Array:
+        return super().finish(x, y) + self.scale * project(project(x, self.lora_A[...]), self.lora_B[...])
 
     @property
     def matrix(self) -> Float[Array, "outputs inputs"]:

@@ -8,7 +8,8 @@ from jaxtyping import Array, Float, Int, Key
 
 from jaxlm.config import ModelConfig
 from jaxlm.kernels import attention
-from jaxlm.models.layers import Linear
+from jaxlm.models.layers import Linear, apply_together
+from jaxlm.models.remat import keep
 from jaxlm.models.rope import Rotation
 
 LayerCache = tuple[Float[Array, "batch*heads capacity width"], ...]
@@ -36,13 +37,21 @@ def remember(
     return tuple(old.at[index].set(x[:, 0], mode="promise_in_bounds") for old, x in zip(cache, rows, strict=True))
 
 
+def attend_rows(
+    q: attention.Queries, k: attention.Keys, v: attention.Values, layout: Layout, scale: float, kernel: str
+) -> attention.Attended:
+    if kernel == "cudnn":  # it reads them as they are. The others make copies, which XLA would then keep as well
+        q, k, v = keep(q), keep(k), keep(v)
+    return attention.KERNELS[kernel](q, k, v, layout.segment_ids, scale)
+
+
 def attend(
     q: attention.Queries, k: attention.Keys, v: attention.Values, layout: Layout, cache: LayerCache | None, kernel: str
 ) -> tuple[Float[Array, "batch time heads*v"], LayerCache]:
     keys, values = remember(cache, (k, v), layout.positions)
     scale = q.shape[-1] ** -0.5
     if cache is None:
-        out = attention.KERNELS[kernel](q, k, v, layout.segment_ids, scale)
+        out = attend_rows(q, k, v, layout, scale, kernel)
     else:
         out = attention.cached(q[:, 0], keys, values, layout.positions[:, 0], scale)
     return out.reshape(*q.shape[:2], -1), (keys, values)
@@ -55,13 +64,15 @@ class GroupedQueryAttention(nnx.Module):
         self.k_proj = Linear(width, config.kv_heads * size, bias)
         self.v_proj = Linear(width, config.kv_heads * size, bias)
         self.o_proj = Linear(config.num_attention_heads * size, width, bias)
-        self.head_size = size
+        self.heads, self.kv_heads, self.head_size = config.num_attention_heads, config.kv_heads, size
         self.kernel = kernel
 
     def __call__(
         self, x: Float[Array, "batch time embed"], layout: Layout, cache: LayerCache | None
     ) -> tuple[Float[Array, "batch time embed"], LayerCache]:
         batch, time, _ = x.shape
-        q, k, v = (proj(x).reshape(batch, time, -1, self.head_size) for proj in (self.q_proj, self.k_proj, self.v_proj))
+        projected = keep(apply_together([self.q_proj, self.k_proj, self.v_proj], x))
+        all_heads = projected.reshape(batch, time, -1, self.head_size)
+        q, k, v = jnp.split(all_heads, [self.heads, self.heads + self.kv_heads], axis=2)
         out, kept = attend(layout.rotate(q), layout.rotate(k), v, layout, cache, self.kernel)
         return self.o_proj(out), kept

@@ -27,6 +27,8 @@ class Execution:
     experts: str = "loop"
     remat: bool = False
     loss_chunk: int = 512
+    gather_by_layer: bool = False
+    """Under FSDP: each layer gathers its weights when it runs, in place of all being gathered once a step."""
 
 
 class Hidden(NamedTuple):

@@ -10,6 +10,7 @@ from jaxlm.kernels.contract import contract
 from jaxlm.models.attention import LayerCache
 from jaxlm.models.base import Execution, Hidden, LanguageModel
 from jaxlm.models.layers import Embedding, GeluMLP, LayerNorm, Linear, parameter
+from jaxlm.models.remat import run_layer
 
 
 class BidirectionalAttention(nnx.Module):
@@ -70,9 +71,5 @@ class Bert(LanguageModel):
         added = self.embed_positions.weight[: x.shape[1]] + self.embed_types.weight[0]
         x = self.embed_norm(x + added).astype(x.dtype)
         for layer in self.layers:
-            x = (_run_layer_twice if self.execution.remat else _run_layer)(layer, x, real)
+            x = run_layer(layer, x, real, remat=self.execution.remat, by_layer=self.execution.gather_by_layer)
         return Hidden(self.norm(nnx.gelu(self.transform(x), approximate=False)), [], {})
-
-
-_run_layer = jax.jit(BertLayer.__call__)
-_run_layer_twice = jax.jit(jax.checkpoint(BertLayer.__call__))

@@ -44,27 +44,31 @@ def training_flops_per_token(model: LanguageModel, seq_len: int) -> int:
 
 
 def activation_bytes(model: LanguageModel, rows: int, seq_len: int) -> int:
-    """An estimate, on the high side, of what a forward and backward pass holds besides weights and gradients."""
+    """An estimate of what a forward and backward pass holds besides weights and gradients."""
     config, execution = model.config, model.execution
     tokens, itemsize = rows * (seq_len + model.prompt_length), jnp.dtype(execution.dtype).itemsize
     layers = [_layer_width(model, index, tokens) * itemsize for index in range(config.num_hidden_layers)]
-    scores = 4 * config.num_attention_heads * seq_len  # bytes a token; two blocks' worth and more are live at a time
+    scores = 4 * config.num_attention_heads * seq_len  # bytes a token, in fp32
     if execution.attention == "reference" or not config.causal:
         layers = [layer + 2 * scores for layer in layers]
     kept = len(layers) * config.hidden_size * itemsize if execution.remat else sum(layers)
-    # cuDNN holds no scores, but takes a document mask as a dense bias, and always writes that bias's gradient.
-    working = 3 * max(layers) + (2 * itemsize * seq_len if execution.attention == "cudnn" else 3 * scores)
-    logits = 3 * 4 * min(tokens, execution.loss_chunk) * config.vocab_size
-    return int(tokens * (kept + working)) + logits + sum(activation_bytes(x, rows, seq_len) for x in model.peers)
+    logits = 4 * min(tokens, execution.loss_chunk) * config.vocab_size
+    if execution.attention == "cudnn":  # it holds no scores, and the layers' backward pass comes after the logits
+        working = max(tokens * (2 + execution.remat) * max(layers), logits)
+    else:
+        working = tokens * 3 * (max(layers) + scores) + 2 * logits
+    return int(tokens * kept + working) + sum(activation_bytes(peer, rows, seq_len) for peer in model.peers)
 
 
 def _layer_width(model: LanguageModel, index: int, tokens: int) -> float:
     """How many numbers a layer keeps of each token for the backward pass."""
-    config = model.config
+    config, kernel = model.config, model.execution.experts
     attention = 2 * (config.num_attention_heads + config.kv_heads) * max(config.head_size, config.value_size)
+    common = 4 * config.hidden_size + attention  # each half's input, and its norm or attention's copies
     if index not in config.expert_layers:
-        return 4 * config.hidden_size + attention + 3 * config.intermediate_size
-    experts, k = config.n_routed_experts, config.num_experts_per_tok
-    slots = k + experts * tile_size(tokens * k, experts, model.execution.experts) / tokens
-    inner = (slots + config.n_shared_experts) * config.moe_intermediate_size
-    return (4 + 2 * slots) * config.hidden_size + attention + 4 * inner
+        return common + 2 * config.intermediate_size
+    experts, k, inner = config.n_routed_experts, config.num_experts_per_tok, config.moe_intermediate_size
+    if kernel == "dense":
+        return common + 2 * (experts + config.n_shared_experts) * inner
+    slots = k + experts * tile_size(tokens * k, experts, kernel) / tokens
+    return common + 2 * slots * config.hidden_size + 2 * (slots + config.n_shared_experts) * inner

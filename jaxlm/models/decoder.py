@@ -1,5 +1,6 @@
 """The one decoder: an embedding, a list of layers and a head."""
 
+import functools
 from typing import Any
 
 import jax
@@ -14,6 +15,7 @@ from jaxlm.models.latent_attention import LatentAttention
 from jaxlm.models.latent_moe import SimpleLatentAttention, SimpleRouter
 from jaxlm.models.layers import GatedMLP, GeluMLP, LayerNorm, Linear, RMSNorm, dropout, folded
 from jaxlm.models.moe import MixtureOfExperts, Router, Routing
+from jaxlm.models.remat import keep, run_layer
 from jaxlm.models.rope import rotation
 
 
@@ -44,12 +46,16 @@ class DecoderLayer(nnx.Module):
         self, x: Float[Array, "batch time embed"], layout: Layout, cache: LayerCache | None
     ) -> tuple[Float[Array, "batch time embed"], LayerCache, Routing | None]:
         with jax.named_scope("attention"):
-            attended, kept = self.self_attn(self.input_layernorm(x), layout, cache)
-            x += attended
+            attended, kept = self.self_attn(self._keep_on_gpu(self.input_layernorm(x)), layout, cache)
+            x = keep(x + attended)
         with jax.named_scope("mlp"):
-            normed = self.post_attention_layernorm(x)
+            normed = self._keep_on_gpu(self.post_attention_layernorm(x))
             update, routing = (self.mlp(normed), None) if isinstance(self.mlp, GatedMLP) else self.mlp(normed)
         return x + update, kept, routing
+
+    def _keep_on_gpu(self, normed: Array) -> Array:
+        """Keeping a norm's result spares a GPU a pass over memory. On a CPU it would only cost the room."""
+        return keep(normed) if self.self_attn.kernel == "cudnn" else normed
 
 
 class OutputNormLayer(nnx.Module):
@@ -93,7 +99,7 @@ class Decoder(LanguageModel):
     ) -> Hidden:
         positions = jnp.arange(x.shape[1])[None] if positions is None else positions
         layout = Layout(positions, segment_ids, rotation(self.config, positions))
-        run = _run_layer_twice if self.execution.remat else _run_layer
+        run = functools.partial(run_layer, remat=self.execution.remat, by_layer=self.execution.gather_by_layer)
         caches, routings = [], {}
         for index, layer in enumerate(self.layers):
             own = layout._replace(dropout_keys=folded(dropout_keys, index))
@@ -102,23 +108,3 @@ class Decoder(LanguageModel):
             if routing is not None:
                 routings[index] = routing
         return Hidden(x if self.norm is None else self.norm(x), caches, routings)
-
-
-def _call(layer: DecoderLayer | OutputNormLayer, x: Array, layout: Layout, cache: LayerCache | None) -> tuple:
-    return layer(x, layout, cache)
-
-
-_CHEAP = {
-    "add", "sub", "mul", "div", "neg", "square", "integer_pow", "logistic", "convert_element_type",
-    "reshape", "transpose", "broadcast_in_dim", "split", "slice", "concatenate", "pad",
-}  # fmt: skip
-
-
-def _worth_keeping(primitive: Any, *_: Any, **__: Any) -> bool:
-    """What is cheap is computed again in the backward pass, which halves the memory for activations."""
-    return primitive.name not in _CHEAP
-
-
-# Under jit, layers of one shape are traced and differentiated once. XLA still sees them unrolled.
-_run_layer = jax.jit(jax.checkpoint(_call, policy=_worth_keeping))
-_run_layer_twice = jax.jit(jax.checkpoint(_call))

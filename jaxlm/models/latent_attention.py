@@ -7,8 +7,9 @@ from jaxtyping import Array, Float
 from jaxlm.config import ModelConfig
 from jaxlm.kernels import attention
 from jaxlm.kernels.contract import contract
-from jaxlm.models.attention import LayerCache, Layout, remember
-from jaxlm.models.layers import Linear, RMSNorm
+from jaxlm.models.attention import LayerCache, Layout, attend_rows, remember
+from jaxlm.models.layers import Linear, RMSNorm, apply_together
+from jaxlm.models.remat import keep
 from jaxlm.models.rope import yarn_correction
 
 _LATENT_EPS = 1e-6  # fixed in transformers, whatever rms_norm_eps is
@@ -38,9 +39,11 @@ class LatentAttention(nnx.Module):
     ) -> tuple[Float[Array, "batch time embed"], LayerCache]:
         config, (batch, time, _) = self.config, x.shape
         heads, content = config.num_attention_heads, config.qk_nope_head_dim
-        q = self.q_proj(x) if config.q_lora_rank is None else self.q_b_proj(self.q_a_layernorm(self.q_a_proj(x)))
+        projected = apply_together([self.q_a_proj if config.q_lora_rank else self.q_proj, self.kv_a_proj_with_mqa], x)
+        q, kv = jnp.split(keep(projected), [config.q_lora_rank or heads * config.head_size], axis=-1)
+        q = self.q_b_proj(self.q_a_layernorm(q)) if config.q_lora_rank else q
         q_content, q_rotary = jnp.split(q.reshape(batch, time, heads, -1), [content], axis=-1)
-        latent, k_rotary = jnp.split(self.kv_a_proj_with_mqa(x)[:, :, None], [config.kv_lora_rank], axis=-1)
+        latent, k_rotary = jnp.split(kv[:, :, None], [config.kv_lora_rank], axis=-1)
         latent = self.kv_a_layernorm(latent)
         q_rotary, k_rotary = (layout.rotate(self._as_halves(part)) for part in (q_rotary, k_rotary))
         (memory,) = remember(cache, (jnp.concatenate([latent, k_rotary], axis=-1),), layout.positions)
@@ -49,7 +52,7 @@ class LatentAttention(nnx.Module):
             k_content, v = jnp.split(self.kv_b_proj(latent).reshape(batch, time, heads, -1), [content], axis=-1)
             q = jnp.concatenate([q_content, q_rotary], axis=-1)
             k = jnp.concatenate([k_content, jnp.broadcast_to(k_rotary, q_rotary.shape)], axis=-1)
-            out = attention.KERNELS[self.kernel](q, k, v, layout.segment_ids, self.scale)
+            out = attend_rows(q, k, v, layout, self.scale, self.kernel)
         else:
             out = self._absorbed(q_content[:, 0], q_rotary[:, 0], memory, layout.positions[:, 0])
         return self.o_proj(out.reshape(batch, time, -1)), (memory,)

@@ -1,11 +1,16 @@
 """The small layers. Weights are stored as PyTorch stores them, (out, in), which is also the faster layout on a CPU."""
 
+import itertools
+import math
+from collections.abc import Sequence
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int, Key
 
-from jaxlm.kernels.contract import project
+from jaxlm.kernels.contract import FEW_ROWS, project
+from jaxlm.models.remat import keep
 
 
 def parameter(*shape: int) -> nnx.Param:
@@ -21,13 +26,26 @@ class Linear(nnx.Module):
         self.bias = parameter(outputs) if bias else None
 
     def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
-        y = project(x, self.weight[...])
+        return keep(self.finish(x, project(x, self.weight[...])))
+
+    def finish(self, x: Float[Array, "*batch inputs"], y: Float[Array, "*batch outputs"]) -> Array:
+        """The output, from the input and its product with the weight."""
         return y if self.bias is None else y + self.bias[...].astype(y.dtype)
 
     @property
     def matrix(self) -> Float[Array, "outputs inputs"]:
         """All that an input is multiplied by."""
         return self.weight[...]
+
+
+def apply_together(linears: Sequence[Linear], x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
+    """The layers' outputs side by side. As one matmul, the gradient of `x` is one too, and not a sum of several."""
+    if math.prod(x.shape[:-1]) <= FEW_ROWS:  # joining the weights would take longer than the products
+        return jnp.concatenate([linear(x) for linear in linears], axis=-1)
+    weights = [linear.weight[...] for linear in linears]
+    ends = list(itertools.accumulate(map(len, weights)))
+    products = jnp.split(project(x, jnp.concatenate(weights)), ends[:-1], axis=-1)
+    return jnp.concatenate([linear.finish(x, y) for linear, y in zip(linears, products, strict=True)], axis=-1)
 
 
 class Embedding(nnx.Module):
@@ -95,4 +113,5 @@ def folded(keys: Key[Array, " batch"] | None, number: int) -> Key[Array, " batch
 
 
 def swiglu(gate: Array, up: Array) -> Array:
-    return nnx.silu(gate) * up
+    """In fp32, with one rounding at the end. A CPU would convert to bf16 and back after each operation."""
+    return (nnx.silu(gate.astype(jnp.float32)) * up).astype(up.dtype)

@@ -9,8 +9,9 @@ from jaxtyping import Array, Float, Int
 
 from jaxlm.config import ModelConfig
 from jaxlm.kernels import grouped_matmul
-from jaxlm.kernels.contract import contract
+from jaxlm.kernels.contract import FEW_ROWS, contract, project
 from jaxlm.models.layers import GatedMLP, parameter, swiglu
+from jaxlm.models.remat import keep
 
 
 class Buffer(nnx.Variable):
@@ -53,13 +54,15 @@ class GroupedLinear(nnx.Module):
         self.kernel = kernel
 
     def __call__(self, rows: grouped_matmul.Rows, layout: grouped_matmul.Tiling) -> grouped_matmul.Rows:
-        return grouped_matmul.KERNELS[self.kernel](rows, self.weight[...], layout)
+        return keep(grouped_matmul.KERNELS[self.kernel](rows, self.weight[...], layout))
 
 
 class Experts(nnx.Module):
     """SwiGLU experts, with their matrices stacked."""
 
     def __init__(self, count: int, width: int, inner: int, kernel: str) -> None:
+        self.dense = kernel == "dense"
+        kernel = "batched" if self.dense else kernel  # for the few rows of decoding, which should read few weights
         self.gate_proj = GroupedLinear(count, width, inner, kernel)
         self.up_proj = GroupedLinear(count, width, inner, kernel)
         self.down_proj = GroupedLinear(count, inner, width, kernel)
@@ -69,11 +72,20 @@ class Experts(nnx.Module):
     def __call__(
         self, x: Float[Array, "tokens embed"], chosen: Int[Array, "tokens k"], weights: Float[Array, "tokens k"]
     ) -> Float[Array, "tokens embed"]:
+        if self.dense and len(x) > FEW_ROWS:
+            return self._run_all(x, (jax.nn.one_hot(chosen, self.count) * weights[..., None]).sum(1))
         tile = grouped_matmul.tile_size(chosen.size, self.count, self.kernel)
         layout = grouped_matmul.tiling(chosen, self.count, tile)
         rows = grouped_matmul.dispatch(x, layout)
         inner = swiglu(self.gate_proj(rows, layout), self.up_proj(rows, layout))
         return grouped_matmul.combine(self.down_proj(inner, layout), weights, layout)
+
+    def _run_all(self, x: Float[Array, "tokens embed"], weights: Float[Array, "tokens experts"]) -> Array:
+        """Every expert on every token, as one wide layer. With few experts, that costs less than sorting the tokens."""
+        gate, up, down = (linear.weight[...] for linear in (self.gate_proj, self.up_proj, self.down_proj))
+        gates, ups = (keep(project(x, stack.reshape(-1, x.shape[1]))) for stack in (gate, up))
+        inner = swiglu(gates, ups).reshape(len(x), self.count, -1) * weights[..., None]
+        return project(inner.astype(x.dtype).reshape(len(x), -1), down.swapaxes(0, 1).reshape(x.shape[1], -1))
 
 
 class MixtureOfExperts(nnx.Module):

@@ -1,9 +1,11 @@
 """Which devices to use, and at what precision."""
 
 import logging
+import re
 import shutil
 import subprocess
-from typing import Any
+from pathlib import Path
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -18,16 +20,20 @@ log = logging.getLogger(__name__)
 Device = Any  # jax.Device, which is not a class to a type checker
 
 _CUDA_REMEDY = "Install a CUDA extra: pip install 'jaxlm[cuda13]', or 'jaxlm[cuda12]' for drivers before 580."
+_TPU_REMEDY = "On a TPU host, install the tpu extra, which brings libtpu."
+_CPU_INFO = Path("/proc/cpuinfo")
 
 
 def select_devices(config: ParallelConfig) -> list[Device]:
     try:
         devices = jax.devices(None if config.device == "auto" else config.device)
     except RuntimeError as error:
-        remedy = _CUDA_REMEDY if _nvidia_gpus() else "This machine shows no NVIDIA GPU; use --parallel.device cpu."
-        raise UserError(f"parallel.device is {config.device}, but JAX finds no such device. {remedy}") from error
+        remedy = _CUDA_REMEDY if _nvidia_gpus() else "This machine shows no NVIDIA GPU; ask for cpu or auto."
+        remedy = _TPU_REMEDY if config.device == "tpu" else remedy
+        raise UserError(f"The device asked for is {config.device}, but JAX finds no such device. {remedy}") from error
     if devices[0].platform == "cpu" and (unused := _nvidia_gpus()):
-        cause = "parallel.device is cpu." if config.device == "cpu" else f"JAX does not see it. {_CUDA_REMEDY}"
+        asked = config.device == "cpu" or jax.config.jax_platforms == "cpu"  # type: ignore[attr-defined]
+        cause = "the CPU was asked for." if asked else f"JAX does not see it. {_CUDA_REMEDY}"
         log.warning("Running on the CPU, although this machine has an %s: %s", unused[0], cause)
     if (config.device_count or 0) > len(devices):
         raise UserError(
@@ -45,20 +51,47 @@ def select_devices(config: ParallelConfig) -> list[Device]:
     return [device for own in by_host for device in own[:each]]
 
 
+def make_default(kind: Literal["auto", "cpu", "gpu", "tpu"]) -> None:
+    """Has this process use that kind of device, or fail. JAX prefers any accelerator to the CPU by itself."""
+    if kind == "cpu":
+        jax.config.update("jax_platforms", "cpu")  # so that not even a context is made on a GPU
+    elif kind != "auto":
+        select_devices(ParallelConfig(device=kind))
+
+
+def cuda_capability(device: Device) -> float | None:
+    """An NVIDIA GPU's compute capability, and None for any other device. AMD's are words, such as gfx942."""
+    capability = str(device.compute_capability) if device.platform == "gpu" else ""
+    return float(capability) if re.fullmatch(r"\d+\.\d+", capability) else None
+
+
+def has_bf16(device: Device) -> bool:
+    """Whether the device multiplies bf16 matrices in hardware."""
+    if device.platform == "cpu":
+        return _CPU_INFO.exists() and "avx512_bf16" in _CPU_INFO.read_text().split()
+    capability = cuda_capability(device)
+    return capability is None or capability >= 8
+
+
 def compute_dtype(precision: str, device: Device) -> np.dtype:
-    """The dtype of activations. A CPU emulates bf16 when asked, but a GPU before Ampere cannot compile it."""
-    native = device.platform == "tpu" or (device.platform == "gpu" and float(device.compute_capability) >= 8)
-    if precision == "bf16" and not native:
+    """The dtype of activations. `auto` is fp32 on every CPU, where bf16 slows decoding down.
+
+    A CPU without bf16 emulates it when asked, but a GPU before Ampere cannot compile it.
+    """
+    if precision == "auto":
+        precision = "bf16" if device.platform != "cpu" and has_bf16(device) else "fp32"
+    if precision == "bf16" and not has_bf16(device):
         if device.platform != "cpu":
             raise UserError(f"train.precision is bf16, which the {device.device_kind} lacks. Use fp32 or auto.")
-        log.warning("bf16 on a CPU is emulated, and slower than fp32.")
-    return np.dtype(jnp.bfloat16 if precision == "bf16" or (precision == "auto" and native) else jnp.float32)
+        log.warning("This CPU lacks avx512_bf16, so bf16 may be slower than fp32.")
+    return np.dtype(jnp.bfloat16 if precision == "bf16" else jnp.float32)
 
 
 def enable_compilation_cache() -> None:
     """Keeps compiled programs between processes, unless the user has set up JAX's cache already."""
     if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
         jax.config.update("jax_compilation_cache_dir", str(cache_root() / "xla"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)  # drawing weights takes many small ones
 
 
 def _nvidia_gpus() -> list[str]:

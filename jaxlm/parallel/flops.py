@@ -1,6 +1,7 @@
 """How fast devices can multiply matrices at best, which is what MFU is set against."""
 
 import functools
+import re
 import time
 
 import jax
@@ -9,15 +10,15 @@ import numpy as np
 
 from jaxlm.parallel.devices import Device
 
-# Dense bf16 TFLOP/s from NVIDIA's data sheets. The first name found in the device's kind counts.
-_BF16_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
+# Dense bf16 TFLOP/s from NVIDIA's data sheets. The first name that is whole words of the device's kind counts.
+_BF16_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "GH200": 989, "A100": 312}
 
 
 def peak_flops(devices: list[Device], dtype: np.dtype) -> float:
     """FLOP/s of all the devices together: from the data sheet where known, otherwise of a large matmul, measured."""
     device = next(device for device in devices if device.process_index == jax.process_index())
-    listed = [tflops for name, tflops in _BF16_TFLOPS.items() if name in device.device_kind and dtype == jnp.bfloat16]
-    each = listed[0] * 1e12 if listed else _matmul_flops_once(device, dtype)
+    listed = [tflops for name, tflops in _BF16_TFLOPS.items() if re.search(rf"\b{name}\b", device.device_kind)]
+    each = listed[0] * 1e12 if listed and dtype == jnp.bfloat16 else _matmul_flops_once(device, dtype)
     # Virtual CPU devices share their host's cores.
     return each * (jax.process_count() if device.platform == "cpu" else len(devices))
 
@@ -26,10 +27,12 @@ def matmul_flops(device: Device, dtype: np.dtype) -> float:
     """FLOP/s of the fastest of a few large matmuls."""
     size = 1536 if device.platform == "cpu" else 8192
     matrix = jax.device_put(np.ones((size, size), dtype), device)
+    precision = "highest" if dtype == jnp.float32 else None
+    result = jnp.float32 if device.platform == "cpu" else dtype  # with a bf16 result, a CPU multiplies in fp32
     seconds = []
     for _ in range(6):
         start = time.perf_counter()
-        jnp.matmul(matrix, matrix, precision="highest" if dtype == jnp.float32 else None).block_until_ready()
+        jnp.matmul(matrix, matrix, precision=precision, preferred_element_type=result).block_until_ready()
         seconds.append(time.perf_counter() - start)
     return 2 * size**3 / min(seconds)
 

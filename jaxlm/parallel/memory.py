@@ -1,9 +1,12 @@
 """How much memory a device has, and uses."""
 
 import ctypes
+import os
 import resource
 from pathlib import Path
+from typing import Any
 
+import jax
 import psutil
 
 from jaxlm.parallel.devices import Device
@@ -11,8 +14,13 @@ from jaxlm.parallel.devices import Device
 
 def free_memory(devices: list[Device]) -> int:
     """Bytes that one of these local devices can still allocate."""
+    if devices[0].platform != "cpu":
+        jax.device_put(0, devices[0]).block_until_ready()  # the pool is made for the first array
     if stats := devices[0].memory_stats():
-        return stats["bytes_limit"] - stats["bytes_in_use"]
+        # A preallocated pool is what JAX has got. It is below the limit if another process holds part of the card.
+        preallocated = os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE") not in ("false", "False", "0")
+        pool = stats.get("pool_bytes") if preallocated else None
+        return (pool or stats["bytes_limit"]) - stats["bytes_in_use"]
     headroom = [psutil.virtual_memory().available]
     headroom += [limit - psutil.Process().memory_info().rss for limit in _cgroup_limits()]
     return min(headroom) // len(devices)
@@ -28,6 +36,13 @@ def peak_memory(device: Device) -> int:
     if stats := device.memory_stats():
         return stats["peak_bytes_in_use"]
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if psutil.MACOS else 1024)
+
+
+def compiled_bytes(program: jax.stages.Compiled) -> int:
+    """The most that a program holds on each device, by the compiler's account."""
+    memory: Any = program.memory_analysis()
+    arrays = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    return arrays + memory.temp_size_in_bytes
 
 
 def release_heap() -> None:

@@ -1,7 +1,7 @@
 """The mesh, and the sharding of weights and batches on it. One device is a mesh of one."""
 
 import fnmatch
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -15,13 +15,11 @@ AXES = ("replica", "fsdp")
 ROWS = PartitionSpec(AXES)
 
 # Which axis of a parameter is split under FSDP. The first pattern that matches counts; None replicates.
-# Where that axis does not divide, the matrix's other one is tried.
+# Whole rows are gathered with no transpose. Where they do not divide, the columns are tried.
 _SPLIT_AXIS = {
     "*norm.weight": None,
     "*bias": None,
-    "*.o_proj.weight": -2,
-    "*.down_proj.weight": -2,
-    "*": -1,
+    "*": -2,
 }
 
 
@@ -32,16 +30,21 @@ def make_mesh(devices: list[Device], fsdp: int = 1) -> Mesh:
     return Mesh(np.reshape(devices, (-1, fsdp)), AXES, axis_types=(AxisType.Auto,) * len(AXES))
 
 
+def split_axis(name: str, shape: tuple[int, ...], mesh: Mesh) -> int | None:
+    """The axis along which a parameter is shared out, or None if every device holds all of it."""
+    wanted = next(axis for pattern, axis in _SPLIT_AXIS.items() if fnmatch.fnmatchcase(name, pattern))
+    if wanted is None or mesh.shape["fsdp"] == 1:
+        return None
+    return next((len(shape) + axis for axis in (wanted, -1) if shape[axis] % mesh.shape["fsdp"] == 0), None)
+
+
 def placed(shapes: Mapping[str, Any], mesh: Mesh) -> dict[str, jax.ShapeDtypeStruct]:
     """Parameter shapes by name, each with its sharding on the mesh."""
 
     def place(name: str, shape: tuple[int, ...], dtype: np.dtype) -> jax.ShapeDtypeStruct:
-        axis = next(axis for pattern, axis in _SPLIT_AXIS.items() if fnmatch.fnmatchcase(name, pattern))
-        spec: list[str | None] = [None] * len(shape)
-        dividing = [x for x in (axis, -1, -2) if shape[x] % mesh.shape["fsdp"] == 0] if axis else []
-        if dividing:
-            spec[dividing[0]] = "fsdp"
-        return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, PartitionSpec(*spec)))
+        split = split_axis(name, shape, mesh)
+        spec = PartitionSpec(*("fsdp" if axis == split else None for axis in range(len(shape))))
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, spec))
 
     return {name: place(name, like.shape, like.dtype) for name, like in shapes.items()}
 
@@ -80,17 +83,3 @@ def on_one_device(weights: Mapping[str, jax.Array], mesh: Mesh) -> dict[str, jax
 
 def _same(value: Any) -> Any:
     return value
-
-
-def summed_over_devices(function: Callable[[Any, Any], Any], mesh: Mesh) -> Callable[[Any, Any], Any]:
-    """Runs `function(weights, rows)` on each device, with whole weights and its own rows, and sums the results.
-
-    Everything inside is local, so no kernel can make XLA gather the batch, and there is one reduction in all.
-    """
-    axes = tuple(axis for axis in AXES if mesh.shape[axis] > 1)
-
-    def local(weights: Any, rows: Any) -> Any:
-        result = function(weights, rows)
-        return jax.lax.psum(result, axes) if axes else result
-
-    return jax.shard_map(local, mesh=mesh, in_specs=(PartitionSpec(), ROWS), out_specs=PartitionSpec(), check_vma=False)

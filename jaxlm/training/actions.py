@@ -97,6 +97,8 @@ class Sample:
         sampling = Sampling(config.max_new_tokens, config.temperature, config.top_k, config.top_p, seed=progress.step)
         # The self-check vouches for a fused kernel on training's shapes alone.
         execution = dataclasses.replace(model.execution, attention="blockwise")
+        if self.phase.plan.mesh.local_devices[0].platform == "cpu":  # it decodes ten times slower in bf16
+            execution = dataclasses.replace(execution, dtype="float32")
         portable = build_model(model.config, execution, self.phase.config.adapter)
         first = (progress.step - 1) // config.every * config.count
         weights, chat = on_one_device(state.weights, self.phase.plan.mesh), self.phase.config.data.task == "chat"

@@ -12,7 +12,7 @@ from jaxlm.checkpoints.progress import Progress
 from jaxlm.config import Config, updated
 from jaxlm.console import listing
 from jaxlm.parallel.hosts import connected
-from jaxlm.parallel.memory import free_memory
+from jaxlm.parallel.memory import compiled_bytes, free_memory
 from jaxlm.training.placement import place
 from jaxlm.training.plan import Plan, make_plan
 from jaxlm.training.start import resolve
@@ -40,14 +40,12 @@ def dry_run(config: Config | None, overrides: Mapping[str, Any]) -> str:
 def _report(config: Config, plan: Plan) -> str:
     log.info("Compiling the step.")
     arguments = arguments_of(config, plan)
-    memory = step_of(config, plan).lower(*arguments).compile().memory_analysis()
+    total = compiled_bytes(step_of(config, plan).lower(*arguments).compile())
 
     def share(tree: Any) -> int:
         return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
     state, device = arguments[0], plan.mesh.local_devices[0]
-    total = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
-    total += memory.temp_size_in_bytes
     rows = {"weights": _size(share(state.weights)), "optimizer": _size(share(state.optimizer))}
     rows["working"] = f"{_size(total - share(state))}, for gradients, activations and gathered weights"
     rows["total"] = _size(total)

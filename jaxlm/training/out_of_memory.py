@@ -18,12 +18,14 @@ def memory_explained(phase: Phase) -> Iterator[None]:
         if not (isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in text or "out of memory" in text.lower()):
             raise
         config, plan = phase.config, phase.plan
+        gathers_at_once = config.parallel.fsdp > 1 and not plan.model.execution.gather_by_layer
         remedies = [
             (plan.micro_batch_size > 1, f"--train.micro-batch-size, now {plan.micro_batch_size}: lower it"),
             (not plan.model.execution.remat, "--train.remat full: recomputes each layer in place of keeping it"),
             (plan.model.execution.attention == "reference", "--kernels.attention auto: never holds all the scores"),
             (True, f"--kernels.loss-chunk, now {plan.model.execution.loss_chunk}: lower it"),
             (plan.mesh.size > config.parallel.fsdp, f"--parallel.fsdp {plan.mesh.size}: shares out the weights"),
+            (gathers_at_once, "--parallel.fsdp-gather layer: never holds all the weights"),
             (True, f"--data.seq-len, now {config.data.seq_len}, or the model's size: lower it, in a new run"),
         ]
         lines = "".join(f"\n  {remedy}" for applies, remedy in remedies if applies)

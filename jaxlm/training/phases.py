@@ -78,6 +78,7 @@ class Phase:
             optimizer=self.config.optimizer.kind,
             micro_batch_size=self.plan.micro_batch_size,
             remat=self.plan.model.execution.remat,
+            precision=self.plan.precision,
         )
 
 
@@ -155,7 +156,8 @@ def _sources(start: Start, index: int) -> tuple[Sources, str]:
 
 def _plans(stages: dict[int, Config], progress: Progress, peers: list[ModelConfig]) -> dict[int, Plan]:
     """Stages whose batches have one shape share a plan, and with it a compiled step."""
-    plans, by_shape = {}, {}
+    plans: dict[int, Plan] = {}
+    by_shape = {}
     for index, stage in stages.items():
         data, train = stage.data, stage.train
         shape = (
@@ -167,6 +169,7 @@ def _plans(stages: dict[int, Config], progress: Progress, peers: list[ModelConfi
             train.micro_batch_size,
         )
         if shape not in by_shape:
-            by_shape[shape] = make_plan(stage, progress if index == progress.stage else Progress(), peers)
+            past = progress if index == progress.stage else Progress(precision=plans[index - 1].precision)
+            by_shape[shape] = make_plan(stage, past, peers)
         plans[index] = by_shape[shape]
     return plans

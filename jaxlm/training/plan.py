@@ -3,8 +3,9 @@
 import dataclasses
 import logging
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax.sharding import Mesh
@@ -21,10 +22,12 @@ from jaxlm.parallel.flops import peak_flops
 from jaxlm.parallel.hosts import gather
 from jaxlm.parallel.memory import free_memory
 from jaxlm.parallel.mesh import make_mesh
+from jaxlm.training.precision import choose_precision
 
 log = logging.getLogger(__name__)
 
-_USABLE_MEMORY = 0.85
+_USABLE_MEMORY = 0.88  # the estimate may be a tenth too low
+_SAVING_WORTH_GATHERING = 1 / 3
 _CPU_MICRO_BATCH_TOKENS = 2048  # matmuls on a CPU gain nothing from more
 
 
@@ -35,10 +38,22 @@ class Plan:
     mesh: Mesh
     micro_batch_size: int
     flops_per_token: int
+    step_bytes: int
+    """An estimate, for each device."""
+
+    @property
+    def precision(self) -> str:
+        return "bf16" if self.model.execution.dtype == "bfloat16" else "fp32"
 
     @property
     def peak_flops(self) -> float:
         return peak_flops(list(self.mesh.devices.flat), jnp.dtype(self.model.execution.dtype))
+
+
+class _Candidate(NamedTuple):
+    model: LanguageModel
+    micro_batch_size: int
+    bytes: int
 
 
 def make_plan(config: Config, progress: Progress, peers: Sequence[ModelConfig] = (), room: int | None = None) -> Plan:
@@ -47,7 +62,7 @@ def make_plan(config: Config, progress: Progress, peers: Sequence[ModelConfig] =
     mesh = make_mesh(devices, config.parallel.fsdp)
     device = mesh.local_devices[0]
     on_cpu, seq_len = device.platform == "cpu", config.data.seq_len
-    dtype = compute_dtype(config.train.precision, device)
+    dtype = compute_dtype(choose_precision(config, progress, device), device)
     kernels, masked = config.kernels, config.data.mask_documents or config.data.task == "chat"
     # A fused kernel is checked on one model's heads, and BERT has attention of its own.
     wanted = "blockwise" if kernels.attention == "auto" and (peers or not config.model.causal) else kernels.attention
@@ -55,8 +70,8 @@ def make_plan(config: Config, progress: Progress, peers: Sequence[ModelConfig] =
     execution = Execution(
         dtype=dtype.name,
         attention=choose_attention(wanted, device, dtype, config.model, time, masked, config.train.deterministic),
-        experts=choose_experts(kernels.experts, device),
-        loss_chunk=kernels.loss_chunk or (512 if on_cpu else 4096),
+        experts=choose_experts(kernels.experts, device, config.model),
+        loss_chunk=kernels.loss_chunk or (512 if on_cpu else 8192),
     )
     sizes = _micro_batch_sizes(config.train, len(devices))
     remats = {"auto": [False, True], "none": [False], "full": [True]}[config.train.remat]
@@ -66,18 +81,16 @@ def make_plan(config: Config, progress: Progress, peers: Sequence[ModelConfig] =
     elif on_cpu:
         sizes = [size for size in sizes if size * seq_len <= _CPU_MICRO_BATCH_TOKENS] or sizes[-1:]
 
-    models = [
-        build_model(config.model, dataclasses.replace(execution, remat=remat), config.adapter, peers)
-        for remat in remats
-    ]
     megabytes = int((room or free_memory(mesh.local_devices)) / 1e6)
     free = 1e6 * min(gather(megabytes))  # all hosts must come to the same plan
-    model, size = _first_that_fits(models, sizes, config, _USABLE_MEMORY * free)
+    executions = [dataclasses.replace(execution, remat=remat) for remat in remats]
+    candidates = (_with_gathering(one, size, config, peers) for one in executions for size in sizes)
+    model, size, needed = _first_that_fits(candidates, free)
     if progress.micro_batch_size not in (None, size):
         log.info(
             "The micro-batch changes from %s to %d rows, which changes the rounding.", progress.micro_batch_size, size
         )
-    return Plan(model, mesh, size, training_flops_per_token(model, seq_len))
+    return Plan(model, mesh, size, training_flops_per_token(model, seq_len), needed)
 
 
 def fitted_to_devices(config: Config, typed: Collection[str]) -> Config:
@@ -97,14 +110,21 @@ def fitted_to_devices(config: Config, typed: Collection[str]) -> Config:
 
 
 def step_bytes(model: LanguageModel, rows: int, seq_len: int, fsdp: int, summed: bool) -> int:
-    """An estimate, on the high side, of one device's memory during a step.
-
-    Gradients that are `summed`, over micro-batches or over devices, are held twice.
-    """
-    counts = count_parameters(model)
-    held = 1 / fsdp + (fsdp > 1) + 0.5 * (model.execution.dtype == "bfloat16")  # the weights, gathered and cast too
-    trained = 2 / fsdp + 1 + summed  # both moments, and whole gradients
-    return int(4 * (held * counts.total + trained * counts.trained)) + activation_bytes(model, rows, seq_len)
+    """An estimate of one device's memory during a step. Gradients may be `summed`, over micro-batches or devices."""
+    counts, execution = count_parameters(model), model.execution
+    itemsize, in_layers = jnp.dtype(execution.dtype).itemsize, counts.total - counts.embeddings
+    trained_share = counts.trained / counts.total
+    state = 4 * (counts.total + 2 * counts.trained) / fsdp
+    embeddings = counts.embeddings * (itemsize + 4 * (fsdp > 1) + 4 * (1 + summed) * trained_share)
+    if execution.gather_by_layer:
+        whole = 2 * (itemsize + 4) * in_layers / model.config.num_hidden_layers  # two layers, with their gradients
+        layers = whole + 4 * in_layers * trained_share / fsdp
+    else:
+        copies = itemsize * (fsdp > 1 or itemsize < 4)
+        # Without fused attention this is a CPU or an old GPU. XLA's CPU compiler holds a sum and its term in full.
+        gradients = max(itemsize, 4 * summed) if execution.attention == "cudnn" else 4 + 4 * summed
+        layers = in_layers * (copies + gradients * trained_share)
+    return int(state + embeddings + layers) + activation_bytes(model, rows, seq_len)
 
 
 def _micro_batch_sizes(train: TrainConfig, devices: int) -> list[int]:
@@ -122,18 +142,32 @@ def _micro_batch_sizes(train: TrainConfig, devices: int) -> list[int]:
     return sizes if train.micro_batch_size is None else [train.micro_batch_size]
 
 
-def _first_that_fits(
-    models: list[LanguageModel], sizes: list[int], config: Config, budget: float
-) -> tuple[LanguageModel, int]:
-    for model in models:
-        for size in sizes:
-            needed = step_bytes(model, size, config.data.seq_len, config.parallel.fsdp, size < config.train.batch_size)
-            if needed <= budget:
-                return model, size
+def _with_gathering(execution: Execution, size: int, config: Config, peers: Sequence[ModelConfig]) -> _Candidate:
+    """Gathering by layer moves the weights in every micro-batch, so it has to save a good part of the memory.
+
+    The choice does not depend on what is free, so a resume makes it again and gets the same bits.
+    """
+    parallel = config.parallel
+
+    def candidate(by_layer: bool) -> _Candidate:
+        own = dataclasses.replace(execution, gather_by_layer=by_layer)
+        model, summed = build_model(config.model, own, config.adapter, peers), size < config.train.batch_size
+        return _Candidate(model, size, step_bytes(model, size, config.data.seq_len, parallel.fsdp, summed))
+
+    if parallel.fsdp == 1 or parallel.fsdp_gather != "auto":
+        return candidate(parallel.fsdp > 1 and parallel.fsdp_gather == "layer")
+    at_once, by_layer = candidate(False), candidate(True)
+    return by_layer if by_layer.bytes <= (1 - _SAVING_WORTH_GATHERING) * at_once.bytes else at_once
+
+
+def _first_that_fits(candidates: Iterable[_Candidate], free: float) -> _Candidate:
+    for candidate in candidates:
+        if candidate.bytes <= _USABLE_MEMORY * free:
+            return candidate
     log.warning(
         "A step may need %.1f GB on each device, and %.1f GB are free. If it runs out of memory, lower --data.seq-len "
         "or --train.micro-batch-size, set --train.remat full, or raise --parallel.fsdp.",
-        needed / 1e9,
-        budget / _USABLE_MEMORY / 1e9,
+        candidate.bytes / 1e9,
+        free / 1e9,
     )
-    return models[-1], sizes[-1]
+    return candidate

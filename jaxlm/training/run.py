@@ -106,7 +106,8 @@ def _train(
 def _require_same_on_all_hosts(start: Start, phases: list[Phase]) -> None:
     """Paths may differ, but not what is in them."""
     configs = [
-        (x.config.model, x.config.train, x.config.optimizer, x.config.schedule, x.config.parallel.fsdp) for x in phases
+        (x.model, x.train, x.optimizer, x.schedule, x.parallel.fsdp, x.parallel.fsdp_gather)
+        for x in (phase.config for phase in phases)
     ]
     for name, value in {
         "the step to start from; the run folder must be on a file system that all share": start.progress.step,

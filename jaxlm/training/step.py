@@ -13,13 +13,16 @@ from jaxlm.kernels.selection import DETERMINISTIC
 from jaxlm.models.adapters import PROMPT, PROMPT_START, partition
 from jaxlm.models.base import LanguageModel
 from jaxlm.models.weights import Weights, module_of, with_weights
-from jaxlm.parallel.mesh import by_rows, placed, replicated, summed_over_devices
+from jaxlm.parallel.fsdp import sum_over_devices
+from jaxlm.parallel.mesh import by_rows, placed, replicated
 from jaxlm.training.balance import imbalance, rebalanced
 from jaxlm.training.objective import Sums, objective
 from jaxlm.training.optimizer import Moments, apply_gradients, clipped_mean, under_adamw
 
 # The default schedule puts off the weights' gradients, which keeps a third more memory alive and gains no speed.
 _CPU_OPTIONS: dict[str, Any] = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
+# XLA would merge the gate's matmul with the one beside it, and then copy the halves of the result apart.
+_GPU_OPTIONS: dict[str, Any] = {"xla_gpu_dot_merger_threshold_mb": 0}
 
 
 class TrainState(NamedTuple):
@@ -64,24 +67,32 @@ def make_step(
     The rate is an argument, so that one compiled program serves every schedule and every length of run.
     A step whose loss or gradient is not finite returns the state that it was given.
     """
+    shapes, execution = state_shapes(model, mesh, config.kind), model.execution
+    trained = tuple(shapes.params)
 
     def loss(params: Weights, others: Weights, batch: Batch) -> tuple[jax.Array, Sums]:
         sums = objective(with_weights(model, params | others), batch, router)
         return sums.loss, sums
 
-    def accumulate(weights: tuple[Weights, Weights], rows: Batch) -> tuple[Weights, Sums]:
+    def accumulate(weights: Weights, rows: Batch) -> tuple[Weights, Sums]:
+        params = {name: weights[name] for name in trained}
+        others = {name: weight for name, weight in weights.items() if name not in params}
         gradient = jax.jit(jax.grad(loss, has_aux=True))
         if len(rows.tokens) == micro_batch_size:
-            return gradient(*weights, rows)
+            return gradient(params, others, rows)
+
+        def add_micro_batch(total: tuple[Weights, Sums], micro_batch: Batch) -> tuple[tuple[Weights, Sums], None]:
+            return optax.tree.add(total, gradient(params, others, micro_batch)), None
+
         micro_batches = jax.tree.map(lambda x: x.reshape(-1, micro_batch_size, *x.shape[1:]), rows)
-        zeros = optax.tree.zeros_like(gradient.eval_shape(*weights, jax.tree.map(lambda x: x[0], micro_batches)))
-        total, _ = jax.lax.scan(
-            lambda sums, x: (optax.tree.add(sums, gradient(*weights, x)), None), zeros, micro_batches
-        )
-        return total
+        gradients, sums = gradient.eval_shape(params, others, jax.tree.map(lambda x: x[0], micro_batches))
+        zeros = optax.tree.zeros_like(gradients, jnp.float32), optax.tree.zeros_like(sums)
+        return jax.lax.scan(add_micro_batch, zeros, micro_batches)[0]
 
     def train_step(state: TrainState, batch: Batch, lr: jax.Array) -> tuple[TrainState, dict[str, jax.Array]]:
-        gradients, sums = summed_over_devices(accumulate, mesh)((state.params, state.buffers | state.frozen), batch)
+        gradients, sums = sum_over_devices(
+            accumulate, state.weights, batch, mesh, execution.dtype, execution.gather_by_layer, trained
+        )
         count = jnp.maximum(sums.divisor, 1)
         with jax.named_scope("optimizer"):
             mean, norm = clipped_mean(config, gradients, count)
@@ -101,9 +112,9 @@ def make_step(
             metrics |= {f"grad_norm/{name}": x / count for name, x in _norms(gradients).items()}
         return stepped, metrics
 
-    on_cpu = mesh.devices.flat[0].platform == "cpu"
-    options = (_CPU_OPTIONS if on_cpu else {}) | (DETERMINISTIC if deterministic else {})
-    shardings = jax.tree.map(lambda like: like.sharding, state_shapes(model, mesh, config.kind))
+    platform = mesh.devices.flat[0].platform
+    options = {"cpu": _CPU_OPTIONS, "gpu": _GPU_OPTIONS}.get(platform, {}) | (DETERMINISTIC if deterministic else {})
+    shardings = jax.tree.map(lambda like: like.sharding, shapes)
     return jax.jit(
         train_step,
         in_shardings=(shardings, by_rows(mesh), replicated(mesh)),

@@ -46,8 +46,9 @@ def plan_rows(config: Config, plan: Plan) -> dict[str, str]:
     tokens = config.train.batch_size * config.data.seq_len
     passes = config.train.batch_size // (plan.micro_batch_size * plan.mesh.size)
     experts = f"{execution.experts} experts, " if config.model.expert_layers else ""
+    gathered = ", gathered by layer" if execution.gather_by_layer else ""
     return {
-        "devices": f"{plan.mesh.size} x {device.device_kind}{where}, fsdp {config.parallel.fsdp}",
+        "devices": f"{plan.mesh.size} x {device.device_kind}{where}, fsdp {config.parallel.fsdp}{gathered}",
         "dtype": f"{execution.dtype} compute, float32 weights",
         "kernels": f"{execution.attention} attention, {experts}loss in chunks of {execution.loss_chunk} tokens, "
         f"remat {'on' if execution.remat else 'off'}",

@@ -47,6 +47,7 @@ class Trainer:
         self._check_best_metric()
         phase, position = phases[0], phases[0].position(start.progress)
         phase.corpus.batch(position + phase.local_rows.start, position + phase.local_rows.stop, phase.end)
+        _ = phase.plan.peak_flops  # on a CPU it is timed, so it comes before the work that would compete with it
         if start.progress.step < phase.last_step and not several():  # hosts have to compile in one order
             self._compile(phase)  # while the weights are read or drawn
         with memory_explained(phase):

@@ -1,10 +1,14 @@
+import functools
 import types
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 from jaxlm import UserError
 from jaxlm.config import ModelConfig
@@ -39,19 +43,36 @@ def test_values_and_gradients_match_torch(kernel, time, masked, sizes):
     ).transpose(1, 2)
     expected.backward(torch.tensor(d_out))
 
-    @jax.jit
-    def run(*qkv):
-        out, pull = jax.vjp(lambda *qkv: attention.KERNELS[kernel](*qkv, segments, 0.3), *qkv)
-        return out, pull(d_out)
-
-    out, gradients = run(*qkv)
+    out, *gradients = with_gradients(attention.KERNELS[kernel], *qkv, segments, d_out)
     assert_close(out, expected.detach(), 1e-5)
     for actual, leaf in zip(gradients, leaves, strict=True):
         np.testing.assert_allclose(actual, leaf.grad, atol=1e-4, rtol=1e-4)
 
 
-def gpu():
-    return types.SimpleNamespace(platform="gpu")
+@given(lengths=st.lists(st.integers(1, 40), min_size=1, max_size=33), padding=st.integers(0, 5))
+def test_cudnns_extra_channels_are_a_document_mask(lengths, padding):
+    """XLA's plain causal attention stands in for cuDNN's. A chat's row ends in padding, whose id is 0."""
+    ids = np.repeat(np.arange(1, len(lengths) + 1), lengths)[: 33 - padding]
+    segments = np.stack([np.pad(ids, (0, 33 - len(ids))), np.arange(33)])
+    *qkv, d_out = arrays(33)
+    with mock.patch.object(jax.nn, "dot_product_attention", unfused):
+        found = with_gradients(attention.cudnn, *qkv, segments, d_out)
+    for actual, expected in zip(found, with_gradients(attention.reference, *qkv, segments, d_out), strict=True):
+        assert_close(actual, expected, 1e-5)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def with_gradients(kernel, q, k, v, segments, d_out):
+    out, pull = jax.vjp(lambda *qkv: kernel(*qkv, segments, 0.3), q, k, v)
+    return out, *pull(d_out)
+
+
+def unfused(*qkv, implementation, real=jax.nn.dot_product_attention, **options):
+    return real(*qkv, **options)
+
+
+def gpu(capability="9.0"):
+    return types.SimpleNamespace(platform="gpu", compute_capability=capability, device_kind="card")
 
 
 @pytest.fixture
@@ -63,8 +84,7 @@ def fused(monkeypatch):
 
 def test_a_fused_kernel_that_matches_is_chosen(fused, monkeypatch):
     """XLA stands in for cuDNN, so that the padding of heads and the mask around the call are checked too."""
-    real = jax.nn.dot_product_attention
-    monkeypatch.setattr(jax.nn, "dot_product_attention", lambda *qkv, implementation, **options: real(*qkv, **options))
+    monkeypatch.setattr(jax.nn, "dot_product_attention", unfused)
     fused(attention.cudnn)
     assert selection.choose_attention("auto", gpu(), np.dtype(jnp.bfloat16), **SHAPE) == "cudnn"
 
@@ -98,7 +118,8 @@ def test_a_deterministic_run_checks_the_kernel_as_it_will_be_compiled(fused, mon
     assert options[0] == {"xla_gpu_deterministic_ops": True}
 
 
-def test_cudnn_is_refused_on_a_cpu_and_in_fp32():
+def test_cudnn_is_refused_on_a_cpu_on_an_amd_gpu_and_in_fp32():
+    assert selection.choose_attention("auto", gpu("gfx942"), np.dtype(jnp.bfloat16), **SHAPE) == "blockwise"
     with pytest.raises(UserError, match="needs an NVIDIA GPU"):
         selection.choose_attention("cudnn", jax.devices()[0], np.dtype(jnp.bfloat16), **SHAPE)
     with pytest.raises(UserError, match="needs bf16"):

@@ -1,12 +1,20 @@
 import os
 import types
+from unittest import mock
 
+import jax.numpy as jnp
+import numpy as np
 import pytest
+from jaxlib.xla_client import generate_pjrt_gpu_plugin_options
 
 from jaxlm import UserError
+from jaxlm.cli import main
+from jaxlm.cli.gpu_memory import reserve_for_training
 from jaxlm.config import ParallelConfig
 from jaxlm.console import show_logs
+from jaxlm.parallel import flops
 from jaxlm.parallel.devices import compute_dtype, select_devices
+from jaxlm.parallel.memory import free_memory
 
 
 def gpu(capability):
@@ -15,10 +23,40 @@ def gpu(capability):
 
 def test_bf16_is_used_from_ampere_on():
     assert [compute_dtype("auto", gpu(x)).name for x in ("7.5", "8.0", "12.0")] == ["float32", "bfloat16", "bfloat16"]
+    assert compute_dtype("auto", gpu("gfx942")).name == "bfloat16"
     assert compute_dtype("fp32", gpu("9.0")).name == "float32"
     assert compute_dtype("auto", select_devices(ParallelConfig())[0]).name == "float32"
     with pytest.raises(UserError, match="which the card lacks"):
         compute_dtype("bf16", gpu("7.5"))
+
+
+@pytest.mark.parametrize(
+    ("kind", "tflops"),
+    [("NVIDIA A100-SXM4-80GB", 312), ("NVIDIA H100 PCIe", 756), ("NVIDIA GH200 480GB", 989), ("NVIDIA RTX A1000", 7)],
+)
+def test_a_card_is_known_by_whole_words_or_else_timed(kind, tflops, monkeypatch):
+    monkeypatch.setattr(flops, "_matmul_flops_once", lambda *_: 7e12)
+    card = types.SimpleNamespace(platform="gpu", device_kind=kind, process_index=0)
+    assert flops.peak_flops([card], np.dtype(jnp.bfloat16)) == tflops * 1e12
+
+
+@pytest.mark.parametrize(("preallocate", "pool", "free"), [("", 72, 70), ("", 50, 48), ("false", 3, 70)])
+def test_free_memory_is_the_pool_that_jax_got_or_may_grow(preallocate, pool, free, monkeypatch):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", preallocate)
+    stats = {"bytes_limit": 72, "pool_bytes": pool, "bytes_in_use": 2}
+    assert free_memory([types.SimpleNamespace(platform="cpu", memory_stats=lambda: stats)]) == free
+
+
+@pytest.mark.parametrize("own", [{}, {"XLA_CLIENT_MEM_FRACTION": "0.5"}, {"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.5"}])
+def test_training_takes_most_of_a_card_unless_told_otherwise(own):
+    with mock.patch.dict(os.environ, own, clear=True):
+        reserve_for_training()
+        assert generate_pjrt_gpu_plugin_options()["memory_fraction"] == (0.5 if own else 0.9)
+
+
+def test_a_missing_tpu_names_its_extra():
+    with pytest.raises(UserError, match="install the tpu extra"):
+        select_devices(ParallelConfig(device="tpu"))
 
 
 def test_an_unused_gpu_gets_a_warning(tmp_path, monkeypatch, capsys):
@@ -28,3 +66,19 @@ def test_an_unused_gpu_gets_a_warning(tmp_path, monkeypatch, capsys):
     show_logs()
     assert len(select_devices(ParallelConfig())) == 8
     assert "Warning: Running on the CPU, although this machine has an NVIDIA L4" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "command", [["generate", "--prompt", "the"], ["evaluate", "--data", "builtin", "--limit", "1"]]
+)
+def test_a_command_beside_a_run_takes_the_device_named_and_preallocates_nothing(command, trained_run, capsys):
+    with mock.patch.dict(os.environ):
+        os.environ.pop("XLA_PYTHON_CLIENT_PREALLOCATE", None)
+        assert main([command[0], str(trained_run), *command[1:], "--device", "gpu"]) == 2
+        assert "The device asked for is gpu" in capsys.readouterr().err
+        assert generate_pjrt_gpu_plugin_options()["preallocate"] is False
+
+
+def test_a_model_runs_on_the_cpu_when_asked(trained_run, capsys):
+    assert main(["generate", str(trained_run), "--prompt", "the", "--max-new-tokens", "2", "--device", "cpu"]) == 0
+    assert capsys.readouterr().out.startswith("the")

@@ -141,7 +141,7 @@ def test_a_smoke_run_tries_every_stage_and_leaves_nothing(config, tmp_path, caps
 
 
 @pytest.mark.parametrize(
-    ("gigabytes", "rows", "remat"), [(100, 4, False), (6, 2, False), (4.2, 4, True), (0.1, 1, True)]
+    ("gigabytes", "rows", "remat"), [(100, 4, False), (5, 2, False), (3.95, 4, True), (0.1, 1, True)]
 )
 def test_the_micro_batch_shrinks_to_fit_before_remat_is_used(monkeypatch, gigabytes, rows, remat):
     monkeypatch.setattr(plan, "free_memory", lambda devices: gigabytes * 1e9)

@@ -13,10 +13,12 @@ from jaxlm.models.costs import count_parameters
 from jaxlm.models.decoder import Decoder, Execution
 from jaxlm.models.layers import dropout
 from jaxlm.models.weights import fresh_weights, weights_of
+from jaxlm.parallel import memory
 from jaxlm.parallel.mesh import make_mesh
 from jaxlm.training.optimizer import decayed
 from jaxlm.training.plan import make_plan, step_bytes
 from jaxlm.training.step import initial_state, make_step, state_shapes
+from jaxlm.training.trainer import arguments_of, step_of
 from tests.helpers import random_ids, small_deepseek
 
 # Rows with 0, 0, 1, ... 24 targets: the first micro-batches have nothing to learn from.
@@ -52,7 +54,8 @@ def plain(architecture):
 
 
 @pytest.mark.parametrize(
-    "settings", [{"micro_batch": 1, "loss_chunk": 10}, {"micro_batch": 4, "remat": True, "experts": "batched"}]
+    "settings",
+    [{"micro_batch": 1, "loss_chunk": 10, "experts": "batched"}, {"micro_batch": 4, "remat": True, "experts": "dense"}],
 )
 def test_speed_settings_leave_loss_and_gradient_norm_alone(architecture, plain, settings):
     np.testing.assert_allclose(run(architecture, **settings)[0][:3], plain[:3], rtol=1e-5)
@@ -63,16 +66,16 @@ def shapes_in(program, operations):
     return [tuple(map(int, filter(None, x.split(",")))) for line in results for x in re.findall(r"\[([\d,]*)\]", line)]
 
 
-@pytest.mark.parametrize(("fsdp", "micro_batch"), [(1, 1), (8, 2), (4, 1)])
-def test_eight_devices_match_one_and_move_only_weights_and_gradients(architecture, plain, fsdp, micro_batch):
-    history, step, state = run(architecture, micro_batch, devices=8, fsdp=fsdp)
+@pytest.mark.parametrize(("fsdp", "rows", "by_layer"), [(1, 1, False), (8, 2, False), (4, 1, False), (4, 1, True)])
+def test_eight_devices_match_one_and_move_only_weights_and_gradients(architecture, plain, fsdp, rows, by_layer):
+    history, step, state = run(architecture, rows, devices=8, fsdp=fsdp, gather_by_layer=by_layer)
     np.testing.assert_allclose(history[:3], plain[:3], rtol=1e-5)
     np.testing.assert_allclose(history, plain, rtol=1e-4)
 
     program, sizes = step.as_text(), [weight.size for weight in state.params.values()]
     gathered = set(shapes_in(program, "all-gather|all-to-all|collective-permute"))
     assert gathered <= {weight.shape for weight in state.params.values()}
-    assert bool(gathered) == (fsdp > 1)
+    assert bool(gathered) == bool(shapes_in(program, "reduce-scatter")) == (fsdp > 1)
     assert not re.search(r"s32\[16,24|\[16,24,|\[384[,\]]", program)  # not the whole batch, its states or its logits
 
     vectors = sum(x.size for x in state.weights.values() if x.ndim == 1)  # these are never split
@@ -84,8 +87,9 @@ def test_eight_devices_match_one_and_move_only_weights_and_gradients(architectur
         assert not shapes_in(program.partition("\nENTRY")[0], "all-reduce")
 
 
-def test_bf16_follows_fp32_and_keeps_fp32_state(architecture, plain):
-    history, _, state = run(architecture, 8, dtype="bfloat16")
+@pytest.mark.parametrize("settings", [{}, {"devices": 2, "fsdp": 2, "gather_by_layer": True, "remat": True}])
+def test_bf16_follows_fp32_and_keeps_fp32_state(architecture, plain, settings):
+    history, _, state = run(architecture, 4, dtype="bfloat16", **settings)
     np.testing.assert_allclose(history[0], plain[0], rtol=2**-7)  # from equal weights, within a bf16 rounding
     np.testing.assert_allclose(history[:3, 0], plain[:3, 0], rtol=2**-7)
     assert {x.dtype.name for x in jax.tree.leaves((state.params, state.optimizer.mu))} == {"float32"}
@@ -120,8 +124,22 @@ def test_the_plan_allows_for_gradients_that_are_summed_over_devices_alone(base_c
     sizes = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 6}
     config = updated(base_config, {"model": sizes, "train.batch_size": 4, "parallel.device_count": 4})
     needed = compiled_bytes(Decoder(config.model, Execution()), rows=1, length=32, devices=4)
-    assert make_plan(config, Progress(), room=needed / 0.85).model.execution.remat
+    assert make_plan(config, Progress(), room=needed / 0.88).model.execution.remat
     assert not make_plan(config, Progress(), room=1.5 * needed).model.execution.remat
+
+
+def test_gathering_by_layer_is_chosen_for_heavy_weights_and_holds_no_whole_gradients(base_config):
+    sizes = {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 8}
+    config = updated(base_config, {"model": sizes, "train.batch_size": 16, "train.micro_batch_size": 1})
+    config = updated(config, {"parallel": {"device_count": 8, "fsdp": 8}})
+
+    def peak(gather):
+        plan = make_plan(updated(config, {"parallel.fsdp_gather": gather}), Progress())
+        return memory.compiled_bytes(step_of(config, plan).lower(*arguments_of(config, plan)).compile())
+
+    whole_gradients = 4 * count_parameters(Decoder(config.model, Execution())).total
+    assert peak("auto") < peak("step") - 7 / 8 * whole_gradients
+    assert not make_plan(updated(config, {"data.seq_len": 2048}), Progress()).model.execution.gather_by_layer
 
 
 def test_a_layer_keeps_only_what_its_matmuls_give(base_config):
