@@ -1,37 +1,57 @@
 PYTHON ?= python3
-BIN := .venv/bin
-INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
+INSTALL := install --quiet --constraint constraints.txt --editable
 
 # CUDA 13 needs driver 580 and compute capability 7.5. With no NVIDIA GPU this is empty.
 CUDA := $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null \
 	| awk -F, 'NR == 1 && $$1 + 0 > 0 { print ($$1 + 0 >= 580 && $$2 + 0 >= 7.5) ? "cuda13" : "cuda12" }')
 
-.PHONY: demo install test lint
+# The tests need torch, whose NVIDIA libraries would replace JAX's. So beside those, they get their own environment.
+DEV := $(if $(CUDA)$(wildcard .venv/lib/*/site-packages/jax_cuda*),.venv-dev,.venv)
+
+# Compiling for a GPU that is not there takes this JAX, and with it Python 3.12.
+H100_JAX := jax[cuda13]==0.11.2
+
+.PHONY: demo install test lint compile-h100
 
 demo: install
-	$(BIN)/jaxlm train --config tiny
-	test -d exports/tiny || $(BIN)/jaxlm export runs/tiny exports/tiny
-	$(BIN)/jaxlm generate exports/tiny --prompt "The function" --prompt "If the file" --top-k 20
+	.venv/bin/jaxlm train --config tiny
+	test -d exports/tiny || .venv/bin/jaxlm export runs/tiny exports/tiny
+	.venv/bin/jaxlm generate exports/tiny --prompt "The function" --prompt "If the file" --top-k 20
 
 install: .venv/installed
 
-test: .venv/installed-dev
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+test: $(DEV)/installed-dev
+	$(DEV)/bin/pytest --numprocesses 2 --dist loadfile
 
-lint: .venv/installed-dev
-	$(BIN)/ruff check .
-	$(BIN)/ruff format --check .
-	$(BIN)/mypy
-	$(BIN)/lint-imports
+lint: $(DEV)/installed-dev
+	$(DEV)/bin/ruff check .
+	$(DEV)/bin/ruff format --check .
+	$(DEV)/bin/mypy
+	$(DEV)/bin/lint-imports
 
-$(BIN)/pip:
+compile-h100: .venv-h100/installed
+	.venv-h100/bin/python scripts/compile_h100.py $(ARGS)
+
+.venv/bin/pip .venv-dev/bin/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("jaxlm needs Python 3.11 or later: make PYTHON=python3.11")'
-	$(PYTHON) -m venv .venv
+	$(PYTHON) -m venv $(@:/bin/pip=)
 
-.venv/installed: pyproject.toml constraints.txt | $(BIN)/pip
-	$(INSTALL) '.$(if $(CUDA),[$(CUDA)])'
+.venv/installed: pyproject.toml constraints.txt | .venv/bin/pip
+	.venv/bin/pip $(INSTALL) '.$(if $(CUDA),[$(CUDA)])'
 	touch $@
 
-.venv/installed-dev: .venv/installed
-	$(INSTALL) '.[dev]'
+$(DEV)/installed-dev: pyproject.toml constraints.txt | $(DEV)/bin/pip
+	$(DEV)/bin/pip $(INSTALL) '.[dev]'
+	touch $@
+
+.venv-h100/bin/pip:
+	@for python in $(PYTHON) python3.13 python3.12; do \
+		$$python -c 'import sys; sys.exit(sys.version_info < (3, 12))' 2>/dev/null && exec $$python -m venv .venv-h100; \
+	done; \
+	command -v micromamba >/dev/null && exec micromamba create --yes --quiet --prefix ./.venv-h100 --channel conda-forge python=3.12 pip; \
+	echo "This needs Python 3.12 or later, or micromamba to fetch it: make compile-h100 PYTHON=/path/to/python3.12" >&2; exit 2
+
+.venv-h100/installed: pyproject.toml constraints.txt | .venv-h100/bin/pip
+	grep -Ev '^jax(lib)?==' constraints.txt > .venv-h100/constraints.txt
+	.venv-h100/bin/pip install --quiet --constraint .venv-h100/constraints.txt '$(H100_JAX)' --editable .
 	touch $@
