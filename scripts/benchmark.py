@@ -5,30 +5,47 @@ import os
 import platform
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import tyro
-from benchmarks import convert, data, decode, experts, gpu, learn, overhead, startup, train
+from benchmarks import convert, data, decode, experts, gpu, learn, overhead, precision, startup, train
+from benchmarks.processes import in_fresh_process
 from benchmarks.table import Row, table
 
 from jaxlm.errors import UserError
 
 
 def cpu(text: tuple[str, str] | None = None) -> list[Row]:
-    """Measures every row that a CPU can, which takes about an hour on two cores.
+    """Measures every row that a CPU can, which takes about an hour on two cores, for each precision.
 
     Args:
         text: The training and the validation text for the time to a loss. None: that row is left out.
     """
     os.environ["JAX_PLATFORMS"] = "cpu"
-    rows = train.compare() + train.compare(batch_size=1, seq_len=2048) + train.compare("deepseek_v3_small")
-    return rows + decode.compare() + startup.compare() + (learn.compare(*text) if text else [])
+    precisions: list[Literal["fp32", "bf16"]] = ["fp32", "bf16"] if in_fresh_process(_has_bf16) else ["fp32"]
+    rows = []
+    for each in precisions:
+        rows += train.compare(precision=each) + train.compare(batch_size=1, seq_len=2048, precision=each)
+        rows += train.compare("deepseek_v3_small", precision=each)
+        rows += decode.compare(prefill_only=each == "bf16", precision=each)
+    if "bf16" not in precisions:
+        print("This CPU lacks avx512_bf16, so nothing is measured in bf16.", file=sys.stderr)
+    return rows + startup.compare() + (learn.compare(*text) if text else [])
+
+
+def _has_bf16() -> bool:
+    import jax
+
+    from jaxlm.parallel.devices import has_bf16
+
+    return has_bf16(jax.devices()[0])
 
 
 BENCHMARKS: dict[str, Callable[..., Any]] = {
     "cpu": cpu,
-    "gpu": gpu.compare,
+    "gpu": gpu.measure,
     "train": train.compare,
+    "precision": precision.compare,
     "decode": decode.compare,
     "startup": startup.compare,
     "learn": learn.compare,

@@ -40,14 +40,13 @@ def _build(name: str, count: int, tokens: int, width: int, inner: int) -> Work:
     import jax
     import jax.numpy as jnp
 
-    from jaxlm.kernels.selection import choose_experts
     from jaxlm.models.layers import swiglu
     from jaxlm.models.moe import Experts
     from jaxlm.models.weights import fresh_weights, weights_of, with_weights
     from jaxlm.parallel.memory import peak_memory
 
     random, device = np.random.default_rng(0), jax.devices()[0]
-    shapes = Experts(count, width, inner, choose_experts("auto", device))
+    shapes = Experts(count, width, inner, "loop" if device.platform == "cpu" else "batched")
     layer = with_weights(shapes, fresh_weights(weights_of(shapes), 0.02, seed=0))
     x = jnp.asarray(random.normal(size=(tokens, width)), jnp.float32)
     chosen = jnp.asarray(random.random((tokens, count)).argsort(1)[:, :_TOP_K])

@@ -86,10 +86,10 @@ def _pytorch(config: Config) -> float:
     with tempfile.TemporaryDirectory() as folder:
         machine = in_fresh_process(prepare, config, Path(folder))
         batches, held_out = in_fresh_process(_batches, config, Path(folder) / "run")
-        peer = Peer(config, Path(folder), machine.on_cpu, machine.dtype, "compile")
+        peer = Peer(config, Path(folder), machine, "compile")
     schedule = schedule_of(config, 0)
     for done, batch in enumerate(batches):
-        peer.step(batch, schedule(done), machine.micro_batch_size)
+        peer.step(batch, schedule(done))
     return peer.score(held_out)
 
 

@@ -1,5 +1,6 @@
 """What the machine can do at best. Each limit runs as one more contender, so that it meets the same drift in speed."""
 
+import functools
 import time
 
 import numpy as np
@@ -7,12 +8,17 @@ import numpy as np
 from benchmarks.processes import Contender, Work
 
 
-def _matmul() -> Work:
+def matmul(dtype: str) -> Contender:
+    """Its result is FLOP/s."""
+    return Contender(functools.partial(_matmul, dtype), huge_pages=True)
+
+
+def _matmul(dtype: str) -> Work:
     import jax
 
     from jaxlm.parallel.flops import matmul_flops
 
-    return Work(lambda: matmul_flops(jax.devices()[0], np.dtype(np.float32)))
+    return Work(lambda: matmul_flops(jax.devices()[0], jax.numpy.dtype(dtype)))
 
 
 def _bandwidth() -> Work:
@@ -26,7 +32,5 @@ def _bandwidth() -> Work:
     return Work(lambda: max(once() for _ in range(5)))
 
 
-MATMUL = Contender(_matmul, huge_pages=True)
-"""Its result is FLOP/s."""
 BANDWIDTH = Contender(_bandwidth, huge_pages=True)
 """Its result is bytes read in a second."""

@@ -1,5 +1,6 @@
 """The PyTorch training script that jaxlm is measured against."""
 
+import contextlib
 import resource
 import sys
 from pathlib import Path
@@ -9,6 +10,7 @@ import torch
 import transformers
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
+from benchmarks.train import Machine
 from jaxlm.config import Config
 from jaxlm.data.batch import Batch
 from jaxlm.errors import UserError
@@ -20,11 +22,14 @@ transformers.AttentionInterface.register("causal_sdpa", sdpa_attention_forward)
 class Peer:
     """transformers with flash attention, fused AdamW and clipping."""
 
-    def __init__(self, config: Config, folder: Path, on_cpu: bool, dtype: str, options: str) -> None:
-        if not on_cpu and not torch.cuda.is_available():
+    def __init__(self, config: Config, folder: Path, machine: Machine, options: str) -> None:
+        if not machine.on_cpu and not torch.cuda.is_available():
             raise UserError("jaxlm runs on a GPU that this PyTorch cannot use. Install a CUDA build of torch.")
         transformers.logging.disable_progress_bar()
-        self._device, self._bf16, self._adam = "cpu" if on_cpu else "cuda", dtype == "bfloat16", config.optimizer
+        self._device, self._adam = "cpu" if machine.on_cpu else "cuda", config.optimizer
+        self._bf16 = machine.dtype == "bfloat16" and "fp32" not in options
+        # It holds all logits, so on a GPU a micro-batch that fills the card for jaxlm is not worth compiling.
+        self._rows = machine.micro_batch_size if machine.on_cpu else max(machine.micro_batch_size // 2, 1)
         experts = "grouped_mm" if "grouped_mm" in options else "eager"
         self._model = transformers.AutoModelForCausalLM.from_pretrained(
             folder, use_cache=False, attn_implementation="causal_sdpa", experts_implementation=experts
@@ -35,14 +40,10 @@ class Peer:
             {"params": [p for p in parameters if p.ndim == 1], "weight_decay": 0.0},
         ]
         self._optimizer = torch.optim.AdamW(groups, adam.lr, (adam.beta1, adam.beta2), adam.eps, fused=True)
-        self._forward = torch.compile(self._summed_loss) if "compile" in options else self._summed_loss
+        self._forward = torch.compile(self._summed_loss, dynamic=False) if "compile" in options else self._summed_loss
 
-    def step(self, batch: Batch, lr: float, micro_batch_size: int) -> float:
-        total, count = torch.zeros((), device=self._device), float(batch.weights.sum())
-        for ids, labels in zip(*(x.split(micro_batch_size) for x in self._tensors(batch)), strict=True):
-            loss = self._forward(ids, labels) / count
-            loss.backward()
-            total += loss.detach()
+    def step(self, batch: Batch, lr: float) -> float:
+        total = self._accumulate_what_fits(batch)
         torch.nn.utils.clip_grad_norm_(self._model.parameters(), self._adam.clip_norm or float("inf"))
         for group in self._optimizer.param_groups:
             group["lr"] = lr
@@ -58,6 +59,24 @@ class Peer:
     def peak_bytes(self) -> int:
         resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
         return resident if self._device == "cpu" else torch.cuda.max_memory_allocated()
+
+    def _accumulate_what_fits(self, batch: Batch) -> Any:
+        while self._rows > 1:
+            with contextlib.suppress(torch.OutOfMemoryError):
+                return self._accumulate(batch)
+            self._optimizer.zero_grad()
+            self._rows //= 2
+            print(f"PyTorch ran out of memory, and goes on with {self._rows} row(s) at a time.", file=sys.stderr)
+            torch.cuda.reset_peak_memory_stats()
+        return self._accumulate(batch)
+
+    def _accumulate(self, batch: Batch) -> Any:
+        total, count = torch.zeros((), device=self._device), float(batch.weights.sum())
+        for ids, labels in zip(*(x.split(self._rows) for x in self._tensors(batch)), strict=True):
+            loss = self._forward(ids, labels) / count
+            loss.backward()
+            total += loss.detach()
+        return total
 
     def _tensors(self, batch: Batch) -> tuple[Any, Any]:
         ids, targets, weights = (torch.tensor(x, device=self._device) for x in batch[:3])

@@ -25,7 +25,9 @@ print("step 1/1", file=sys.stderr, flush=True)
 """
 
 
-def compare(config: str = "smollm2_135m", batch_size: int = 2, seq_len: int = 512, turns: int = 2) -> list[Row]:
+def compare(
+    config: str = "smollm2_135m", batch_size: int = 2, seq_len: int = 512, turns: int = 2, peer: bool = True
+) -> list[Row]:
     """Starts `jaxlm train` and a script with `torch.compile` in turn, after one start of each that fills its caches.
 
     Args:
@@ -33,6 +35,7 @@ def compare(config: str = "smollm2_135m", batch_size: int = 2, seq_len: int = 51
         batch_size: Rows in a step.
         seq_len: Tokens in a row.
         turns: Timed starts of each.
+        peer: Whether to start that script.
     """
     require_torch()
     settings = updated(load_config(config), {"train.batch_size": batch_size, "data.seq_len": seq_len})
@@ -46,6 +49,7 @@ def compare(config: str = "smollm2_135m", batch_size: int = 2, seq_len: int = 51
             "jaxlm": [*_JAXLM, "train", *flags],
             "transformers, compile": [sys.executable, "-c", _PEER, pickle.dumps((settings, folder, machine)).hex()],
         }
+        commands = commands if peer else {"jaxlm": commands["jaxlm"]}
         marks: dict[str, list[tuple[float, float]]] = {name: [] for name in commands}
         for turn in range(1 + turns):
             for name in list(commands)[:: -1 if turn % 2 else 1]:

@@ -3,8 +3,11 @@
 import dataclasses
 import functools
 import tempfile
+import timeit
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
@@ -15,8 +18,13 @@ from jaxlm.config import Config, load_config, updated
 from jaxlm.data.batch import Batch, pack
 from jaxlm.errors import UserError
 
-_PEER_OPTIONS = ("eager", "compile", "hugepages", "grouped_mm")
+if TYPE_CHECKING:
+    from jaxlm.models.weights import Weights
+    from jaxlm.training.plan import Plan
+
+_PEER_OPTIONS = ("eager", "compile", "hugepages", "grouped_mm", "fp32")
 _LR = 1e-4
+_TIMED_STEPS = 8
 
 
 @dataclass(frozen=True)
@@ -36,6 +44,7 @@ def compare(
     seq_len: int = 512,
     turns: int = 2,
     peers: tuple[str, ...] | None = None,
+    precision: Literal["auto", "fp32", "bf16"] = "auto",
 ) -> list[Row]:
     """Times jaxlm's training step and transformers', with fused AdamW and clipping, on one device.
 
@@ -45,11 +54,28 @@ def compare(
         seq_len: Tokens in a row.
         turns: Of each contender. A turn is one step that is not timed and two that are.
         peers: Ways to run transformers, each of options joined by +. eager or compile. hugepages: the allocator
-            setting of `jaxlm train`. grouped_mm: that path for experts, in place of the loop. None: the usual ones.
+            setting of `jaxlm train`. grouped_mm: that path for experts, in place of the loop. fp32: no autocast,
+            although jaxlm runs in bf16. None: the usual ones.
+        precision: Of both sides.
     """
     settings = updated(load_config(config), {"train.batch_size": batch_size, "data.seq_len": seq_len})
-    usual = ("eager", "eager+grouped_mm" if settings.model.expert_layers else "compile")
-    return against(settings, usual if peers is None else peers, turns)
+    usual = (
+        ("eager", "eager+grouped_mm", "compile+grouped_mm") if settings.model.expert_layers else ("eager", "compile")
+    )
+    return against(updated(settings, {"train.precision": precision}), usual if peers is None else peers, turns)
+
+
+def time_steps(config: Config) -> tuple["Plan", list[float]]:
+    """jaxlm alone, in this process and from fresh weights: its plan for one device, and each step's tokens/s."""
+    from jaxlm.checkpoints.progress import Progress
+    from jaxlm.models.weights import fresh_weights
+    from jaxlm.training.plan import make_plan
+
+    config = updated(config, {"parallel.device_count": 1})
+    plan = make_plan(config, Progress())
+    step = _stepper(config, plan, lambda shapes: fresh_weights(shapes, config.model.initializer_range, seed=0))
+    seconds = timeit.repeat(step, number=1, repeat=2 + _TIMED_STEPS)[2:]
+    return plan, [config.train.batch_size * config.data.seq_len / each for each in seconds]
 
 
 def against(config: Config, peers: tuple[str, ...], turns: int) -> list[Row]:
@@ -68,7 +94,8 @@ def against(config: Config, peers: tuple[str, ...], turns: int) -> list[Row]:
             build = functools.partial(transformers_work, *shared, peer)
             contenders[f"transformers, {peer}"] = Contender(build, huge_pages="hugepages" in peer)
         together = machine.on_cpu and machine.copies_that_fit >= len(contenders)
-        timings = race(contenders | ({"limit": limits.MATMUL} if machine.on_cpu else {}), turns, together)
+        limit = {"limit": limits.matmul(machine.dtype)} if machine.on_cpu else {}
+        timings = race(contenders | limit, turns, together)
     return _rows(config, machine, timings)
 
 
@@ -82,9 +109,9 @@ def _rows(config: Config, machine: Machine, timings: dict[str, list[Lap]]) -> li
     speeds["matmul limit"] = [flops / machine.flops_per_token for flops in limit]
     memory = {name: [laps[-1].peak_bytes / 1e9] for name, laps in timings.items()}
     if not machine.on_cpu:
-        targets = {"transformers": 1.15, "matmul": 0.4}
+        targets = {"transformers": 1.15, "matmul": 0.45}
     else:
-        targets = {"transformers": 1.4} if config.model.expert_layers else {"transformers": 1.3, "matmul": 0.8}
+        targets = {"transformers": 1.3 if config.model.expert_layers or machine.dtype == "float32" else 1.4}
     work = f"{config.name}, {config.train.batch_size} x {config.data.seq_len:,}, {machine.dtype}"
     return [
         Row(f"Training {work}", "tokens/s", speeds, targets),
@@ -94,7 +121,8 @@ def _rows(config: Config, machine: Machine, timings: dict[str, list[Lap]]) -> li
 
 def random_batch(config: Config) -> Batch:
     shape = (config.train.batch_size, config.data.seq_len + 1)
-    return pack(list(np.random.default_rng(0).integers(config.model.vocab_size, size=shape)), shape[1] - 1, 0, False)
+    masked = config.data.mask_documents
+    return pack(list(np.random.default_rng(0).integers(config.model.vocab_size, size=shape)), shape[1] - 1, 0, masked)
 
 
 def prepare(config: Config, folder: Path) -> Machine:
@@ -105,7 +133,7 @@ def prepare(config: Config, folder: Path) -> Machine:
     from jaxlm.models.costs import training_flops_per_token
     from jaxlm.models.weights import fresh_weights, weights_of
     from jaxlm.parallel.memory import free_memory
-    from jaxlm.training.plan import make_plan, step_bytes
+    from jaxlm.training.plan import make_plan
 
     plan, plain, seq_len = make_plan(config, Progress()), dataclasses.asdict(config.model), config.data.seq_len
     weights = fresh_weights(weights_of(plan.model), config.model.initializer_range, config.train.seed)
@@ -114,7 +142,7 @@ def prepare(config: Config, folder: Path) -> Machine:
     device = plan.mesh.devices.flat[0]
     on_cpu = device.platform == "cpu"
     flops = training_flops_per_token(plan.model, seq_len // 2 if on_cpu else seq_len)
-    copies = free_memory([device]) // step_bytes(plan.model, plan.micro_batch_size, seq_len, 1, True)
+    copies = free_memory([device]) // plan.step_bytes
     return Machine(on_cpu, plan.model.execution.dtype, plan.micro_batch_size, flops, plan.peak_flops, copies)
 
 
@@ -124,12 +152,21 @@ def _jaxlm(config: Config, folder: Path, machine: Machine) -> Work:
     from jaxlm.checkpoints.references import open_model
     from jaxlm.parallel.memory import peak_memory
     from jaxlm.training.plan import make_plan
+
+    plan = make_plan(config, Progress(micro_batch_size=machine.micro_batch_size))
+    step = _stepper(config, plan, lambda shapes: place_weights(open_model(folder).read(), shapes))
+    return Work(step, lambda: peak_memory(plan.mesh.devices.flat[0]))
+
+
+def _stepper(config: Config, plan: "Plan", make_weights: Callable[["Weights"], "Weights"]) -> Callable[[], float]:
+    """A function that takes one step, and returns its loss."""
+    from jaxlm.parallel.devices import enable_compilation_cache
     from jaxlm.training.step import initial_state, state_shapes
     from jaxlm.training.trainer import compiled, step_of
 
-    plan = make_plan(config, Progress(micro_batch_size=machine.micro_batch_size))
+    enable_compilation_cache()
     shapes, batch = state_shapes(plan.model, plan.mesh, config.optimizer.kind), random_batch(config)
-    state = initial_state(shapes, place_weights(open_model(folder).read(), shapes.weights))
+    state = initial_state(shapes, make_weights(shapes.weights))
     train_step = compiled(step_of(config, plan), config, plan)
 
     def step() -> float:
@@ -137,11 +174,11 @@ def _jaxlm(config: Config, folder: Path, machine: Machine) -> Work:
         state, metrics = train_step(state, batch, np.float32(_LR))
         return float(metrics["train/loss"])
 
-    return Work(step, lambda: peak_memory(plan.mesh.devices.flat[0]))
+    return step
 
 
 def transformers_work(config: Config, folder: Path, machine: Machine, options: str) -> Work:
     from benchmarks.peer import Peer
 
-    peer, batch = Peer(config, folder, machine.on_cpu, machine.dtype, options), random_batch(config)
-    return Work(lambda: peer.step(batch, _LR, machine.micro_batch_size), peer.peak_bytes)
+    peer, batch = Peer(config, folder, machine, options), random_batch(config)
+    return Work(lambda: peer.step(batch, _LR), peer.peak_bytes)
