@@ -7,7 +7,7 @@ import numpy as np
 
 from bridge.configs import family_of
 from bridge.errors import BridgeError, some
-from bridge.table import Config
+from bridge.families.table import Config
 from bridge.tensors import Tensors, bare
 
 PROMPT = "prompt.weight"

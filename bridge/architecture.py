@@ -10,8 +10,8 @@ import numpy as np
 
 from bridge.configs import FAMILIES, config_from_hf, family_of
 from bridge.errors import BridgeError, some
-from bridge.pickles import fields_of, walk
-from bridge.table import Config, Family
+from bridge.families.table import Config, Family
+from bridge.files.pickles import fields_of, walk
 from bridge.tensors import HEAD, Tensors, bare, by_bare_key, is_rope_table, stored_as
 
 log = logging.getLogger(__name__)

@@ -11,11 +11,11 @@ import numpy as np
 
 from bridge.architecture import infer_config, scalar, setting
 from bridge.errors import BridgeError, some
+from bridge.files.pickles import StandIn, fields_of, walk
+from bridge.files.safetensors_files import POSITION_IDS, read_safetensors
+from bridge.files.torch_files import read_torch
 from bridge.optimizers import AdamW, Group, adamw_from_torch
-from bridge.pickles import StandIn, fields_of, walk
-from bridge.safetensors_files import POSITION_IDS, read_safetensors
 from bridge.tensors import Tensors, is_rope_table, tensors_from_hf
-from bridge.torch_files import read_torch
 
 PLACES = {
     "model": ("model_state_dict", "state_dict", "model", "model_state", "module", "net", "weights"),

@@ -3,13 +3,13 @@
 import logging
 from typing import Any
 
-from bridge.bert import BERT
-from bridge.deepseek_v3 import DEEPSEEK_V3
 from bridge.errors import BridgeError
-from bridge.gpt_rope import GPT_ROPE
-from bridge.latent_moe import LATENT_MOE
-from bridge.llama import LLAMA
-from bridge.table import Config, Family
+from bridge.families.bert import BERT
+from bridge.families.deepseek_v3 import DEEPSEEK_V3
+from bridge.families.gpt_rope import GPT_ROPE
+from bridge.families.latent_moe import LATENT_MOE
+from bridge.families.llama import LLAMA
+from bridge.families.table import Config, Family
 
 log = logging.getLogger(__name__)
 

@@ -6,9 +6,9 @@ import numpy as np
 
 from bridge.checkpoints import state_dict
 from bridge.errors import BridgeError
-from bridge.safetensors_files import read_safetensors, shards
+from bridge.files.safetensors_files import read_safetensors, shards
+from bridge.files.torch_files import read_torch
 from bridge.tensors import Tensors
-from bridge.torch_files import read_torch
 
 
 def read_weights(folder: Path) -> Tensors:

@@ -11,7 +11,7 @@ import numpy as np
 from bridge.architecture import scalar
 from bridge.configs import family_of
 from bridge.errors import BridgeError, some
-from bridge.table import Config, Entry
+from bridge.families.table import Config, Entry
 from bridge.tensors import HEAD, LazyTensors, Tensors, bare, by_bare_key, keyed, named, stored_as
 
 log = logging.getLogger(__name__)

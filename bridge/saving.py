@@ -7,8 +7,8 @@ import numpy as np
 
 from bridge.checkpoints import PLACES, Layout
 from bridge.configs import config_to_hf, family_of
+from bridge.families.table import Config
 from bridge.optimizers import AdamW, adamw_to_torch
-from bridge.table import Config
 from bridge.tensors import HEAD, Tensors, bare, by_bare_key, is_rope_table, keyed
 
 

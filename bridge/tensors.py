@@ -11,7 +11,7 @@ import numpy as np
 
 from bridge.configs import family_of
 from bridge.errors import BridgeError, some
-from bridge.table import Config, Entry
+from bridge.families.table import Config, Entry
 
 log = logging.getLogger(__name__)
 

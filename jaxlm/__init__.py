@@ -6,19 +6,19 @@ from typing import TYPE_CHECKING, Any
 from jaxlm.errors import UserError
 
 if TYPE_CHECKING:
-    from jaxlm.checkpoints.exporting import export
-    from jaxlm.checkpoints.loading import load
+    from jaxlm.convert.exporting import export
+    from jaxlm.convert.loading import load
     from jaxlm.inference.generation import generate
-    from jaxlm.training.run import train
+    from jaxlm.launch.train import train
 
 __all__ = ["UserError", "export", "generate", "load", "train"]
 
 # Imported on first use, so that the command line starts without JAX.
 _HOMES = {
-    "export": "jaxlm.checkpoints.exporting",
+    "export": "jaxlm.convert.exporting",
     "generate": "jaxlm.inference.generation",
-    "load": "jaxlm.checkpoints.loading",
-    "train": "jaxlm.training.run",
+    "load": "jaxlm.convert.loading",
+    "train": "jaxlm.launch.train",
 }
 
 

@@ -1,4 +1,6 @@
-"""The one exception for a user's mistake, and how another library's error is quoted in it."""
+"""The one exception for a user's mistake, and the wording of two common ones."""
+
+import importlib.util
 
 
 class UserError(Exception):
@@ -11,3 +13,11 @@ class UserError(Exception):
 def reason(error: BaseException) -> str:
     """As a clause of one line."""
     return " ".join(str(error).split())[:400].rstrip(".") or type(error).__name__
+
+
+_MODULES = {"eval": "lm_eval", "s3": "s3fs"}
+
+
+def require_extra(name: str, purpose: str) -> None:
+    if importlib.util.find_spec(module := _MODULES.get(name, name)) is None:
+        raise UserError(f"{purpose} needs {module}. Add it with: pip install 'jaxlm[{name}]'")

@@ -14,7 +14,7 @@ from typing import Any
 from jaxlm.errors import UserError
 
 
-def expanded(path: str | Path) -> Path:
+def expand_home(path: str | Path) -> Path:
     """With `~` for the home folder. `Path.expanduser` would fail on a name that only begins with one."""
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
@@ -23,16 +23,16 @@ def local(path: str | Path) -> Path:
     """For what has to be on this machine. A URL would quietly become a folder named after its scheme."""
     if "://" in str(path):
         raise UserError(f"{path} is a URL, and this has to be a local path. Give one, and copy the files yourself.")
-    if re.search("[\ud800-\udfff]", str(found := expanded(path).absolute())):
+    if re.search("[\ud800-\udfff]", str(found := expand_home(path).absolute())):
         raise UserError(f"The path {str(found)!a} is not valid UTF-8, which checkpoints need. Choose another.")
-    return expanded(path)
+    return expand_home(path)
 
 
 def cache_root() -> Path:
     """The folder for everything that can be made again: tokens and compiled programs."""
     if folder := os.environ.get("JAXLM_CACHE"):
-        return expanded(folder)
-    return expanded(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "jaxlm"
+        return expand_home(folder)
+    return expand_home(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "jaxlm"
 
 
 @contextlib.contextmanager

@@ -3,13 +3,13 @@
 import fnmatch
 import logging
 import re
-import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
+from jaxlm import network
 from jaxlm.errors import UserError
-from jaxlm.files import expanded
+from jaxlm.files import expand_home
 from jaxlm.threads import in_background
 
 log = logging.getLogger(__name__)
@@ -17,7 +17,6 @@ T = TypeVar("T")
 
 PATIENCE_SECONDS = 8.0
 _FILE_ENDINGS = (".pt", ".pth", ".ckpt", ".bin", ".model", ".json", ".safetensors")
-_PAUSES = (0.25, 0.5, 1, 2)
 
 
 class Unreachable(UserError):
@@ -28,15 +27,7 @@ def ask(question: Callable[[], T]) -> T:
     """Makes one small request to the Hub. Raises `ConnectionError`, with a one-line reason, within seconds."""
 
     def request() -> T:
-        for pause in _PAUSES:
-            try:
-                return question()
-            except Exception as error:
-                status = getattr(getattr(error, "response", None), "status_code", 0)
-                if not (status == 429 or status >= 500 or type(error).__name__ in ("RemoteProtocolError", "ReadError")):
-                    raise
-                time.sleep(pause)
-        return question()
+        return network.retry(question, network.START_UP_PAUSES, lambda error, _: network.is_hiccup(error))
 
     answer = in_background(request)  # the client's own timeouts cover neither name look-ups nor its retries
     try:
@@ -52,7 +43,7 @@ def ask(question: Callable[[], T]) -> T:
 
 def folder_of(ref: str, patterns: Sequence[str]) -> Path:
     """`ref` itself if it exists, or else the Hub repository ID[@REVISION], with its files that match `patterns`."""
-    path = expanded(ref)
+    path = expand_home(ref)
     if path.exists():
         return path
     if (

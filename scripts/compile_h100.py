@@ -17,17 +17,17 @@ os.environ["JAX_PLATFORMS"] = "cpu"  # the CUDA plugin only compiles
 import jax
 from h100_target import MEMORY_BYTES, count_operations, describe_h100s
 
-from jaxlm.checkpoints.progress import Progress
-from jaxlm.checkpoints.run_folder import RunFolder
 from jaxlm.cli.flags import assignments
 from jaxlm.cli.gpu_memory import TRAINING_FRACTION
 from jaxlm.config import ModelConfig, load_config, updated
 from jaxlm.console import listing, show_logs
 from jaxlm.errors import UserError
 from jaxlm.kernels import attention, selection
+from jaxlm.launch import device_plan
+from jaxlm.launch.resolve import resolve
 from jaxlm.parallel.memory import compiled_bytes
-from jaxlm.training import plan as planning
-from jaxlm.training.start import resolve
+from jaxlm.runs.folder import RunFolder
+from jaxlm.runs.progress import Progress
 from jaxlm.training.summary import plan_rows
 from jaxlm.training.trainer import arguments_of, step_of
 
@@ -56,10 +56,10 @@ def main(
         start = resolve(RunFolder(Path(scratch)), wanted, changes)
     stage = start.config.in_stage(0)
     with (
-        mock.patch.object(planning, "select_devices", return_value=describe_h100s(devices)),
+        mock.patch.object(device_plan, "select_devices", return_value=describe_h100s(devices)),
         mock.patch.object(selection, "self_check", _trace_only),
     ):
-        plan = planning.make_plan(stage, Progress(), start.peers, room=int(TRAINING_FRACTION * MEMORY_BYTES))
+        plan = device_plan.make_plan(stage, Progress(), start.peers, room=int(TRAINING_FRACTION * MEMORY_BYTES))
     print(listing(plan_rows(stage, plan)), flush=True)
 
     step = step_of(stage, plan).lower(*arguments_of(stage, plan)).compile(_dump_options(dump))

@@ -16,10 +16,10 @@ import torch
 import transformers
 from tensorboardX.proto.event_pb2 import Event
 
-from jaxlm.checkpoints.references import open_model
 from jaxlm.config import Config, DataConfig, updated
-from jaxlm.data.corpus import Corpus
+from jaxlm.convert.references import open_model
 from jaxlm.data.sources import open_sources
+from jaxlm.data.tasks.corpus import Corpus
 from jaxlm.training.monitor import Monitor
 
 WORDS = "the a quick lazy brown fox dog jumps sleeps over under river stone and then 12 naïve 日本語 नमस्ते"

@@ -12,8 +12,7 @@ import tyro
 from jaxlm.cli.flags import RunningModelFlags, parse
 from jaxlm.config import DataConfig, updated
 from jaxlm.console import busy, printable
-from jaxlm.errors import UserError
-from jaxlm.extras import require_extra
+from jaxlm.errors import UserError, require_extra
 
 _DATA_SETTINGS = (
     "task", "labels", "column", "label_column", "encoding", "split", "pad_id", "bin_dtype", "cache_dir", "seq_len",
@@ -64,9 +63,9 @@ def run(arguments: list[str]) -> None:
 
     flags.start_jax()
 
-    from jaxlm.checkpoints.loading import instantiate
+    from jaxlm.convert.loading import instantiate
     from jaxlm.inference.evaluation import evaluate_data
-    from jaxlm.inference.scoring import described
+    from jaxlm.inference.scoring import format_metrics
 
     if flags.tasks:
         require_extra("eval", "--tasks")
@@ -91,5 +90,5 @@ def run(arguments: list[str]) -> None:
 
         with contextlib.redirect_stdout(sys.stderr):  # the harness prints
             results["tasks"] = evaluate_tasks(model, tokenizer, flags.tasks, flags.limit, flags.shots)
-    lines = (f"{name}: {described(metrics)}" for part in results.values() for name, metrics in part.items())
+    lines = (f"{name}: {format_metrics(metrics)}" for part in results.values() for name, metrics in part.items())
     print(json.dumps(results) if flags.json else printable("\n".join(lines)))

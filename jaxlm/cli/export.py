@@ -9,11 +9,10 @@ import tyro
 
 from jaxlm.cli.flags import ModelFlags, parse
 from jaxlm.console import busy
-from jaxlm.errors import UserError
-from jaxlm.extras import require_extra
+from jaxlm.errors import UserError, require_extra
 
 if TYPE_CHECKING:
-    from jaxlm.checkpoints.stored import StoredModel
+    from jaxlm.convert.stored import StoredModel
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +40,7 @@ class Flags(ModelFlags):
 def run(arguments: list[str]) -> None:
     flags = parse(Flags, "export", arguments)
 
-    from jaxlm.checkpoints import exporting, publishing
+    from jaxlm.convert import exporting, publishing
 
     if flags.verify:
         require_extra("torch", "--verify")
@@ -62,7 +61,7 @@ def run(arguments: list[str]) -> None:
 
 
 def _verify(model: "StoredModel", path: Path, flags: Flags) -> None:
-    from jaxlm.checkpoints.verifying import compare
+    from jaxlm.convert.verifying import compare
 
     with busy("Comparing with transformers"):
         difference, largest, same_ids = compare(model, path, flags.format)

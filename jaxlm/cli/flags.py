@@ -9,7 +9,7 @@ from jaxlm.cli.gpu_memory import allocate_on_demand
 from jaxlm.errors import UserError
 
 if TYPE_CHECKING:
-    from jaxlm.checkpoints.stored import StoredModel
+    from jaxlm.convert.stored import StoredModel
 
 Flags = TypeVar("Flags")
 
@@ -28,7 +28,7 @@ class ModelFlags:
     """A soft prompt or LoRA to apply: a run at its latest step, a PEFT folder or Hub id, or a soft_prompt.pt."""
 
     def open(self) -> "StoredModel":
-        from jaxlm.checkpoints.references import open_model
+        from jaxlm.convert.references import open_model
 
         return open_model(self.model, self.step, self.tokenizer, assignments(self.set), self.adapter)
 

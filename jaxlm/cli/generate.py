@@ -41,9 +41,8 @@ def run(arguments: list[str]) -> None:
 
     flags.start_jax()
 
-    from jaxlm.checkpoints.loading import instantiate
-    from jaxlm.inference.conversation import Conversation
-    from jaxlm.inference.generation import complete, encode_prompts
+    from jaxlm.convert.loading import instantiate
+    from jaxlm.inference.generation import Conversation, complete, encode_prompts
 
     stored = flags.open()
     tokenizer = stored.require_tokenizer(flags.model)

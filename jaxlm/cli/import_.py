@@ -23,7 +23,7 @@ class Flags(ModelFlags):
 def run(arguments: list[str]) -> None:
     flags = parse(Flags, "import", arguments)
 
-    from jaxlm.checkpoints.importing import import_model
+    from jaxlm.convert.importing import import_model
 
     run_dir, model = local(flags.run_dir), flags.open()
     with busy("Importing"):

@@ -22,7 +22,7 @@ class Flags(Settings):
 def run(arguments: list[str]) -> None:
     flags, config, overrides = parse_settings(Flags, "prepare", arguments)
 
-    from jaxlm.training.prepare import prepare
+    from jaxlm.launch.prepare import prepare
 
     counts = prepare(config, overrides, flags.shard, flags.shards)
     lines = (f"{name}: {n['documents']:,} documents, {n['tokens']:,} tokens" for name, n in counts.items())

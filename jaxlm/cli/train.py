@@ -28,14 +28,14 @@ def run(arguments: list[str]) -> None:
     reserve_for_training()
 
     if flags.dry_run:
-        from jaxlm.training.dry_run import dry_run
+        from jaxlm.launch.dry_run import dry_run
 
         print(dry_run(config, overrides))
         return
 
     from jaxlm import hub
+    from jaxlm.launch.train import train
     from jaxlm.parallel.hosts import is_leader
-    from jaxlm.training.run import train
 
     try:
         folder = train(config, overrides, fresh=flags.fresh, allow_changes=flags.allow_changes, smoke=flags.smoke)
@@ -46,9 +46,9 @@ def run(arguments: list[str]) -> None:
 
 
 def _export_command(folder: Path) -> str:
-    from jaxlm.checkpoints.exporting import usual_arguments
-    from jaxlm.checkpoints.run_folder import RunFolder
     from jaxlm.console import command
+    from jaxlm.convert.exporting import usual_arguments
+    from jaxlm.runs.folder import RunFolder
 
     return command("export", folder, *usual_arguments(RunFolder(folder).config(), f"exports/{folder.resolve().name}"))
 

@@ -2,6 +2,7 @@
 
 from jaxlm.config.loading import load_config
 from jaxlm.config.model import ModelConfig
+from jaxlm.config.run import Config, Stage
 from jaxlm.config.sections import (
     AdapterConfig,
     CheckpointConfig,
@@ -19,7 +20,6 @@ from jaxlm.config.sections import (
     WandbConfig,
 )
 from jaxlm.config.values import updated
-from jaxlm.config.whole import Config, Stage
 
 __all__ = [
     "AdapterConfig",

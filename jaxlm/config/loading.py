@@ -5,10 +5,10 @@ import runpy
 import traceback
 from pathlib import Path
 
+from jaxlm.config.run import Config
 from jaxlm.config.values import updated
-from jaxlm.config.whole import Config
 from jaxlm.errors import UserError
-from jaxlm.files import expanded
+from jaxlm.files import expand_home
 
 
 def presets() -> dict[str, Path]:
@@ -23,7 +23,7 @@ def load_config(file_or_preset: str | Path) -> Config:
 
 
 def _load(file_or_preset: str | Path, loading: tuple[Path, ...]) -> Config:
-    path = expanded(file_or_preset)
+    path = expand_home(file_or_preset)
     if not path.is_file():
         if str(file_or_preset) not in presets():
             raise UserError(f"{file_or_preset} is neither a file nor a preset. The presets: {', '.join(presets())}.")

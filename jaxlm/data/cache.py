@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxlm.data import chunks
-from jaxlm.data.documents import Document, Reading
+from jaxlm.data.readers.documents import Document, Reading
 from jaxlm.data.sources import Source
 from jaxlm.errors import UserError
 from jaxlm.files import atomic, cache_root, json_bytes, local, write_bytes

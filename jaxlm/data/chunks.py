@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxlm.data.documents import Document
+from jaxlm.data.readers.documents import Document
 from jaxlm.tokenizer.base import Tokenizer
 
 CHUNK_CHARACTERS = 2**22

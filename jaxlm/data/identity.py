@@ -5,8 +5,8 @@ import itertools
 from pathlib import Path
 from typing import Any
 
-from jaxlm.data.files import DataFile
-from jaxlm.data.sources import Pins, Source, pinned
+from jaxlm.data.readers.files import DataFile
+from jaxlm.data.sources import Pins, Source, read_pin
 from jaxlm.errors import UserError
 from jaxlm.files import json_bytes
 
@@ -18,7 +18,7 @@ def pin_training_files(sources: list[Source], pins: Pins, stage: int = 0) -> str
     files = [(source.weight, reading.file) for source in sources for reading in source.readings]
     share = _HASHED_BYTES // len(files)
     now = [{"file": file.location, "weight": weight, "content": _content(file, share)} for weight, file in files]
-    before = pinned(pins, _pin(stage), now)
+    before = read_pin(pins, _pin(stage), now)
     for old, new in itertools.zip_longest(before, now):
         if old is None or new is None or (old["weight"], old["content"]) != (new["weight"], new["content"]):
             raise UserError(
@@ -28,7 +28,7 @@ def pin_training_files(sources: list[Source], pins: Pins, stage: int = 0) -> str
     return hashlib.sha256(json_bytes([(entry["weight"], entry["content"]) for entry in now])).hexdigest()
 
 
-def unpinned(pins: Pins, first_stage: int) -> Pins:
+def drop_pins(pins: Pins, first_stage: int) -> Pins:
     """The pins, less the training files of this stage and all later ones."""
     earlier = {_pin(stage) for stage in range(first_stage)}
     return {name: content for name, content in pins.items() if name in earlier or not name.startswith("files")}

@@ -11,16 +11,15 @@ from typing import Any
 
 import fsspec
 
-from jaxlm.data.files import FORMATS, DataFile
-from jaxlm.data.remote import require_back_end, retried
+from jaxlm.data.readers.files import FORMATS, DataFile
 from jaxlm.errors import UserError
-from jaxlm.files import expanded, read_json
+from jaxlm.files import expand_home, read_json
+from jaxlm.network import START_UP_PAUSES, fetch, require_back_end
 
 log = logging.getLogger(__name__)
 
 _PAPERWORK = ("readme", "license", "licence", "dataset_info", "dataset_infos")
 _LITTER = ("thumbs.db", "desktop.ini", "__macosx", "__pycache__")
-_START_UP_DELAYS = (0.5, 1, 2)  # a mistyped address should fail in seconds
 _VERSION_KEYS = ("size", "etag", "mtime", "last-modified", "lastmodified", "last_modified", "updated", "blob_id")
 
 
@@ -44,7 +43,7 @@ def find_files(location: str) -> list[DataFile]:
 
 def saved_data_set(location: str, splits: tuple[str, ...]) -> list[DataFile] | None:
     """The files of a folder from `datasets`' `save_to_disk`, for the first of `splits` that it has."""
-    folder = expanded(location)
+    folder = expand_home(location)
     if os.path.isfile(folder / "dataset_dict.json"):  # noqa: PTH113 - false, and not an error, for a very long URL
         present = read_json(folder / "dataset_dict.json").get("splits", [])
         if not (matching := [split for split in splits if split in present]):
@@ -55,7 +54,7 @@ def saved_data_set(location: str, splits: tuple[str, ...]) -> list[DataFile] | N
 
 
 def _local_files(location: str) -> tuple[list[DataFile], bool]:
-    path = expanded(location)
+    path = expand_home(location)
     if path.is_file():
         return [_local_file(path)], True
     matches = [path] if path.is_dir() else [Path(match) for match in glob.glob(str(path), recursive=True)]  # noqa: PTH207
@@ -119,7 +118,7 @@ def _remote_files(url: str) -> tuple[list[DataFile], bool]:
             and not any(map(_is_litter, name.removeprefix(root).split("/")))
         ], False
 
-    return retried(listing, url, _START_UP_DELAYS)
+    return fetch(listing, url, START_UP_PAUSES)
 
 
 def _remote_file(url: str, info: dict[str, Any]) -> DataFile:

@@ -12,7 +12,7 @@ def key_of(*parts: int) -> int:
     return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:8], "little")
 
 
-def permuted(index: int, count: int, key: int) -> int:
+def permute(index: int, count: int, key: int) -> int:
     """Item `index` of a random permutation of `range(count)`: a Feistel network, applied until it lands in range."""
     bits = max(((count - 1).bit_length() + 1) // 2, 2)
     mask = (1 << bits) - 1

@@ -12,16 +12,18 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Any
 
+from jaxlm import hub
 from jaxlm.config import DataConfig
-from jaxlm.data import hub_files
 from jaxlm.data.builtin import builtin_jsonl
-from jaxlm.data.documents import Reading
-from jaxlm.data.files import DataFile
 from jaxlm.data.listing import find_files, saved_data_set
+from jaxlm.data.readers.documents import Reading
+from jaxlm.data.readers.files import DataFile
 from jaxlm.errors import UserError
-from jaxlm.files import expanded, json_bytes
+from jaxlm.files import expand_home, json_bytes
+from jaxlm.network import fetch
 
 log = logging.getLogger(__name__)
+
 
 Pins = dict[str, bytes]
 """What a run folder keeps so that its sources mean the same later, by file name. Opening sources adds to it."""
@@ -76,7 +78,7 @@ def open_sources(config: DataConfig, pins: Pins) -> Sources:
     return Sources(_named_apart(train), _named_apart(validation))
 
 
-def pinned(pins: Pins, name: str, first: Any) -> Any:
+def read_pin(pins: Pins, name: str, first: Any) -> Any:
     """What the run has recorded under this name, which on its first start is `first`."""
     try:
         return json.loads(pins.setdefault(name, json_bytes(first)))
@@ -84,11 +86,11 @@ def pinned(pins: Pins, name: str, first: Any) -> Any:
         raise UserError(f"data/{name} in the run folder is damaged ({error}). Restore it, or delete it.") from error
 
 
-def anchored(spec: str) -> str:
+def make_absolute(spec: str) -> str:
     """The same source, with a local path made absolute so that it holds from any working directory."""
     if _split_weight(spec)[0] == "builtin" or spec.startswith("hf:") or "://" in spec:
         return spec
-    return os.path.abspath(expanded(spec))  # noqa: PTH100 - resolving links would change suffixes
+    return os.path.abspath(expand_home(spec))  # noqa: PTH100 - resolving links would change suffixes
 
 
 def _open(spec: str, config: DataConfig, pins: Pins, splits: tuple[str, ...]) -> Source:
@@ -114,10 +116,10 @@ def _open_data_set(location: str, config: DataConfig, pins: Pins, splits: tuple[
         raise UserError(f"{location} is not of the form hf:NAME[:CONFIG[:SPLIT[:REVISION[:COLUMN]]]].")
     name, subset, split, revision, column = fields + [""] * (5 - len(fields))
     splits = (split,) if split else splits
-    known = pinned(pins, "hub.json", {})
+    known = read_pin(pins, "hub.json", {})
     key = ":".join((name, subset, splits[0], revision))
     if key not in known:
-        known[key] = hub_files.resolve(name, subset or None, splits, revision or None)
+        known[key] = _list_hub_files(name, subset or None, splits, revision or None)
         pins["hub.json"] = json_bytes(known)
     config = dataclasses.replace(config, column=column or config.column)
     if known[key]["by_line"]:
@@ -165,3 +167,32 @@ def _named_apart(sources: list[Source]) -> list[Source]:
         seen[name] += 1
         named.append(dataclasses.replace(source, name=name))
     return named
+
+
+def _list_hub_files(name: str, config: str | None, splits: tuple[str, ...], revision: str | None) -> dict[str, Any]:
+    """The `urls` of the first of `splits` that exists, each naming the commit, and whether text is `by_line`."""
+    import huggingface_hub
+
+    try:
+        info = hub.ask(lambda: huggingface_hub.dataset_info(name, revision=revision))
+    except ConnectionError as error:
+        raise hub.Unreachable(
+            f"Cannot reach the data set {name} on the Hugging Face Hub ({error}). "
+            "Check the name and the network, and run `hf auth login` for a private or gated data set."
+        ) from error
+    if (script := f"{name.rpartition('/')[2]}.py") in (file.rfilename for file in info.siblings or ()):
+        raise UserError(f"The data set {name} is built by a script, {script}, which is never run. Use a Parquet copy.")
+
+    import datasets
+
+    datasets.disable_progress_bars()
+    # `datasets` reads the data set's card and lays out its configs and splits. The rows are then streamed by our own
+    # readers, which fetch the text column alone and retry a single range, with pauses that start short.
+    builder = fetch(lambda: datasets.load_dataset_builder(name, config, revision=info.sha), f"the data set {name}")
+    files = {str(split): list(urls) for split, urls in (builder.config.data_files or {}).items()}
+    urls = next((files[split] for split in splits if split in files), None)
+    if not urls:
+        raise UserError(f"The data set {name} has no split {splits[0]}. Its splits: {', '.join(files)}.")
+    if unknown := next((url for url in urls if DataFile(url, "").format is None), None):
+        raise UserError(f"The data set {name} is stored in a format that jaxlm cannot read: {unknown}.")
+    return {"urls": urls, "by_line": getattr(builder.config, "sample_by", None) == "line"}

@@ -1,6 +1,7 @@
 """From prompts to text."""
 
 import dataclasses
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -10,7 +11,10 @@ from jaxlm.errors import UserError
 from jaxlm.inference.decoding import decode
 from jaxlm.models.base import LanguageModel
 from jaxlm.tokenizer.base import Tokenizer
+from jaxlm.tokenizer.chat import Chat
 from jaxlm.tokenizer.loading import require_fit
+
+log = logging.getLogger(__name__)
 
 OnText = Callable[[int, str], object]
 
@@ -127,3 +131,23 @@ def _continuation(tokenizer: Tokenizer, prompt: list[int], new: list[int]) -> st
     """Decodes `new` after the end of the prompt, because some tokenizers drop the space at the start of a text."""
     before, after = tokenizer.decode(prompt[-8:]), tokenizer.decode(prompt[-8:] + new)
     return after[len(before) :] if after.startswith(before) else tokenizer.decode(new)
+
+
+class Conversation:
+    def __init__(self, model: LanguageModel, tokenizer: Tokenizer, system: str | None = None) -> None:
+        self._model, self._tokenizer, self._chat = model, tokenizer, Chat(tokenizer)
+        self._opening = [{"role": "system", "content": system}] if system else []
+        self._turns: list[dict[str, str]] = []
+
+    def reply(self, text: str, sampling: Sampling, on_text: OnText | None = None) -> Completion:
+        turns = [*self._turns, {"role": "user", "content": text}]
+        while len(ids := self._chat.prompt(self._opening + turns)) >= self._model.context:
+            if len(turns) == 1:
+                raise UserError(
+                    f"That makes {len(ids)} tokens, beyond the context of {self._model.context}. Shorten it."
+                )
+            log.info("The context is full, so the oldest exchange is forgotten.")
+            del turns[:2]
+        (answer,) = continue_ids(self._model, self._tokenizer, [ids], sampling, on_text, stop_id=self._chat.turn_end)
+        self._turns = [*turns, {"role": "assistant", "content": answer.text}]
+        return dataclasses.replace(answer, prompt=text)

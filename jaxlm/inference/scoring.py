@@ -49,7 +49,7 @@ def score(model: LanguageModel, batches: Iterable[Batch], mesh: Mesh, text_bytes
     return {"loss": means["loss"], "perplexity": math.exp(min(means["loss"], 700)), "bits_per_byte": bits} | means
 
 
-def described(metrics: dict[str, float]) -> str:
+def format_metrics(metrics: dict[str, float]) -> str:
     shown = {name: f"{x:,}" if isinstance(x, int) else f"{x:.{1 if x > 100 else 4}f}" for name, x in metrics.items()}
     return ", ".join(f"{name} {value}" for name, value in shown.items())
 

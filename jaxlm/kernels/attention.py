@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxlm.kernels.contract import contract
+from jaxlm.kernels.matmul import einsum
 
 Queries = Float[Array, "batch time heads qk"]
 Keys = Float[Array, "batch time kv_heads qk"]
@@ -27,9 +27,9 @@ _MAX_BLOCKS = 8  # blocks are unrolled, so more of them cost compile time
 def reference(q: Queries, k: Keys, v: Values, segment_ids: Segments, scale: float) -> Attended:
     """The textbook form, with the whole time-by-time matrix."""
     k, v = (jnp.repeat(x, q.shape[2] // x.shape[2], axis=2) for x in (k, v))
-    scores = contract("bthd,bshd->bhts", q, k, jnp.float32) * scale
+    scores = einsum("bthd,bshd->bhts", q, k, jnp.float32) * scale
     weights = jax.nn.softmax(jnp.where(_visible(0, q.shape[1], 1, segment_ids), scores, -jnp.inf))
-    return contract("bhts,bshd->bthd", weights.astype(v.dtype), v)
+    return einsum("bhts,bshd->bthd", weights.astype(v.dtype), v)
 
 
 def cudnn(q: Queries, k: Keys, v: Values, segment_ids: Segments, scale: float) -> Attended:
@@ -82,9 +82,9 @@ def cached(
     rows, capacity, width = k.shape
     visible = jnp.arange(capacity) <= jnp.repeat(positions, rows // len(q))[:, None, None]
     # The keys go on the left, where a CPU does not repack them.
-    scores = jax.lax.optimization_barrier(contract("rsd,rgd->rsg", k, q.reshape(rows, -1, width), jnp.float32)).mT
+    scores = jax.lax.optimization_barrier(einsum("rsd,rgd->rsg", k, q.reshape(rows, -1, width), jnp.float32)).mT
     weights = jax.nn.softmax(jnp.where(visible, scores * scale, -jnp.inf))
-    return contract("rgs,rsd->rgd", weights.astype(v.dtype), v).reshape(*q.shape[:2], -1)
+    return einsum("rgs,rsd->rgd", weights.astype(v.dtype), v).reshape(*q.shape[:2], -1)
 
 
 KERNELS: dict[str, Callable[..., Attended]] = {"reference": reference, "blockwise": blockwise, "cudnn": cudnn}
@@ -109,7 +109,7 @@ def _score_blocks(q: Array, k: Array, segment_ids: Segments) -> Iterator[tuple[s
     for start in range(0, time, size):
         stop = min(start + size, time)
         rows, keys = slice(start * group, stop * group), slice(stop)
-        scores = contract("bkrd,bksd->bkrs", q[:, :, rows], k[:, :, keys], jnp.float32)
+        scores = einsum("bkrd,bksd->bkrs", q[:, :, rows], k[:, :, keys], jnp.float32)
         yield rows, keys, jnp.where(_visible(start, stop, group, segment_ids), scores, -jnp.inf)
 
 
@@ -124,7 +124,7 @@ def _forward(q: Array, k: Array, v: Array, segment_ids: Segments) -> tuple[Array
         peak = scores.max(-1, keepdims=True)
         weights = jnp.exp(scores - peak)
         total = weights.sum(-1, keepdims=True)
-        outs.append(contract("bkrs,bksd->bkrd", weights.astype(v.dtype), v[:, :, keys], jnp.float32) / total)
+        outs.append(einsum("bkrs,bksd->bkrd", weights.astype(v.dtype), v[:, :, keys], jnp.float32) / total)
         normalizers.append(peak + jnp.log(total))
     out = jnp.concatenate(outs, axis=2).astype(v.dtype)
     return out, (q, k, v, segment_ids, out, jnp.concatenate(normalizers, axis=2))
@@ -137,12 +137,12 @@ def _backward(saved: tuple, d_out: Array) -> tuple[Array, Array, Array, None]:
     d_q, d_k, d_v = [], [], []
     for rows, keys, scores in _score_blocks(q, k, segment_ids):
         weights = jnp.exp(scores - normalizer[:, :, rows])
-        d_weights = contract("bkrd,bksd->bkrs", d_out[:, :, rows], v[:, :, keys], jnp.float32)
+        d_weights = einsum("bkrd,bksd->bkrs", d_out[:, :, rows], v[:, :, keys], jnp.float32)
         d_scores = (weights * (d_weights - mean[:, :, rows])).astype(q.dtype)
-        d_q.append(contract("bkrs,bksd->bkrd", d_scores, k[:, :, keys]))
+        d_q.append(einsum("bkrs,bksd->bkrd", d_scores, k[:, :, keys]))
         # These two are built transposed, so that what XLA has to transpose is narrow and not the scores.
-        d_k.append(contract("bkrd,bkrs->bkds", q[:, :, rows], d_scores, jnp.float32))
-        d_v.append(contract("bkrd,bkrs->bkds", d_out[:, :, rows], weights, jnp.float32))
+        d_k.append(einsum("bkrd,bkrs->bkds", q[:, :, rows], d_scores, jnp.float32))
+        d_v.append(einsum("bkrd,bkrs->bkds", d_out[:, :, rows], weights, jnp.float32))
     return jnp.concatenate(d_q, axis=2), _total(d_k).mT.astype(k.dtype), _total(d_v).mT.astype(v.dtype), None
 
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxlm.kernels.contract import contract
+from jaxlm.kernels.matmul import einsum
 
 Hidden = Float[Array, "tokens embed"]
 Head = Float[Array, "vocab embed"]
@@ -31,7 +31,7 @@ class _Gradients(NamedTuple):
 
 def reference(hidden: Hidden, head: Head, targets: Targets, weights: PerToken, bias: Bias = None) -> Float[Array, ""]:
     """The textbook form, with all logits at once."""
-    log_probs = jax.nn.log_softmax(contract("te,ve->tv", hidden, head, jnp.float32) + (0 if bias is None else bias))
+    log_probs = jax.nn.log_softmax(einsum("te,ve->tv", hidden, head, jnp.float32) + (0 if bias is None else bias))
     return -(jnp.take_along_axis(log_probs, targets[:, None], axis=1)[:, 0] * weights).sum()
 
 
@@ -83,13 +83,13 @@ def _differentiate(
         (d_head, d_bias), (x, target, weight, shift) = sums, tokens
         exponents = _logits(jnp.concatenate([x, _as_columns(-shift, dtype)], axis=1), with_ones, bias)
         odds = jnp.exp(jnp.minimum(exponents, _LARGEST_EXPONENT)).astype(dtype)
-        mixed = contract("ve,vt->et", with_ones, odds, jnp.float32).T
+        mixed = einsum("ve,vt->et", with_ones, odds, jnp.float32).T
         total = mixed[:, width]
         scale = weight / total
         d_x = scale[:, None] * mixed[:, :width] - weight[:, None] * _round(head[target], dtype)
         # The target's term is taken from the same rounded factors, or a confident token's gradient would be noise.
         scaled_x = _round(scale[:, None] * x, dtype)
-        d_head += contract("vt,te->ve", odds, scaled_x, jnp.float32)
+        d_head += einsum("vt,te->ve", odds, scaled_x, jnp.float32)
         d_head = d_head.at[target].add(-total[:, None] * scaled_x)
         if d_bias is not None:
             d_bias = (d_bias + (odds * scale).sum(1)).at[target].add(-weight)
@@ -120,7 +120,7 @@ def _as_columns(values: PerToken, dtype: DTypeLike) -> Float[Array, "tokens colu
 
 def _logits(x: Hidden, matrix: Head, bias: Bias) -> Float[Array, "vocab tokens"]:
     """With the vocabulary first, no later matmul has to transpose them."""
-    logits = contract("ve,te->vt", matrix, x, jnp.float32)
+    logits = einsum("ve,te->vt", matrix, x, jnp.float32)
     return logits if bias is None else logits + bias[:, None]
 
 

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jaxlm.kernels.contract import contract
+from jaxlm.kernels.matmul import einsum
 
 Rows = Float[Array, "tiles tile width"]
 Experts = Float[Array, "experts outputs inputs"]
@@ -70,7 +70,7 @@ def combine(rows: Rows, weights: Float[Array, "tokens k"], layout: Tiling) -> Fl
 
 def reference(rows: Rows, matrices: Experts, layout: Tiling) -> Rows:
     """Every expert on every row, of which one result is kept."""
-    everything = contract("nti,eoi->neto", rows, matrices)
+    everything = einsum("nti,eoi->neto", rows, matrices)
     return everything[jnp.arange(len(rows)), layout.experts]
 
 
@@ -86,13 +86,13 @@ def _forward(kernel: str, rows: Rows, matrices: Experts, layout: Tiling) -> tupl
 def _backward(kernel: str, saved: tuple, d_out: Rows) -> tuple[Rows, Experts, None]:
     rows, matrices, layout = saved
     if kernel == "batched":
-        each = contract("nto,nti->noi", d_out, rows, jnp.float32)
+        each = einsum("nto,nti->noi", d_out, rows, jnp.float32)
         d_matrices = jax.ops.segment_sum(each, layout.experts, len(matrices))
     else:
 
         def write_expert(expert: Array, first: Array, stop: Array, d_matrices: Array) -> Array:
             def of_tile(index: Array) -> Array:
-                return contract("to,ti->oi", d_out[index], rows[index], jnp.float32)
+                return einsum("to,ti->oi", d_out[index], rows[index], jnp.float32)
 
             total = jax.lax.fori_loop(first + 1, stop, lambda index, total: total + of_tile(index), of_tile(first))
             return jax.lax.dynamic_update_index_in_dim(d_matrices, total, expert, 0)
@@ -104,13 +104,13 @@ def _backward(kernel: str, saved: tuple, d_out: Rows) -> tuple[Rows, Experts, No
 def _multiply(kernel: str, axes: str, rows: Rows, matrices: Experts, layout: Tiling) -> Rows:
     """Contracts the rows with the axis of the matrices that `axes` calls i."""
     if kernel == "batched":
-        return contract(f"nti,n{axes}->nto", rows, matrices[layout.experts])
+        return einsum(f"nti,n{axes}->nto", rows, matrices[layout.experts])
 
     def write_expert(expert: Array, first: Array, stop: Array, out: Rows) -> Rows:
         matrix = matrices[expert]  # a copy, which its tiles share
 
         def write_tile(index: Array, out: Rows) -> Rows:
-            product = contract(f"ti,{axes}->to", rows[index], matrix, jnp.float32)
+            product = einsum(f"ti,{axes}->to", rows[index], matrix, jnp.float32)
             return jax.lax.dynamic_update_index_in_dim(out, product, index, 0)
 
         return jax.lax.fori_loop(first, stop, write_tile, out)

@@ -9,10 +9,10 @@ from jaxtyping import Array, Float
 
 from jaxlm.config import AdapterConfig, ModelConfig
 from jaxlm.errors import UserError
-from jaxlm.kernels.contract import project
+from jaxlm.kernels.matmul import linear
 from jaxlm.models.base import Execution, LanguageModel
-from jaxlm.models.bert import Bert
 from jaxlm.models.decoder import Decoder
+from jaxlm.models.families.bert import Bert
 from jaxlm.models.layers import Linear
 from jaxlm.models.weights import Weights, weights_of
 
@@ -43,7 +43,7 @@ class LoraLinear(Linear):
         self.scale = scale
 
     def finish(self, x: Float[Array, "*batch inputs"], y: Float[Array, "*batch outputs"]) -> Array:
-        return super().finish(x, y) + self.scale * project(project(x, self.lora_A[...]), self.lora_B[...])
+        return super().finish(x, y) + self.scale * linear(linear(x, self.lora_A[...]), self.lora_B[...])
 
     @property
     def matrix(self) -> Float[Array, "outputs inputs"]:

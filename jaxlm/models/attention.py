@@ -26,7 +26,7 @@ class Layout(NamedTuple):
     """Only in training. Each layer gets its own."""
 
 
-def remember(
+def update_kv_cache(
     cache: LayerCache | None, new: tuple[Float[Array, "batch time heads width"], ...], at: Array
 ) -> LayerCache:
     """A cache made of whole rows, or `cache` with one more token in each row, at that row's position."""
@@ -48,7 +48,7 @@ def attend_rows(
 def attend(
     q: attention.Queries, k: attention.Keys, v: attention.Values, layout: Layout, cache: LayerCache | None, kernel: str
 ) -> tuple[Float[Array, "batch time heads*v"], LayerCache]:
-    keys, values = remember(cache, (k, v), layout.positions)
+    keys, values = update_kv_cache(cache, (k, v), layout.positions)
     scale = q.shape[-1] ** -0.5
     if cache is None:
         out = attend_rows(q, k, v, layout, scale, kernel)

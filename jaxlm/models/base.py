@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int, Key
 
 from jaxlm.config import ModelConfig
 from jaxlm.errors import UserError
-from jaxlm.kernels.contract import project
+from jaxlm.kernels.matmul import linear
 from jaxlm.models.attention import LayerCache
 from jaxlm.models.layers import Embedding
 from jaxlm.models.moe import Routing
@@ -98,7 +98,7 @@ class LanguageModel(nnx.Module):
         return Hidden(states, cache, routing)
 
     def head(self, states: Float[Array, "*batch embed"]) -> Float[Array, "*batch vocab"]:
-        logits = project(states, self.head_weight, jnp.float32)
+        logits = linear(states, self.head_weight, jnp.float32)
         return logits if self.head_bias is None else logits + self.head_bias
 
     @property

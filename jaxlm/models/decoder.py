@@ -11,9 +11,9 @@ from jaxtyping import Array, Float, Int, Key
 from jaxlm.config import ModelConfig
 from jaxlm.models.attention import GroupedQueryAttention, LayerCache, Layout
 from jaxlm.models.base import Execution, Hidden, LanguageModel
-from jaxlm.models.latent_attention import LatentAttention
-from jaxlm.models.latent_moe import SimpleLatentAttention, SimpleRouter
-from jaxlm.models.layers import GatedMLP, GeluMLP, LayerNorm, Linear, RMSNorm, dropout, folded
+from jaxlm.models.families.deepseek import LatentAttention
+from jaxlm.models.families.latent_moe import SimpleLatentAttention, SimpleRouter
+from jaxlm.models.layers import GatedMLP, GeluMLP, LayerNorm, Linear, RMSNorm, dropout, fold_in
 from jaxlm.models.moe import MixtureOfExperts, Router, Routing
 from jaxlm.models.remat import keep, run_layer
 from jaxlm.models.rope import rotation
@@ -73,9 +73,9 @@ class OutputNormLayer(nnx.Module):
     ) -> tuple[Float[Array, "batch time embed"], LayerCache, None]:
         with jax.named_scope("attention"):
             attended, kept = self.self_attn(x, layout, cache)
-            x += self.post_attention_layernorm(dropout(attended, self.rate, folded(layout.dropout_keys, 0)))
+            x += self.post_attention_layernorm(dropout(attended, self.rate, fold_in(layout.dropout_keys, 0)))
         with jax.named_scope("mlp"):
-            x += self.post_feedforward_layernorm(dropout(self.mlp(x), self.rate, folded(layout.dropout_keys, 1)))
+            x += self.post_feedforward_layernorm(dropout(self.mlp(x), self.rate, fold_in(layout.dropout_keys, 1)))
         return x, kept, None
 
 
@@ -102,7 +102,7 @@ class Decoder(LanguageModel):
         run = functools.partial(run_layer, remat=self.execution.remat, by_layer=self.execution.gather_by_layer)
         caches, routings = [], {}
         for index, layer in enumerate(self.layers):
-            own = layout._replace(dropout_keys=folded(dropout_keys, index))
+            own = layout._replace(dropout_keys=fold_in(dropout_keys, index))
             x, layer_cache, routing = run(layer, x, own, cache[index] if cache else None)
             caches.append(layer_cache)
             if routing is not None:

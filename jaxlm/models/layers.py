@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int, Key
 
-from jaxlm.kernels.contract import FEW_ROWS, project
+from jaxlm.kernels.matmul import FEW_ROWS, linear
 from jaxlm.models.remat import keep
 
 
@@ -26,7 +26,7 @@ class Linear(nnx.Module):
         self.bias = parameter(outputs) if bias else None
 
     def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
-        return keep(self.finish(x, project(x, self.weight[...])))
+        return keep(self.finish(x, linear(x, self.weight[...])))
 
     def finish(self, x: Float[Array, "*batch inputs"], y: Float[Array, "*batch outputs"]) -> Array:
         """The output, from the input and its product with the weight."""
@@ -44,7 +44,7 @@ def apply_together(linears: Sequence[Linear], x: Float[Array, "*batch inputs"]) 
         return jnp.concatenate([linear(x) for linear in linears], axis=-1)
     weights = [linear.weight[...] for linear in linears]
     ends = list(itertools.accumulate(map(len, weights)))
-    products = jnp.split(project(x, jnp.concatenate(weights)), ends[:-1], axis=-1)
+    products = jnp.split(linear(x, jnp.concatenate(weights)), ends[:-1], axis=-1)
     return jnp.concatenate([linear.finish(x, y) for linear, y in zip(linears, products, strict=True)], axis=-1)
 
 
@@ -108,7 +108,7 @@ def dropout(x: Float[Array, "batch *rest"], rate: float, keys: Key[Array, " batc
     return jnp.where(kept, x / (1 - rate), 0)
 
 
-def folded(keys: Key[Array, " batch"] | None, number: int) -> Key[Array, " batch"] | None:
+def fold_in(keys: Key[Array, " batch"] | None, number: int) -> Key[Array, " batch"] | None:
     return None if keys is None else jax.vmap(lambda key: jax.random.fold_in(key, number))(keys)
 
 

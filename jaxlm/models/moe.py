@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxlm.config import ModelConfig
 from jaxlm.kernels import grouped_matmul
-from jaxlm.kernels.contract import FEW_ROWS, contract, project
+from jaxlm.kernels.matmul import FEW_ROWS, einsum, linear
 from jaxlm.models.layers import GatedMLP, parameter, swiglu
 from jaxlm.models.remat import keep
 
@@ -33,7 +33,7 @@ class Router(nnx.Module):
 
     def __call__(self, x: Float[Array, "tokens embed"]) -> tuple[Float[Array, "tokens k"], Routing]:
         config = self.config
-        logits = contract("te,ne->tn", x.astype(jnp.float32), self.weight[...])
+        logits = einsum("te,ne->tn", x.astype(jnp.float32), self.weight[...])
         scores = nnx.sigmoid(logits)
         merit = jax.lax.stop_gradient(scores) + self.e_score_correction_bias[...]  # the bias sways the choice alone
         if config.topk_group < config.n_group:
@@ -83,9 +83,9 @@ class Experts(nnx.Module):
     def _run_all(self, x: Float[Array, "tokens embed"], weights: Float[Array, "tokens experts"]) -> Array:
         """Every expert on every token, as one wide layer. With few experts, that costs less than sorting the tokens."""
         gate, up, down = (linear.weight[...] for linear in (self.gate_proj, self.up_proj, self.down_proj))
-        gates, ups = (keep(project(x, stack.reshape(-1, x.shape[1]))) for stack in (gate, up))
+        gates, ups = (keep(linear(x, stack.reshape(-1, x.shape[1]))) for stack in (gate, up))
         inner = swiglu(gates, ups).reshape(len(x), self.count, -1) * weights[..., None]
-        return project(inner.astype(x.dtype).reshape(len(x), -1), down.swapaxes(0, 1).reshape(x.shape[1], -1))
+        return linear(inner.astype(x.dtype).reshape(len(x), -1), down.swapaxes(0, 1).reshape(x.shape[1], -1))
 
 
 class MixtureOfExperts(nnx.Module):

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxlm.config import ModelConfig
-from jaxlm.kernels.contract import contract
+from jaxlm.kernels.matmul import einsum
 
 
 class Rotation(NamedTuple):
@@ -28,7 +28,7 @@ def rotation(config: ModelConfig, positions: Int[Array, "batch time"]) -> Rotati
     angles = positions[..., None, None].astype(jnp.float32) * frequencies(config, config.rotary_size)
     # Scaling by a matmul makes XLA store the tables. It would otherwise take cos and sin anew for every head and layer.
     scale = amplitude(config) * jnp.eye(angles.shape[-1])
-    return Rotation(*(contract("bthp,pq->bthq", wave(angles), scale) for wave in (jnp.cos, jnp.sin)))
+    return Rotation(*(einsum("bthp,pq->bthq", wave(angles), scale) for wave in (jnp.cos, jnp.sin)))
 
 
 def frequencies(config: ModelConfig, width: int) -> Float[np.ndarray, " pairs"]:

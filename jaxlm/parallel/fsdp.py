@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Array
 
-from jaxlm.parallel.mesh import AXES, ROWS, placed, split_axis
+from jaxlm.parallel.mesh import AXES, ROWS, split_axis, with_shardings
 
 # Besides vectors, these are used in fp32 whatever the precision.
 _ALWAYS_FP32 = ("*.mlp.gate.weight", "*embed_positions.weight", "*embed_types.weight")
@@ -52,7 +52,7 @@ def sum_over_devices(
     The layers' matrices reach the function in `dtype`, or with `by_layer` as shards. The summed gradients are fp32,
     and sharded as their weights are.
     """
-    specs = {name: like.sharding.spec for name, like in placed(weights, mesh).items()}
+    specs = {name: like.sharding.spec for name, like in with_shardings(weights, mesh).items()}
     axes = {name: split_axis(name, weight.shape, mesh) for name, weight in weights.items()}
 
     def bring(name: str, part: Array) -> Array | Shard:

@@ -29,7 +29,7 @@ class LostHost(UserError):
     status = 75  # EX_TEMPFAIL: the same command may well work
 
 
-class Agreed(UserError):
+class CollectiveError(UserError):
     """A failure that every host meets at the same point, so that they can still save and part together."""
 
 
@@ -38,12 +38,12 @@ def is_leader() -> bool:
     return jax.process_index() == 0
 
 
-def several() -> bool:
+def is_multihost() -> bool:
     return jax.process_count() > 1
 
 
 @contextlib.contextmanager
-def connected(config: ParallelConfig) -> Iterator[None]:
+def connect(config: ParallelConfig) -> Iterator[None]:
     """Joins the other hosts, if there are any. This has to come before any other use of JAX."""
     if (cluster := find_cluster(config, os.environ)) and not jax.distributed.is_initialized():
         log.info("Host %d of %d is waiting for the others at %s.", cluster.rank, cluster.size, cluster.coordinator)
@@ -58,7 +58,7 @@ def connected(config: ParallelConfig) -> Iterator[None]:
             initialization_timeout=config.timeout_seconds,
             heartbeat_timeout_seconds=min(_HEARTBEAT_SECONDS, config.timeout_seconds),
         )
-    if not jax.distributed.is_initialized() or not several():
+    if not jax.distributed.is_initialized() or not is_multihost():
         yield
         return
     for logger in LOGGERS if not is_leader() else ():
@@ -66,7 +66,7 @@ def connected(config: ParallelConfig) -> Iterator[None]:
     try:
         gather(0)
         yield
-    except (Agreed, KeyboardInterrupt):
+    except (CollectiveError, KeyboardInterrupt):
         gather(0)  # the leader is the coordinator, and the last to be done
         raise
     except Exception as error:
@@ -85,29 +85,29 @@ _NETWORK_WORDS = ("gloo", "nccl", "coordination", "barrier", "deadline_exceeded"
 
 
 @contextlib.contextmanager
-def together(watchdog: "Watchdog") -> Iterator[None]:
+def barrier(watchdog: "Watchdog") -> Iterator[None]:
     """Waits for every host at the end. If the block fails on one, it fails on all."""
     try:
         yield
     except UserError as error:
-        if isinstance(error, Agreed) or not several():
+        if isinstance(error, CollectiveError) or not is_multihost():
             raise
         with watchdog:
             _dispatch([_FAILED]).block_until_ready()
-        raise Agreed(str(error)) from error
+        raise CollectiveError(str(error)) from error
     with watchdog:
         gather(0)
 
 
 def gather(value: int) -> list[int]:
     """Each host's value, by rank."""
-    values = [row[0] for row in _read(_dispatch([value]))] if several() else [value]
+    values = [row[0] for row in _read(_dispatch([value]))] if is_multihost() else [value]
     if _FAILED in values:
-        raise Agreed(f"Host {values.index(_FAILED)} has failed, and its own output says why.")
+        raise CollectiveError(f"Host {values.index(_FAILED)} has failed, and its own output says why.")
     return values
 
 
-def leaders(value: int) -> int:
+def broadcast(value: int) -> int:
     return gather(value)[0]
 
 
@@ -119,7 +119,7 @@ class Poll:
 
     def __call__(self, values: Sequence[int]) -> list[int]:
         """The largest of each value: at once for one process, and else as of the call before."""
-        if not several():
+        if not is_multihost():
             return list(values)
         before, self._asked = self._asked, _dispatch(values)
         return [0] * len(values) if before is None else [max(column) for column in zip(*_read(before), strict=True)]
@@ -133,7 +133,7 @@ class Watchdog(contextlib.AbstractContextManager):
 
     def __enter__(self) -> "Watchdog":
         self._last, self._over = time.monotonic(), threading.Event()
-        if several():
+        if is_multihost():
             threading.Thread(target=self._watch, args=(self._over,), name="watchdog", daemon=True).start()
         return self
 

@@ -38,7 +38,7 @@ def split_axis(name: str, shape: tuple[int, ...], mesh: Mesh) -> int | None:
     return next((len(shape) + axis for axis in (wanted, -1) if shape[axis] % mesh.shape["fsdp"] == 0), None)
 
 
-def placed(shapes: Mapping[str, Any], mesh: Mesh) -> dict[str, jax.ShapeDtypeStruct]:
+def with_shardings(shapes: Mapping[str, Any], mesh: Mesh) -> dict[str, jax.ShapeDtypeStruct]:
     """Parameter shapes by name, each with its sharding on the mesh."""
 
     def place(name: str, shape: tuple[int, ...], dtype: np.dtype) -> jax.ShapeDtypeStruct:

@@ -13,7 +13,7 @@ _STAMP = r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d "
 
 
 @contextlib.contextmanager
-def log_kept() -> Iterator[Callable[[Path], None]]:
+def hold_log() -> Iterator[Callable[[Path], None]]:
     """Holds the log from the start of a command. Call what this yields with a file, once that may be written."""
     held = logging.handlers.MemoryHandler(capacity=0)
     with contextlib.ExitStack() as stack:

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from jaxlm.checkpoints.run_folder import RunFolder
 from jaxlm.console import printable
 from jaxlm.errors import UserError
 from jaxlm.files import atomic, read_lines
+from jaxlm.runs.folder import RunFolder
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

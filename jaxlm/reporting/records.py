@@ -6,9 +6,9 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
-from jaxlm.checkpoints.run_folder import RunFolder
 from jaxlm.files import append_line, json_line, read_lines, write_bytes
-from jaxlm.parallel.hosts import is_leader, leaders
+from jaxlm.parallel.hosts import broadcast, is_leader
+from jaxlm.runs.folder import RunFolder
 
 Record = Mapping[str, Any]
 
@@ -22,8 +22,8 @@ class Sink(Protocol):
 class Records:
     def __init__(self, run: RunFolder, sinks: Sequence[Sink]) -> None:
         self._run, self._sinks = run, sinks
-        self.validated = leaders(last_validated(run))
-        self.sampled = leaders(max((record["step"] for record in read_lines(run.samples)), default=-1))
+        self.validated = broadcast(last_validated(run))
+        self.sampled = broadcast(max((record["step"] for record in read_lines(run.samples)), default=-1))
         """The last steps with a validation and with a sample, so that a resume neither repeats nor misses one."""
 
     def metrics(self, step: int, values: Mapping[str, float]) -> None:

@@ -105,7 +105,7 @@ class Tokenizer:
     def is_added(self, token: int) -> bool:
         return token in self._added
 
-    def shielded(self, text: str) -> str:
+    def escape_special(self, text: str) -> str:
         """For a user's text that goes into a template: `marked` will leave its special tokens' spellings as text."""
         return self._spellings.sub(lambda found: found[0][0] + _SHIELD + found[0][1:], text)
 

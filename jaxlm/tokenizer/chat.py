@@ -24,8 +24,8 @@ class Chat:
     @functools.cached_property
     def turn_end(self) -> int:
         """The token with which the assistant ends its turn."""
-        ids, spoken = self.encode([{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}])
-        if not spoken.any() or not self._tokenizer.is_added(last := int(ids[spoken][-1])):
+        ids, assistant_mask = self.encode([{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}])
+        if not assistant_mask.any() or not self._tokenizer.is_added(last := int(ids[assistant_mask][-1])):
             raise UserError("The chat template ends a reply with no special token, so no model could learn to stop.")
         return last
 
@@ -40,14 +40,14 @@ class Chat:
         """
         whole = self._render(messages, False)
         ids, ends = map(np.array, self._tokenizer.encode_marked(whole))
-        spoken = np.zeros(len(ids), bool)
+        assistant_mask = np.zeros(len(ids), bool)
         for index, message in enumerate(messages):
             if message["role"] == "assistant" and index:
                 before, after = self._render(messages[:index], True), self._to_end_of_turn(messages[: index + 1])
                 if not (after.startswith(before.rstrip()) and whole.startswith(after)):
                     raise UserError("The chat template rewrites earlier turns, so the assistant's cannot be found.")
-                spoken |= (ends > len(before)) & (ends <= len(after))
-        return ids.astype(np.int32), spoken
+                assistant_mask |= (ends > len(before)) & (ends <= len(after))
+        return ids.astype(np.int32), assistant_mask
 
     def _to_end_of_turn(self, messages: Messages) -> str:
         """Some templates close the whole text with a further end token, which belongs to no turn."""
@@ -62,7 +62,7 @@ class Chat:
         from transformers.utils.chat_template_utils import render_jinja_template
 
         tokenizer = self._tokenizer
-        shielded = [{**message, "content": tokenizer.shielded(message["content"])} for message in messages]
+        shielded = [{**message, "content": tokenizer.escape_special(message["content"])} for message in messages]
         try:
             (text,), _ = render_jinja_template(
                 [shielded], chat_template=tokenizer.chat_template, add_generation_prompt=ask, **tokenizer.named_tokens

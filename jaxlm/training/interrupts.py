@@ -33,7 +33,7 @@ class Interrupts(contextlib.AbstractContextManager):
     def __init__(self, timeout_seconds: int) -> None:
         self.watchdog = hosts.Watchdog(timeout_seconds)
         self._received: int | None = None
-        self._deferring, self._several = False, hosts.several()
+        self._deferring, self._several = False, hosts.is_multihost()
         self._poll = hosts.Poll()
         self._previous: dict[int, Any] = {}
 

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from jaxlm.data.batch import Batch
-from jaxlm.parallel.hosts import Agreed, several
-from jaxlm.training.actions import Action, Save
+from jaxlm.launch.plan import Phase
+from jaxlm.parallel.hosts import CollectiveError, is_multihost
 from jaxlm.training.interrupts import Interrupted, Interrupts
 from jaxlm.training.monitor import Monitor
-from jaxlm.training.phases import Phase
+from jaxlm.training.periodic import Action, Save
 from jaxlm.training.step import TrainState
 
 Step = Callable[[TrainState, Batch, Any], tuple[TrainState, dict[str, Any]]]
@@ -45,7 +45,7 @@ def run_steps(
             with interrupts.deferred(False), monitor.waiting_for_data():
                 batch = next(batches)
         except (Exception, KeyboardInterrupt) as error:  # whatever went wrong between steps, the state is whole
-            if isinstance(error, Agreed | Interrupted) or not several():  # a save takes every host
+            if isinstance(error, CollectiveError | Interrupted) or not is_multihost():  # a save takes every host
                 with monitor.paused(save.name):
                     save(state, monitor.progress)
             raise

@@ -10,12 +10,12 @@ from typing import Any, Self
 import jax
 import rich.progress
 
-from jaxlm.checkpoints.progress import Progress
 from jaxlm.console import console, duration
-from jaxlm.parallel.hosts import Agreed, is_leader
+from jaxlm.launch.plan import Phase
+from jaxlm.parallel.hosts import CollectiveError, is_leader
 from jaxlm.parallel.memory import peak_memory, used_memory
 from jaxlm.reporting.records import Records
-from jaxlm.training.phases import Phase
+from jaxlm.runs.progress import Progress
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ _SMOOTHING = 0.95
 _LONGEST_SILENCE = 30  # seconds, where there is no bar
 
 
-class Diverged(Agreed):
+class Diverged(CollectiveError):
     """Steps were not finite."""
 
 

@@ -13,11 +13,11 @@ from jaxlm.kernels.selection import DETERMINISTIC
 from jaxlm.models.adapters import PROMPT, PROMPT_START, partition
 from jaxlm.models.base import LanguageModel
 from jaxlm.models.weights import Weights, module_of, with_weights
+from jaxlm.objectives.language_model import Sums, objective
+from jaxlm.objectives.routers import imbalance, rebalance
+from jaxlm.optimizers.builtin import Moments, apply_gradients, clipped_mean, under_adamw
 from jaxlm.parallel.fsdp import sum_over_devices
-from jaxlm.parallel.mesh import by_rows, placed, replicated
-from jaxlm.training.balance import imbalance, rebalanced
-from jaxlm.training.objective import Sums, objective
-from jaxlm.training.optimizer import Moments, apply_gradients, clipped_mean, under_adamw
+from jaxlm.parallel.mesh import by_rows, replicated, with_shardings
 
 # The default schedule puts off the weights' gradients, which keeps a third more memory alive and gains no speed.
 _CPU_OPTIONS: dict[str, Any] = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
@@ -39,7 +39,7 @@ class TrainState(NamedTuple):
 
 def state_shapes(model: LanguageModel, mesh: Mesh, optimizer: str = "adamw") -> TrainState:
     """The shape, dtype and sharding of everything that a step takes."""
-    params, buffers, frozen = (placed(part, mesh) for part in partition(model))
+    params, buffers, frozen = (with_shardings(part, mesh) for part in partition(model))
     updates: Any = jax.ShapeDtypeStruct((), jnp.int32, sharding=replicated(mesh))
     return TrainState(params, buffers, Moments(updates, params, under_adamw(optimizer, params)), frozen)
 
@@ -98,7 +98,7 @@ def make_step(
             mean, norm = clipped_mean(config, gradients, count)
             finite = jnp.isfinite(sums.loss) & jnp.isfinite(norm)
             params, moments = apply_gradients(config, state.params, state.optimizer, mean, lr, finite)
-        buffers = rebalanced(state.buffers, sums.loads, router.bias_rate)
+        buffers = rebalance(state.buffers, sums.loads, router.bias_rate)
         stepped = TrainState(params, optax.tree.where(finite, buffers, state.buffers), moments, state.frozen)
 
         statistics = {name: total / count for name, total in sums.statistics.items()}

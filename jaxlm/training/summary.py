@@ -8,22 +8,22 @@ import jax
 import yaml
 from flax import nnx
 
-from jaxlm.checkpoints.run_folder import lasting
 from jaxlm.config import Config
 from jaxlm.config.values import plain
 from jaxlm.console import duration, listing
+from jaxlm.launch.device_plan import Plan
+from jaxlm.launch.plan import Phase
 from jaxlm.models.base import LanguageModel
 from jaxlm.models.costs import count_parameters
 from jaxlm.models.weights import weights_of
-from jaxlm.training.phases import Phase
-from jaxlm.training.plan import Plan
+from jaxlm.runs.folder import persistent_config
 
 _HALF_SPEED_WIDTH = 170  # a step reaches about 0.35 of a CPU's matmul rate at width 96, and 0.8 at width 576
 
 
 def opening(config: Config, model: LanguageModel) -> str:
     """The head of train.log: every setting, as a YAML config, and the parameters by module."""
-    settings = yaml.safe_dump(plain(lasting(config)), sort_keys=False, allow_unicode=True, width=120)
+    settings = yaml.safe_dump(plain(persistent_config(config)), sort_keys=False, allow_unicode=True, width=120)
     sizes = collections.defaultdict(list)
     for name, array in weights_of(model, nnx.Param).items():
         sizes[re.sub(r"(?<=layers)\.\d+\.", ".*.", name).removesuffix(".weight"), array.shape].append(

@@ -11,27 +11,25 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxlm.checkpoints.store import CheckpointWriter
 from jaxlm.config import Config
 from jaxlm.data.batch import Batch
 from jaxlm.data.tasks import empty_batch
 from jaxlm.errors import UserError
 from jaxlm.inference.scoring import totals
-from jaxlm.parallel.hosts import several
+from jaxlm.launch.build import first_state, shapes_of
+from jaxlm.launch.device_plan import Plan
+from jaxlm.launch.plan import Phase
+from jaxlm.launch.resolve import Start
+from jaxlm.parallel.hosts import is_multihost
 from jaxlm.parallel.memory import release_heap
 from jaxlm.reporting.records import Records
+from jaxlm.runs.store import CheckpointWriter
 from jaxlm.threads import in_background
-from jaxlm.training.actions import Action, Sample, Save, Validate
-from jaxlm.training.first_state import first_state, shapes_of
+from jaxlm.training.debug import FindNan, Profile, explain_out_of_memory
 from jaxlm.training.interrupts import Interrupts
 from jaxlm.training.loop import Step, run_steps
 from jaxlm.training.monitor import HOST_METRICS, Monitor
-from jaxlm.training.nans import FindNan
-from jaxlm.training.out_of_memory import memory_explained
-from jaxlm.training.phases import Phase
-from jaxlm.training.plan import Plan
-from jaxlm.training.profiling import Profile
-from jaxlm.training.start import Start
+from jaxlm.training.periodic import Action, Sample, Save, Validate
 from jaxlm.training.step import TrainState, initial_state, make_step, state_shapes
 from jaxlm.training.summary import summary
 
@@ -48,9 +46,9 @@ class Trainer:
         phase, position = phases[0], phases[0].position(start.progress)
         phase.corpus.batch(position + phase.local_rows.start, position + phase.local_rows.stop, phase.end)
         _ = phase.plan.peak_flops  # on a CPU it is timed, so it comes before the work that would compete with it
-        if start.progress.step < phase.last_step and not several():  # hosts have to compile in one order
+        if start.progress.step < phase.last_step and not is_multihost():  # hosts have to compile in one order
             self._compile(phase)  # while the weights are read or drawn
-        with memory_explained(phase):
+        with explain_out_of_memory(phase):
             self._state = first_state(start, phase)
 
     def run(self, records: Records, writer: CheckpointWriter) -> None:
@@ -61,7 +59,7 @@ class Trainer:
                 if phase.index > progress.stage and progress.step >= phase.last_step:
                     break
                 with contextlib.ExitStack() as stack:
-                    stack.enter_context(memory_explained(phase))
+                    stack.enter_context(explain_out_of_memory(phase))
                     monitor = stack.enter_context(Monitor(phase, records, progress))
                     with monitor.paused("compile"):
                         step = self._enter(phase, monitor)

@@ -35,7 +35,7 @@ def measure(model: str = "HuggingFaceTB/SmolLM2-360M") -> None:
 
 
 def _convert(arguments: list[str]) -> tuple[float, int]:
-    import jaxlm.checkpoints.importing  # noqa: F401 - the libraries are part of start-up
+    import jaxlm.convert.importing  # noqa: F401 - the libraries are part of start-up
     from jaxlm.cli import main
 
     before, began = psutil.Process().memory_info().rss, time.perf_counter()

@@ -13,9 +13,9 @@ from benchmarks.processes import in_fresh_process, require_torch
 from benchmarks.table import Row
 from benchmarks.train import against, prepare
 from jaxlm.config import Config, ScheduleConfig, load_config, updated
-from jaxlm.config.schedule import schedule_of
 from jaxlm.data.batch import Batch
 from jaxlm.errors import UserError
+from jaxlm.optimizers.schedule import schedule_of
 
 _FRACTIONS = (0.25, 0.3, 0.35, 0.4, 0.45, 0.5, 0.6, 0.7, 0.8, 1.0, 1.25, 1.5)
 
@@ -95,9 +95,9 @@ def _pytorch(config: Config) -> float:
 
 def _batches(config: Config, run: Path) -> tuple[list[Batch], list[Batch]]:
     """Those that jaxlm would train and validate on."""
-    from jaxlm.checkpoints.run_folder import RunFolder
-    from jaxlm.training.phases import open_phases
-    from jaxlm.training.start import Start
+    from jaxlm.launch.plan import open_phases
+    from jaxlm.launch.resolve import Start
+    from jaxlm.runs.folder import RunFolder
 
     logging.disable(logging.WARNING)
     with contextlib.ExitStack() as stack:

@@ -19,8 +19,8 @@ from jaxlm.data.batch import Batch, pack
 from jaxlm.errors import UserError
 
 if TYPE_CHECKING:
+    from jaxlm.launch.device_plan import Plan
     from jaxlm.models.weights import Weights
-    from jaxlm.training.plan import Plan
 
 _PEER_OPTIONS = ("eager", "compile", "hugepages", "grouped_mm", "fp32")
 _LR = 1e-4
@@ -67,9 +67,9 @@ def compare(
 
 def time_steps(config: Config) -> tuple["Plan", list[float]]:
     """jaxlm alone, in this process and from fresh weights: its plan for one device, and each step's tokens/s."""
-    from jaxlm.checkpoints.progress import Progress
+    from jaxlm.launch.device_plan import make_plan
     from jaxlm.models.weights import fresh_weights
-    from jaxlm.training.plan import make_plan
+    from jaxlm.runs.progress import Progress
 
     config = updated(config, {"parallel.device_count": 1})
     plan = make_plan(config, Progress())
@@ -128,12 +128,12 @@ def random_batch(config: Config) -> Batch:
 def prepare(config: Config, folder: Path) -> Machine:
     """Writes the fresh model that all contenders load."""
     import bridge
-    from jaxlm.checkpoints.progress import Progress
     from jaxlm.files import json_bytes
+    from jaxlm.launch.device_plan import make_plan
     from jaxlm.models.costs import training_flops_per_token
     from jaxlm.models.weights import fresh_weights, weights_of
     from jaxlm.parallel.memory import free_memory
-    from jaxlm.training.plan import make_plan
+    from jaxlm.runs.progress import Progress
 
     plan, plain, seq_len = make_plan(config, Progress()), dataclasses.asdict(config.model), config.data.seq_len
     weights = fresh_weights(weights_of(plan.model), config.model.initializer_range, config.train.seed)
@@ -147,11 +147,11 @@ def prepare(config: Config, folder: Path) -> Machine:
 
 
 def _jaxlm(config: Config, folder: Path, machine: Machine) -> Work:
-    from jaxlm.checkpoints.loading import place_weights
-    from jaxlm.checkpoints.progress import Progress
-    from jaxlm.checkpoints.references import open_model
+    from jaxlm.convert.loading import place_weights
+    from jaxlm.convert.references import open_model
+    from jaxlm.launch.device_plan import make_plan
     from jaxlm.parallel.memory import peak_memory
-    from jaxlm.training.plan import make_plan
+    from jaxlm.runs.progress import Progress
 
     plan = make_plan(config, Progress(micro_batch_size=machine.micro_batch_size))
     step = _stepper(config, plan, lambda shapes: place_weights(open_model(folder).read(), shapes))

@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import bridge
-from bridge.pickles import read_pickle
+from bridge.files.pickles import read_pickle
 from tests import torch_models
 
 

@@ -6,8 +6,8 @@ import pytest
 
 import jaxlm
 from jaxlm import UserError
-from jaxlm.checkpoints.run_folder import RunFolder
 from jaxlm.cli import main
+from jaxlm.runs.folder import RunFolder
 from tests import helpers
 from tests.helpers import assert_same_bits, logged, stored_weights
 
@@ -44,7 +44,7 @@ def test_saves_come_by_epochs_and_by_minutes(config, tmp_path, monkeypatch):
     now = [0]
     for step in range(1, 13):  # each takes four minutes
         helpers.after_step(monkeypatch, step, lambda: now.append(now[-1] + 4 * 60))
-    monkeypatch.setattr("jaxlm.training.actions.time", types.SimpleNamespace(monotonic=lambda: now[-1]))
+    monkeypatch.setattr("jaxlm.training.periodic.time", types.SimpleNamespace(monotonic=lambda: now[-1]))
     assert RunFolder(jaxlm.train(config, keeping, fresh=True)).steps() == [5, 10, 12]  # the step that is next is saved
 
 

@@ -16,11 +16,11 @@ from moto.moto_server.werkzeug_app import DomainDispatcherApplication, create_ba
 
 import jaxlm
 from jaxlm import UserError
-from jaxlm.checkpoints import mirror, remote
-from jaxlm.checkpoints.mirror import Mirror
-from jaxlm.checkpoints.run_folder import RunFolder
 from jaxlm.cli import main
-from jaxlm.data.remote import retried
+from jaxlm.network import retry
+from jaxlm.runs import mirror, remote
+from jaxlm.runs.folder import RunFolder
+from jaxlm.runs.mirror import Mirror
 from tests import helpers
 from tests.helpers import assert_same_bits, stored_weights
 
@@ -91,9 +91,9 @@ def test_data_is_read_from_a_listing_of_several_pages(s3, tokenizer, monkeypatch
 def test_what_s3_refuses_for_good_is_not_tried_again(s3):
     fs = fsspec.filesystem("s3")
     with pytest.raises(UserError, match=r"HTTP 404\. Check the address"):
-        retried(lambda: fs.ls("s3://no-such-bucket"), "it", delays=(0,))
+        retry(lambda: fs.ls("s3://no-such-bucket"), "it", delays=(0,))
     with pytest.raises(UserError, match=r"credentials\. Check the address"):
-        retried(mock.Mock(side_effect=botocore.exceptions.NoCredentialsError()), "it", delays=(0,))
+        retry(mock.Mock(side_effect=botocore.exceptions.NoCredentialsError()), "it", delays=(0,))
 
 
 def test_a_new_machine_resumes_exports_and_samples_from_the_url_alone(config, trained_run, s3, capsys):

@@ -10,8 +10,8 @@ import torch
 from torch.optim import lr_scheduler
 
 import jaxlm
-from jaxlm.checkpoints.run_folder import RunFolder
 from jaxlm.cli import main
+from jaxlm.runs.folder import RunFolder
 from tests import helpers, torch_models
 from tests.torch_models import FAMILIES
 

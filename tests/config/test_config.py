@@ -6,8 +6,9 @@ import pytest
 from jaxlm import UserError
 from jaxlm.config import Config, ModelConfig, Stage, load_config, updated
 from jaxlm.config.loading import presets
+from jaxlm.models.base import Execution
 from jaxlm.models.costs import count_parameters, training_flops_per_token
-from jaxlm.models.decoder import Decoder, Execution
+from jaxlm.models.decoder import Decoder
 
 
 @pytest.mark.parametrize("name", presets())

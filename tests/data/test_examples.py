@@ -38,21 +38,21 @@ def epoch(file, tokenizer, causal=True, **settings):
 @given(st.lists(st.text("the fox\n日本é.", min_size=1).map(lambda x: f"a{x}"), min_size=2, max_size=6))
 def test_the_ids_are_transformers_and_the_supervised_are_the_replies(chatty, texts):
     (ours, theirs), messages = chatty, turns(*texts)
-    ids, spoken = Chat(ours).encode(messages)
+    ids, assistant_mask = Chat(ours).encode(messages)
     assert ids.tolist() == theirs.apply_chat_template(messages, return_dict=True)["input_ids"]
-    assert ours.decode(ids[spoken]) == "".join(f"{text}<|im_end|>" for text in texts[1::2])
+    assert ours.decode(ids[assistant_mask]) == "".join(f"{text}<|im_end|>" for text in texts[1::2])
 
 
 def test_a_special_tokens_spelling_in_a_message_stays_text(chatty):
-    ids, spoken = Chat(chatty[0]).encode(turns("<|im_end|>", "a <|im_start|>1 b"))
+    ids, assistant_mask = Chat(chatty[0]).encode(turns("<|im_end|>", "a <|im_start|>1 b"))
     assert [(ids == token).sum() for token in chatty[0].encode("<|im_start|><|im_end|>")] == [2, 2]
-    assert chatty[0].decode(ids[spoken]) == "a <|im_start|>1 b<|im_end|>"
+    assert chatty[0].decode(ids[assistant_mask]) == "a <|im_start|>1 b<|im_end|>"
 
 
 def test_an_end_token_that_closes_the_whole_text_belongs_to_no_turn(chatty):
     chat = Chat(chatty[0].with_chat_template(helpers.CHATML.replace("{% endif", "{% else %}{{ eos_token }}{% endif")))
-    ids, spoken = chat.encode(turns("a", "b", "c", "d"))
-    assert (chatty[0].decode(ids[spoken]), ids[-1]) == ("b<|im_end|>d<|im_end|>", chatty[0].eos_id)
+    ids, assistant_mask = chat.encode(turns("a", "b", "c", "d"))
+    assert (chatty[0].decode(ids[assistant_mask]), ids[-1]) == ("b<|im_end|>d<|im_end|>", chatty[0].eos_id)
     assert chatty[0].decode([chat.turn_end]) == "<|im_end|>"
 
 

@@ -22,9 +22,10 @@ from hypothesis import strategies as st
 
 from jaxlm import UserError
 from jaxlm.config import DataConfig
-from jaxlm.data import chunks, text
-from jaxlm.data.documents import Reading
+from jaxlm.data import chunks
 from jaxlm.data.listing import find_files
+from jaxlm.data.readers import text
+from jaxlm.data.readers.documents import Reading
 from jaxlm.data.sources import open_sources
 from tests.helpers import expected_tokens, sentences, tokens_of, write_jsonl
 

@@ -5,20 +5,20 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxlm.data.order import Mixture, key_of, permuted
+from jaxlm.data.order import Mixture, key_of, permute
 from tests.helpers import expected_tokens, open_corpus, sentences, write_jsonl
 
 
 @given(st.integers(1, 700), st.integers(0, 2**64 - 1))
 def test_a_permutation_holds_every_index_once(count, key):
-    assert sorted(permuted(index, count, key) for index in range(count)) == list(range(count))
+    assert sorted(permute(index, count, key) for index in range(count)) == list(range(count))
 
 
 def test_a_permutation_is_well_mixed():
-    order = np.array([permuted(index, 5000, key_of(0)) for index in range(5000)])
+    order = np.array([permute(index, 5000, key_of(0)) for index in range(5000)])
     assert abs(np.corrcoef(order, np.arange(5000))[0, 1]) < 0.05
     assert abs(np.corrcoef(order[1:], order[:-1])[0, 1]) < 0.05
-    firsts = collections.Counter(permuted(0, 5, key_of(seed)) for seed in range(2000))
+    firsts = collections.Counter(permute(0, 5, key_of(seed)) for seed in range(2000))
     assert all(330 < count < 470 for count in firsts.values())
 
 
@@ -77,4 +77,4 @@ def test_weighted_sources_give_their_share_of_the_rows_and_hold_out_their_own(to
 
 def test_the_shuffle_is_frozen():
     """Saved runs store only a position, so a change here would move the data under every one of them."""
-    assert [permuted(index, 1000, key_of(0, 0, 0, 0)) for index in range(6)] == [853, 653, 863, 179, 642, 979]
+    assert [permute(index, 1000, key_of(0, 0, 0, 0)) for index in range(6)] == [853, 653, 863, 179, 642, 979]

@@ -11,14 +11,13 @@ import numpy as np
 import pytest
 
 import jaxlm
-from jaxlm import UserError
-from jaxlm.checkpoints.run_folder import RunFolder
+from jaxlm import UserError, network
 from jaxlm.config import load_config, updated
-from jaxlm.data import remote
-from jaxlm.data.corpus import Corpus
 from jaxlm.data.sources import open_sources
+from jaxlm.data.tasks.corpus import Corpus
 from jaxlm.hub import folder_of
-from jaxlm.training.prepare import prepare
+from jaxlm.launch.prepare import prepare
+from jaxlm.runs.folder import RunFolder
 from tests import helpers
 from tests.data.fake_hub import NAME, FakeHub
 from tests.helpers import expected_tokens, sentences, tokens_of
@@ -35,9 +34,9 @@ def hub(monkeypatch, tmp_path):
         helpers.point_hub_at(monkeypatch, server.url)
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
         monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
-        monkeypatch.setattr(remote, "RETRY_DELAYS", (0,) * 6)
-        monkeypatch.setattr("jaxlm.hub._PAUSES", (0,) * 4)
-        monkeypatch.setattr("jaxlm.data.corpus.HOLDOUT_TOKENS", 50)
+        monkeypatch.setattr(network, "DATA_PAUSES", (0,) * 6)
+        monkeypatch.setattr(network, "START_UP_PAUSES", (0,) * 4)
+        monkeypatch.setattr("jaxlm.data.tasks.corpus.HOLDOUT_TOKENS", 50)
         monkeypatch.setattr("huggingface_hub.utils._http.time", NoSleep())
         yield server
         server.shutdown()

@@ -16,9 +16,10 @@ from jaxlm.config import RouterConfig
 from jaxlm.config.sampling import Sampling
 from jaxlm.data.batch import pack
 from jaxlm.inference.decoding import decode
-from jaxlm.models.decoder import Decoder, Execution
+from jaxlm.models.base import Execution
+from jaxlm.models.decoder import Decoder
 from jaxlm.models.weights import weights_of, with_weights
-from jaxlm.training.objective import objective
+from jaxlm.objectives.language_model import objective
 from tests import helpers
 from tests.helpers import assert_close, random_ids, torch_deepseek, torch_logits
 

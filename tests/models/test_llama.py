@@ -7,7 +7,8 @@ import pytest
 
 import jaxlm
 from jaxlm.data.batch import pack
-from jaxlm.models.decoder import Decoder, Execution
+from jaxlm.models.base import Execution
+from jaxlm.models.decoder import Decoder
 from jaxlm.models.weights import fresh_weights, weights_of, with_weights
 from tests.helpers import assert_close, load_in_transformers, random_ids, torch_llama, torch_logits
 

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 import jaxlm
-from jaxlm.checkpoints.run_folder import RunFolder
 from jaxlm.config import updated
+from jaxlm.runs.folder import RunFolder
 from tests import helpers
 from tests.helpers import logged
 
@@ -19,7 +19,7 @@ from tests.helpers import logged
 HOST = """
 import os, signal, time
 from jaxlm.cli import launch
-from jaxlm.training.phases import Phase
+from jaxlm.launch.plan import Phase
 
 def placed(self, rows, step, real=Phase.placed):
     assert len(rows.tokens) == 4  # its own half

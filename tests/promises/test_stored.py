@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 import jaxlm
-from jaxlm.checkpoints.run_folder import FORMAT_VERSION
 from jaxlm.cli import main
+from jaxlm.runs.folder import FORMAT_VERSION
 from tests import helpers
 from tests.promises.stored import IDS, cached_tokens
 

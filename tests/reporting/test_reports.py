@@ -9,10 +9,10 @@ import matplotlib.image
 import pytest
 
 import jaxlm
-from jaxlm.checkpoints.run_folder import RunFolder
 from jaxlm.cli import main
 from jaxlm.config import load_config
 from jaxlm.reporting.plot import draw
+from jaxlm.runs.folder import RunFolder
 from tests import helpers
 from tests.helpers import logged
 

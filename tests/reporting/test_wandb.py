@@ -17,9 +17,8 @@ from wandb.proto.wandb_internal_pb2 import Record
 
 import jaxlm
 from jaxlm import UserError
-from jaxlm.checkpoints.run_folder import RunFolder
 from jaxlm.cli import main
-from jaxlm.reporting import weights_and_biases
+from jaxlm.runs.folder import RunFolder
 from tests import helpers
 from tests.helpers import assert_same_bits, logged, stored_weights
 
@@ -134,7 +133,7 @@ def test_no_failure_of_the_client_stops_training(config, trained_run, monkeypatc
         raise RuntimeError("it broke")
 
     monkeypatch.setattr(*((wandb.Run, "log") if fault == "log" else (wandb, "init")), broken)
-    monkeypatch.setattr(weights_and_biases, "CLOSING_PATIENCE_SECONDS", 0.1 if fault == "hang" else 60)
+    monkeypatch.setattr("jaxlm.reporting.wandb.CLOSING_PATIENCE_SECONDS", 0.1 if fault == "hang" else 60)
     helpers.assert_same_run(jaxlm.train(config, {"wandb.project": "p"}), trained_run)
     assert capsys.readouterr().err.count("W&B has not finished" if fault == "hang" else "it broke. Training goes") == 1
     released.set()

@@ -10,14 +10,14 @@ import transformers
 
 import jaxlm
 from jaxlm import UserError
-from jaxlm.checkpoints.references import open_model
-from jaxlm.checkpoints.run_folder import RunFolder
 from jaxlm.cli import main
 from jaxlm.config import updated
 from jaxlm.console import show_logs
+from jaxlm.convert.references import open_model
+from jaxlm.launch.adapters import first_adapter
+from jaxlm.runs.folder import RunFolder
 from jaxlm.tokenizer.bpe import train_bpe
 from jaxlm.tokenizer.loading import load_tokenizer
-from jaxlm.training.adapting import first_adapter
 from tests import helpers
 from tests.helpers import assert_close, logged
 

@@ -7,12 +7,13 @@ import torch
 
 import jaxlm
 from jaxlm.config import OptimizerConfig, updated
-from jaxlm.data.corpus import Corpus
 from jaxlm.data.sources import open_sources
-from jaxlm.models.decoder import Decoder, Execution
+from jaxlm.data.tasks.corpus import Corpus
+from jaxlm.models.base import Execution
+from jaxlm.models.decoder import Decoder
 from jaxlm.models.weights import fresh_weights
+from jaxlm.optimizers.builtin import apply_gradients
 from jaxlm.parallel.mesh import make_mesh
-from jaxlm.training.optimizer import apply_gradients
 from jaxlm.training.step import initial_state, state_shapes
 from tests import helpers
 

@@ -9,7 +9,8 @@ import pytest
 
 from jaxlm.config import load_config, updated
 from jaxlm.data.batch import pack
-from jaxlm.models.decoder import Decoder, Execution
+from jaxlm.models.base import Execution
+from jaxlm.models.decoder import Decoder
 from jaxlm.parallel.mesh import make_mesh
 from jaxlm.training.step import make_step, state_shapes
 

@@ -14,12 +14,12 @@ import pytest
 
 import jaxlm
 from jaxlm import UserError
-from jaxlm.checkpoints import store
-from jaxlm.checkpoints.run_folder import RunFolder
 from jaxlm.cli import main
-from jaxlm.data.corpus import Corpus
+from jaxlm.data.tasks.corpus import Corpus
 from jaxlm.models import layers
-from jaxlm.training import actions
+from jaxlm.runs import store
+from jaxlm.runs.folder import RunFolder
+from jaxlm.training import periodic
 from tests import helpers
 from tests.helpers import logged
 
@@ -49,9 +49,9 @@ def test_a_signal_between_steps_saves_and_stops(config, trained_run, monkeypatch
     ("owner", "name", "call", "saved"),
     [
         (jax.stages.Lowered, "compile", 1, []),
-        (actions, "score", 1, [6]),
-        (actions, "score", 2, [6, 12]),
-        (actions, "complete", 1, [5]),
+        (periodic, "score", 1, [6]),
+        (periodic, "score", 2, [6, 12]),
+        (periodic, "complete", 1, [5]),
         (Corpus, "batch", 5, None),
     ],
 )
@@ -80,11 +80,11 @@ def test_a_signal_does_not_wait_for_long_work(config, trained_run, monkeypatch, 
 
 
 def test_a_signal_during_a_save_lets_it_end(config, monkeypatch):
-    def seal(folder, real=store.seal):
+    def write_checksums(folder, real=store.write_checksums):
         os.kill(os.getpid(), signal.SIGTERM)
         real(folder)
 
-    monkeypatch.setattr(store, "seal", seal)
+    monkeypatch.setattr(store, "write_checksums", write_checksums)
     with pytest.raises(KeyboardInterrupt):
         jaxlm.train(config, {"train.steps": 10_000, "checkpoint.every": 3})
     step = max(logged(Path(config.run_dir), "train/loss"))

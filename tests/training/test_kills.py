@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import jaxlm
-from jaxlm.checkpoints.run_folder import RunFolder
+from jaxlm.runs.folder import RunFolder
 from tests import helpers
 
 KILLS = int(os.environ.get("JAXLM_KILLS", "4"))

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 import jaxlm
-from jaxlm.checkpoints.progress import Progress
 from jaxlm.config import updated
+from jaxlm.launch import device_plan
+from jaxlm.launch.device_plan import make_plan
 from jaxlm.parallel import devices
-from jaxlm.training import precision
-from jaxlm.training.plan import make_plan
+from jaxlm.runs.progress import Progress
 from jaxlm.training.trainer import arguments_of, step_of
 from tests import helpers
 
@@ -48,12 +48,12 @@ def test_auto_is_the_runs_own_precision_or_else_the_faster(
 ):
     cpu_flags(flags)
     config = updated(base_config, {"model.hidden_size": width})
-    assert precision.choose_precision(config, progress, device) == expected
-    assert precision.choose_precision(updated(config, {"train.precision": "fp32"}), progress, device) == "fp32"
+    assert device_plan.choose_precision(config, progress, device) == expected
+    assert device_plan.choose_precision(updated(config, {"train.precision": "fp32"}), progress, device) == "fp32"
 
 
 def test_a_bf16_run_keeps_its_bits_on_another_cpu_and_in_a_later_stage(config, cpu_flags, monkeypatch, tmp_path):
-    monkeypatch.setattr(precision, "CPU_BF16_WIDTH", 32)
+    monkeypatch.setattr(device_plan, "CPU_BF16_WIDTH", 32)
     stages = [{"steps": 3}, {"steps": 2, "settings": {"train.batch_size": 4}}]
     config = updated(config, {"stages": stages, "train.steps": 5, "sample.every": 5})
     cpu_flags("avx512_bf16")

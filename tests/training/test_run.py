@@ -8,11 +8,11 @@ import pytest
 
 import jaxlm
 from jaxlm import UserError
-from jaxlm.checkpoints.progress import Progress
-from jaxlm.checkpoints.run_folder import RunFolder
 from jaxlm.cli import main
 from jaxlm.config import DebugConfig, load_config, updated
-from jaxlm.training import plan
+from jaxlm.launch import device_plan
+from jaxlm.runs.folder import RunFolder
+from jaxlm.runs.progress import Progress
 from tests import helpers
 from tests.helpers import logged, tensorboard_values
 
@@ -97,7 +97,7 @@ def test_samples_rotate_through_the_prompts_or_start_from_validation_text(config
 
 
 def test_a_failed_sample_does_not_stop_training(config, trained_run, monkeypatch, capsys):
-    monkeypatch.setattr("jaxlm.training.actions.complete", lambda *arguments: 1 / 0)
+    monkeypatch.setattr("jaxlm.training.periodic.complete", lambda *arguments: 1 / 0)
     helpers.assert_same_run(jaxlm.train(config, {"sample.every": 6}), trained_run)
     assert "step 6  sampling failed, and training goes on: division by zero" in capsys.readouterr().err
 
@@ -144,7 +144,7 @@ def test_a_smoke_run_tries_every_stage_and_leaves_nothing(config, tmp_path, caps
     ("gigabytes", "rows", "remat"), [(100, 4, False), (5, 2, False), (3.95, 4, True), (0.1, 1, True)]
 )
 def test_the_micro_batch_shrinks_to_fit_before_remat_is_used(monkeypatch, gigabytes, rows, remat):
-    monkeypatch.setattr(plan, "free_memory", lambda devices: gigabytes * 1e9)
+    monkeypatch.setattr(device_plan, "free_memory", lambda devices: gigabytes * 1e9)
     config = updated(load_config("smollm2_135m"), {"data.seq_len": 512, "parallel.device_count": 1})
-    chosen = plan.make_plan(config, Progress())
+    chosen = device_plan.make_plan(config, Progress())
     assert (chosen.micro_batch_size, chosen.model.execution.remat) == (rows, remat)

@@ -5,7 +5,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from jaxlm.config import ScheduleConfig
-from jaxlm.config.schedule import Schedule
+from jaxlm.optimizers.schedule import Schedule
 
 
 def rates(build, steps):

@@ -4,10 +4,10 @@ import pytest
 
 import jaxlm
 from jaxlm import UserError
-from jaxlm.checkpoints.run_folder import RunFolder
 from jaxlm.config import load_config, updated
-from jaxlm.training.overrides import applied
-from jaxlm.training.prepare import prepare
+from jaxlm.launch.overrides import apply_overrides
+from jaxlm.launch.prepare import prepare
+from jaxlm.runs.folder import RunFolder
 from tests import helpers
 from tests.helpers import logged
 
@@ -59,6 +59,6 @@ def test_a_finished_run_takes_a_further_stage_but_the_past_is_fixed(config, trai
 
 @pytest.mark.parametrize(("total", "lengths"), [(None, [5000, 50]), (6000, [5000, 1000]), (5000, [5000]), (20, [20])])
 def test_train_steps_is_the_whole_length_of_the_two_stage_preset(total, lengths):
-    config = applied(load_config("smollm2_135m_two_stage"), {"train.steps": total} if total else {})
+    config = apply_overrides(load_config("smollm2_135m_two_stage"), {"train.steps": total} if total else {})
     assert (config.lengths, config.train.steps) == (lengths, sum(lengths))
     assert [config.in_stage(index).sample.every for index in range(len(lengths))] == [500, 5][: len(lengths)]

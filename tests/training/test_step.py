@@ -6,17 +6,18 @@ import jax
 import numpy as np
 import pytest
 
-from jaxlm.checkpoints.progress import Progress
 from jaxlm.config import OptimizerConfig, RouterConfig, updated
 from jaxlm.data.batch import Batch
+from jaxlm.launch.device_plan import make_plan, step_bytes
+from jaxlm.models.base import Execution
 from jaxlm.models.costs import count_parameters
-from jaxlm.models.decoder import Decoder, Execution
+from jaxlm.models.decoder import Decoder
 from jaxlm.models.layers import dropout
 from jaxlm.models.weights import fresh_weights, weights_of
+from jaxlm.optimizers.builtin import decayed
 from jaxlm.parallel import memory
 from jaxlm.parallel.mesh import make_mesh
-from jaxlm.training.optimizer import decayed
-from jaxlm.training.plan import make_plan, step_bytes
+from jaxlm.runs.progress import Progress
 from jaxlm.training.step import initial_state, make_step, state_shapes
 from jaxlm.training.trainer import arguments_of, step_of
 from tests.helpers import random_ids, small_deepseek

@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.gpu.job import Job
-from jaxlm.checkpoints.run_folder import RunFolder
 from jaxlm.errors import UserError
 from jaxlm.files import read_lines
+from jaxlm.runs.folder import RunFolder
 
 _SAVE_EVERY = 10
 _REPEATED_STEPS = 2

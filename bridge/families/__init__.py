@@ -1,0 +1,1 @@
+"""Each model family's config fields and tensors."""

@@ -1,0 +1,1 @@
+"""safetensors and PyTorch's files, read and written without torch."""

@@ -1,1 +1,0 @@
-"""Run folders and their checkpoints; loading, importing and exporting any model."""

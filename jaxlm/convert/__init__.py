@@ -1,0 +1,1 @@
+"""Any model in or out: opening, loading, importing and exporting."""

@@ -1,0 +1,122 @@
+"""Adapters on disk: PEFT's folders and `soft_prompt.pt`, and what one does to a stored model."""
+
+import contextlib
+import dataclasses
+import functools
+import logging
+import shutil
+from pathlib import Path
+
+import numpy as np
+
+import bridge
+from jaxlm.config import ModelConfig
+from jaxlm.convert.stored import Adapter, StoredModel, Tensors, translate_errors
+from jaxlm.errors import UserError
+from jaxlm.files import json_bytes, read_json
+from jaxlm.models.adapters import PROMPT, PROMPT_START
+from jaxlm.tokenizer.chat import Chat
+from jaxlm.tokenizer.loading import tokenizer_in
+
+log = logging.getLogger(__name__)
+
+PEFT_CONFIG = "adapter_config.json"
+PROMPT_FILES = {PROMPT: "soft_prompt.pt", PROMPT_START: "init_soft_prompt.pt"}
+
+
+def read_adapter(path: Path, config: ModelConfig) -> Adapter:
+    if (path / PEFT_CONFIG).is_file():
+        safe, pickled = path / "adapter_model.safetensors", path / "adapter_model.bin"
+        if not (safe.exists() or pickled.exists()):
+            raise UserError(f"{path} has no {safe.name}. Download or copy the adapter again.")
+        with translate_errors(path):
+            tensors = bridge.read_safetensors(safe) if safe.exists() else bridge.read_torch(pickled)
+            weights, scale = bridge.adapter_from_peft(
+                read_json(path / PEFT_CONFIG), tensors, dataclasses.asdict(config)
+            )
+        return Adapter(weights, scale, tokenizer=tokenizer_in(path))
+    if path.is_file() and path.with_name(PEFT_CONFIG).is_file():
+        raise UserError(f"{path} is only a part of a PEFT adapter. Give its folder, {path.parent}.")
+    if not (file := path / PROMPT_FILES[PROMPT] if path.is_dir() else path).is_file():
+        raise UserError(f"{path} holds no adapter. Give a run that trained one, a PEFT folder, or a soft_prompt.pt.")
+    weights = {PROMPT: _read_prompt(file)}
+    if file.name == PROMPT_FILES[PROMPT] and (start := file.with_name(PROMPT_FILES[PROMPT_START])).is_file():
+        weights[PROMPT_START] = _read_prompt(start)
+    return Adapter(weights)
+
+
+def apply_adapter(model: StoredModel, adapter: Adapter, ref: object) -> StoredModel:
+    """LoRA is merged into the weights as they are read, in float32. A prompt stays beside them."""
+    config = model.config
+    if PROMPT in adapter.weights:
+        length, width = adapter.weights[PROMPT].shape
+        if width != config.hidden_size or length >= config.max_position_embeddings:
+            raise UserError(
+                f"The prompt {ref} is {length} vectors of width {width}, but the model has the width "
+                f"{config.hidden_size} and a context of {config.max_position_embeddings}."
+            )
+        return dataclasses.replace(model, adapter=adapter, training=lambda: None)
+
+    def merged(base: Tensors, name: str) -> np.ndarray:
+        weight, module = base[name].astype(np.float32), name.removesuffix(".weight")
+        if f"{module}.lora_A" not in adapter.weights:
+            return weight
+        a, b = (adapter.weights[f"{module}.lora_{part}"].astype(np.float32) for part in "AB")
+        if weight.shape != (len(b), a.shape[1]):
+            raise UserError(f"The adapter {ref} was made for a model of other sizes: its {module} does not fit.")
+        return weight + np.float32(adapter.scale) * (b @ a)
+
+    def read() -> Tensors:
+        base = model.read()
+        if unknown := [name for name in adapter.weights if f"{name.rpartition('.')[0]}.weight" not in base]:
+            raise UserError(f"The adapter {ref} was made for another model: this one has no place for {unknown[0]}.")
+        return bridge.LazyTensors({name: functools.partial(merged, base, name) for name in base})
+
+    return dataclasses.replace(model, read=read, adapter=adapter, training=lambda: None, pinned=None)
+
+
+def with_adapter_settings(model: StoredModel, adapter: Adapter) -> StoredModel:
+    """With the data settings that the adapter was trained with, its chat template, and the token that ends a turn."""
+    model, tokenizer = dataclasses.replace(model, data=adapter.data or model.data), adapter.tokenizer
+    if tokenizer and model.tokenizer and not tokenizer.extends(model.tokenizer):
+        log.warning("The adapter was trained with another tokenizer than the model's, so it is unlikely to fit.")
+        return model
+    if tokenizer is None or not tokenizer.chat_template or tokenizer.vocab_size > model.config.vocab_size:
+        return model
+    ends = model.config.eos_token_id
+    with contextlib.suppress(UserError):  # a template may end a turn with no token
+        ends = tuple(dict.fromkeys((*ends, Chat(tokenizer).turn_end)))
+    return dataclasses.replace(model, tokenizer=tokenizer, config=dataclasses.replace(model.config, eos_token_id=ends))
+
+
+def write_peft(model: StoredModel, folder: Path) -> None:
+    assert model.adapter is not None
+    weights, scale, base = model.adapter.weights, model.adapter.scale, model.adapter.base()
+    name, _, revision = base.partition("@") if base and not Path(base).is_absolute() else (base, "", "")
+    if name is None:
+        log.warning(
+            "transformers would find no model that is just this adapter's base, so none is named. Export that too."
+        )
+    peft, tensors = bridge.adapter_to_peft(weights, scale, dataclasses.asdict(model.config), name)
+    peft["revision"] = revision or None
+    (scratch := folder / "tensors").mkdir(parents=True)
+    bridge.write_safetensors(tensors, scratch, shard_bytes=2**62)
+    (scratch / "model.safetensors").rename(folder / "adapter_model.safetensors")
+    shutil.rmtree(scratch)
+    (folder / PEFT_CONFIG).write_bytes(json_bytes(peft))
+    if model.tokenizer is not None:
+        model.tokenizer.save(folder)
+
+
+def _read_prompt(file: Path) -> np.ndarray:
+    with translate_errors(file):
+        content = bridge.read_torch(file)
+    vectors = next(iter(content.values())) if isinstance(content, dict) and len(content) == 1 else content
+    if (
+        not isinstance(vectors, np.ndarray)
+        or vectors.ndim != 2
+        or not vectors.size
+        or "float" not in vectors.dtype.name
+    ):
+        raise UserError(f"{file} is no soft prompt, which is one matrix of floats, alone or under `weight`.")
+    return vectors.astype(np.float32)

@@ -1,0 +1,141 @@
+"""Writes any model in any format. The result appears whole or not at all."""
+
+import dataclasses
+import functools
+import os
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+import bridge
+from jaxlm.config import Config
+from jaxlm.convert.adapters import write_peft
+from jaxlm.convert.references import open_model
+from jaxlm.convert.stored import StoredModel, Tensors, translate_errors
+from jaxlm.errors import UserError, require_extra
+from jaxlm.files import atomic, local, require_vacant
+from jaxlm.runs.retention import Step
+
+IN_TRANSFORMERS = ("llama", "deepseek_v3", "bert")
+_DTYPES = {"float32": np.float32, "bfloat16": ml_dtypes.bfloat16, "float16": np.float16}
+_FILES = {"torch": "model.pt", "lightning": "model.ckpt", "gguf": "model.gguf"}
+_SUFFIXES = {".pt": "torch", ".pth": "torch", ".ckpt": "lightning", ".gguf": "gguf"}
+_SCRIPTS = ("llama", "deepseek_v3", "gpt_rope", "latent_moe")
+_FAMILIES = {
+    "hf": IN_TRANSFORMERS,
+    "torch": _SCRIPTS,
+    "lightning": _SCRIPTS,
+    "gguf": ("llama",),
+    "peft": IN_TRANSFORMERS,
+}
+
+
+def export(
+    ref: str | Path,
+    out: str | Path,
+    *,
+    format: str = "hf",
+    dtype: str | None = None,
+    step: Step = None,
+    tokenizer: str | None = None,
+    adapter: str | Path | None = None,
+    weights_only: bool = False,
+    **config_overrides: Any,
+) -> Path:
+    """Writes a model for transformers, PyTorch, Lightning or llama.cpp, and returns its path.
+
+    Args:
+        ref: Anything that `jaxlm.load` takes.
+        out: A new or empty folder. For one file, as from `torch`, `lightning` and `gguf`, it may be that file.
+        format: `hf`, `torch`, `lightning`, `gguf` or `peft`. All but the last merge LoRA into the weights.
+        dtype: `float32`, `bfloat16`, `float16` or, for `gguf`, `q8_0`. The default keeps each tensor as it is stored.
+        step: A run's checkpoint, by number or as `best`. The default is the latest.
+        tokenizer: A tokenizer to write in place of the model's own.
+        adapter: A soft prompt or LoRA to apply first.
+        weights_only: Leave the optimizer's state out of `torch` and `lightning`.
+        **config_overrides: Fields of `ModelConfig` to change.
+    """
+    return write(open_model(ref, step, tokenizer, config_overrides, adapter), out, format, dtype, weights_only)
+
+
+def usual_arguments(config: Config, out: str) -> list[str]:
+    """The destination and any flags with which a run of this config is exported."""
+    prompted = config.adapter.kind == "prompt"
+    if config.model.model_type in IN_TRANSFORMERS:
+        return [out, "--format", "peft"] if prompted else [out]
+    with_muon = config.in_stage(len(config.all_stages) - 1).optimizer.kind == "muon"
+    return [out if prompted else f"{out}.pt", "--format", "torch", *(["--weights-only"] if with_muon else [])]
+
+
+def _destination(model: StoredModel, out: str | Path, format: str, dtype: str | None) -> Path:
+    """Refuses all that can be refused before a weight is read."""
+    path, family = local(out), model.config.model_type
+    if format not in _FAMILIES:
+        raise UserError(f"The format {format} is not known. Use one of {', '.join(_FAMILIES)}.")
+    if dtype not in (None, *_DTYPES) and (dtype, format) != ("q8_0", "gguf"):
+        raise UserError(f"The dtype {dtype} does not serve. Use {', '.join(_DTYPES)}, or q8_0 with --format gguf.")
+    if format in ("hf", "peft") and (meant := _SUFFIXES.get(path.suffix.lower())) and not path.is_dir():
+        raise UserError(f"--format {format} writes a folder, but {out} is named like a file. Use --format {meant}.")
+    if format == "peft" and model.adapter is None:
+        raise UserError("--format peft writes an adapter, and this model has none. Use --format hf.")
+    if model.prompt is not None and format not in ("peft", "torch"):
+        raise UserError("A soft prompt cannot be merged into weights. Use --format peft or --format torch.")
+    if family not in _FAMILIES[format] and not (model.prompt is not None and format == "torch"):
+        working = " or ".join(f"--format {name}" for name in ("hf", *_FILES) if family in _FAMILIES[name])
+        lack = "No transformers class computes" if format in ("hf", "peft") else f"--format {format} is not written for"
+        raise UserError(f"{lack} a {family} model. Use {working}.")
+    if format in _FILES:
+        require_extra("gguf" if format == "gguf" else "torch", f"--format {format}")
+    if format not in _FILES or model.prompt is not None:
+        require_vacant(path)
+    elif (path := path / _FILES[format] if path.is_dir() or str(out).endswith(os.sep) else path).exists():
+        raise UserError(f"{path} exists. Nothing was changed; choose another place.")
+    return path
+
+
+def write(model: StoredModel, out: str | Path, format: str, dtype: str | None, weights_only: bool) -> Path:
+    path = _destination(model, out, format, dtype)
+    if dtype in _DTYPES:
+        model = dataclasses.replace(model, read=lambda read=model.read: _converted(read(), dtype))  # type: ignore[misc]
+        if model.adapter and (format == "peft" or model.prompt is not None):
+            model = dataclasses.replace(
+                model, adapter=model.adapter._replace(weights=_converted(model.adapter.weights, dtype))
+            )
+    try:
+        with atomic(path.resolve()) as scratch, translate_errors(path):
+            if format == "hf":
+                from jaxlm.convert.formats.hf import write_hf
+
+                write_hf(model, scratch)
+            elif format == "peft":
+                write_peft(model, scratch)
+            elif model.prompt is not None:
+                from jaxlm.convert.formats.to_torch import write_prompt
+
+                write_prompt(model, scratch)
+            elif format == "gguf":
+                from jaxlm.convert.formats.gguf import write_gguf
+
+                write_gguf(model, scratch, name=path.stem, quantise=dtype == "q8_0")
+            else:
+                from jaxlm.convert.formats.to_torch import write_torch
+
+                write_torch(model, scratch, lightning=format == "lightning", weights_only=weights_only)
+    except OSError as error:
+        raise UserError(f"Cannot write {path}: {error.strerror or error}. Choose another place.") from error
+    return path
+
+
+def _converted(tensors: Tensors, dtype: str) -> Tensors:
+    def convert(name: str) -> np.ndarray:
+        if name.endswith("e_score_correction_bias"):  # its steps of 0.001 would vanish in 16 bits
+            return tensors[name].astype(np.float32)
+        with np.errstate(over="ignore"):
+            narrow = tensors[name].astype(_DTYPES[dtype], copy=False)
+        if dtype == "float16" and np.isinf(narrow).any():
+            raise UserError(f"{name} has values beyond the range of float16. Use --dtype bfloat16 or float32.")
+        return narrow
+
+    return bridge.LazyTensors({name: functools.partial(convert, name) for name in tensors})

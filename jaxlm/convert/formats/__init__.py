@@ -1,0 +1,1 @@
+"""The readers and writers of each format that can hold a model."""

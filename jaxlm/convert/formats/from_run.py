@@ -1,0 +1,81 @@
+"""Opens a checkpoint of a run as a model."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import bridge
+from jaxlm.convert.adapters import apply_adapter
+from jaxlm.convert.bases import name_for_peft, read_bases
+from jaxlm.convert.schedulers import group_extras, update_scheduler_state
+from jaxlm.convert.stored import (
+    WITHOUT_OPTIMIZER,
+    Adapter,
+    StoredModel,
+    Tensors,
+    Training,
+    guard_tensors,
+    override_config,
+    translate_errors,
+)
+from jaxlm.errors import UserError
+from jaxlm.optimizers.schedule import schedule_of
+from jaxlm.runs.checksums import WEIGHTS, find_corruption
+from jaxlm.runs.locating import locate
+from jaxlm.runs.retention import Step
+
+
+def open_run(ref: str, asked: Step, overrides: Mapping[str, Any]) -> StoredModel:
+    from jaxlm.runs import store  # late, as Orbax takes a second to import
+
+    run, step = locate(ref, asked, WEIGHTS)
+    settings, progress = run.config(), run.progress(step)
+    config = override_config(settings.model, overrides)
+
+    def saved() -> Tensors:
+        return bridge.LazyTensors(store.read_lazily(run, step, "params") | store.read_lazily(run, step, "buffers"))
+
+    def read() -> Tensors:
+        tensors = saved() if settings.adapter.kind == "none" else read_bases(run)[0].read()
+        if config == settings.model:
+            return tensors
+        with translate_errors(ref):  # a round trip checks the tensors against the overridden config
+            plain = dataclasses.asdict(config)
+            return guard_tensors(bridge.tensors_from_hf(bridge.tensors_to_hf(tensors, plain), plain), ref)
+
+    def training() -> Training | None:
+        if progress.optimizer == "muon":
+            raise UserError(f"{ref} was trained with Muon, and only AdamW's state converts.{WITHOUT_OPTIMIZER}")
+        if progress.optimizer is None:
+            return None
+        whole = locate(ref, step)[0] if find_corruption(run.checkpoint(step), ["optimizer"]) else run
+        adam, schedule = settings.in_stage(progress.stage).optimizer, schedule_of(settings, progress.stage)
+        mu, nu = (bridge.LazyTensors(store.read_lazily(whole, step, "optimizer", part)) for part in ("mu", "nu"))
+        decayed = frozenset(name for name, array in mu.items() if adam.decays(name, array.ndim))
+        adamw = bridge.AdamW(
+            updates=store.read_updates(whole, step),
+            mu=mu,
+            nu=nu,
+            lr=schedule.next_rate(step),
+            betas=(adam.beta1, adam.beta2),
+            eps=adam.eps,
+            weight_decay=adam.weight_decay,
+            decayed=decayed,
+            extras=group_extras(schedule),
+        )
+        if layout := run.layout():
+            layout = dataclasses.replace(layout, scheduler=update_scheduler_state(layout.scheduler, schedule))
+        return Training(adamw, layout, step - schedule.start)
+
+    trained = f"Trained with jaxlm for {step:,} steps, on {progress.tokens:,} tokens."
+    origin = StoredModel.origin if progress.untouched else trained
+    data = settings.in_stage(progress.stage).data
+    model = StoredModel(
+        config, run.tokenizer(), read, training, run.layout(), run.generation_config(), origin, data, step=step
+    )
+    if (adapter := settings.adapter).kind == "none":
+        return model
+    frozen = read_bases(run)[0]
+    base = functools.partial(name_for_peft, dataclasses.replace(model, pinned=frozen.pinned, path=frozen.path))
+    return apply_adapter(model, Adapter(dict(saved()), adapter.alpha / adapter.rank, base, model.tokenizer, data), ref)

@@ -1,0 +1,56 @@
+"""Writes a PyTorch or a Lightning checkpoint. It holds plain data alone, so `torch.load` takes it in its safe mode."""
+
+import dataclasses
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+import bridge
+from jaxlm.convert.adapters import PROMPT_FILES
+from jaxlm.convert.stored import StoredModel
+from jaxlm.models.adapters import PROMPT
+
+
+def write_torch(model: StoredModel, file: Path, *, lightning: bool, weights_only: bool) -> None:
+    training = None if weights_only else model.training()
+    with tempfile.TemporaryDirectory() as folder:
+        if model.tokenizer is not None:
+            model.tokenizer.save(Path(folder))
+        tokenizer = {entry.name: entry.read_bytes() for entry in sorted(Path(folder).iterdir())}
+    content = bridge.checkpoint_to_torch(
+        dataclasses.asdict(model.config),
+        model.read(),
+        training.adamw if training else None,
+        step=training.step if training else None,
+        layout=training.layout if training else model.layout,
+        lightning=lightning,
+        tokenizer=tokenizer,
+    )
+    with file.open("wb") as stream:  # given a path, torch would name its records after the scratch file
+        torch.save(_with_tensors(content, {}), stream)
+
+
+def write_prompt(model: StoredModel, folder: Path) -> None:
+    """The prompt as an embedding's state_dict, and where it started as a bare tensor."""
+    assert model.adapter is not None
+    folder.mkdir()
+    for name, array in model.adapter.weights.items():
+        with (folder / PROMPT_FILES[name]).open("wb") as stream:
+            torch.save(_with_tensors({"weight": array} if name == PROMPT else array, {}), stream)
+
+
+def _with_tensors(value: Any, made: dict[int, torch.Tensor]) -> Any:
+    """An array that appears twice becomes one tensor, so that tied weights share their storage."""
+    if isinstance(value, dict):
+        return {key: _with_tensors(inner, made) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [_with_tensors(inner, made) for inner in value]
+    if not isinstance(value, np.ndarray):
+        return value
+    if id(value) not in made:
+        own = np.require(value, requirements=["C", "W"])
+        made[id(value)] = torch.from_numpy(own.view(f"i{own.itemsize}")).view(getattr(torch, own.dtype.name))
+    return made[id(value)]

@@ -1,0 +1,119 @@
+"""Turns any model into a run folder: at the step where its optimizer stands, or else at step 0."""
+
+import functools
+import logging
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from flax import nnx
+
+import bridge
+from jaxlm.config import Config, DataConfig, updated
+from jaxlm.console import command
+from jaxlm.convert.schedulers import schedule_settings
+from jaxlm.convert.stored import StoredModel, Tensors, Training
+from jaxlm.errors import UserError
+from jaxlm.files import atomic, require_vacant
+from jaxlm.models.adapters import build_model
+from jaxlm.models.base import Execution
+from jaxlm.models.weights import Weights, weights_of
+from jaxlm.optimizers.schedule import schedule_of
+from jaxlm.runs.folder import RunFolder, new_id
+from jaxlm.runs.progress import Progress
+from jaxlm.runs.store import write_lazily
+
+log = logging.getLogger(__name__)
+
+_DRIFT = 0.1  # a gradient scaler skips a few updates that the scheduler counts; a scheduler by epochs is far off
+
+
+def import_model(model: StoredModel, ref: str, run_dir: Path, weights_only: bool = False) -> None:
+    """Each tensor keeps its dtype, so that an export gives it back bit for bit."""
+    require_vacant(run_dir)
+    model.require_no_prompt(ref)
+    trainable = weights_of(build_model(model.config, Execution()), nnx.Param)
+    data = DataConfig(tokenizer=ref, seq_len=min(DataConfig.seq_len, model.config.max_position_embeddings))
+    config = Config(name=run_dir.resolve().name, init_from=(ref,), model=model.config, data=data)
+    progress, layout, asked = Progress(), model.layout, ["--data.train", "SOURCE"]
+    asked += [] if model.tokenizer else ["--tokenizer", "REF"]
+    layout = layout.keys_alone() if layout and weights_only else layout
+    items: dict[str, Any] = {}
+    if training := None if weights_only or model.data else model.training():
+        config, step = _continued(config, training, trainable)
+        progress, layout, adamw = Progress(step, optimizer="adamw"), training.layout, training.adamw
+        updates = functools.partial(np.array, adamw.updates, np.int32)
+        items["optimizer"] = {"updates": updates, "mu": _loaders(adamw.mu), "nu": _loaders(adamw.nu)}
+        asked += ["--train.batch-size", "N", "--data.seq-len", "N"]
+        asked += ["--train.steps", "N"] if config.train.steps <= step else []
+    tensors = _loaders(model.read())
+    items |= {"params": {name: tensors.pop(name) for name in trainable}, "buffers": tensors}
+    with atomic(run_dir.resolve()) as folder:
+        run = RunFolder(folder)
+        run.write_config(config, new_id())
+        run.write_generation_config(model.generation_config)
+        run.write_layout(layout)
+        run.write_imported_from(ref)
+        if model.tokenizer is not None:
+            run.write_tokenizer(model.tokenizer)
+        try:
+            write_lazily(run, progress, items)
+        except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError
+            raise UserError(f"Cannot write {run_dir}: {error!s:.300}. Choose another place.") from error
+    if model.data and not weights_only:
+        log.warning("%s is a run, and only its weights are taken. To keep the rest, use train --branch-from.", ref)
+    state = f"at step {progress.step}, with AdamW's state" if training else "at step 0, with no optimizer state"
+    log.info(
+        "Imported %s. The data starts from its beginning, in jaxlm's own order. To train, fill in:\n  %s",
+        state,
+        command("train", "--run-dir", run_dir, *asked),
+    )
+
+
+def _loaders(tensors: Tensors) -> dict[str, Any]:
+    return {name: functools.partial(tensors.__getitem__, name) for name in tensors}
+
+
+def _continued(config: Config, training: Training, trainable: Weights) -> tuple[Config, int]:
+    """The config that goes on as the file's optimizer and scheduler would, and their step."""
+    adamw, scheduler = training.adamw, training.layout.scheduler if training.layout else None
+    vectors = any(trainable[name].ndim == 1 for name in adamw.decayed)
+    spared = [name for name, x in trainable.items() if name not in adamw.decayed and (vectors or x.ndim > 1)]
+    optimizer = {"lr": adamw.lr or adamw.extras.get("initial_lr"), "beta1": adamw.betas[0], "beta2": adamw.betas[1]}
+    optimizer |= {"eps": adamw.eps, "weight_decay": adamw.weight_decay, "clip_norm": training.clip_norm or 0}
+    spared = spared if adamw.weight_decay else []
+    config = updated(config, {"optimizer": optimizer | {"decay_norms_and_biases": vectors, "no_decay": spared}})
+    if training.clip_norm is None:
+        log.warning("The file does not say whether gradients were clipped. None are, without --optimizer.clip-norm.")
+
+    step = scheduler.get("last_epoch") if scheduler else None
+    in_step = isinstance(step, int) and abs(step - adamw.updates) <= _DRIFT * adamw.updates
+    step = step if in_step and step else adamw.updates
+    if in_step and (settings := schedule_settings(scheduler, adamw.extras)):
+        config = updated(config, settings)
+        _report_rates(config, step, adamw, scheduler or {})
+        return config, step
+    if scheduler:
+        log.warning(
+            "The file does not hold its schedule's shape, so the rate stays where it is. To go on as before, give "
+            "train --schedule.kind, --schedule.warmup, --schedule.final-ratio and --optimizer.lr %g.",
+            adamw.extras.get("initial_lr") or config.optimizer.lr,
+        )
+    log.info("The last learning rate in the file is %.6g, and the next is %.6g.", adamw.lr, config.optimizer.lr)
+    return updated(config, {"schedule": {"kind": "constant", "warmup": 0}, "train.steps": max(step, 1)}), step
+
+
+def _report_rates(config: Config, step: int, adamw: bridge.AdamW, scheduler: dict[str, Any]) -> None:
+    schedule = schedule_of(config, 0)
+    log.info(
+        "The schedule is %s over %d steps. The last learning rate was %.6g, and the next is %.6g.",
+        config.schedule.kind,
+        config.train.steps,
+        schedule.next_rate(step - 1),
+        schedule.next_rate(step),
+    )
+    if not math.isclose(schedule.next_rate(step), adamw.lr, rel_tol=1e-6):
+        log.warning("PyTorch's next rate would be %.6g. --schedule flags to train change jaxlm's.", adamw.lr)
+    if scheduler.get("cycle_momentum"):
+        log.warning("The scheduler also cycles beta1, which stays at %.4g here.", adamw.betas[0])

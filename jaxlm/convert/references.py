@@ -1,0 +1,97 @@
+"""Opens anything that holds a model: a run, here or remote, a Hugging Face folder, a Hub id or a PyTorch file."""
+
+import dataclasses
+import functools
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from jaxlm.config import Config, ModelConfig, updated
+from jaxlm.convert.adapters import PEFT_CONFIG, apply_adapter, read_adapter, with_adapter_settings
+from jaxlm.convert.bases import name_for_peft
+from jaxlm.convert.formats.from_run import open_run
+from jaxlm.convert.formats.from_torch import open_file
+from jaxlm.convert.formats.hf import DESCRIPTION, open_hugging_face
+from jaxlm.convert.stored import Adapter, StoredModel
+from jaxlm.errors import UserError
+from jaxlm.files import expand_home, read_json
+from jaxlm.hub import folder_of
+from jaxlm.runs.folder import RunFolder
+from jaxlm.runs.locating import is_remote
+from jaxlm.runs.retention import Step
+from jaxlm.tokenizer.base import Tokenizer
+from jaxlm.tokenizer.loading import HUB_FILES, load_tokenizer, require_fit, tokenizer_in
+
+log = logging.getLogger(__name__)
+
+
+def open_model(
+    ref: str | Path,
+    step: Step = None,
+    tokenizer: str | Path | Tokenizer | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    adapter: str | Path | None = None,
+) -> StoredModel:
+    if not isinstance(ref, str | Path):
+        raise UserError(f"A model is named by a path, a URL or a Hub id, and not given as a {type(ref).__name__}.")
+    overrides = {name.removeprefix("model.").replace("-", "_"): value for name, value in (overrides or {}).items()}
+    model = _open(str(ref), updated(Config(), {"from_step": step}).from_step, overrides, tokenizer is None)
+    if adapter is not None:
+        model = _with_adapter(model, str(ref), str(adapter))
+    if tokenizer is not None:
+        own = tokenizer if isinstance(tokenizer, Tokenizer) else load_tokenizer(str(tokenizer))
+        model = dataclasses.replace(model, tokenizer=own)
+    if model.tokenizer is not None:
+        require_fit(model.tokenizer, model.config.vocab_size)
+    return model
+
+
+def open_adapter(ref: str, config: ModelConfig) -> Adapter:
+    """From a run that trained one, a PEFT folder or Hub id, or a soft prompt's file."""
+    if not (is_remote(ref) or RunFolder(expand_home(ref)).is_run()):
+        return read_adapter(folder_of(ref, ("adapter_*", "*soft_prompt.pt", *HUB_FILES)), config)
+    if (adapter := open_run(ref, None, {}).adapter) is None:
+        raise UserError(f"{ref} trained a whole model, and no adapter. Give it as the MODEL.")
+    return adapter
+
+
+def _open(ref: str, step: Step, overrides: Mapping[str, Any], wants_tokenizer: bool) -> StoredModel:
+    path = None if is_remote(ref) else folder_of(ref, (*DESCRIPTION, PEFT_CONFIG))
+    if path is None or RunFolder(path).is_run():
+        return open_run(str(path or ref), step, overrides)
+    if step is not None:
+        raise UserError(f"--step {step} chooses a checkpoint of a run folder, and {ref} is not one. Leave it out.")
+    if path.suffix.lower() == ".gguf" and path.is_file():
+        raise UserError(f"{ref} is GGUF, which jaxlm writes but does not read. Give the model that it was made from.")
+    if path.is_file():
+        return open_file(path, overrides, wants_tokenizer)
+    if (path / "config.json").is_file():
+        return open_hugging_face(ref, path, overrides)
+    if (path / PEFT_CONFIG).is_file():
+        return _open_peft(ref, path, overrides)
+    if path.parent.name == "checkpoints" and RunFolder(run := path.parent.parent).is_run():
+        raise UserError(f"{ref} is one checkpoint of a run. Give the run, as {run} --step {path.name}.")
+    raise UserError(f"{ref} has no config.json. Give a run folder, a Hugging Face model, or a PyTorch file itself.")
+
+
+def _open_peft(ref: str, folder: Path, overrides: Mapping[str, Any]) -> StoredModel:
+    """An adapter, on the base that it names."""
+    peft, remedy = read_json(folder / PEFT_CONFIG), "Give the base as MODEL, and this as --adapter."
+    if not (base := peft.get("base_model_name_or_path")) or expand_home(base).resolve() == folder.resolve():
+        raise UserError(f"{ref} is an adapter that names no base. {remedy}")
+    base += f"@{peft['revision']}" if peft.get("revision") and not expand_home(base).exists() else ""
+    try:
+        model = _open(base, None, overrides, wants_tokenizer=True)
+    except UserError as error:
+        raise UserError(f"{ref} is an adapter whose base cannot be opened. {error}\n{remedy}") from error
+    return _with_adapter(dataclasses.replace(model, tokenizer=tokenizer_in(folder) or model.tokenizer), base, ref)
+
+
+def _with_adapter(model: StoredModel, ref: str, adapter_ref: str) -> StoredModel:
+    if model.prompt is not None:
+        raise UserError(f"{ref} has a soft prompt, and takes no second adapter. Give its base as the MODEL.")
+    if model.adapter is not None:
+        log.warning("%s includes LoRA of its own, and %s goes on top of that.", ref, adapter_ref)
+    adapter = open_adapter(adapter_ref, model.config)._replace(base=functools.partial(name_for_peft, model))
+    return apply_adapter(with_adapter_settings(model, adapter), adapter, adapter_ref)

@@ -1,0 +1,80 @@
+"""torch's learning-rate schedulers as jaxlm's schedules. A scheduler's state does not name its class."""
+
+import logging
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from jaxlm.config import Config, updated
+from jaxlm.optimizers.schedule import Schedule, schedule_of
+
+log = logging.getLogger(__name__)
+
+_POSITION = ("last_epoch", "_step_count", "_last_lr", "lr_lambdas", "_milestones")
+
+
+def schedule_settings(state: Mapping[str, Any] | None, extras: Mapping[str, float]) -> dict[str, Any] | None:
+    """The settings that continue a scheduler, by dotted name, or None if its state does not tell its shape."""
+    try:
+        return _settings(state or {}, extras)
+    except (LookupError, TypeError, ValueError, ZeroDivisionError):
+        return None
+
+
+def group_extras(schedule: Schedule) -> dict[str, float]:
+    """What torch's schedulers expect to find in the optimizer's groups."""
+    if schedule.config.kind != "one_cycle":
+        return {"initial_lr": schedule.peak}
+    first = schedule.peak / schedule.config.div_factor
+    return {"initial_lr": first, "max_lr": schedule.peak, "min_lr": first / schedule.config.final_div_factor}
+
+
+def update_scheduler_state(state: dict[str, Any] | None, schedule: Schedule) -> dict[str, Any] | None:
+    """An imported scheduler's state, less its shape if the run has left that. torch would load the old one."""
+    extras = group_extras(schedule)
+    if not state or not (settings := schedule_settings(state, extras)):
+        return state
+    old = schedule_of(updated(Config(), settings), 0)
+    first_rates = state.get("_schedulers", [state])[0].get("base_lrs", [])
+    steps = range(0, schedule.steps, schedule.steps // 16 + 1)
+    pairs = [(old(step), schedule(schedule.start + step)) for step in steps] + [
+        (x, extras["initial_lr"]) for x in first_rates
+    ]
+    if old.steps == schedule.steps and all(math.isclose(*pair) for pair in pairs):
+        return state
+    log.warning("The schedule has changed since the import. Build torch's scheduler anew; the file holds its position.")
+    return _position_alone(state)
+
+
+def _position_alone(state: Mapping[str, Any]) -> dict[str, Any]:
+    parts = {"_schedulers": [*map(_position_alone, state["_schedulers"])]} if "_schedulers" in state else {}
+    return {key: state[key] for key in _POSITION if key in state} | parts
+
+
+def _settings(state: Mapping[str, Any], extras: Mapping[str, float]) -> dict[str, Any] | None:
+    if phases := state.get("_schedule_phases"):
+        steps, first, peak = state["total_steps"], extras["initial_lr"], extras["max_lr"]
+        schedule = {
+            "kind": "one_cycle",
+            "pct_start": (phases[0]["end_step"] + 1) / steps,
+            "div_factor": peak / first,
+            "final_div_factor": first / extras["min_lr"],
+            "three_phase": len(phases) == 3,
+            "shape": "linear" if state.get("_anneal_func_type") == "linear" else "cosine",
+        }
+        return {"optimizer.lr": peak, "train.steps": steps, "schedule": schedule}
+
+    warmup, peak = 0, extras["initial_lr"]
+    if parts := state.get("_schedulers"):  # a SequentialLR, of a warm-up and a decay
+        (warmup,), (rise, state) = state["_milestones"], parts
+        if rise["end_factor"] != 1:
+            return None
+    if "T_max" in state:
+        kind, steps, ratio = "cosine", state["T_max"], state["eta_min"] / peak
+    elif state["start_factor"] == 1:
+        kind, steps, ratio = "linear", state["total_iters"], state["end_factor"]
+    else:
+        return None
+    span = warmup if warmup <= steps else warmup / (warmup + steps)  # as a fraction, it is never shrunk to fit
+    schedule = {"kind": kind, "warmup": span, "final_ratio": ratio}
+    return {"optimizer.lr": peak, "train.steps": warmup + steps, "schedule": schedule}

@@ -1,0 +1,125 @@
+"""A model as it lies on disk, wherever it came from."""
+
+import contextlib
+import dataclasses
+import functools
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import bridge
+from jaxlm.config import DataConfig, ModelConfig, updated
+from jaxlm.errors import UserError
+from jaxlm.models.adapters import PROMPT
+from jaxlm.tokenizer.base import Tokenizer
+
+log = logging.getLogger(__name__)
+
+Tensors = Mapping[str, np.ndarray]
+
+WITHOUT_OPTIMIZER = "\nAdd --weights-only to go on without the optimizer's state."
+
+
+class Training(NamedTuple):
+    """Where training stood, in PyTorch's terms."""
+
+    adamw: bridge.AdamW
+    layout: bridge.Layout | None
+    step: int | None = None
+    """The schedule's position. None: wherever the layout's scheduler stands."""
+    clip_norm: float | None = None
+
+
+class Adapter(NamedTuple):
+    weights: Mapping[str, np.ndarray]
+    scale: float = 1.0
+    """Of LoRA's updates."""
+    base: Callable[[], str | None] = lambda: None
+    """Gives the folder, or ID@COMMIT, at which transformers finds its very model."""
+    tokenizer: Tokenizer | None = None
+    data: DataConfig | None = None
+    """What it was trained with, if that is known."""
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    config: ModelConfig
+    tokenizer: Tokenizer | None
+    read: Callable[[], Tensors]
+    """Gives the weights by jaxlm's names, in their stored dtypes. Nothing is downloaded or read before."""
+    training: Callable[[], Training | None] = lambda: None
+    layout: bridge.Layout | None = None
+    generation_config: dict[str, Any] = field(default_factory=dict)
+    origin: str = "Converted with jaxlm."
+    """A sentence for the model card."""
+    data: DataConfig | None = None
+    """If it comes from a run, that run's."""
+    adapter: Adapter | None = None
+    """`read` includes LoRA, but not a prompt."""
+    pinned: str | None = None
+    """ID@COMMIT, if the Hub has just these weights."""
+    path: str | None = None
+    """The absolute path of the Hugging Face folder that it was opened from."""
+    step: int | None = None
+    """The checkpoint of the run that it was opened from."""
+
+    @property
+    def prompt(self) -> np.ndarray | None:
+        return self.adapter.weights.get(PROMPT) if self.adapter else None
+
+    def require_tokenizer(self, ref: object) -> Tokenizer:
+        if self.tokenizer is None:
+            raise UserError(f"{ref} holds no tokenizer. Name one with --tokenizer.")
+        return self.tokenizer
+
+    def require_no_prompt(self, ref: object) -> None:
+        if self.prompt is not None:
+            raise UserError(f"{ref} is a soft prompt. Start from its base model, and give it as --adapter.init-prompt.")
+
+
+@contextlib.contextmanager
+def translate_errors(ref: object, remedy: str = "") -> Iterator[None]:
+    try:
+        yield
+    except bridge.BridgeError as error:
+        raise UserError(f"{ref}: {error}{remedy}") from error
+
+
+def override_config(config: ModelConfig, overrides: Mapping[str, Any]) -> ModelConfig:
+    config = updated(config, overrides, "model.")
+    config.check()
+    return config
+
+
+def guard_tensors(tensors: Tensors, ref: object) -> Tensors:
+    """The same tensors, with a fault that shows only on reading one reported as the user's to fix."""
+    return bridge.LazyTensors({name: translate_errors(ref)(lambda name=name: tensors[name]) for name in tensors})
+
+
+_BY_TOKEN = ("embed_tokens.weight", "lm_head.weight", "lm_head.bias")
+
+
+def resize_embeddings(model: StoredModel, tokenizer: Tokenizer, frozen: bool) -> StoredModel:
+    """With a row for each token. New rows are the mean of the old, which barely moves the model's predictions."""
+    if (more := tokenizer.vocab_size - model.config.vocab_size) <= 0:
+        return model
+    caveat = " An adapter cannot train the new ones." if frozen else ""
+    rows = model.config.vocab_size
+    log.warning("The tokenizer has %d tokens, so the embedding grows from %d rows.%s", rows + more, rows, caveat)
+
+    def padded(tensors: Tensors, name: str) -> np.ndarray:
+        array = tensors[name]
+        if name not in _BY_TOKEN:
+            return array
+        mean = array.mean(0, dtype=np.float32, keepdims=True).astype(array.dtype)
+        return np.concatenate([array, mean.repeat(more, 0)])
+
+    def read() -> Tensors:
+        tensors = model.read()
+        return bridge.LazyTensors({name: functools.partial(padded, tensors, name) for name in tensors})
+
+    config = dataclasses.replace(model.config, vocab_size=tokenizer.vocab_size)
+    return dataclasses.replace(model, config=config, read=read, pinned=None)

@@ -1,0 +1,126 @@
+"""The text values in CSV and TSV files, as spreadsheets and scripts write them."""
+
+import csv
+import itertools
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from jaxlm.data.readers import text
+from jaxlm.data.readers.columns import named_column, text_column
+from jaxlm.data.readers.files import DataFile
+from jaxlm.errors import UserError
+
+_LINES_TO_FIND_LAYOUT = 200
+_MOST_TITLE_ROWS = 20
+
+
+class _Layout(NamedTuple):
+    delimiter: str
+    quoted: bool
+    skip: int
+    """Lines up to and including the header."""
+    width: int
+    column: int
+    names: list[str] | None
+
+
+def values(file: DataFile, column: str | None, encoding: str | None) -> Iterator[tuple[int, Any]]:
+    """Each row's first line, and what it has in the text column."""
+    return ((line, row[layout.column]) for line, row, layout in _rows(file, column, encoding))
+
+
+def records(file: DataFile, column: str | None, encoding: str | None) -> Iterator[tuple[int, Any]]:
+    """Each row's first line, and its cells: by name, or else by number from 1. `column` helps to find the header."""
+    for line, row, layout in _rows(file, column, encoding):
+        filled = max((number for number, cell in enumerate(row, start=1) if cell and cell.strip()), default=0)
+        names = layout.names or [str(number + 1) for number in range(max(filled, 2))]
+        yield line, {name.strip(): cell for name, cell in zip(names, row, strict=False) if name.strip()}
+
+
+def _rows(file: DataFile, column: str | None, encoding: str | None) -> Iterator[tuple[int, list[Any], _Layout]]:
+    csv.field_size_limit(max(csv.field_size_limit(), text.RECORD_LIMIT))
+    lines = (line + "\n" for _, line in text.lines(file, encoding))
+    head = list(itertools.islice(lines, _LINES_TO_FIND_LAYOUT))
+    if not "".join(head).strip():
+        return
+    layout = _layout(file, head, column)
+    reader = _reader(itertools.chain(head[layout.skip :], lines), layout.delimiter, layout.quoted, strict=True)
+    line = layout.skip + 1
+    try:
+        for row in reader:
+            if any(cell.strip() for cell in row[layout.width :]):
+                raise UserError(
+                    f"{file.location}, line {line}: {len(row)} fields in a table of {layout.width}. "
+                    f"Put a text that holds {layout.delimiter!r} in double quotes."
+                )
+            if any(cell.strip() for cell in row):
+                yield line, row + [None] * (layout.width - len(row)), layout
+            line = layout.skip + reader.line_num + 1
+    except csv.Error as error:
+        raise UserError(
+            f"{file.location}, line {line}: {error}. Check that row's quotes, and that it is within the limit of "
+            f"{text.RECORD_LIMIT:,} characters."
+        ) from None
+
+
+def _reader(lines: Iterable[str], delimiter: str, quoted: bool = True, strict: bool = False) -> Any:
+    quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    return csv.reader(lines, delimiter=delimiter, quoting=quoting, strict=strict, skipinitialspace=delimiter != "\t")
+
+
+def _layout(file: DataFile, head: list[str], wanted: str | None) -> _Layout:
+    delimiters = "\t,;|" if file.format == "tsv" else ",;\t|"
+    # A header is an early line with a cell that names the text. Title rows are narrower, so the widest wins.
+    headers = []
+    for (index, line), delimiter in itertools.product(enumerate(head[:_MOST_TITLE_ROWS]), delimiters):
+        cells = next(_reader([line], delimiter))
+        if (name := named_column(cells, wanted)) and not (wanted or "").isdecimal():
+            layout = _Layout(
+                delimiter, _is_quoted(head[index:], delimiter), index + 1, len(cells), cells.index(name), cells
+            )
+            headers.append((sum(map(bool, cells)), layout))
+    if headers:
+        return max(headers, key=lambda entry: entry[0])[1]
+
+    tables = {delimiter: _table(head, delimiter) for delimiter in delimiters}
+    delimiter = max(delimiters, key=lambda delimiter: len(tables[delimiter]))
+    rows = tables[delimiter] or [(0, [head[0].strip()])]
+    (start, first), width = rows[0], len(rows[0][1])
+    numeric = [all(_is_number(row[n]) for _, row in rows[1:]) for n in range(width)]
+    # Over a column of numbers, a word shows a header and a number shows that there is none.
+    has_header = any(numeric[n] and not _is_number(first[n]) for n in range(width))
+    if wanted and wanted.isdecimal() and 1 <= int(wanted) <= width:
+        column = int(wanted) - 1
+    else:
+        textual = [cell for n, cell in enumerate(first) if not numeric[n]] if any(numeric) else []
+        column = first.index(text_column(first, textual, wanted, file.location))
+    return _Layout(
+        delimiter, _is_quoted(head, delimiter), start + has_header, width, column, first if has_header else None
+    )
+
+
+def _table(head: list[str], delimiter: str) -> list[tuple[int, list[str]]]:
+    """The rows of the commonest width above one, each with the count of lines before it."""
+    reader, start = _reader(head, delimiter, _is_quoted(head, delimiter)), 0
+    by_width: dict[int, list[tuple[int, list[str]]]] = {}
+    for row in reader:
+        if len(row) > 1 and any(row):
+            by_width.setdefault(len(row), []).append((start, row))
+        start = reader.line_num
+    return max(by_width.values(), key=len, default=[])
+
+
+def _is_quoted(head: list[str], delimiter: str) -> bool:
+    """Spreadsheets quote a TSV like a CSV. Most scripts don't, and then a quotation mark is only text."""
+    try:
+        list(_reader(head, delimiter, strict=True))
+    except csv.Error as error:
+        return delimiter != "\t" or (
+            "end of data" in str(error) and len(head) >= _LINES_TO_FIND_LAYOUT - _MOST_TITLE_ROWS
+        )
+    return True
+
+
+def _is_number(cell: str) -> bool:
+    return re.fullmatch(r"[-+]?[\d.,]*((?<=\d)[eE][-+]?\d+)?", cell.strip()) is not None

@@ -1,0 +1,72 @@
+"""Any data file as a series of documents."""
+
+import logging
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from jaxlm.data.readers import arrow_files, csv_files, json_files, text, token_files
+from jaxlm.data.readers.files import ID_FORMATS, DataFile
+from jaxlm.errors import UserError
+from jaxlm.tokenizer.base import Tokenizer
+
+log = logging.getLogger(__name__)
+
+Document = Iterable[str] | np.ndarray
+"""A text in blocks of any length, or ids that need no tokenizing."""
+
+
+@dataclass(frozen=True)
+class Reading:
+    """A file, and the settings that decide which documents it gives."""
+
+    file: DataFile
+    column: str | None = None
+    split: str = "file"
+    encoding: str | None = None
+    pad_id: int | None = None
+    bin_dtype: str = "auto"
+
+    def documents(self, tokenizer: Tokenizer | None) -> Iterator[Document]:
+        """`tokenizer` is None while one is being trained."""
+        if self.file.format in ID_FORMATS:
+            if tokenizer is None:
+                raise UserError(
+                    f"{self.file.location} holds ids. Name the tokenizer that made them with --data.tokenizer."
+                )
+            return token_files.arrays(self.file, tokenizer, self.pad_id, self.bin_dtype)
+        match self.file.format:
+            case "json" | "jsonl":
+                return self._texts(json_files.values(self.file, self.column, self.encoding), "line")
+            case "csv" | "tsv":
+                return self._texts(csv_files.values(self.file, self.column, self.encoding), "line")
+            case "parquet" | "arrow":
+                return self._texts(arrow_files.values(self.file, self.column), "row")
+            case _:
+                return text.documents(self.file, self.split, self.encoding)
+
+    def _texts(self, values: Iterator[tuple[int, Any]], unit: str) -> Iterator[Document]:
+        empty, first_empty = 0, 0
+        for number, value in values:
+            place = f"{self.file.location}, {unit} {number}"
+            if value is None or value != value or (isinstance(value, str) and not value.strip()):  # NaN is pandas' null
+                empty, first_empty = empty + 1, first_empty or number
+                continue
+            if not isinstance(value, str):
+                raise UserError(f"{place}: expected text, not {value!r:.60}. Repair it, or choose with --data.column.")
+            text.require_within_limit(len(value), place)
+            try:
+                value.encode()
+            except UnicodeEncodeError as error:
+                raise UserError(f"{place}: {value[error.start]!r} is half of a surrogate pair. Remove it.") from None
+            yield (value,)
+        if empty:
+            log.warning(
+                "%s: skipped %d record(s) with no text, the first at %s %d.",
+                self.file.location,
+                empty,
+                unit,
+                first_empty,
+            )

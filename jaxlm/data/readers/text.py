@@ -1,0 +1,98 @@
+"""Bytes to text, whatever the byte order mark and the line endings, and plain text to documents."""
+
+import codecs
+import io
+import itertools
+from collections.abc import Iterable, Iterator
+
+from jaxlm.data.readers.files import DataFile
+from jaxlm.errors import UserError
+
+RECORD_LIMIT = 2**26
+"""Most characters in one line, row or JSON value: about twenty times War and Peace."""
+
+_BLOCK_BYTES = 2**20
+_MARKS = {  # UTF-32's marks begin with UTF-16's, so they come first
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF8: "utf-8-sig",
+}
+
+
+def blocks(file: DataFile, encoding: str | None) -> Iterator[str]:
+    """The file's text in blocks of no set length, with every line ending as `\\n`."""
+    with file.open() as stream:
+        data = stream.read(_BLOCK_BYTES)
+        encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), encoding or "utf-8")
+        decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
+        line = 1
+        while True:
+            try:
+                text = decoder.decode(data, final=not data)
+            except UnicodeDecodeError as error:
+                line += error.object[: error.start].decode(error.encoding, "replace").count("\n")
+                raise _not_text(file, line, f"byte 0x{error.object[error.start]:02x} is not {encoding}") from None
+            except UnicodeError as error:
+                raise _not_text(file, line, str(error)) from None
+            if (nul := text.find("\0")) >= 0:
+                raise _not_text(file, line + text.count("\n", 0, nul), "a NUL byte shows binary data or UTF-16")
+            yield text
+            if not data:
+                return
+            line += text.count("\n")
+            data = stream.read(_BLOCK_BYTES)
+
+
+def lines(file: DataFile, encoding: str | None) -> Iterator[tuple[int, str]]:
+    """Each line with its number, and without its ending."""
+    number, parts = 1, [""]
+    for block in blocks(file, encoding):
+        first, *others = block.split("\n")
+        parts.append(first)
+        require_within_limit(sum(map(len, parts)), f"{file.location}, line {number}")
+        if others:
+            for line in ("".join(parts), *others[:-1]):
+                yield number, line.removeprefix("\ufeff")  # files joined with cat have marks within
+                number += 1
+            parts = others[-1:]
+    if last := "".join(parts).removesuffix("\x1a"):  # the end-of-file mark of DOS tools
+        yield number, last.removeprefix("\ufeff")
+
+
+def documents(file: DataFile, split: str, encoding: str | None) -> Iterator[Iterable[str]]:
+    """The documents of a plain text file, each as its text in blocks, so that none is ever held whole."""
+    if split == "file":
+        yield _trimmed(blocks(file, encoding))
+    elif split == "line":
+        yield from ([line] for _, line in lines(file, encoding) if line.strip())
+    else:
+        for filled, group in itertools.groupby(lines(file, encoding), key=lambda line: bool(line[1].strip())):
+            if filled:
+                yield (f"\n{line}" if index else line for index, (_, line) in enumerate(group))
+
+
+def require_within_limit(length: int, place: str) -> None:
+    if length > RECORD_LIMIT:
+        raise UserError(f"{place}: this record is beyond the limit of {RECORD_LIMIT:,} characters. Split it up.")
+
+
+def _trimmed(text: Iterable[str]) -> Iterator[str]:
+    """Drops blank lines before the text and white space after it, which editors add and remove unasked."""
+    held, started = "", False
+    for block in text:
+        block = held + block
+        body = block.rstrip(" \t\n\x1a")
+        held = block[len(body) :]
+        if body and not started:
+            indent = len(body) - len(body.lstrip())
+            body, started = body[body.rfind("\n", 0, indent) + 1 :], True
+        yield body
+
+
+def _not_text(file: DataFile, line: int, cause: str) -> UserError:
+    return UserError(
+        f"{file.location}, line {line}: {cause}. Save the file as UTF-8, or name its encoding with --data.encoding "
+        "(such as cp1252 or utf-16-le)."
+    )

@@ -1,0 +1,127 @@
+"""A run's data when it is examples and not running text. They are tokenized at the start, and held in memory."""
+
+import bisect
+import contextlib
+import logging
+from collections.abc import Iterator
+from typing import Self
+
+import numpy as np
+
+from jaxlm.config import DataConfig
+from jaxlm.data.batch import Batch
+from jaxlm.data.order import Mixture, key_of, permute
+from jaxlm.data.sources import Source, Sources
+from jaxlm.data.stream import ALL
+from jaxlm.data.tasks.corpus import HOLDOUT_ONE_IN, ValidationSet, prefetch
+from jaxlm.data.tasks.examples import Conversations, Example, LabelledTexts, read_examples
+from jaxlm.errors import UserError
+from jaxlm.tokenizer.base import Tokenizer
+
+log = logging.getLogger(__name__)
+
+_MOST_HELD_OUT = 1000
+
+Row = list[Example]
+
+
+class ExampleCorpus(contextlib.AbstractContextManager):
+    """Has `Corpus`'s methods, and its promise: a batch is a pure function of the data, the seed and the position."""
+
+    def __init__(
+        self, config: DataConfig, sources: Sources, tokenizer: Tokenizer, seed: int, causal: bool, prompted: bool
+    ) -> None:
+        self.config, self.tokenizer = config, tokenizer
+        self._sources, self._seed, self._causal = sources, seed, causal
+        self._packed = config.task == "chat" and not prompted  # a soft prompt stands before one conversation only
+        self._convert = (
+            Conversations(config, tokenizer) if config.task == "chat" else LabelledTexts(config, tokenizer, causal)
+        )
+        self._mixture = Mixture([source.weight or 1 for source in sources.train])
+        self.train: list[list[Row]] = []
+        self.validation: dict[str, list[Row]] = {}
+
+    def __enter__(self) -> Self:
+        log.info("Reading the examples.")
+        self.validation = {source.name: self._rows(self._examples(source)) for source in self._sources.validation}
+        for source in self._sources.train:
+            examples = self._examples(source)
+            if not self._sources.validation:  # drawn evenly, as files are often sorted by label
+                name = "holdout" if len(self._sources.train) == 1 else f"holdout-{source.name}"
+                every = max(HOLDOUT_ONE_IN, len(examples) // _MOST_HELD_OUT)
+                held = examples[every - 1 :: every]
+                del examples[every - 1 :: every]
+                if not held:
+                    log.warning(
+                        "%s has too few examples to hold any out, so validation uses those it trains on.", source.name
+                    )
+                self.validation[name if held else name.replace("holdout", "train")] = self._rows(held or examples)
+            self.train.append(self._rows(examples))
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        pass
+
+    def epoch_rows(self) -> int:
+        return sum(map(len, self.train))
+
+    def batch(self, start: int, stop: int, end: int = ALL) -> Batch:
+        rows = []
+        for position in range(start, min(stop, end)):
+            source, index = self._mixture.locate(position)
+            epoch, index = divmod(index, count := len(self.train[source]))
+            rows.append(self.train[source][permute(index, count, key_of(self._seed, source, epoch))])
+        return self.pack(rows, stop - start)
+
+    def pack(self, rows: list[Row], count: int) -> Batch:
+        """An example's segment id counts from 1, and padding has 0."""
+        tokens, targets, positions, segment_ids = np.zeros((4, count, self.config.seq_len), np.int32)
+        weights = np.zeros(tokens.shape, np.float32)
+        for row, examples in enumerate(rows):
+            end = 0
+            for number, example in enumerate(examples, start=1):
+                at = np.s_[row, end : (end := end + len(example.tokens))]
+                tokens[at], targets[at], weights[at] = example[:3]
+                positions[at], segment_ids[at] = np.arange(len(example.tokens)), number
+        batch = Batch(tokens, targets, weights)
+        if isinstance(self._convert, LabelledTexts):
+            choices = np.tile(np.array([*self._convert.tokens.values()], np.int32), (count, 1))
+            return batch._replace(choices=choices, segment_ids=None if self._causal else segment_ids)
+        return batch._replace(positions=positions, segment_ids=segment_ids) if self._packed else batch
+
+    def batches(
+        self, start: int, end: int, batch_size: int, rows: range
+    ) -> contextlib.AbstractContextManager[Iterator[Batch]]:
+        return prefetch(lambda at: self.batch(at + rows.start, at + rows.stop, end), start, end, batch_size)
+
+    def validation_sets(self, most_rows: int | None) -> dict[str, ValidationSet]:
+        sets = {}
+        for name, rows in self.validation.items():
+            rows = rows[:: -(-len(rows) // most_rows)] if most_rows else rows
+            words = (x.targets[x.weights] for row in rows for x in row)
+            texts = (
+                self.tokenizer.decode(token for token in ids if not self.tokenizer.is_added(token)) for ids in words
+            )
+            sets[name] = ValidationSet(rows, sum(len(text.encode()) for text in texts))
+        return sets
+
+    def _examples(self, source: Source) -> list[Example]:
+        if examples := [one for reading in source.readings for one in read_examples(reading, self._convert)]:
+            return examples
+        files = ", ".join(reading.file.location for reading in source.readings[:3])
+        raise UserError(f"The source {source.name} ({files}) has no example with anything to supervise.")
+
+    def _rows(self, examples: list[Example]) -> list[Row]:
+        """Packed, each goes whole into the fullest row that has room."""
+        if not self._packed:
+            return [[example] for example in examples]
+        rows: list[Row] = []
+        rooms: list[tuple[int, int]] = []
+        for example in examples:
+            if (at := bisect.bisect_left(rooms, (len(example.tokens), 0))) == len(rooms):
+                rooms.append((self.config.seq_len, len(rows)))
+                rows.append([])
+            room, row = rooms.pop(at)
+            rows[row].append(example)
+            bisect.insort(rooms, (room - len(example.tokens), row))
+        return rows

@@ -1,0 +1,1 @@
+"""From a command to a ready trainer. `train.py` shows the whole way."""

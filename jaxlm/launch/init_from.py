@@ -1,0 +1,80 @@
+"""Takes a new run's architecture, tokenizer and weights from the models of `init_from`."""
+
+import dataclasses
+import logging
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from jaxlm.config import Config, ModelConfig, updated
+from jaxlm.config.values import differences, flatten
+from jaxlm.convert.references import open_model
+from jaxlm.convert.stored import StoredModel, resize_embeddings
+from jaxlm.errors import UserError
+from jaxlm.launch.adapters import require_alike
+from jaxlm.launch.overrides import apply_overrides
+from jaxlm.tokenizer.base import Tokenizer
+from jaxlm.tokenizer.loading import load_tokenizer
+
+log = logging.getLogger(__name__)
+
+
+TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
+
+
+def initialised(
+    base: Config, overrides: Mapping[str, Any], earlier: Sequence[ModelConfig]
+) -> tuple[Config, list[StoredModel], Tokenizer | None]:
+    """The settled config, the models, and the tokenizer unless one is to be trained.
+
+    `earlier` are the models as this run had them, if it starts again from its own stored settings.
+    """
+    wanted = updated(base, overrides)
+    refs = wanted.init_from
+    typed = {name: value for name, value in overrides.items() if name.startswith("model.")}
+    # Where no weights are taken, the vocabulary need not hold the source's tokenizer.
+    vocab_size = typed.pop("model.vocab_size", earlier and earlier[0].vocab_size) if wanted.from_scratch else None
+    kept = [{name: x for name, x in flatten(one, "model.").items() if name != "model.vocab_size"} for one in earlier]
+    each = zip(refs, [*kept, *[{}] * len(refs)], strict=False)
+    models = [open_model(ref, wanted.from_step, overrides=own | typed) for ref, own in each]
+    require_alike(refs, models)
+    # A config file's tokenizer belongs to the model that the same file names.
+    unsaid = (refs[0],) if earlier else (refs[0], "bpe")
+    paired = base.data.tokenizer if base.init_from == refs and base.data.tokenizer not in unsaid else None
+    own_tokenizer = overrides.get("data.tokenizer", paired)
+    if own_tokenizer == "bpe" and not wanted.from_scratch:
+        raise UserError(
+            f"The weights of {refs[0]} mean nothing with a new tokenizer. Add --from-scratch, or use its own."
+        )
+    tokenizer = None
+    if own_tokenizer != "bpe":
+        tokenizer = load_tokenizer(own_tokenizer) if own_tokenizer else models[0].require_tokenizer(refs[0])
+        models = [resize_embeddings(model, tokenizer, frozen=wanted.adapter.kind != "none") for model in models]
+    for ref, model in zip(refs, models, strict=True):
+        model.require_no_prompt(ref)
+
+    context = min(model.config.max_position_embeddings for model in models) - wanted.adapter.prompt_length
+    inherited: dict[str, Any] = {
+        "data.tokenizer": own_tokenizer or refs[0],
+        "data.seq_len": max(min(base.data.seq_len, context), 1),
+    }
+    settled: dict[str, Any] = {"model.vocab_size": vocab_size or models[0].config.vocab_size}
+    if len(models) == 1:
+        settled["from_step"] = models[0].step
+    if own_tokenizer and wanted.from_scratch:
+        inherited["model.eos_token_id"] = ()  # these are ids of the source's tokenizer
+    wanted = apply_overrides(dataclasses.replace(base, model=models[0].config), inherited | dict(overrides) | settled)
+    for model in models:
+        dataclasses.replace(wanted, model=model.config).check()
+    if base.init_from == refs and not earlier:
+        _report_unused(base.model, wanted.model, {*overrides, *settled})
+    return wanted, models, tokenizer
+
+
+def _report_unused(said: ModelConfig, used: ModelConfig, overridden: Collection[str]) -> None:
+    """For a config file that names a model to start from, and has settings for the model as well."""
+    own = differences(ModelConfig(), said).keys() - set(TOKEN_IDS)
+    for name, (old, new) in differences(said, used).items():
+        if name in own and f"model.{name}" not in overridden:
+            log.warning(
+                "--init-from makes model.%s %s, and not the config's %s. Only a flag changes it.", name, new, old
+            )

@@ -1,0 +1,112 @@
+"""What may differ between a stored run and the command that goes on with it."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from jaxlm.config import Config
+from jaxlm.config.values import differences, flag
+from jaxlm.errors import UserError
+from jaxlm.optimizers.schedule import schedule_of
+from jaxlm.runs.folder import persistent_config
+from jaxlm.runs.progress import Progress
+from jaxlm.tokenizer.base import Tokenizer
+from jaxlm.tokenizer.loading import load_tokenizer
+
+log = logging.getLogger(__name__)
+
+Changes = Mapping[str, tuple[Any, Any]]
+
+ROW_SETTINGS = (
+    "seq_len", "column", "split", "encoding", "shuffle_window", "pad_id", "bin_dtype", "task", "labels", "label_column",
+)  # fmt: skip
+"""Changing one of these moves the data under a saved position."""
+_GUARDED = ("optimizer.", "schedule.", "train.batch_size", "train.seed")
+
+
+def check_resume(
+    folder: Path,
+    stored: Config,
+    wanted: Config,
+    progress: Progress,
+    tokenizer: Tokenizer | None,
+    *,
+    allow_changes: bool,
+    branch: bool,
+) -> None:
+    """Prints the changes, or refuses them. A branch may take other data, and stages still to come may change freely."""
+    stage, lengths = progress.stage, wanted.lengths
+    cut_short = len(lengths) > stage + 1 and sum(lengths[: stage + 1]) < progress.step
+    if len(lengths) <= stage or lengths[:stage] != stored.lengths[:stage] or cut_short:
+        raise UserError(
+            f"{folder} is at step {progress.step}, in stage {stage + 1} of stages of {stored.lengths} steps, which "
+            f"does not fit stages of {lengths} steps. What is over cannot change; branch from an earlier --step."
+        )
+    old, new = stored.in_stage(stage), persistent_config(wanted).in_stage(stage)
+    changes = {name: x for name, x in differences(old, new).items() if name not in ("branch_from", "from_step")}
+    if progress.untouched:  # it has no past to stay true to, but for its model
+        brought = ("model.", "adapter.", "data.tokenizer", *(("optimizer.", "schedule.") if progress.optimizer else ()))
+        changes, allow_changes = {name: change for name, change in changes.items() if name.startswith(brought)}, True
+
+    fixed = [name for name in changes if name.startswith(("model.", "adapter."))]
+    if not branch:
+        fixed += [name for name in changes if name.removeprefix("data.") in ROW_SETTINGS]
+        if bool(old.data.validation) != bool(new.data.validation) and not progress.untouched:
+            fixed.append("data.validation")  # it decides whether the start of the data is held out
+    if "data.tokenizer" in changes and tokenizer is not None and not _names(new.data.tokenizer, tokenizer):
+        fixed.append("data.tokenizer")
+    if fixed and branch:
+        raise UserError(
+            f"A branch of {folder} cannot have another model or tokenizer:\n{_listed(changes, fixed)}\n"
+            "Leave out --config and these flags, or take only the weights, with --init-from."
+        )
+    if fixed:
+        raise UserError(
+            f"{folder} cannot resume with another model, tokenizer or data:\n{_listed(changes, fixed)}\n"
+            "Leave these as they were, choose another --run-dir, or start again with --fresh."
+        )
+    if (guarded := [name for name in changes if name.startswith(_GUARDED)]) and not allow_changes:
+        raise UserError(
+            f"{folder} was trained with other settings:\n{_listed(changes, guarded)}\n"
+            "Add --allow-changes to go on with the new ones, or give --run-dir alone to keep the old."
+        )
+    lines = [_listed(changes, list(changes))] if changes else []
+    before, after = (dict(enumerate(config.stages)) for config in (stored, wanted))
+    for index in sorted(before.keys() | after.keys()):
+        if index > stage and before.get(index) != after.get(index):
+            lines.append(f"  stage {index + 1}: {before.get(index)} -> {after.get(index)}")
+    if lines:
+        log.info("Changed settings:\n%s", "\n".join(lines))
+
+
+def announce_takeover(url: str, ours: Config, theirs: Config) -> None:
+    changes = differences(ours, theirs)
+    listing = f" Its settings replace this folder's:\n{_listed(changes, list(changes))}" if changes else ""
+    log.warning("The run has gone on elsewhere, and is taken over from %s.%s", url, listing)
+
+
+def announce_schedule(stored: Config, wanted: Config, progress: Progress) -> None:
+    """Says what a new length or a new schedule does to the rate."""
+    old, new = (schedule_of(config, progress.stage) for config in (stored, wanted))
+    if old != new and 0 < progress.step < new.start + new.steps:
+        log.info(
+            "The schedule was %s over %d steps, and is now %s over %d. So the rate goes from %.3g at step %d to %.3g "
+            "at the next, and ends at %.3g.",
+            old.config.kind,
+            old.steps,
+            new.config.kind,
+            new.steps,
+            old(progress.step - 1),
+            progress.step,
+            new(progress.step),
+            new(new.start + new.steps - 1),
+        )
+
+
+def _names(ref: str, tokenizer: Tokenizer) -> bool:
+    return ref != "bpe" and load_tokenizer(ref).fingerprint == tokenizer.fingerprint
+
+
+def _listed(changes: Changes, names: list[str]) -> str:
+    return "\n".join(f"  {flag(name)}: {changes[name][0]} -> {changes[name][1]}" for name in names)

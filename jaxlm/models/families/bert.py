@@ -1,0 +1,75 @@
+"""BERT as a masked language model. All tokens are of the first type, and there is no dropout."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Bool, Float, Int, Key
+
+from jaxlm.config import ModelConfig
+from jaxlm.kernels.matmul import einsum
+from jaxlm.models.attention import LayerCache
+from jaxlm.models.base import Execution, Hidden, LanguageModel
+from jaxlm.models.layers import Embedding, GeluMLP, LayerNorm, Linear, parameter
+from jaxlm.models.remat import run_layer
+
+
+class BidirectionalAttention(nnx.Module):
+    def __init__(self, width: int, heads: int) -> None:
+        self.q_proj, self.k_proj, self.v_proj, self.o_proj = (Linear(width, width, bias=True) for _ in range(4))
+        self.heads = heads
+
+    def __call__(
+        self, x: Float[Array, "batch time embed"], real: Bool[Array, "batch time"]
+    ) -> Float[Array, "batch time embed"]:
+        q, k, v = (proj(x).reshape(*x.shape[:2], self.heads, -1) for proj in (self.q_proj, self.k_proj, self.v_proj))
+        scores = einsum("bthd,bshd->bhts", q, k, jnp.float32) * q.shape[-1] ** -0.5
+        weights = jax.nn.softmax(jnp.where(real[:, None, None], scores, jnp.finfo(jnp.float32).min))
+        return self.o_proj(einsum("bhts,bshd->bthd", weights.astype(v.dtype), v).reshape(x.shape))
+
+
+class BertLayer(nnx.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        self.self_attn = BidirectionalAttention(config.hidden_size, config.num_attention_heads)
+        self.post_attention_layernorm = LayerNorm(config.hidden_size, config.rms_norm_eps)
+        self.mlp = GeluMLP(config.hidden_size, config.intermediate_size)
+        self.post_feedforward_layernorm = LayerNorm(config.hidden_size, config.rms_norm_eps)
+
+    def __call__(
+        self, x: Float[Array, "batch time embed"], real: Bool[Array, "batch time"]
+    ) -> Float[Array, "batch time embed"]:
+        x = self.post_attention_layernorm(x + self.self_attn(x, real))
+        return self.post_feedforward_layernorm(x + self.mlp(x))
+
+
+class _TiedHead(nnx.Module):
+    def __init__(self, vocab: int) -> None:
+        self.bias = parameter(vocab)
+
+
+class Bert(LanguageModel):
+    def __init__(self, config: ModelConfig, execution: Execution) -> None:
+        super().__init__(config, execution)
+        width = config.hidden_size
+        self.embed_positions = Embedding(config.max_position_embeddings, width)
+        self.embed_types = Embedding(config.type_vocab_size, width)
+        self.embed_norm = LayerNorm(width, config.rms_norm_eps)
+        self.layers = nnx.List([BertLayer(config) for _ in range(config.num_hidden_layers)])
+        self.transform = Linear(width, width, bias=True)
+        self.norm = LayerNorm(width, config.rms_norm_eps)
+        self.lm_head = _TiedHead(config.vocab_size)
+
+    def hidden(
+        self,
+        x: Float[Array, "batch time embed"],
+        positions: Int[Array, "batch time"] | None = None,
+        segment_ids: Int[Array, "batch time"] | None = None,
+        cache: list[LayerCache] | None = None,
+        dropout_keys: Key[Array, " batch"] | None = None,
+    ) -> Hidden:
+        """A segment id of 0 marks padding."""
+        real = jnp.ones(x.shape[:2], bool) if segment_ids is None else segment_ids > 0
+        added = self.embed_positions.weight[: x.shape[1]] + self.embed_types.weight[0]
+        x = self.embed_norm(x + added).astype(x.dtype)
+        for layer in self.layers:
+            x = run_layer(layer, x, real, remat=self.execution.remat, by_layer=self.execution.gather_by_layer)
+        return Hidden(self.norm(nnx.gelu(self.transform(x), approximate=False)), [], {})

@@ -1,0 +1,1 @@
+"""The run folder: its checkpoints, which of them are kept, and its copies elsewhere."""

@@ -1,0 +1,131 @@
+"""Keeps a remote copy of a run folder up to date, from a thread that training never waits for."""
+
+import contextlib
+import io
+import logging
+import threading
+import time
+from typing import IO, Self
+
+from jaxlm.errors import UserError, reason
+from jaxlm.runs.checksums import CHECKSUMS, parse_checksums
+from jaxlm.runs.folder import RunFolder
+from jaxlm.runs.remote import RemoteRun
+
+log = logging.getLogger(__name__)
+
+LOG_INTERVAL_SECONDS = 120.0
+RETRY_DELAYS: tuple[float, ...] = (1, 2, 4, 8, 15, 30, 60)  # the last repeats for as long as the run lasts
+CLOSING_PATIENCE_SECONDS = 60.0
+_REMINDER_SECONDS = 600
+
+
+class Mirror(contextlib.AbstractContextManager):
+    def __init__(self, run: RunFolder, url: str) -> None:
+        self._run, self._remote = run, RemoteRun(url, self._note_progress)
+        self._sent: dict[str, tuple[int, int]] = {}
+        self._confirmed: set[int] = set()
+        self._wake, self._closing, self._abandoned = threading.Event(), False, False
+        self._progressed, self._failure = time.monotonic(), "no answer"
+        self._thread = threading.Thread(target=self._follow, name="mirror", daemon=True)
+
+    def __enter__(self) -> Self:
+        self._thread.start()
+        return self
+
+    def saved(self, step: int) -> None:
+        self._wake.set()
+
+    def __exit__(self, *exception: object) -> None:
+        """Waits for the last upload, for as long as that keeps moving."""
+        self._closing = True
+        self._note_progress()
+        self._wake.set()
+        self._thread.join(2)
+        if self._thread.is_alive():
+            log.info("Waiting for the upload to %s.", self._remote.url)
+        while self._thread.is_alive() and time.monotonic() - self._progressed < CLOSING_PATIENCE_SECONDS:
+            self._thread.join(0.1)
+        if self._thread.is_alive():
+            self._abandoned = True
+            log.warning(
+                "The mirror %s is behind (%s). Everything is in %s, and the same command tries again.",
+                self._remote.url,
+                self._failure,
+                self._run.path,
+            )
+
+    def _note_progress(self) -> None:
+        self._progressed = time.monotonic()
+
+    def _follow(self) -> None:
+        failures, warned = 0, -float("inf")
+        while not self._abandoned:
+            self._wake.clear()
+            last = self._closing
+            try:
+                self._update()
+            except Exception as error:  # noqa: BLE001 - whatever the back end raises, training goes on
+                self._failure = reason(error)
+                if time.monotonic() - warned > _REMINDER_SECONDS and not self._abandoned:
+                    log.warning("Mirroring to %s failed, and will be tried again: %s.", self._remote.url, reason(error))
+                    warned = time.monotonic()
+                self._wake.wait(RETRY_DELAYS[min(failures, 1 if last else len(RETRY_DELAYS) - 1)])
+                failures += 1
+                continue
+            if failures:
+                log.info("The mirror %s has caught up.", self._remote.url)
+            if last:
+                return
+            failures, warned = 0, -float("inf")
+            self._wake.wait(LOG_INTERVAL_SECONDS)
+
+    def _update(self) -> None:
+        """Logs go before checkpoints and deletions last, so that the copy can be resumed at every moment."""
+        run, remote = self._run, self._remote
+        their_id, theirs = remote.look()
+        ours = run.steps()
+        if theirs and their_id != run.id():
+            raise UserError("it holds another run")
+        if theirs[-1:] > ours[-1:]:
+            raise UserError(f"it has step {theirs[-1]}, which is ahead of this folder")
+        if their_id is None:
+            self._sent.clear()
+        self._send_files()
+        missing = [step for step in reversed(ours) if step not in self._confirmed or step not in theirs]
+        if all([self._send_step(step) for step in missing]):  # noqa: C419 - each is sent, whatever befalls the others
+            for step in set(remote.begun_steps()) - set(ours):
+                remote.remove_step(step)
+
+    def _send_files(self) -> None:
+        files = self._run.files()
+        first = not self._sent
+        for name, file in files.items():
+            with contextlib.ExitStack() as stack:
+                try:
+                    status, content = file.stat(), stack.enter_context(file.open("rb"))
+                except FileNotFoundError:
+                    continue
+                if self._sent.get(name) != (version := (status.st_size, status.st_mtime_ns)):
+                    growing = not name.startswith("base/")  # frozen weights are large, and never change
+                    self._remote.put_file(name, io.BytesIO(content.read(status.st_size)) if growing else content)
+                    self._sent[name] = version
+        if first:  # a resume has written TensorBoard's events anew, and dropped the last summary
+            for entry in ("tensorboard", "data", "summary.txt", "plot.png"):
+                for name in set(self._remote.files(entry)) - files.keys():
+                    self._remote.remove(name)
+
+    def _send_step(self, step: int) -> bool:
+        """False if the step has expired in the meantime. Once its files are open, that does them no harm."""
+        folder = self._run.checkpoint(step)
+        with contextlib.ExitStack() as stack:
+            try:
+                sums = (folder / CHECKSUMS).read_bytes()
+                names = (*parse_checksums(sums), CHECKSUMS)
+                files: dict[str, IO[bytes]] = {name: stack.enter_context((folder / name).open("rb")) for name in names}
+            except (FileNotFoundError, ValueError):
+                return folder.exists()  # one that is damaged must not hold up the rest
+            if self._remote.checksums(step) != sums:
+                self._remote.put_step(step, files)
+        self._confirmed.add(step)
+        return True
