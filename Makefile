@@ -11,7 +11,7 @@ DEV := $(if $(CUDA)$(wildcard .venv/lib/*/site-packages/jax_cuda*),.venv-dev,.ve
 # Compiling for a GPU that is not there takes this JAX, and with it Python 3.12.
 H100_JAX := jax[cuda13]==0.11.2
 
-.PHONY: demo install test lint compile-h100
+.PHONY: demo install test test-slow lint docs compile-h100
 
 demo: install
 	.venv/bin/jaxlm train --config tiny
@@ -21,7 +21,14 @@ demo: install
 install: .venv/installed
 
 test: $(DEV)/installed-dev
-	$(DEV)/bin/pytest --numprocesses 2 --dist loadfile
+	$(DEV)/bin/pytest --numprocesses 2 --dist worksteal -m "not slow"
+
+test-slow: $(DEV)/installed-dev
+	$(DEV)/bin/pytest --numprocesses 2 --dist worksteal -m slow
+
+docs: $(DEV)/installed-dev
+	$(DEV)/bin/python scripts/document_config.py
+	$(DEV)/bin/python scripts/document_api.py
 
 lint: $(DEV)/installed-dev
 	$(DEV)/bin/ruff check .

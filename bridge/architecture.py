@@ -30,7 +30,7 @@ _ALSO_READ = (
 )  # fmt: skip
 
 
-def infer_config(tensors: Tensors, stored: Any, neighbour: Any, given: Config) -> dict[str, Any]:
+def infer_config(tensors: Tensors, stored: object, neighbour: object, given: Config) -> dict[str, Any]:
     """`stored` and `neighbour` are searched, at any depth, for a config under Hugging Face's names."""
     keys = by_bare_key(tensors)
     shapes = {name: tensors[key].shape for name, key in keys.items()}
@@ -50,7 +50,8 @@ def infer_config(tensors: Tensors, stored: Any, neighbour: Any, given: Config) -
         log.warning("The config beside the file has another hidden_size, so it is not used.")
         beside = {}
     told = beside | told
-    if (activation := told.pop("hidden_act", None)) not in (None, *family.activations):
+    activation = told.pop("hidden_act", None)
+    if activation not in (None, *family.activations):
         used = family.activations[0]
         log.warning("The config's hidden_act is %.20s, but these keys mean %s, so %s is used.", activation, name, used)
 
@@ -90,19 +91,20 @@ def _unsupported(detail: str) -> BridgeError:
     return BridgeError(f"The layout of these weights is not supported. {detail}\nThe known layouts:{known}")
 
 
-def _search(root: Any, family: Family) -> dict[str, Any]:
+def _search(root: object, family: Family) -> dict[str, Any]:
     """The usable fields of whichever dict or object in `root` has the most of them."""
     best: dict[str, Any] = {}
     for _, node in walk(root):
         entries = fields_of(node)
         spelled = {name: (name, *_ALIASES.get(name, ())) for name in (*family.defaults, *_ALSO_READ)}
         found = {name: entries[key] for name, keys in spelled.items() for key in keys[::-1] if key in entries}
-        usable = {name: value for name, raw in found.items() if (value := _usable(name, raw, family)) is not None}
+        converted = {name: _usable(name, raw, family) for name, raw in found.items()}
+        usable = {name: value for name, value in converted.items() if value is not None}
         best = max(best, usable, key=len)
     return best
 
 
-def _usable(name: str, value: Any, family: Family) -> Any:
+def _usable(name: str, value: object, family: Family) -> Any:
     """The value as its field's type, since a YAML file's are all text. None if it has no such reading."""
     if isinstance(value, dict) and name in ("rope_scaling", "rope_parameters"):
         return {key: scalar(x) for key, x in value.items() if isinstance(key, str)}
@@ -112,7 +114,7 @@ def _usable(name: str, value: Any, family: Family) -> Any:
     return None if isinstance(value, str) and name in (*family.defaults, "rope_theta") else value
 
 
-def scalar(value: Any) -> Any:
+def scalar(value: object) -> Any:
     if isinstance(value, np.ndarray) and value.size == 1:
         value = value.item()
     if isinstance(value, str):
@@ -125,7 +127,7 @@ def scalar(value: Any) -> Any:
     return value if isinstance(value, int | float) and abs(value) < 2**62 else None
 
 
-def setting(root: Any, names: Iterable[str]) -> Any:
+def setting(root: object, names: Iterable[str]) -> Any:
     """The first number under one of these names, anywhere in `root`."""
     values = (scalar(fields_of(node).get(name)) for _, node in walk(root) for name in names)
     return next((value for value in values if isinstance(value, int | float)), None)
@@ -134,9 +136,11 @@ def setting(root: Any, names: Iterable[str]) -> Any:
 def _from_rope_tables(tensors: Tensors, keys: Mapping[str, str], needs_theta: bool) -> dict[str, Any]:
     found: dict[str, Any] = {}
     tables = {name.rpartition(".")[2]: tensors[key] for name, key in keys.items() if is_rope_table(name)}
-    if (cos := tables.get("cos_cached")) is not None and cos.size and cos.ndim > 1:
+    cos = tables.get("cos_cached")
+    if cos is not None and cos.size and cos.ndim > 1:
         found["max_position_embeddings"] = cos.size // cos.shape[-1]
-    if needs_theta and (frequencies := tables.get("inv_freq")) is not None and frequencies.size > 1:
+    frequencies = tables.get("inv_freq")
+    if needs_theta and frequencies is not None and frequencies.size > 1:
         found["rope_theta"] = _theta(frequencies.ravel())
     return found
 
@@ -146,7 +150,8 @@ def _theta(frequencies: np.ndarray) -> float:
     exponents, stored = -np.arange(frequencies.size) / frequencies.size, frequencies.astype(np.float64)
     limits = ml_dtypes.finfo(frequencies.dtype)
     middle = frequencies.size // 2
-    if 0 < stored[middle] < 1 and math.isfinite(estimate := stored[middle] ** (1 / exponents[middle])):
+    estimate = stored[middle] ** (1 / exponents[middle]) if 0 < stored[middle] < 1 else math.nan
+    if math.isfinite(estimate):
         for theta in (float(f"{estimate:.{digits}g}") for digits in range(1, 9)):
             if np.allclose(theta**exponents, stored, rtol=max(float(limits.eps), 1e-5), atol=float(limits.tiny)):
                 return theta

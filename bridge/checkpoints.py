@@ -69,19 +69,20 @@ class Checkpoint:
         if isinstance(stored, list) and len(stored) > 1:
             raise BridgeError(f"The file has {len(stored)} optimizers, and jaxlm continues one.")
         with _malformed("optimizer"):
-            if not (stored := _only(stored)) or not stored["state"]:
+            stored = _only(stored)
+            if not stored or not stored["state"]:
                 return None
             adamw, groups = adamw_from_torch(stored, self._tensors, self.config)
         return adamw, dataclasses.replace(self.layout, groups=groups, updates=adamw.updates)
 
 
-def read_checkpoint(path: str | Path, neighbour: Any = None, **given: Any) -> Checkpoint:
+def read_checkpoint(path: str | Path, neighbour: object = None, **given: object) -> Checkpoint:
     """Opens a PyTorch or Lightning file. `neighbour` is a config from beside it, and `given` are config fields."""
     content = dict(read_safetensors(Path(path))) if Path(path).suffix == ".safetensors" else read_torch(path)
     return checkpoint_from(content, neighbour, **given)
 
 
-def checkpoint_from(content: Any, neighbour: Any = None, **given: Any) -> Checkpoint:
+def checkpoint_from(content: object, neighbour: object = None, **given: object) -> Checkpoint:
     """The same, from what such a file holds, with NumPy arrays for its tensors."""
     entries = {} if isinstance(content, StandIn) and not content.items else fields_of(content)
     places = {role: name for role, names in PLACES.items() for name in names[::-1] if _is(role, entries.get(name))}
@@ -92,19 +93,21 @@ def checkpoint_from(content: Any, neighbour: Any = None, **given: Any) -> Checkp
     rest = {name: value for name, value in entries.items() if name not in places.values()} if "model" in places else {}
     with _malformed("config"):
         config = infer_config(tensors, rest, neighbour, given)
+    version = rest.get("pytorch-lightning_version")
+    counters = {name: scalar(rest.get(name)) for name in (*_COUNTERS, "epoch")}
     layout = Layout(
         keys=list(tensors),
         buffers={key: array for key, array in tensors.items() if is_rope_table(key)},
         places=places,
-        lightning=version if isinstance(version := rest.get("pytorch-lightning_version"), str) else None,
-        counters={name: x for name in (*_COUNTERS, "epoch") if isinstance(x := scalar(rest.get(name)), int)},
+        lightning=version if isinstance(version, str) else None,
+        counters={name: count for name, count in counters.items() if isinstance(count, int)},
         scheduler=_plain(_only(entries.get(places.get("scheduler"))), [10_000]),
     )
     clip_norm, optimizer = setting([rest, neighbour], _CLIPPING), entries.get(places.get("optimizer"))
     return Checkpoint(config, tensors_from_hf(tensors, config), layout, _tokenizer(rest), clip_norm, tensors, optimizer)
 
 
-def state_dict(content: Any) -> dict[str, np.ndarray]:
+def state_dict(content: object) -> dict[str, np.ndarray]:
     tensors = {key: x for key, x in fields_of(content).items() if not str(key).endswith(POSITION_IDS)}
     for key, value in tensors.items():
         if not isinstance(key, str) or not isinstance(value, np.ndarray) or value.dtype.name not in _FLOATS:
@@ -113,19 +116,19 @@ def state_dict(content: Any) -> dict[str, np.ndarray]:
     return tensors
 
 
-def _is(role: str, value: Any) -> bool:
+def _is(role: str, value: object) -> bool:
     if role != "model":
         return any(key in fields_of(_only(value)) for key in ("param_groups", "last_epoch", "_last_lr"))
     entries = value.items if isinstance(value, StandIn) else fields_of(value)
     return any(isinstance(x, np.ndarray) and "." in str(key) for key, x in entries.items())
 
 
-def _only(value: Any) -> Any:
+def _only(value: object) -> Any:
     """Lightning keeps optimizers and schedulers in lists."""
     return next(iter(value), None) if isinstance(value, list) else value
 
 
-def _plain(value: Any, budget: list[int], depth: int = 0) -> Any:
+def _plain(value: object, budget: list[int], depth: int = 0) -> Any:
     """As much of a value as JSON can hold. It may refer to itself, so the walk has a budget."""
     budget[0] -= 1
     if budget[0] < 0 or depth > 8:
@@ -138,7 +141,7 @@ def _plain(value: Any, budget: list[int], depth: int = 0) -> Any:
     return value if isinstance(value, str) else scalar(value)
 
 
-def _tokenizer(entries: Mapping[Any, Any]) -> dict[str, bytes]:
+def _tokenizer(entries: Mapping[object, object]) -> dict[str, bytes]:
     files = fields_of(entries.get("tokenizer"))
     if "tokenizer_config.json" in files:  # as checkpoint_to_torch writes it
         return {name: x for name, x in files.items() if isinstance(x, bytes) and name == Path(str(name)).name != ".."}

@@ -39,7 +39,8 @@ _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
 def family_of(config: Config) -> Family:
-    if (name := config.get("model_type")) not in list(FAMILIES):
+    name = config.get("model_type")
+    if name not in list(FAMILIES):
         raise BridgeError(f"The architecture {name!r} is not supported. The known model types: {', '.join(FAMILIES)}.")
     return FAMILIES[str(name)]
 
@@ -53,7 +54,8 @@ def config_from_hf(hf: Config) -> dict[str, Any]:
         )
     rope = hf.get("rope_scaling") or hf.get("rope_parameters") or {}  # transformers 4's spelling, then 5's
     for key, allowed in (_FIXED | {"hidden_act": family.activations}).items():
-        if (value := rope.get(key, hf.get(key))) not in (None, *allowed):
+        value = rope.get(key, hf.get(key))
+        if value not in (None, *allowed):
             raise BridgeError(f"The config's {key} is {value!r}, and only {allowed[0]!r} is supported.")
     if hf.get("attention_dropout"):
         log.warning("The config's attention_dropout of %s is not applied in training.", hf["attention_dropout"])
@@ -73,7 +75,8 @@ def config_to_hf(config: Config, dtype: str) -> dict[str, Any]:
     hf["model_type"] = config["model_type"]
     hf |= {key: config[key] for key in family.defaults if config[key] is not None or family.defaults[key] is not None}
     hf |= family.implied(config) | {key: config.get(key) for key in _TOKEN_IDS}
-    if isinstance(ends := hf["eos_token_id"], list | tuple):
+    ends = hf["eos_token_id"]
+    if isinstance(ends, list | tuple):
         hf["eos_token_id"] = list(ends) if len(ends) > 1 else next(iter(ends), None)
     hf = {family.spellings.get(key, key): value for key, value in hf.items()} | {"torch_dtype": dtype, "dtype": dtype}
     if not family.rotary:

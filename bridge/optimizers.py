@@ -68,7 +68,8 @@ def adamw_from_torch(stored: Any, tensors: Tensors, config: Config) -> tuple[Ada
         log.warning("The parameters have had %d to %d updates. All go on from the latter.", min(counts), max(counts))
 
     def moment(key: str, which: str) -> np.ndarray:
-        return state[which] if (state := state_of[key]) else np.zeros_like(tensors[key])
+        state = state_of[key]
+        return state[which] if state else np.zeros_like(tensors[key])
 
     keys = _as_embedding(by_bare_key(list(tensors)), shapes, config)
     table = [entry for entry in _trained(config) if 0 not in entry.shape]
@@ -78,7 +79,8 @@ def adamw_from_torch(stored: Any, tensors: Tensors, config: Config) -> tuple[Ada
     )
     decay = {key: scalar(group["weight_decay"]) for group, own in zip(groups, members, strict=True) for key in own}
     decays = {entry.name: {decay[keys[bare(key)]] for key in stored_as(entry, keys)} for entry in table}
-    if len(rates := set(decay.values()) - {0}) > 1 or any(len(found) > 1 for found in decays.values()):
+    rates = set(decay.values()) - {0}
+    if len(rates) > 1 or any(len(found) > 1 for found in decays.values()):
         raise BridgeError(f"The groups have the weight decays {sorted(rates)}. jaxlm has one, on or off by tensor.")
     first = groups[0]
     adamw = AdamW(
@@ -170,7 +172,8 @@ def _require_adamw(states: Mapping[Any, Any], groups: Sequence[Group]) -> None:
 
 def _members(states: Mapping[Any, Any], groups: Sequence[Group], shapes: Mapping[str, tuple]) -> list[list[str]]:
     """Each group's keys: by name if the file has names, and else by the only way to deal them out in order."""
-    if (count := sum(len(group["params"]) for group in groups)) != len(shapes):
+    count = sum(len(group["params"]) for group in groups)
+    if count != len(shapes):
         raise BridgeError(f"The optimizer has {count} parameters, but the model has {len(shapes)}. Were some frozen?")
     if all("param_names" in group for group in groups):
         names = [name for group in groups for name in group["param_names"]]

@@ -48,7 +48,8 @@ def tensors_from_hf(tensors: Tensors, config: Config) -> LazyTensors:
         log.info("Skipping %d stored RoPE table(s), which follow from the config.", len(tables))
     if unused := [keys.pop(name) for name in list(keys) if name.startswith(family_of(config).unused)]:
         log.info("Skipping what plays no part in the logits: %s.", some(unused))
-    if config["tie_word_embeddings"] and (head := keys.pop(HEAD, None)):
+    head = keys.pop(HEAD, None) if config["tie_word_embeddings"] else None
+    if head:
         embedding = keys.setdefault("embed_tokens.weight", head)
         if not np.array_equal(tensors[head], tensors[embedding]):
             raise BridgeError(f"The config ties {head} to {embedding}, but they differ. Set tie_word_embeddings=false.")

@@ -8,21 +8,44 @@ from jaxlm.errors import UserError
 if TYPE_CHECKING:
     from jaxlm.convert.exporting import export
     from jaxlm.convert.loading import load
+    from jaxlm.data.batch import Batch
+    from jaxlm.inference.evaluation import evaluate
     from jaxlm.inference.generation import generate
     from jaxlm.launch.train import train
+    from jaxlm.objectives.base import LossSums
+    from jaxlm.objectives.language_model import token_logprobs
+    from jaxlm.training.callbacks import every
 
-__all__ = ["UserError", "export", "generate", "load", "train"]
+__all__ = [
+    "Batch",
+    "LossSums",
+    "UserError",
+    "evaluate",
+    "every",
+    "export",
+    "generate",
+    "load",
+    "token_logprobs",
+    "train",
+]
 
 # Imported on first use, so that the command line starts without JAX.
 _HOMES = {
+    "Batch": "jaxlm.data.batch",
+    "LossSums": "jaxlm.objectives.base",
+    "evaluate": "jaxlm.inference.evaluation",
+    "every": "jaxlm.training.callbacks",
     "export": "jaxlm.convert.exporting",
     "generate": "jaxlm.inference.generation",
     "load": "jaxlm.convert.loading",
+    "token_logprobs": "jaxlm.objectives.language_model",
     "train": "jaxlm.launch.train",
 }
 
 
 def __getattr__(name: str) -> Any:
+    if name == "nn":
+        return importlib.import_module("jaxlm.nn")
     if name not in _HOMES:
         raise AttributeError(f"module 'jaxlm' has no attribute {name!r}")
     return getattr(importlib.import_module(_HOMES[name]), name)

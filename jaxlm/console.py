@@ -6,9 +6,13 @@ import re
 import shlex
 import shutil
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TypeVar
 
+import rich.progress
 from rich.console import Console
+
+T = TypeVar("T")
 
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 LOGGERS = (logging.getLogger("jaxlm"), logging.getLogger("bridge"))
@@ -50,6 +54,16 @@ def command(*arguments: object) -> str:
 
 def listing(rows: Mapping[str, str]) -> str:
     return "\n".join(f"  {label:<12} {value}" for label, value in rows.items())
+
+
+def abridge(names: Sequence[str], most: int = 4) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if names[most:] else "")
+
+
+def track(items: Sequence[T], activity: str) -> Iterable[T]:
+    """With a progress bar on a terminal."""
+    shown = console.is_terminal
+    return rich.progress.track(items, activity, console=console, transient=True, disable=not shown)
 
 
 def duration(seconds: float) -> str:

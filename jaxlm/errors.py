@@ -19,5 +19,6 @@ _MODULES = {"eval": "lm_eval", "s3": "s3fs"}
 
 
 def require_extra(name: str, purpose: str) -> None:
-    if importlib.util.find_spec(module := _MODULES.get(name, name)) is None:
+    module = _MODULES.get(name, name)
+    if importlib.util.find_spec(module) is None:
         raise UserError(f"{purpose} needs {module}. Add it with: pip install 'jaxlm[{name}]'")

@@ -23,7 +23,8 @@ def local(path: str | Path) -> Path:
     """For what has to be on this machine. A URL would quietly become a folder named after its scheme."""
     if "://" in str(path):
         raise UserError(f"{path} is a URL, and this has to be a local path. Give one, and copy the files yourself.")
-    if re.search("[\ud800-\udfff]", str(found := expand_home(path).absolute())):
+    found = expand_home(path).absolute()
+    if re.search("[\ud800-\udfff]", str(found)):
         raise UserError(f"The path {str(found)!a} is not valid UTF-8, which checkpoints need. Choose another.")
     return expand_home(path)
 
@@ -77,7 +78,7 @@ def write_bytes(path: Path, content: bytes) -> None:
         scratch.write_bytes(content)
 
 
-def json_bytes(value: Any) -> bytes:
+def json_bytes(value: object) -> bytes:
     return (json.dumps(value, indent=2, ensure_ascii=False) + "\n").encode(errors="backslashreplace")
 
 
@@ -92,13 +93,17 @@ def read_json(path: Path) -> dict[str, Any]:
     return value
 
 
-def json_line(record: Mapping[str, Any]) -> bytes:
+def read_json_if_any(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.is_file() else {}
+
+
+def json_line(record: Mapping[str, object]) -> bytes:
     """Escapes the three characters that are legal in JSON, but at which `splitlines` breaks."""
     line = json.dumps(record, ensure_ascii=False).translate({c: f"\\u{c:04x}" for c in (0x85, 0x2028, 0x2029)})
     return (line + "\n").encode(errors="backslashreplace")
 
 
-def append_line(path: Path, record: Mapping[str, Any]) -> None:
+def append_line(path: Path, record: Mapping[str, object]) -> None:
     with path.open("ab") as stream:
         stream.write(json_line(record))
 
@@ -108,7 +113,8 @@ def read_lines(path: Path, containing: str = "") -> list[dict[str, Any]]:
     records, content = [], path.read_bytes() if path.exists() else b""
     for line in content.decode(json.detect_encoding(content), errors="replace").split("\n"):
         with contextlib.suppress(ValueError):
-            if containing in line and isinstance(record := json.loads(line), dict) and "step" in record:
+            record = json.loads(line) if containing in line else None
+            if isinstance(record, dict) and "step" in record:
                 records.append(record)
     return records
 

@@ -58,14 +58,14 @@ def folder_of(ref: str, patterns: Sequence[str]) -> Path:
     repo, _, revision = ref.partition("@")
     where: dict[str, Any] = {"repo_id": repo, "revision": revision or None}
 
-    def downloaded(name: str) -> Path | None:
+    def find_download(name: str) -> Path | None:
         file = huggingface_hub.try_to_load_from_cache(filename=name, **where)
         return Path(file).parent if isinstance(file, str) else None
 
     try:
         info = ask(lambda: huggingface_hub.model_info(**where))
     except ConnectionError as error:
-        if cached := downloaded("config.json") or downloaded("tokenizer.json"):
+        if cached := find_download("config.json") or find_download("tokenizer.json"):
             log.info("Cannot reach %s on the Hub (%s); using the downloaded copy.", ref, error)
             return cached
         raise Unreachable(
@@ -73,8 +73,9 @@ def folder_of(ref: str, patterns: Sequence[str]) -> Path:
             "Check the name and the network, and run `hf auth login` for a private or gated repository."
         ) from error
     names = [file.rfilename for file in info.siblings or () if "/" not in file.rfilename]
-    folders = {downloaded(name) for name in names if any(fnmatch.fnmatch(name, pattern) for pattern in patterns)}
-    if len(folders) == 1 and (folder := folders.pop()) and folder.name == info.sha:
+    folders = {find_download(name) for name in names if any(fnmatch.fnmatch(name, pattern) for pattern in patterns)}
+    folder = folders.pop() if len(folders) == 1 else None
+    if folder and folder.name == info.sha:
         return folder
     log.info("Downloading from %s.", ref)
     try:

@@ -12,6 +12,10 @@ from unittest import mock
 
 import tyro
 
+from jaxlm.launch.plan import assemble_model
+from jaxlm.launch.request import make_request
+from jaxlm.training.step import TrainStep
+
 os.environ["JAX_PLATFORMS"] = "cpu"  # the CUDA plugin only compiles
 
 import jax
@@ -25,11 +29,9 @@ from jaxlm.errors import UserError
 from jaxlm.kernels import attention, selection
 from jaxlm.launch import device_plan
 from jaxlm.launch.resolve import resolve
+from jaxlm.launch.summary import plan_rows
 from jaxlm.parallel.memory import compiled_bytes
-from jaxlm.runs.folder import RunFolder
 from jaxlm.runs.progress import Progress
-from jaxlm.training.summary import plan_rows
-from jaxlm.training.trainer import arguments_of, step_of
 
 
 def main(
@@ -53,17 +55,18 @@ def main(
     changes: dict[str, Any] = {"parallel.device_count": devices, **assignments(settings)}
     wanted = updated(load_config(config), changes | ({} if fsdp is None else {"parallel.fsdp": fsdp}))
     with tempfile.TemporaryDirectory() as scratch:  # nothing is written; this is only where no run is
-        start = resolve(RunFolder(Path(scratch)), wanted, changes)
-    stage = start.config.in_stage(0)
+        resolved = resolve(make_request(wanted, changes | {"run_dir": scratch}))
+    stage = resolved.config.in_stage(0)
+    model = assemble_model(resolved, stage)
     with (
         mock.patch.object(device_plan, "select_devices", return_value=describe_h100s(devices)),
         mock.patch.object(selection, "self_check", _trace_only),
     ):
-        plan = device_plan.make_plan(stage, Progress(), start.peers, room=int(TRAINING_FRACTION * MEMORY_BYTES))
+        plan = device_plan.plan_devices(stage, Progress(), model, room=int(TRAINING_FRACTION * MEMORY_BYTES))
     print(listing(plan_rows(stage, plan)), flush=True)
 
-    step = step_of(stage, plan).lower(*arguments_of(stage, plan)).compile(_dump_options(dump))
-    kernels, collectives = count_operations(step.as_text())
+    step = TrainStep(stage, plan).lower().compile(_dump_options(dump))
+    kernels, collectives = count_operations(step.as_text() or "")
     rows = {
         "peak memory": f"{compiled_bytes(step) / 1e9:.1f} GB on each device; planned {plan.step_bytes / 1e9:.1f} GB",
         "kernels": _tally(kernels),

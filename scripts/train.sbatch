@@ -20,8 +20,8 @@ trap 'ended_by_slurm=true' TERM
 srun jaxlm train "$@"
 status=$?
 
-# 0 is finished, and 2 is a mistake that would only repeat. The rest is a signal, or a host that was lost.
-if ((status != 0 && status != 2 && ${SLURM_RESTART_COUNT:-0} < most_restarts)) && ! $ended_by_slurm; then
+# 75 is a host that was lost, and above 128 is a signal. A mistake (2) or a crash (1) would only repeat.
+if (((status == 75 || status > 128) && ${SLURM_RESTART_COUNT:-0} < most_restarts)) && ! $ended_by_slurm; then
     scontrol requeue "$SLURM_JOB_ID"
 fi
 exit "$status"

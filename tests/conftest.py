@@ -40,6 +40,12 @@ def hub_only_when_marked(request, monkeypatch):
         helpers.point_hub_at(monkeypatch, f"http://127.0.0.1:{helpers.closed_port()}")
 
 
+@pytest.fixture(autouse=True)
+def no_closing_plot(monkeypatch):
+    """It takes a third of a small run. The shared runs, which are made first, have theirs."""
+    monkeypatch.setattr("jaxlm.reporting.summary.plot", lambda *arguments: None)
+
+
 @pytest.fixture
 def smollm2():
     name = "HuggingFaceTB/SmolLM2-135M"

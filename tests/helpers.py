@@ -68,12 +68,12 @@ def assert_same_run(run, unbroken):
 def after_step(monkeypatch, step, action):
     """Calls `action` once this step has been dispatched."""
 
-    def dispatched(self, progress, *rest, real=Monitor.dispatched):
+    def add_step(self, progress, *rest, real=Monitor.add_step):
         real(self, progress, *rest)
         if progress.step == step:
             action()
 
-    monkeypatch.setattr(Monitor, "dispatched", dispatched)
+    monkeypatch.setattr(Monitor, "add_step", add_step)
 
 
 def flip_a_bit(checkpoint):

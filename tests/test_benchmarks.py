@@ -35,6 +35,7 @@ def succeed(job):
     job.note("last", "known")
 
 
+@pytest.mark.slow
 def test_a_gpu_part_that_fails_or_hangs_keeps_its_rows_and_the_next_one_runs(tmp_path, monkeypatch):
     monkeypatch.setattr(gpu, "_PARTS", {"kernels": (fail, 100), "run": (hang, 1), "speed": (succeed, 29)})
     monkeypatch.setattr(gpu, "in_fresh_process", lambda *_: "card")

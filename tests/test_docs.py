@@ -8,7 +8,7 @@ import pytest
 from jaxlm.config import Config
 from jaxlm.config.loading import presets
 from jaxlm.config.values import flatten
-from scripts import document_config
+from scripts import document_api, document_config
 from tests.promises.interface import flags
 
 ROOT = Path(__file__).parents[1]
@@ -20,6 +20,13 @@ def test_the_configuration_page_describes_every_field_as_it_is():
     assert page.partition(document_config.MARK)[2] == document_config.tables(), "run scripts/document_config.py"
     listed = re.findall(r"(?m)^\| `(\w+)` \|", page.partition("## Top level")[2].partition("## Each of")[0])
     assert sorted(listed) == sorted(name.rpartition(".")[2] for name in flatten(Config()))
+
+
+def test_the_interface_and_the_examples_are_in_the_manual_as_they_are():
+    for page, content in document_api.render_pages().items():
+        assert page.read_text() == content, "run make docs"
+    manual = (ROOT / "docs/extending.md").read_text()
+    assert [file.name for file in ROOT.glob("examples/*.py") if f"examples/{file.name}" not in manual] == []
 
 
 def test_every_preset_is_in_the_manual():
@@ -35,4 +42,5 @@ def test_a_page_names_only_files_flags_and_settings_that_exist(page):
         assert {word for word in shlex.split(rest, comments=True) if word.startswith("--")} <= set(known[name])
     sections = "|".join(field.name for field in dataclasses.fields(Config) if dataclasses.is_dataclass(field.type))
     named = {name.replace("-", "_") for name in re.findall(rf"(?:`|--)((?:{sections})\.[\w-]+)", text)}
+    named -= {"model.logits", "model.module", "model.norm"}  # attributes of the model, and not of its config
     assert {name for name in named if not name.endswith((".py", ".log", ".pt"))} <= set(flatten(Config()))

@@ -46,7 +46,8 @@ def _mixture(config: Config, name: str) -> Iterator[Entry]:
 
 def _sizes(shapes: Shapes, known: Config) -> dict[str, Any]:
     def rows(name: str) -> int | None:
-        return shapes[key][0] if (key := f"layers.0.self_attn.{name}.weight") in shapes else None
+        key = f"layers.0.self_attn.{name}.weight"
+        return shapes[key][0] if key in shapes else None
 
     rank, values = shapes["layers.0.self_attn.kv_b_proj.weight"][1], shapes["layers.0.self_attn.o_proj.weight"][1]
     rotary, content = (rows("kv_a_proj_with_mqa") or 0) - rank, (rows("kv_b_proj") or 0) - values

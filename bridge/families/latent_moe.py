@@ -23,9 +23,11 @@ def _table(config: Config) -> Iterator[Entry]:
             ("o_proj", "o_proj", width, width),
         ):
             yield from linear(f"{layer}.self_attn.{name}", inputs, outputs, key=f"{layer}.self_attn.{key}")
-        yield tensor(norm := f"{layer}.input_layernorm.weight", width, key=norm)
+        norm = f"{layer}.input_layernorm.weight"
+        yield tensor(norm, width, key=norm)
         yield from _mixture(config, f"{layer}.mlp")
-        yield tensor(norm := f"{layer}.post_attention_layernorm.weight", width, key=norm)
+        norm = f"{layer}.post_attention_layernorm.weight"
+        yield tensor(norm, width, key=norm)
     yield tensor("norm.weight", width, key="norm.weight")
     if not config["tie_word_embeddings"]:
         yield from linear("lm_head", width, vocab)

@@ -97,4 +97,5 @@ def outer_sizes(shapes: Shapes, embedding: str = "embed_tokens.weight", layers: 
 
 def numbered(shapes: Shapes, prefix: str) -> int:
     """How many modules there are in the list at `prefix`."""
-    return len({found[1] for key in shapes if (found := re.match(rf"{re.escape(prefix)}\.(\d+)\.", key))})
+    matches = (re.match(rf"{re.escape(prefix)}\.(\d+)\.", key) for key in shapes)
+    return len({match[1] for match in matches if match})

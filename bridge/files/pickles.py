@@ -33,7 +33,7 @@ class StandIn:
         return f"<{self.name}>"
 
 
-def fields_of(value: Any) -> dict[Any, Any]:
+def fields_of(value: object) -> dict[Any, Any]:
     """The entries of a dict, or the attributes of an object."""
     if not isinstance(value, StandIn):
         return value if isinstance(value, dict) else {}
@@ -41,24 +41,25 @@ def fields_of(value: Any) -> dict[Any, Any]:
     return {key: x for part in (*parts, value.items) if isinstance(part, dict) for key, x in part.items()}
 
 
-def read_pickle(content: bytes, build: Callable[[StandIn], Any], load: Callable[[Any], Any]) -> Any:
+def read_pickle(content: bytes, build: Callable[[StandIn], object], load: Callable[[Any], object]) -> Any:
     """`build` gives the value of a call, and `load` that of a persistent id. Sets become lists."""
     stack: list[Any] = []
     outer: list[list[Any]] = []
     memo: dict[int, Any] = {}
 
-    def marked() -> list[Any]:
+    def pop_to_mark() -> list[Any]:
         nonlocal stack
         values, stack = stack, outer.pop()
         return values
 
-    def popped(count: int) -> list[Any]:
+    def pop(count: int) -> list[Any]:
         return [stack.pop() for _ in range(count)][::-1]
 
     for count, (opcode, argument, _) in enumerate(pickletools.genops(content)):
         if count > MAX_OPERATIONS:
             raise BridgeError(f"The file's structure has more than {MAX_OPERATIONS:,} parts.")
-        match name := opcode.name:
+        name = opcode.name
+        match name:
             case "PUT" | "BINPUT" | "LONG_BINPUT" | "MEMOIZE":
                 memo[len(memo) if argument is None else argument] = stack[-1]
                 continue
@@ -73,35 +74,36 @@ def read_pickle(content: bytes, build: Callable[[StandIn], Any], load: Callable[
                 stack = []
                 continue
             case "TUPLE" | "TUPLE1" | "TUPLE2" | "TUPLE3":
-                value = tuple(marked() if name == "TUPLE" else popped(int(name[-1])))
+                value = tuple(pop_to_mark() if name == "TUPLE" else pop(int(name[-1])))
             case "EMPTY_LIST" | "EMPTY_SET" | "LIST" | "FROZENSET":
-                value = [] if name.startswith("EMPTY") else marked()
+                value = [] if name.startswith("EMPTY") else pop_to_mark()
             case "EMPTY_DICT" | "DICT":
-                value = _with_items({}, [] if name == "EMPTY_DICT" else marked())
+                value = _with_items({}, [] if name == "EMPTY_DICT" else pop_to_mark())
             case "SETITEM" | "SETITEMS":
-                flat = popped(2) if name == "SETITEM" else marked()
+                flat = pop(2) if name == "SETITEM" else pop_to_mark()
                 value = _with_items(stack.pop(), flat)
             case "APPEND" | "APPENDS" | "ADDITEMS":
-                more = popped(1) if name == "APPEND" else marked()
-                if isinstance(value := stack.pop(), StandIn):
+                more = pop(1) if name == "APPEND" else pop_to_mark()
+                value = stack.pop()
+                if isinstance(value, StandIn):
                     value.items.update(enumerate(more, len(value.items)))
                 else:
                     value.extend(more)
             case "GLOBAL" | "STACK_GLOBAL":
-                value = StandIn(".".join(str(argument).split(" ") if name == "GLOBAL" else popped(2))[:200])
+                value = StandIn(".".join(str(argument).split(" ") if name == "GLOBAL" else pop(2))[:200])
             case "REDUCE" | "NEWOBJ" | "NEWOBJ_EX":
-                function, arguments, *_ = popped(3 if name == "NEWOBJ_EX" else 2)
+                function, arguments, *_ = pop(3 if name == "NEWOBJ_EX" else 2)
                 if not isinstance(function, StandIn) or not isinstance(arguments, tuple):
                     raise ValueError("a call of something that is no function")
                 value = build(StandIn(function.name, arguments))
             case "BUILD":
-                value, state = popped(2)
+                value, state = pop(2)
                 if isinstance(value, StandIn):  # the attributes of anything else, such as a state_dict's, are dropped
                     value.state = state
             case "BINPERSID":
                 value = load(stack.pop())
             case "POP" | "POP_MARK":
-                popped(1) if name == "POP" and stack else marked()
+                pop(1) if name == "POP" and stack else pop_to_mark()
                 continue
             case "PROTO" | "FRAME" | "STOP":
                 continue
@@ -114,7 +116,7 @@ def read_pickle(content: bytes, build: Callable[[StandIn], Any], load: Callable[
     return result
 
 
-def walk(root: Any) -> Iterator[tuple[int, Any]]:
+def walk(root: object) -> Iterator[tuple[int, Any]]:
     """Each container and object once, with its depth, the shallowest first."""
     queue, seen = collections.deque([(0, root)]), set()
     while queue:
@@ -126,7 +128,7 @@ def walk(root: Any) -> Iterator[tuple[int, Any]]:
             queue.extend((depth + 1, x) for x in ([*inner, *inner.values()] if isinstance(inner, dict) else inner))
 
 
-def _with_items(target: Any, flat: list[Any]) -> Any:
+def _with_items(target: object, flat: list[object]) -> Any:
     items = target.items if isinstance(target, StandIn) else target
     if not isinstance(items, dict):
         raise ValueError("an entry for something that is no dict")

@@ -34,7 +34,7 @@ _DTYPES = {
 }
 
 
-def read_torch(source: Any) -> Any:
+def read_torch(source: object) -> Any:
     """What a file holds, from its path, bytes or memory map. Given a path, it checks every record's CRC too.
 
     Tensors become read-only NumPy views of the file. Objects of any class become inert `StandIn`s.
@@ -78,7 +78,8 @@ class _Archive:
     def read(self) -> Any:
         if self._records.get("byteorder", b"little") != b"little":
             raise BridgeError("The file is big-endian. Load and save it with torch on this kind of machine.")
-        if len(structure := self._records["data.pkl"]) > MAX_STRUCTURE_BYTES:
+        structure = self._records["data.pkl"]
+        if len(structure) > MAX_STRUCTURE_BYTES:
             raise BridgeError(f"The file has more than {MAX_STRUCTURE_BYTES >> 20} MB besides its tensors.")
         return read_pickle(bytes(structure), self._build, lambda reference: StandIn("storage", reference[1:3]))
 
@@ -110,7 +111,8 @@ class _Archive:
             raise BridgeError(
                 "A tensor is a negated or conjugated view. Save it after resolve_neg() or resolve_conj()."
             )
-        if not isinstance(key := storage.arguments[1], str):
+        key = storage.arguments[1]
+        if not isinstance(key, str):
             raise ValueError("a storage has no name")
         record, size = self._records[f"data/{key}"], np.dtype(dtype).itemsize
         self._spend(size * math.prod(max(length, 1) for length in shape))

@@ -1,22 +1,14 @@
 """`jaxlm evaluate`"""
 
-import contextlib
 import json
 import re
-import sys
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
 import tyro
 
 from jaxlm.cli.flags import RunningModelFlags, parse
-from jaxlm.config import DataConfig, updated
 from jaxlm.console import busy, printable
-from jaxlm.errors import UserError, require_extra
-
-_DATA_SETTINGS = (
-    "task", "labels", "column", "label_column", "encoding", "split", "pad_id", "bin_dtype", "cache_dir", "seq_len",
-)  # fmt: skip
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,37 +50,18 @@ class Flags(RunningModelFlags):
 def run(arguments: list[str]) -> None:
     # A reader's message names its remedy as `train` spells it, so --data.column serves as well as --column.
     flags = parse(Flags, "evaluate", [re.sub(r"^--data\.", "--", argument) for argument in arguments])
-    if flags.limit is not None and flags.limit < 1:
-        raise UserError(f"--limit {flags.limit} leaves nothing to score. Give 1 or more.")
-
     flags.start_jax()
 
     from jaxlm.convert.loading import instantiate
-    from jaxlm.inference.evaluation import evaluate_data
+    from jaxlm.inference.evaluation import DATA_SETTINGS, check_evaluation, run_evaluation
     from jaxlm.inference.scoring import format_metrics
 
-    if flags.tasks:
-        require_extra("eval", "--tasks")
     stored = flags.open()
-    tokenizer, own = stored.require_tokenizer(flags.model), stored.data or DataConfig()
-    given = {name: getattr(flags, name) for name in _DATA_SETTINGS}
-    data = updated(own, {name: value for name, value in given.items() if value is not None})
-    data = updated(data, {"validation": flags.data or (() if flags.tasks else own.validation)})
-    if not (data.validation or flags.tasks):
-        raise UserError("There is nothing to evaluate on. Give --data a source, or --tasks a task.")
+    tokenizer = stored.require_tokenizer(flags.model)
+    settings = {name: getattr(flags, name) for name in DATA_SETTINGS if getattr(flags, name) is not None}
+    data = check_evaluation(stored, flags.data, flags.tasks, flags.limit, settings)
     with busy("Loading the weights"):
-        model = instantiate(stored, flags.precision)
-    if (flags.seq_len or 0) > model.context:
-        raise UserError(f"--seq-len {flags.seq_len} is beyond the model's context of {model.context}. Lower it.")
-    data = updated(
-        data, {"seq_len": min(data.seq_len, model.context), "mask_documents": data.mask_documents and not model.prompt}
-    )
-
-    results = {"data": evaluate_data(model, tokenizer, data, flags.limit) if data.validation else {}, "tasks": {}}
-    if flags.tasks:
-        from jaxlm.inference.harness import evaluate_tasks
-
-        with contextlib.redirect_stdout(sys.stderr):  # the harness prints
-            results["tasks"] = evaluate_tasks(model, tokenizer, flags.tasks, flags.limit, flags.shots)
+        model = instantiate(stored, flags.model, flags.precision)
+    results = run_evaluation(model, tokenizer, data, flags.tasks, flags.limit, flags.shots)
     lines = (f"{name}: {format_metrics(metrics)}" for part in results.values() for name, metrics in part.items())
     print(json.dumps(results) if flags.json else printable("\n".join(lines)))

@@ -28,6 +28,8 @@ class ModelFlags:
     """A soft prompt or LoRA to apply: a run at its latest step, a PEFT folder or Hub id, or a soft_prompt.pt."""
 
     def open(self) -> "StoredModel":
+        allocate_on_demand()
+
         from jaxlm.convert.references import open_model
 
         return open_model(self.model, self.step, self.tokenizer, assignments(self.set), self.adapter)

@@ -25,5 +25,6 @@ def restart_with_huge_pages(arguments: list[str]) -> None:
     direct = (
         sys.orig_argv[1:] in (sys.argv, ["-m", "jaxlm", *sys.argv[1:]]) and sys.argv[-len(arguments) :] == arguments
     )
-    if launcher and direct and "jax" not in sys.modules and (variables := huge_page_environment()):
+    variables = huge_page_environment()
+    if variables and launcher and direct and "jax" not in sys.modules:
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | variables)

@@ -53,7 +53,7 @@ def _setting(argument: str) -> str | None:
     return argument[2:].partition("=")[0].replace("-", "_") if argument.startswith("--") else None
 
 
-def _with_boolean_values(arguments: list[str], defaults: dict[str, Any]) -> list[str]:
+def _with_boolean_values(arguments: list[str], defaults: dict[str, object]) -> list[str]:
     """A section's switch takes a value, so that it can be turned off. It may be in any case, or left out for True."""
     spelled, rest = [], arguments[::-1]
     while rest:

@@ -35,10 +35,19 @@ def run(arguments: list[str]) -> None:
 
     from jaxlm import hub
     from jaxlm.launch.train import train
+    from jaxlm.parallel.devices import enable_compilation_cache
     from jaxlm.parallel.hosts import is_leader
 
+    enable_compilation_cache()
     try:
-        folder = train(config, overrides, fresh=flags.fresh, allow_changes=flags.allow_changes, smoke=flags.smoke)
+        folder = train(
+            config,
+            overrides,
+            fresh=flags.fresh,
+            allow_changes=flags.allow_changes,
+            smoke=flags.smoke,
+            configure_process=False,
+        )
     except hub.Unreachable as error:
         raise UserError(f"{error}\nThis works here, and takes minutes:\n  {_without_the_hub(flags, config)}") from error
     if is_leader():

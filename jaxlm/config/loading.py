@@ -1,6 +1,7 @@
 """Config files and presets."""
 
 import dataclasses
+import logging
 import runpy
 import traceback
 from pathlib import Path
@@ -9,6 +10,11 @@ from jaxlm.config.run import Config
 from jaxlm.config.values import updated
 from jaxlm.errors import UserError
 from jaxlm.files import expand_home
+
+log = logging.getLogger(__name__)
+
+RUN_KEYS = ("format_version", "id", "code")
+"""What a run folder's config.json holds besides settings."""
 
 
 def presets() -> dict[str, Path]:
@@ -52,7 +58,9 @@ def _from_settings(path: Path, loading: tuple[Path, ...]) -> Config:
     from jaxlm.config.settings_files import read_settings  # late, to keep --help quick
 
     values = read_settings(path)
-    for key in ("format_version", "id"):  # a run folder's config.json serves as a config too
+    if "format_version" in values and values.get("code"):
+        log.warning("%s is of a run with code of its own, which settings do not bring: %s.", path, values["code"])
+    for key in RUN_KEYS:  # a run folder's config.json serves as a config too
         values.pop(key, None)
     config = Config()
     if base := str(values.pop("base", None) or ""):

@@ -1,25 +1,16 @@
 """The architecture of a model, under Hugging Face's names."""
 
 import dataclasses
+import fnmatch
 import math
 from dataclasses import dataclass
 from typing import Literal
 
 from jaxlm.config.bounds import Count, Decay, Natural, Positive
+from jaxlm.config.families import COMMON_FIELDS, FAMILIES, Family, LayerSpec
 from jaxlm.errors import UserError
 
-_NOT_IN_VARIANTS = ("num_key_value_heads", "head_dim", "attention_bias", "mlp_bias")
-# Fields that a family's PyTorch form has no place for, so that an export would compute something else.
-_ABSENT = {
-    "llama": ("dropout",),
-    "deepseek_v3": ("dropout",),
-    "gpt_rope": _NOT_IN_VARIANTS,
-    "bert": (*_NOT_IN_VARIANTS, "dropout", "tie_word_embeddings"),
-    "latent_moe": (
-        *_NOT_IN_VARIANTS,
-        "dropout", "first_k_dense_replace", "n_group", "topk_group", "norm_topk_prob", "routed_scaling_factor",
-    ),
-}  # fmt: skip
+TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -123,57 +114,68 @@ class ModelConfig:
     """Written to exports. Training takes it from the tokenizer."""
 
     @property
+    def family(self) -> Family:
+        return FAMILIES[self.model_type]
+
+    def layer(self, index: int) -> LayerSpec:
+        return self.family.layer(self, index)
+
+    @property
     def kv_heads(self) -> int:
         return self.num_key_value_heads or self.num_attention_heads
 
     @property
     def head_size(self) -> int:
         """Width of a query or key head."""
-        if self._deepseek:
+        if self._attention == "latent":
             return self.qk_nope_head_dim + self.qk_rope_head_dim
         return self.head_dim or self.hidden_size // self.num_attention_heads
 
     @property
     def value_size(self) -> int:
-        return self.v_head_dim if self._deepseek else self.head_size
+        return self.v_head_dim if self._attention == "latent" else self.head_size
 
     @property
     def rotary_size(self) -> int:
-        if self.model_type == "latent_moe":  # one rotation spans the rotary halves of all heads
+        if self._attention == "simple_latent":  # one rotation spans the rotary halves of all heads
             return self.hidden_size // 2
-        return self.qk_rope_head_dim if self._deepseek else self.head_size
+        return self.qk_rope_head_dim if self._attention == "latent" else self.head_size
 
     @property
     def causal(self) -> bool:
-        return self.model_type != "bert"
+        return self._attention != "bidirectional"
 
     @property
-    def _deepseek(self) -> bool:
-        return self.model_type == "deepseek_v3"
+    def _attention(self) -> str:
+        return self.layer(0).attention
 
     @property
-    def expert_layers(self) -> range:
-        mixed = self.model_type in ("deepseek_v3", "latent_moe")
-        return range(self.first_k_dense_replace, self.num_hidden_layers) if mixed else range(0)
+    def expert_layers(self) -> list[int]:
+        return [index for index in range(self.num_hidden_layers) if self.layer(index).mlp.endswith("experts")]
 
     @property
     def original_context(self) -> int:
         return self.rope_original_max_position_embeddings or self.max_position_embeddings
 
+    def reads(self, field: str) -> bool:
+        """Whether the field means anything to this family."""
+        return any(fnmatch.fnmatchcase(field, pattern) for pattern in (*COMMON_FIELDS, *self.family.fields))
+
     def check(self) -> None:
         """Refuses sizes that don't fit together."""
         for field in dataclasses.fields(self):
-            if field.name in _ABSENT[self.model_type] and (value := getattr(self, field.name)) != field.default:
+            value = getattr(self, field.name)
+            if field.name in self.family.absent_fields and value != field.default:
                 raise UserError(
                     f"model.{field.name} is {value}, but {self.model_type} has none. Leave it {field.default}."
                 )
-        if self.model_type == "gpt_rope" and self.tie_word_embeddings:
+        if self.family.biases and self.tie_word_embeddings:
             raise UserError(
-                "The head of gpt_rope has a bias and weights of its own. Set model.tie_word_embeddings false."
+                f"The head of {self.model_type} has a bias and weights of its own. Set model.tie_word_embeddings false."
             )
-        if self.model_type == "latent_moe":
+        if self._attention == "simple_latent":
             self._check_latent_moe()
-        elif self._deepseek:
+        elif self._attention == "latent":
             self._check_deepseek()
         else:
             # transformers refuses this too, even with a head_dim, so such a model could not be exported.
@@ -182,7 +184,7 @@ class ModelConfig:
         if self.rotary_size % 2 and self.causal:
             raise UserError(
                 f"A head has {self.rotary_size} rotary channels, but they turn in pairs. "
-                f"Set model.{'qk_rope_head_dim' if self._deepseek else 'head_dim'} to an even number."
+                f"Set model.{'qk_rope_head_dim' if self._attention == 'latent' else 'head_dim'} to an even number."
             )
         if self.rope_type == "default" and self.rope_factor != 1:
             raise UserError(

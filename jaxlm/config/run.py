@@ -23,11 +23,11 @@ from jaxlm.config.sections import (
     ValidationConfig,
     WandbConfig,
 )
-from jaxlm.config.values import dotted, updated
+from jaxlm.config.values import flatten_changes, updated
 from jaxlm.errors import UserError
 
 _BY_STAGE = (
-    "data.", "train.batch_size", "train.micro_batch_size", "optimizer.", "schedule.", "router.",
+    "data.", "train.batch_size", "train.micro_batch_size", "train.freeze", "optimizer.", "schedule.", "router.",
     "checkpoint.every", "log.", "validation.", "sample.",
 )  # fmt: skip
 
@@ -47,7 +47,7 @@ class Stage:
 
     def __post_init__(self) -> None:
         if isinstance(self.settings, Mapping):  # one spelling, so that a stage equals itself after a trip through JSON
-            plain = {name: tuple(x) if isinstance(x, list) else x for name, x in dotted(self.settings).items()}
+            plain = {name: tuple(x) if isinstance(x, list) else x for name, x in flatten_changes(self.settings).items()}
             object.__setattr__(self, "settings", plain)
 
 
@@ -101,6 +101,9 @@ class Config:
         stage = self.all_stages[index]
         return updated(self, stage.settings | {"train.epochs": stage.epochs, "stages": ()})
 
+    def in_each_stage(self) -> list["Config"]:
+        return [self.in_stage(index) for index in range(len(self.all_stages))]
+
     def with_lengths(self, lengths: Sequence[int]) -> "Config":
         stages = [dataclasses.replace(stage, steps=n or None) for stage, n in zip(self.stages, lengths, strict=False)]
         return updated(self, {"stages": stages, "train.steps": max(sum(lengths), 1)})
@@ -132,7 +135,8 @@ class Config:
     def _check_one_stage(self) -> None:
         if not self.data.train:
             raise UserError("There is no training data. Give --data.train a file, a folder, hf:NAME or builtin.")
-        if self.data.seq_len > (context := self.model.max_position_embeddings - self.adapter.prompt_length):
+        context = self.model.max_position_embeddings - self.adapter.prompt_length
+        if self.data.seq_len > context:
             raise UserError(
                 f"data.seq_len {self.data.seq_len} is beyond the model's context of {context}"
                 f"{', after the prompt' if self.adapter.prompt_length else ''}. "

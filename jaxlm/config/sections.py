@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from jaxlm.config.bounds import Count, Decay, Fraction, Mass, Natural, NonNegative, Positive, Seed, Span, Split
+from jaxlm.config.families import Role
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,6 +90,8 @@ class TrainConfig:
     """Rows that one device works on at a time. None: chosen to fit the memory."""
     seed: Seed = 0
     """Seeds the weights and the order of the data."""
+    freeze: tuple[str, ...] = ()
+    """Weights to leave as they start, by name or pattern, such as embed_tokens.* or layers.0.*."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     """Precision of the compute. auto: bf16 where it is faster; a resume keeps the run's. Weights stay fp32."""
     remat: Literal["auto", "none", "full"] = "auto"
@@ -129,10 +132,10 @@ class OptimizerConfig:
     muon_momentum: Decay = 0.95
     """Decay of Muon's Nesterov momentum."""
 
-    def decays(self, name: str, axes: int) -> bool:
-        """Whether a parameter gets weight decay. Norms and biases are the vectors."""
+    def decays(self, name: str, role: Role) -> bool:
+        """Whether a parameter gets weight decay."""
         spared = any(fnmatch.fnmatchcase(name, pattern) for pattern in self.no_decay)
-        return not spared and (self.decay_norms_and_biases or axes > 1)
+        return not spared and (self.decay_norms_and_biases or role not in ("norm", "bias"))
 
 
 @dataclass(frozen=True, kw_only=True)

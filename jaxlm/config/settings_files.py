@@ -41,7 +41,7 @@ def read_settings(path: Path) -> dict[str, Any]:
     return values
 
 
-def _once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _once_each(pairs: list[tuple[str, object]]) -> dict[str, Any]:
     """Both parsers would let a repeated key silently replace the first."""
     keys = [key for key, _ in pairs]
     if repeated := [key for key in keys if keys.count(key) > 1]:

@@ -25,7 +25,7 @@ def flatten(config: Any, prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def dotted(changes: Mapping[str, Any]) -> dict[str, Any]:
+def flatten_changes(changes: Mapping[str, object]) -> dict[str, Any]:
     """The same changes, with those that are nested under a section spelled by dotted name."""
     flat: dict[str, Any] = {}
     for key, value in changes.items():
@@ -40,7 +40,7 @@ def updated(config: Section, changes: Mapping[str, Any], prefix: str = "") -> Se
     kinds = {field.name: field.type for field in dataclasses.fields(config)}  # type: ignore[arg-type]
     values = {name: getattr(config, name) for name in kinds}
     nested: dict[str, dict[str, Any]] = {name: {} for name, kind in kinds.items() if dataclasses.is_dataclass(kind)}
-    for key, value in dotted(changes).items():
+    for key, value in flatten_changes(changes).items():
         name, _, rest = key.partition(".")
         if name in nested and rest:
             nested[name][rest] = value
@@ -61,13 +61,13 @@ def updated(config: Section, changes: Mapping[str, Any], prefix: str = "") -> Se
     return type(config)(**values)
 
 
-def differences(old: Any, new: Any) -> dict[str, tuple[Any, Any]]:
+def differences(old: object, new: object) -> dict[str, tuple[Any, Any]]:
     """The old and the new value of each field that differs."""
     before, after = flatten(old), flatten(new)
     return {name: (before[name], value) for name, value in after.items() if before[name] != value}
 
 
-def plain(value: Any) -> Any:
+def plain(value: object) -> Any:
     """The same value as JSON holds it: lists for tuples, and dicts for dataclasses."""
     return json.loads(json.dumps(value, default=dataclasses.asdict))
 
@@ -88,12 +88,13 @@ def _convert(name: str, value: Any, kind: Any) -> Any:
         return _adapter(kind).validate_python(value)
     except pydantic.ValidationError as error:
         fault = error.errors()[0]
-        if isinstance(place := (fault["loc"] or (0,))[-1], str) and isinstance(fault["loc"][0], int):
+        place = (fault["loc"] or (0,))[-1]
+        if isinstance(place, str) and isinstance(fault["loc"][0], int):
             name, value = f"{place} in entry {fault['loc'][0] + 1} of {name}", fault["input"]
         raise UserError(f"{name} cannot be {value!r}: {fault['msg'].replace('Input', 'it', 1)}.") from None
 
 
-def _path_as_text(value: Any) -> Any:
+def _path_as_text(value: object) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 

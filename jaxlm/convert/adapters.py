@@ -37,10 +37,12 @@ def read_adapter(path: Path, config: ModelConfig) -> Adapter:
         return Adapter(weights, scale, tokenizer=tokenizer_in(path))
     if path.is_file() and path.with_name(PEFT_CONFIG).is_file():
         raise UserError(f"{path} is only a part of a PEFT adapter. Give its folder, {path.parent}.")
-    if not (file := path / PROMPT_FILES[PROMPT] if path.is_dir() else path).is_file():
+    file = path / PROMPT_FILES[PROMPT] if path.is_dir() else path
+    if not file.is_file():
         raise UserError(f"{path} holds no adapter. Give a run that trained one, a PEFT folder, or a soft_prompt.pt.")
     weights = {PROMPT: _read_prompt(file)}
-    if file.name == PROMPT_FILES[PROMPT] and (start := file.with_name(PROMPT_FILES[PROMPT_START])).is_file():
+    start = file.with_name(PROMPT_FILES[PROMPT_START])
+    if file.name == PROMPT_FILES[PROMPT] and start.is_file():
         weights[PROMPT_START] = _read_prompt(start)
     return Adapter(weights)
 
@@ -57,7 +59,7 @@ def apply_adapter(model: StoredModel, adapter: Adapter, ref: object) -> StoredMo
             )
         return dataclasses.replace(model, adapter=adapter, training=lambda: None)
 
-    def merged(base: Tensors, name: str) -> np.ndarray:
+    def merge(base: Tensors, name: str) -> np.ndarray:
         weight, module = base[name].astype(np.float32), name.removesuffix(".weight")
         if f"{module}.lora_A" not in adapter.weights:
             return weight
@@ -70,7 +72,7 @@ def apply_adapter(model: StoredModel, adapter: Adapter, ref: object) -> StoredMo
         base = model.read()
         if unknown := [name for name in adapter.weights if f"{name.rpartition('.')[0]}.weight" not in base]:
             raise UserError(f"The adapter {ref} was made for another model: this one has no place for {unknown[0]}.")
-        return bridge.LazyTensors({name: functools.partial(merged, base, name) for name in base})
+        return bridge.LazyTensors({name: functools.partial(merge, base, name) for name in base})
 
     return dataclasses.replace(model, read=read, adapter=adapter, training=lambda: None, pinned=None)
 
@@ -99,7 +101,8 @@ def write_peft(model: StoredModel, folder: Path) -> None:
         )
     peft, tensors = bridge.adapter_to_peft(weights, scale, dataclasses.asdict(model.config), name)
     peft["revision"] = revision or None
-    (scratch := folder / "tensors").mkdir(parents=True)
+    scratch = folder / "tensors"
+    scratch.mkdir(parents=True)
     bridge.write_safetensors(tensors, scratch, shard_bytes=2**62)
     (scratch / "model.safetensors").rename(folder / "adapter_model.safetensors")
     shutil.rmtree(scratch)

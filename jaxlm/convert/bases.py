@@ -1,14 +1,18 @@
-"""The frozen models of a run that trains an adapter. Each is stored once in `base/`, or pinned on the Hub."""
+"""The frozen models of a run: those under its adapter, and those that its objective asks for.
+
+Each is stored once in `base/`, or pinned on the Hub.
+"""
 
 import dataclasses
 import shutil
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 import bridge
 from jaxlm.config import ModelConfig, updated
+from jaxlm.config.model import TOKEN_IDS
 from jaxlm.config.values import differences
 from jaxlm.convert.formats.hf import DESCRIPTION, open_hugging_face
 from jaxlm.convert.stored import StoredModel, Tensors, translate_errors
@@ -19,11 +23,23 @@ from jaxlm.runs.checksums import find_corruption, write_checksums
 from jaxlm.runs.folder import RunFolder
 
 
-def write_bases(run: RunFolder, models: Sequence[StoredModel]) -> None:
+class FrozenRef(NamedTuple):
+    """An entry of an objective's `frozen_models`."""
+
+    name: str
+    ref: str
+
+
+def write_bases(run: RunFolder, bases: Sequence[StoredModel], frozen: Mapping[FrozenRef, StoredModel]) -> None:
+    models, keys = [*bases, *frozen.values()], [*[None] * len(bases), *frozen]
+    if not models:
+        shutil.rmtree(run.path / "base", ignore_errors=True)
+        return
     with atomic(run.path / "base") as folder:
         folder.mkdir()
         listing = [
-            {"hub": model.pinned, "path": model.path, "config": dataclasses.asdict(model.config)} for model in models
+            {"hub": model.pinned, "path": model.path, "config": dataclasses.asdict(model.config), "objective": key}
+            for model, key in zip(models, keys, strict=True)
         ]
         (folder / "models.json").write_bytes(json_bytes({"models": listing}))
         for index, model in enumerate(models):
@@ -35,6 +51,14 @@ def write_bases(run: RunFolder, models: Sequence[StoredModel]) -> None:
 
 
 def read_bases(run: RunFolder) -> list[StoredModel]:
+    return [model for key, model in _read_models(run) if key is None]
+
+
+def read_frozen_models(run: RunFolder) -> dict[FrozenRef, StoredModel]:
+    return {FrozenRef(*key): model for key, model in _read_models(run) if key} if (run.path / "base").exists() else {}
+
+
+def _read_models(run: RunFolder) -> list[tuple[list[str] | None, StoredModel]]:
     folder = run.path / "base"
 
     def require_whole(item: str) -> None:
@@ -55,7 +79,7 @@ def read_bases(run: RunFolder) -> list[StoredModel]:
 
     require_whole("models.json")
     listing = enumerate(read_json(folder / "models.json")["models"])
-    return [base(index, entry) for index, entry in listing]
+    return [(entry.get("objective"), base(index, entry)) for index, entry in listing]
 
 
 def name_for_peft(model: StoredModel) -> str | None:
@@ -68,7 +92,7 @@ def name_for_peft(model: StoredModel) -> str | None:
     try:
         folder = folder_of(name, DESCRIPTION)
         found = open_hugging_face(name, folder, {})
-        if differences(found.config, model.config).keys() - {"bos_token_id", "eos_token_id", "pad_token_id"}:
+        if differences(found.config, model.config).keys() - set(TOKEN_IDS):
             return None
         if model.pinned:
             return name

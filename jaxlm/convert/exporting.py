@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import os
 from pathlib import Path
-from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -16,7 +15,9 @@ from jaxlm.convert.references import open_model
 from jaxlm.convert.stored import StoredModel, Tensors, translate_errors
 from jaxlm.errors import UserError, require_extra
 from jaxlm.files import atomic, local, require_vacant
+from jaxlm.models.base import LanguageModel
 from jaxlm.runs.retention import Step
+from jaxlm.tokenizer.base import Tokenizer
 
 IN_TRANSFORMERS = ("llama", "deepseek_v3", "bert")
 _DTYPES = {"float32": np.float32, "bfloat16": ml_dtypes.bfloat16, "float16": np.float16}
@@ -33,26 +34,26 @@ _FAMILIES = {
 
 
 def export(
-    ref: str | Path,
+    ref: str | Path | LanguageModel,
     out: str | Path,
     *,
     format: str = "hf",
     dtype: str | None = None,
     step: Step = None,
-    tokenizer: str | None = None,
+    tokenizer: str | Tokenizer | None = None,
     adapter: str | Path | None = None,
     weights_only: bool = False,
-    **config_overrides: Any,
+    **config_overrides: object,
 ) -> Path:
     """Writes a model for transformers, PyTorch, Lightning or llama.cpp, and returns its path.
 
     Args:
-        ref: Anything that `jaxlm.load` takes.
+        ref: Anything that `jaxlm.load` takes, or a model in memory.
         out: A new or empty folder. For one file, as from `torch`, `lightning` and `gguf`, it may be that file.
         format: `hf`, `torch`, `lightning`, `gguf` or `peft`. All but the last merge LoRA into the weights.
         dtype: `float32`, `bfloat16`, `float16` or, for `gguf`, `q8_0`. The default keeps each tensor as it is stored.
         step: A run's checkpoint, by number or as `best`. The default is the latest.
-        tokenizer: A tokenizer to write in place of the model's own.
+        tokenizer: A tokenizer to write in place of the model's own. A model in memory has none.
         adapter: A soft prompt or LoRA to apply first.
         weights_only: Leave the optimizer's state out of `torch` and `lightning`.
         **config_overrides: Fields of `ModelConfig` to change.
@@ -65,18 +66,21 @@ def usual_arguments(config: Config, out: str) -> list[str]:
     prompted = config.adapter.kind == "prompt"
     if config.model.model_type in IN_TRANSFORMERS:
         return [out, "--format", "peft"] if prompted else [out]
-    with_muon = config.in_stage(len(config.all_stages) - 1).optimizer.kind == "muon"
-    return [out if prompted else f"{out}.pt", "--format", "torch", *(["--weights-only"] if with_muon else [])]
+    last = config.in_each_stage()[-1]
+    converts = last.optimizer.kind == "adamw" and not last.train.freeze
+    return [out if prompted else f"{out}.pt", "--format", "torch", *([] if converts else ["--weights-only"])]
 
 
-def _destination(model: StoredModel, out: str | Path, format: str, dtype: str | None) -> Path:
+def _check_destination(model: StoredModel, out: str | Path, format: str, dtype: str | None) -> Path:
     """Refuses all that can be refused before a weight is read."""
     path, family = local(out), model.config.model_type
+    model.require_built_in("This model", "No other library could run it, so use it through jaxlm.load(..., model=...).")
     if format not in _FAMILIES:
         raise UserError(f"The format {format} is not known. Use one of {', '.join(_FAMILIES)}.")
     if dtype not in (None, *_DTYPES) and (dtype, format) != ("q8_0", "gguf"):
         raise UserError(f"The dtype {dtype} does not serve. Use {', '.join(_DTYPES)}, or q8_0 with --format gguf.")
-    if format in ("hf", "peft") and (meant := _SUFFIXES.get(path.suffix.lower())) and not path.is_dir():
+    meant = _SUFFIXES.get(path.suffix.lower())
+    if format in ("hf", "peft") and meant and not path.is_dir():
         raise UserError(f"--format {format} writes a folder, but {out} is named like a file. Use --format {meant}.")
     if format == "peft" and model.adapter is None:
         raise UserError("--format peft writes an adapter, and this model has none. Use --format hf.")
@@ -90,18 +94,21 @@ def _destination(model: StoredModel, out: str | Path, format: str, dtype: str | 
         require_extra("gguf" if format == "gguf" else "torch", f"--format {format}")
     if format not in _FILES or model.prompt is not None:
         require_vacant(path)
-    elif (path := path / _FILES[format] if path.is_dir() or str(out).endswith(os.sep) else path).exists():
+        return path
+    if path.is_dir() or str(out).endswith(os.sep):
+        path /= _FILES[format]
+    if path.exists():
         raise UserError(f"{path} exists. Nothing was changed; choose another place.")
     return path
 
 
 def write(model: StoredModel, out: str | Path, format: str, dtype: str | None, weights_only: bool) -> Path:
-    path = _destination(model, out, format, dtype)
+    path = _check_destination(model, out, format, dtype)
     if dtype in _DTYPES:
-        model = dataclasses.replace(model, read=lambda read=model.read: _converted(read(), dtype))  # type: ignore[misc]
+        model = dataclasses.replace(model, read=lambda read=model.read: _cast(read(), dtype))  # type: ignore[misc]
         if model.adapter and (format == "peft" or model.prompt is not None):
             model = dataclasses.replace(
-                model, adapter=model.adapter._replace(weights=_converted(model.adapter.weights, dtype))
+                model, adapter=model.adapter._replace(weights=_cast(model.adapter.weights, dtype))
             )
     try:
         with atomic(path.resolve()) as scratch, translate_errors(path):
@@ -128,7 +135,7 @@ def write(model: StoredModel, out: str | Path, format: str, dtype: str | None, w
     return path
 
 
-def _converted(tensors: Tensors, dtype: str) -> Tensors:
+def _cast(tensors: Tensors, dtype: str) -> Tensors:
     def convert(name: str) -> np.ndarray:
         if name.endswith("e_score_correction_bias"):  # its steps of 0.001 would vanish in 16 bits
             return tensors[name].astype(np.float32)

@@ -16,8 +16,7 @@ from jaxlm.convert.schedulers import schedule_settings
 from jaxlm.convert.stored import StoredModel, Tensors, Training
 from jaxlm.errors import UserError
 from jaxlm.files import atomic, require_vacant
-from jaxlm.models.adapters import build_model
-from jaxlm.models.base import Execution
+from jaxlm.models.building import build_model
 from jaxlm.models.weights import Weights, weights_of
 from jaxlm.optimizers.schedule import schedule_of
 from jaxlm.runs.folder import RunFolder, new_id
@@ -33,15 +32,17 @@ def import_model(model: StoredModel, ref: str, run_dir: Path, weights_only: bool
     """Each tensor keeps its dtype, so that an export gives it back bit for bit."""
     require_vacant(run_dir)
     model.require_no_prompt(ref)
-    trainable = weights_of(build_model(model.config, Execution()), nnx.Param)
+    model.require_built_in(ref, "Start from it in Python, with init_from and jaxlm.train(..., model=...).")
+    trainable = weights_of(build_model(model.config), nnx.Param)
     data = DataConfig(tokenizer=ref, seq_len=min(DataConfig.seq_len, model.config.max_position_embeddings))
     config = Config(name=run_dir.resolve().name, init_from=(ref,), model=model.config, data=data)
     progress, layout, asked = Progress(), model.layout, ["--data.train", "SOURCE"]
     asked += [] if model.tokenizer else ["--tokenizer", "REF"]
     layout = layout.keys_alone() if layout and weights_only else layout
     items: dict[str, Any] = {}
-    if training := None if weights_only or model.data else model.training():
-        config, step = _continued(config, training, trainable)
+    training = None if weights_only or model.data else model.training()
+    if training:
+        config, step = _continue_config(config, training, trainable)
         progress, layout, adamw = Progress(step, optimizer="adamw"), training.layout, training.adamw
         updates = functools.partial(np.array, adamw.updates, np.int32)
         items["optimizer"] = {"updates": updates, "mu": _loaders(adamw.mu), "nu": _loaders(adamw.nu)}
@@ -75,7 +76,7 @@ def _loaders(tensors: Tensors) -> dict[str, Any]:
     return {name: functools.partial(tensors.__getitem__, name) for name in tensors}
 
 
-def _continued(config: Config, training: Training, trainable: Weights) -> tuple[Config, int]:
+def _continue_config(config: Config, training: Training, trainable: Weights) -> tuple[Config, int]:
     """The config that goes on as the file's optimizer and scheduler would, and their step."""
     adamw, scheduler = training.adamw, training.layout.scheduler if training.layout else None
     vectors = any(trainable[name].ndim == 1 for name in adamw.decayed)
@@ -90,7 +91,8 @@ def _continued(config: Config, training: Training, trainable: Weights) -> tuple[
     step = scheduler.get("last_epoch") if scheduler else None
     in_step = isinstance(step, int) and abs(step - adamw.updates) <= _DRIFT * adamw.updates
     step = step if in_step and step else adamw.updates
-    if in_step and (settings := schedule_settings(scheduler, adamw.extras)):
+    settings = schedule_settings(scheduler, adamw.extras)
+    if in_step and settings:
         config = updated(config, settings)
         _report_rates(config, step, adamw, scheduler or {})
         return config, step
@@ -104,7 +106,7 @@ def _continued(config: Config, training: Training, trainable: Weights) -> tuple[
     return updated(config, {"schedule": {"kind": "constant", "warmup": 0}, "train.steps": max(step, 1)}), step
 
 
-def _report_rates(config: Config, step: int, adamw: bridge.AdamW, scheduler: dict[str, Any]) -> None:
+def _report_rates(config: Config, step: int, adamw: bridge.AdamW, scheduler: dict[str, object]) -> None:
     schedule = schedule_of(config, 0)
     log.info(
         "The schedule is %s over %d steps. The last learning rate was %.6g, and the next is %.6g.",

@@ -1,11 +1,10 @@
-"""Opens anything that holds a model: a run, here or remote, a Hugging Face folder, a Hub id or a PyTorch file."""
+"""Opens anything that holds a model: a run, here or remote, a Hugging Face folder, a Hub id, a file or a module."""
 
 import dataclasses
 import functools
 import logging
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from jaxlm.config import Config, ModelConfig, updated
 from jaxlm.convert.adapters import PEFT_CONFIG, apply_adapter, read_adapter, with_adapter_settings
@@ -13,10 +12,12 @@ from jaxlm.convert.bases import name_for_peft
 from jaxlm.convert.formats.from_run import open_run
 from jaxlm.convert.formats.from_torch import open_file
 from jaxlm.convert.formats.hf import DESCRIPTION, open_hugging_face
+from jaxlm.convert.formats.live import open_live
 from jaxlm.convert.stored import Adapter, StoredModel
 from jaxlm.errors import UserError
 from jaxlm.files import expand_home, read_json
 from jaxlm.hub import folder_of
+from jaxlm.models.base import LanguageModel
 from jaxlm.runs.folder import RunFolder
 from jaxlm.runs.locating import is_remote
 from jaxlm.runs.retention import Step
@@ -26,17 +27,31 @@ from jaxlm.tokenizer.loading import HUB_FILES, load_tokenizer, require_fit, toke
 log = logging.getLogger(__name__)
 
 
+IN_MEMORY = "The model in memory"
+
+
 def open_model(
-    ref: str | Path,
+    ref: str | Path | LanguageModel,
     step: Step = None,
     tokenizer: str | Path | Tokenizer | None = None,
-    overrides: Mapping[str, Any] | None = None,
+    overrides: Mapping[str, object] | None = None,
     adapter: str | Path | None = None,
+    *,
+    warn: bool = True,
 ) -> StoredModel:
-    if not isinstance(ref, str | Path):
-        raise UserError(f"A model is named by a path, a URL or a Hub id, and not given as a {type(ref).__name__}.")
+    """`warn`: whether to name the overrides that do nothing. A run does that itself, for all its settings."""
     overrides = {name.removeprefix("model.").replace("-", "_"): value for name, value in (overrides or {}).items()}
-    model = _open(str(ref), updated(Config(), {"from_step": step}).from_step, overrides, tokenizer is None)
+    if isinstance(ref, str | Path):
+        model = _open(str(ref), updated(Config(), {"from_step": step}).from_step, overrides, tokenizer is None)
+    elif not isinstance(ref, LanguageModel):
+        raise UserError(f"A model is a path, a URL, a Hub id or what jaxlm.load gives, and not a {type(ref).__name__}.")
+    elif step is not None:
+        raise UserError(f"step {step} chooses a checkpoint of a run, and this model is in memory. Leave it out.")
+    else:
+        model, ref = open_live(ref, overrides), IN_MEMORY
+    for name in overrides if warn else ():
+        if not (model.config.reads(name) or model.own_model):
+            log.warning("model.%s does nothing for this %s model.", name, model.config.model_type)
     if adapter is not None:
         model = _with_adapter(model, str(ref), str(adapter))
     if tokenizer is not None:
@@ -56,7 +71,7 @@ def open_adapter(ref: str, config: ModelConfig) -> Adapter:
     return adapter
 
 
-def _open(ref: str, step: Step, overrides: Mapping[str, Any], wants_tokenizer: bool) -> StoredModel:
+def _open(ref: str, step: Step, overrides: Mapping[str, object], wants_tokenizer: bool) -> StoredModel:
     path = None if is_remote(ref) else folder_of(ref, (*DESCRIPTION, PEFT_CONFIG))
     if path is None or RunFolder(path).is_run():
         return open_run(str(path or ref), step, overrides)
@@ -70,15 +85,17 @@ def _open(ref: str, step: Step, overrides: Mapping[str, Any], wants_tokenizer: b
         return open_hugging_face(ref, path, overrides)
     if (path / PEFT_CONFIG).is_file():
         return _open_peft(ref, path, overrides)
-    if path.parent.name == "checkpoints" and RunFolder(run := path.parent.parent).is_run():
+    run = path.parent.parent
+    if path.parent.name == "checkpoints" and RunFolder(run).is_run():
         raise UserError(f"{ref} is one checkpoint of a run. Give the run, as {run} --step {path.name}.")
     raise UserError(f"{ref} has no config.json. Give a run folder, a Hugging Face model, or a PyTorch file itself.")
 
 
-def _open_peft(ref: str, folder: Path, overrides: Mapping[str, Any]) -> StoredModel:
+def _open_peft(ref: str, folder: Path, overrides: Mapping[str, object]) -> StoredModel:
     """An adapter, on the base that it names."""
     peft, remedy = read_json(folder / PEFT_CONFIG), "Give the base as MODEL, and this as --adapter."
-    if not (base := peft.get("base_model_name_or_path")) or expand_home(base).resolve() == folder.resolve():
+    base = peft.get("base_model_name_or_path")
+    if not base or expand_home(base).resolve() == folder.resolve():
         raise UserError(f"{ref} is an adapter that names no base. {remedy}")
     base += f"@{peft['revision']}" if peft.get("revision") and not expand_home(base).exists() else ""
     try:

@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 _POSITION = ("last_epoch", "_step_count", "_last_lr", "lr_lambdas", "_milestones")
 
 
-def schedule_settings(state: Mapping[str, Any] | None, extras: Mapping[str, float]) -> dict[str, Any] | None:
+def schedule_settings(state: Mapping[str, object] | None, extras: Mapping[str, float]) -> dict[str, Any] | None:
     """The settings that continue a scheduler, by dotted name, or None if its state does not tell its shape."""
     try:
         return _settings(state or {}, extras)
@@ -32,7 +32,8 @@ def group_extras(schedule: Schedule) -> dict[str, float]:
 def update_scheduler_state(state: dict[str, Any] | None, schedule: Schedule) -> dict[str, Any] | None:
     """An imported scheduler's state, less its shape if the run has left that. torch would load the old one."""
     extras = group_extras(schedule)
-    if not state or not (settings := schedule_settings(state, extras)):
+    settings = schedule_settings(state, extras)
+    if not (state and settings):
         return state
     old = schedule_of(updated(Config(), settings), 0)
     first_rates = state.get("_schedulers", [state])[0].get("base_lrs", [])

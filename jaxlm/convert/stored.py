@@ -1,4 +1,4 @@
-"""A model as it lies on disk, wherever it came from."""
+"""A model as it lies on disk, wherever it came from, and the changes that can be made on the way."""
 
 import contextlib
 import dataclasses
@@ -65,6 +65,8 @@ class StoredModel:
     """The absolute path of the Hugging Face folder that it was opened from."""
     step: int | None = None
     """The checkpoint of the run that it was opened from."""
+    own_model: str | None = None
+    """If the user's own code computes it, that code's name."""
 
     @property
     def prompt(self) -> np.ndarray | None:
@@ -74,6 +76,10 @@ class StoredModel:
         if self.tokenizer is None:
             raise UserError(f"{ref} holds no tokenizer. Name one with --tokenizer.")
         return self.tokenizer
+
+    def require_built_in(self, ref: object, remedy: str) -> None:
+        if self.own_model:
+            raise UserError(f"{ref} is computed by code of its own ({self.own_model}), which is not stored. {remedy}")
 
     def require_no_prompt(self, ref: object) -> None:
         if self.prompt is not None:
@@ -88,7 +94,7 @@ def translate_errors(ref: object, remedy: str = "") -> Iterator[None]:
         raise UserError(f"{ref}: {error}{remedy}") from error
 
 
-def override_config(config: ModelConfig, overrides: Mapping[str, Any]) -> ModelConfig:
+def override_config(config: ModelConfig, overrides: Mapping[str, object]) -> ModelConfig:
     config = updated(config, overrides, "model.")
     config.check()
     return config
@@ -104,13 +110,14 @@ _BY_TOKEN = ("embed_tokens.weight", "lm_head.weight", "lm_head.bias")
 
 def resize_embeddings(model: StoredModel, tokenizer: Tokenizer, frozen: bool) -> StoredModel:
     """With a row for each token. New rows are the mean of the old, which barely moves the model's predictions."""
-    if (more := tokenizer.vocab_size - model.config.vocab_size) <= 0:
+    more = tokenizer.vocab_size - model.config.vocab_size
+    if more <= 0:
         return model
     caveat = " An adapter cannot train the new ones." if frozen else ""
     rows = model.config.vocab_size
     log.warning("The tokenizer has %d tokens, so the embedding grows from %d rows.%s", rows + more, rows, caveat)
 
-    def padded(tensors: Tensors, name: str) -> np.ndarray:
+    def pad(tensors: Tensors, name: str) -> np.ndarray:
         array = tensors[name]
         if name not in _BY_TOKEN:
             return array
@@ -119,7 +126,7 @@ def resize_embeddings(model: StoredModel, tokenizer: Tokenizer, frozen: bool) ->
 
     def read() -> Tensors:
         tensors = model.read()
-        return bridge.LazyTensors({name: functools.partial(padded, tensors, name) for name in tensors})
+        return bridge.LazyTensors({name: functools.partial(pad, tensors, name) for name in tensors})
 
     config = dataclasses.replace(model.config, vocab_size=tokenizer.vocab_size)
     return dataclasses.replace(model, config=config, read=read, pinned=None)

@@ -29,14 +29,14 @@ def compare(source: StoredModel, export: Path, format: str) -> Comparison:
     ids = np.random.default_rng(0).integers(config.vocab_size, size=(2, min(64, config.max_position_embeddings)))
     with torch.no_grad():
         theirs = _load(export, format, config.causal).eval()(torch.tensor(ids)).logits.numpy()
-    ours = np.asarray(instantiate(source, "fp32")(ids))
+    ours = np.asarray(instantiate(source, export)(ids))
     same_ids = None
     if format == "hf" and source.tokenizer:
         same_ids = transformers.AutoTokenizer.from_pretrained(export)(_TEXT).input_ids == source.tokenizer.encode(_TEXT)
     return Comparison(float(np.abs(ours - theirs).max()), float(np.abs(ours).max()), same_ids)
 
 
-def _load(export: Path, format: str, causal: bool) -> Any:
+def _load(export: Path, format: str, causal: bool) -> torch.nn.Module:
     options: dict[str, Any] = {"dtype": torch.float32, "output_loading_info": True}
     if int(transformers.__version__.partition(".")[0]) >= 5:
         options["experts_implementation"] = "eager"  # the default needs widths that are multiples of 16 bytes

@@ -4,21 +4,27 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+ByRow = Any
+"""A NumPy array on the host, and a JAX array inside the step."""
+
 
 class Batch(NamedTuple):
     """Arrays of shape [rows, time]. Positions and segment ids are None when attention spans the whole row."""
 
-    tokens: Any
-    targets: Any
-    weights: Any
-    positions: Any = None
-    segment_ids: Any = None
-    choices: Any = None
+    tokens: ByRow
+    targets: ByRow = None
+    weights: ByRow = None
+    """Of each target in the loss: 0 for padding and for what is not supervised."""
+    positions: ByRow = None
+    segment_ids: ByRow = None
+    choices: ByRow = None
     """[rows, labels]: for labelled texts, the token of each label."""
-    seeds: Any = None
-    """[rows, 2], for dropout. None outside training."""
+    seeds: ByRow = None
+    """[rows, 2]: random bits that follow from the run's seed, the step and the row. None outside training."""
+    extras: ByRow = None
+    """Whatever an objective's `rollout` adds: arrays with a leading axis of rows, alone or in a dict."""
 
-    def seeded(self, seed: int, step: int, first_row: int = 0) -> "Batch":
+    def with_seeds(self, seed: int, step: int, first_row: int = 0) -> "Batch":
         seeds = np.random.SeedSequence([seed, step]).generate_state(2 * (first_row + len(self.tokens)))
         return self._replace(seeds=seeds.reshape(-1, 2)[first_row:])
 

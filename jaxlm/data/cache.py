@@ -60,7 +60,7 @@ class TokenCache:
         lengths: list[int | None] = []
         listed = _read_index(folder)
         # The text is opened only at the first gap, so a run within what is cached needs neither disk nor network.
-        while chunk := self._stored(folder, len(lengths), listed):
+        while chunk := self._find_chunk(folder, len(lengths), listed):
             lengths.append(chunk.tokens)
             yield chunk
         if listed is not None and len(lengths) == len(listed):
@@ -68,7 +68,7 @@ class TokenCache:
         for index, text in enumerate(chunks.chunks(documents(part, self.tokenizer))):
             if index < len(lengths):
                 continue
-            chunk = self._stored(folder, index, None)
+            chunk = self._find_chunk(folder, index, None)
             if chunk is None and mine(index):
                 chunk = _store(folder, index, chunks.tokenize(text, self.tokenizer))
             lengths.append(chunk.tokens if chunk else None)
@@ -79,7 +79,7 @@ class TokenCache:
                 folder / "index.json", json_bytes({"files": [r.file.location for r in part], "tokens": lengths})
             )
 
-    def _stored(self, folder: Path, index: int, listed: list[int] | None) -> Chunk | None:
+    def _find_chunk(self, folder: Path, index: int, listed: list[int] | None) -> Chunk | None:
         """The chunk, unless it is missing or cut short."""
         path = folder / f"{index:06d}.npy"
         try:

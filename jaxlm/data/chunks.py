@@ -39,7 +39,8 @@ def pieces(documents: Iterable[Document]) -> Iterator[Piece | np.ndarray]:
             text, start = text + block, 0
             while len(text) - start > 2 * PIECE_CHARACTERS:
                 low, high = start + PIECE_CHARACTERS, start + 2 * PIECE_CHARACTERS
-                cut = next((match.start() for cuts in _CUTS if (match := cuts.search(text, low, high))), high)
+                matches = filter(None, (cuts.search(text, low, high) for cuts in _CUTS))
+                cut = next((match.start() for match in matches), high)
                 yield Piece(text[start:cut], first, last=False)
                 start, first = cut, False
             text = text[start:]
@@ -65,11 +66,11 @@ def tokenize(chunk: list[Piece | np.ndarray], tokenizer: Tokenizer) -> np.ndarra
     runs: list[Any] = []
     for is_text, group in itertools.groupby(chunk, key=lambda piece: isinstance(piece, Piece)):
         members: list[Any] = list(group)
-        runs += [_encoded(members, tokenizer)] if is_text else members
+        runs += [_encode(members, tokenizer)] if is_text else members
     return np.concatenate(runs, dtype=tokenizer.dtype, casting="unsafe")
 
 
-def _encoded(chunk: list[Piece], tokenizer: Tokenizer) -> np.ndarray:
+def _encode(chunk: list[Piece], tokenizer: Tokenizer) -> np.ndarray:
     """Each document opens as the tokenizer opens a prompt, and closes with the end token."""
     # Many tokenizers treat the start of a text specially. So a piece that continues one is encoded after a word,
     # whose ids are then dropped.

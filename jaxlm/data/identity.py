@@ -22,7 +22,8 @@ def pin_training_files(sources: list[Source], pins: Pins, stage: int = 0) -> str
     for old, new in itertools.zip_longest(before, now):
         if old is None or new is None or (old["weight"], old["content"]) != (new["weight"], new["content"]):
             raise UserError(
-                f"The training data is not what this run began with.\n  then: {_shown(old)}\n  now:  {_shown(new)}\n"
+                f"The training data is not what this run began with.\n"
+                f"  then: {_describe(old)}\n  now:  {_describe(new)}\n"
                 "Restore it, or go on with the new data in another --run-dir, with --branch-from."
             )
     return hashlib.sha256(json_bytes([(entry["weight"], entry["content"]) for entry in now])).hexdigest()
@@ -50,7 +51,7 @@ def _content(file: DataFile, limit: int) -> str:
         raise UserError(f"Cannot read {file.location}: {error.strerror}.") from error
 
 
-def _shown(entry: dict[str, Any] | None) -> str:
+def _describe(entry: dict[str, Any] | None) -> str:
     if entry is None:
         return "no further file"
     return f"{entry['file']}{'' if entry['weight'] is None else '@' + str(entry['weight'])} ({entry['content']})"

@@ -67,7 +67,8 @@ def _local_files(location: str) -> tuple[list[DataFile], bool]:
     for file in sorted(found, key=lambda file: (len(file.parts), file)):
         if _is_litter(file.name) or any(holds_output(root / x) for x in file.relative_to(root).parents[:-1]):
             continue
-        if (real := Path(os.path.realpath(file))).is_file():
+        real = Path(os.path.realpath(file))
+        if real.is_file():
             files.setdefault(real, file)
         elif file.is_symlink() and not real.exists() and DataFile(str(file), "").format:
             raise UserError(f"{file} is a link to {file.readlink()}, which is not there. Restore or remove it.")
@@ -77,7 +78,8 @@ def _local_files(location: str) -> tuple[list[DataFile], bool]:
 def _walk(folder: Path) -> Iterator[Path]:
     seen = set()
     for parent, folders, names in os.walk(folder, followlinks=True):
-        if (real := Path(parent).resolve()) in seen:
+        real = Path(parent).resolve()
+        if real in seen:
             folders.clear()
             continue
         seen.add(real)
@@ -103,12 +105,10 @@ def _remote_files(url: str) -> tuple[list[DataFile], bool]:
 
     def listing() -> tuple[list[DataFile], bool]:
         fs, path = fsspec.url_to_fs(url)
-        if "*" in path:
-            entries = fs.glob(path, detail=True)
-        elif not path.endswith("/") and (info := fs.info(path))["type"] == "file":
-            return [_remote_file(url, info)], True
-        else:
-            entries = fs.find(path, detail=True)
+        named = None if "*" in path or path.endswith("/") else fs.info(path)
+        if named and named["type"] == "file":
+            return [_remote_file(url, named)], True
+        entries = fs.glob(path, detail=True) if "*" in path else fs.find(path, detail=True)
         root = path.partition("*")[0].rpartition("/")[0] if "*" in path else path
         return [
             _remote_file(fs.unstrip_protocol(name), fs.info(name) if info.get("size") is None else info)

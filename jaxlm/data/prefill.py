@@ -45,7 +45,8 @@ def _share(source: Source, cache: TokenCache, shard: int, shards: int) -> Iterat
             return by_part or (number + index) % shards == shard
 
         for chunk in cache.chunks(part, mine):
-            if mine(index := int(chunk.path.stem)):
+            index = int(chunk.path.stem)
+            if mine(index):
                 yield chunk, (number + min((index + 1) * chunks.CHUNK_CHARACTERS / size, 1)) / len(own)
 
 

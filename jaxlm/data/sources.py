@@ -18,6 +18,7 @@ from jaxlm.data.builtin import builtin_jsonl
 from jaxlm.data.listing import find_files, saved_data_set
 from jaxlm.data.readers.documents import Reading
 from jaxlm.data.readers.files import DataFile
+from jaxlm.data.readers.items import OWN_DATA, ItemReading, Items
 from jaxlm.errors import UserError
 from jaxlm.files import expand_home, json_bytes
 from jaxlm.network import fetch
@@ -57,13 +58,16 @@ class Sources:
             )
 
 
-def open_sources(config: DataConfig, pins: Pins) -> Sources:
-    """Finds every file, and reads none."""
+def open_sources(config: DataConfig, pins: Pins, items: Items | None = None) -> Sources:
+    """Finds every file, and reads none. `items` is the data that was passed in Python."""
     try:
         codecs.lookup(config.encoding or "utf-8")
     except LookupError:
         raise UserError(f"data.encoding {config.encoding} is unknown. Try cp1252, shift_jis or utf-16-le.") from None
-    train = [_open(spec, config, pins, ("train",)) for spec in config.train]
+    train = [
+        _open_items(items, config) if spec == OWN_DATA else _open(spec, config, pins, ("train",))
+        for spec in config.train
+    ]
     validation = []
     for spec in config.validation:
         source = _open(spec, config, pins, ("validation", "test", "train"))
@@ -75,10 +79,10 @@ def open_sources(config: DataConfig, pins: Pins) -> Sources:
     if all(source.weight is None for source in train):
         pool = tuple(dict.fromkeys(reading for source in train for reading in source.readings))
         train = [Source(" ".join(source.name for source in train), pool)]
-    return Sources(_named_apart(train), _named_apart(validation))
+    return Sources(_name_apart(train), _name_apart(validation))
 
 
-def read_pin(pins: Pins, name: str, first: Any) -> Any:
+def read_pin(pins: Pins, name: str, first: object) -> Any:
     """What the run has recorded under this name, which on its first start is `first`."""
     try:
         return json.loads(pins.setdefault(name, json_bytes(first)))
@@ -88,7 +92,7 @@ def read_pin(pins: Pins, name: str, first: Any) -> Any:
 
 def make_absolute(spec: str) -> str:
     """The same source, with a local path made absolute so that it holds from any working directory."""
-    if _split_weight(spec)[0] == "builtin" or spec.startswith("hf:") or "://" in spec:
+    if _split_weight(spec)[0] in ("builtin", OWN_DATA) or spec.startswith("hf:") or "://" in spec:
         return spec
     return os.path.abspath(expand_home(spec))  # noqa: PTH100 - resolving links would change suffixes
 
@@ -104,6 +108,12 @@ def _open(spec: str, config: DataConfig, pins: Pins, splits: tuple[str, ...]) ->
     saved = saved_data_set(location, splits)
     readings = tuple(_reading(file, config) for file in saved or find_files(location))
     return Source(DataFile(location.rstrip("/"), "").name.stem, readings, weight, is_data_set=bool(saved))
+
+
+def _open_items(items: Items | None, config: DataConfig) -> Source:
+    if items is None:
+        raise UserError(f"{OWN_DATA} stands for data that is passed in Python. Give it as jaxlm.train(..., data=...).")
+    return Source("data", (ItemReading(items.file, config.column, items=items),))
 
 
 def _reading(file: DataFile, config: DataConfig) -> Reading:
@@ -156,7 +166,7 @@ def _without(source: Source, validation: list[Source]) -> Source:
     return dataclasses.replace(source, readings=kept)
 
 
-def _named_apart(sources: list[Source]) -> list[Source]:
+def _name_apart(sources: list[Source]) -> list[Source]:
     seen: collections.Counter[str] = collections.Counter()
     named = []
     for source in sources:
@@ -180,7 +190,8 @@ def _list_hub_files(name: str, config: str | None, splits: tuple[str, ...], revi
             f"Cannot reach the data set {name} on the Hugging Face Hub ({error}). "
             "Check the name and the network, and run `hf auth login` for a private or gated data set."
         ) from error
-    if (script := f"{name.rpartition('/')[2]}.py") in (file.rfilename for file in info.siblings or ()):
+    script = f"{name.rpartition('/')[2]}.py"
+    if script in (file.rfilename for file in info.siblings or ()):
         raise UserError(f"The data set {name} is built by a script, {script}, which is never run. Use a Parquet copy.")
 
     import datasets

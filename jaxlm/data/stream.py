@@ -1,4 +1,4 @@
-"""A source as one long array of tokens, which a background thread extends as far as it is wanted."""
+"""A source as one long array of tokens, which a background thread extends as far as it is wanted, and its rows."""
 
 import bisect
 import functools
@@ -100,6 +100,8 @@ class TokenStream:
 
 @dataclass(frozen=True)
 class Rows:
+    """A stretch of a stream, cut so that each token is a target exactly once."""
+
     stream: TokenStream
     seq_len: int
     end_id: int

@@ -7,14 +7,15 @@ position. So a row in a batch computes just what it would alone.
 import functools
 import zlib
 from collections.abc import Collection, Iterator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import PyTreeDef
 from jaxtyping import Array, Float, Int
 
 from jaxlm.config.sampling import Sampling
+from jaxlm.data.batch import Batch
 from jaxlm.inference.sampling import sample
 from jaxlm.models.attention import LayerCache
 from jaxlm.models.base import LanguageModel
@@ -38,12 +39,13 @@ def decode(
     seeds = [(sampling.seed, zlib.crc32(repr((p, prompts[:row].count(p))).encode())) for row, p in enumerate(prompts)]
     draw = functools.partial(sample, temperature=sampling.temperature, top_k=sampling.top_k, top_p=sampling.top_p)
 
-    logits, cache = _prefill(structure, arrays, *_padded(windows, width), capacity)
+    logits, cache = _prefill(structure, arrays, *_pad(windows, width), capacity)
     active = list(range(len(prompts)))
     for index in range(sampling.max_new_tokens):
         drawn = draw(logits, np.array(seeds, np.uint32), index)
-        last, full = index + 1 == sampling.max_new_tokens, any(len(windows[row]) == context for row in active)
-        if not (last or full):  # the next step starts before the host has seen this token
+        last = index + 1 == sampling.max_new_tokens
+        anew = any(layer is None for layer in cache) or any(len(windows[row]) == context for row in active)
+        if not (last or anew):  # the next step starts before the host has seen this token
             positions = np.array([min(len(window), capacity - 1) for window in windows], np.int32)
             logits, cache = _step(structure, arrays, drawn, positions, cache)
         tokens = np.asarray(drawn).tolist()
@@ -53,10 +55,10 @@ def decode(
             return
         for row in active:
             windows[row].append(tokens[row])
-        if full:
+        if anew:  # a layer has no cache, or a row is full
             # A full row drops its oldest quarter. Every cached key depends on what was dropped, so all are made anew.
             windows = [w[-(context - context // 4) :] if len(w) > context else w for w in windows]
-            logits, cache = _prefill(structure, arrays, *_padded(windows, context), capacity)
+            logits, cache = _prefill(structure, arrays, *_pad(windows, capacity), capacity)
 
 
 def _bucket(length: int, shortest: int, longest: int) -> int:
@@ -64,17 +66,21 @@ def _bucket(length: int, shortest: int, longest: int) -> int:
     return min(max(1 << (length - 1).bit_length(), shortest), longest)
 
 
-def _padded(rows: list[list[int]], width: int) -> tuple[np.ndarray, np.ndarray]:
+def _pad(rows: list[list[int]], width: int) -> tuple[np.ndarray, np.ndarray]:
     tokens = np.array([row + [0] * (width - len(row)) for row in rows], np.int32)
     return tokens, np.array([len(row) for row in rows], np.int32)
 
 
 @functools.partial(jax.jit, static_argnames=("structure", "capacity"))
 def _prefill(
-    structure: Any, arrays: list[Array], tokens: Int[Array, "batch time"], lengths: Int[Array, " batch"], capacity: int
-) -> tuple[Logits, list[LayerCache]]:
+    structure: PyTreeDef,
+    arrays: list[Array],
+    tokens: Int[Array, "batch time"],
+    lengths: Int[Array, " batch"],
+    capacity: int,
+) -> tuple[Logits, list[LayerCache | None]]:
     model = jax.tree.unflatten(structure, arrays)
-    hidden = model.read(model.prompt, tokens)
+    hidden = model.forward(Batch(tokens))
     room = ((0, 0), (0, capacity - tokens.shape[1]), (0, 0))
     last = hidden.states[jnp.arange(len(tokens)), lengths - 1]
     return model.head(last), jax.tree.map(lambda x: jnp.pad(x, room), hidden.cache)
@@ -82,12 +88,12 @@ def _prefill(
 
 @functools.partial(jax.jit, static_argnames="structure", donate_argnames="cache")
 def _step(
-    structure: Any,
+    structure: PyTreeDef,
     arrays: list[Array],
     tokens: Int[Array, " batch"],
     positions: Int[Array, " batch"],
-    cache: list[LayerCache],
-) -> tuple[Logits, list[LayerCache]]:
+    cache: list[LayerCache | None],
+) -> tuple[Logits, list[LayerCache | None]]:
     model = jax.tree.unflatten(structure, arrays)
     hidden = model.hidden(model.embed(tokens[:, None]), positions[:, None] + model.prompt_length, cache=cache)
     return model.head(hidden.states[:, 0]), hidden.cache

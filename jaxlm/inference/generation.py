@@ -1,4 +1,4 @@
-"""From prompts to text."""
+"""From prompts to text, at once or turn by turn."""
 
 import dataclasses
 import logging
@@ -91,7 +91,7 @@ def continue_ids(
             tokenizer, prompt_ids[row], [token for token in completion.token_ids if token not in stop_ids]
         )
         text = text if final else text.rstrip("\ufffd")  # the next token may complete a character
-        if ends := [at for stop in until if stop and (at := text.find(stop)) >= 0]:
+        if ends := [text.index(stop) for stop in until if stop and stop in text]:
             text, completion.finish_reason = text[: min(ends)], "stop"
         if on_text and len(text) > len(completion.text):
             on_text(row, text[len(completion.text) :])
@@ -141,13 +141,15 @@ class Conversation:
 
     def reply(self, text: str, sampling: Sampling, on_text: OnText | None = None) -> Completion:
         turns = [*self._turns, {"role": "user", "content": text}]
-        while len(ids := self._chat.prompt(self._opening + turns)) >= self._model.context:
+        ids = self._chat.prompt(self._opening + turns)
+        while len(ids) >= self._model.context:
             if len(turns) == 1:
                 raise UserError(
                     f"That makes {len(ids)} tokens, beyond the context of {self._model.context}. Shorten it."
                 )
             log.info("The context is full, so the oldest exchange is forgotten.")
             del turns[:2]
+            ids = self._chat.prompt(self._opening + turns)
         (answer,) = continue_ids(self._model, self._tokenizer, [ids], sampling, on_text, stop_id=self._chat.turn_end)
         self._turns = [*turns, {"role": "assistant", "content": answer.text}]
         return dataclasses.replace(answer, prompt=text)

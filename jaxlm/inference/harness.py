@@ -4,9 +4,9 @@ import contextlib
 import difflib
 import itertools
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 from unittest import mock
 
 import jax
@@ -16,20 +16,23 @@ import lm_eval.api.model
 import lm_eval.tasks
 import lm_eval.utils
 import numpy as np
-import rich.progress
 import tqdm  # type: ignore[import-untyped, unused-ignore]
 from jaxtyping import Array, Bool, Float, Int
+from lm_eval.api.instance import Instance
 
 from jaxlm.config import updated
 from jaxlm.config.sampling import Sampling
-from jaxlm.console import console
+from jaxlm.console import track
+from jaxlm.data.batch import Batch
 from jaxlm.errors import UserError
-from jaxlm.inference.evaluation import rows_at_a_time
 from jaxlm.inference.generation import continue_ids
+from jaxlm.inference.scoring import rows_at_a_time
 from jaxlm.models.base import LanguageModel
 from jaxlm.tokenizer.base import Tokenizer
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 _ROWS_TO_GENERATE = 16
 
@@ -92,12 +95,12 @@ class Harnessed(lm_eval.api.model.TemplateLM):
     def prefix_token_id(self) -> int:
         return self.eot_token_id if self._tokenizer.bos_id is None else self._tokenizer.bos_id
 
-    def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
+    def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: object) -> list[int]:
         ids = self._tokenizer.encode(string)
         return ids[len(self._tokenizer.opening) :] if add_special_tokens is False else ids
 
     def _loglikelihood_tokens(
-        self, requests: list[tuple[Any, list[int], list[int]]], **_: Any
+        self, requests: list[tuple[object, list[int], list[int]]], **_: object
     ) -> list[tuple[float, bool]]:
         """Rows of like length go together, and a context that is too long loses its start."""
         context = self._model.context
@@ -107,15 +110,15 @@ class Harnessed(lm_eval.api.model.TemplateLM):
         widths = [min(_bucket(len(row) - 1), context) for row in rows]
         chunks = []
         for width, group in itertools.groupby(sorted(range(len(rows)), key=widths.__getitem__), widths.__getitem__):
-            indices, size = list(group), rows_at_a_time(width)
+            indices, size = list(group), rows_at_a_time(self._model, width)
             size = min(size, len(indices))
             chunks += [(width, size, indices[first : first + size]) for first in range(0, len(indices), size)]
 
         answers: dict[int, tuple[float, bool]] = {}
-        for width, size, indices in _tracked(chunks, "log-likelihood"):
+        for width, size, indices in _track(chunks, "log-likelihood"):
             grid = np.zeros((size, width + 1), np.int32)
-            for row, index in zip(grid, indices, strict=False):
-                row[: len(rows[index])] = rows[index]
+            for line, index in zip(grid, indices, strict=False):
+                line[: len(rows[index])] = rows[index]
             log_probs, greedy = jax.device_get(_token_scores(self._model, grid[:, :-1], grid[:, 1:]))
             for row, index in enumerate(indices):
                 end = len(rows[index]) - 1
@@ -123,7 +126,7 @@ class Harnessed(lm_eval.api.model.TemplateLM):
                 answers[index] = (float(log_probs[span].sum(dtype=np.float64)), bool(greedy[span].all()))
         return [answers[index] for index in range(len(rows))]
 
-    def loglikelihood_rolling(self, requests: list[Any], **_: Any) -> list[float]:
+    def loglikelihood_rolling(self, requests: list[Instance], **_: object) -> list[float]:
         windows: list[Any] = [
             (index, *lm_eval.utils.make_disjoint_window(window))
             for index, request in enumerate(requests)
@@ -138,11 +141,11 @@ class Harnessed(lm_eval.api.model.TemplateLM):
             sums[index] += log_prob
         return sums
 
-    def generate_until(self, requests: list[Any], **_: Any) -> list[str]:
+    def generate_until(self, requests: list[Instance], **_: object) -> list[str]:
         runs = [list(run) for _, run in itertools.groupby(requests, lambda request: request.args[1])]
         chunks = [run[at : at + _ROWS_TO_GENERATE] for run in runs for at in range(0, len(run), _ROWS_TO_GENERATE)]
         texts: list[str] = []
-        for chunk in _tracked(chunks, "generation"):
+        for chunk in _track(chunks, "generation"):
             asked = chunk[0].args[1]
             length = asked.get("max_gen_toks") or asked.get("max_new_tokens") or 256
             temperature = asked.get("temperature", 1.0 if asked.get("do_sample") else 0)
@@ -153,7 +156,8 @@ class Harnessed(lm_eval.api.model.TemplateLM):
             )
             room = max(self._model.context - length, self._model.context // 2)
             prompts = [self.tok_encode(request.args[0])[-room:] or [self.prefix_token_id] for request in chunk]
-            until = [stops] if isinstance(stops := asked.get("until") or [], str) else stops
+            stops = asked.get("until") or []
+            until = [stops] if isinstance(stops, str) else stops
             texts += [one.text for one in continue_ids(self._model, self._tokenizer, prompts, sampling, until=until)]
         return texts
 
@@ -164,9 +168,9 @@ def _bucket(length: int) -> int:
     return power * 3 // 4 if power > 16 and length <= power * 3 // 4 else power
 
 
-def _tracked(chunks: list[Any], what: str) -> Any:
+def _track(chunks: list[T], what: str) -> Iterable[T]:
     log.info("Running %s requests, in %d batches.", what, len(chunks))
-    return rich.progress.track(chunks, what, console=console, transient=True, disable=not console.is_terminal)
+    return track(chunks, what)
 
 
 @jax.jit
@@ -179,6 +183,6 @@ def _token_scores(
         logits = model.head(token[0])
         return logits[token[1]] - jax.nn.logsumexp(logits), jnp.argmax(logits) == token[1]
 
-    states = model.read(model.prompt, tokens).states.reshape(tokens.size, -1)
+    states = model.forward(Batch(tokens)).states.reshape(tokens.size, -1)
     scores = jax.lax.map(one, (states, targets.ravel()), batch_size=model.execution.loss_chunk)
     return jax.tree.map(lambda x: x.reshape(tokens.shape), scores)

@@ -1,52 +1,47 @@
-"""The loss of a model on rows of tokens. Training, validation and `evaluate` share it."""
+"""The metrics of a model on rows of tokens. Validation and `evaluate` share them."""
 
 import functools
 import math
-from collections import Counter
+import operator
 from collections.abc import Iterable
 
 import jax
-import jax.numpy as jnp
 from jax.sharding import Mesh
-from jaxtyping import Array, Float
+from jaxtyping import PyTree
 
 from jaxlm.data.batch import Batch
-from jaxlm.kernels import cross_entropy
 from jaxlm.models.base import LanguageModel
-from jaxlm.models.moe import Routing
-from jaxlm.models.weights import Weights, weights_of, with_weights
+from jaxlm.models.weights import Weights, plan_gathering, weights_of, with_weights
+from jaxlm.objectives.base import LossSums, Objective, call_objective
+from jaxlm.objectives.language_model import language_model_loss
 from jaxlm.parallel.fsdp import sum_over_devices
 from jaxlm.parallel.mesh import by_rows, from_host
 
-Totals = dict[str, Float[Array, ""]]
 
+def score(
+    model: LanguageModel, batches: Iterable[Batch], mesh: Mesh, text_bytes: int, objective: Objective | None = None
+) -> dict[str, float]:
+    """For batches whose rows divide among the mesh's devices, and whose targets spell `text_bytes`.
 
-def totals(model: LanguageModel, batch: Batch) -> tuple[Totals, dict[int, Routing]]:
-    """`loss`, and for labelled texts `accuracy`, summed over the targets, and what the routers did on the way.
-
-    With peers, each is the mean over the models, and is also given for each, as in `loss_1`.
+    A user's `objective` adds its mean under that name, and its metrics.
     """
-    each = [_totals(member, model.prompt, batch) for member in (model, *model.peers)]
-    sums, routing = each[0]
-    if model.peers:
-        apart = {f"{name}_{number}": one[name] for number, (one, _) in enumerate(each, start=1) for name in sums}
-        sums = {name: jnp.stack([one[name] for one, _ in each]).mean() for name in sums} | apart
-    return sums, routing
-
-
-def score(model: LanguageModel, batches: Iterable[Batch], mesh: Mesh, text_bytes: int) -> dict[str, float]:
-    """The metrics of batches whose rows divide among the mesh's devices, and whose targets spell `text_bytes`."""
-    sums: Counter[str] = Counter()
-    count = 0.0
+    total = None
     for batch in batches:
-        found = _totals_on_mesh(model, jax.tree.map(lambda x: from_host(x, by_rows(mesh)), batch), mesh)
-        sums.update({name: float(value) for name, value in found.items()})
-        count += float(batch.weights.sum())
-    means = {name: total / count for name, total in sums.items()}
-    if "accuracy" in means:
-        return {"loss": means["loss"]} | means
-    bits = sums["loss"] / math.log(2) / max(text_bytes, 1)
-    return {"loss": means["loss"], "perplexity": math.exp(min(means["loss"], 700)), "bits_per_byte": bits} | means
+        rows = jax.tree.map(lambda x: from_host(x, by_rows(mesh)), batch)
+        sums = jax.tree.map(float, _sum_on_mesh(model, rows, mesh, _Static(objective)))
+        total = sums if total is None else jax.tree.map(operator.add, total, sums)
+    return _take_means(total, text_bytes)
+
+
+def list_metrics(model: LanguageModel, batch: Batch, objective: Objective | None) -> list[str]:
+    """The names that `score` gives, from shapes alone."""
+    shapes = jax.eval_shape(functools.partial(_sum_losses, objective), model, batch._replace(seeds=None))
+    return list(_take_means(jax.tree.map(lambda _: 1.0, shapes), 1))
+
+
+def rows_at_a_time(model: LanguageModel, length: int) -> int:
+    """Enough to fill a device, and few enough for any."""
+    return max((2048 if model.execution.on_cpu else 16384) // length, 1)
 
 
 def format_metrics(metrics: dict[str, float]) -> str:
@@ -54,34 +49,39 @@ def format_metrics(metrics: dict[str, float]) -> str:
     return ", ".join(f"{name} {value}" for name, value in shown.items())
 
 
-def _totals(model: LanguageModel, prompt: object, batch: Batch) -> tuple[Totals, dict[int, Routing]]:
-    keys = None if batch.seeds is None else jax.random.wrap_key_data(batch.seeds, impl="threefry2x32")
-    states, _, routing = model.read(prompt, batch.tokens, batch.positions, batch.segment_ids, keys)
-    with jax.named_scope("loss"):
-        if batch.choices is not None:
-            return _classified(model, states, batch), routing
-        flat = states.reshape(-1, states.shape[-1])
-        targets, weights, chunk = batch.targets.ravel(), batch.weights.ravel(), model.execution.loss_chunk
-        loss = cross_entropy.chunked(flat, model.head_weight, targets, weights, chunk, model.head_bias)
-        return {"loss": loss}, routing
+class _Static:
+    """Lets an objective be a static argument, also one that cannot be hashed."""
+
+    def __init__(self, objective: Objective | None) -> None:
+        self.objective = objective
+
+    def __hash__(self) -> int:
+        return id(self.objective)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Static) and other.objective is self.objective
 
 
-def _classified(model: LanguageModel, states: Float[Array, "batch time embed"], batch: Batch) -> Totals:
-    """A row has one target. The loss is over the whole vocabulary, and the answer is the likeliest label."""
-    rows, at = jnp.arange(len(states)), batch.weights.argmax(1)
-    log_probs = jax.nn.log_softmax(model.head(states[rows, at]))
-    targets, weights = batch.targets[rows, at], batch.weights[rows, at]
-    answers = jnp.take_along_axis(batch.choices, jnp.take_along_axis(log_probs, batch.choices, 1).argmax(1)[:, None], 1)
-    return {
-        "loss": -(log_probs[rows, targets] * weights).sum(),
-        "accuracy": ((answers[:, 0] == targets) * weights).sum(),
-    }
+def _take_means(sums: PyTree, text_bytes: int) -> dict[str, float]:
+    (loss, count, metrics), own = sums
+    means = {"loss": loss / count}
+    if "accuracy" not in metrics:
+        means["perplexity"] = math.exp(min(means["loss"], 700))
+        means["bits_per_byte"] = loss / math.log(2) / max(text_bytes, 1)
+    means |= {name: total / count for name, total in metrics.items()}
+    if own is not None:
+        means |= {name: total / (own.count or 1) for name, total in ({"objective": own.loss} | own.metrics).items()}
+    return means
 
 
-@functools.partial(jax.jit, static_argnames="mesh")
-def _totals_on_mesh(model: LanguageModel, batch: Batch, mesh: Mesh) -> Totals:
-    def score_rows(weights: Weights, rows: Batch) -> tuple[Weights, Totals]:
-        return {}, totals(with_weights(model, weights), rows)[0]
+def _sum_losses(objective: Objective | None, model: LanguageModel, rows: Batch) -> tuple[LossSums, LossSums | None]:
+    with model.share_forward(rows):
+        return language_model_loss(model, rows), call_objective(objective, model, rows) if objective else None
 
-    execution = model.execution
-    return sum_over_devices(score_rows, weights_of(model), batch, mesh, execution.dtype, execution.gather_by_layer)[1]
+
+@functools.partial(jax.jit, static_argnames=("mesh", "static"))
+def _sum_on_mesh(model: LanguageModel, batch: Batch, mesh: Mesh, static: _Static) -> tuple[LossSums, LossSums | None]:
+    def score_rows(weights: Weights, rows: Batch) -> tuple[Weights, PyTree]:
+        return {}, _sum_losses(static.objective, with_weights(model, weights), rows)
+
+    return sum_over_devices(score_rows, weights_of(model), batch, mesh, plan_gathering(model, model.execution))[1]

@@ -67,7 +67,7 @@ def blockwise(q: Queries, k: Keys, v: Values, segment_ids: Segments, scale: floa
     batch, time, heads, _ = q.shape
     kv_heads = k.shape[2]
     rows = (q * scale).reshape(batch, time, kv_heads, -1).swapaxes(1, 2).reshape(batch, kv_heads, -1, q.shape[-1])
-    out = _folded(rows, k.swapaxes(1, 2), v.swapaxes(1, 2), segment_ids)
+    out = _attend_folded(rows, k.swapaxes(1, 2), v.swapaxes(1, 2), segment_ids)
     return out.reshape(batch, kv_heads, time, -1).swapaxes(1, 2).reshape(batch, time, heads, -1)
 
 
@@ -114,7 +114,7 @@ def _score_blocks(q: Array, k: Array, segment_ids: Segments) -> Iterator[tuple[s
 
 
 @jax.custom_vjp
-def _folded(q: Array, k: Array, v: Array, segment_ids: Segments) -> Array:
+def _attend_folded(q: Array, k: Array, v: Array, segment_ids: Segments) -> Array:
     return _forward(q, k, v, segment_ids)[0]
 
 
@@ -154,4 +154,4 @@ def _total(parts: list[Array]) -> Array:
     return total
 
 
-_folded.defvjp(_forward, _backward)
+_attend_folded.defvjp(_forward, _backward)

@@ -1,4 +1,4 @@
-"""The output head and its cross-entropy, as one weighted sum over tokens."""
+"""The output head and its cross-entropy, for each token or as one weighted sum."""
 
 import functools
 import math
@@ -31,21 +31,33 @@ class _Gradients(NamedTuple):
 
 def reference(hidden: Hidden, head: Head, targets: Targets, weights: PerToken, bias: Bias = None) -> Float[Array, ""]:
     """The textbook form, with all logits at once."""
-    log_probs = jax.nn.log_softmax(einsum("te,ve->tv", hidden, head, jnp.float32) + (0 if bias is None else bias))
-    return -(jnp.take_along_axis(log_probs, targets[:, None], axis=1)[:, 0] * weights).sum()
+    everything = jax.nn.log_softmax(einsum("te,ve->tv", hidden, head, jnp.float32) + (0 if bias is None else bias))
+    return -(jnp.take_along_axis(everything, targets[:, None], axis=1)[:, 0] * weights).sum()
+
+
+def log_probs(hidden: Hidden, head: Head, targets: Targets, chunk: int, bias: Bias = None) -> PerToken:
+    """Each target's log-probability. The logits of `chunk` tokens exist at a time, and again in the backward pass."""
+
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def of_chunk(tokens: tuple[Hidden, Targets]) -> PerToken:
+        x, target = tokens
+        logits = einsum("te,ve->tv", x, head, jnp.float32) + (0 if bias is None else bias)
+        return -jax.nn.logsumexp(logits - jnp.take_along_axis(logits, target[:, None], axis=1), axis=1)
+
+    return _join(jax.lax.map(of_chunk, (_split(hidden, chunk), _split(targets, chunk))), len(targets))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
 def chunked(
     hidden: Hidden, head: Head, targets: Targets, weights: PerToken, chunk: int, bias: Bias = None
 ) -> Float[Array, ""]:
-    """The same sum, with the logits of at most `chunk` tokens alive at a time.
+    """The reference's sum, with the logits of at most `chunk` tokens alive at a time.
 
     Under differentiation it is three matmuls and no other pass over the logits. A softmax subtracts the largest
     logit, which takes a pass to find. This subtracts the target's, which is known beforehand, and starts again in
     the rare case that an exponent then comes near overflow.
     """
-    return (_losses(hidden, head, bias, targets, chunk) * weights).sum()
+    return -(log_probs(hidden, head, targets, chunk, bias) * weights).sum()
 
 
 def _forward(
@@ -57,7 +69,7 @@ def _forward(
     gradients = jax.lax.cond(
         in_range,
         lambda: first_try,
-        lambda: differentiate(shifts=target_logits + _losses(hidden, head, bias, targets, chunk))[0],
+        lambda: differentiate(shifts=target_logits - log_probs(hidden, head, targets, chunk, bias))[0],
     )
     return (gradients.weights * weights).sum(), gradients
 
@@ -127,16 +139,6 @@ def _logits(x: Hidden, matrix: Head, bias: Bias) -> Float[Array, "vocab tokens"]
 def _target_logits(hidden: Hidden, head: Head, bias: Bias, targets: Targets) -> PerToken:
     logits = (hidden * _round(head[targets], hidden.dtype)).sum(1)
     return logits if bias is None else logits + bias[targets]
-
-
-def _losses(hidden: Hidden, head: Head, bias: Bias, targets: Targets, chunk: int) -> PerToken:
-    matrix = head.astype(hidden.dtype)
-
-    def of_chunk(tokens: tuple[Hidden, Targets]) -> PerToken:
-        logits = _logits(tokens[0], matrix, bias)
-        return jax.nn.logsumexp(logits - jnp.take_along_axis(logits, tokens[1][None], axis=0), axis=0)
-
-    return _join(jax.lax.map(of_chunk, (_split(hidden, chunk), _split(targets, chunk))), len(targets))
 
 
 def _split(x: Array, chunk: int) -> Array:

@@ -95,6 +95,7 @@ def disagreement(
         return f"it failed to run ({str(error).strip().splitlines()[0]})"
     wanted = results(reference, (x.astype(np.float32) for x in inputs.values()))
     for label, actual, expected in zip(["output", *(f"{x} gradient" for x in inputs)], found, wanted, strict=True):
-        if not (gap := np.abs(actual - expected).max() / np.abs(expected).max()) < _TOLERANCE:
+        gap = np.abs(actual - expected).max() / np.abs(expected).max()
+        if not gap < _TOLERANCE:
             return f"its {label} is off by {gap:.2g} of the reference's largest value"
     return None

@@ -32,11 +32,11 @@ def first_adapter(
     if config.adapter.kind == "prompt":
         return dict.fromkeys((PROMPT, PROMPT_START), _first_prompt(config, bases, tokenizer))
 
-    def drawn(name: str, shape: tuple[int, int]) -> np.ndarray:
+    def draw(name: str, shape: tuple[int, int]) -> np.ndarray:
         bound = shape[1] ** -0.5 if name.endswith("lora_A") else 0
         return np.random.default_rng([config.train.seed, zlib.crc32(name.encode())]).uniform(-bound, bound, shape)
 
-    return {name: drawn(name, like.shape) for name, like in shapes.items()}
+    return {name: draw(name, like.shape) for name, like in shapes.items()}
 
 
 def _first_prompt(config: Config, bases: Sequence[StoredModel], tokenizer: Tokenizer) -> np.ndarray:

@@ -3,51 +3,35 @@
 import dataclasses
 import logging
 import math
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-import jax.numpy as jnp
-from jax.sharding import Mesh
+from flax import nnx
 
-from jaxlm.config import Config, ModelConfig, TrainConfig, updated
+from jaxlm.config import Config, TrainConfig, updated
 from jaxlm.errors import UserError
 from jaxlm.kernels.selection import choose_attention, choose_experts
-from jaxlm.models.adapters import build_model
-from jaxlm.models.base import Execution, LanguageModel
-from jaxlm.models.costs import activation_bytes, count_parameters, training_flops_per_token
+from jaxlm.models.base import LanguageModel
+from jaxlm.models.building import build_model, freeze, with_execution
+from jaxlm.models.costs import step_bytes, training_flops_per_token
+from jaxlm.models.decoder import Decoder
+from jaxlm.models.execution import Execution
+from jaxlm.models.own import PlainModel
 from jaxlm.parallel.devices import Device, compute_dtype, has_bf16, select_devices
-from jaxlm.parallel.flops import peak_flops
 from jaxlm.parallel.hosts import gather
 from jaxlm.parallel.memory import free_memory
 from jaxlm.parallel.mesh import make_mesh
 from jaxlm.runs.progress import Progress
+from jaxlm.training.stage import DevicePlan
 
 log = logging.getLogger(__name__)
 
 
+CPU_BF16_WIDTH = 512
+"""A narrow model spends its time outside the matmuls, where bf16 adds casts. `benchmark.py precision` shows where."""
 _USABLE_MEMORY = 0.88  # the estimate may be a tenth too low
 _SAVING_WORTH_GATHERING = 1 / 3
 _CPU_MICRO_BATCH_TOKENS = 2048  # matmuls on a CPU gain nothing from more
-
-
-@dataclass(frozen=True)
-class Plan:
-    model: LanguageModel
-    """Shapes alone."""
-    mesh: Mesh
-    micro_batch_size: int
-    flops_per_token: int
-    step_bytes: int
-    """An estimate, for each device."""
-
-    @property
-    def precision(self) -> str:
-        return "bf16" if self.model.execution.dtype == "bfloat16" else "fp32"
-
-    @property
-    def peak_flops(self) -> float:
-        return peak_flops(list(self.mesh.devices.flat), jnp.dtype(self.model.execution.dtype))
 
 
 class _Candidate(NamedTuple):
@@ -56,44 +40,36 @@ class _Candidate(NamedTuple):
     bytes: int
 
 
-def make_plan(config: Config, progress: Progress, peers: Sequence[ModelConfig] = (), room: int | None = None) -> Plan:
-    """`room` is the bytes to plan for on each device, if not those that are free."""
+def plan_devices(
+    config: Config, progress: Progress, model: LanguageModel | None = None, room: int | None = None
+) -> DevicePlan:
+    """`model` is the config's own by default. `room` is the bytes to plan for on each device, if not those free."""
+    model = nnx.clone(model) if model else build_model(config.model, config.adapter)
+    freeze(model, config.train.freeze)
     devices = select_devices(config.parallel)
     mesh = make_mesh(devices, config.parallel.fsdp)
-    device = mesh.local_devices[0]
-    on_cpu, seq_len = device.platform == "cpu", config.data.seq_len
-    dtype = compute_dtype(choose_precision(config, progress, device), device)
-    kernels, masked = config.kernels, config.data.mask_documents or config.data.task == "chat"
-    # A fused kernel is checked on one model's heads, and BERT has attention of its own.
-    wanted = "blockwise" if kernels.attention == "auto" and (peers or not config.model.causal) else kernels.attention
-    time = seq_len + config.adapter.prompt_length
-    execution = Execution(
-        dtype=dtype.name,
-        attention=choose_attention(wanted, device, dtype, config.model, time, masked, config.train.deterministic),
-        experts=choose_experts(kernels.experts, device, config.model),
-        loss_chunk=kernels.loss_chunk or (512 if on_cpu else 8192),
-    )
+    execution, seq_len = _choose_execution(config, progress, model, mesh.local_devices[0]), config.data.seq_len
     sizes = _micro_batch_sizes(config.train, len(devices))
     remats = {"auto": [False, True], "none": [False], "full": [True]}[config.train.remat]
     if progress.micro_batch_size in sizes:  # however much memory is free today, so that the rounding stays the same
         sizes = [size for size in sizes if size == progress.micro_batch_size]
         remats = [remat for remat in remats if remat == progress.remat] or remats
-    elif on_cpu:
+    elif execution.on_cpu:
         sizes = [size for size in sizes if size * seq_len <= _CPU_MICRO_BATCH_TOKENS] or sizes[-1:]
 
     megabytes = int((room or free_memory(mesh.local_devices)) / 1e6)
     free = 1e6 * min(gather(megabytes))  # all hosts must come to the same plan
     executions = [dataclasses.replace(execution, remat=remat) for remat in remats]
-    candidates = (_with_gathering(one, size, config, peers) for one in executions for size in sizes)
+    candidates = (_choose_gathering(model, one, size, config) for one in executions for size in sizes)
     model, size, needed = _first_that_fits(candidates, free)
     if progress.micro_batch_size not in (None, size):
         log.info(
             "The micro-batch changes from %s to %d rows, which changes the rounding.", progress.micro_batch_size, size
         )
-    return Plan(model, mesh, size, training_flops_per_token(model, seq_len), needed)
+    return DevicePlan(model, mesh, size, training_flops_per_token(model, seq_len), needed)
 
 
-def fitted_to_devices(config: Config, typed: Collection[str]) -> Config:
+def fit_to_devices(config: Config, typed: Collection[str]) -> Config:
     """For a resume on other devices: what no longer divides, and was not typed again, gives way."""
     parallel, micro = config.parallel, config.train.micro_batch_size
     found = len(select_devices(dataclasses.replace(parallel, device_count=None)))
@@ -109,22 +85,25 @@ def fitted_to_devices(config: Config, typed: Collection[str]) -> Config:
     return updated(config, changes)
 
 
-def step_bytes(model: LanguageModel, rows: int, seq_len: int, fsdp: int, summed: bool) -> int:
-    """An estimate of one device's memory during a step. Gradients may be `summed`, over micro-batches or devices."""
-    counts, execution = count_parameters(model), model.execution
-    itemsize, in_layers = jnp.dtype(execution.dtype).itemsize, counts.total - counts.embeddings
-    trained_share = counts.trained / counts.total
-    state = 4 * (counts.total + 2 * counts.trained) / fsdp
-    embeddings = counts.embeddings * (itemsize + 4 * (fsdp > 1) + 4 * (1 + summed) * trained_share)
-    if execution.gather_by_layer:
-        whole = 2 * (itemsize + 4) * in_layers / model.config.num_hidden_layers  # two layers, with their gradients
-        layers = whole + 4 * in_layers * trained_share / fsdp
-    else:
-        copies = itemsize * (fsdp > 1 or itemsize < 4)
-        # Without fused attention this is a CPU or an old GPU. XLA's CPU compiler holds a sum and its term in full.
-        gradients = max(itemsize, 4 * summed) if execution.attention == "cudnn" else 4 + 4 * summed
-        layers = in_layers * (copies + gradients * trained_share)
-    return int(state + embeddings + layers) + activation_bytes(model, rows, seq_len)
+def _choose_execution(config: Config, progress: Progress, model: LanguageModel, device: Device) -> Execution:
+    dtype, kernels = compute_dtype(choose_precision(config, progress, device), device), config.kernels
+    # A fused kernel is checked on one model's heads, and BERT and a plain module have attention of their own.
+    heads = {
+        (x.config.num_attention_heads, x.config.kv_heads, x.config.head_size, x.config.value_size)
+        for x in (model, *model.ensemble, *model.frozen_models.values())
+    }
+    fusable = isinstance(model, Decoder) and len(heads) == 1
+    wanted = "blockwise" if kernels.attention == "auto" and not fusable else kernels.attention
+    time = config.data.seq_len + config.adapter.prompt_length
+    masked = config.data.mask_documents or config.data.task == "chat"
+    on_cpu = device.platform == "cpu"
+    return Execution(
+        dtype=dtype.name,
+        attention=choose_attention(wanted, device, dtype, config.model, time, masked, config.train.deterministic),
+        experts=choose_experts(kernels.experts, device, config.model),
+        loss_chunk=kernels.loss_chunk or (512 if on_cpu else 8192),
+        on_cpu=on_cpu,
+    )
 
 
 def _micro_batch_sizes(train: TrainConfig, devices: int) -> list[int]:
@@ -142,7 +121,7 @@ def _micro_batch_sizes(train: TrainConfig, devices: int) -> list[int]:
     return sizes if train.micro_batch_size is None else [train.micro_batch_size]
 
 
-def _with_gathering(execution: Execution, size: int, config: Config, peers: Sequence[ModelConfig]) -> _Candidate:
+def _choose_gathering(model: LanguageModel, execution: Execution, size: int, config: Config) -> _Candidate:
     """Gathering by layer moves the weights in every micro-batch, so it has to save a good part of the memory.
 
     The choice does not depend on what is free, so a resume makes it again and gets the same bits.
@@ -150,10 +129,14 @@ def _with_gathering(execution: Execution, size: int, config: Config, peers: Sequ
     parallel = config.parallel
 
     def candidate(by_layer: bool) -> _Candidate:
-        own = dataclasses.replace(execution, gather_by_layer=by_layer)
-        model, summed = build_model(config.model, own, config.adapter, peers), size < config.train.batch_size
-        return _Candidate(model, size, step_bytes(model, size, config.data.seq_len, parallel.fsdp, summed))
+        planned = with_execution(model, dataclasses.replace(execution, gather_by_layer=by_layer))
+        summed = size < config.train.batch_size
+        return _Candidate(planned, size, step_bytes(planned, size, config.data.seq_len, parallel.fsdp, summed))
 
+    if isinstance(model, PlainModel):
+        if parallel.fsdp_gather == "layer":
+            raise UserError("parallel.fsdp_gather layer needs a model made from jaxlm.nn.Decoder. Use auto or step.")
+        return candidate(False)
     if parallel.fsdp == 1 or parallel.fsdp_gather != "auto":
         return candidate(parallel.fsdp > 1 and parallel.fsdp_gather == "layer")
     at_once, by_layer = candidate(False), candidate(True)
@@ -171,10 +154,6 @@ def _first_that_fits(candidates: Iterable[_Candidate], free: float) -> _Candidat
         free / 1e9,
     )
     return candidate
-
-
-CPU_BF16_WIDTH = 512
-"""A narrow model spends its time outside the matmuls, where bf16 adds casts. `benchmark.py precision` shows where."""
 
 
 def choose_precision(config: Config, progress: Progress, device: Device) -> str:

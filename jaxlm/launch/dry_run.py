@@ -4,48 +4,51 @@ import contextlib
 import logging
 import math
 from collections.abc import Mapping
-from typing import Any
 
 import jax
+from jaxtyping import PyTree
 
-from jaxlm.config import Config, updated
+from jaxlm.config import Config
 from jaxlm.console import listing
-from jaxlm.launch.device_plan import Plan, make_plan
-from jaxlm.launch.request import place
+from jaxlm.launch.device_plan import plan_devices
+from jaxlm.launch.plan import assemble_model
+from jaxlm.launch.request import make_request
 from jaxlm.launch.resolve import resolve
+from jaxlm.launch.summary import plan_rows
 from jaxlm.parallel.hosts import connect
 from jaxlm.parallel.memory import compiled_bytes, free_memory
 from jaxlm.runs.progress import Progress
-from jaxlm.training.summary import plan_rows
-from jaxlm.training.trainer import arguments_of, step_of
+from jaxlm.training.stage import DevicePlan
+from jaxlm.training.step import TrainStep
 
 log = logging.getLogger(__name__)
 
 
-def dry_run(config: Config | None, overrides: Mapping[str, Any]) -> str:
+def dry_run(config: Config | None, overrides: Mapping[str, object]) -> str:
     """Reads no data and no weights, and writes nothing."""
-    parallel = updated(config or Config(), overrides).parallel
+    request = make_request(config, overrides, fresh=config is not None, allow_changes=True)
+    parallel = request.asked.parallel
     if parallel.device_count and not parallel.host_count:
         with contextlib.suppress(RuntimeError):  # JAX has started already, with the devices that it has
             jax.config.update("jax_num_cpu_devices", parallel.device_count)
     with connect(parallel):
-        run, overrides = place(config, overrides)
-        start = resolve(run, config, overrides, fresh=config is not None, changes=True)
-        stages = map(start.config.in_stage, range(len(start.config.all_stages)))
+        resolved = resolve(request)
+        model = assemble_model(resolved, resolved.config)
         room = free_memory(jax.local_devices()[:1])  # virtual devices stand for machines like this one
-        reports = dict.fromkeys(_report(stage, make_plan(stage, Progress(), start.peers, room)) for stage in stages)
+        stages = resolved.config.in_each_stage()
+        reports = dict.fromkeys(_report(stage, plan_devices(stage, Progress(), model, room)) for stage in stages)
     return "\n\n".join(reports)
 
 
-def _report(config: Config, plan: Plan) -> str:
+def _report(config: Config, plan: DevicePlan) -> str:
     log.info("Compiling the step.")
-    arguments = arguments_of(config, plan)
-    total = compiled_bytes(step_of(config, plan).lower(*arguments).compile())
+    step = TrainStep(config, plan)
+    total = compiled_bytes(step.lower().compile())
 
-    def share(tree: Any) -> int:
+    def share(tree: PyTree) -> int:
         return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
-    state, device = arguments[0], plan.mesh.local_devices[0]
+    state, device = step.shapes, plan.mesh.local_devices[0]
     rows = {"weights": _size(share(state.weights)), "optimizer": _size(share(state.optimizer))}
     rows["working"] = f"{_size(total - share(state))}, for gradients, activations and gathered weights"
     rows["total"] = _size(total)

@@ -1,41 +1,42 @@
 """Takes a new run's architecture, tokenizer and weights from the models of `init_from`."""
 
-import dataclasses
 import logging
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from jaxlm.config import Config, ModelConfig, updated
+from jaxlm.config import Config, ModelConfig
+from jaxlm.config.model import TOKEN_IDS
 from jaxlm.config.values import differences, flatten
 from jaxlm.convert.references import open_model
 from jaxlm.convert.stored import StoredModel, resize_embeddings
 from jaxlm.errors import UserError
 from jaxlm.launch.adapters import require_alike
-from jaxlm.launch.overrides import apply_overrides
 from jaxlm.tokenizer.base import Tokenizer
 from jaxlm.tokenizer.loading import load_tokenizer
 
 log = logging.getLogger(__name__)
 
 
-TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
+class StartingPoint(NamedTuple):
+    models: list[StoredModel]
+    tokenizer: Tokenizer | None
+    """None if one is to be trained."""
+    inherited: dict[str, Any]
+    settled: dict[str, Any]
+    """The settings that they bring: those that give way to an override, and those that do not."""
 
 
-def initialised(
-    base: Config, overrides: Mapping[str, Any], earlier: Sequence[ModelConfig]
-) -> tuple[Config, list[StoredModel], Tokenizer | None]:
-    """The settled config, the models, and the tokenizer unless one is to be trained.
-
-    `earlier` are the models as this run had them, if it starts again from its own stored settings.
-    """
-    wanted = updated(base, overrides)
+def open_starting_point(
+    base: Config, wanted: Config, overrides: Mapping[str, Any], earlier: Sequence[ModelConfig]
+) -> StartingPoint:
+    """`wanted` is `base` with the overrides, and `earlier` the models as a run that starts again had them."""
     refs = wanted.init_from
     typed = {name: value for name, value in overrides.items() if name.startswith("model.")}
     # Where no weights are taken, the vocabulary need not hold the source's tokenizer.
     vocab_size = typed.pop("model.vocab_size", earlier and earlier[0].vocab_size) if wanted.from_scratch else None
     kept = [{name: x for name, x in flatten(one, "model.").items() if name != "model.vocab_size"} for one in earlier]
     each = zip(refs, [*kept, *[{}] * len(refs)], strict=False)
-    models = [open_model(ref, wanted.from_step, overrides=own | typed) for ref, own in each]
+    models = [open_model(ref, wanted.from_step, overrides=own | typed, warn=False) for ref, own in each]
     require_alike(refs, models)
     # A config file's tokenizer belongs to the model that the same file names.
     unsaid = (refs[0],) if earlier else (refs[0], "bpe")
@@ -62,12 +63,9 @@ def initialised(
         settled["from_step"] = models[0].step
     if own_tokenizer and wanted.from_scratch:
         inherited["model.eos_token_id"] = ()  # these are ids of the source's tokenizer
-    wanted = apply_overrides(dataclasses.replace(base, model=models[0].config), inherited | dict(overrides) | settled)
-    for model in models:
-        dataclasses.replace(wanted, model=model.config).check()
     if base.init_from == refs and not earlier:
-        _report_unused(base.model, wanted.model, {*overrides, *settled})
-    return wanted, models, tokenizer
+        _report_unused(base.model, models[0].config, {*overrides, *settled})
+    return StartingPoint(models, tokenizer, inherited, settled)
 
 
 def _report_unused(said: ModelConfig, used: ModelConfig, overridden: Collection[str]) -> None:

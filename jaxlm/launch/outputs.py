@@ -1,105 +1,130 @@
 """Makes a folder the run that is about to train, and opens everything that the run writes to."""
 
 import contextlib
+import errno
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from jaxlm.config import Config
-from jaxlm.convert.bases import write_bases
+from jaxlm.convert.bases import read_frozen_models, write_bases
 from jaxlm.errors import UserError
 from jaxlm.files import append_line
-from jaxlm.launch.plan import Phase
 from jaxlm.launch.request import sweep_trial
-from jaxlm.launch.resolve import Start
-from jaxlm.parallel.hosts import Watchdog, barrier, is_leader
+from jaxlm.launch.resolve import ResolvedRun
+from jaxlm.launch.session import Session
+from jaxlm.launch.summary import describe_run
+from jaxlm.parallel.hosts import is_leader
 from jaxlm.reporting.launches import launch
 from jaxlm.reporting.log_file import begin_log, rewind_log
-from jaxlm.reporting.records import Records, Sink, rewind
+from jaxlm.reporting.records import Sink, last_validated, rewind
 from jaxlm.reporting.summary import write_summary
 from jaxlm.reporting.tensorboard import TensorBoard
 from jaxlm.reporting.wandb import WeightsAndBiases
 from jaxlm.runs.folder import RunFolder, new_id, persistent_config
 from jaxlm.runs.mirror import Mirror
 from jaxlm.runs.store import CheckpointWriter
+from jaxlm.training.callbacks import Run
 from jaxlm.training.monitor import Diverged
-from jaxlm.training.summary import opening
+from jaxlm.training.stage import ActiveStage
 
 log = logging.getLogger(__name__)
 
+_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EIO, errno.ESTALE)
+
 
 @contextlib.contextmanager
-def outputs(
-    start: Start, phase: Phase, watchdog: Watchdog, claim: Callable[[], None], write_log_to: Callable[[Path], None]
-) -> Iterator[tuple[Records, CheckpointWriter]]:
+def open_outputs(resolved: ResolvedRun, run: Run, session: Session) -> Iterator[CheckpointWriter]:
     """On the way out, the last save ends, then the summary is written, and then the remote copies catch up."""
-    config, run = start.config, start.run
-    with _explain_disk_errors(run), contextlib.ExitStack() as stack:
+    config, folder = resolved.config, resolved.run
+    with _explain_disk_errors(folder), contextlib.ExitStack() as stack:
         sinks: list[Sink] = []
         listeners = []
-        with barrier(watchdog), _explain_disk_errors(run):
+        with session.barrier(), _explain_disk_errors(folder):
             if is_leader():
-                claim()
-                _describe(start, phase)
-                write_log_to(run.path / "train.log")
-                sinks.append(stack.enter_context(TensorBoard(run)))
+                session.claim()
+                _write_description(resolved, run.stage)
+                _rewind(resolved, run.stage)
+                session.write_log_to(folder.path / "train.log")
+                sinks.append(stack.enter_context(TensorBoard(folder)))
                 if config.checkpoint.mirror:
-                    listeners.append(stack.enter_context(Mirror(run, config.checkpoint.mirror)).saved)
+                    listeners.append(stack.enter_context(Mirror(folder, config.checkpoint.mirror)).saved)
                 if config.wandb.project:
-                    recorded = start.progress.step - 1 if start.origin else -1
-                    sinks.append(wandb := stack.enter_context(WeightsAndBiases(run, config, recorded)))
+                    recorded = run.step - 1 if resolved.origin.folder else -1
+                    wandb = stack.enter_context(WeightsAndBiases(folder, config, recorded))
+                    sinks.append(wandb)
                     listeners.append(wandb.saved)
-                stack.push(lambda kind, *_: write_summary(run, _outcome(config, kind)))
-        stack.enter_context(watchdog)
-        yield Records(run, sinks), stack.enter_context(CheckpointWriter(run, listeners))
+                stack.push(lambda failure, *_: write_summary(folder, _name_outcome(config, run.step, failure)))
+        stack.enter_context(session.interrupts.watchdog)
+        run.records.open(sinks)
+        yield stack.enter_context(CheckpointWriter(folder, listeners))
 
 
-def tidy_up(start: Start) -> None:
-    """Does what a kill or an outage may have kept a finished run from doing."""
-    if not is_leader():
-        return
-    if not (start.run.path / "summary.txt").exists():
-        write_summary(start.run, _outcome(start.config, None))
-    if start.config.checkpoint.mirror:
-        with Mirror(start.run, start.config.checkpoint.mirror):
+def finish_if_done(resolved: ResolvedRun) -> bool:
+    """If there is nothing to train, says so, and does what a kill or an outage may have kept the run from doing."""
+    config, run, progress = resolved.config, resolved.run, resolved.progress
+    train, step = config.train, progress.step
+    if resolved.origin.folder and not resolved.is_resume and step >= train.last_step:
+        raise UserError(f"The branch would start at step {step} and end at {train.last_step}. Raise --train.steps.")
+    if progress.untouched and step >= train.steps:
+        raise UserError(f"{run.path} was imported at step {step}. Say where it ends, with --train.steps.")
+    if step < train.last_step:
+        return False
+    owes_callbacks = progress.callbacks_waiting and resolved.request.code.callbacks
+    if step == train.last_step and (last_validated(run) < step or owes_callbacks):
+        return False
+    reached = "is finished" if step >= train.steps else "has reached --train.stop-at"
+    log.info("%s %s, at step %d. There is nothing to do.", run.path, reached, step)
+    if is_leader() and not (run.path / "summary.txt").exists():
+        write_summary(run, _name_outcome(config, step, None))
+    if is_leader() and config.checkpoint.mirror:
+        with Mirror(run, config.checkpoint.mirror):
             pass
+    return True
 
 
-def _describe(start: Start, phase: Phase) -> None:
-    config, run, origin, step = start.config, start.run, start.origin, start.progress.step
-    resumed = origin == run
-    same_run = resumed or (run.is_run() and run.config() == persistent_config(config))
-    run.write_config(config, run.id() if same_run else sweep_trial() or new_id())
-    run.write_pins(start.pins)
-    if not resumed or start.tokenizer is None or start.tokenizer.chat_template != phase.corpus.tokenizer.chat_template:
-        run.write_tokenizer(phase.corpus.tokenizer)
-    source = start.sources[0] if origin is None and start.sources else None
-    if settings := source.generation_config if source else origin and origin.generation_config():
-        run.write_generation_config(settings)
-    if not resumed:
-        layout = source.layout.keys_alone() if source and source.layout else None
-        run.write_layout(origin.layout() if origin else layout)
-        if config.adapter.kind != "none":
-            write_bases(run, start.sources)
+def _write_description(resolved: ResolvedRun, stage: ActiveStage) -> None:
+    config, run, origin, tokenizer = resolved.config, resolved.run, resolved.origin, stage.corpus.tokenizer
+    is_resume = resolved.is_resume
+    same_run = is_resume or (run.is_run() and run.config() == persistent_config(config))
+    run.write_config(config, run.id() if same_run else sweep_trial() or new_id(), resolved.request.code.names)
+    run.write_pins(resolved.pins)
+    if not is_resume or origin.tokenizer is None or origin.tokenizer.chat_template != tokenizer.chat_template:
+        run.write_tokenizer(tokenizer)
+    if origin.generation_config:
+        run.write_generation_config(origin.generation_config)
+    if not is_resume:
+        layout = origin.models[0].layout if origin.models else None
+        run.write_layout(origin.folder.layout() if origin.folder else layout and layout.keys_alone())
+    if not is_resume or read_frozen_models(run).keys() != resolved.frozen_models.keys():
+        write_bases(run, origin.models if config.adapter.kind != "none" else (), resolved.frozen_models)
+
+
+def _rewind(resolved: ResolvedRun, stage: ActiveStage) -> None:
+    """Leaves the folder with the records and the checkpoint of the step that the run starts from."""
+    run, past, step = resolved.run, resolved.origin.folder, resolved.progress.step
+    parent = None if resolved.is_resume else past
     for name in ("summary.txt", "plot.png"):
         (run.path / name).unlink(missing_ok=True)
-    other_data = bool(origin and not resumed and origin.config().in_stage(phase.index).data != phase.config.data)
-    rewind(run, origin or run, step if origin else -1, other_data)
-    if resumed and not start.progress.untouched and (run.path / "train.log").exists():
+    other_data = parent is not None and parent.config().in_stage(stage.index).data != stage.config.data
+    rewind(run, past or run, step if past else -1, other_data)
+    if resolved.is_resume and not resolved.progress.untouched and (run.path / "train.log").exists():
         rewind_log(run.path / "train.log", step)
     else:
-        begin_log(run.path / "train.log", opening(config, phase.plan.model))
+        begin_log(run.path / "train.log", describe_run(resolved.config, stage.plan.model))
     for damaged in (later for later in run.steps() if later > step):
         log.warning("The damaged checkpoint is now in %s.", run.set_step_aside(damaged))
-    if origin and not resumed:  # last, as a folder with a checkpoint is resumed and not branched again
-        run.copy_step(origin, step)
+    if parent:  # last, as a folder with a checkpoint is resumed and not branched again
+        run.copy_step(parent, step)
     append_line(run.path / "launches.jsonl", launch(step))
 
 
-def _outcome(config: Config, failure: type[BaseException] | None) -> str:
+def _name_outcome(config: Config, step: int, failure: type[BaseException] | None) -> str:
     if failure is None:
-        return "Finished" if config.train.last_step == config.train.steps else "Stopped"
-    return "Interrupted" if issubclass(failure, KeyboardInterrupt) else "Diverged" if failure is Diverged else "Failed"
+        return "Finished" if step >= config.train.steps else "Stopped"
+    if issubclass(failure, KeyboardInterrupt):
+        return "Interrupted"
+    return "Diverged" if failure is Diverged else "Failed"
 
 
 @contextlib.contextmanager
@@ -107,6 +132,9 @@ def _explain_disk_errors(run: RunFolder) -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        of_the_run = error.filename and Path(str(error.filename)).resolve().is_relative_to(run.path.resolve())
+        if not (of_the_run or error.errno in _DISK_ERRORS):
+            raise  # such as a file that a callback did not find
         raise UserError(
             f"Writing to {run.path} failed: {error}\n"
             "Earlier checkpoints are whole. Make room on the disk, and run the same command again."

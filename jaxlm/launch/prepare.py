@@ -3,7 +3,6 @@
 import logging
 import math
 from collections.abc import Mapping
-from typing import Any
 
 from jaxlm.config import Config
 from jaxlm.data.cache import TokenCache
@@ -13,17 +12,17 @@ from jaxlm.data.sources import Sources, open_sources
 from jaxlm.data.tasks.corpus import HOLDOUT_ONE_IN, allowance
 from jaxlm.data.tasks.example_corpus import ExampleCorpus
 from jaxlm.errors import UserError
-from jaxlm.launch.plan import corpus_of
-from jaxlm.launch.request import place
+from jaxlm.launch.plan import open_stage_corpus
+from jaxlm.launch.request import make_request
 from jaxlm.launch.resolve import resolve
-from jaxlm.launch.tokenizer import with_tokenizer
+from jaxlm.launch.tokenizer import settle_tokenizer
 
 log = logging.getLogger(__name__)
 
 Counts = dict[str, dict[str, int]]
 
 
-def prepare(config: Config | None, overrides: Mapping[str, Any], shard: int, shards: int) -> Counts:
+def prepare(config: Config | None, overrides: Mapping[str, object], shard: int, shards: int) -> Counts:
     """Returns the documents and tokens of the training data, held-out slice included, and of each validation set.
 
     Local files are tokenized whole, and a stream as far as the run will read it.
@@ -31,11 +30,11 @@ def prepare(config: Config | None, overrides: Mapping[str, Any], shard: int, sha
     if not 0 <= shard < shards:
         raise UserError(f"--shard {shard} is not one of --shards {shards}, which count from 0.")
     of_a_run = config is None and "run_dir" in overrides
-    run, overrides = place(config, overrides)
-    start = resolve(run, None if of_a_run else config or Config(), overrides, fresh=not of_a_run, changes=True)
-    stages = [start.config.in_stage(index) for index in range(len(start.config.all_stages))]
-    sources = [open_sources(stage.data, start.pins) for stage in stages]
-    tokenizer = with_tokenizer(start, sources[0])[1]
+    config = None if of_a_run else config or Config()
+    resolved = resolve(make_request(config, overrides, fresh=not of_a_run, allow_changes=True))
+    stages = resolved.config.in_each_stage()
+    sources = [open_sources(stage.data, resolved.pins) for stage in stages]
+    tokenizer = settle_tokenizer(resolved, sources[0])[1]
     result: Counts = {}
     for index, stage in enumerate(stages):
         sharing = [other for other in range(len(stages)) if stages[other].data == stage.data]
@@ -43,10 +42,11 @@ def prepare(config: Config | None, overrides: Mapping[str, Any], shard: int, sha
             sources[index].require_finite("--train.epochs")
         if index != sharing[0]:
             continue
-        if isinstance(corpus := corpus_of(stage, sources[index], tokenizer), ExampleCorpus):
+        corpus = open_stage_corpus(stage, sources[index], tokenizer, packed=stage.adapter.kind != "prompt")
+        if isinstance(corpus, ExampleCorpus):
             counts = _count(corpus)
         else:
-            rows = sum(start.config.lengths[other] * stages[other].train.batch_size for other in sharing)
+            rows = sum(resolved.config.lengths[other] * stages[other].train.batch_size for other in sharing)
             counts = _fill(stage, sources[index], corpus.cache, rows, shard, shards)
         result |= {(f"stage{index + 1}/{name}" if index else name): count for name, count in counts.items()}
     return result

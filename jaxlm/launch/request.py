@@ -1,16 +1,19 @@
-"""Decides which folder a command trains in, and keeps other trainers out of it."""
+"""What was asked for, and the folder that it is to happen in."""
 
-import contextlib
+import functools
 import logging
 import os
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from jaxlm.config import Config, updated
-from jaxlm.config.values import dotted
+from jaxlm.config import Config, load_config, updated
+from jaxlm.config.values import flatten_changes
+from jaxlm.data.readers.items import OWN_DATA
 from jaxlm.errors import UserError
 from jaxlm.files import local
+from jaxlm.launch.own_code import OwnCode
 from jaxlm.runs import artifacts
 from jaxlm.runs.folder import RunFolder
 from jaxlm.runs.locating import is_remote
@@ -18,55 +21,70 @@ from jaxlm.runs.locating import is_remote
 log = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class Request:
+    config: Config | None
+    overrides: dict[str, Any]
+    """By dotted name, with those that a URL, a sweep or `data=` implies."""
+    run: RunFolder
+    code: OwnCode
+    fresh: bool
+    allow_changes: bool
+    smoke: bool
+
+    @functools.cached_property
+    def asked(self) -> Config:
+        return self.preview(self.config or Config())
+
+    def preview(self, config: Config) -> Config:
+        """With the overrides, to read where a run lies and where it starts. Only `resolve` makes a run's config."""
+        return updated(config, self.overrides)
+
+
+def make_request(
+    config: Config | str | Path | None,
+    overrides: Mapping[str, object] | None,
+    code: OwnCode | None = None,
+    *,
+    fresh: bool = False,
+    allow_changes: bool = False,
+    smoke: bool = False,
+) -> Request:
+    if not isinstance(config, Config | str | Path | None):
+        raise UserError(
+            f"config is a Config, a file or a preset, and not a {type(config).__name__}. Settings go second."
+        )
+    config = load_config(config) if isinstance(config, str | Path) else config
+    code, overrides = code or OwnCode(), flatten_changes(overrides or {})
+    if code.items is not None:
+        if overrides.get("data.train"):
+            log.warning("data= takes the place of data.train, so %s is not used.", overrides["data.train"])
+        overrides["data.train"] = (OWN_DATA,)
+    folder, implied = _choose_folder(updated(config or Config(), overrides), has_config=config is not None)
+    return Request(config, overrides | implied, RunFolder(local(folder)), code, fresh, allow_changes, smoke)
+
+
 def sweep_trial() -> str | None:
     """The id that a W&B sweep's agent has given this process."""
     return os.environ.get("WANDB_RUN_ID") if os.environ.get("WANDB_SWEEP_ID") else None
 
 
-def place(config: Config | None, overrides: Mapping[str, Any]) -> tuple[RunFolder, dict[str, Any]]:
-    """The run folder, and the overrides by dotted name, with those that a URL or a sweep implies."""
-    overrides = dotted(overrides)
-    asked = updated(config or Config(), overrides)
+def _choose_folder(asked: Config, has_config: bool) -> tuple[str, dict[str, str | None]]:
+    """The run folder, and the settings that a URL in its place or a sweep implies."""
     folder, mirror = asked.run_dir, asked.checkpoint.mirror
-    if folder is None and config is None and asked.branch_from:
-        raise UserError("A branch needs a folder of its own. Name one with --run-dir.")
-    if folder is None and config is None and mirror:
+    implied: dict[str, str | None] = {}
+    if folder is None and not has_config:
+        if asked.branch_from:
+            raise UserError("A branch needs a folder of its own. Name one with --run-dir.")
         folder = mirror
     if folder and is_remote(folder):
         if not folder.startswith(artifacts.SCHEME):
-            mirror = overrides["checkpoint.mirror"] = folder
+            mirror = implied["checkpoint.mirror"] = folder
         folder = f"runs/{folder.rstrip('/').rpartition('/')[2].partition(':')[0]}"
     folder = folder or f"runs/{asked.name}"
     if trial := sweep_trial():
         suffix = f"-{os.environ['WANDB_SWEEP_ID']}/{trial}"
         folder = folder.rstrip("/") + suffix
-        overrides["wandb.project"] = os.environ.get("WANDB_PROJECT") or asked.wandb.project
-        overrides["checkpoint.mirror"] = mirror and mirror.rstrip("/") + suffix
-    run = RunFolder(local(folder))
-    run.require_run_or_vacant()
-    return run, overrides
-
-
-class Lock(contextlib.ExitStack):
-    """Keeps other trainers out: of an existing run from the start, and of a new one once nothing can refuse it."""
-
-    def __init__(self, run: RunFolder, fresh: bool) -> None:
-        super().__init__()
-        if fresh and run.is_run() and Path.cwd().is_relative_to(run.path.resolve()):
-            raise UserError(f"--fresh would rename {run.path.resolve()}, which you are in. Run it from outside.")
-        self._run, self._fresh, self._existed = run, fresh, False
-
-    def take_if_run(self) -> None:
-        self.close()
-        self._existed = self._run.is_run()
-        if self._existed:
-            self.enter_context(self._run.locked())
-
-    def claim(self) -> None:
-        if self._fresh and self._existed:
-            log.info("The earlier run is now in %s.", self._run.set_aside())
-        if self._fresh or not self._existed:
-            self.close()
-            self.enter_context(self._run.locked())
-            if self._run.is_run():
-                raise UserError(f"Another process has trained in {self._run.path} in the meantime. Try again.")
+        implied["wandb.project"] = os.environ.get("WANDB_PROJECT") or asked.wandb.project
+        implied["checkpoint.mirror"] = mirror and mirror.rstrip("/") + suffix
+    return folder, implied

@@ -1,137 +1,160 @@
-"""Decides what a command means: a new run, a resume or a branch, and with which settings and weights."""
+"""Merges a run's settings, once, and refuses what cannot be."""
 
 import dataclasses
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
-from jaxlm.config import Config, ModelConfig, updated
-from jaxlm.convert.bases import read_bases
+from jaxlm.config import Config, Stage, updated
+from jaxlm.config.values import differences, flag
+from jaxlm.convert.bases import FrozenRef, read_frozen_models
+from jaxlm.convert.references import open_model
 from jaxlm.convert.stored import StoredModel
 from jaxlm.data.identity import drop_pins
-from jaxlm.data.sources import Pins
+from jaxlm.data.sources import Pins, make_absolute
 from jaxlm.errors import UserError
-from jaxlm.files import expand_home
-from jaxlm.launch.init_from import TOKEN_IDS, initialised
-from jaxlm.launch.overrides import apply_overrides, require_effect
+from jaxlm.launch.origin import Origin, find_origin
+from jaxlm.launch.request import Request
 from jaxlm.launch.resume import check_resume
 from jaxlm.runs.folder import RunFolder
-from jaxlm.runs.locating import locate
 from jaxlm.runs.progress import Progress
-from jaxlm.tokenizer.base import Tokenizer
 
 log = logging.getLogger(__name__)
 
+_SOURCES = ("data.train", "data.validation")
+_FOR_ANY_OPTIMIZER = ("optimizer.lr", "optimizer.clip_norm")
+
 
 @dataclass(frozen=True)
-class Start:
+class ResolvedRun:
+    request: Request
     config: Config
     run: RunFolder
-    origin: RunFolder | None = None
-    """Holds the checkpoint to go on from: the run itself, or the one that it branches from. None for a new run."""
-    progress: Progress = field(default_factory=Progress)
-    sources: tuple[StoredModel, ...] = ()
-    """The models that a new run starts from, or that an adapter's run keeps frozen."""
-    tokenizer: Tokenizer | None = None
-    """The run's or the source's. None when `data.tokenizer` is still to be loaded or trained."""
-    pins: Pins = field(default_factory=dict)
+    origin: Origin
+    frozen_models: dict[FrozenRef, StoredModel]
+    """Those that the objective asks for."""
+    pins: Pins
 
     @property
-    def peers(self) -> list[ModelConfig]:
-        return [model.config for model in self.sources[1:]]
+    def progress(self) -> Progress:
+        return self.origin.progress
+
+    @property
+    def is_resume(self) -> bool:
+        return self.origin.folder == self.run
+
+    @property
+    def may_change(self) -> bool:
+        """Whether it may go on otherwise than it has come."""
+        return self.request.allow_changes or self.origin.folder != self.request.run or self.progress.untouched
+
+    @property
+    def counts_epochs(self) -> bool:
+        """Whether its length is known only once the data is open."""
+        return any(stage.epochs for stage in self.config.all_stages[self.progress.stage :])
 
 
-def resolve(
-    run: RunFolder, config: Config | None, overrides: Mapping[str, Any], fresh: bool = False, changes: bool = False
-) -> Start:
-    """Settings come from `config` or else the run folder, then from `init_from`, and last from `overrides`."""
-    start = _resolve(run, config, overrides, fresh, changes)
-    require_effect(start.config, overrides, start.progress.stage)
-    return start
+def resolve(request: Request, folder: RunFolder | None = None) -> ResolvedRun:
+    """`folder` is where the run will write, if that is not where it was asked to."""
+    origin = find_origin(request)
+    past, progress = origin.folder, origin.progress
+    settings = origin.inherited | request.overrides | origin.settled
+    config = apply_overrides(origin.base, settings, counted=past.config() if past else None)
+
+    config.check()
+    for model in origin.models[1:]:
+        dataclasses.replace(config, model=model.config).check()
+    pins: Pins = {}
+    if past:
+        check_resume(request, origin, config)
+        if not progress.untouched:
+            pins = drop_pins(past.pins(), progress.stage + (past == request.run))
+    warn_of_idle_settings(request, config, progress.stage)
+    if request.smoke:
+        config = _shorten_for_smoke(config, progress)
+    return ResolvedRun(request, config, folder or request.run, origin, _open_frozen_models(request, past), pins)
 
 
-def _resolve(run: RunFolder, config: Config | None, overrides: Mapping[str, Any], fresh: bool, changes: bool) -> Start:
-    asked = updated(config or Config(), overrides)
-    stored = run.config() if run.is_run() and not (fresh and config) else None
-    if config is None and stored is None and not (asked.init_from or asked.branch_from):
-        url = asked.checkpoint.mirror
-        where = f"{run.path}, and only training fetches one from {url}" if url else run.path
-        raise UserError(f"There is no run in {where}. Give --config a file or a preset, such as tiny.")
-    base = config or stored or Config()
-    if stored and run.steps() and not fresh:
-        if asked.init_from and asked.init_from != stored.init_from:
-            log.warning("%s exists, so it resumes and --init-from is not used. For a new run, set --run-dir.", run.path)
-        spent_best = asked.from_step == "best" and (asked.init_from or asked.branch_from)  # it is stored as a number
-        other_step = asked.from_step not in (None, stored.from_step) and not spent_best
-        if other_step or asked.branch_from not in (None, stored.branch_from):
-            raise UserError(
-                f"{run.path} holds a run already. To start from that step, give --branch-from and --run-dir."
-            )
-        spent = {"branch_from": stored.branch_from, "from_step": stored.from_step}
-        return _going_on(run, *locate(str(run.path), None), base, {**overrides, **spent}, changes)
-    if config is None and stored:
-        return _again(run, stored, overrides)
-    return _branch(run, asked.branch_from, config, overrides) if asked.branch_from else _new(run, base, overrides)
+def _open_frozen_models(request: Request, past: RunFolder | None) -> dict[FrozenRef, StoredModel]:
+    """A run that goes on takes its own copies."""
+    stored = read_frozen_models(past) if past else {}
+    models = {key: stored.get(key) or open_model(key.ref) for key in request.code.frozen_models}
+    for key, model in models.items():
+        model.require_no_prompt(key.ref)
+        model.require_built_in(key.ref, "It cannot be one of an objective's frozen models.")
+    return models
 
 
-def _again(run: RunFolder, stored: Config, overrides: Mapping[str, Any]) -> Start:
-    """Starts a run anew from its stored settings: under --fresh, or after a kill before its first checkpoint."""
-    wanted = updated(stored, overrides)
-    if (wanted.init_from, wanted.branch_from) != (stored.init_from, stored.branch_from):  # it is to start elsewhere
-        stored = updated(stored, {"from_step": None, "branch_from": None})
-        ref = updated(stored, overrides).branch_from
-        return _branch(run, ref, stored, overrides) if ref else _new(run, stored, overrides)
-    if wanted.branch_from:
-        return _branch(run, wanted.branch_from, stored, overrides)
-    if source := run.imported_from():
-        raise UserError(f"{run.path} was imported. To start again, import {source} into another folder.")
-    frozen = read_bases(run) if stored.adapter.kind != "none" and (run.path / "base").exists() else []
-    return _new(run, stored, overrides, [model.config for model in frozen] or [stored.model])
+def _shorten_for_smoke(config: Config, progress: Progress) -> Config:
+    """With one step left in each stage, one batch of validation, and nothing sent anywhere."""
+    done = config.lengths[: progress.stage]
+    left = [1] * (len(config.lengths) - len(done))
+    left[0] += progress.step - sum(done)
+    brief = {"validation.batches": 1, "checkpoint.every_epochs": 0}
+    stages = [dataclasses.replace(stage, epochs=None, settings=stage.settings | brief) for stage in config.stages]
+    local = {"train.epochs": None, "train.stop_at": None, "checkpoint.mirror": None, "wandb.project": None}
+    return updated(config, brief | local | {"stages": stages}).with_lengths(done + left)
 
 
-def _new(run: RunFolder, base: Config, overrides: Mapping[str, Any], earlier: Sequence[ModelConfig] = ()) -> Start:
-    if not (refs := updated(base, overrides).init_from):
-        (config := apply_overrides(base, overrides)).check()
-        return Start(config, run)
-    if run.path.resolve() in (expand_home(ref).resolve() for ref in refs):
-        raise UserError(f"A run cannot replace its own base, {run.path}. Choose another --run-dir.")
-    config, models, tokenizer = initialised(base, overrides, earlier)
-    return Start(config, run, sources=tuple(models), tokenizer=tokenizer)
+def apply_overrides(base: Config, overrides: Mapping[str, object], counted: Config | None = None) -> Config:
+    """`counted` is an earlier config of the same run, which knows how many steps its epochs came to."""
+    if "train.steps" in overrides:
+        if overrides.get("train.epochs") is not None:
+            raise UserError("--train.epochs and --train.steps both set the length of the run. Give one of them.")
+        overrides = {**overrides, "train.epochs": None}
+    config = updated(base, overrides)
+    paths = _with_absolute_paths({"data.train": config.data.train, "data.validation": config.data.validation})
+    stages = [dataclasses.replace(stage, settings=_with_absolute_paths(stage.settings)) for stage in config.stages]
+    config = updated(config, paths | {"stages": stages})
+
+    lengths, known = config.lengths, counted.lengths if counted else []
+    for index, (stage, steps) in enumerate(zip(config.all_stages, known, strict=False)):
+        lengths[index] = steps if stage.epochs else lengths[index]
+    if config.stages and "train.steps" in overrides:
+        return _end_at(config.with_lengths(lengths), config.train.steps)
+    return config.with_lengths(lengths)
 
 
-def _branch(run: RunFolder, ref: str, config: Config | None, overrides: Mapping[str, Any]) -> Start:
-    if overrides.get("init_from"):
-        raise UserError("--branch-from and --init-from both say where the weights come from. Give one of them.")
-    origin, step = locate(ref, updated(config or Config(), overrides).from_step)
-    if origin.path.resolve() == run.path.resolve():
-        raise UserError(f"A branch of {ref} needs a folder of its own. Name another with --run-dir.")
-    log.info("Branching from step %d of %s.", step, ref)
-    base = config or updated(origin.config(), {"checkpoint.mirror": None, "wandb.name": None})
-    return _going_on(run, origin, step, base, {**overrides, "from_step": step}, changes=True)
+def warn_of_idle_settings(request: Request, config: Config, first_stage: int) -> None:
+    """Points out what was set, and would change nothing."""
+    for name in request.overrides:
+        if name.startswith("adapter.") and name != "adapter.kind" and config.adapter.kind == "none":
+            raise UserError(f"{flag(name)} is for an adapter, and there is none. Add --adapter.kind lora or prompt.")
+        if request.code.optimizer and name.startswith("optimizer.") and name not in _FOR_ANY_OPTIMIZER:
+            log.warning("%s is a setting of jaxlm's own optimizers, and does not reach the one that you pass.", name)
+        for index, stage in enumerate(config.stages):
+            if index >= first_stage and name in stage.settings:
+                log.warning("Stage %d sets its own %s, so %s does not apply there.", index + 1, name, flag(name))
+    if request.code.model:  # it may read any field
+        return
+    changed = {name for stage in config.in_each_stage() for name in differences(Config(), stage)}
+    for name in sorted(changed | request.overrides.keys()):
+        section, _, field = name.partition(".")
+        for_experts = section == "router" or name == "kernels.experts"
+        if (section == "model" and not config.model.reads(field)) or (for_experts and not config.model.expert_layers):
+            log.warning("%s does nothing for this %s model.", name, config.model.model_type)
 
 
-def _going_on(
-    run: RunFolder, origin: RunFolder, step: int, base: Config, overrides: Mapping[str, Any], changes: bool
-) -> Start:
-    stored, progress, tokenizer = origin.config(), origin.progress(step), origin.tokenizer()
-    inherited = {f"model.{name}": getattr(stored.model, name) for name in TOKEN_IDS}
-    bases = read_bases(origin) if stored.adapter.kind != "none" else []
-    if tokenizer is None and overrides.get("data.tokenizer") is None:
-        raise UserError(f"{origin.path} holds no tokenizer. Name the one that its weights belong to, with --tokenizer.")
-    if tokenizer is None and overrides["data.tokenizer"] == "bpe":
-        log.warning(
-            "The weights of %s mean nothing with a new tokenizer, so training all but starts again.", origin.path
-        )
-    if stored.init_from:  # it is spent, but what it settled stays settled
-        base = dataclasses.replace(base, model=stored.model)
-        context = min(model.max_position_embeddings for model in (stored.model, *(one.config for one in bases)))
-        seq_len = min(base.data.seq_len, context - stored.adapter.prompt_length)
-        inherited |= {"data.tokenizer": stored.data.tokenizer, "data.seq_len": seq_len}
-    spent = {"name": stored.name, "init_from": stored.init_from, "from_scratch": stored.from_scratch}
-    wanted = apply_overrides(base, inherited | dict(overrides) | spent, counted=stored)
-    wanted.check()
-    branch = origin != run
-    check_resume(origin.path, stored, wanted, progress, tokenizer, allow_changes=changes, branch=branch)
-    pins = drop_pins(origin.pins(), progress.stage + (not branch)) if not progress.untouched else {}
-    return Start(wanted, run, origin, progress, tuple(bases), tokenizer, pins)
+def _with_absolute_paths(settings: Mapping[str, Any]) -> dict[str, Any]:
+    def anchor(specs: str | Sequence[str] | None) -> list[str]:
+        return [make_absolute(str(spec)) for spec in ([specs] if isinstance(specs, str) else specs or ())]
+
+    return {name: anchor(value) if name in _SOURCES else value for name, value in settings.items()}
+
+
+def _end_at(config: Config, total: int) -> Config:
+    """`--train.steps` is always the whole length. It stretches the last stage, or cuts the one in which it falls."""
+    stages: list[Stage] = []
+    left = total
+    for stage in config.stages:
+        if not stage.steps:
+            raise UserError(f"Stage {len(stages) + 1} is not given in steps. Use --train.stop-at, or edit the config.")
+        steps = left if len(stages) + 1 == len(config.stages) else min(left, stage.steps)
+        stages.append(stage if steps == stage.steps else dataclasses.replace(stage, steps=steps, epochs=None))
+        left -= steps
+        if not left:
+            break
+    if len(stages) < len(config.stages):
+        log.info("--train.steps %d ends the run in stage %d of %d.", total, len(stages), len(config.stages))
+    return updated(config, {"stages": stages, "train.steps": total})

@@ -3,12 +3,12 @@
 import contextlib
 import logging
 import shutil
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
-from jaxlm.config import Config, updated
+from jaxlm.config import Config
 from jaxlm.errors import UserError
 from jaxlm.files import atomic
+from jaxlm.launch.request import Request
 from jaxlm.launch.resume import announce_takeover
 from jaxlm.runs import artifacts
 from jaxlm.runs.checksums import find_corruption
@@ -19,15 +19,17 @@ from jaxlm.runs.remote import Outage, RemoteRun
 log = logging.getLogger(__name__)
 
 
-def restore(run: RunFolder, config: Config | None, overrides: Mapping[str, Any], fresh: bool) -> None:
+def restore(request: Request) -> None:
     """Brings in what the mirror or the artifact has and the folder lacks. The caller holds an existing run's lock."""
+    run, config, fresh = request.run, request.config, request.fresh
     known = config or (run.config() if run.is_run() else None)
-    asked = updated(known or Config(), overrides)
+    asked = request.preview(known or Config())
     if asked.run_dir and asked.run_dir.startswith(artifacts.SCHEME) and not run.is_run():
-        with _restored(run, asked.run_dir) as copy:
+        with _fill_in_place_of(run, asked.run_dir) as copy:
             shutil.copytree(locate(asked.run_dir, None)[0].path, copy.path)
-        asked = updated(config or run.config(), overrides)
-    if not is_remote(url := asked.checkpoint.mirror or ""):
+        asked = request.preview(config or run.config())
+    url = asked.checkpoint.mirror or ""
+    if not is_remote(url):
         return
     remote = RemoteRun(url)
     try:
@@ -49,7 +51,7 @@ def restore(run: RunFolder, config: Config | None, overrides: Mapping[str, Any],
     if run.steps():
         _catch_up(run, remote, steps)
         return
-    with _restored(run, url) as copy:
+    with _fill_in_place_of(run, url) as copy:
         remote.fetch_files(copy)
         if asked.branch_from not in (None, copy.config().branch_from):
             raise UserError(f"{url} holds another run than this branch. Choose another --checkpoint.mirror.")
@@ -59,7 +61,7 @@ def restore(run: RunFolder, config: Config | None, overrides: Mapping[str, Any],
 
 
 @contextlib.contextmanager
-def _restored(run: RunFolder, ref: str) -> Iterator[RunFolder]:
+def _fill_in_place_of(run: RunFolder, ref: str) -> Iterator[RunFolder]:
     """Yields a folder to fill, which then takes the run's place whole."""
     log.info("Restoring %s from %s.", run.path, ref)
     with atomic(run.path.resolve()) as scratch:

@@ -2,12 +2,13 @@
 
 import logging
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from jaxlm.config import Config
 from jaxlm.config.values import differences, flag
 from jaxlm.errors import UserError
+from jaxlm.launch.origin import Origin
+from jaxlm.launch.request import Request
 from jaxlm.optimizers.schedule import schedule_of
 from jaxlm.runs.folder import persistent_config
 from jaxlm.runs.progress import Progress
@@ -21,21 +22,20 @@ Changes = Mapping[str, tuple[Any, Any]]
 ROW_SETTINGS = (
     "seq_len", "column", "split", "encoding", "shuffle_window", "pad_id", "bin_dtype", "task", "labels", "label_column",
 )  # fmt: skip
-"""Changing one of these moves the data under a saved position."""
-_GUARDED = ("optimizer.", "schedule.", "train.batch_size", "train.seed")
+"""Changing one of these moves the data under a saved position.
+
+They are hashed in this order into that position's key, so a new one may count only when it is off its default.
+"""
+_GUARDED = ("optimizer.", "schedule.", "train.batch_size", "train.seed", "train.freeze")
 
 
-def check_resume(
-    folder: Path,
-    stored: Config,
-    wanted: Config,
-    progress: Progress,
-    tokenizer: Tokenizer | None,
-    *,
-    allow_changes: bool,
-    branch: bool,
-) -> None:
+def check_resume(request: Request, origin: Origin, wanted: Config) -> None:
     """Prints the changes, or refuses them. A branch may take other data, and stages still to come may change freely."""
+    assert origin.folder is not None
+    folder, stored, progress, tokenizer = origin.folder.path, origin.folder.config(), origin.progress, origin.tokenizer
+    branch = origin.folder != request.run
+    allow_changes = request.allow_changes or branch or progress.untouched
+    request.code.require_given(origin.folder, wanted)
     stage, lengths = progress.stage, wanted.lengths
     cut_short = len(lengths) > stage + 1 and sum(lengths[: stage + 1]) < progress.step
     if len(lengths) <= stage or lengths[:stage] != stored.lengths[:stage] or cut_short:
@@ -47,31 +47,33 @@ def check_resume(
     changes = {name: x for name, x in differences(old, new).items() if name not in ("branch_from", "from_step")}
     if progress.untouched:  # it has no past to stay true to, but for its model
         brought = ("model.", "adapter.", "data.tokenizer", *(("optimizer.", "schedule.") if progress.optimizer else ()))
-        changes, allow_changes = {name: change for name, change in changes.items() if name.startswith(brought)}, True
+        changes = {name: change for name, change in changes.items() if name.startswith(brought)}
+    changes |= request.code.changes_from(origin.folder)
 
     fixed = [name for name in changes if name.startswith(("model.", "adapter."))]
     if not branch:
         fixed += [name for name in changes if name.removeprefix("data.") in ROW_SETTINGS]
         if bool(old.data.validation) != bool(new.data.validation) and not progress.untouched:
             fixed.append("data.validation")  # it decides whether the start of the data is held out
-    if "data.tokenizer" in changes and tokenizer is not None and not _names(new.data.tokenizer, tokenizer):
+    if "data.tokenizer" in changes and tokenizer is not None and not _refers_to(new.data.tokenizer, tokenizer):
         fixed.append("data.tokenizer")
     if fixed and branch:
         raise UserError(
-            f"A branch of {folder} cannot have another model or tokenizer:\n{_listed(changes, fixed)}\n"
+            f"A branch of {folder} cannot have another model or tokenizer:\n{_list_changes(changes, fixed)}\n"
             "Leave out --config and these flags, or take only the weights, with --init-from."
         )
     if fixed:
         raise UserError(
-            f"{folder} cannot resume with another model, tokenizer or data:\n{_listed(changes, fixed)}\n"
+            f"{folder} cannot resume with another model, tokenizer or data:\n{_list_changes(changes, fixed)}\n"
             "Leave these as they were, choose another --run-dir, or start again with --fresh."
         )
-    if (guarded := [name for name in changes if name.startswith(_GUARDED)]) and not allow_changes:
+    guarded = [name for name in changes if name.startswith(_GUARDED) or name.endswith("=")]
+    if guarded and not allow_changes:
         raise UserError(
-            f"{folder} was trained with other settings:\n{_listed(changes, guarded)}\n"
+            f"{folder} was trained with other settings:\n{_list_changes(changes, guarded)}\n"
             "Add --allow-changes to go on with the new ones, or give --run-dir alone to keep the old."
         )
-    lines = [_listed(changes, list(changes))] if changes else []
+    lines = [_list_changes(changes, list(changes))] if changes else []
     before, after = (dict(enumerate(config.stages)) for config in (stored, wanted))
     for index in sorted(before.keys() | after.keys()):
         if index > stage and before.get(index) != after.get(index):
@@ -82,7 +84,7 @@ def check_resume(
 
 def announce_takeover(url: str, ours: Config, theirs: Config) -> None:
     changes = differences(ours, theirs)
-    listing = f" Its settings replace this folder's:\n{_listed(changes, list(changes))}" if changes else ""
+    listing = f" Its settings replace this folder's:\n{_list_changes(changes, list(changes))}" if changes else ""
     log.warning("The run has gone on elsewhere, and is taken over from %s.%s", url, listing)
 
 
@@ -104,9 +106,11 @@ def announce_schedule(stored: Config, wanted: Config, progress: Progress) -> Non
         )
 
 
-def _names(ref: str, tokenizer: Tokenizer) -> bool:
+def _refers_to(ref: str, tokenizer: Tokenizer) -> bool:
     return ref != "bpe" and load_tokenizer(ref).fingerprint == tokenizer.fingerprint
 
 
-def _listed(changes: Changes, names: list[str]) -> str:
-    return "\n".join(f"  {flag(name)}: {changes[name][0]} -> {changes[name][1]}" for name in names)
+def _list_changes(changes: Changes, names: list[str]) -> str:
+    return "\n".join(
+        f"  {name if name.endswith('=') else flag(name)}: {changes[name][0]} -> {changes[name][1]}" for name in names
+    )

@@ -1,13 +1,17 @@
 """Grouped-query attention, over whole rows or one cached token at a time."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int, Key
 
 from jaxlm.config import ModelConfig
 from jaxlm.kernels import attention
+from jaxlm.kernels.attention import Attended, Keys, Queries, Values
+from jaxlm.models.execution import Execution
 from jaxlm.models.layers import Linear, apply_together
 from jaxlm.models.remat import keep
 from jaxlm.models.rope import Rotation
@@ -16,14 +20,23 @@ LayerCache = tuple[Float[Array, "batch*heads capacity width"], ...]
 """In the shape that the matmuls take. With a reshape between them and the update, XLA copies the cache each step."""
 
 
-class Layout(NamedTuple):
-    """Where each token stands in its row."""
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class AttentionInputs:
+    """What a layer is given besides the tokens' states.
+
+    `positions` and `segment_ids` are [rows, time], and the ids are None if a row is one text. `rotate(x)` applies RoPE.
+    `dropout_keys` has a key for each row, other ones for each layer, and is None outside training.
+    """
 
     positions: Int[Array, "batch time"]
     segment_ids: Int[Array, "batch time"] | None
     rotate: Rotation
-    dropout_keys: Key[Array, " batch"] | None = None
-    """Only in training. Each layer gets its own."""
+    dropout_keys: Key[Array, " batch"] | None
+    execution: Execution = field(metadata={"static": True})
+
+
+Attention = Callable[[Array, AttentionInputs, LayerCache | None], tuple[Array, LayerCache | None]]
 
 
 def update_kv_cache(
@@ -37,42 +50,51 @@ def update_kv_cache(
     return tuple(old.at[index].set(x[:, 0], mode="promise_in_bounds") for old, x in zip(cache, rows, strict=True))
 
 
-def attend_rows(
-    q: attention.Queries, k: attention.Keys, v: attention.Values, layout: Layout, scale: float, kernel: str
-) -> attention.Attended:
+def attend_rows(q: Queries, k: Keys, v: Values, inputs: AttentionInputs, scale: float) -> Attended:
+    kernel = inputs.execution.attention
     if kernel == "cudnn":  # it reads them as they are. The others make copies, which XLA would then keep as well
         q, k, v = keep(q), keep(k), keep(v)
-    return attention.KERNELS[kernel](q, k, v, layout.segment_ids, scale)
+    return attention.KERNELS[kernel](q, k, v, inputs.segment_ids, scale)
 
 
 def attend(
-    q: attention.Queries, k: attention.Keys, v: attention.Values, layout: Layout, cache: LayerCache | None, kernel: str
+    q: Queries, k: Keys, v: Values, inputs: AttentionInputs, cache: LayerCache | None
 ) -> tuple[Float[Array, "batch time heads*v"], LayerCache]:
-    keys, values = update_kv_cache(cache, (k, v), layout.positions)
+    """Causal attention by the run's kernel or, given a cache, of one new token a row.
+
+    Takes [rows, time, heads, width], with the same or fewer heads in `k` and `v`, and scales by `width ** -0.5`.
+    Returns the heads side by side, and the new cache.
+    """
+    keys, values = update_kv_cache(cache, (k, v), inputs.positions)
     scale = q.shape[-1] ** -0.5
     if cache is None:
-        out = attend_rows(q, k, v, layout, scale, kernel)
+        out = attend_rows(q, k, v, inputs, scale)
     else:
-        out = attention.cached(q[:, 0], keys, values, layout.positions[:, 0], scale)
+        out = attention.cached(q[:, 0], keys, values, inputs.positions[:, 0], scale)
     return out.reshape(*q.shape[:2], -1), (keys, values)
 
 
 class GroupedQueryAttention(nnx.Module):
-    def __init__(self, config: ModelConfig, kernel: str, bias: bool) -> None:
+    """Llama's attention. `project(x)` gives its queries, keys and values, each [rows, time, heads, width]."""
+
+    def __init__(self, config: ModelConfig) -> None:
         width, size = config.hidden_size, config.head_size
+        bias = config.attention_bias or config.family.biases
         self.q_proj = Linear(width, config.num_attention_heads * size, bias)
         self.k_proj = Linear(width, config.kv_heads * size, bias)
         self.v_proj = Linear(width, config.kv_heads * size, bias)
         self.o_proj = Linear(config.num_attention_heads * size, width, bias)
         self.heads, self.kv_heads, self.head_size = config.num_attention_heads, config.kv_heads, size
-        self.kernel = kernel
 
     def __call__(
-        self, x: Float[Array, "batch time embed"], layout: Layout, cache: LayerCache | None
+        self, x: Float[Array, "batch time embed"], inputs: AttentionInputs, cache: LayerCache | None
     ) -> tuple[Float[Array, "batch time embed"], LayerCache]:
-        batch, time, _ = x.shape
+        q, k, v = self.project(x)
+        out, cache = attend(inputs.rotate(q), inputs.rotate(k), v, inputs, cache)
+        return self.o_proj(out), cache
+
+    def project(self, x: Float[Array, "batch time embed"]) -> tuple[Queries, Keys, Values]:
         projected = keep(apply_together([self.q_proj, self.k_proj, self.v_proj], x))
-        all_heads = projected.reshape(batch, time, -1, self.head_size)
+        all_heads = projected.reshape(*x.shape[:2], -1, self.head_size)
         q, k, v = jnp.split(all_heads, [self.heads, self.heads + self.kv_heads], axis=2)
-        out, kept = attend(layout.rotate(q), layout.rotate(k), v, layout, cache, self.kernel)
-        return self.o_proj(out), kept
+        return q, k, v

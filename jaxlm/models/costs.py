@@ -1,15 +1,17 @@
 """What a model costs: parameters, arithmetic and memory."""
 
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from flax import nnx
 
 from jaxlm.kernels.grouped_matmul import tile_size
-from jaxlm.models.adapters import partition
 from jaxlm.models.base import LanguageModel
-from jaxlm.models.weights import weights_of
+from jaxlm.models.building import FROZEN_MODELS, partition
+from jaxlm.models.own import PlainModel
+from jaxlm.models.weights import Adapting, role_of, variables_of, weights_of
 
 
 class ParameterCounts(NamedTuple):
@@ -21,26 +23,57 @@ class ParameterCounts(NamedTuple):
 
 
 def count_parameters(model: LanguageModel) -> ParameterCounts:
-    config = model.config
-    sizes = {name: math.prod(array.shape) for name, array in weights_of(model, nnx.Param).items()}
-    one_expert = sum(size for name, size in sizes.items() if ".experts." in name) // config.n_routed_experts
-    idle = one_expert * (config.n_routed_experts - config.num_experts_per_tok)
-    embeddings = sum(size for name, size in sizes.items() if name.endswith(("embed_tokens.weight", "lm_head.weight")))
-    trained = sum(math.prod(array.shape) for array in partition(model)[0].values())
-    return ParameterCounts(sum(sizes.values()), embeddings, idle, trained)
+    """With its ensemble, and without the models that an objective holds frozen."""
+    config, params = model.config, variables_of(model, nnx.Param)
+    shapes = {name: x.get_value().shape for name, x in params.items() if not name.startswith(FROZEN_MODELS)}
+    by_token = [
+        x for name, x in shapes.items() if role_of(params[name]) in ("embedding", "head") and config.vocab_size in x
+    ]
+    stacks = [x for name, x in shapes.items() if ".experts." in name]
+    one_expert = _count(stacks) // config.n_routed_experts
+    return ParameterCounts(
+        total=_count(shapes.values()),
+        embeddings=_count(by_token),
+        idle=one_expert * (config.n_routed_experts - config.num_experts_per_tok),
+        trained=_count(x.shape for x in partition(model).trained.values()),
+    )
+
+
+def flops_per_weight(model: LanguageModel) -> float:
+    """For each token. A frozen weight has no gradient of its own, which makes it 4 in place of 6."""
+    counts = count_parameters(model)
+    return 4 if weights_of(model, Adapting) else 4 + 2 * counts.trained / counts.total
 
 
 def training_flops_per_token(model: LanguageModel, seq_len: int) -> int:
-    """6N + 12 L d T, as in the PaLM paper.
+    """6N + 12 L d T, as in the PaLM paper, and a forward pass of each frozen model.
 
     N is the active parameters, with the head but no look-up, and attention counts as if it were not causal.
-    Frozen weights have no gradient of their own, which makes it 4N.
     """
-    config, counts, members = model.config, count_parameters(model), 1 + len(model.peers)
+    config, counts, members = model.config, count_parameters(model), 1 + len(model.ensemble)
     active = counts.total - counts.idle - counts.embeddings + members * config.vocab_size * config.hidden_size
     heads = members * config.num_hidden_layers * config.num_attention_heads
-    per_weight = 6 if counts.trained == counts.total else 4
-    return per_weight * active + 6 * heads * (config.head_size + config.value_size) * seq_len
+    attention = 6 * heads * (config.head_size + config.value_size) * seq_len
+    frozen = sum(training_flops_per_token(other, seq_len) // 3 for other in model.frozen_models.values())
+    return round(flops_per_weight(model) * active) + attention + frozen
+
+
+def step_bytes(model: LanguageModel, rows: int, seq_len: int, fsdp: int, summed: bool) -> int:
+    """An estimate of one device's memory during a step. Gradients may be `summed`, over micro-batches or devices."""
+    counts, execution = count_parameters(model), model.execution
+    itemsize, in_layers = jnp.dtype(execution.dtype).itemsize, counts.total - counts.embeddings
+    trained_share = counts.trained / counts.total
+    copies = itemsize * (fsdp > 1 or itemsize < 4)
+    state = 4 * (counts.total + 2 * counts.trained) / fsdp
+    frozen = (4 / fsdp + copies) * sum(count_parameters(other).total for other in model.frozen_models.values())
+    embeddings = counts.embeddings * (itemsize + 4 * (fsdp > 1) + 4 * (1 + summed) * trained_share)
+    if execution.gather_by_layer:
+        whole = 2 * (itemsize + 4) * in_layers / model.config.num_hidden_layers  # two layers, with their gradients
+        layers = whole + 4 * in_layers * trained_share / fsdp
+    else:  # XLA's CPU compiler holds a sum and its term in full
+        gradients = 4 + 4 * summed if execution.on_cpu else max(itemsize, 4 * summed)
+        layers = in_layers * (copies + gradients * trained_share)
+    return int(state + frozen + embeddings + layers) + activation_bytes(model, rows, seq_len)
 
 
 def activation_bytes(model: LanguageModel, rows: int, seq_len: int) -> int:
@@ -49,15 +82,20 @@ def activation_bytes(model: LanguageModel, rows: int, seq_len: int) -> int:
     tokens, itemsize = rows * (seq_len + model.prompt_length), jnp.dtype(execution.dtype).itemsize
     layers = [_layer_width(model, index, tokens) * itemsize for index in range(config.num_hidden_layers)]
     scores = 4 * config.num_attention_heads * seq_len  # bytes a token, in fp32
-    if execution.attention == "reference" or not config.causal:
+    plain = isinstance(model, PlainModel)  # it is taken to have the config's sizes, and to hold all scores and logits
+    if execution.attention == "reference" or not config.causal or plain:
         layers = [layer + 2 * scores for layer in layers]
     kept = len(layers) * config.hidden_size * itemsize if execution.remat else sum(layers)
-    logits = 4 * min(tokens, execution.loss_chunk) * config.vocab_size
+    logits = 4 * (tokens if plain else min(tokens, execution.loss_chunk)) * config.vocab_size
     if execution.attention == "cudnn":  # it holds no scores, and the layers' backward pass comes after the logits
         working = max(tokens * (2 + execution.remat) * max(layers), logits)
     else:
         working = tokens * 3 * (max(layers) + scores) + 2 * logits
-    return int(tokens * kept + working) + sum(activation_bytes(peer, rows, seq_len) for peer in model.peers)
+    return int(tokens * kept + working) + sum(activation_bytes(other, rows, seq_len) for other in model.ensemble)
+
+
+def _count(shapes: Iterable[tuple[int, ...]]) -> int:
+    return sum(map(math.prod, shapes))
 
 
 def _layer_width(model: LanguageModel, index: int, tokens: int) -> float:

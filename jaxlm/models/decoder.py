@@ -1,6 +1,6 @@
-"""The one decoder: an embedding, a list of layers and a head."""
+"""The one decoder: an embedding, a list of layers and a head. A family's row chooses the parts."""
 
-import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,101 +9,95 @@ from flax import nnx
 from jaxtyping import Array, Float, Int, Key
 
 from jaxlm.config import ModelConfig
-from jaxlm.models.attention import GroupedQueryAttention, LayerCache, Layout
-from jaxlm.models.base import Execution, Hidden, LanguageModel
+from jaxlm.models.attention import Attention, AttentionInputs, GroupedQueryAttention, LayerCache
+from jaxlm.models.base import Hidden, LanguageModel
+from jaxlm.models.execution import Execution
 from jaxlm.models.families.deepseek import LatentAttention
 from jaxlm.models.families.latent_moe import SimpleLatentAttention, SimpleRouter
-from jaxlm.models.layers import GatedMLP, GeluMLP, LayerNorm, Linear, RMSNorm, dropout, fold_in
+from jaxlm.models.layers import Embedding, GatedMLP, GeluMLP, LayerNorm, Linear, RMSNorm, dropout, fold_in
 from jaxlm.models.moe import MixtureOfExperts, Router, Routing
 from jaxlm.models.remat import keep, run_layer
-from jaxlm.models.rope import rotation
+from jaxlm.models.rope import make_rotation
 
-
-def _layer(config: ModelConfig, execution: Execution, index: int) -> "DecoderLayer | OutputNormLayer":
-    """Each family's choice of parts."""
-    attention, experts = execution.attention, execution.experts
-    mlp: Any = GatedMLP(config.hidden_size, config.intermediate_size, config.mlp_bias)
-    match config.model_type:
-        case "gpt_rope":
-            return OutputNormLayer(config, GroupedQueryAttention(config, attention, bias=True))
-        case "latent_moe":  # it takes the mean of its shared experts
-            mlp = MixtureOfExperts(config, experts, SimpleRouter(config), shared_divisor=config.n_shared_experts)
-            return DecoderLayer(config, SimpleLatentAttention(config, attention), mlp)
-        case "deepseek_v3":
-            mlp = MixtureOfExperts(config, experts, Router(config)) if index in config.expert_layers else mlp
-            return DecoderLayer(config, LatentAttention(config, attention), mlp)
-    return DecoderLayer(config, GroupedQueryAttention(config, attention, config.attention_bias), mlp)
+# Before and after attention, and before and after the MLP. Hugging Face uses one name for two of these places.
+_NORM_NAMES = {
+    "pre": ("input_layernorm", None, "post_attention_layernorm", None),
+    "post": (None, "post_attention_layernorm", None, "post_feedforward_layernorm"),
+}
+_NORMS: dict[str, type[RMSNorm | LayerNorm]] = {"rms": RMSNorm, "layer": LayerNorm}
+_ATTENTIONS: dict[str, Callable[[ModelConfig], Attention]] = {
+    "grouped": GroupedQueryAttention,
+    "latent": LatentAttention,
+    "simple_latent": SimpleLatentAttention,
+}
+_MLPS: dict[str, Callable[[ModelConfig], Callable[..., Any]]] = {
+    "swiglu": lambda config: GatedMLP(config.hidden_size, config.intermediate_size, config.mlp_bias),
+    "gelu": lambda config: GeluMLP(config.hidden_size, config.intermediate_size),
+    "experts": lambda config: MixtureOfExperts(config, Router(config)),
+    "simple_experts": lambda config: MixtureOfExperts(config, SimpleRouter(config), config.n_shared_experts),
+}
 
 
 class DecoderLayer(nnx.Module):
-    def __init__(self, config: ModelConfig, attention: Any, mlp: GatedMLP | MixtureOfExperts) -> None:
-        self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.self_attn = attention
-        self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.mlp = mlp
+    def __init__(self, config: ModelConfig, index: int) -> None:
+        family, spec = config.family, config.layer(index)
+        self.self_attn = _ATTENTIONS[spec.attention](config)
+        self.mlp = _MLPS[spec.mlp](config)
+        self.norm_names = _NORM_NAMES[family.norms]
+        for name in filter(None, self.norm_names):
+            setattr(self, name, _NORMS[family.norm](config.hidden_size, config.rms_norm_eps))
+        self.dropout_rate = config.dropout
 
     def __call__(
-        self, x: Float[Array, "batch time embed"], layout: Layout, cache: LayerCache | None
-    ) -> tuple[Float[Array, "batch time embed"], LayerCache, Routing | None]:
+        self, x: Float[Array, "batch time embed"], inputs: AttentionInputs, cache: LayerCache | None
+    ) -> tuple[Float[Array, "batch time embed"], LayerCache | None, Routing | None]:
+        before_attention, after_attention, before_mlp, after_mlp = self.norm_names
         with jax.named_scope("attention"):
-            attended, kept = self.self_attn(self._keep_on_gpu(self.input_layernorm(x)), layout, cache)
-            x = keep(x + attended)
+            update, cache = self.self_attn(self._norm(before_attention, x, inputs), inputs, cache)
+            update = dropout(update, self.dropout_rate, fold_in(inputs.dropout_keys, 0))
+            x = keep(x + self._norm(after_attention, update, inputs).astype(x.dtype))
         with jax.named_scope("mlp"):
-            normed = self._keep_on_gpu(self.post_attention_layernorm(x))
-            update, routing = (self.mlp(normed), None) if isinstance(self.mlp, GatedMLP) else self.mlp(normed)
-        return x + update, kept, routing
+            normed = self._norm(before_mlp, x, inputs)
+            if isinstance(self.mlp, MixtureOfExperts):
+                update, routing = self.mlp(normed, inputs.execution.experts)
+            else:
+                update, routing = self.mlp(normed), None
+            update = dropout(update, self.dropout_rate, fold_in(inputs.dropout_keys, 1))
+            x += self._norm(after_mlp, update, inputs).astype(x.dtype)
+        return x, cache, routing
 
-    def _keep_on_gpu(self, normed: Array) -> Array:
-        """Keeping a norm's result spares a GPU a pass over memory. On a CPU it would only cost the room."""
-        return keep(normed) if self.self_attn.kernel == "cudnn" else normed
-
-
-class OutputNormLayer(nnx.Module):
-    """gpt_rope's layer, which norms what each branch gives and not what it takes."""
-
-    def __init__(self, config: ModelConfig, attention: GroupedQueryAttention) -> None:
-        self.self_attn = attention
-        self.post_attention_layernorm = LayerNorm(config.hidden_size, config.rms_norm_eps)
-        self.mlp = GeluMLP(config.hidden_size, config.intermediate_size)
-        self.post_feedforward_layernorm = LayerNorm(config.hidden_size, config.rms_norm_eps)
-        self.rate = config.dropout
-
-    def __call__(
-        self, x: Float[Array, "batch time embed"], layout: Layout, cache: LayerCache | None
-    ) -> tuple[Float[Array, "batch time embed"], LayerCache, None]:
-        with jax.named_scope("attention"):
-            attended, kept = self.self_attn(x, layout, cache)
-            x += self.post_attention_layernorm(dropout(attended, self.rate, fold_in(layout.dropout_keys, 0)))
-        with jax.named_scope("mlp"):
-            x += self.post_feedforward_layernorm(dropout(self.mlp(x), self.rate, fold_in(layout.dropout_keys, 1)))
-        return x, kept, None
+    def _norm(self, name: str | None, x: Array, inputs: AttentionInputs) -> Array:
+        if name is None:
+            return x
+        normed = getattr(self, name)(x)
+        return normed if inputs.execution.on_cpu else keep(normed)
 
 
 class Decoder(LanguageModel):
-    """A causal language model."""
+    """A causal language model of the config's family, as shapes. Any of its modules may be replaced."""
 
-    def __init__(self, config: ModelConfig, execution: Execution) -> None:
+    def __init__(self, config: ModelConfig, execution: Execution | None = None) -> None:
         super().__init__(config, execution)
-        gpt = config.model_type == "gpt_rope"
-        self.layers = nnx.List([_layer(config, execution, index) for index in range(config.num_hidden_layers)])
-        self.norm = None if gpt else RMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.lm_head = None if config.tie_word_embeddings else Linear(config.hidden_size, config.vocab_size, bias=gpt)
+        family, width, vocab = config.family, config.hidden_size, config.vocab_size
+        self.embed_tokens = Embedding(vocab, width)
+        self.layers = nnx.List([DecoderLayer(config, index) for index in range(config.num_hidden_layers)])
+        self.norm = _NORMS[family.norm](width, config.rms_norm_eps) if family.final_norm else None
+        self.lm_head = None if config.tie_word_embeddings else Linear(width, vocab, family.biases, role="head")
 
     def hidden(
         self,
         x: Float[Array, "batch time embed"],
         positions: Int[Array, "batch time"] | None = None,
         segment_ids: Int[Array, "batch time"] | None = None,
-        cache: list[LayerCache] | None = None,
+        cache: list[LayerCache | None] | None = None,
         dropout_keys: Key[Array, " batch"] | None = None,
     ) -> Hidden:
         positions = jnp.arange(x.shape[1])[None] if positions is None else positions
-        layout = Layout(positions, segment_ids, rotation(self.config, positions))
-        run = functools.partial(run_layer, remat=self.execution.remat, by_layer=self.execution.gather_by_layer)
+        rotate = make_rotation(self.config, positions)
         caches, routings = [], {}
         for index, layer in enumerate(self.layers):
-            own = layout._replace(dropout_keys=fold_in(dropout_keys, index))
-            x, layer_cache, routing = run(layer, x, own, cache[index] if cache else None)
+            inputs = AttentionInputs(positions, segment_ids, rotate, fold_in(dropout_keys, index), self.execution)
+            x, layer_cache, routing = run_layer(self.execution, layer, x, inputs, cache[index] if cache else None)
             caches.append(layer_cache)
             if routing is not None:
                 routings[index] = routing

@@ -9,21 +9,18 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int, Key
 
+from jaxlm.config.families import Role
 from jaxlm.kernels.matmul import FEW_ROWS, linear
 from jaxlm.models.remat import keep
-
-
-def parameter(*shape: int) -> nnx.Param:
-    """A parameter with a shape and no values yet."""
-    return nnx.Param(jax.ShapeDtypeStruct(shape, jnp.float32))
+from jaxlm.models.weights import Adapting, AdaptingParam, parameter
 
 
 class Linear(nnx.Module):
-    """Computes in the dtype of its input."""
+    """Computes in the dtype of its input. Its `weight` is (outputs, inputs)."""
 
-    def __init__(self, inputs: int, outputs: int, bias: bool = False) -> None:
-        self.weight = parameter(outputs, inputs)
-        self.bias = parameter(outputs) if bias else None
+    def __init__(self, inputs: int, outputs: int, bias: bool = False, role: Role = "matrix") -> None:
+        self.weight = parameter(outputs, inputs, role=role)
+        self.bias = parameter(outputs, role="bias") if bias else None
 
     def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
         return keep(self.finish(x, linear(x, self.weight[...])))
@@ -38,27 +35,38 @@ class Linear(nnx.Module):
         return self.weight[...]
 
 
-def apply_together(linears: Sequence[Linear], x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
+def apply_together(layers: Sequence[Linear], x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
     """The layers' outputs side by side. As one matmul, the gradient of `x` is one too, and not a sum of several."""
     if math.prod(x.shape[:-1]) <= FEW_ROWS:  # joining the weights would take longer than the products
-        return jnp.concatenate([linear(x) for linear in linears], axis=-1)
-    weights = [linear.weight[...] for linear in linears]
+        return jnp.concatenate([layer(x) for layer in layers], axis=-1)
+    weights = [layer.weight[...] for layer in layers]
     ends = list(itertools.accumulate(map(len, weights)))
     products = jnp.split(linear(x, jnp.concatenate(weights)), ends[:-1], axis=-1)
-    return jnp.concatenate([linear.finish(x, y) for linear, y in zip(linears, products, strict=True)], axis=-1)
+    return jnp.concatenate([layer.finish(x, y) for layer, y in zip(layers, products, strict=True)], axis=-1)
 
 
 class Embedding(nnx.Module):
-    def __init__(self, vocab: int, width: int) -> None:
-        self.weight = parameter(vocab, width)
+    """A row of its `weight` for each id."""
+
+    def __init__(self, vocab: int, width: int, role: Role = "embedding") -> None:
+        self.weight = parameter(vocab, width, role=role)
 
     def __call__(self, ids: Int[Array, "*batch"]) -> Float[Array, "*batch embed"]:
         return jnp.take(self.weight[...], ids, axis=0)
 
 
+class SoftPrompt(nnx.Module):
+    def __init__(self, length: int, width: int) -> None:
+        self.weight = AdaptingParam(jax.ShapeDtypeStruct((length, width), jnp.float32), role="table")
+        self.start = Adapting(jax.ShapeDtypeStruct((length, width), jnp.float32))
+        self.length = length
+
+
 class RMSNorm(nnx.Module):
+    """Over the last axis, in fp32."""
+
     def __init__(self, width: int, eps: float) -> None:
-        self.weight = parameter(width)
+        self.weight = parameter(width, role="norm")
         self.eps = eps
 
     def __call__(self, x: Float[Array, "*batch embed"]) -> Float[Array, "*batch embed"]:
@@ -68,9 +76,11 @@ class RMSNorm(nnx.Module):
 
 
 class LayerNorm(nnx.Module):
+    """Over the last axis, in fp32, with a bias."""
+
     def __init__(self, width: int, eps: float) -> None:
-        self.weight = parameter(width)
-        self.bias = parameter(width)
+        self.weight = parameter(width, role="norm")
+        self.bias = parameter(width, role="bias")
         self.eps = eps
 
     def __call__(self, x: Float[Array, "*batch embed"]) -> Float[Array, "*batch embed"]:

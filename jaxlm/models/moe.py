@@ -1,6 +1,7 @@
 """DeepSeek-V3's mixture of experts."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +11,9 @@ from jaxtyping import Array, Float, Int
 from jaxlm.config import ModelConfig
 from jaxlm.kernels import grouped_matmul
 from jaxlm.kernels.matmul import FEW_ROWS, einsum, linear
-from jaxlm.models.layers import GatedMLP, parameter, swiglu
+from jaxlm.models.layers import GatedMLP, swiglu
 from jaxlm.models.remat import keep
+from jaxlm.models.weights import parameter
 
 
 class Buffer(nnx.Variable):
@@ -27,8 +29,10 @@ class Router(nnx.Module):
     """Chooses each token's experts and their weights, always in fp32."""
 
     def __init__(self, config: ModelConfig) -> None:
-        self.weight = parameter(config.n_routed_experts, config.hidden_size)
-        self.e_score_correction_bias = Buffer(jax.ShapeDtypeStruct((config.n_routed_experts,), jnp.float32))
+        self.weight = parameter(config.n_routed_experts, config.hidden_size, role="router")
+        self.e_score_correction_bias = Buffer(
+            jax.ShapeDtypeStruct((config.n_routed_experts,), jnp.float32), role="bias"
+        )
         self.config = config
 
     def __call__(self, x: Float[Array, "tokens embed"]) -> tuple[Float[Array, "tokens k"], Routing]:
@@ -49,57 +53,62 @@ class Router(nnx.Module):
 
 
 class GroupedLinear(nnx.Module):
-    def __init__(self, experts: int, inputs: int, outputs: int, kernel: str) -> None:
-        self.weight = parameter(experts, outputs, inputs)
-        self.kernel = kernel
+    def __init__(self, experts: int, inputs: int, outputs: int) -> None:
+        self.weight = parameter(experts, outputs, inputs, role="matrix")
 
-    def __call__(self, rows: grouped_matmul.Rows, layout: grouped_matmul.Tiling) -> grouped_matmul.Rows:
-        return keep(grouped_matmul.KERNELS[self.kernel](rows, self.weight[...], layout))
+    def __call__(self, rows: grouped_matmul.Rows, layout: grouped_matmul.Tiling, kernel: str) -> grouped_matmul.Rows:
+        return keep(grouped_matmul.KERNELS[kernel](rows, self.weight[...], layout))
 
 
 class Experts(nnx.Module):
     """SwiGLU experts, with their matrices stacked."""
 
-    def __init__(self, count: int, width: int, inner: int, kernel: str) -> None:
-        self.dense = kernel == "dense"
-        kernel = "batched" if self.dense else kernel  # for the few rows of decoding, which should read few weights
-        self.gate_proj = GroupedLinear(count, width, inner, kernel)
-        self.up_proj = GroupedLinear(count, width, inner, kernel)
-        self.down_proj = GroupedLinear(count, inner, width, kernel)
+    def __init__(self, count: int, width: int, inner: int) -> None:
+        self.gate_proj = GroupedLinear(count, width, inner)
+        self.up_proj = GroupedLinear(count, width, inner)
+        self.down_proj = GroupedLinear(count, inner, width)
         self.count = count
-        self.kernel = kernel
 
     def __call__(
-        self, x: Float[Array, "tokens embed"], chosen: Int[Array, "tokens k"], weights: Float[Array, "tokens k"]
+        self,
+        x: Float[Array, "tokens embed"],
+        chosen: Int[Array, "tokens k"],
+        weights: Float[Array, "tokens k"],
+        kernel: str,
     ) -> Float[Array, "tokens embed"]:
-        if self.dense and len(x) > FEW_ROWS:
+        if kernel == "dense" and len(x) > FEW_ROWS:
             return self._run_all(x, (jax.nn.one_hot(chosen, self.count) * weights[..., None]).sum(1))
-        tile = grouped_matmul.tile_size(chosen.size, self.count, self.kernel)
+        kernel = "batched" if kernel == "dense" else kernel  # the few rows of decoding should read few weights
+        tile = grouped_matmul.tile_size(chosen.size, self.count, kernel)
         layout = grouped_matmul.tiling(chosen, self.count, tile)
         rows = grouped_matmul.dispatch(x, layout)
-        inner = swiglu(self.gate_proj(rows, layout), self.up_proj(rows, layout))
-        return grouped_matmul.combine(self.down_proj(inner, layout), weights, layout)
+        inner = swiglu(self.gate_proj(rows, layout, kernel), self.up_proj(rows, layout, kernel))
+        return grouped_matmul.combine(self.down_proj(inner, layout, kernel), weights, layout)
 
     def _run_all(self, x: Float[Array, "tokens embed"], weights: Float[Array, "tokens experts"]) -> Array:
         """Every expert on every token, as one wide layer. With few experts, that costs less than sorting the tokens."""
-        gate, up, down = (linear.weight[...] for linear in (self.gate_proj, self.up_proj, self.down_proj))
+        gate, up, down = (layer.weight[...] for layer in (self.gate_proj, self.up_proj, self.down_proj))
         gates, ups = (keep(linear(x, stack.reshape(-1, x.shape[1]))) for stack in (gate, up))
         inner = swiglu(gates, ups).reshape(len(x), self.count, -1) * weights[..., None]
         return linear(inner.astype(x.dtype).reshape(len(x), -1), down.swapaxes(0, 1).reshape(x.shape[1], -1))
 
 
 class MixtureOfExperts(nnx.Module):
-    def __init__(self, config: ModelConfig, kernel: str, gate: Any, shared_divisor: int = 1) -> None:
+    def __init__(
+        self, config: ModelConfig, gate: Callable[[Array], tuple[Array, Routing]], shared_divisor: int = 1
+    ) -> None:
         width, inner = config.hidden_size, config.moe_intermediate_size
         self.gate = gate
-        self.experts = Experts(config.n_routed_experts, width, inner, kernel)
+        self.experts = Experts(config.n_routed_experts, width, inner)
         self.shared_experts = GatedMLP(width, config.n_shared_experts * inner) if config.n_shared_experts else None
         self.shared_divisor = shared_divisor
 
-    def __call__(self, x: Float[Array, "batch time embed"]) -> tuple[Float[Array, "batch time embed"], Routing]:
+    def __call__(
+        self, x: Float[Array, "batch time embed"], kernel: str
+    ) -> tuple[Float[Array, "batch time embed"], Routing]:
         tokens = x.reshape(-1, x.shape[-1])
         weights, routing = self.gate(tokens)
-        out = self.experts(tokens, routing.chosen, weights)
+        out = self.experts(tokens, routing.chosen, weights, kernel)
         if self.shared_experts is not None:
             out += self.shared_experts(tokens) / self.shared_divisor
         return out.reshape(x.shape), Routing(*(part.reshape(*x.shape[:-1], -1) for part in routing))

@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
-from jaxtyping import Array
+from jax.extend.core import Primitive
+from jaxtyping import Array, PyTree
 
+from jaxlm.models.execution import Execution
 from jaxlm.parallel.fsdp import gather_shards
 
 _NOT_KEPT = {
@@ -22,14 +23,14 @@ def keep(x: Array) -> Array:
     return checkpoint_name(x, "kept")
 
 
-def run_layer(layer: nnx.Module, *inputs: Any, remat: bool, by_layer: bool) -> Any:
-    """`layer(*inputs)`. With `remat`, the backward pass keeps the inputs alone. `by_layer`: the weights are shards."""
-    return _runner(remat, in_turn=remat or by_layer)(layer, *inputs)
+def run_layer(execution: Execution, layer: nnx.Module, *inputs: PyTree) -> PyTree:
+    """`layer(*inputs)`, with its weights gathered if they are shards. Under remat, only the inputs are kept."""
+    return _make_runner(execution.remat, in_turn=execution.remat or execution.gather_by_layer)(layer, *inputs)
 
 
 @functools.cache
-def _runner(remat: bool, in_turn: bool) -> Callable[..., Any]:
-    def call(layer: nnx.Module, x: Array, *inputs: Any) -> Any:
+def _make_runner(remat: bool, in_turn: bool) -> Callable[..., PyTree]:
+    def call(layer: nnx.Module, x: Array, *inputs: PyTree) -> PyTree:
         if in_turn:  # XLA would gather all weights early, and put off their gradients, holding what they are made from
             layer, x = jax.lax.optimization_barrier((layer, x))
         return gather_shards(layer)(x, *inputs)
@@ -38,5 +39,5 @@ def _runner(remat: bool, in_turn: bool) -> Callable[..., Any]:
     return jax.jit(jax.checkpoint(call, policy=None if remat else _is_worth_keeping))
 
 
-def _is_worth_keeping(primitive: Any, *_: Any, **__: Any) -> bool:
+def _is_worth_keeping(primitive: Primitive, *_: object, **__: object) -> bool:
     return primitive.name not in _NOT_KEPT

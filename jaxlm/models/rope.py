@@ -24,7 +24,7 @@ class Rotation(NamedTuple):
         return jnp.concatenate(turned, axis=-1).astype(x.dtype)
 
 
-def rotation(config: ModelConfig, positions: Int[Array, "batch time"]) -> Rotation:
+def make_rotation(config: ModelConfig, positions: Int[Array, "batch time"]) -> Rotation:
     angles = positions[..., None, None].astype(jnp.float32) * frequencies(config, config.rotary_size)
     # Scaling by a matmul makes XLA store the tables. It would otherwise take cos and sin anew for every head and layer.
     scale = amplitude(config) * jnp.eye(angles.shape[-1])

@@ -1,27 +1,79 @@
-"""A model's arrays as a flat dict, under Hugging Face's names less their `model.` prefix."""
+"""A model's arrays as a flat dict, under Hugging Face's names less their `model.` prefix, and the role of each."""
 
 import functools
+import re
 import zlib
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
+
+from jaxlm.config.families import Role
+from jaxlm.models.execution import Execution
+from jaxlm.parallel.fsdp import Gathering
+from jaxlm.parallel.mesh import from_host
 
 Module = TypeVar("Module", bound=nnx.Module)
 Weights = dict[str, Any]
+"""Arrays, or their shapes."""
+
+_IS_WEIGHT = nnx.All(nnx.Variable, nnx.Not(nnx.RngState))
+
+
+class Adapting(nnx.Variable):
+    """Belongs to an adapter. If a model has any of these, all its other weights are frozen."""
+
+
+class AdaptingParam(Adapting, nnx.Param):
+    """And is trained."""
+
+
+def parameter(*shape: int, role: Role | None = None, fill: float | None = None) -> nnx.Param:
+    """A parameter with a shape and no values yet.
+
+    Args:
+        *shape: A matrix is (outputs, inputs).
+        role: `embedding`, `head`, `matrix`, `router`, `norm`, `bias` or `table`. Muon takes matrices, and norms and
+            biases have no weight decay. Routers, norms, biases and tables stay fp32. None: a matrix or a bias, by rank.
+        fill: A constant to start from. None: 1 for a norm, 0 for a bias, and otherwise a normal draw.
+    """
+    return nnx.Param(jax.ShapeDtypeStruct(shape, jnp.float32), role=role, fill=fill)
+
+
+def variables_of(model: nnx.Module, which: nnx.filterlib.Filter = ...) -> dict[str, nnx.Variable]:
+    state = nnx.state(model, nnx.All(_IS_WEIGHT, which))
+    return {_name(path): variable for path, variable in nnx.to_flat_state(state)}
 
 
 def weights_of(model: nnx.Module, which: nnx.filterlib.Filter = ...) -> Weights:
     """The arrays of a filled model, or the shapes of a new one."""
-    return {_name(path): variable.get_value() for path, variable in nnx.to_flat_state(nnx.state(model, which))}
+    return {name: variable.get_value() for name, variable in variables_of(model, which).items()}
 
 
-def with_weights(model: Module, weights: Mapping[str, Any]) -> Module:
+def with_weights(model: Module, weights: Mapping[str, object]) -> Module:
     """A copy of `model` that holds these arrays."""
-    graph, state = nnx.split(model)
-    return nnx.merge(graph, nnx.map_state(lambda path, variable: variable.replace(weights[_name(path)]), state))
+    graph, state, *rest = nnx.split(model, _IS_WEIGHT, ...)
+    filled = nnx.map_state(lambda path, variable: variable.replace(weights[_name(path)]), state)
+    return nnx.merge(graph, filled, *rest, copy=True)
+
+
+def roles_of(model: nnx.Module) -> dict[str, Role]:
+    return {name: role_of(variable) for name, variable in variables_of(model).items()}
+
+
+def plan_gathering(model: nnx.Module, execution: Execution) -> dict[str, Gathering]:
+    """In what form each weight reaches the forward pass."""
+
+    def plan(name: str, role: Role) -> Gathering:
+        by_layer = execution.gather_by_layer and bool(re.match(r"((ensemble|frozen_models)\.\w+\.)?layers\.", name))
+        if role in ("embedding", "head"):  # the gradient is a sum of many rows, which needs fp32
+            return Gathering(execution.dtype, by_layer, widen=True)
+        return Gathering(execution.dtype if role == "matrix" else None, by_layer)
+
+    return {name: plan(name, role) for name, role in roles_of(model).items()}
 
 
 def module_of(name: str) -> str:
@@ -29,22 +81,37 @@ def module_of(name: str) -> str:
     return ".".join(name.split(".")[: 2 if name.startswith("layers.") else 1])
 
 
-def fresh_weights(shapes: Mapping[str, jax.ShapeDtypeStruct], std: float, seed: int) -> Weights:
-    """Ones for norms, zeros for biases and a normal draw for the rest, each made where its shape's sharding says."""
+def fresh_weights(model: nnx.Module, std: float, seed: int, shapes: Weights | None = None) -> Weights:
+    """First values for all weights, or for those in `shapes`, each made where its shape's sharding says."""
+    variables = variables_of(model)
 
-    def fresh(name: str, like: jax.ShapeDtypeStruct) -> jax.Array:
-        if len(like.shape) == 1:
-            return jnp.full(like.shape, 0 if name.endswith("bias") else 1, like.dtype, device=like.sharding)
+    def make(name: str, like: jax.ShapeDtypeStruct) -> jax.Array:
+        variable = variables[name]
+        if not isinstance(variable.get_value(), jax.ShapeDtypeStruct):  # Flax's own layers come with values
+            return from_host(np.array(variable.get_value(), like.dtype), like.sharding)
+        fill = variable.get_metadata("fill", None)
+        if fill is None:
+            fill = {"norm": 1, "bias": 0}.get(role_of(variable))
+        if fill is not None:
+            return jnp.full(like.shape, fill, like.dtype, device=like.sharding)
         key = jax.random.fold_in(jax.random.key(seed), zlib.crc32(name.encode()))
         return _normal(like.shape, like.sharding)(key, std)
 
-    return {name: fresh(name, like) for name, like in shapes.items()}
+    return {name: make(name, like) for name, like in (weights_of(model) if shapes is None else shapes).items()}
+
+
+def role_of(variable: nnx.Variable) -> Role:
+    if role := variable.get_metadata("role", None):
+        return role
+    if not isinstance(variable, nnx.Param):
+        return "table"
+    return "matrix" if variable.get_value().ndim > 1 else "bias"
 
 
 @functools.cache
-def _normal(shape: tuple[int, ...], sharding: Any) -> Any:
+def _normal(shape: tuple[int, ...], sharding: jax.sharding.Sharding | None) -> jax.stages.Wrapped:
     return jax.jit(lambda key, std: std * jax.random.normal(key, shape), out_shardings=sharding)
 
 
-def _name(path: tuple[Any, ...]) -> str:
-    return ".".join(map(str, path))
+def _name(path: tuple[Hashable, ...]) -> str:
+    return ".".join(map(str, path)).removeprefix("module.")  # where a `PlainModel` keeps the user's

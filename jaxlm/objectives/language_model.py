@@ -1,40 +1,59 @@
-"""What a step minimises."""
-
-from typing import NamedTuple
+"""The loss of predicting each target. Training, validation and `evaluate` share it."""
 
 import jax
-from jaxtyping import Array, Float, Int
+import jax.numpy as jnp
+from jaxtyping import Array, Float
 
-from jaxlm.config import RouterConfig
 from jaxlm.data.batch import Batch
-from jaxlm.inference.scoring import totals
 from jaxlm.models.base import LanguageModel
-from jaxlm.objectives import routers
+from jaxlm.objectives.base import LossSums
 
 
-class Sums(NamedTuple):
-    """Sums over tokens, never means: they add up over micro-batches and devices, and the step divides once."""
+def token_logprobs(model: LanguageModel, batch: Batch) -> Float[Array, "rows time"]:
+    """The log-probability of each of `batch.targets`. It is differentiable, and never holds all logits at once.
 
-    loss: Float[Array, ""]
-    divisor: Float[Array, ""]
-    tokens: Float[Array, ""]
-    """How many were worked on, padding aside."""
-    statistics: dict[str, Float[Array, ""]]
-    loads: dict[int, Int[Array, " experts"]]
-    """By layer."""
+    For models that share a soft prompt, it is the mean over them.
+    """
+
+    def score(member: LanguageModel) -> Float[Array, " tokens"]:
+        states = member.forward(batch).states
+        with jax.named_scope("loss"):
+            return member.log_probs(states.reshape(-1, states.shape[-1]), jnp.ravel(batch.targets))
+
+    return jnp.stack([score(member) for member in model.members()]).mean(0).reshape(batch.targets.shape)
 
 
-def objective(model: LanguageModel, batch: Batch, router: RouterConfig) -> Sums:
-    statistics, routing = totals(model, batch)
-    loss = statistics["loss"]
-    real = jax.lax.cummax(batch.weights, axis=1, reverse=True) > 0  # padding is what follows a row's last target
-    if routing and router.balance_loss:
-        by_row = sum(routers.balance_loss(layer, real) for layer in routing.values()) / len(routing)
-        statistics["balance_loss"] = (batch.weights.sum(1) * by_row).sum()
-        loss += router.balance_loss * statistics["balance_loss"]
-    if routing and router.z_loss:
-        by_token = sum(routers.z_loss(layer) for layer in routing.values()) / len(routing)
-        statistics["z_loss"] = (batch.weights * by_token).sum()
-        loss += router.z_loss * statistics["z_loss"]
-    loads = {index: routers.row_loads(layer, real).sum(0) for index, layer in routing.items()}
-    return Sums(loss, batch.weights.sum(), real.sum(dtype=float), statistics, loads)
+def language_model_loss(model: LanguageModel, batch: Batch, **_: LanguageModel) -> LossSums:
+    """The built-in objective: cross-entropy, and for labelled texts `accuracy`.
+
+    For models that share a soft prompt, each is the mean over them, and is also given for each, as in `loss_1`.
+    """
+    each = [_sum_metrics(member, batch) for member in model.members()]
+    metrics = each[0]
+    if model.ensemble:
+        apart = {f"{name}_{number}": one[name] for number, one in enumerate(each, start=1) for name in metrics}
+        metrics = {name: jnp.stack([one[name] for one in each]).mean() for name in metrics} | apart
+    return LossSums(metrics.pop("loss"), batch.weights.sum(), metrics)
+
+
+def _sum_metrics(model: LanguageModel, batch: Batch) -> dict[str, Float[Array, ""]]:
+    states = model.forward(batch).states
+    with jax.named_scope("loss"):
+        if batch.choices is not None:
+            return _classify(model, states, batch)
+        flat = states.reshape(-1, states.shape[-1])
+        return {"loss": model.sum_loss(flat, batch.targets.ravel(), batch.weights.ravel())}
+
+
+def _classify(
+    model: LanguageModel, states: Float[Array, "rows time embed"], batch: Batch
+) -> dict[str, Float[Array, ""]]:
+    """A row has one target. The loss is over the whole vocabulary, and the answer is the likeliest label."""
+    rows, at = jnp.arange(len(states)), batch.weights.argmax(1)
+    targets, weights = batch.targets[rows, at], batch.weights[rows, at]
+    log_probs = jax.nn.log_softmax(model.head(states[rows, at]))
+    likeliest = jnp.take_along_axis(log_probs, batch.choices, axis=1).argmax(1)
+    return {
+        "loss": -(log_probs[rows, targets] * weights).sum(),
+        "accuracy": ((batch.choices[rows, likeliest] == targets) * weights).sum(),
+    }

@@ -1,11 +1,55 @@
 """Keeps the experts evenly loaded: by the router's bias, and by two optional losses."""
 
+import contextlib
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxlm.config import RouterConfig
+from jaxlm.data.batch import Batch
+from jaxlm.models.base import LanguageModel
 from jaxlm.models.moe import Routing
 from jaxlm.models.weights import Weights
+from jaxlm.objectives.base import Objective, call_objective
+
+
+class StepSums(NamedTuple):
+    """An objective's sums, with what a step needs besides."""
+
+    loss: Float[Array, ""]
+    """What is minimised, the routers' losses included."""
+    count: Float[Array, ""]  # type: ignore[assignment]
+    tokens: Float[Array, ""]
+    """How many were worked on, padding aside."""
+    metrics: dict[str, Float[Array, ""]]
+    loads: dict[int, Int[Array, " experts"]]
+    """By layer."""
+
+
+def sum_with_routers(objective: Objective, model: LanguageModel, batch: Batch, config: RouterConfig) -> StepSums:
+    """Any objective gets the routers' losses and loads, from the forward pass that it makes anyway."""
+    routing: dict[int, Routing] = {}
+    with contextlib.ExitStack() as stack:
+        if model.config.expert_layers:
+            routing = stack.enter_context(model.share_forward(batch)).routing
+        loss, count, own = call_objective(objective, model, batch)
+    metrics = {"loss": loss, **(own or {})}
+    real = jax.lax.cummax(abs(batch.weights), axis=1, reverse=True) > 0  # padding is what follows a row's last target
+    if routing and (config.balance_loss or config.z_loss):
+        total = abs(batch.weights).sum()  # each is a mean over tokens, whatever the objective counts
+        weights = abs(batch.weights) * jax.lax.stop_gradient(count / jnp.where(total > 0, total, 1))
+        if config.balance_loss:
+            by_row = sum(balance_loss(layer, real) for layer in routing.values()) / len(routing)
+            metrics["balance_loss"] = (weights.sum(1) * by_row).sum()
+            loss += config.balance_loss * metrics["balance_loss"]
+        if config.z_loss:
+            by_token = sum(z_loss(layer) for layer in routing.values()) / len(routing)
+            metrics["z_loss"] = (weights * by_token).sum()
+            loss += config.z_loss * metrics["z_loss"]
+    loads = {index: row_loads(layer, real).sum(0) for index, layer in routing.items()}
+    return StepSums(loss, count, real.sum(dtype=float), metrics, loads)
 
 
 def row_loads(routing: Routing, real: Bool[Array, "batch time"]) -> Int[Array, "batch experts"]:
@@ -31,7 +75,8 @@ def rebalance(buffers: Weights, loads: dict[int, Int[Array, " experts"]], rate: 
     """Moves each bias by `rate`: up for an expert below the mean load, and down for one above."""
     moved = dict(buffers)
     for layer, load in loads.items():
-        if (name := f"layers.{layer}.mlp.gate.e_score_correction_bias") in moved:  # not if frozen, or in latent_moe
+        name = f"layers.{layer}.mlp.gate.e_score_correction_bias"
+        if name in moved:  # not if frozen, or in latent_moe
             moved[name] += rate * jnp.sign(load.sum() / len(load) - load)
     return moved
 

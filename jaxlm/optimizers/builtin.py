@@ -1,83 +1,58 @@
-"""AdamW and Muon over weights by name. Their state is stored by name too, never as optax's tuple, whose paths move."""
+"""AdamW and Muon, as optax transformations over weights by name."""
 
+import functools
 import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Int
 
 from jaxlm.config import OptimizerConfig
+from jaxlm.config.families import Role
 from jaxlm.models.weights import Weights
+from jaxlm.optimizers.update import Optimizer
 
 _ADAMW_UPDATE_RMS = 0.2  # Muon's updates are scaled to this, so that one rate serves both (arXiv 2502.16982)
 
 
-class Moments(NamedTuple):
+class AdamState(NamedTuple):
+    """Checkpoints and PyTorch's exports hold these fields. The paths in a chain's own state would move with it."""
+
     updates: Int[Array, ""]
     mu: Weights
     nu: Weights
     """Of the parameters that AdamW updates. Muon has no second moment."""
 
 
-def decayed(config: OptimizerConfig, params: Weights) -> dict[str, bool]:
-    return {name: config.decays(name, param.ndim) for name, param in params.items()}
+def make_optimizer(config: OptimizerConfig, roles: Mapping[str, Role]) -> Optimizer:
+    """Muon takes the matrices inside the layers, each expert's by itself, and AdamW all else."""
+    adam = optax.scale_by_adam(config.beta1, config.beta2, config.eps)
+
+    def split(tree: Weights) -> tuple[Weights, Weights]:
+        for_muon = {name: x for name, x in tree.items() if config.kind == "muon" and roles[name] == "matrix"}
+        return {name: x for name, x in tree.items() if name not in for_muon}, for_muon
+
+    def init(params: Weights) -> AdamState:
+        return AdamState(jnp.int32(0), optax.tree.zeros_like(params), optax.tree.zeros_like(split(params)[0]))
+
+    def update(lr: Array, gradients: Weights, state: AdamState, params: Weights) -> tuple[Weights, AdamState]:
+        (for_adam, for_muon), (adam_mu, muon_mu) = split(gradients), split(state.mu)
+        directions, moments = adam.update(for_adam, optax.ScaleByAdamState(state.updates, adam_mu, state.nu))
+        orthogonal, muon_mu = _orthogonalize(config.muon_momentum, for_muon, muon_mu)
+        decayed = {name: config.decays(name, roles[name]) for name in params}
+        finish = optax.chain(optax.add_decayed_weights(config.weight_decay, decayed), optax.scale_by_learning_rate(lr))
+        updates, _ = finish.update(directions | orthogonal, finish.init(params), params)
+        return updates, AdamState(moments.count, moments.mu | muon_mu, moments.nu)
+
+    return lambda lr: optax.GradientTransformation(init, functools.partial(update, lr))
 
 
-def under_adamw(kind: str, params: Weights) -> Weights:
-    """Muon takes the matrices inside the layers, each expert's by itself, but not the routers."""
-    return {
-        name: param
-        for name, param in params.items()
-        if kind == "adamw" or param.ndim == 1 or not name.startswith("layers.") or name.endswith("mlp.gate.weight")
-    }
-
-
-def apply_gradients(
-    config: OptimizerConfig, params: Weights, moments: Moments, gradients: Weights, lr: Array, finite: Array
-) -> tuple[Weights, Moments]:
-    """One update or, unless `finite`, the same values.
-
-    Skipping is done by zeroing the factors. To choose between the old and the new state, XLA would copy all of it.
-    """
-    gradients = jax.tree.map(lambda gradient: jnp.where(finite, gradient, 0), gradients)
-    beta1, beta2 = (jnp.where(finite, beta, 1) for beta in (config.beta1, config.beta2))
-    rest1, rest2 = (jnp.where(finite, 1 - beta, 0) for beta in (config.beta1, config.beta2))
-    mu = {name: beta1 * moments.mu[name] + rest1 * gradients[name] for name in moments.nu}
-    nu = {name: beta2 * moments.nu[name] + rest2 * gradients[name] ** 2 for name in moments.nu}
-    mean = optax.tree.bias_correction(mu, config.beta1, moments.updates + 1)
-    square = optax.tree.bias_correction(nu, config.beta2, moments.updates + 1)
-    directions = {name: mean[name] / (jnp.sqrt(square[name]) + config.eps) for name in nu}
-    if matrices := {name: gradient for name, gradient in gradients.items() if name not in nu}:
-        orthogonal, momentum = _muon(config, matrices, moments)
-        directions |= orthogonal
-        mu |= {name: jnp.where(finite, new, moments.mu[name]) for name, new in momentum.items()}
-
-    decay = optax.add_decayed_weights(config.weight_decay, decayed(config, params))
-    directions, _ = decay.update(directions, decay.init(params), params)
-    updated = jax.tree.map(lambda param, step: param - jnp.where(finite, lr, 0) * step, params, directions)
-    return updated, Moments(moments.updates + finite, mu, nu)
-
-
-def clipped_mean(config: OptimizerConfig, sums: Weights, count: Array) -> tuple[Weights, Float[Array, ""]]:
-    """The gradient to apply, from its sum over `count` tokens, and its norm before clipping."""
-    # The mean and the clipping are one factor, so that the gradients are read twice and never rewritten.
-    # XLA's CPU scheduler follows this sum. In any other order, it puts off the matrices' gradients until the backward
-    # pass is over, and keeps what they are made from: nearly twice the memory.
-    norm = optax.tree.norm([sums[name] for name in sorted(sums, key=_depth, reverse=True)]) / count
-    return optax.tree.scale((jnp.minimum(1, config.clip_norm / norm) if config.clip_norm else 1) / count, sums), norm
-
-
-def _depth(name: str) -> float:
-    module, _, rest = name.partition(".")
-    return int(rest.partition(".")[0]) if module == "layers" else math.inf if module in ("norm", "lm_head") else -1
-
-
-def _muon(config: OptimizerConfig, gradients: Weights, moments: Moments) -> tuple[Weights, Weights]:
+def _orthogonalize(beta: float, gradients: Weights, momentum: Weights) -> tuple[Weights, Weights]:
     axes = {name: optax.contrib.MuonDimensionNumbers(x.ndim - 1, x.ndim - 2) for name, x in gradients.items()}
-    muon = optax.contrib.scale_by_muon(beta=config.muon_momentum, weight_dimension_numbers=axes)
+    muon = optax.contrib.scale_by_muon(beta=beta, weight_dimension_numbers=axes)
     # A huge count turns off optax's bias correction, which neither the published Muon nor torch's has.
-    state = muon.init({})._replace(count=jnp.int32(2**30), mu={name: moments.mu[name] for name in gradients})
+    state = muon.init({})._replace(count=jnp.int32(2**30), mu=momentum)
     directions, state = muon.update(gradients, state)
     return {name: _ADAMW_UPDATE_RMS * math.sqrt(max(x.shape[-2:])) * x for name, x in directions.items()}, state.mu

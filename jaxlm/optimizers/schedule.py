@@ -1,13 +1,19 @@
 """The learning rate of each step."""
 
+import functools
 import logging
 import math
 from dataclasses import dataclass
 
-from jaxlm.config.run import Config
-from jaxlm.config.sections import ScheduleConfig
+import jax
+import numpy as np
+import optax
+
+from jaxlm.config import Config, ScheduleConfig
 
 log = logging.getLogger(__name__)
+
+_BLOCK = 4096
 
 
 @dataclass(frozen=True)
@@ -25,16 +31,24 @@ class Schedule:
 
     def __call__(self, done: int) -> float:
         """The rate of the update that follows `done` steps of the run. The last step of the warm-up has the peak."""
-        config, done = self.config, done - self.start
-        if config.kind == "one_cycle":
-            return self._one_cycle(done)
-        if done < self.warmup:
-            return self.peak * (done + 1) / self.warmup
-        held = max(self.warmup, self.steps - _steps(config.decay, self.steps)) if config.kind == "wsd" else self.warmup
-        if config.kind == "constant" or done <= held:
-            return self.peak
-        cosine = config.kind == "cosine" or (config.kind == "wsd" and config.shape == "cosine")
-        return _between(self.peak, self.peak * config.final_ratio, (done - held) / (self.steps - held), cosine)
+        if self.config.kind == "one_cycle":
+            return self._one_cycle(done - self.start)
+        block, offset = divmod(done - self.start, _BLOCK)
+        return float(_compute_block(self, block)[offset])
+
+    def as_optax(self) -> optax.Schedule:
+        """Of the steps since its start. optax's warm-up would begin at 0, and waste a step."""
+        config, warmup = self.config, self.warmup
+        held = max(warmup, self.steps - _steps(config.decay, self.steps)) if config.kind == "wsd" else warmup
+        length = max(self.steps - held, 1)
+        rise = optax.linear_schedule(self.peak / max(warmup, 1), self.peak, max(warmup - 1, 1))
+        if config.kind == "constant":
+            fall = optax.constant_schedule(self.peak)
+        elif config.kind == "cosine" or (config.kind == "wsd" and config.shape == "cosine"):
+            fall = optax.cosine_decay_schedule(self.peak, length, config.final_ratio)
+        else:
+            fall = optax.linear_schedule(self.peak, self.peak * config.final_ratio, length)
+        return optax.join_schedules([rise, fall], [held])
 
     def next_rate(self, done: int) -> float:
         """The same, but past the end it stays where the schedule has led."""
@@ -46,6 +60,7 @@ class Schedule:
             log.info("The warm-up of %d steps %s, to fit a schedule of %d.", self.config.warmup, outcome, self.steps)
 
     def _one_cycle(self, done: int) -> float:
+        """torch's, whose corners lie between steps. optax's has others."""
         config = self.config
         first, top = self.peak / config.div_factor, config.pct_start * self.steps - 1
         corners = [(0.0, first), (top, self.peak)]
@@ -56,9 +71,16 @@ class Schedule:
         return _between(old, new, (done - start) / (end - start), config.shape != "linear") if end != start else new
 
 
+@functools.lru_cache(maxsize=8)
+def _compute_block(schedule: Schedule, block: int) -> np.ndarray:
+    """Many rates at once, since asking the device for each would make the host wait for the running step."""
+    with jax.enable_x64():
+        return np.asarray(schedule.as_optax()(np.arange(block * _BLOCK, (block + 1) * _BLOCK, dtype=np.float64)))
+
+
 def schedule_of(config: Config, stage: int) -> Schedule:
     """Neighbouring stages share one schedule, unless its settings or the rate differ, or the optimizer is reset."""
-    stages = [config.in_stage(index) for index in range(len(config.all_stages))]
+    stages = config.in_each_stage()
     settings = [(one.schedule, one.optimizer.lr) for one in stages]
     breaks = [
         index

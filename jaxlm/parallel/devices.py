@@ -31,7 +31,8 @@ def select_devices(config: ParallelConfig) -> list[Device]:
         remedy = _CUDA_REMEDY if _nvidia_gpus() else "This machine shows no NVIDIA GPU; ask for cpu or auto."
         remedy = _TPU_REMEDY if config.device == "tpu" else remedy
         raise UserError(f"The device asked for is {config.device}, but JAX finds no such device. {remedy}") from error
-    if devices[0].platform == "cpu" and (unused := _nvidia_gpus()):
+    unused = _nvidia_gpus() if devices[0].platform == "cpu" else []
+    if unused:
         asked = config.device == "cpu" or jax.config.jax_platforms == "cpu"  # type: ignore[attr-defined]
         cause = "the CPU was asked for." if asked else f"JAX does not see it. {_CUDA_REMEDY}"
         log.warning("Running on the CPU, although this machine has an %s: %s", unused[0], cause)

@@ -4,19 +4,26 @@ Everything inside is local, so no kernel can make XLA gather the batch. Without 
 """
 
 import dataclasses
-import fnmatch
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Mapping
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh, PartitionSpec
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from jaxlm.parallel.mesh import AXES, ROWS, split_axis, with_shardings
 
-# Besides vectors, these are used in fp32 whatever the precision.
-_ALWAYS_FP32 = ("*.mlp.gate.weight", "*embed_positions.weight", "*embed_types.weight")
+
+class Gathering(NamedTuple):
+    """How a weight reaches the function."""
+
+    dtype: str | None
+    """In which it travels. None: its own."""
+    by_layer: bool
+    """Whether it stays a `Shard`, for its layer to gather."""
+    widen: bool = False
+    """Whether it is fp32 again when it arrives."""
 
 
 @jax.tree_util.register_dataclass
@@ -29,42 +36,41 @@ class Shard:
     dtype: str = dataclasses.field(metadata={"static": True})
 
 
-def gather_shards(layer: Any) -> Any:
+def gather_shards(layer: PyTree) -> PyTree:
     """The layer with whole weights. The gradient of each is summed over the devices and split again."""
 
-    def whole(weight: Any) -> Any:
+    def whole(weight: PyTree) -> PyTree:
         return _gather(weight.part, weight.axis, weight.dtype) if isinstance(weight, Shard) else weight
 
     return jax.tree.map(whole, layer, is_leaf=lambda weight: isinstance(weight, Shard))
 
 
 def sum_over_devices(
-    function: Callable[[dict[str, Any], Any], tuple[dict[str, Any], Any]],
+    function: Callable[[dict[str, PyTree], PyTree], tuple[dict[str, PyTree], PyTree]],
     weights: Mapping[str, Array],
-    batch: Any,
+    batch: PyTree,
     mesh: Mesh,
-    dtype: str,
-    by_layer: bool,
-    trained: tuple[str, ...] = (),
-) -> tuple[dict[str, Array], Any]:
+    gathering: Mapping[str, Gathering],
+    trained: Collection[str] = (),
+) -> tuple[dict[str, Array], PyTree]:
     """Sums `function(weights, rows) -> (gradients of the trained weights, other sums)` over the mesh.
 
-    The layers' matrices reach the function in `dtype`, or with `by_layer` as shards. The summed gradients are fp32,
-    and sharded as their weights are.
+    The summed gradients are fp32, and sharded as their weights are.
     """
     specs = {name: like.sharding.spec for name, like in with_shardings(weights, mesh).items()}
-    axes = {name: split_axis(name, weight.shape, mesh) for name, weight in weights.items()}
+    axes = {name: split_axis(weight.shape, mesh) for name, weight in weights.items()}
 
     def bring(name: str, part: Array) -> Array | Shard:
-        in_fp32 = part.ndim == 1 or any(fnmatch.fnmatchcase(name, pattern) for pattern in _ALWAYS_FP32)
-        narrow, axis = "float32" if in_fp32 else dtype, axes[name]
-        if "layers" not in name.split("."):  # an embedding's gradient is a sum of many rows, which needs fp32
-            return part if axis is None else _gather(part, axis, narrow).astype(jnp.float32)
+        how, axis = gathering[name], axes[name]
+        dtype = how.dtype or part.dtype.name
         if axis is None:
-            return part.astype(narrow)
-        return Shard(part, axis, narrow) if by_layer else _gather(part, axis, narrow)
+            return part if how.widen else part.astype(dtype)
+        if how.by_layer:
+            return Shard(part, axis, dtype)
+        whole = _gather(part, axis, dtype)
+        return whole.astype(jnp.float32) if how.widen else whole
 
-    def add_up(value: Any, over: tuple[str, ...]) -> Any:
+    def add_up(value: PyTree, over: tuple[str, ...]) -> PyTree:
         several = tuple(axis for axis in over if mesh.shape[axis] > 1)
         return jax.lax.psum(value, several) if several else value
 
@@ -75,7 +81,7 @@ def sum_over_devices(
             return add_up(gradient.astype(jnp.float32), AXES)
         return add_up(_reduce_scatter(gradient, axis), ("replica",))
 
-    def local(parts: Mapping[str, Array], rows: Any) -> tuple[dict[str, Array], Any]:
+    def local(parts: Mapping[str, Array], rows: PyTree) -> tuple[dict[str, Array], PyTree]:
         gradients, sums = function({name: bring(name, part) for name, part in parts.items()}, rows)
         return {name: reduce(gradients[name], axes[name]) for name in trained}, add_up(sums, AXES)
 

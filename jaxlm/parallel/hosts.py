@@ -5,6 +5,7 @@ import contextlib
 import functools
 import logging
 import os
+import re
 import sys
 import threading
 import time
@@ -45,7 +46,8 @@ def is_multihost() -> bool:
 @contextlib.contextmanager
 def connect(config: ParallelConfig) -> Iterator[None]:
     """Joins the other hosts, if there are any. This has to come before any other use of JAX."""
-    if (cluster := find_cluster(config, os.environ)) and not jax.distributed.is_initialized():
+    cluster = find_cluster(config, os.environ)
+    if cluster and not jax.distributed.is_initialized():
         log.info("Host %d of %d is waiting for the others at %s.", cluster.rank, cluster.size, cluster.coordinator)
         on_loopback = cluster.coordinator.startswith(("127.", "localhost:", "[::1]"))
         jax.config.update("jax_enable_preemption_service", False)  # it would take SIGTERM for itself
@@ -70,7 +72,7 @@ def connect(config: ParallelConfig) -> Iterator[None]:
         gather(0)  # the leader is the coordinator, and the last to be done
         raise
     except Exception as error:
-        lost = not isinstance(error, UserError) and any(word in str(error).lower() for word in _NETWORK_WORDS)
+        lost = _is_lost_connection(error)
         # JAX's own exit handler would wait for peers that are not coming.
         atexit.register(_leave, LostHost.status if lost else getattr(error, "status", 1))
         if lost:
@@ -81,7 +83,12 @@ def connect(config: ParallelConfig) -> Iterator[None]:
     gather(0)
 
 
-_NETWORK_WORDS = ("gloo", "nccl", "coordination", "barrier", "deadline_exceeded", "unavailable")
+def _is_lost_connection(error: Exception) -> bool:
+    """NCCL also reports a lack of memory or a wrong driver, and CUDA a card that is unavailable. Those would repeat."""
+    text = str(error).lower()
+    from_transport = re.search(r"gloo|nccl|coordination|grpc|barrier", text)
+    broken = re.search(r"connect|socket|remote process|timed? ?out|deadline|heartbeat|died|crashed|broken pipe", text)
+    return not isinstance(error, UserError) and bool(from_transport and broken)
 
 
 @contextlib.contextmanager

@@ -39,7 +39,8 @@ def find_cluster(config: ParallelConfig, variables: Mapping[str, str]) -> Cluste
 
 def _slurm(variables: Mapping[str, str]) -> Cluster | None:
     """Only `srun` sets these, so a command that a batch script runs by itself stays a single process."""
-    if (count := int(variables.get("SLURM_STEP_NUM_TASKS", 1))) == 1:
+    count = int(variables.get("SLURM_STEP_NUM_TASKS", 1))
+    if count == 1:
         return None
     first = re.sub(r"\[(\d+)[^]]*]", r"\1", variables.get("SLURM_STEP_NODELIST", "")).partition(",")[0]
     alone = count == int(variables.get("SLURM_STEP_NUM_NODES", count))
@@ -49,7 +50,8 @@ def _slurm(variables: Mapping[str, str]) -> Cluster | None:
 
 def _open_mpi(variables: Mapping[str, str]) -> Cluster | None:
     """Version 4 names the machine of mpirun, which is taken for rank 0's. Version 5 names none."""
-    if (count := int(variables.get("OMPI_COMM_WORLD_SIZE", 1))) == 1:
+    count = int(variables.get("OMPI_COMM_WORLD_SIZE", 1))
+    if count == 1:
         return None
     here, address = int(variables.get("OMPI_COMM_WORLD_LOCAL_SIZE", 1)), ""
     if found := re.match(r"(\d+)\.\d+;tcp://([\d.]+)", variables.get("OMPI_MCA_orte_hnp_uri", "")):

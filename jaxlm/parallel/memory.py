@@ -28,7 +28,8 @@ def free_memory(devices: list[Device]) -> int:
 
 def used_memory(device: Device) -> int:
     """Bytes in use now: on an accelerator its own, on a CPU the process's."""
-    return stats["bytes_in_use"] if (stats := device.memory_stats()) else psutil.Process().memory_info().rss
+    stats = device.memory_stats()
+    return stats["bytes_in_use"] if stats else psutil.Process().memory_info().rss
 
 
 def peak_memory(device: Device) -> int:
@@ -47,7 +48,7 @@ def compiled_bytes(program: jax.stages.Compiled) -> int:
 
 def release_heap() -> None:
     """Has glibc give back what is free. After a compilation, it would hold on to hundreds of megabytes."""
-    if psutil.LINUX and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+    if trim := psutil.LINUX and getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
 
 
@@ -59,4 +60,5 @@ def _cgroup_limits() -> list[int]:
         _, controllers, group = line.split(":", 2)
         name = "memory.limit_in_bytes" if controllers else "memory.max"
         files += [Path(f"/sys/fs/cgroup/{controllers}{folder}", name) for folder in (group, *Path(group).parents)]
-    return [int(text) for file in files if file.exists() and (text := file.read_text().strip()).isdigit()]
+    limits = (file.read_text().strip() for file in files if file.exists())
+    return [int(limit) for limit in limits if limit.isdigit()]

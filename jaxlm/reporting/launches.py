@@ -32,7 +32,7 @@ def launch(step: int) -> dict[str, Any]:
         "host": platform.node(),
         "commit": _commit(Path.cwd()),
         "jaxlm_commit": _commit(checkout) if (checkout / ".git").exists() else None,
-        "slurm": {name.lower(): value for name in _SLURM if (value := os.environ.get(f"SLURM_{name}"))},
+        "slurm": {name.lower(): os.environ[f"SLURM_{name}"] for name in _SLURM if os.environ.get(f"SLURM_{name}")},
         "versions": versions,
     }
 

@@ -27,7 +27,8 @@ _MARKERS = "osD^v"
 def plot(folders: Sequence[Path], out: Path) -> None:
     import matplotlib
 
-    if (kind := out.suffix.lower().removeprefix(".")) not in FORMATS:
+    kind = out.suffix.lower().removeprefix(".")
+    if kind not in FORMATS:
         raise UserError(f"--out {out} does not end in {', '.join(f'.{name}' for name in FORMATS)}. Choose one.")
     with matplotlib.rc_context({"text.parse_math": False, "font.size": 9}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # a run's name may be in a script that the font lacks

@@ -1,5 +1,6 @@
 """Metrics and samples. Their JSON Lines files are the record, and every other sink follows them."""
 
+import fnmatch
 import math
 import re
 import time
@@ -20,11 +21,17 @@ class Sink(Protocol):
 
 
 class Records:
-    def __init__(self, run: RunFolder, sinks: Sequence[Sink]) -> None:
-        self._run, self._sinks = run, sinks
-        self.validated = broadcast(last_validated(run))
-        self.sampled = broadcast(max((record["step"] for record in read_lines(run.samples)), default=-1))
+    def __init__(self, run: RunFolder) -> None:
+        self._run = run
+        self._sinks: Sequence[Sink] = ()
+        self.validated = self.sampled = -1
         """The last steps with a validation and with a sample, so that a resume neither repeats nor misses one."""
+
+    def open(self, sinks: Sequence[Sink]) -> None:
+        """For all hosts together, once the folder has been rewound."""
+        self._sinks = sinks
+        self.validated = broadcast(last_validated(self._run))
+        self.sampled = broadcast(max((record["step"] for record in read_lines(self._run.samples)), default=-1))
 
     def metrics(self, step: int, values: Mapping[str, float]) -> None:
         finite = {name: value if math.isfinite(value) else None for name, value in values.items()}  # JSON has no NaN
@@ -43,7 +50,8 @@ class Records:
 
 
 def last_validated(run: RunFolder) -> int:
-    return max((record["step"] for record in read_lines(run.metrics, containing='"val/')), default=-1)
+    records = read_lines(run.metrics, containing='"val/')
+    return max((record["step"] for record in records if fnmatch.filter(record, "val/*/loss")), default=-1)
 
 
 def rewind(run: RunFolder, source: RunFolder, step: int, other_data: bool = False) -> None:
@@ -52,12 +60,12 @@ def rewind(run: RunFolder, source: RunFolder, step: int, other_data: bool = Fals
     Validations on `other_data` get other names, so that they are never ranked against those to come.
     """
 
-    def renamed(record: Record) -> Record:
+    def rename(record: Record) -> Record:
         return {re.sub("^val/([^/]*)", r"val/\1-origin", name) if other_data else name: x for name, x in record.items()}
 
     for old, new in ((source.metrics, run.metrics), (source.samples, run.samples)):
-        write_bytes(new, b"".join(json_line(renamed(record)) for record in read_lines(old) if record["step"] <= step))
+        write_bytes(new, b"".join(json_line(rename(record)) for record in read_lines(old) if record["step"] <= step))
 
 
 def values_of(record: Record) -> dict[str, float]:
-    return {name: value for name, value in record.items() if "/" in name and value is not None}
+    return {name: value for name, value in record.items() if name not in ("step", "time") and value is not None}

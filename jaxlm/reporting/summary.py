@@ -29,7 +29,8 @@ def write_summary(run: RunFolder, outcome: str) -> None:
 
 
 def _accuracy(record: dict[str, float], name: str) -> str:
-    return f" (accuracy {record[key]:.1%})" if (key := f"val/{name}/accuracy") in record else ""
+    key = f"val/{name}/accuracy"
+    return f" (accuracy {record[key]:.1%})" if key in record else ""
 
 
 def _rows(run: RunFolder) -> dict[str, str]:

@@ -58,6 +58,6 @@ class TensorBoard(contextlib.AbstractContextManager):
     def __exit__(self, *exception: object) -> None:
         self._writer.close()
 
-    def _write(self, step: int, wall_time: float, **content: Any) -> None:
+    def _write(self, step: int, wall_time: float, **content: object) -> None:
         self._writer.write_event(self._events.Event(step=step, wall_time=wall_time, **content))
         self._writer.flush()

@@ -3,16 +3,19 @@
 import hashlib
 import shutil
 import tempfile
-from typing import Any
+from typing import TYPE_CHECKING
 
 from jaxlm.errors import UserError, reason, require_extra
 from jaxlm.files import cache_root
 from jaxlm.runs.folder import RunFolder
 
+if TYPE_CHECKING:
+    import wandb
+
 SCHEME = "wandb://"
 
 
-def as_artifact(run: RunFolder, step: int) -> Any:
+def as_artifact(run: RunFolder, step: int) -> "wandb.Artifact":
     import wandb
 
     artifact = wandb.Artifact(f"run-{run.id()}", type="model", metadata={"step": step})

@@ -33,7 +33,8 @@ def find_corruption(checkpoint: Path, items: Items = None) -> str | None:
     name = CHECKSUMS
     try:
         for name, expected in parse_checksums((checkpoint / CHECKSUMS).read_bytes(), items).items():
-            if (found := _checksum(checkpoint / name)) != expected:
+            found = _checksum(checkpoint / name)
+            if found != expected:
                 return f"{name} has {found}, and was saved with {expected}"
     except OSError as error:
         return f"{name}: {error.strerror}"

@@ -14,13 +14,15 @@ import filelock
 
 import bridge
 from jaxlm.config import Config, DebugConfig, updated
+from jaxlm.config.loading import RUN_KEYS
 from jaxlm.errors import UserError
-from jaxlm.files import atomic, json_bytes, read_json, write_bytes
+from jaxlm.files import atomic, json_bytes, read_json, read_json_if_any, write_bytes
 from jaxlm.runs.progress import Progress
 from jaxlm.tokenizer.base import Tokenizer
 from jaxlm.tokenizer.loading import tokenizer_in
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Version 2 only adds fields, each with a default that stands for what version 1 did."""
 ENTRIES = (
     "config.json", "generation_config.json", "tokenizer", "data", "source", "base", "imported.json",
     "launches.jsonl", "metrics.jsonl", "samples.jsonl", "train.log", "tensorboard", "summary.txt", "plot.png",
@@ -55,10 +57,11 @@ class RunFolder:
 
     def is_run(self) -> bool:
         """Every use of a folder starts here, so this is where one from a later release is refused."""
-        version = read_json(file).get("format_version") if (file := self.path / "config.json").is_file() else None
-        if version not in (None, FORMAT_VERSION):
+        version = read_json_if_any(self.path / "config.json").get("format_version")
+        if version not in (None, *range(1, FORMAT_VERSION + 1)):
             raise UserError(
-                f"{self.path} has format version {version}, and this jaxlm reads {FORMAT_VERSION}. Upgrade jaxlm."
+                f"{self.path} has format version {version}, and this jaxlm reads {FORMAT_VERSION} and earlier. "
+                "Upgrade jaxlm."
             )
         return version is not None
 
@@ -85,32 +88,37 @@ class RunFolder:
         if not self.is_run():
             raise UserError(f"{self.path} is not a run folder. Give one that `jaxlm train` wrote.")
         values = read_json(self.path / "config.json")
-        return updated(Config(), {key: value for key, value in values.items() if key not in ("format_version", "id")})
+        return updated(Config(), {key: value for key, value in values.items() if key not in RUN_KEYS})
+
+    def code(self) -> dict[str, str]:
+        """The names of the Python objects that it was trained with, by their argument to `train`."""
+        return read_json(self.path / "config.json").get("code", {})
 
     def tokenizer(self) -> Tokenizer | None:
         return tokenizer_in(self.path / "tokenizer")
 
     def generation_config(self) -> dict[str, Any]:
         """That of the model which the run started from, kept for its exports."""
-        file = self.path / "generation_config.json"
-        return read_json(file) if file.is_file() else {}
+        return read_json_if_any(self.path / "generation_config.json")
 
     def layout(self) -> bridge.Layout | None:
         """That of the PyTorch file which the run came from, kept for its exports."""
-        if not (file := self.path / "source" / "layout.json").is_file():
+        file = self.path / "source" / "layout.json"
+        if not file.is_file():
             return None
         values = read_json(file)
         values["buffers"] = dict(bridge.read_safetensors(file.parent)) if values["buffers"] else {}
         return bridge.Layout(**values)
 
     def imported_from(self) -> str | None:
-        return read_json(file)["from"] if (file := self.path / "imported.json").is_file() else None
+        return read_json_if_any(self.path / "imported.json").get("from")
 
     def pins(self) -> dict[str, bytes]:
         return {file.name: file.read_bytes() for file in (self.path / "data").glob("[!.]*")}
 
-    def write_config(self, config: Config, run_id: str) -> None:
-        values = {"format_version": FORMAT_VERSION, "id": run_id} | dataclasses.asdict(persistent_config(config))
+    def write_config(self, config: Config, run_id: str, code: Mapping[str, str] | None = None) -> None:
+        values = {"format_version": FORMAT_VERSION, "id": run_id, "code": code or {}}
+        values |= dataclasses.asdict(persistent_config(config))
         write_bytes(self.path / "config.json", json_bytes(values))
 
     def write_tokenizer(self, tokenizer: Tokenizer) -> None:
@@ -118,7 +126,7 @@ class RunFolder:
             tokenizer.save(scratch)
             shutil.rmtree(self.path / "tokenizer", ignore_errors=True)
 
-    def write_generation_config(self, settings: Mapping[str, Any]) -> None:
+    def write_generation_config(self, settings: Mapping[str, object]) -> None:
         write_bytes(self.path / "generation_config.json", json_bytes(settings))
 
     def write_layout(self, layout: bridge.Layout | None) -> None:
@@ -156,11 +164,11 @@ class RunFolder:
         shutil.rmtree(self.checkpoint(step).rename(self.checkpoints / f".{step}.expired"))
 
     def set_step_aside(self, step: int) -> Path:
-        return _renamed(self.checkpoint(step), "damaged")
+        return _rename_aside(self.checkpoint(step), "damaged")
 
     def set_aside(self) -> Path:
         """Renames the folder, to make room for a fresh start."""
-        return _renamed(self.path.resolve(), "old")
+        return _rename_aside(self.path.resolve(), "old")
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -188,6 +196,6 @@ def new_id() -> str:
     return os.urandom(6).hex()
 
 
-def _renamed(path: Path, label: str) -> Path:
+def _rename_aside(path: Path, label: str) -> Path:
     names = (path.with_name(f"{path.name}.{label}-{number}") for number in itertools.count(1))
     return path.rename(next(name for name in names if not name.exists()))

@@ -106,7 +106,8 @@ class Mirror(contextlib.AbstractContextManager):
                     status, content = file.stat(), stack.enter_context(file.open("rb"))
                 except FileNotFoundError:
                     continue
-                if self._sent.get(name) != (version := (status.st_size, status.st_mtime_ns)):
+                version = (status.st_size, status.st_mtime_ns)
+                if self._sent.get(name) != version:
                     growing = not name.startswith("base/")  # frozen weights are large, and never change
                     self._remote.put_file(name, io.BytesIO(content.read(status.st_size)) if growing else content)
                     self._sent[name] = version

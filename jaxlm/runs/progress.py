@@ -25,6 +25,8 @@ class Progress:
     """The two speed settings that depend on the free memory. A resume reuses them, to give the same bits."""
     precision: str | None = None
     """Of the last step: fp32 or bf16. None before the first, and in checkpoints of jaxlm 0.1."""
+    callbacks_waiting: bool = False
+    """Whether the run was interrupted before its user's callbacks for this step had returned."""
 
     @property
     def untouched(self) -> bool:

@@ -8,7 +8,7 @@ import shutil
 import uuid
 from collections.abc import Callable
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import fsspec
 
@@ -38,7 +38,7 @@ class RemoteRun:
         require_back_end(url)
         if glob.has_magic(url):  # fsspec would move and delete whatever matches
             raise UserError(f"{url} would be taken for a pattern. Choose a URL without *, ? or [.")
-        self._connection: tuple[Any, str] | None = None
+        self._connection: tuple[fsspec.AbstractFileSystem, str] | None = None
 
     def probe(self) -> tuple[str | None, list[int]]:
         """As `look`, but it answers within seconds, and explains any failure."""
@@ -137,7 +137,7 @@ class RemoteRun:
         return [int(name) for name in self._names("checkpoints") if name.isdecimal()]
 
     @property
-    def _fs(self) -> Any:
+    def _fs(self) -> fsspec.AbstractFileSystem:
         self._connection = self._connection or fsspec.url_to_fs(self.url, skip_instance_cache=True)
         return self._connection[0]
 

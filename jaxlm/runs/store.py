@@ -15,6 +15,8 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 from etils.epath.gpath import PosixGPath
+from flax import traverse_util
+from jaxtyping import PyTree
 
 from jaxlm.config import CheckpointConfig
 from jaxlm.errors import UserError
@@ -43,7 +45,7 @@ class CheckpointWriter(contextlib.AbstractContextManager):
         self._pending: Future[None] | None = None
         self._remove_leftovers()
 
-    def save(self, progress: Progress, items: Mapping[str, Any], keep: CheckpointConfig | None = None) -> None:
+    def save(self, progress: Progress, items: Mapping[str, PyTree], keep: CheckpointConfig | None = None) -> None:
         """Returns once the arrays have been copied, so they may be donated. With no `keep`, nothing expires."""
         self.wait()
         scratch = self._run.checkpoints / f".{progress.step}.partial"
@@ -98,7 +100,7 @@ class CheckpointWriter(contextlib.AbstractContextManager):
             ) from error
 
 
-def write_lazily(run: RunFolder, progress: Progress, items: Mapping[str, Any]) -> None:
+def write_lazily(run: RunFolder, progress: Progress, items: Mapping[str, PyTree]) -> None:
     """Writes a step whose leaves are `functools.partial`s that give the arrays. One array is held at a time."""
     registry = ocp.type_handlers.create_type_handler_registry(
         (functools.partial, _OneByOne(deepcopy_host_arrays=False))
@@ -131,20 +133,29 @@ class _OneByOne(ocp.type_handlers.NumpyHandler):
         return []
 
 
-def _arguments(progress: Progress, items: Mapping[str, Any]) -> ocp.args.Composite:
+def _arguments(progress: Progress, items: Mapping[str, PyTree]) -> ocp.args.Composite:
     arrays = {name: ocp.args.PyTreeSave(tree) for name, tree in items.items() if tree}
     return ocp.args.Composite(progress=ocp.args.JsonSave(dataclasses.asdict(progress)), **arrays)
 
 
-def _composite(**options: Any) -> ocp.CompositeCheckpointHandler:
+def _composite(**options: object) -> ocp.CompositeCheckpointHandler:
     handlers: dict[str, Any] = {item: _handler(**options) for item in _ARRAY_ITEMS}
     return ocp.CompositeCheckpointHandler(progress=ocp.JsonCheckpointHandler(filename="progress.json"), **handlers)
 
 
-def read_item(run: RunFolder, step: int, item: str, like: Any) -> Any:
+def read_item(run: RunFolder, step: int, item: str, like: PyTree) -> PyTree:
     """One tree of a checkpoint, with the dtypes and shardings of `like`."""
-    with _reading(folder := run.checkpoint(step) / item):
+    folder = run.checkpoint(step) / item
+    with _reading(folder):
         return _restore(folder, like, ocp.checkpoint_utils.construct_restore_args(like)) if like else {}
+
+
+def read_shapes(run: RunFolder, step: int, item: str) -> dict[tuple[str, ...], jax.ShapeDtypeStruct]:
+    """Of each array of an item, by key path. An item with no arrays is not stored."""
+    folder = run.checkpoint(step) / item
+    with _reading(folder):
+        tree = _handler().metadata(_LiteralPath(folder)).tree if folder.exists() else {}
+    return {path: jax.ShapeDtypeStruct(x.shape, x.dtype) for path, x in traverse_util.flatten_dict(tree).items()}
 
 
 def read_lazily(run: RunFolder, step: int, item: str, branch: str | None = None) -> dict[str, Callable[[], np.ndarray]]:
@@ -166,15 +177,16 @@ def read_lazily(run: RunFolder, step: int, item: str, branch: str | None = None)
 
 
 def read_updates(run: RunFolder, step: int) -> int:
-    with _reading(folder := run.checkpoint(step) / "optimizer"):
+    folder = run.checkpoint(step) / "optimizer"
+    with _reading(folder):
         return int(_as_stored(folder, {"updates": 0})["updates"])
 
 
-def _as_stored(folder: Path, like: Any) -> Any:
+def _as_stored(folder: Path, like: PyTree) -> PyTree:
     return _restore(folder, like, jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), like))
 
 
-def _restore(folder: Path, like: Any, args: Any) -> Any:
+def _restore(folder: Path, like: PyTree, args: PyTree) -> PyTree:
     """Through the handler alone. A `Checkpointer` would wait for every host, and some reads are the leader's only."""
     with contextlib.closing(_handler()) as handler:
         return handler.restore(
@@ -193,6 +205,6 @@ def _reading(folder: Path) -> Iterator[None]:
         ) from error
 
 
-def _handler(**options: Any) -> ocp.PyTreeCheckpointHandler:
+def _handler(**options: object) -> ocp.PyTreeCheckpointHandler:
     # Weights barely compress, and trying costs a core.
     return ocp.PyTreeCheckpointHandler(use_compression=False, **options)

@@ -36,7 +36,7 @@ class Tokenizer:
         fingerprint: Equal for two tokenizers only if they turn documents into the same ids.
     """
 
-    def __init__(self, backend: tokenizers.Tokenizer, settings: Mapping[str, Any]) -> None:
+    def __init__(self, backend: tokenizers.Tokenizer, settings: Mapping[str, object]) -> None:
         """`settings` is a `tokenizer_config.json`, of which nothing that could change the ids is kept."""
         backend.no_padding()
         backend.no_truncation()
@@ -106,14 +106,14 @@ class Tokenizer:
         return token in self._added
 
     def escape_special(self, text: str) -> str:
-        """For a user's text that goes into a template: `marked` will leave its special tokens' spellings as text."""
+        """For a user's text in a template: `mark_special` will leave its special tokens' spellings as text."""
         return self._spellings.sub(lambda found: found[0][0] + _SHIELD + found[0][1:], text)
 
-    def marked(self, text: str) -> str:
+    def mark_special(self, text: str) -> str:
         return self._spellings.sub(lambda found: _mark(self._special_ids[found[0]]), text).replace(_SHIELD, "")
 
     def encode_marked(self, text: str) -> tuple[list[int], list[int]]:
-        """The ids of what `marked` gave, with nothing added, and where in that text each ends."""
+        """The ids of what `mark_special` gave, with nothing added, and where in that text each ends."""
         encoding = self._plain.encode(text, add_special_tokens=False)
         return encoding.ids, [end for _, end in encoding.offsets]
 
@@ -140,7 +140,8 @@ class Tokenizer:
         folder.mkdir(exist_ok=True)
         (folder / "tokenizer.json").write_bytes(self._backend.to_str(pretty=True).encode())
         (folder / "tokenizer_config.json").write_bytes(json_bytes(settings))
-        if isinstance(template := settings.get("chat_template"), str):
+        template = settings.get("chat_template")
+        if isinstance(template, str):
             (folder / "chat_template.jinja").write_bytes(template.encode())
 
 

@@ -25,9 +25,10 @@ class Chat:
     def turn_end(self) -> int:
         """The token with which the assistant ends its turn."""
         ids, assistant_mask = self.encode([{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}])
-        if not assistant_mask.any() or not self._tokenizer.is_added(last := int(ids[assistant_mask][-1])):
+        reply = ids[assistant_mask].tolist()
+        if not reply or not self._tokenizer.is_added(reply[-1]):
             raise UserError("The chat template ends a reply with no special token, so no model could learn to stop.")
-        return last
+        return reply[-1]
 
     def prompt(self, messages: Messages) -> list[int]:
         """Up to where the assistant is to speak."""
@@ -52,7 +53,7 @@ class Chat:
     def _to_end_of_turn(self, messages: Messages) -> str:
         """Some templates close the whole text with a further end token, which belongs to no turn."""
         text = self._render(messages, False).rstrip()
-        closing = self._tokenizer.marked(self._tokenizer.named_tokens.get("eos_token", ""))
+        closing = self._tokenizer.mark_special(self._tokenizer.named_tokens.get("eos_token", ""))
         if text.endswith(closing) and not self._render(messages, True).startswith(text):
             return text.removesuffix(closing).rstrip()
         return text
@@ -69,4 +70,4 @@ class Chat:
             )
         except (jinja2.TemplateError, TypeError) as error:
             raise UserError(f"The chat template fails: {error}") from error
-        return tokenizer.marked(text)
+        return tokenizer.mark_special(text)

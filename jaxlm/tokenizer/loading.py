@@ -31,7 +31,8 @@ def tokenizer_in(folder: Path) -> Tokenizer | None:
         return _from_sentencepiece(folder / MODEL_FILE)
     if (folder / "tokenizer.json").is_file():
         return _from_json(folder / "tokenizer.json")
-    if len(models := list(folder.glob("*.model"))) == 1:
+    models = list(folder.glob("*.model"))
+    if len(models) == 1:
         return _from_sentencepiece(models[0])
     if (folder / "vocab.json").is_file() or (folder / "vocab.txt").is_file():
         return _through_transformers(folder)
@@ -83,6 +84,7 @@ def _settings(folder: Path) -> dict[str, Any]:
     for file in (folder / "special_tokens_map.json", folder / "tokenizer_config.json"):
         if file.is_file():
             settings |= read_json(file)
-    if (template := folder / "chat_template.jinja").is_file():
+    template = folder / "chat_template.jinja"
+    if template.is_file():
         settings["chat_template"] = template.read_text(encoding="utf-8-sig")
     return settings

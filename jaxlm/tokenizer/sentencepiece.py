@@ -23,14 +23,14 @@ _Piece = sentencepiece_model_pb2.ModelProto.SentencePiece
 
 
 class SentencePieceTokenizer(Tokenizer):
-    def __init__(self, model: bytes, settings: Mapping[str, Any]) -> None:
+    def __init__(self, model: bytes, settings: Mapping[str, object]) -> None:
         self._model = model
         self._processor = processor = sentencepiece.SentencePieceProcessor(model_proto=model)
         proto = sentencepiece_model_pb2.ModelProto.FromString(model)
         special = [piece.piece for piece in proto.pieces if piece.type in (_Piece.CONTROL, _Piece.UNKNOWN)]
         self._special = re.compile("({})".format("|".join(map(re.escape, sorted(special, key=len, reverse=True)))))
 
-        backend = _converted(proto)
+        backend = _convert(proto)
         backend.add_special_tokens(special)
         ids = {
             "bos": processor.bos_id(),
@@ -63,7 +63,7 @@ class SentencePieceTokenizer(Tokenizer):
         (folder / MODEL_FILE).write_bytes(self._model)
 
 
-def _converted(proto: Any) -> tokenizers.Tokenizer:
+def _convert(proto: Any) -> tokenizers.Tokenizer:
     trainer, spec = proto.trainer_spec, proto.normalizer_spec
     if trainer.model_type not in (trainer.UNIGRAM, trainer.BPE) or trainer.treat_whitespace_as_suffix:
         raise UserError("Only SentencePiece's unigram and BPE models, with spaces as prefixes, are supported.")

@@ -1,71 +1,77 @@
-"""Finds the operation that made a step not finite."""
+"""Looking inside a run: what made a NaN, where the time goes, and what to do when memory runs out."""
 
 import contextlib
 import dataclasses
+import itertools
 import logging
 import operator
-from collections.abc import Iterator
+import os
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import flax
 import jax
 import jax.numpy as jnp
 from jax.experimental import checkify
 
 from jaxlm.data.batch import Batch
 from jaxlm.errors import UserError
-from jaxlm.launch.plan import Phase
-from jaxlm.models.weights import Weights, with_weights
-from jaxlm.objectives.language_model import objective
-from jaxlm.parallel.mesh import on_one_device
+from jaxlm.models.weights import Weights
+from jaxlm.parallel.mesh import copy_to_one_device
 from jaxlm.runs.progress import Progress
+from jaxlm.training.callbacks import Run
 from jaxlm.training.monitor import Diverged
-from jaxlm.training.step import TrainState
+from jaxlm.training.stage import ActiveStage
+from jaxlm.training.step import TrainStep
 
 log = logging.getLogger(__name__)
+
+_WARM_STEPS = 2
+_LIBRARIES = (*(f"{library.__path__[0]}{os.sep}" for library in (jax, flax)), contextlib.__file__)
 
 
 @dataclasses.dataclass
 class FindNan:
     """A skipped step leaves the state alone, so its batch can be run again, with every operation checked."""
 
-    phase: Phase
+    step: TrainStep
     before: Progress
+    rollout: Callable[[Run, Batch], Batch] | None
     name: str = "check"
 
-    def due(self, progress: Progress) -> bool:
-        return self.phase.config.debug.nans
+    def due(self, run: Run) -> bool:
+        return run.stage.config.debug.nans
 
-    def __call__(self, state: TrainState, progress: Progress) -> None:
-        before, self.before = self.before, progress
-        if progress.skipped > before.skipped:
-            log.info("Looking for what made step %d not finite.", progress.step)
-            first, rows = self.phase.position(before), self.phase.plan.micro_batch_size
-            batch = self.phase.corpus.batch(first, first + self.phase.config.train.batch_size, self.phase.end)
-            batch = batch.seeded(self.phase.config.train.seed, before.step)
-            whole = [on_one_device(part, self.phase.plan.mesh) for part in (state.params, state.buffers | state.frozen)]
-            parts = (operator.itemgetter(slice(row, row + rows)) for row in range(0, len(batch.tokens), rows))
-            faults = (self._fault(whole[0], whole[1], jax.tree.map(part, batch)) for part in parts)
-            fault = next(filter(None, faults), "Each gradient is finite, but their sum or its norm overflows.")
-            raise Diverged(f"Step {progress.step} is not finite. {fault}")
+    def __call__(self, run: Run) -> None:
+        stage, before, self.before = run.stage, self.before, run.progress
+        if run.progress.skipped == before.skipped:
+            return
+        log.info("Looking for what made step %d not finite.", run.step)
+        first, size = stage.position(before), stage.plan.micro_batch_size
+        batch = stage.corpus.batch(first, first + stage.config.train.batch_size, stage.end)
+        batch = self.rollout(dataclasses.replace(run, progress=before), batch) if self.rollout else batch
+        batch = batch.with_seeds(stage.config.train.seed, before.step)
+        weights = copy_to_one_device(run.state.weights, stage.plan.mesh)
+        params = {name: weights.pop(name) for name in self.step.trained}
+        parts = (operator.itemgetter(slice(row, row + size)) for row in range(0, len(batch.tokens), size))
+        faults = (self._find_fault(params, weights, jax.tree.map(part, batch)) for part in parts)
+        fault = next(filter(None, faults), "Each gradient is finite, but their sum or its norm overflows.")
+        raise Diverged(f"Step {run.step} is not finite. {fault}")
 
-    def _fault(self, params: Weights, buffers: Weights, batch: Batch) -> str | None:
+    def _find_fault(self, params: Weights, others: Weights, batch: Batch) -> str | None:
         def loss(params: Weights) -> jax.Array:
-            model = with_weights(self.phase.plan.model, params | buffers)
-            return objective(model, batch, self.phase.config.router).loss
+            return self.step.loss(params, others, batch)[0]
 
         error, gradients = jax.jit(checkify.checkify(jax.grad(loss), checkify.nan_checks))(params)
         largest = max(params, key=lambda name: jnp.nan_to_num(abs(params[name]).max(), nan=jnp.inf))
         weights = f"The largest weight is {abs(params[largest]).max():.3g}, in {largest}."
         if (found := error.get_exception()) is not None:
-            frames = [x for x in found.traceback_info.frames if "jaxlm" in Path(x.file_name).parts[-3:-1]]
-            inner = frames[: next((i for i, x in enumerate(frames) if x.file_name == __file__), None)]
+            frames = itertools.takewhile(lambda x: x.file_name != __file__, found.traceback_info.frames)
+            inner = [x for x in frames if not x.file_name.startswith(_LIBRARIES)]
             places = "".join(f"\n  {x.file_name}, line {x.line_num}, in {x.function_name}" for x in inner)
             return f"The first NaN comes from the operation `{found.prim}`, at:{places}\n{weights}"
         overflown = [name for name, gradient in gradients.items() if not jnp.isfinite(gradient).all()]
         return f"There is no NaN, but the gradient of {overflown[0]} overflows. {weights}" if overflown else None
-
-
-_WARM_STEPS = 2
 
 
 @dataclasses.dataclass
@@ -76,11 +82,11 @@ class Profile(contextlib.AbstractContextManager):
     tracing: bool = False
     name: str = "profile"
 
-    def due(self, progress: Progress) -> bool:
+    def due(self, run: Run) -> bool:
         begins = self.first_step + _WARM_STEPS
-        return self.steps > 0 and progress.step >= (begins + self.steps if self.tracing else begins)
+        return self.steps > 0 and run.step >= (begins + self.steps if self.tracing else begins)
 
-    def __call__(self, state: TrainState, progress: Progress) -> None:
+    def __call__(self, run: Run) -> None:
         if self.tracing:
             self.__exit__()
         else:
@@ -97,14 +103,14 @@ class Profile(contextlib.AbstractContextManager):
 
 
 @contextlib.contextmanager
-def explain_out_of_memory(phase: Phase) -> Iterator[None]:
+def explain_out_of_memory(stage: ActiveStage) -> Iterator[None]:
     try:
         yield
     except (jax.errors.JaxRuntimeError, MemoryError) as error:
         text = str(error)
         if not (isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in text or "out of memory" in text.lower()):
             raise
-        config, plan = phase.config, phase.plan
+        config, plan = stage.config, stage.plan
         gathers_at_once = config.parallel.fsdp > 1 and not plan.model.execution.gather_by_layer
         remedies = [
             (plan.micro_batch_size > 1, f"--train.micro-batch-size, now {plan.micro_batch_size}: lower it"),

@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from types import FrameType
-from typing import Any, Self, TypeVar
+from typing import Self, TypeVar
 
 from jaxlm.parallel import hosts
 from jaxlm.threads import in_background
@@ -35,7 +35,7 @@ class Interrupts(contextlib.AbstractContextManager):
         self._received: int | None = None
         self._deferring, self._several = False, hosts.is_multihost()
         self._poll = hosts.Poll()
-        self._previous: dict[int, Any] = {}
+        self._previous: dict[int, Callable[[int, FrameType | None], object] | int | None] = {}
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():

@@ -1,55 +1,91 @@
 """The training loop."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import NamedTuple
 
+import jax
 import numpy as np
 
 from jaxlm.data.batch import Batch
-from jaxlm.launch.plan import Phase
-from jaxlm.parallel.hosts import CollectiveError, is_multihost
-from jaxlm.training.interrupts import Interrupted, Interrupts
+from jaxlm.errors import UserError
+from jaxlm.parallel.hosts import CollectiveError, gather, is_multihost
+from jaxlm.training.callbacks import Callback, Run
+from jaxlm.training.interrupts import Interrupted
 from jaxlm.training.monitor import Monitor
-from jaxlm.training.periodic import Action, Save
-from jaxlm.training.step import TrainState
+from jaxlm.training.periodic import Save
+from jaxlm.training.step import Metrics, TrainState
 
-Step = Callable[[TrainState, Batch, Any], tuple[TrainState, dict[str, Any]]]
+Step = Callable[[TrainState, Batch, np.float32], tuple[TrainState, Metrics]]
+Rollout = Callable[[Run, Batch], Batch]
+
+
+class Callbacks(NamedTuple):
+    periodic: Sequence[Callback]
+    own: Sequence[Callback]
+    """The user's. They come after validation, so that they know its result."""
+    save: Save
+    """It comes last, so that it knows whether the step is among the best."""
 
 
 def run_steps(
-    step: Step,
-    state: TrainState,
-    phase: Phase,
-    *,
-    batches: Iterator[Batch],
-    monitor: Monitor,
-    actions: Sequence[Action],
-    save: Save,
-    interrupts: Interrupts,
-) -> TrainState:
-    """Trains to the phase's last step.
+    run: Run, step: Step, batches: Iterator[Batch], rollout: Rollout | None, callbacks: Callbacks, monitor: Monitor
+) -> None:
+    """Trains to the stage's last step.
 
     The host stays one step ahead: it dispatches a step, and only then waits for the metrics of the one before.
     """
-    progress = monitor.progress
+    stage, save = run.stage, callbacks.save
     while True:
         try:
-            for action in (*actions, save):  # saving comes last, so that it knows the step's validation loss
-                if action.due(progress):
-                    with monitor.paused(action.name):
-                        action(state, monitor.progress)
+            _call_back(run, callbacks, monitor)
             monitor.check()
-            if progress.step >= phase.last_step:
-                return state
-            save.overdue = interrupts.poll(save.is_late())
-            with interrupts.deferred(False), monitor.waiting_for_data():
+            if run.is_over:
+                return
+            save.overdue = run.interrupts.poll(save.is_late(run))
+            with run.interrupts.deferred(False), monitor.waiting_for_data():
                 batch = next(batches)
+            if rollout:
+                batch = _roll_out(rollout, run, batch)
         except (Exception, KeyboardInterrupt) as error:  # whatever went wrong between steps, the state is whole
             if isinstance(error, CollectiveError | Interrupted) or not is_multihost():  # a save takes every host
-                with monitor.paused(save.name):
-                    save(state, monitor.progress)
+                _call(save, run, monitor)
             raise
-        lr = phase.schedule(progress.step)
-        state, metrics = step(state, phase.placed(batch, progress.step), np.float32(lr))
-        progress = phase.advanced(progress)
-        monitor.dispatched(progress, lr, metrics)
+        lr = stage.schedule(run.step)
+        run.state, metrics = step(run.state, stage.place(batch, run.step), np.float32(lr))
+        run.progress = stage.advance(run.progress)
+        monitor.add_step(run.progress, lr, metrics)
+        run.waiting = [callback for callback in callbacks.own if callback.due(run)]
+
+
+def _call_back(run: Run, callbacks: Callbacks, monitor: Monitor) -> None:
+    def call_those_due(candidates: Sequence[Callback]) -> None:
+        for callback in candidates:
+            if callback.due(run):
+                _call(callback, run, monitor)
+
+    call_those_due(callbacks.periodic)
+    if run.waiting:
+        for callback in run.waiting:
+            _call(callback, run, monitor)
+        run.waiting = []
+        run.stopping = any(gather(run.stopping))
+        if run.stopping:  # this has become the last step
+            monitor.log_metrics()
+            call_those_due(callbacks.periodic)
+    call_those_due([callbacks.save])
+
+
+def _call(callback: Callback, run: Run, monitor: Monitor) -> None:
+    with monitor.paused(getattr(callback, "name", "callback")):
+        run.progress = monitor.progress
+        callback(run)
+    run.forget_model()  # it may have been changed, and the next callback may need the room
+
+
+def _roll_out(rollout: Rollout, run: Run, rows: Batch) -> Batch:
+    batch, count = rollout(run, rows), len(rows.tokens)
+    run.forget_model()
+    is_batch = isinstance(batch, Batch) and batch.weights is not None
+    if not is_batch or any(np.shape(x)[:1] != (count,) for x in jax.tree.leaves(batch)):
+        raise UserError(f"rollout must return a jaxlm.Batch with weights, in which each array has {count} rows.")
+    return jax.device_get(batch)

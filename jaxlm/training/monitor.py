@@ -4,18 +4,19 @@ import contextlib
 import dataclasses
 import logging
 import time
-from collections.abc import Iterator, Mapping
-from typing import Any, Self
+from collections.abc import Iterator
+from typing import Self
 
 import jax
 import rich.progress
 
 from jaxlm.console import console, duration
-from jaxlm.launch.plan import Phase
 from jaxlm.parallel.hosts import CollectiveError, is_leader
 from jaxlm.parallel.memory import peak_memory, used_memory
 from jaxlm.reporting.records import Records
 from jaxlm.runs.progress import Progress
+from jaxlm.training.stage import ActiveStage
+from jaxlm.training.step import Metrics
 
 log = logging.getLogger(__name__)
 
@@ -34,12 +35,12 @@ class Diverged(CollectiveError):
 
 
 class Monitor(contextlib.AbstractContextManager):
-    def __init__(self, phase: Phase, records: Records, start: Progress) -> None:
+    def __init__(self, stage: ActiveStage, records: Records, start: Progress) -> None:
         self.progress = start
         """As of the last step that has finished."""
-        self._phase, self._records, self._stop = phase, records, phase.config.train.last_step
-        self._in_flight: list[tuple[Progress, float, Mapping[str, Any]]] = []
-        self._latest: tuple[float, Mapping[str, Any]] = (0, {})
+        self._stage, self._records, self._stop = stage, records, stage.config.train.last_step
+        self._in_flight: list[tuple[Progress, float, Metrics]] = []
+        self._latest: tuple[float, Metrics] = (0, {})
         self._first = self._logged = start
         self._diverged = False
         self._busy = self._logged_busy = self._waited = 0.0  # seconds spent on steps, and of those on waiting for data
@@ -67,7 +68,7 @@ class Monitor(contextlib.AbstractContextManager):
         if not self._bar.disable:
             self._bar.stop()
 
-    def dispatched(self, progress: Progress, lr: float, metrics: Mapping[str, Any]) -> None:
+    def add_step(self, progress: Progress, lr: float, metrics: Metrics) -> None:
         """Takes a step that has been started, and waits for the one before."""
         self._in_flight.append((progress, lr, metrics))
         self._wait(leave=1)
@@ -90,7 +91,7 @@ class Monitor(contextlib.AbstractContextManager):
     def check(self) -> None:
         if self._diverged:
             raise Diverged(
-                f"Training diverged: more than {self._phase.config.train.max_skipped_steps} steps in a row had a loss "
+                f"Training diverged: more than {self._stage.config.train.max_skipped_steps} steps in a row had a loss "
                 "or a gradient that was not finite. They changed nothing, and the last good state is saved.\n"
                 "--debug.nans finds the operation at fault. To go on, lower --optimizer.lr with --allow-changes, or "
                 "use --branch-from with an earlier --step."
@@ -98,7 +99,7 @@ class Monitor(contextlib.AbstractContextManager):
 
     def log_metrics(self) -> None:
         """Records the last finished step, unless that has been done."""
-        progress, plan, (lr, metrics) = self.progress, self._phase.plan, self._latest
+        progress, plan, (lr, metrics) = self.progress, self._stage.plan, self._latest
         if steps := progress.step - self._logged.step:
             device, speed = plan.mesh.local_devices[0], self._speed()
             counts = (progress.smoothed_loss or float("nan"), lr, progress.tokens, progress.samples, progress.skipped)
@@ -112,12 +113,12 @@ class Monitor(contextlib.AbstractContextManager):
 
     def _wait(self, leave: int) -> None:
         while len(self._in_flight) > leave:
-            self._finished(*self._in_flight[0])
+            self._finish_step(*self._in_flight[0])
             self._in_flight.pop(0)
 
-    def _finished(self, progress: Progress, lr: float, metrics: Mapping[str, Any]) -> None:
-        loss, config = float(metrics["train/loss"]), self._phase.config  # here the host waits for the device
-        self.progress, self._latest = _tallied(progress, self.progress, loss, metrics), (lr, metrics)
+    def _finish_step(self, progress: Progress, lr: float, metrics: Metrics) -> None:
+        loss, config = float(metrics["train/loss"]), self._stage.config  # here the host waits for the device
+        self.progress, self._latest = _tally(progress, self.progress, loss, metrics), (lr, metrics)
         if in_a_row := self.progress.skipped_in_a_row:
             self._diverged |= in_a_row > config.train.max_skipped_steps
             norm = float(metrics["train/grad_norm"])
@@ -131,7 +132,7 @@ class Monitor(contextlib.AbstractContextManager):
         pace = f"{self._speed():,.0f} tokens/s  ETA {duration(left)}"
         self._bar.update(self._task, completed=progress.step, status=f"loss {loss:.4f}  {pace}")
 
-        due = progress.step % config.log.every == 0 or progress.step in (1, self._phase.last_step)
+        due = progress.step % config.log.every == 0 or progress.step in (1, self._stage.last_step)
         if due:
             self.log_metrics()
         if due or (self._bar.disable and now - self._spoke > _LONGEST_SILENCE):
@@ -151,7 +152,7 @@ class Monitor(contextlib.AbstractContextManager):
         return (self.progress.tokens - self._logged.tokens) / (self._busy - self._logged_busy)
 
 
-def _tallied(progress: Progress, before: Progress, loss: float, metrics: Mapping[str, Any]) -> Progress:
+def _tally(progress: Progress, before: Progress, loss: float, metrics: Metrics) -> Progress:
     """Adds what only a finished step tells. The smoothed loss is a moving average, corrected for its start."""
     finite, tokens = bool(metrics["finite"]), before.tokens + int(metrics["tokens"])
     smoothed, skipped = before.smoothed_loss, before.skipped + (not finite)

@@ -1,193 +1,177 @@
-"""What happens between steps: validation, samples and checkpoints."""
+"""The built-in callbacks: validation, samples and checkpoints."""
 
 import dataclasses
 import logging
 import textwrap
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import traverse_util
 
 from jaxlm.config.sampling import Sampling
 from jaxlm.data.batch import Batch
 from jaxlm.inference.generation import Completion, Conversation, complete
 from jaxlm.inference.scoring import format_metrics, score
-from jaxlm.launch.plan import Phase
-from jaxlm.models.adapters import build_model
 from jaxlm.models.weights import with_weights
+from jaxlm.objectives.base import Objective
+from jaxlm.optimizers.update import flatten_state
 from jaxlm.parallel.hosts import broadcast, is_leader
-from jaxlm.parallel.mesh import on_one_device
-from jaxlm.reporting.records import Records
-from jaxlm.runs.folder import RunFolder
-from jaxlm.runs.progress import Progress
 from jaxlm.runs.retention import best
 from jaxlm.runs.store import CheckpointWriter
-from jaxlm.training.interrupts import Interrupts
+from jaxlm.training.callbacks import Run
 from jaxlm.training.monitor import Diverged
 from jaxlm.training.step import TrainState
 
 log = logging.getLogger(__name__)
 
 
-class Action(Protocol):
-    name: str
-
-    def due(self, progress: Progress) -> bool: ...
-
-    def __call__(self, state: TrainState, progress: Progress) -> None: ...
+def _is_time(run: Run, every: int) -> bool:
+    return run.step > run.stage.start and (run.is_over or (every > 0 and run.step % every == 0))
 
 
-def _on_beat(phase: Phase, step: int, every: int) -> bool:
-    return step > phase.start and (step == phase.last_step or (every > 0 and step % every == 0))
-
-
-@dataclasses.dataclass
+@dataclass
 class Validate:
-    phase: Phase
-    records: Records
-    interrupts: Interrupts
+    objective: Objective | None
+    """The user's own, which is scored beside the cross-entropy."""
     name: str = "validate"
 
-    def due(self, progress: Progress) -> bool:
-        step, config = progress.step, self.phase.config.validation
-        wanted = _on_beat(self.phase, step, config.every) or (progress.untouched and config.at_start)
-        return wanted and step > self.records.validated
+    def due(self, run: Run) -> bool:
+        config = run.stage.config.validation
+        wanted = _is_time(run, config.every) or (run.progress.untouched and config.at_start)
+        return wanted and run.step > run.records.validated
 
-    def __call__(self, state: TrainState, progress: Progress) -> None:
-        model, mesh = with_weights(self.phase.plan.model, state.weights), self.phase.plan.mesh
-        sets = self.phase.validation
-        scores = self.interrupts.wait_for(
-            lambda: {name: score(model, self._batches(rows), mesh, size) for name, (rows, size) in sets.items()}
+    def __call__(self, run: Run) -> None:
+        stage = run.stage
+        model, size = (
+            with_weights(stage.plan.model, run.state.weights),
+            stage.plan.micro_batch_size * stage.plan.mesh.size,
         )
-        values = {f"val/{name}/{metric}": x for name, metrics in scores.items() for metric, x in metrics.items()}
-        for name, metrics in scores.items():
-            log.info("step %d  validation on %s: %s", progress.step, name, format_metrics(metrics))
-        self.records.metrics(progress.step, values)
-        self.records.validated = progress.step
 
-    def _batches(self, spans: list[Any]) -> Iterator[Batch]:
-        rows = self.phase.plan.micro_batch_size * self.phase.plan.mesh.size
-        for first in range(0, len(spans), rows):
-            self.interrupts.check()
-            yield self.phase.corpus.pack(spans[first : first + rows], rows)
+        def batches(rows: list[Any]) -> Iterator[Batch]:
+            for first in range(0, len(rows), size):
+                run.interrupts.check()
+                yield stage.corpus.pack(rows[first : first + size], size)
+
+        def score_sets() -> dict[str, dict[str, float]]:
+            return {
+                name: score(model, batches(rows), stage.plan.mesh, text_bytes, self.objective)
+                for name, (rows, text_bytes) in stage.validation.items()
+            }
+
+        values: dict[str, float] = {}
+        for name, metrics in run.interrupts.wait_for(score_sets).items():
+            log.info("step %d  validation on %s: %s", run.step, name, format_metrics(metrics))
+            values |= {f"val/{name}/{metric}": value for metric, value in metrics.items()}
+        run.log(values)
+        run.records.validated = run.step
 
 
-@dataclasses.dataclass
 class Sample:
-    phase: Phase
-    records: Records
-    interrupts: Interrupts
-    name: str = "sample"
+    name = "sample"
 
-    def due(self, progress: Progress) -> bool:
-        every, generates = self.phase.config.sample.every, self.phase.config.data.task != "classification"
-        return (
-            generates
-            and every > 0
-            and _on_beat(self.phase, progress.step, every)
-            and progress.step > self.records.sampled
-        )
+    def due(self, run: Run) -> bool:
+        config = run.stage.config
+        if config.data.task == "classification" or not config.sample.every:
+            return False
+        return _is_time(run, config.sample.every) and run.step > run.records.sampled
 
-    def __call__(self, state: TrainState, progress: Progress) -> None:
-        config, model, tokenizer = self.phase.config.sample, self.phase.plan.model, self.phase.corpus.tokenizer
-        sampling = Sampling(config.max_new_tokens, config.temperature, config.top_k, config.top_p, seed=progress.step)
-        # The self-check vouches for a fused kernel on training's shapes alone.
-        execution = dataclasses.replace(model.execution, attention="blockwise")
-        if self.phase.plan.mesh.local_devices[0].platform == "cpu":  # it decodes ten times slower in bf16
-            execution = dataclasses.replace(execution, dtype="float32")
-        portable = build_model(model.config, execution, self.phase.config.adapter)
-        first = (progress.step - 1) // config.every * config.count
-        weights, chat = on_one_device(state.weights, self.phase.plan.mesh), self.phase.config.data.task == "chat"
+    def __call__(self, run: Run) -> None:
+        config, chat = run.stage.config.sample, run.stage.config.data.task == "chat"
+        sampling = Sampling(config.max_new_tokens, config.temperature, config.top_k, config.top_p, seed=run.step)
+        first = (run.step - 1) // config.every * config.count
+        turns = range(first, first + config.count) if is_leader() else ()
+        model = run.model
 
         def write() -> list[Completion]:
             try:
-                prompts = [self._prompt(turn) for turn in range(first, first + config.count)] if is_leader() else []
-                filled = with_weights(portable, weights)
+                prompts = [self._choose_prompt(run, turn) for turn in turns]
                 if chat:
-                    return [Conversation(filled, tokenizer).reply(prompt, sampling) for prompt in prompts]
-                return complete(filled, tokenizer, prompts, sampling)
+                    return [Conversation(model, run.tokenizer).reply(prompt, sampling) for prompt in prompts]
+                return complete(model, run.tokenizer, prompts, sampling)
             except Exception as error:  # noqa: BLE001 - no sample is worth a run
-                log.warning("step %d  sampling failed, and training goes on: %s", progress.step, error)
+                log.warning("step %d  sampling failed, and training goes on: %s", run.step, error)
                 return []
 
-        completions, self.records.sampled = self.interrupts.wait_for(write), progress.step
+        completions = run.interrupts.wait_for(write)
+        run.records.sampled = run.step
         if completions:
-            self.records.samples(progress.step, [(one.prompt, one.text) for one in completions])
+            run.records.samples(run.step, [(one.prompt, one.text) for one in completions])
             gap = "\n" if chat else ""
             shown = (textwrap.indent(one.prompt + gap + one.text, "  | ", lambda line: True) for one in completions)
-            log.info("step %d  sample:\n%s", progress.step, "\n\n".join(shown))
+            log.info("step %d  sample:\n%s", run.step, "\n\n".join(shown))
 
-    def _prompt(self, turn: int) -> str:
-        config, tokenizer = self.phase.config.sample, self.phase.corpus.tokenizer
-        if not config.prefix_tokens or self.phase.config.data.task != "text":
+    def _choose_prompt(self, run: Run, turn: int) -> str:
+        config, tokenizer = run.stage.config.sample, run.tokenizer
+        if not config.prefix_tokens or run.stage.config.data.task != "text":
             return config.prompts[turn % len(config.prompts)]
-        spans = next(iter(self.phase.validation.values())).rows
+        spans = next(iter(run.stage.validation.values())).rows
         span = spans[turn % len(spans)][:-1]
         longest = max(np.split(span, np.flatnonzero(span == tokenizer.end_id)), key=len)  # a prefix is of one document
         ids = longest[~np.isin(longest, [tokenizer.end_id, *tokenizer.opening])][: config.prefix_tokens]
         return tokenizer.decode(ids.tolist()).strip("\ufffd")
 
 
-@dataclasses.dataclass
 class Save:
-    phase: Phase
-    run: RunFolder
-    writer: CheckpointWriter
-    records: Records
-    log_metrics: Callable[[], None]
-    saved_step: int
-    position: int
-    name: str = "save"
+    name = "save"
 
-    def __post_init__(self) -> None:
-        self.saved_at = time.monotonic()
+    def __init__(self, run: Run, writer: CheckpointWriter, log_metrics: Callable[[], None]) -> None:
+        self._writer, self._log_metrics = writer, log_metrics
+        self._saved_step, self._saved_at = run.step, time.monotonic()
+        self._position = run.stage.position(run.progress)
         self.overdue = False
         """Clocks differ, so the loop sets this from what all hosts say to `is_late`."""
 
-    def is_late(self) -> bool:
-        late = 0 < 60 * self.phase.config.checkpoint.every_minutes <= time.monotonic() - self.saved_at
+    def is_late(self, run: Run) -> bool:
+        late = 0 < 60 * run.stage.config.checkpoint.every_minutes <= time.monotonic() - self._saved_at
         if late:  # it is said once
-            self.saved_at = time.monotonic()
+            self._saved_at = time.monotonic()
         return late and is_leader()
 
-    def due(self, progress: Progress) -> bool:
-        self.writer.check()
-        config, before, self.position = self.phase.config.checkpoint, self.position, self.phase.position(progress)
-        epoch = config.every_epochs and config.every_epochs * self.phase.corpus.epoch_rows()
-        return progress.step > self.saved_step and (
-            _on_beat(self.phase, progress.step, config.every)
+    def due(self, run: Run) -> bool:
+        self._writer.check()
+        config = run.stage.config.checkpoint
+        before, self._position = self._position, run.stage.position(run.progress)
+        epoch = config.every_epochs and config.every_epochs * run.stage.corpus.epoch_rows()
+        return run.step > self._saved_step and (
+            _is_time(run, config.every)
             or self.overdue
-            or (epoch > 0 and self.position // epoch > before // epoch)
-            or (self.records.validated == progress.step and self._among_the_best(progress.step))
+            or (epoch > 0 and self._position // epoch > before // epoch)
+            or (run.logged_step == run.step and self._is_among_the_best(run))
         )
 
-    def __call__(self, state: TrainState, progress: Progress) -> None:
-        if progress.step <= self.saved_step:
+    def __call__(self, run: Run) -> None:
+        if run.step <= self._saved_step:
             return
-        self.saved_step, self.saved_at = progress.step, time.monotonic()
-        if not _all_finite(state._replace(frozen={})):
+        self._saved_step, self._saved_at = run.step, time.monotonic()
+        state, config = run.state, run.stage.config.checkpoint
+        if not _is_usable(state._replace(base={})):
             raise Diverged(
-                f"Training diverged: the weights of step {progress.step} are not finite, and were not saved. "
+                f"Training diverged: the weights of step {run.step} are not finite, and were not saved. "
                 "Lower --optimizer.lr, with --allow-changes."
             )
-        config = self.phase.config.checkpoint
         if not (config.best_metric or "val/").startswith("val/"):
-            self.log_metrics()
-        log.info("step %d  saving", progress.step)
-        items = {"params": state.params, "buffers": state.buffers, "optimizer": state.optimizer._asdict()}
+            self._log_metrics()
+        log.info("step %d  saving", run.step)
+        optimizer = traverse_util.unflatten_dict(flatten_state(state.optimizer))
+        items = {"params": state.params, "buffers": state.buffers, "optimizer": optimizer}
+        progress = dataclasses.replace(run.progress, callbacks_waiting=bool(run.waiting))
         # While steps are being skipped, an older checkpoint may be the only way back.
-        self.writer.save(progress, items, keep=None if progress.skipped_in_a_row else config)
+        self._writer.save(progress, items, keep=None if progress.skipped_in_a_row else config)
 
-    def _among_the_best(self, step: int) -> bool:
-        self.writer.wait()
-        return bool(
-            broadcast(is_leader() and step in best(self.run, self.phase.config.checkpoint, [*self.run.steps(), step]))
-        )
+    def _is_among_the_best(self, run: Run) -> bool:
+        self._writer.wait()
+        steps = [*run.folder.steps(), run.step]
+        return bool(broadcast(is_leader() and run.step in best(run.folder, run.stage.config.checkpoint, steps)))
 
 
 @jax.jit
-def _all_finite(state: TrainState) -> jax.Array:
-    return jnp.stack([jnp.isfinite(array).all() for array in jax.tree.leaves(state)]).all()
+def _is_usable(state: TrainState) -> jax.Array:
+    """A mask, or the best loss so far, may be infinite. A parameter or a moment may not, and nothing may be NaN."""
+    shapes = {param.shape for param in state.params.values()}
+    leaves = [x for x in jax.tree.leaves(state) if jnp.issubdtype(x.dtype, jnp.floating)]
+    return jnp.stack([(jnp.isfinite(x) if x.shape in shapes else ~jnp.isnan(x)).all() for x in leaves]).all()

@@ -1,131 +1,168 @@
 """The training step: one donated, jitted function over the mesh, with accumulation inside it."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
-from jax.sharding import Mesh
+from jaxtyping import Array, PyTree
 
-from jaxlm.config import OptimizerConfig, RouterConfig
+from jaxlm.config import Config
 from jaxlm.data.batch import Batch
+from jaxlm.data.tasks import empty_batch
+from jaxlm.errors import UserError
 from jaxlm.kernels.selection import DETERMINISTIC
-from jaxlm.models.adapters import PROMPT, PROMPT_START, partition
+from jaxlm.models.adapters import PROMPT, PROMPT_START
 from jaxlm.models.base import LanguageModel
-from jaxlm.models.weights import Weights, module_of, with_weights
-from jaxlm.objectives.language_model import Sums, objective
-from jaxlm.objectives.routers import imbalance, rebalance
-from jaxlm.optimizers.builtin import Moments, apply_gradients, clipped_mean, under_adamw
+from jaxlm.models.building import partition
+from jaxlm.models.weights import Weights, module_of, plan_gathering, roles_of, with_weights
+from jaxlm.objectives.base import Objective
+from jaxlm.objectives.language_model import language_model_loss
+from jaxlm.objectives.routers import StepSums, imbalance, rebalance, sum_with_routers
+from jaxlm.optimizers.builtin import make_optimizer
+from jaxlm.optimizers.update import Optimizer, apply_gradients, global_norm
 from jaxlm.parallel.fsdp import sum_over_devices
 from jaxlm.parallel.mesh import by_rows, replicated, with_shardings
+from jaxlm.training.stage import DevicePlan
 
 # The default schedule puts off the weights' gradients, which keeps a third more memory alive and gains no speed.
-_CPU_OPTIONS: dict[str, Any] = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
+_CPU_OPTIONS: dict[str, object] = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 # XLA would merge the gate's matmul with the one beside it, and then copy the halves of the result apart.
-_GPU_OPTIONS: dict[str, Any] = {"xla_gpu_dot_merger_threshold_mb": 0}
+_GPU_OPTIONS: dict[str, object] = {"xla_gpu_dot_merger_threshold_mb": 0}
+
+Metrics = dict[str, Array]
 
 
 class TrainState(NamedTuple):
     params: Weights
     buffers: Weights
-    optimizer: Moments
-    frozen: Weights
-    """Under an adapter, the model's own weights. They have no gradient, and are in no checkpoint."""
+    optimizer: PyTree
+    base: Weights
+    """The models under an adapter or beside an objective. They have no gradient, and are in no checkpoint."""
 
     @property
     def weights(self) -> Weights:
-        return self.params | self.buffers | self.frozen
+        return self.params | self.buffers | self.base
 
 
-def state_shapes(model: LanguageModel, mesh: Mesh, optimizer: str = "adamw") -> TrainState:
-    """The shape, dtype and sharding of everything that a step takes."""
-    params, buffers, frozen = (with_shardings(part, mesh) for part in partition(model))
-    updates: Any = jax.ShapeDtypeStruct((), jnp.int32, sharding=replicated(mesh))
-    return TrainState(params, buffers, Moments(updates, params, under_adamw(optimizer, params)), frozen)
-
-
-def initial_state(shapes: TrainState, weights: Weights, moments: Moments | None = None) -> TrainState:
-    params, buffers, frozen = (
-        {name: weights[name] for name in x} for x in (shapes.params, shapes.buffers, shapes.frozen)
-    )
-    moments = moments or jax.tree.map(lambda like: jnp.zeros_like(like, device=like.sharding), shapes.optimizer)
-    return TrainState(params, buffers, moments, frozen)
-
-
-def make_step(
-    model: LanguageModel,
-    config: OptimizerConfig,
-    router: RouterConfig,
-    mesh: Mesh,
-    micro_batch_size: int,
-    *,
-    layer_norms: bool = False,
-    deterministic: bool = False,
-) -> Any:
-    """Returns the jitted `step(state, batch, lr) -> (state, metrics)`.
+class TrainStep:
+    """`jitted(state, batch, lr)` gives the next state and the step's metrics.
 
     The rate is an argument, so that one compiled program serves every schedule and every length of run.
     A step whose loss or gradient is not finite returns the state that it was given.
     """
-    shapes, execution = state_shapes(model, mesh, config.kind), model.execution
-    trained = tuple(shapes.params)
 
-    def loss(params: Weights, others: Weights, batch: Batch) -> tuple[jax.Array, Sums]:
-        sums = objective(with_weights(model, params | others), batch, router)
+    def __init__(
+        self, config: Config, plan: DevicePlan, objective: Objective | None = None, optimizer: Optimizer | None = None
+    ) -> None:
+        self._config, self._plan = config, plan
+        self._objective = objective or language_model_loss
+        self._optimizer = optimizer or make_optimizer(config.optimizer, roles_of(plan.model))
+        parts = partition(plan.model)
+        self.trained, self._fixed = tuple(parts.trained), parts.frozen
+        optimizer_state = jax.eval_shape(self._init_optimizer, parts.params)
+        shapes = TrainState(parts.params, parts.buffers, optimizer_state, parts.base)
+        self.shapes: TrainState = with_shardings(shapes, plan.mesh)
+        self._shardings = jax.tree.map(lambda like: like.sharding, self.shapes)
+
+        options = {"cpu": _CPU_OPTIONS, "gpu": _GPU_OPTIONS}.get(plan.mesh.devices.flat[0].platform, {})
+        self.jitted = jax.jit(
+            self.train_step,
+            in_shardings=(self._shardings, by_rows(plan.mesh), replicated(plan.mesh)),
+            out_shardings=(self._shardings, replicated(plan.mesh)),
+            donate_argnums=0,
+            compiler_options=options | (DETERMINISTIC if config.train.deterministic else {}) or None,
+        )
+
+    def make_state(self, weights: Weights, optimizer_state: PyTree = None) -> TrainState:
+        """With no state for the optimizer, it starts anew."""
+        parts = (self.shapes.params, self.shapes.buffers, self.shapes.base)
+        params, buffers, base = ({name: weights[name] for name in part} for part in parts)
+        if optimizer_state is None:
+            optimizer_state = jax.jit(self._init_optimizer, out_shardings=self._shardings.optimizer)(params)
+        return TrainState(params, buffers, optimizer_state, base)
+
+    def lower(self) -> jax.stages.Lowered:
+        return self.jitted.lower(self.shapes, batch_shapes(self._config, self._plan.model), np.float32(0))
+
+    def train_step(self, state: TrainState, batch: Batch, lr: Array) -> tuple[TrainState, Metrics]:
+        model, mesh = self._plan.model, self._plan.mesh
+        gathering = plan_gathering(model, model.execution)
+        gradients, sums = sum_over_devices(self._accumulate, state.weights, batch, mesh, gathering, self.trained)
+        count = jnp.where(sums.count > 0, sums.count, 1)
+        with jax.named_scope("optimizer"):
+            norm = global_norm(gradients) / count
+            finite = jnp.isfinite(sums.loss) & jnp.isfinite(norm)
+            state = self._update(state, gradients, sums, count, norm, lr, finite)
+
+        statistics = {name: total / count for name, total in sums.metrics.items()}
+        statistics |= {"grad_norm": norm} | imbalance(sums.loads)
+        if PROMPT in state.params:
+            statistics["prompt_distance"] = jnp.linalg.norm(state.params[PROMPT] - state.buffers[PROMPT_START])
+        metrics = {f"train/{name}": value for name, value in statistics.items()}
+        metrics |= {"finite": finite, "tokens": sums.tokens}
+        if self._config.log.layer_norms:
+            metrics |= {f"weight_norm/{name}": x for name, x in _norms_by_module(state.params).items()}
+            metrics |= {f"grad_norm/{name}": x / count for name, x in _norms_by_module(gradients).items()}
+        return state, metrics
+
+    def loss(self, trained: Weights, others: Weights, batch: Batch) -> tuple[Array, StepSums]:
+        model = with_weights(self._plan.model, trained | others)
+        sums = sum_with_routers(self._objective, model, batch, self._config.router)
         return sums.loss, sums
 
-    def accumulate(weights: Weights, rows: Batch) -> tuple[Weights, Sums]:
-        params = {name: weights[name] for name in trained}
-        others = {name: weight for name, weight in weights.items() if name not in params}
-        gradient = jax.jit(jax.grad(loss, has_aux=True))
-        if len(rows.tokens) == micro_batch_size:
-            return gradient(params, others, rows)
+    def _accumulate(self, weights: Weights, rows: Batch) -> tuple[Weights, StepSums]:
+        """The gradients and the sums of one device's rows."""
+        size = self._plan.micro_batch_size
+        trained = {name: weights[name] for name in self.trained}
+        others = {name: weight for name, weight in weights.items() if name not in trained}
+        gradient = jax.jit(jax.grad(self.loss, has_aux=True))
+        if len(rows.tokens) == size:
+            return gradient(trained, others, rows)
 
-        def add_micro_batch(total: tuple[Weights, Sums], micro_batch: Batch) -> tuple[tuple[Weights, Sums], None]:
-            return optax.tree.add(total, gradient(params, others, micro_batch)), None
+        def add_micro_batch(total: PyTree, micro_batch: Batch) -> tuple[PyTree, None]:
+            return optax.tree.add(total, gradient(trained, others, micro_batch)), None
 
-        micro_batches = jax.tree.map(lambda x: x.reshape(-1, micro_batch_size, *x.shape[1:]), rows)
-        gradients, sums = gradient.eval_shape(params, others, jax.tree.map(lambda x: x[0], micro_batches))
+        micro_batches = jax.tree.map(lambda x: x.reshape(-1, size, *x.shape[1:]), rows)
+        gradients, sums = gradient.eval_shape(trained, others, jax.tree.map(lambda x: x[0], micro_batches))
         zeros = optax.tree.zeros_like(gradients, jnp.float32), optax.tree.zeros_like(sums)
         return jax.lax.scan(add_micro_batch, zeros, micro_batches)[0]
 
-    def train_step(state: TrainState, batch: Batch, lr: jax.Array) -> tuple[TrainState, dict[str, jax.Array]]:
-        gradients, sums = sum_over_devices(
-            accumulate, state.weights, batch, mesh, execution.dtype, execution.gather_by_layer, trained
+    def _update(
+        self, state: TrainState, gradients: Weights, sums: StepSums, count: Array, norm: Array, lr: Array, finite: Array
+    ) -> TrainState:
+        clip_norm = self._config.optimizer.clip_norm
+
+        def update(params: Weights, optimizer_state: PyTree, buffers: Weights) -> tuple[Weights, PyTree, Weights]:
+            # The mean and the clipping are one factor, so that the gradients are read twice and never rewritten.
+            factor = (jnp.minimum(1, clip_norm / norm) if clip_norm else 1) / count
+            mean = optax.tree.scale(factor, gradients)
+            stepped = apply_gradients(self._optimizer(lr), params, optimizer_state, mean, sums.loss / count)
+            return *stepped, rebalance(buffers, sums.loads, self._config.router.bias_rate)
+
+        trained = {name: state.params[name] for name in self.trained}
+        moving = {name: buffer for name, buffer in state.buffers.items() if name not in self._fixed}
+        trained, optimizer_state, moving = jax.lax.cond(
+            finite, update, lambda *unchanged: unchanged, trained, state.optimizer, moving
         )
-        count = jnp.maximum(sums.divisor, 1)
-        with jax.named_scope("optimizer"):
-            mean, norm = clipped_mean(config, gradients, count)
-            finite = jnp.isfinite(sums.loss) & jnp.isfinite(norm)
-            params, moments = apply_gradients(config, state.params, state.optimizer, mean, lr, finite)
-        buffers = rebalance(state.buffers, sums.loads, router.bias_rate)
-        stepped = TrainState(params, optax.tree.where(finite, buffers, state.buffers), moments, state.frozen)
+        return TrainState(state.params | trained, state.buffers | moving, optimizer_state, state.base)
 
-        statistics = {name: total / count for name, total in sums.statistics.items()}
-        statistics |= {"grad_norm": norm} | imbalance(sums.loads)
-        if PROMPT in params:
-            statistics["prompt_distance"] = jnp.linalg.norm(params[PROMPT] - buffers[PROMPT_START])
-        metrics = {f"train/{name}": value for name, value in statistics.items()}
-        metrics |= {"finite": finite, "tokens": sums.tokens}
-        if layer_norms:
-            metrics |= {f"weight_norm/{name}": x for name, x in _norms(stepped.params).items()}
-            metrics |= {f"grad_norm/{name}": x / count for name, x in _norms(gradients).items()}
-        return stepped, metrics
-
-    platform = mesh.devices.flat[0].platform
-    options = {"cpu": _CPU_OPTIONS, "gpu": _GPU_OPTIONS}.get(platform, {}) | (DETERMINISTIC if deterministic else {})
-    shardings = jax.tree.map(lambda like: like.sharding, shapes)
-    return jax.jit(
-        train_step,
-        in_shardings=(shardings, by_rows(mesh), replicated(mesh)),
-        out_shardings=(shardings, replicated(mesh)),
-        donate_argnums=0,
-        compiler_options=options or None,
-    )
+    def _init_optimizer(self, params: Weights) -> PyTree:
+        transformation = self._optimizer(jnp.float32(self._config.optimizer.lr))
+        if not (hasattr(transformation, "init") and hasattr(transformation, "update")):
+            found = type(transformation).__name__
+            raise UserError(f"The function given as optimizer= must return an optax transformation, and not a {found}.")
+        return transformation.init({name: params[name] for name in self.trained})
 
 
-def _norms(tree: Weights) -> dict[str, jax.Array]:
-    modules: dict[str, list[jax.Array]] = {}
+def batch_shapes(config: Config, model: LanguageModel) -> Batch:
+    row = empty_batch(config.data, config.model.causal, packed=model.separates_documents).with_seeds(0, 0)
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct((config.train.batch_size, *x.shape[1:]), x.dtype), row)
+
+
+def _norms_by_module(tree: Weights) -> Metrics:
+    modules: dict[str, list[Array]] = {}
     for name, array in tree.items():
         modules.setdefault(module_of(name), []).append(array)
     return {module: optax.tree.norm(arrays) for module, arrays in modules.items()}

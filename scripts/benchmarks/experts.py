@@ -42,12 +42,13 @@ def _build(name: str, count: int, tokens: int, width: int, inner: int) -> Work:
 
     from jaxlm.models.layers import swiglu
     from jaxlm.models.moe import Experts
-    from jaxlm.models.weights import fresh_weights, weights_of, with_weights
+    from jaxlm.models.weights import fresh_weights, with_weights
     from jaxlm.parallel.memory import peak_memory
 
     random, device = np.random.default_rng(0), jax.devices()[0]
-    shapes = Experts(count, width, inner, "loop" if device.platform == "cpu" else "batched")
-    layer = with_weights(shapes, fresh_weights(weights_of(shapes), 0.02, seed=0))
+    shapes = Experts(count, width, inner)
+    kernel = "loop" if device.platform == "cpu" else "batched"
+    layer = with_weights(shapes, fresh_weights(shapes, 0.02, seed=0))
     x = jnp.asarray(random.normal(size=(tokens, width)), jnp.float32)
     chosen = jnp.asarray(random.random((tokens, count)).argsort(1)[:, :_TOP_K])
 
@@ -57,6 +58,6 @@ def _build(name: str, count: int, tokens: int, width: int, inner: int) -> Work:
         gate, up = (jax.lax.ragged_dot(rows, proj.weight[...].mT, sizes) for proj in (layer.gate_proj, layer.up_proj))
         return jax.lax.ragged_dot(swiglu(gate, up), layer.down_proj.weight[...].mT, sizes)
 
-    forward = (lambda layer, x, chosen: layer(x, chosen, jnp.ones(chosen.shape))) if name == "jaxlm" else ragged
+    forward = (lambda layer, x, chosen: layer(x, chosen, jnp.ones(chosen.shape), kernel)) if name == "jaxlm" else ragged
     both = jax.jit(jax.value_and_grad(lambda *inputs: jnp.square(forward(*inputs)).sum(), argnums=(0, 1)))
     return Work(lambda: float(jax.block_until_ready(both(layer, x, chosen))[0]), lambda: peak_memory(device))

@@ -15,7 +15,6 @@ from benchmarks.train import against, prepare
 from jaxlm.config import Config, ScheduleConfig, load_config, updated
 from jaxlm.data.batch import Batch
 from jaxlm.errors import UserError
-from jaxlm.optimizers.schedule import schedule_of
 
 _FRACTIONS = (0.25, 0.3, 0.35, 0.4, 0.45, 0.5, 0.6, 0.7, 0.8, 1.0, 1.25, 1.5)
 
@@ -87,23 +86,26 @@ def _pytorch(config: Config) -> float:
         machine = in_fresh_process(prepare, config, Path(folder))
         batches, held_out = in_fresh_process(_batches, config, Path(folder) / "run")
         peer = Peer(config, Path(folder), machine, "compile")
-    schedule = schedule_of(config, 0)
-    for done, batch in enumerate(batches):
-        peer.step(batch, schedule(done))
+    for batch, lr in batches:
+        peer.step(batch, lr)
     return peer.score(held_out)
 
 
-def _batches(config: Config, run: Path) -> tuple[list[Batch], list[Batch]]:
-    """Those that jaxlm would train and validate on."""
-    from jaxlm.launch.plan import open_phases
-    from jaxlm.launch.resolve import Start
-    from jaxlm.runs.folder import RunFolder
+def _batches(config: Config, run: Path) -> tuple[list[tuple[Batch, float]], list[Batch]]:
+    """Those that jaxlm would train on, each with its rate, and those that it would validate on."""
+    from jaxlm.launch.plan import plan_stages
+    from jaxlm.launch.request import make_request
+    from jaxlm.launch.resolve import resolve
 
     logging.disable(logging.WARNING)
     with contextlib.ExitStack() as stack:
-        (phase,), size = open_phases(Start(config, RunFolder(run)), stack)[1], config.train.batch_size
-        spans = next(iter(phase.validation.values())).rows
+        _, (stage,) = plan_stages(resolve(make_request(config, {"run_dir": run})), stack)
+        size = config.train.batch_size
+        spans = next(iter(stage.validation.values())).rows
         return (
-            [phase.corpus.batch(step * size, (step + 1) * size) for step in range(config.train.steps)],
-            [phase.corpus.pack(spans[first : first + size], size) for first in range(0, len(spans), size)],
+            [
+                (stage.corpus.batch(step * size, (step + 1) * size), stage.schedule(step))
+                for step in range(config.train.steps)
+            ],
+            [stage.corpus.pack(spans[first : first + size], size) for first in range(0, len(spans), size)],
         )

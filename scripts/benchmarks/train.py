@@ -19,8 +19,8 @@ from jaxlm.data.batch import Batch, pack
 from jaxlm.errors import UserError
 
 if TYPE_CHECKING:
-    from jaxlm.launch.device_plan import Plan
     from jaxlm.models.weights import Weights
+    from jaxlm.training.stage import DevicePlan
 
 _PEER_OPTIONS = ("eager", "compile", "hugepages", "grouped_mm", "fp32")
 _LR = 1e-4
@@ -65,15 +65,15 @@ def compare(
     return against(updated(settings, {"train.precision": precision}), usual if peers is None else peers, turns)
 
 
-def time_steps(config: Config) -> tuple["Plan", list[float]]:
+def time_steps(config: Config) -> tuple["DevicePlan", list[float]]:
     """jaxlm alone, in this process and from fresh weights: its plan for one device, and each step's tokens/s."""
-    from jaxlm.launch.device_plan import make_plan
+    from jaxlm.launch.device_plan import plan_devices
     from jaxlm.models.weights import fresh_weights
     from jaxlm.runs.progress import Progress
 
     config = updated(config, {"parallel.device_count": 1})
-    plan = make_plan(config, Progress())
-    step = _stepper(config, plan, lambda shapes: fresh_weights(shapes, config.model.initializer_range, seed=0))
+    plan = plan_devices(config, Progress())
+    step = _stepper(config, plan, lambda shapes: fresh_weights(plan.model, config.model.initializer_range, 0, shapes))
     seconds = timeit.repeat(step, number=1, repeat=2 + _TIMED_STEPS)[2:]
     return plan, [config.train.batch_size * config.data.seq_len / each for each in seconds]
 
@@ -129,14 +129,14 @@ def prepare(config: Config, folder: Path) -> Machine:
     """Writes the fresh model that all contenders load."""
     import bridge
     from jaxlm.files import json_bytes
-    from jaxlm.launch.device_plan import make_plan
+    from jaxlm.launch.device_plan import plan_devices
     from jaxlm.models.costs import training_flops_per_token
-    from jaxlm.models.weights import fresh_weights, weights_of
+    from jaxlm.models.weights import fresh_weights
     from jaxlm.parallel.memory import free_memory
     from jaxlm.runs.progress import Progress
 
-    plan, plain, seq_len = make_plan(config, Progress()), dataclasses.asdict(config.model), config.data.seq_len
-    weights = fresh_weights(weights_of(plan.model), config.model.initializer_range, config.train.seed)
+    plan, plain, seq_len = plan_devices(config, Progress()), dataclasses.asdict(config.model), config.data.seq_len
+    weights = fresh_weights(plan.model, config.model.initializer_range, config.train.seed)
     bridge.write_safetensors(bridge.tensors_to_hf({name: np.asarray(x) for name, x in weights.items()}, plain), folder)
     (folder / "config.json").write_bytes(json_bytes(bridge.config_to_hf(plain, "float32")))
     device = plan.mesh.devices.flat[0]
@@ -149,25 +149,25 @@ def prepare(config: Config, folder: Path) -> Machine:
 def _jaxlm(config: Config, folder: Path, machine: Machine) -> Work:
     from jaxlm.convert.loading import place_weights
     from jaxlm.convert.references import open_model
-    from jaxlm.launch.device_plan import make_plan
+    from jaxlm.launch.device_plan import plan_devices
     from jaxlm.parallel.memory import peak_memory
     from jaxlm.runs.progress import Progress
 
-    plan = make_plan(config, Progress(micro_batch_size=machine.micro_batch_size))
+    plan = plan_devices(config, Progress(micro_batch_size=machine.micro_batch_size))
     step = _stepper(config, plan, lambda shapes: place_weights(open_model(folder).read(), shapes))
     return Work(step, lambda: peak_memory(plan.mesh.devices.flat[0]))
 
 
-def _stepper(config: Config, plan: "Plan", make_weights: Callable[["Weights"], "Weights"]) -> Callable[[], float]:
+def _stepper(config: Config, plan: "DevicePlan", make_weights: Callable[["Weights"], "Weights"]) -> Callable[[], float]:
     """A function that takes one step, and returns its loss."""
     from jaxlm.parallel.devices import enable_compilation_cache
-    from jaxlm.training.step import initial_state, state_shapes
-    from jaxlm.training.trainer import compiled, step_of
+    from jaxlm.training.step import TrainStep
+    from jaxlm.training.trainer import compile_step
 
     enable_compilation_cache()
-    shapes, batch = state_shapes(plan.model, plan.mesh, config.optimizer.kind), random_batch(config)
-    state = initial_state(shapes, make_weights(shapes.weights))
-    train_step = compiled(step_of(config, plan), config, plan)
+    described, batch = TrainStep(config, plan), random_batch(config).with_seeds(0, 0)
+    state = described.make_state(make_weights(described.shapes.weights))
+    train_step = compile_step(described.lower())
 
     def step() -> float:
         nonlocal state

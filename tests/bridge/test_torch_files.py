@@ -118,6 +118,7 @@ def test_a_flipped_bit_in_a_tensor_and_an_lfs_pointer_are_noticed(tmp_path):
         bridge.read_torch(tmp_path / "a.pt")
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 def test_fuzzed_files_give_a_result_or_a_bridge_error(tmp_path):
     """`JAXLM_FUZZ=100000` is the long form."""

@@ -35,6 +35,7 @@ def test_the_version_is_the_projects(capsys):
     assert capsys.readouterr().out.startswith(f"jaxlm {project['version']},")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", ["--init-from base --adapter.kind prompt --adapter.length 2", "--config gpt.yaml"])
 def test_the_export_that_a_run_recommends_works(config_file, hf_folder, capsys, flags):
     shutil.copytree(hf_folder, "base")
@@ -43,6 +44,8 @@ def test_the_export_that_a_run_recommends_works(config_file, hf_folder, capsys, 
     assert main(["train", "--config", config_file, "--train.steps", "1", *flags.split()]) == 0
     words = capsys.readouterr().out.split()
     assert main(words[words.index("export") :]) == 0
+    ids, out = helpers.random_ids(2, 9), capsys.readouterr().out.strip()
+    helpers.assert_close(jaxlm.load(out)[0](ids), jaxlm.load(words[words.index("export") + 1])[0](ids), 0)
 
 
 def test_an_export_fills_the_working_directory_in_place(hf_folder, tmp_path, monkeypatch):
@@ -67,6 +70,7 @@ def test_only_typed_flags_override():
     }
 
 
+@pytest.mark.slow
 def test_the_scripts_work_with_no_torch_and_show_a_bar_on_a_terminal(config_file, trained_run):
     Path("blocked/torch").mkdir(parents=True)
     Path("blocked/torch/__init__.py").write_text("raise ImportError('no torch here')")
@@ -117,6 +121,7 @@ def test_json_gives_one_object_a_prompt(hf_folder, capsys):
     assert [(record["prompt"], record["text"]) for record in printed] == list(zip("abc", expected, strict=True))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tokenizer_at_hand", [True, False])
 def test_an_unreachable_data_set_gets_a_command_that_works(config_file, capsys, tokenizer_at_hand):
     if not tokenizer_at_hand:

@@ -6,9 +6,9 @@ import pytest
 from jaxlm import UserError
 from jaxlm.config import Config, ModelConfig, Stage, load_config, updated
 from jaxlm.config.loading import presets
-from jaxlm.models.base import Execution
 from jaxlm.models.costs import count_parameters, training_flops_per_token
 from jaxlm.models.decoder import Decoder
+from jaxlm.models.execution import Execution
 
 
 @pytest.mark.parametrize("name", presets())
@@ -29,6 +29,7 @@ def test_flops_follow_the_stated_convention():
     assert training_flops_per_token(model, 2048) == 6 * 134_515_008 + 12 * 30 * 576 * 2048
 
 
+@pytest.mark.slow
 def test_flops_count_active_experts_only():
     config = load_config("deepseek_v3_small").model
     few, many = (Decoder(dataclasses.replace(config, n_routed_experts=n), Execution()) for n in (3, 13))

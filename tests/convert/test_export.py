@@ -28,6 +28,7 @@ def test_import_then_export_returns_every_bit(dtype, tmp_path):
     assert helpers.load_in_transformers(out).dtype == dtype
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tied", [True, False])
 def test_a_model_trained_here_works_in_transformers(config, tied, tmp_path):
     run = jaxlm.train(config, {"model.tie_word_embeddings": tied})
@@ -71,6 +72,7 @@ def test_a_failed_export_leaves_nothing(tmp_path):
     assert [entry.name for entry in tmp_path.iterdir()] == ["in"]
 
 
+@pytest.mark.slow
 def test_an_earlier_step_can_be_chosen(config, tmp_path):
     run = jaxlm.train(config, {"checkpoint.every": 5})
     stopped = jaxlm.train(config, {"run_dir": str(tmp_path / "stopped"), "train.stop_at": 10})

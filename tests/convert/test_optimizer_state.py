@@ -82,6 +82,7 @@ def ten_steps(corpus_file, hf_folder, tmp_path):
     return ten_steps
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "groups", "schedule"),
     [
@@ -137,6 +138,7 @@ class Module(lightning.LightningModule):
         return self
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 def test_lightning_resumes_from_the_exported_checkpoint(batches, ten_steps, tmp_path, capsys):
     first = Module(batches).fit(10)
@@ -176,6 +178,7 @@ def test_what_the_file_lacks_is_asked_for(batches, ten_steps, tmp_path, capsys):
         ten_steps()
 
 
+@pytest.mark.slow
 def test_a_schedule_that_was_lengthened_here_goes_on_in_pytorch(batches, ten_steps, tmp_path):
     torch_models.train(*(parts := script("llama", schedule=one_cycle)), batches[:10])
     assert imported(save(parts, tmp_path / "in.pt"), "llama") == 0
@@ -192,6 +195,7 @@ def test_a_schedule_that_was_lengthened_here_goes_on_in_pytorch(batches, ten_ste
     assert resumed[2].get_last_lr() == pytest.approx(straight[2].get_last_lr())
 
 
+@pytest.mark.slow
 def test_a_run_that_only_starts_from_a_file_counts_its_own_steps(config, hf_folder, tmp_path):
     torch.save({"model": helpers.torch_llama().state_dict(), "step": 700}, tmp_path / "in.pt")
     start = {"init_from": str(tmp_path / "in.pt"), "model.num_attention_heads": 6, "data.tokenizer": str(hf_folder)}
@@ -214,6 +218,7 @@ def halves(model, **second):
     return [{"params": named[::2]}, {"params": named[1::2], **second}]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("build", "message"),
     [

@@ -26,6 +26,7 @@ def assert_same_tensors(found, wanted):
     assert all(found[key].dtype == wanted[key].dtype and torch.equal(found[key], wanted[key]) for key in wanted)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "dtype", "prefix", "place"),
     [
@@ -52,6 +53,7 @@ def test_a_file_gives_its_logits_and_comes_back_as_it_was(family, dtype, prefix,
         assert jaxlm.load(tmp_path / "out.pt")[0].config == jaxlm.load(tmp_path / "run")[0].config
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["gpt_rope", "latent_moe"])
 def test_the_variants_train_sample_and_export_to_their_own_layout(family, config, tmp_path):
     sizes = {"model_type": family, "hidden_size": 24, "num_attention_heads": 3, "num_key_value_heads": None}

@@ -11,6 +11,7 @@ from tests import helpers
 pytestmark = pytest.mark.hub
 
 
+@pytest.mark.slow
 def test_logits_and_greedy_text_match_transformers(smollm2):
     model, tokenizer = jaxlm.load(smollm2)
     reference = helpers.load_in_transformers(smollm2, dtype=torch.float32)
@@ -22,6 +23,7 @@ def test_logits_and_greedy_text_match_transformers(smollm2):
     assert prompt + text == tokenizer.decode(expected)
 
 
+@pytest.mark.slow
 def test_import_then_export_keeps_every_bit_and_the_digit_splitting(smollm2, tmp_path):
     assert main(["import", smollm2, str(tmp_path / "run")]) == 0
     out = jaxlm.export(tmp_path / "run", tmp_path / "out")

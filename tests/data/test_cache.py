@@ -56,6 +56,7 @@ def unbroken(tokenizer, folder, corpus_file, tmp_path_factory):
         return corpus.batch(0, 2400).targets, cache
 
 
+@pytest.mark.slow
 @given(
     stops=st.lists(st.integers(1, 199), max_size=3, unique=True),
     hosts=st.lists(st.sampled_from([1, 2, 3, 4]), min_size=4, max_size=4),
@@ -134,6 +135,7 @@ def test_prepare_counts_and_leaves_training_nothing_to_tokenize(
     assert len(tokenized) == len(list(tmp_path.rglob("*.npy")))
 
 
+@pytest.mark.slow
 def test_a_process_killed_while_writing_is_continued_and_starts_no_back_end(
     folder, tokenizer, hf_folder, all_ids, tmp_path, tokenized
 ):
@@ -157,6 +159,7 @@ main("prepare --data.train {folder} --data.tokenizer {hf_folder} --data.cache-di
     assert len(tokenized) == len(list(tmp_path.rglob("*.npy"))) - 4
 
 
+@pytest.mark.slow
 def test_epochs_train_on_every_token_once_and_validate_each_file_apart(config, folder, hf_folder, tokenizer, tmp_path):
     data = shutil.copytree(folder, tmp_path / "data")
     (data / "dev").mkdir()

@@ -27,10 +27,10 @@ def turns(*texts):
 
 def epoch(file, tokenizer, causal=True, **settings):
     config = updated(DataConfig(train=(str(file),), seq_len=96), settings)
-    with open_corpus(config, open_sources(config, {}), tokenizer, 0, causal=causal, prompted=False) as corpus:
+    with open_corpus(config, open_sources(config, {}), tokenizer, 0, causal=causal, packed=True) as corpus:
         batch = corpus.batch(0, corpus.epoch_rows())
     assert [x is None or x.shape[1:] for x in batch] == [
-        x is None or x.shape[1:] for x in empty_batch(config, causal, False)
+        x is None or x.shape[1:] for x in empty_batch(config, causal, packed=True)
     ]
     return batch
 

@@ -122,6 +122,7 @@ def test_a_run_stays_on_its_revision_and_needs_no_hub_within_its_cache(hub, toke
     np.testing.assert_array_equal(batches(tokenizer, tmp_path / "a", 400, pins), before)
 
 
+@pytest.mark.slow
 def test_when_retries_run_out_the_run_saves_and_later_goes_on(hub, config, hf_folder, tmp_path):
     data = {"train": PRESET.train, "tokenizer": str(hf_folder), "shuffle_window": 512, "cache_dir": str(tmp_path / "c")}
     config = updated(config, {"data": data, "train.steps": 30, "validation.every": 0})
@@ -159,6 +160,7 @@ def test_a_wrong_name_is_not_retried_and_lists_what_exists(hub, tokenizer, sourc
         tokens_of(source.format(hub.url), tokenizer)
 
 
+@pytest.mark.slow
 def test_a_process_exits_while_a_download_hangs(hub, hf_folder, tmp_path):
     hanging, released = threading.Event(), threading.Event()
     hub.fault = lambda path: (

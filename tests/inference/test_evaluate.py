@@ -53,6 +53,7 @@ def theirs(hf_folder):
     return HFLM(str(hf_folder), device="cpu", dtype="float32")
 
 
+@pytest.mark.slow
 def test_each_kind_of_request_is_answered_as_by_the_harnesss_own_model(hf_folder, theirs):
     ours, long = Harnessed(*jaxlm.load(hf_folder)), " ".join(helpers.sentences(12))
 
@@ -70,6 +71,7 @@ def test_each_kind_of_request_is_answered_as_by_the_harnesss_own_model(hf_folder
     np.testing.assert_allclose(*both("loglikelihood_rolling", (long,), ("the",)), rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_local_task_file_runs(hf_folder, theirs, tmp_path, capsys):
     texts = iter(helpers.sentences(60, seed=3))
     records = [

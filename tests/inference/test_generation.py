@@ -29,6 +29,7 @@ def test_a_greedy_batch_matches_transformers_on_each_prompt_alone(loaded, hf_fol
         assert completion.token_ids == expected.tolist()
 
 
+@pytest.mark.slow
 def test_a_seeded_sample_is_the_same_in_a_batch_and_alone_also_past_the_context(loaded):
     settings = {"max_new_tokens": 90, "temperature": 1, "top_k": 50, "top_p": 0.9, "seed": 3}
     together = jaxlm.generate(*loaded, [*PROMPTS, PROMPTS[0]], **settings)
@@ -68,6 +69,7 @@ def test_streamed_pieces_never_split_a_character(loaded, monkeypatch):
     assert 5 < len(pieces) < len(steps)
 
 
+@pytest.mark.slow
 def test_prompts_of_similar_length_share_their_programs(loaded, compiled):
     def run(length):
         return list(decoding.decode(loaded[0], [[1] * length] * 5, Sampling(max_new_tokens=3), ()))
@@ -97,6 +99,7 @@ def test_draws_follow_the_distribution_that_transformers_defines(temperature, to
     np.testing.assert_allclose(found, expected, atol=0.015)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("spread", [0.5, 6])
 def test_top_p_draws_the_same_from_a_shortlist_as_from_the_sorted_vocabulary(spread):
     logits = np.random.default_rng(0).normal(0, spread, size=(100, 3000)).astype(np.float32)
@@ -128,7 +131,7 @@ def test_mistakes_in_python_get_a_message(hf_folder):
         (lambda: model([[1, 2], [3, 4]], [[1, 1]]), r"shape \[1, 2\]"),
         (lambda: jaxlm.generate(model, tokenizer, [1, 2]), "A prompt is a text"),
         (lambda: jaxlm.generate(model, tokenizer, "a", do_sample=True), "There are max_new_tokens, temperature"),
-        (lambda: jaxlm.export(model, "out"), "not given as a Decoder"),
+        (lambda: jaxlm.export((model, tokenizer), "out"), "and not a tuple"),
         (lambda: jaxlm.train({"train.steps": 1}), "Settings go second"),
     ]:
         with pytest.raises(jaxlm.UserError, match=message):

@@ -43,6 +43,17 @@ def test_loss_and_gradients_match_torch(chunk, size):
         assert_close(actual, wanted, 1e-5)
 
 
+def by_token(hidden, head, targets, weights, bias=None, chunk=7):
+    return -cross_entropy.log_probs(hidden, head, targets, chunk, bias) @ weights
+
+
+@pytest.mark.parametrize("size", [0.5, 3])
+def test_log_probs_and_their_gradients_match_torch(size):
+    arrays = (size * HIDDEN, size * HEAD, WEIGHTS, BIAS)
+    for actual, wanted in zip(with_gradients(by_token, *arrays), in_torch(*arrays), strict=True):
+        assert_close(actual, wanted, 1e-5)
+
+
 @pytest.mark.parametrize("case", ["ordinary", "overflowing", "far from zero", "confident"])
 def test_bf16_costs_no_more_than_a_rounding_of_the_gradients(case):
     hidden, head = HIDDEN * (9 if case == "overflowing" else 1), HEAD.copy()
@@ -65,4 +76,5 @@ def test_all_logits_never_exist_at_once():
 
     all_logits = 4096 * 2000 * 4
     assert scratch_bytes(functools.partial(cross_entropy.chunked, chunk=128)) < all_logits / 4
+    assert scratch_bytes(functools.partial(by_token, chunk=128)) < all_logits / 4
     assert scratch_bytes(cross_entropy.reference) >= all_logits

@@ -45,25 +45,29 @@ def test_any_routing_gives_the_products_and_gradients_worked_out_row_by_row(kern
 
 def compiled_layer(kernel, experts, tokens):
     inputs = jax.ShapeDtypeStruct((tokens, 16), np.float32), jax.ShapeDtypeStruct((tokens, 2), np.int32)
-    gradient = jax.grad(lambda layer, x, chosen: (layer(x, chosen, x[:, :2]) ** 2).sum(), (0, 1))
-    return jax.jit(gradient).lower(Experts(experts, 16, 32, kernel), *inputs).compile()
+    gradient = jax.grad(lambda layer, x, chosen: (layer(x, chosen, x[:, :2], kernel) ** 2).sum(), (0, 1))
+    return jax.jit(gradient).lower(Experts(experts, 16, 32), *inputs).compile()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kernel", "sparse"), [("loop", True), ("batched", True), ("reference", False)])
 def test_activation_memory_follows_the_active_experts(kernel, sparse):
     few, many = (compiled_layer(kernel, count, 16384).memory_analysis().temp_size_in_bytes for count in (8, 64))
     assert (many < 1.5 * few) == sparse
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernel", ["loop", "batched"])
 def test_one_token_takes_two_tiles_of_its_own_experts(kernel):
     chosen = jnp.array([[40, 7]])
     layout = grouped_matmul.tiling(chosen, 64, grouped_matmul.tile_size(2, 64, kernel))
     assert (layout.experts.tolist(), layout.pairs.shape) == ([7, 40], (2, 1))
-    shapes = Experts(64, 16, 32, kernel)
+    shapes = Experts(64, 16, 32)
     weights = {name: np.full(like.shape, np.nan, np.float32) for name, like in weights_of(shapes).items()}
     for stack in weights.values():
         stack[chosen[0]] = 0.1
     assert np.isfinite(
-        jax.jit(Experts.__call__)(with_weights(shapes, weights), np.ones((1, 16), np.float32), chosen, np.ones((1, 2)))
+        jax.jit(functools.partial(Experts.__call__, kernel=kernel))(
+            with_weights(shapes, weights), np.ones((1, 16), np.float32), chosen, np.ones((1, 2))
+        )
     ).all()

@@ -4,6 +4,7 @@ import re
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -12,6 +13,7 @@ from jaxlm.kernels.matmul import einsum
 SPECS = ["ti,oi->to", "oi,ti->ot", "oi,i->o", "ve,vt->et", "bkrd,bkrs->bkds", "bthd,bshd->bhts", "nti,eoi->neto"]
 
 
+@pytest.mark.slow
 @given(spec=st.sampled_from(SPECS), sizes=st.lists(st.sampled_from([1, 3, 9]), min_size=6, max_size=6))
 def test_a_bf16_product_and_its_gradients_are_exact_sums_of_rounded_operands(spec, sizes):
     """Small whole numbers are exact in bf16. XLA has other kernels for short and single rows."""

@@ -10,10 +10,10 @@ import pytest
 import jaxlm
 from jaxlm.config import updated
 from jaxlm.launch import device_plan
-from jaxlm.launch.device_plan import make_plan
+from jaxlm.launch.device_plan import plan_devices
 from jaxlm.parallel import devices
 from jaxlm.runs.progress import Progress
-from jaxlm.training.trainer import arguments_of, step_of
+from jaxlm.training.step import TrainStep
 from tests import helpers
 
 CPU = types.SimpleNamespace(platform="cpu")
@@ -52,6 +52,7 @@ def test_auto_is_the_runs_own_precision_or_else_the_faster(
     assert device_plan.choose_precision(updated(config, {"train.precision": "fp32"}), progress, device) == "fp32"
 
 
+@pytest.mark.slow
 def test_a_bf16_run_keeps_its_bits_on_another_cpu_and_in_a_later_stage(config, cpu_flags, monkeypatch, tmp_path):
     monkeypatch.setattr(device_plan, "CPU_BF16_WIDTH", 32)
     stages = [{"steps": 3}, {"steps": 2, "settings": {"train.batch_size": 4}}]
@@ -67,12 +68,13 @@ def test_a_bf16_run_keeps_its_bits_on_another_cpu_and_in_a_later_stage(config, c
     assert helpers.read_jsonl(run / "samples.jsonl")[-1]["step"] == 5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("experts", [None, "loop"])
 def test_every_matmul_of_a_bf16_step_has_the_form_that_a_cpu_runs_in_bf16(base_config, experts):
     config = helpers.small_deepseek(base_config) if experts else base_config
     config = updated(config, {"train.precision": "bf16", "model.num_hidden_layers": 2})
-    plan = make_plan(config, Progress())
-    program = step_of(config, plan).lower(*arguments_of(config, plan)).compile().as_text()
+    plan = plan_devices(config, Progress())
+    program = TrainStep(config, plan).lower().compile().as_text()
     dtype_of = dict(re.findall(r"(%\S+) = (\w+)\[", program))
     rope_table = f"{config.data.seq_len},{config.model.rotary_size // 2}"
     forms = [
@@ -86,6 +88,7 @@ def test_every_matmul_of_a_bf16_step_has_the_form_that_a_cpu_runs_in_bf16(base_c
     assert set(forms) == {("bf16", "bf16", "f32", True)}
 
 
+@pytest.mark.slow
 def test_the_gradients_of_a_bf16_model_follow_those_in_fp32(hf_folder):
     def gradients(name):
         model = jaxlm.load(hf_folder, precision=name)[0]

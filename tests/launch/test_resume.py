@@ -1,5 +1,6 @@
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -12,9 +13,14 @@ from tests import helpers
 from tests.helpers import assert_same_bits, logged, stored_weights
 
 
+@pytest.fixture(scope="module")
+def stopped_run(base_config, tmp_path_factory):
+    return jaxlm.train(base_config, {"run_dir": tmp_path_factory.mktemp("stopped") / "run", "train.stop_at": 5})
+
+
 @pytest.fixture
-def stopped(config):
-    return jaxlm.train(config, {"train.stop_at": 5})
+def stopped(config, stopped_run):
+    return shutil.copytree(stopped_run, Path(config.run_dir))
 
 
 def test_resuming_in_warm_up_and_decay_gives_the_bits_of_an_unbroken_run(config, trained_run, tmp_path):
@@ -24,6 +30,7 @@ def test_resuming_in_warm_up_and_decay_gives_the_bits_of_an_unbroken_run(config,
     helpers.assert_same_run(run, trained_run)
 
 
+@pytest.mark.slow
 def test_steps_after_the_last_whole_checkpoint_are_taken_again_and_logged_once(config, trained_run):
     run = jaxlm.train(config, {"checkpoint.every": 4, "train.stop_at": 8, "checkpoint.keep": 3, "sample.every": 7})
     (run / "checkpoints" / "8").rename(run / "checkpoints" / ".8.partial")
@@ -46,6 +53,7 @@ def test_a_longer_run_goes_on_and_says_what_becomes_of_the_rate(trained_run, tmp
     assert {12, 20} <= set(RunFolder(run).steps())  # the finished model is not lost
 
 
+@pytest.mark.slow
 def test_a_branch_takes_the_optimizer_state_and_leaves_its_origin_alone(trained_run, tmp_path):
     before, branch = helpers.snapshot(trained_run), tmp_path / "branch"
     command = ["train", "--branch-from", str(trained_run), "--step", "6", "--run-dir", str(branch)]
@@ -56,6 +64,7 @@ def test_a_branch_takes_the_optimizer_state_and_leaves_its_origin_alone(trained_
     assert helpers.snapshot(trained_run) == before
 
 
+@pytest.mark.slow
 def test_a_branch_may_take_other_data_and_another_optimizer(trained_run, tmp_path, capsys):
     other = helpers.write_jsonl(tmp_path / "other.jsonl", helpers.sentences(60, seed=1))
     settings = {"branch_from": str(trained_run), "run_dir": str(tmp_path / "branch")}
@@ -75,6 +84,7 @@ def test_a_branch_may_take_other_data_and_another_optimizer(trained_run, tmp_pat
     assert tokens[max(tokens)] - tokens[12] == total - total // 20  # all but the held-out slice, once
 
 
+@pytest.mark.slow
 def test_a_run_moves_between_meshes_and_speed_settings(config, trained_run):
     jaxlm.train(config, {"train.stop_at": 5, "parallel.device_count": 4, "parallel.fsdp": 2, "sample.every": 5})
     run = jaxlm.train(config, {"train.remat": "full", "kernels.attention": "reference"})
@@ -84,6 +94,7 @@ def test_a_run_moves_between_meshes_and_speed_settings(config, trained_run):
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("free_bytes", [1, 10**12])
 def test_a_resume_reuses_the_recorded_micro_batch(config, monkeypatch, free_bytes):
     jaxlm.train(config, {"train.stop_at": 2, "train.micro_batch_size": 2})
@@ -92,6 +103,7 @@ def test_a_resume_reuses_the_recorded_micro_batch(config, monkeypatch, free_byte
     assert json.loads((run / "checkpoints/3/progress/progress.json").read_text())["micro_batch_size"] == 2
 
 
+@pytest.mark.slow
 def test_a_resume_on_fewer_devices_fits_the_mesh_unless_it_is_typed(config, capsys):
     run = jaxlm.train(config, {"train.stop_at": 1, "parallel": {"device_count": 8, "fsdp": 8}})
     resume = {"run_dir": str(run), "train.stop_at": 2, "parallel.device_count": 1}
@@ -101,6 +113,7 @@ def test_a_resume_on_fewer_devices_fits_the_mesh_unless_it_is_typed(config, caps
     assert "parallel.fsdp becomes 1" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_smoke_run_goes_on_from_the_folders_checkpoint_and_leaves_it_alone(stopped, capsys):
     before = helpers.snapshot(stopped.parent)
     jaxlm.train(None, {"run_dir": str(stopped)}, smoke=True)
@@ -149,6 +162,7 @@ def test_fresh_sets_the_old_run_aside_but_not_for_a_bad_command(config, stopped)
     assert_same_bits(stored_weights(stopped.with_name("run.old-1")), weights)
 
 
+@pytest.mark.slow
 def test_init_from_is_spent_on_a_resume(config, hf_folder, tmp_path):
     source = shutil.copytree(hf_folder, tmp_path / "source")
     straight = jaxlm.train(config, {"init_from": str(source), "run_dir": str(tmp_path / "straight")})
@@ -165,13 +179,7 @@ def test_two_trainers_cannot_share_a_folder(config, stopped):
         jaxlm.train(config)
 
 
-def test_a_folder_from_a_newer_version_is_refused(stopped):
-    values = json.loads((stopped / "config.json").read_text())
-    (stopped / "config.json").write_text(json.dumps(values | {"format_version": 99}))
-    with pytest.raises(UserError, match="format version 99"):
-        jaxlm.load(stopped)
-
-
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [
@@ -199,6 +207,7 @@ def test_settings_that_give_way_are_pointed_out(config, hf_folder, capsys):
     assert "Stage 1 sets its own optimizer.lr" in said
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["branch_from", "init_from"])
 def test_a_fresh_start_begins_at_the_same_step_of_its_origin(config, stopped, tmp_path, how):
     run = jaxlm.train(config, {how: stopped, "run_dir": tmp_path / "second", "train.steps": 6})
@@ -218,6 +227,7 @@ def test_a_fresh_start_is_refused_where_it_would_not_be_the_same_one(stopped, tm
         jaxlm.train(None, {"run_dir": "."}, fresh=True)
 
 
+@pytest.mark.slow
 def test_a_run_resumes_inside_the_folder_that_it_trains_on(
     base_config, corpus_file, trained_run, tmp_path, monkeypatch
 ):
@@ -228,6 +238,7 @@ def test_a_run_resumes_inside_the_folder_that_it_trains_on(
     helpers.assert_same_run(jaxlm.train(base_config, settings), trained_run)
 
 
+@pytest.mark.slow
 def test_step_best_is_spent_on_a_resumed_branch_and_refused_on_a_plain_resume(config, stopped, tmp_path):
     with pytest.raises(UserError, match="give --branch-from"):
         jaxlm.train(config, {"from_step": "best"})

@@ -40,7 +40,7 @@ def test_the_step_compiles_once_and_samples_stay_text(config, compiled, capsys):
     prompt = "[bold]<b>the\x1b[2J\u2028"
     run = jaxlm.train(config, {"sample.every": 5, "sample.prompts": [prompt], "checkpoint.every": 3})
     assert compiled.count("jit(train_step)") == 1
-    assert all(compiled.count(f"jit({name})") <= 1 for name in ("_totals_on_mesh", "_prefill", "_step"))
+    assert all(compiled.count(f"jit({name})") <= 1 for name in ("_sum_on_mesh", "_prefill", "_step"))
     samples = helpers.read_jsonl(run / "samples.jsonl")
     assert [(sample["step"], sample["prompt"]) for sample in samples] == [(5, prompt), (10, prompt), (12, prompt)]
     settings = {"max_new_tokens": 8, "temperature": 0.8, "top_k": 40, "seed": 12}
@@ -51,6 +51,7 @@ def test_the_step_compiles_once_and_samples_stay_text(config, compiled, capsys):
     assert RunFolder(run).steps() == [9, 12]
 
 
+@pytest.mark.slow
 def test_from_scratch_takes_all_but_the_weights(config, hf_folder, tokenizer):
     run = jaxlm.train(
         config, {"init_from": str(hf_folder), "from_scratch": True, "train.steps": 1, "model": {"mlp_bias": True}}
@@ -61,6 +62,7 @@ def test_from_scratch_takes_all_but_the_weights(config, hf_folder, tokenizer):
     assert model.embed_tokens.weight[...].std() < 0.05
 
 
+@pytest.mark.slow
 def test_a_run_folder_may_have_any_name_and_lie_behind_a_link(config, trained_run, tmp_path):
     (tmp_path / "deep" / "er").mkdir(parents=True)
     (tmp_path / "link").symlink_to(tmp_path / "deep" / "er")
@@ -73,6 +75,7 @@ def test_a_run_folder_may_have_any_name_and_lie_behind_a_link(config, trained_ru
         jaxlm.train(config, {"checkpoint.mirror": f"file://{tmp_path}/[mirror]"})
 
 
+@pytest.mark.slow
 def test_the_run_keeps_its_builtin_text(config, monkeypatch):
     run = jaxlm.train(config, {"data.train": ["builtin"], "train.stop_at": 1, "validation.batches": 1})
     text = " ".join(record["text"] for record in helpers.read_jsonl(run / "data" / "builtin.jsonl"))
@@ -81,6 +84,7 @@ def test_the_run_keeps_its_builtin_text(config, monkeypatch):
     assert RunFolder(jaxlm.train(None, {"run_dir": str(run), "train.stop_at": 2})).steps() == [1, 2]
 
 
+@pytest.mark.slow
 def test_samples_rotate_through_the_prompts_or_start_from_validation_text(config, tmp_path):
     settings = {"sample.every": 3, "sample.count": 2, "sample.prompts": ["a", "the", "fox"]}
     jaxlm.train(config, settings | {"train.stop_at": 6})
@@ -102,17 +106,24 @@ def test_a_failed_sample_does_not_stop_training(config, trained_run, monkeypatch
     assert "step 6  sampling failed, and training goes on: division by zero" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_the_switches_leave_the_weights_alone(config, trained_run):
     switches = {"validation.at_start": True, "debug.profile_steps": 2, "debug.nans": True, "train.deterministic": True}
-    run = jaxlm.train(config, switches)
+
+    def mark(run):
+        with jax.profiler.TraceAnnotation("mark"):
+            pass
+
+    run = jaxlm.train(config, switches, callbacks=[jaxlm.every(1, mark)])
     helpers.assert_same_run(run, trained_run)
     assert logged(run, "val/holdout/loss")[0] == pytest.approx(math.log(320), rel=0.02)
     (trace,) = (run / "profile").rglob("perfetto_trace.json.gz")
     events = json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]
-    assert sum(event.get("name", "").endswith(" advanced") for event in events) == 2  # it is called once a step
+    assert sum(event.get("name") == "mark" for event in events) == 2
     assert RunFolder(run).config().debug == DebugConfig()
 
 
+@pytest.mark.slow
 def test_a_dry_run_prints_the_memory_and_touches_nothing(config_file, capsys):
     command = [
         "train",
@@ -140,11 +151,12 @@ def test_a_smoke_run_tries_every_stage_and_leaves_nothing(config, tmp_path, caps
     assert not any(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("gigabytes", "rows", "remat"), [(100, 4, False), (5, 2, False), (3.95, 4, True), (0.1, 1, True)]
 )
 def test_the_micro_batch_shrinks_to_fit_before_remat_is_used(monkeypatch, gigabytes, rows, remat):
     monkeypatch.setattr(device_plan, "free_memory", lambda devices: gigabytes * 1e9)
     config = updated(load_config("smollm2_135m"), {"data.seq_len": 512, "parallel.device_count": 1})
-    chosen = device_plan.make_plan(config, Progress())
+    chosen = device_plan.plan_devices(config, Progress())
     assert (chosen.micro_batch_size, chosen.model.execution.remat) == (rows, remat)

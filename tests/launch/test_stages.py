@@ -5,13 +5,14 @@ import pytest
 import jaxlm
 from jaxlm import UserError
 from jaxlm.config import load_config, updated
-from jaxlm.launch.overrides import apply_overrides
 from jaxlm.launch.prepare import prepare
+from jaxlm.launch.resolve import apply_overrides
 from jaxlm.runs.folder import RunFolder
 from tests import helpers
 from tests.helpers import logged
 
 
+@pytest.mark.slow
 def test_stages_that_change_only_the_cadence_train_like_one(config, trained_run, compiled):
     stages = [{"steps": 5}, {"steps": 4, "settings": {"sample.every": 2}}, {"steps": 3}]
     run = jaxlm.train(config, {"stages": stages, "checkpoint": {"keep": 1, "keep_best": 0, "every": 1}})
@@ -21,6 +22,7 @@ def test_stages_that_change_only_the_cadence_train_like_one(config, trained_run,
     assert RunFolder(run).steps() == [5, 9, 12]
 
 
+@pytest.mark.slow
 def test_a_stage_brings_its_own_data_schedule_and_optimizer_and_resumes_anywhere(config, tmp_path):
     texts = helpers.sentences(12, seed=1)
     other = helpers.write_jsonl(tmp_path / "other.jsonl", texts)
@@ -45,6 +47,7 @@ def test_a_stage_brings_its_own_data_schedule_and_optimizer_and_resumes_anywhere
     helpers.assert_same_run(jaxlm.train(None, {"run_dir": config.run_dir}), straight.path)
 
 
+@pytest.mark.slow
 def test_a_finished_run_takes_a_further_stage_but_the_past_is_fixed(config, trained_run):
     shutil.copytree(trained_run, config.run_dir)
     with pytest.raises(UserError, match="What is over cannot change"):

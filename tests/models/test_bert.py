@@ -31,6 +31,7 @@ def test_logits_match_transformers_with_padding_in_both_directions(tmp_path):
         jaxlm.generate(*jaxlm.load(out), "the")
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 def test_real_bert_matches_transformers():
     name = "google-bert/bert-base-uncased"

@@ -12,14 +12,13 @@ from flax import nnx
 import bridge
 import jaxlm
 from jaxlm.cli import main
-from jaxlm.config import RouterConfig
 from jaxlm.config.sampling import Sampling
 from jaxlm.data.batch import pack
 from jaxlm.inference.decoding import decode
-from jaxlm.models.base import Execution
 from jaxlm.models.decoder import Decoder
+from jaxlm.models.execution import Execution
 from jaxlm.models.weights import weights_of, with_weights
-from jaxlm.objectives.language_model import objective
+from jaxlm.objectives.language_model import language_model_loss
 from tests import helpers
 from tests.helpers import assert_close, random_ids, torch_deepseek, torch_logits
 
@@ -58,6 +57,7 @@ def test_logits_match_transformers_in_both_directions(pair, tmp_path):
     assert (config["scoring_func"], config["topk_method"]) == ("sigmoid", "noaux_tc")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("execution", [Execution(), Execution(attention="reference", experts="batched")])
 def test_gradients_match_transformers(pair, execution):
     reference, loaded, _ = pair
@@ -73,7 +73,7 @@ def test_gradients_match_transformers(pair, execution):
 
     def loss(params):
         model = with_weights(Decoder(loaded.config, execution), weights_of(loaded) | params)
-        return objective(model, pack(list(ids), 40, 0, False), RouterConfig()).loss / 80
+        return language_model_loss(model, pack(list(ids), 40, 0, False)).loss / 80
 
     gradients = jax.jit(jax.grad(loss))(weights_of(loaded, nnx.Param))
     for name, gradient in gradients.items():
@@ -81,6 +81,7 @@ def test_gradients_match_transformers(pair, execution):
     assert not gradients["layers.2.mlp.experts.up_proj.weight"][IDLE_EXPERT].any()
 
 
+@pytest.mark.slow
 def test_cached_greedy_decoding_equals_uncached_and_caches_latents_only(pair):
     reference, model, _ = pair
     rows = [random_ids(length).tolist() for length in (3, 14)]

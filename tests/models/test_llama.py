@@ -7,8 +7,8 @@ import pytest
 
 import jaxlm
 from jaxlm.data.batch import pack
-from jaxlm.models.base import Execution
 from jaxlm.models.decoder import Decoder
+from jaxlm.models.execution import Execution
 from jaxlm.models.weights import fresh_weights, weights_of, with_weights
 from tests.helpers import assert_close, load_in_transformers, random_ids, torch_llama, torch_logits
 
@@ -55,7 +55,7 @@ def test_a_packed_document_gets_the_logits_that_it_gets_alone(hf_folder, kernel)
     first, other, second = (random_ids(length, seed=length) % 319 + 1 for length in (150, 151, 49))
     rows = [np.concatenate([start[:150], [0], second, [0]]) for start in (first, other)]
     batch = pack(rows, 200, eos_id=0, mask_documents=True)
-    logits = model.head(model.hidden(model.embed(batch.tokens), batch.positions, batch.segment_ids).states)
+    logits = model.logits(batch)
     np.testing.assert_array_equal(logits[0, 151:], logits[1, 151:])
     assert_close(logits[:1, 151:], torch_logits(load_in_transformers(hf_folder), second[None]))
 
@@ -75,7 +75,7 @@ def test_ids_that_the_model_cannot_take_are_refused(hf_folder, ids):
 
 
 def test_fresh_weights_follow_the_seed_and_the_config(base_config):
-    shapes = weights_of(Decoder(dataclasses.replace(base_config.model, mlp_bias=True), Execution()))
+    shapes = Decoder(dataclasses.replace(base_config.model, mlp_bias=True))
     weights, again, other = (jax.device_get(fresh_weights(shapes, 0.05, seed)) for seed in (1, 1, 2))
     gate, up = "layers.0.mlp.gate_proj.weight", "layers.0.mlp.up_proj.weight"
     assert weights["embed_tokens.weight"].std() == pytest.approx(0.05, rel=0.03)

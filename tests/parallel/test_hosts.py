@@ -15,27 +15,39 @@ from jaxlm.runs.folder import RunFolder
 from tests import helpers
 from tests.helpers import logged
 
+pytestmark = pytest.mark.slow
+
 # Host 1 meets its fate as it is about to take a step, so that the test does not depend on timing.
 HOST = """
 import os, signal, time
 from jaxlm.cli import launch
-from jaxlm.launch.plan import Phase
+from jaxlm.training.stage import ActiveStage
 
-def placed(self, rows, step, real=Phase.placed):
+def place(self, rows, step, real=ActiveStage.place):
     assert len(rows.tokens) == 4  # its own half
     if step == int(os.environ["FATAL_STEP"]):
         exec(os.environ["FATE"])
     return real(self, rows, step)
 
-Phase.placed = placed
+ActiveStage.place = place
 launch("train")
 """
 
 
-def two_hosts(config, *flags, step=-1, fate="", other_fate="", second=()):
+def two_hosts(config, *flags, step=-1, fate="", other_fate="", second=(), program=HOST):
     Path("config.json").write_text(json.dumps(dataclasses.asdict(config)))
     cluster = ["--parallel.coordinator", f"127.0.0.1:{helpers.closed_port()}", "--parallel.host-count", "2"]
-    command = [sys.executable, "-c", HOST, "--config", "config.json", "--parallel.device-count", "4", *cluster, *flags]
+    command = [
+        sys.executable,
+        "-c",
+        program,
+        "--config",
+        "config.json",
+        "--parallel.device-count",
+        "4",
+        *cluster,
+        *flags,
+    ]
     processes = []
     try:
         for rank in (0, 1):
@@ -104,10 +116,42 @@ def test_an_adapter_trains_on_a_run_that_only_the_leader_copies(config, trained_
     assert logged(Path(config.run_dir), "train/loss") == pytest.approx(logged(alone, "train/loss"), rel=1e-4)
 
 
+OWN_CODE = """
+import sys, jaxlm
+from examples.own_attention import build
+from examples.own_loss import focal
+from examples.own_optimizer import lion
+from jaxlm.cli.settings import Settings, parse_settings
+from tests.helpers import sentences
+
+_, config, overrides = parse_settings(Settings, "train", sys.argv[1:])
+
+def stop(run):
+    run.log({"logit": run.model([[1, 2]])[0, 1, 3]})
+    if overrides.get("parallel.host_rank", 1) == 1:
+        run.stop()
+
+code = {"model": build, "objective": focal, "optimizer": lion, "data": sentences(400)}
+jaxlm.train(config, overrides, **code, callbacks=[jaxlm.every(3, stop)])
+"""
+
+
+def test_own_code_runs_on_two_hosts_as_on_one_and_one_host_stops_both(config, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
+    statuses, outputs = two_hosts(config, "--parallel.fsdp", "4", program=OWN_CODE)
+    assert statuses == [0, 0], outputs
+    assert RunFolder(Path(config.run_dir)).steps() == [3]
+    monkeypatch.setattr("sys.argv", ["", "--config", "config.json", "--run-dir", "alone"])
+    exec(OWN_CODE, {})
+    for key in ("train/loss", "val/holdout/objective", "logit"):
+        assert logged(Path(config.run_dir), key) == pytest.approx(logged(Path("alone"), key), rel=1e-4)
+
+
 def test_a_stalled_host_ends_the_other(config):
     shorten = "import gc; [setattr(x, '_seconds', 3) for x in gc.get_objects() if type(x).__name__ == 'Watchdog']"
     statuses, outputs = two_hosts(config, step=2, fate="time.sleep(1000)", other_fate=shorten)
-    assert 0 not in statuses, outputs
+    assert statuses[0] == 75, outputs
+    assert statuses[1] != 0, outputs  # it sleeps, so JAX aborts it once the coordinator is gone
     assert "a host has stalled" in outputs[0]
 
 

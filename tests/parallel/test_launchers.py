@@ -6,6 +6,7 @@ import pytest
 
 from jaxlm import UserError
 from jaxlm.config import ParallelConfig
+from jaxlm.parallel import hosts
 from jaxlm.parallel.launchers import find_cluster
 
 SLURM = {"SLURM_JOB_ID": "4099", "SLURM_STEP_NODELIST": "gpu[007-009,012],other", "SLURM_STEP_NUM_NODES": "5"}
@@ -51,6 +52,7 @@ def test_half_a_cluster_is_refused(variables, flags, message):
     ("srun", "restarts", "requeued"),
     [
         ("exit 0", 0, False),
+        ("exit 1", 0, False),
         ("exit 2", 0, False),
         ("exit 143", 0, True),
         ("exit 75", 19, True),
@@ -67,3 +69,17 @@ def test_the_slurm_script_requeues_what_is_worth_resuming(tmp_path, srun, restar
     done = subprocess.run(["bash", script, "--config", "tiny"], env=variables, capture_output=True, text=True)
     assert done.stdout.splitlines() == ["srun jaxlm train --config tiny", *["scontrol requeue 7"] * requeued]
     assert done.returncode == int(srun.split()[-1])
+
+
+@pytest.mark.parametrize(
+    ("message", "lost"),
+    [
+        ("Gloo all-reduce failed: Connection closed by peer", True),
+        ("NCCL operation failed: remote process exited or there was a network error", True),
+        ("DEADLINE_EXCEEDED: Barrier timed out", True),
+        ("NCCL operation failed: unhandled cuda error. Cuda failure 'out of memory'", False),
+        ("UNAVAILABLE: CUDA-capable device(s) is/are busy or unavailable", False),
+    ],
+)
+def test_only_a_broken_connection_counts_as_a_lost_host(message, lost):
+    assert hosts._is_lost_connection(RuntimeError(message)) == lost

@@ -11,6 +11,7 @@ from tests import helpers
 from tests.promises.stored_tasks import AFTER_IMPORT, DATA, FOLDER, IDS
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", DATA)
 def test_a_stored_run_loads_and_resumes_as_it_did_then(name, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(FOLDER, tmp_path / "copy"))

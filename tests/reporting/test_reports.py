@@ -2,10 +2,12 @@ import json
 import shutil
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import jax
 import matplotlib.image
+import psutil
 import pytest
 
 import jaxlm
@@ -13,6 +15,7 @@ from jaxlm.cli import main
 from jaxlm.config import load_config
 from jaxlm.reporting.plot import draw
 from jaxlm.runs.folder import RunFolder
+from jaxlm.training.monitor import Monitor
 from tests import helpers
 from tests.helpers import logged
 
@@ -26,15 +29,24 @@ def test_the_log_opens_with_the_config_and_the_parameters(trained_run, tmp_path)
     assert rows["total"][0] == f"{sum(x.size for x in helpers.stored_weights(trained_run).values()):,}"
 
 
-def test_time_and_memory_are_logged(trained_run):
-    last = next(record for record in helpers.read_jsonl(trained_run / "metrics.jsonl") if record["step"] == 11)
-    assert last["train/samples"] == 88
-    tokens = last["train/tokens"] - logged(trained_run, "train/tokens")[10]
-    assert last["perf/tokens_per_second"] * last["perf/step_seconds"] == pytest.approx(tokens)
-    assert last["perf/data_wait_seconds"] > 0
-    assert last["perf/memory_gb"] > 0.1
+def test_time_and_memory_are_logged_and_a_callbacks_time_is_left_out(config, monkeypatch):
+    """On a clock that only a step, and a callback, move."""
+    now = [0.0]
+    monkeypatch.setattr("jaxlm.training.monitor.time", types.SimpleNamespace(perf_counter=lambda: now[-1]))
+
+    def finish_step(*arguments, real=Monitor._finish_step):
+        now.append(now[-1] + 0.25)
+        real(*arguments)
+
+    monkeypatch.setattr(Monitor, "_finish_step", finish_step)
+    run = jaxlm.train(config, {"log.every": 4}, callbacks=[jaxlm.every(3, lambda run: now.append(now[-1] + 100))])
+    assert logged(run, "perf/step_seconds") == {1: 0.25, 4: 0.25, 8: 0.25, 12: 0.25}
+    assert logged(run, "perf/tokens_per_second")[8] == 8 * 32 / 0.25
+    assert logged(run, "train/samples")[8] == 64
+    assert logged(run, "perf/memory_gb")[12] == pytest.approx(psutil.Process().memory_info().rss / 1e9, rel=0.2)
 
 
+@pytest.mark.slow
 def test_each_launch_is_recorded(config_file, monkeypatch):
     git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.com"]
     for command in (["init", "-q"], ["add", config_file], ["commit", "-qm", "Start"]):

@@ -47,6 +47,7 @@ def values(items):
     return {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in items}
 
 
+@pytest.mark.slow
 def test_a_resume_logs_to_the_same_run_and_no_step_twice(config, trained_run):
     shown = {"project": "p", "entity": "team", "name": "mine", "tags": ["a", "b"], "offline": True}
     settings = {"wandb": shown, "sample.every": 12, "sample.prompts": ["<b>the"], "checkpoint.every": 4}
@@ -66,6 +67,7 @@ def test_a_resume_logs_to_the_same_run_and_no_step_twice(config, trained_run):
     assert f"&lt;b&gt;the</b>{html.escape(helpers.read_jsonl(run / 'samples.jsonl')[0]['text'])}" in page.read_text()
 
 
+@pytest.mark.slow
 def test_artifacts_hold_the_code_and_serve_as_a_model_and_to_resume(config_file, trained_run, monkeypatch):
     arguments = ["train", f"--config={config_file}", "--wandb.project=p", "--wandb.code", "--wandb.checkpoints=kept"]
     monkeypatch.setattr(sys, "argv", ["jaxlm", *arguments])
@@ -97,6 +99,7 @@ def test_artifacts_hold_the_code_and_serve_as_a_model_and_to_resume(config_file,
         jaxlm.load(f"wandb://{name}:absent")
 
 
+@pytest.mark.slow
 def test_the_latest_artifact_is_the_newest_step_and_matches_its_hashes(config, monkeypatch, capfd):
     settings = {"wandb.project": "p", "checkpoint.every": 2, "checkpoint.keep": 3}
     run = jaxlm.train(config, settings | {"train.stop_at": 2})
@@ -124,6 +127,7 @@ def test_what_the_client_would_refuse_is_refused_before_the_run(config, settings
     assert not Path(config.run_dir).exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["start", "log", "hang"])
 def test_no_failure_of_the_client_stops_training(config, trained_run, monkeypatch, capsys, fault):
     released = threading.Event()
@@ -142,6 +146,7 @@ def test_no_failure_of_the_client_stops_training(config, trained_run, monkeypatc
             thread.join(10)  # or its warning would appear in a later test
 
 
+@pytest.mark.slow
 def test_each_trial_of_a_sweep_gets_its_own_folder(config_file, monkeypatch):
     for trial, rate in [("one", 0.001), ("two", 0.002)]:
         for name, value in {"SWEEP_ID": "sweep", "RUN_ID": trial, "PROJECT": "p"}.items():  # as the agent sets them

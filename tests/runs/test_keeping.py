@@ -12,6 +12,7 @@ from tests import helpers
 from tests.helpers import assert_same_bits, logged, stored_weights
 
 
+@pytest.mark.slow
 def test_the_best_validation_is_kept_named_and_exported(config, tmp_path):
     unlike = helpers.write_jsonl(tmp_path / "unlike.jsonl", ["QWXZ KJHG 7788 " * 30])  # training makes this less likely
     settings = {"data.validation": [str(unlike)], "validation.every": 2, "checkpoint.every": 5}
@@ -26,6 +27,7 @@ def test_the_best_validation_is_kept_named_and_exported(config, tmp_path):
     assert_same_bits(stored_weights(tmp_path / "out"), stored_weights(run, best))
 
 
+@pytest.mark.slow
 def test_any_logged_metric_ranks_the_checkpoints(config, trained_run):
     keeping = {"every": 1, "keep": 1, "keep_best": 3, "best_metric": "train/grad_norm", "best_mode": "max"}
     run = jaxlm.train(config, {"checkpoint": keeping, "log.every": 5})
@@ -33,6 +35,7 @@ def test_any_logged_metric_ranks_the_checkpoints(config, trained_run):
     assert RunFolder(run).steps() == sorted({*sorted(norms, key=norms.get)[-3:], 12})
 
 
+@pytest.mark.slow
 def test_saves_come_by_epochs_and_by_minutes(config, tmp_path, monkeypatch):
     keeping = {"checkpoint.keep": 99, "checkpoint.keep_best": 0}
     run = RunFolder(jaxlm.train(config, keeping | {"checkpoint.every_epochs": 0.0625}))

@@ -17,7 +17,7 @@ from moto.moto_server.werkzeug_app import DomainDispatcherApplication, create_ba
 import jaxlm
 from jaxlm import UserError
 from jaxlm.cli import main
-from jaxlm.network import retry
+from jaxlm.network import fetch
 from jaxlm.runs import mirror, remote
 from jaxlm.runs.folder import RunFolder
 from jaxlm.runs.mirror import Mirror
@@ -68,6 +68,7 @@ def upload(run, url):
         pass
 
 
+@pytest.mark.slow
 def test_a_folder_made_in_the_console_counts_as_empty(trained_run, s3):
     s3.client.put_object(Bucket=s3.bucket, Key="team/small/")
     assert remote.RemoteRun(s3.url).probe() == (None, [])
@@ -91,11 +92,12 @@ def test_data_is_read_from_a_listing_of_several_pages(s3, tokenizer, monkeypatch
 def test_what_s3_refuses_for_good_is_not_tried_again(s3):
     fs = fsspec.filesystem("s3")
     with pytest.raises(UserError, match=r"HTTP 404\. Check the address"):
-        retry(lambda: fs.ls("s3://no-such-bucket"), "it", delays=(0,))
+        fetch(lambda: fs.ls("s3://no-such-bucket"), "it", pauses=(0,))
     with pytest.raises(UserError, match=r"credentials\. Check the address"):
-        retry(mock.Mock(side_effect=botocore.exceptions.NoCredentialsError()), "it", delays=(0,))
+        fetch(mock.Mock(side_effect=botocore.exceptions.NoCredentialsError()), "it", pauses=(0,))
 
 
+@pytest.mark.slow
 def test_a_new_machine_resumes_exports_and_samples_from_the_url_alone(config, trained_run, s3, capsys):
     settings = {"checkpoint.mirror": s3.url, "checkpoint.every": 2}
     first = jaxlm.train(config, settings | {"train.stop_at": 5})
@@ -117,6 +119,7 @@ def test_a_new_machine_resumes_exports_and_samples_from_the_url_alone(config, tr
     assert set(s3.keys()) == kept
 
 
+@pytest.mark.slow
 def test_an_outage_is_reported_never_stalls_training_and_is_made_good(config, s3, monkeypatch, capsys):
     """From step 2 the server answers nothing. After the last step it fails each request, until that is reported."""
     down, over, reported = threading.Event(), threading.Event(), threading.Event()
@@ -130,6 +133,7 @@ def test_an_outage_is_reported_never_stalls_training_and_is_made_good(config, s3
     assert remote.RemoteRun(s3.url).look() == (RunFolder(run).id(), [11, 12])
 
 
+@pytest.mark.slow
 def test_a_run_that_ends_in_an_outage_says_so_and_the_same_command_catches_up(config, s3, monkeypatch, capsys):
     s3.gate = lambda method, path: False
     with monkeypatch.context() as patch:
@@ -144,6 +148,7 @@ def test_a_run_that_ends_in_an_outage_says_so_and_the_same_command_catches_up(co
     assert_same_bits(stored_weights(s3.url), stored_weights(run))
 
 
+@pytest.mark.slow
 def test_the_copy_is_whole_after_every_request(config, s3):
     settings = {"checkpoint.keep": 1, "checkpoint.keep_best": 0}
     run = jaxlm.train(config, settings | {"train.stop_at": 3})
@@ -181,6 +186,7 @@ def test_damage_on_one_side_is_made_good_from_the_other(trained_run, tmp_path, c
     assert_same_bits(stored_weights(url, 12), stored_weights(trained_run))
 
 
+@pytest.mark.slow
 def test_another_runs_mirror_is_never_overwritten(config, trained_run, tmp_path, monkeypatch):
     url = f"file://{tmp_path}/mirror"
     upload(trained_run, url)
@@ -194,6 +200,7 @@ def test_another_runs_mirror_is_never_overwritten(config, trained_run, tmp_path,
     assert helpers.snapshot(tmp_path / "mirror") == before
 
 
+@pytest.mark.slow
 def test_settings_that_come_from_a_mirror_are_shown(config, tmp_path, capsys):
     run = jaxlm.train(config, {"train.stop_at": 1, "checkpoint.mirror": f"file://{tmp_path}/mirror"})
     copy = shutil.copytree(run, tmp_path / "copy")

@@ -72,6 +72,7 @@ def test_a_long_document_is_cut_without_a_trace_and_opens_as_a_prompt_does(model
     assert load_tokenizer(str(tmp_path / "saved")).fingerprint == tokenizer.fingerprint
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model_file", ["bpe"], indirect=True)
 def test_it_travels_with_a_run_and_its_export(model_file, config, tmp_path):
     out = jaxlm.export(jaxlm.train(config, {"data.tokenizer": str(model_file)}), tmp_path / "out")

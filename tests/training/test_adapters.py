@@ -47,6 +47,7 @@ def at_the_mask(model, prompt, tokenizer):
     return torch.stack([model(inputs_embeds=x[None]).logits[0, -1] for x in inputs])
 
 
+@pytest.mark.slow
 def test_a_prompts_gradient_over_two_berts_matches_pytorch(reviews, berts, tmp_path, capsys):
     settings = {"optimizer": {"clip_norm": 0, "beta1": 0, "weight_decay": 0}, "train.stop_at": 1}
     run = RunFolder(jaxlm.train(reviews, settings | {"parallel": {"device_count": 2, "fsdp": 2}}))
@@ -117,6 +118,7 @@ def test_the_ways_to_start_a_prompt(reviews, berts, tmp_path):
         start(init_prompt=str(tmp_path / "saved.pt"), length=6)
 
 
+@pytest.mark.slow
 def test_the_same_command_resumes_over_models_of_different_contexts(reviews, berts, tmp_path):
     helpers.bert_folder(tmp_path / "short", max_position_embeddings=20)
     settings = {"init_from": [berts[0][0], str(tmp_path / "short")], "train.steps": 2}
@@ -124,6 +126,7 @@ def test_the_same_command_resumes_over_models_of_different_contexts(reviews, ber
     assert RunFolder(jaxlm.train(reviews, settings)).config().data.seq_len == 15
 
 
+@pytest.mark.slow
 def test_peft_is_told_only_of_a_base_that_transformers_can_load(config, trained_run, hf_folder, tmp_path):
     settings = {"init_from": str(trained_run), "from_step": 6, "adapter.kind": "lora", "train.steps": 1}
     with pytest.raises(UserError, match="cannot replace its own base"):
@@ -137,6 +140,7 @@ def test_peft_is_told_only_of_a_base_that_transformers_can_load(config, trained_
     )
 
 
+@pytest.mark.slow
 def test_peft_is_not_told_of_a_base_that_differs_from_the_frozen_one(config, hf_folder, tmp_path):
     source = shutil.copytree(hf_folder, tmp_path / "source")
     with contextlib.chdir(tmp_path):
@@ -199,6 +203,7 @@ def test_what_cannot_be_adapted_is_refused(reviews, berts, hf_folder, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "adapter",
     [{"kind": "prompt", "length": 4}, {"kind": "lora", "rank": 3, "alpha": 5, "targets": ["q_proj", "down_proj"]}],
@@ -240,6 +245,7 @@ def test_peft_loads_the_adapter_and_the_run_outlives_its_base(config, hf_folder,
             jaxlm.export(run, tmp_path / "merged")
 
 
+@pytest.mark.slow
 def test_lora_on_deepseek_leaves_the_routers_alone_and_decodes_as_it_is_merged(config, tokenizer, tmp_path):
     helpers.torch_deepseek(num_hidden_layers=2).save_pretrained(tmp_path / "base")
     tokenizer.save(tmp_path / "base")
@@ -252,9 +258,10 @@ def test_lora_on_deepseek_leaves_the_routers_alone_and_decodes_as_it_is_merged(c
     assert sample == jaxlm.generate(*jaxlm.load(run), "the", temperature=0, max_new_tokens=8)
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 def test_a_hub_base_is_pinned_and_not_copied(config, smollm2, monkeypatch):
-    monkeypatch.setattr("jaxlm.training.trainer.Trainer.run", lambda *arguments: None)  # it would take a minute
+    monkeypatch.setattr("jaxlm.training.trainer.Trainer.train", lambda *arguments: None)  # it would take a minute
     run = jaxlm.train(config, {"init_from": smollm2, "adapter.kind": "lora"})
     (base,) = json.loads((run / "base" / "models.json").read_text())["models"]
     assert base["hub"] == f"{smollm2}@{jaxlm.hub.folder_of(smollm2, ['config.json']).name}"

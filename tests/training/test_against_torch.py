@@ -4,17 +4,17 @@ import jax
 import numpy as np
 import pytest
 import torch
+from flax import nnx
 
 import jaxlm
 from jaxlm.config import OptimizerConfig, updated
 from jaxlm.data.sources import open_sources
 from jaxlm.data.tasks.corpus import Corpus
-from jaxlm.models.base import Execution
 from jaxlm.models.decoder import Decoder
-from jaxlm.models.weights import fresh_weights
-from jaxlm.optimizers.builtin import apply_gradients
-from jaxlm.parallel.mesh import make_mesh
-from jaxlm.training.step import initial_state, state_shapes
+from jaxlm.models.execution import Execution
+from jaxlm.models.weights import fresh_weights, roles_of, weights_of
+from jaxlm.optimizers.builtin import make_optimizer
+from jaxlm.optimizers.update import apply_gradients
 from tests import helpers
 
 
@@ -70,12 +70,13 @@ def cross_entropy(model, batch):
     return torch.nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
 
 
+@pytest.mark.slow
 def test_muon_matches_torch_and_takes_only_the_matrices_inside_layers(base_config, monkeypatch):
     monkeypatch.setattr(torch.Tensor, "bfloat16", torch.Tensor.float)  # torch would orthogonalise in 16 bits
     model = Decoder(updated(helpers.small_deepseek(base_config).model, {"tie_word_embeddings": False}), Execution())
-    shapes = state_shapes(model, make_mesh(jax.devices()[:1]), "muon")
-    state = initial_state(shapes, fresh_weights(shapes.weights, 0.1, seed=0))
-    params, moments = state.params, state.optimizer
+    muon = make_optimizer(OptimizerConfig(kind="muon", weight_decay=0.3), roles_of(model))(0.01)
+    params = first = fresh_weights(model, 0.1, 0, weights_of(model, nnx.Param))
+    moments = muon.init(params)
     matrices = {name for name in params if "proj" in name}
     assert params.keys() - moments.nu.keys() == matrices
     assert {"embed_tokens.weight", "lm_head.weight", "layers.1.mlp.gate.weight", "norm.weight"} <= moments.nu.keys()
@@ -90,16 +91,16 @@ def test_muon_matches_torch_and_takes_only_the_matrices_inside_layers(base_confi
         torch.optim.Muon([x for name in matrices for x in theirs[name]], 0.01, 0.3, adjust_lr_fn="match_rms_adamw"),
         torch.optim.AdamW([{"params": [x], "weight_decay": decay} for x, decay in rest], 0.01, (0.9, 0.95)),
     ]
-    update = jax.jit(functools.partial(apply_gradients, OptimizerConfig(kind="muon", weight_decay=0.3)))
+    update = jax.jit(functools.partial(apply_gradients, muon))
     chance = np.random.default_rng(0)
     for _ in range(4):
         gradients = {name: chance.standard_normal(array.shape, np.float32) for name, array in params.items()}
-        params, moments = update(params, moments, gradients, 0.01, True)
+        params, moments = update(params, moments, gradients, 0.0)
         for name, tensors in theirs.items():
             for tensor, gradient in zip(tensors, pieces(gradients[name]), strict=True):
                 tensor.grad = gradient
         for optimizer in optimizers:
             optimizer.step()
     for name, tensors in theirs.items():
-        start = np.asarray(state.params[name])
+        start = np.asarray(first[name])
         helpers.assert_close(params[name] - start, np.stack(tensors).reshape(start.shape) - start)

@@ -17,6 +17,7 @@ def messages(texts):
     return [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(texts)]
 
 
+@pytest.mark.slow
 def test_a_tuned_model_answers_and_stops_by_itself(config, tokenizer, tmp_path, capsys, monkeypatch):
     helpers.randomised(helpers.torch_llama(max_position_embeddings=96), 0.05).save_pretrained(tmp_path / "base")
     tokenizer.save(tmp_path / "base")
@@ -54,6 +55,7 @@ def test_a_tuned_model_answers_and_stops_by_itself(config, tokenizer, tmp_path, 
     assert json.loads(capsys.readouterr().out).items() >= {"text": "river", "finish_reason": "stop"}.items()
 
 
+@pytest.mark.slow
 def test_a_template_from_a_file_goes_into_the_run(config, tmp_path):
     template = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}{{ eos_token }}{% endfor %}"
     template += "{{ 'a:' * add_generation_prompt }}"

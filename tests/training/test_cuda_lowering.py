@@ -9,10 +9,11 @@ import pytest
 
 from jaxlm.config import load_config, updated
 from jaxlm.data.batch import pack
-from jaxlm.models.base import Execution
 from jaxlm.models.decoder import Decoder
+from jaxlm.models.execution import Execution
 from jaxlm.parallel.mesh import make_mesh
-from jaxlm.training.step import make_step, state_shapes
+from jaxlm.training.stage import DevicePlan
+from jaxlm.training.step import TrainStep
 
 
 @pytest.fixture
@@ -22,12 +23,11 @@ def lower(monkeypatch):
 
     def lower(preset, masked=False, devices=1, length=2048, **model):
         config = updated(load_config(preset), {"model": {"num_hidden_layers": 2, **model}})
-        model = Decoder(config.model, Execution("bfloat16", "cudnn", "batched", loss_chunk=4096))
+        model = Decoder(config.model, Execution("bfloat16", "cudnn", "batched", loss_chunk=4096, on_cpu=False))
         mesh = make_mesh(jax.devices()[:devices])
         batch = pack([np.ones(length + 1)] * 8 * devices, length, 0, masked)
-        traced = make_step(model, config.optimizer, config.router, mesh, 4).trace(
-            state_shapes(model, mesh), batch, np.float32(0)
-        )
+        step = TrainStep(config, DevicePlan(model, mesh, 4))
+        traced = step.jitted.trace(step.shapes, batch, np.float32(0))
         return traced.lower(lowering_platforms=("cuda",)).as_text()
 
     return lower
@@ -59,8 +59,12 @@ def test_a_document_mask_costs_cudnn_no_bias_at_any_length(lower, length):
 def test_latent_attention_is_fused_and_experts_need_no_loop(lower):
     program = lower("deepseek_v3_small", v_head_dim=44, n_routed_experts=16)
     assert set(re.findall(r"__cudnn\$\w+", program)) == {"__cudnn$fmhaSoftmax", "__cudnn$fmhaSoftmaxBackward"}
-    assert program.count("stablehlo.while") == 4  # over micro-batches, and over the loss's chunks with its second try
-    assert "tensor<79x256x1536xbf16>" in program  # 16,384 routed rows and at most a quarter more, not 16 x 8,192
+    dense = lower("smollm2_135m")
+    assert program.count("stablehlo.while") == dense.count("stablehlo.while")  # the micro-batches' and the loss's
+    tiles = {int(count) * int(rows) for count, rows in re.findall(r"tensor<(\d+)x(\d+)x1536xbf16>", program)}
+    routed = 2 * 4 * 2048
+    assert any(routed <= rows <= 1.25 * routed for rows in tiles)  # each token's two experts, and a little padding
+    assert 16 * 4 * 2048 not in tiles  # not every expert on every token
 
 
 def test_kernels_and_collectives_are_counted_by_the_trips_of_their_loops():

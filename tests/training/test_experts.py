@@ -4,17 +4,19 @@ import pytest
 import torch
 
 import jaxlm
-from jaxlm.config import OptimizerConfig, RouterConfig, updated
+from jaxlm.config import Config, OptimizerConfig, RouterConfig, updated
 from jaxlm.data.batch import pack
 from jaxlm.models.weights import weights_of
 from jaxlm.parallel.mesh import make_mesh
-from jaxlm.training.step import initial_state, make_step, state_shapes
+from jaxlm.training.stage import DevicePlan
+from jaxlm.training.step import TrainStep
 from tests import helpers
 from tests.helpers import logged, stored_weights
 
 BIAS = "layers.1.mlp.gate.e_score_correction_bias"
 
 
+@pytest.mark.slow
 def test_a_run_learns_resumes_bit_for_bit_and_exports(config, tmp_path):
     config = updated(helpers.small_deepseek(config), {"router.balance_loss": 0.01, "router.z_loss": 0.001})
     straight = jaxlm.train(config, {"run_dir": str(tmp_path / "straight"), "validation.every": 0})
@@ -28,6 +30,7 @@ def test_a_run_learns_resumes_bit_for_bit_and_exports(config, tmp_path):
     helpers.assert_close(jaxlm.load(run)[0](ids), helpers.torch_logits(exported, ids))
 
 
+@pytest.mark.slow
 def test_a_step_moves_the_bias_once_by_the_load_of_real_tokens_and_reports_the_losses_apart(tmp_path):
     reference = helpers.torch_deepseek(num_hidden_layers=2)
     reference.save_pretrained(tmp_path)
@@ -50,8 +53,9 @@ def test_a_step_moves_the_bias_once_by_the_load_of_real_tokens_and_reports_the_l
     weights, norms = jax.device_get(weights_of(model)), []
     for losses in ({}, {"balance_loss": 3}, {"balance_loss": 3, "z_loss": 1}):
         router = RouterConfig(bias_rate=0.01, **losses)
-        step = make_step(model, OptimizerConfig(weight_decay=5, decay_norms_and_biases=True), router, mesh, 1)
-        state, metrics = step(initial_state(state_shapes(model, mesh), weights), pack(spans, 20, 0, False), 0.1)
+        optimizer = OptimizerConfig(weight_decay=5, decay_norms_and_biases=True)
+        step = TrainStep(Config(optimizer=optimizer, router=router), DevicePlan(model, mesh, 1))
+        state, metrics = step.jitted(step.make_state(weights), pack(spans, 20, 0, False), 0.1)
         norms.append(float(metrics["train/grad_norm"]))
     np.testing.assert_allclose(state.buffers[BIAS] - weights[BIAS], 0.01 * np.sign(load.mean() - load), atol=1e-6)
     np.testing.assert_allclose(
@@ -62,6 +66,7 @@ def test_a_step_moves_the_bias_once_by_the_load_of_real_tokens_and_reports_the_l
     assert norms[0] < norms[1] < norms[2]  # both losses reach the gradient
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("rate", "balanced"), [(0.005, True), (0, False)])
 def test_a_skewed_router_ends_balanced_by_its_bias(config, tokenizer, tmp_path, rate, balanced):
     sizes = {"num_hidden_layers": 2, "n_routed_experts": 8, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1}

@@ -34,6 +34,7 @@ def limit(kind, value):
         resource.setrlimit(kind, before)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_between_steps_saves_and_stops(config, trained_run, monkeypatch, number):
     with monkeypatch.context() as patch:
@@ -45,6 +46,7 @@ def test_a_signal_between_steps_saves_and_stops(config, trained_run, monkeypatch
     helpers.assert_same_run(jaxlm.train(config), trained_run)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("owner", "name", "call", "saved"),
     [
@@ -79,6 +81,7 @@ def test_a_signal_does_not_wait_for_long_work(config, trained_run, monkeypatch, 
     assert [sample["step"] for sample in helpers.read_jsonl(run.samples)] == [5, 10, 12]
 
 
+@pytest.mark.slow
 def test_a_signal_during_a_save_lets_it_end(config, monkeypatch):
     def write_checksums(folder, real=store.write_checksums):
         os.kill(os.getpid(), signal.SIGTERM)
@@ -92,6 +95,7 @@ def test_a_signal_during_a_save_lets_it_end(config, monkeypatch):
     helpers.stored_weights(config.run_dir, step)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # TensorStore's writes that end late
 @pytest.mark.parametrize("most_bytes", [20_000, 100])
 def test_a_full_disk_ends_the_run_and_leaves_the_earlier_checkpoint(config, trained_run, monkeypatch, most_bytes):
@@ -106,6 +110,7 @@ def test_a_full_disk_ends_the_run_and_leaves_the_earlier_checkpoint(config, trai
     helpers.assert_same_run(jaxlm.train(config), trained_run)
 
 
+@pytest.mark.slow
 def test_a_save_that_orbax_leaves_unreadable_ends_the_run(config, monkeypatch):
     run = jaxlm.train(config, {"train.stop_at": 2})
     monkeypatch.setattr(store._LiteralPath, "glob", lambda self, pattern: iter(()))
@@ -122,6 +127,7 @@ def poison(monkeypatch, steps):
     monkeypatch.setattr(Corpus, "batch", batch)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:invalid value")
 def test_steps_that_are_not_finite_are_skipped_and_counted(config, monkeypatch):
     poison(monkeypatch, {3, 4, 8})
@@ -154,12 +160,14 @@ def test_past_the_limit_the_run_stops_with_its_last_good_state(config, trained_r
     assert (run.path / "summary.txt").read_text().startswith("Diverged")
 
 
+@pytest.mark.slow
 def test_weights_that_overflow_are_never_saved(config):
     with pytest.raises(UserError, match="weights of step 1 are not finite"):
         jaxlm.train(config, {"optimizer.lr": 1e38, "optimizer.weight_decay": 1e9, "checkpoint.every": 1})
     assert RunFolder(Path(config.run_dir)).steps() == []
 
 
+@pytest.mark.slow
 def test_the_debug_switch_names_the_operation_and_its_line(config, monkeypatch):
     def call(self, x, real=layers.GatedMLP.__call__):
         return real(self, x) + jax.numpy.sqrt(x)
@@ -169,6 +177,7 @@ def test_the_debug_switch_names_the_operation_and_its_line(config, monkeypatch):
         jaxlm.train(config, {"debug.nans": True, "model.intermediate_size": 21})  # a size that no other test has traced
 
 
+@pytest.mark.slow
 def test_out_of_memory_names_the_settings(config_file, capsys):
     huge = "--data.seq-len 65536 --model.max-position-embeddings 65536 --kernels.attention reference"
     with limit(resource.RLIMIT_AS, psutil.Process().memory_info().vms + 2**35):

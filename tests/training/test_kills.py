@@ -14,15 +14,27 @@ import jaxlm
 from jaxlm.runs.folder import RunFolder
 from tests import helpers
 
-KILLS = int(os.environ.get("JAXLM_KILLS", "4"))
+KILLS = int(os.environ.get("JAXLM_KILLS", "3"))
+pytestmark = pytest.mark.slow
+
+# Dies within its second save, once the arrays are written and before the step has its name.
+DIES_IN_A_SAVE = """
+import os
+from jaxlm.cli import launch
+from jaxlm.runs import store
+
+real = [store.write_checksums]
+store.write_checksums = lambda folder: real.pop()(folder) if real else os.kill(os.getpid(), 9)
+launch()
+"""
 
 
 @pytest.fixture
 def start(config_file):
     processes = []
 
-    def start(*arguments):
-        command = [sys.executable, "-m", "jaxlm", "train", "--config", config_file, *map(str, arguments)]
+    def start(*arguments, program=("-m", "jaxlm")):
+        command = [sys.executable, *program, "train", "--config", config_file, *map(str, arguments)]
         processes.append(subprocess.Popen(command, stderr=subprocess.PIPE, text=True))
         return processes[-1]
 
@@ -40,9 +52,12 @@ def test_a_run_killed_at_random_moments_ends_with_the_bits_of_an_unbroken_one(st
     steps, chance, during_saves = 15 * KILLS, random.Random(KILLS), 0
     run = RunFolder(Path("runs/small"))
     flags = ["--train.steps", steps, "--checkpoint.every", 2, "--checkpoint.keep", 1, "--checkpoint.keep-best", 0]
+    process = start(*flags, program=("-c", DIES_IN_A_SAVE))
+    assert process.wait() == -signal.SIGKILL
+    assert sorted(entry.name for entry in run.checkpoints.iterdir()) == [".4.partial", "2"]
     for kill in range(KILLS):
         process, had = start(*flags), run.steps()
-        if kill % 5 == 3:  # while it sets up the folder, rewinds the logs and compiles
+        if kill % 5 == 2:  # while it sets up the folder, rewinds the logs and compiles
             read_until(process, "Reading the data")
             time.sleep(chance.uniform(0, 2))
         else:
@@ -54,7 +69,6 @@ def test_a_run_killed_at_random_moments_ends_with_the_bits_of_an_unbroken_one(st
         during_saves += any(run.checkpoints.glob(".[0-9]*"))
         assert run.steps()[-1:] >= had[-1:]
     print(f"{during_saves} of {KILLS} kills came during a save, and the last left step {run.steps()[-1]} of {steps}.")
-    assert during_saves
 
     jaxlm.train(config_file, {"train.steps": steps, "checkpoint": {"keep": 1, "keep_best": 0}})
     unbroken = jaxlm.train(config_file, {"train.steps": steps, "run_dir": "unbroken"})

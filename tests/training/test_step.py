@@ -6,20 +6,19 @@ import jax
 import numpy as np
 import pytest
 
-from jaxlm.config import OptimizerConfig, RouterConfig, updated
+from jaxlm.config import Config, OptimizerConfig, RouterConfig, updated
 from jaxlm.data.batch import Batch
-from jaxlm.launch.device_plan import make_plan, step_bytes
-from jaxlm.models.base import Execution
-from jaxlm.models.costs import count_parameters
+from jaxlm.launch.device_plan import plan_devices
+from jaxlm.models.costs import count_parameters, step_bytes
 from jaxlm.models.decoder import Decoder
+from jaxlm.models.execution import Execution
 from jaxlm.models.layers import dropout
-from jaxlm.models.weights import fresh_weights, weights_of
-from jaxlm.optimizers.builtin import decayed
+from jaxlm.models.weights import fresh_weights, roles_of
 from jaxlm.parallel import memory
 from jaxlm.parallel.mesh import make_mesh
 from jaxlm.runs.progress import Progress
-from jaxlm.training.step import initial_state, make_step, state_shapes
-from jaxlm.training.trainer import arguments_of, step_of
+from jaxlm.training.stage import DevicePlan
+from jaxlm.training.step import TrainStep
 from tests.helpers import random_ids, small_deepseek
 
 # Rows with 0, 0, 1, ... 24 targets: the first micro-batches have nothing to learn from.
@@ -32,9 +31,9 @@ ADAMW = OptimizerConfig(eps=1e-5)
 
 def run(config, micro_batch, devices=1, fsdp=1, batch=BATCH, **execution):
     model, mesh = Decoder(config, Execution(**execution)), make_mesh(jax.devices()[:devices], fsdp)
-    shapes = state_shapes(model, mesh)
-    state = initial_state(shapes, fresh_weights(shapes.weights, 0.1, seed=0))
-    step = make_step(model, ADAMW, ROUTER, mesh, micro_batch).lower(state, batch, np.float32(0)).compile()
+    described = TrainStep(Config(optimizer=ADAMW, router=ROUTER), DevicePlan(model, mesh, micro_batch))
+    state = described.make_state(fresh_weights(model, 0.1, 0, described.shapes.weights))
+    step = described.jitted.lower(state, batch, np.float32(0)).compile()
     history = []
     for _ in range(10):
         donated = state.params["embed_tokens.weight"]
@@ -54,6 +53,7 @@ def plain(architecture):
     return run(architecture, 16)[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [{"micro_batch": 1, "loss_chunk": 10, "experts": "batched"}, {"micro_batch": 4, "remat": True, "experts": "dense"}],
@@ -67,6 +67,7 @@ def shapes_in(program, operations):
     return [tuple(map(int, filter(None, x.split(",")))) for line in results for x in re.findall(r"\[([\d,]*)\]", line)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("fsdp", "rows", "by_layer"), [(1, 1, False), (8, 2, False), (4, 1, False), (4, 1, True)])
 def test_eight_devices_match_one_and_move_only_weights_and_gradients(architecture, plain, fsdp, rows, by_layer):
     history, step, state = run(architecture, rows, devices=8, fsdp=fsdp, gather_by_layer=by_layer)
@@ -88,6 +89,7 @@ def test_eight_devices_match_one_and_move_only_weights_and_gradients(architectur
         assert not shapes_in(program.partition("\nENTRY")[0], "all-reduce")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [{}, {"devices": 2, "fsdp": 2, "gather_by_layer": True, "remat": True}])
 def test_bf16_follows_fp32_and_keeps_fp32_state(architecture, plain, settings):
     history, _, state = run(architecture, 4, dtype="bfloat16", **settings)
@@ -97,19 +99,20 @@ def test_bf16_follows_fp32_and_keeps_fp32_state(architecture, plain, settings):
 
 
 def test_norms_and_biases_are_not_decayed_unless_asked(base_config):
-    params = weights_of(Decoder(dataclasses.replace(base_config.model, attention_bias=True), Execution()))
-    spared = {name for name, decays in decayed(OptimizerConfig(), params).items() if not decays}
-    assert spared == {name for name in params if "norm" in name or "bias" in name}
-    assert all(decayed(OptimizerConfig(decay_norms_and_biases=True), params).values())
+    roles = roles_of(Decoder(dataclasses.replace(base_config.model, attention_bias=True)))
+    spared = {name for name, role in roles.items() if not OptimizerConfig().decays(name, role)}
+    assert spared == {name for name in roles if "norm" in name or "bias" in name}
+    assert all(OptimizerConfig(decay_norms_and_biases=True).decays(*entry) for entry in roles.items())
 
 
 def compiled_bytes(model, rows, length, devices=1):
     mesh, ids = make_mesh(jax.devices()[:devices]), np.zeros((4, length), np.int32)
-    step = make_step(model, OptimizerConfig(), ROUTER, mesh, rows)
-    lowered = step.lower(state_shapes(model, mesh), Batch(ids, ids, ids.astype(np.float32)), np.float32(0))
+    step = TrainStep(Config(router=ROUTER), DevicePlan(model, mesh, rows))
+    lowered = step.jitted.lower(step.shapes, Batch(ids, ids, ids.astype(np.float32)), np.float32(0))
     return lowered.compile().memory_analysis().temp_size_in_bytes + 12 * count_parameters(model).total
 
 
+@pytest.mark.slow
 def test_the_memory_estimate_bounds_the_compiled_step_and_remat_lowers_both(architecture):
     sizes = {"hidden_size": 128, "intermediate_size": 352, "moe_intermediate_size": 160, "num_hidden_layers": 10}
     config = dataclasses.replace(architecture, **sizes)
@@ -121,28 +124,31 @@ def test_the_memory_estimate_bounds_the_compiled_step_and_remat_lowers_both(arch
     assert found[True] < 0.8 * found[False]
 
 
+@pytest.mark.slow
 def test_the_plan_allows_for_gradients_that_are_summed_over_devices_alone(base_config):
     sizes = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 6}
     config = updated(base_config, {"model": sizes, "train.batch_size": 4, "parallel.device_count": 4})
     needed = compiled_bytes(Decoder(config.model, Execution()), rows=1, length=32, devices=4)
-    assert make_plan(config, Progress(), room=needed / 0.88).model.execution.remat
-    assert not make_plan(config, Progress(), room=1.5 * needed).model.execution.remat
+    assert plan_devices(config, Progress(), room=needed / 0.88).model.execution.remat
+    assert not plan_devices(config, Progress(), room=1.5 * needed).model.execution.remat
 
 
+@pytest.mark.slow
 def test_gathering_by_layer_is_chosen_for_heavy_weights_and_holds_no_whole_gradients(base_config):
     sizes = {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 8}
     config = updated(base_config, {"model": sizes, "train.batch_size": 16, "train.micro_batch_size": 1})
     config = updated(config, {"parallel": {"device_count": 8, "fsdp": 8}})
 
     def peak(gather):
-        plan = make_plan(updated(config, {"parallel.fsdp_gather": gather}), Progress())
-        return memory.compiled_bytes(step_of(config, plan).lower(*arguments_of(config, plan)).compile())
+        plan = plan_devices(updated(config, {"parallel.fsdp_gather": gather}), Progress())
+        return memory.compiled_bytes(TrainStep(config, plan).lower().compile())
 
     whole_gradients = 4 * count_parameters(Decoder(config.model, Execution())).total
     assert peak("auto") < peak("step") - 7 / 8 * whole_gradients
-    assert not make_plan(updated(config, {"data.seq_len": 2048}), Progress()).model.execution.gather_by_layer
+    assert not plan_devices(updated(config, {"data.seq_len": 2048}), Progress()).model.execution.gather_by_layer
 
 
+@pytest.mark.slow
 def test_a_layer_keeps_only_what_its_matmuls_give(base_config):
     def held(layers):
         config = dataclasses.replace(base_config.model, hidden_size=64, intermediate_size=256, num_hidden_layers=layers)
@@ -155,13 +161,14 @@ def test_a_layer_keeps_only_what_its_matmuls_give(base_config):
     assert numbers < 1.2 * (64 + (64 + 32 + 32) + 64 + 64 + 2 * 256)  # its input, q, k, v, attended, o, gate and up
 
 
+@pytest.mark.slow
 def test_dropout_follows_seed_step_and_row_however_the_batch_is_split(base_config):
     gpt = {"model_type": "gpt_rope", "num_key_value_heads": None, "tie_word_embeddings": False, "dropout": 0.3}
     config = dataclasses.replace(base_config.model, **gpt)
-    whole = run(config, 8, batch=BATCH.seeded(0, 5))[0][0]  # the first step, from equal weights
-    np.testing.assert_allclose(run(config, 1, 4, batch=BATCH.seeded(0, 5), remat=True)[0][0], whole, rtol=1e-5)
-    assert not np.allclose(run(config, 8, batch=BATCH.seeded(0, 6))[0][0], whole, rtol=1e-3)
-    keys = jax.random.wrap_key_data(BATCH.seeded(0, 5).seeds)
+    whole = run(config, 8, batch=BATCH.with_seeds(0, 5))[0][0]  # the first step, from equal weights
+    np.testing.assert_allclose(run(config, 1, 4, batch=BATCH.with_seeds(0, 5), remat=True)[0][0], whole, rtol=1e-5)
+    assert not np.allclose(run(config, 8, batch=BATCH.with_seeds(0, 6))[0][0], whole, rtol=1e-3)
+    keys = jax.random.wrap_key_data(BATCH.with_seeds(0, 5).seeds)
     dropped = np.asarray(dropout(np.ones((16, 5000), np.float32), 0.3, keys))
     assert ((dropped == 0).mean(), dropped.mean()) == pytest.approx((0.3, 1), abs=0.01)
     assert len({row.tobytes() for row in dropped}) == 16

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 from collections.abc import Mapping
-from typing import Any
 
 import bridge
 from jaxlm.convert.adapters import apply_adapter
@@ -20,17 +19,20 @@ from jaxlm.convert.stored import (
     translate_errors,
 )
 from jaxlm.errors import UserError
+from jaxlm.models.building import build_model
+from jaxlm.models.weights import roles_of
 from jaxlm.optimizers.schedule import schedule_of
 from jaxlm.runs.checksums import WEIGHTS, find_corruption
 from jaxlm.runs.locating import locate
 from jaxlm.runs.retention import Step
 
 
-def open_run(ref: str, asked: Step, overrides: Mapping[str, Any]) -> StoredModel:
+def open_run(ref: str, asked: Step, overrides: Mapping[str, object]) -> StoredModel:
     from jaxlm.runs import store  # late, as Orbax takes a second to import
 
     run, step = locate(ref, asked, WEIGHTS)
     settings, progress = run.config(), run.progress(step)
+    code = run.code()
     config = override_config(settings.model, overrides)
 
     def saved() -> Tensors:
@@ -38,21 +40,25 @@ def open_run(ref: str, asked: Step, overrides: Mapping[str, Any]) -> StoredModel
 
     def read() -> Tensors:
         tensors = saved() if settings.adapter.kind == "none" else read_bases(run)[0].read()
-        if config == settings.model:
+        if config == settings.model or "model" in code:
             return tensors
         with translate_errors(ref):  # a round trip checks the tensors against the overridden config
             plain = dataclasses.asdict(config)
             return guard_tensors(bridge.tensors_from_hf(bridge.tensors_to_hf(tensors, plain), plain), ref)
 
     def training() -> Training | None:
-        if progress.optimizer == "muon":
-            raise UserError(f"{ref} was trained with Muon, and only AdamW's state converts.{WITHOUT_OPTIMIZER}")
         if progress.optimizer is None:
             return None
+        if progress.optimizer != "adamw":
+            other = "Muon" if progress.optimizer == "muon" else "an optimizer of its own"
+            raise UserError(f"{ref} was trained with {other}, and only AdamW's state converts.{WITHOUT_OPTIMIZER}")
+        if settings.in_stage(progress.stage).train.freeze:
+            raise UserError(f"{ref} has no optimizer state for the weights of train.freeze.{WITHOUT_OPTIMIZER}")
         whole = locate(ref, step)[0] if find_corruption(run.checkpoint(step), ["optimizer"]) else run
         adam, schedule = settings.in_stage(progress.stage).optimizer, schedule_of(settings, progress.stage)
         mu, nu = (bridge.LazyTensors(store.read_lazily(whole, step, "optimizer", part)) for part in ("mu", "nu"))
-        decayed = frozenset(name for name, array in mu.items() if adam.decays(name, array.ndim))
+        roles = roles_of(build_model(settings.model))
+        decayed = frozenset(name for name in mu if adam.decays(name, roles[name]))
         adamw = bridge.AdamW(
             updates=store.read_updates(whole, step),
             mu=mu,
@@ -72,9 +78,19 @@ def open_run(ref: str, asked: Step, overrides: Mapping[str, Any]) -> StoredModel
     origin = StoredModel.origin if progress.untouched else trained
     data = settings.in_stage(progress.stage).data
     model = StoredModel(
-        config, run.tokenizer(), read, training, run.layout(), run.generation_config(), origin, data, step=step
+        config,
+        run.tokenizer(),
+        read,
+        training,
+        run.layout(),
+        run.generation_config(),
+        origin,
+        data,
+        step=step,
+        own_model=code.get("model"),
     )
-    if (adapter := settings.adapter).kind == "none":
+    adapter = settings.adapter
+    if adapter.kind == "none":
         return model
     frozen = read_bases(run)[0]
     base = functools.partial(name_for_peft, dataclasses.replace(model, pinned=frozen.pinned, path=frozen.path))

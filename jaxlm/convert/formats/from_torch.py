@@ -25,9 +25,9 @@ from jaxlm.tokenizer.loading import tokenizer_in
 log = logging.getLogger(__name__)
 
 
-def open_file(file: Path, overrides: Mapping[str, Any], wants_tokenizer: bool) -> StoredModel:
+def open_file(file: Path, overrides: Mapping[str, object], wants_tokenizer: bool) -> StoredModel:
     names = ("config.json", "config.yaml", "config.yml")
-    neighbours = [_neighbour(beside) for name in names if (beside := file.with_name(name)).is_file()]
+    neighbours = [_neighbour(beside) for beside in map(file.with_name, names) if beside.is_file()]
     with translate_errors(file):
         checkpoint = bridge.read_checkpoint(file, neighbours, **parse_overrides(overrides))
     config = override_config(ModelConfig(), checkpoint.config | dict(overrides))
@@ -44,7 +44,7 @@ def training_of(ref: object, checkpoint: bridge.Checkpoint) -> Training | None:
     return Training(adamw, found[1], clip_norm=checkpoint.clip_norm)
 
 
-def parse_overrides(overrides: Mapping[str, Any]) -> dict[str, Any]:
+def parse_overrides(overrides: Mapping[str, object]) -> dict[str, Any]:
     """Each value as its field's type, since those from the command line are text."""
     config = updated(ModelConfig(), overrides, "model.")
     return {name: getattr(config, name) for name in overrides}
@@ -64,7 +64,8 @@ def _tokenizer_of(checkpoint: bridge.Checkpoint, file: Path, config: ModelConfig
             Path(folder, name).write_bytes(content)
         if held := tokenizer_in(Path(folder)):
             return held
-    if (beside := tokenizer_in(file.parent)) is None or beside.vocab_size > config.vocab_size:
+    beside = tokenizer_in(file.parent)
+    if beside is None or beside.vocab_size > config.vocab_size:
         return None
     log.info("Using the tokenizer beside %s. --tokenizer names another.", file)
     return beside

@@ -11,8 +11,8 @@ from jaxlm.config import ModelConfig
 from jaxlm.convert.formats.gguf_vocabulary import add_vocabulary
 from jaxlm.convert.stored import StoredModel
 from jaxlm.errors import UserError
-from jaxlm.models.base import Execution
 from jaxlm.models.decoder import Decoder
+from jaxlm.models.execution import Execution
 from jaxlm.models.rope import amplitude, frequencies
 from jaxlm.models.weights import weights_of
 
@@ -42,7 +42,8 @@ def write_gguf(model: StoredModel, file: Path, *, name: str, quantise: bool) -> 
 
     shapes = {key: like.shape for key, like in weights_of(Decoder(config, Execution())).items()}
     types = {key: _type(shape, matrix_type) for key, shape in shapes.items()}
-    if quantise and (left := sum(kind == _Type.F16 for kind in types.values())):
+    left = sum(kind == _Type.F16 for kind in types.values())
+    if quantise and left:
         log.warning("%d matrices are written as F16, as their rows do not divide into Q8_0's blocks of 32.", left)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
     for key, shape in shapes.items():

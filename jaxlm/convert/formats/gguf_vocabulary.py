@@ -30,7 +30,8 @@ _PRE_TOKENIZERS: dict[str, list[dict[str, Any]]] = {
 
 def add_vocabulary(writer: gguf.GGUFWriter, tokenizer: Tokenizer, config: ModelConfig) -> None:
     with tempfile.TemporaryDirectory() as name:
-        tokenizer.save(folder := Path(name))
+        folder = Path(name)
+        tokenizer.save(folder)
         settings = json.loads((folder / "tokenizer_config.json").read_bytes())
         if (folder / MODEL_FILE).exists():
             tokens = _sentencepiece(writer, (folder / MODEL_FILE).read_bytes(), config.vocab_size)

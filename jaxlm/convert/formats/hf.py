@@ -1,4 +1,4 @@
-"""Opens a Hugging Face folder, which may be a download from the Hub."""
+"""Opens and writes a Hugging Face folder. One that is opened may be a download from the Hub."""
 
 import dataclasses
 import functools
@@ -18,7 +18,7 @@ from jaxlm.convert.stored import (
     override_config,
     translate_errors,
 )
-from jaxlm.files import expand_home, json_bytes, read_json
+from jaxlm.files import expand_home, json_bytes, read_json, read_json_if_any
 from jaxlm.hub import folder_of
 from jaxlm.tokenizer.loading import HUB_FILES, tokenizer_in
 
@@ -27,7 +27,7 @@ DESCRIPTION = (*HUB_FILES, "generation_config.json")
 
 
 def open_hugging_face(ref: str, folder: Path, overrides: Mapping[str, Any]) -> StoredModel:
-    generation = read_json(file) if (file := folder / "generation_config.json").is_file() else {}
+    generation = read_json_if_any(folder / "generation_config.json")
     stored = read_json(folder / "config.json") | {key: overrides[key] for key in ["model_type"] if key in overrides}
     with translate_errors(ref):
         values = bridge.config_from_hf(stored)
@@ -46,14 +46,15 @@ def open_hugging_face(ref: str, folder: Path, overrides: Mapping[str, Any]) -> S
 
     def training() -> Training | None:
         """transformers' Trainer saves the optimizer and the scheduler beside the model."""
-        files = {name: file for name in ("optimizer", "scheduler") if (file := folder / f"{name}.pt").is_file()}
+        files = {file.stem: file for file in (folder / "optimizer.pt", folder / "scheduler.pt") if file.is_file()}
         if "optimizer" not in files:
             return None
         plain = dataclasses.asdict(config)
         with translate_errors(ref, WITHOUT_OPTIMIZER):
             content = {f"{name}_state_dict": bridge.read_torch(file) for name, file in files.items()}
             content |= {"model_state_dict": dict(bridge.tensors_to_hf(read(), plain)), "config": stored}
-            content |= {"args": bridge.read_torch(file)} if (file := folder / "training_args.bin").is_file() else {}
+            file = folder / "training_args.bin"
+            content |= {"args": bridge.read_torch(file)} if file.is_file() else {}
             return training_of(ref, bridge.checkpoint_from(content, **parse_overrides(overrides)))
 
     path = None if pinned else str(folder.resolve())
@@ -83,7 +84,8 @@ print(pipeline("{task}", model="path/to/this/folder")("{example}"))
 
 def write_hf(model: StoredModel, folder: Path) -> None:
     config = dataclasses.asdict(model.config)
-    tensors = bridge.tensors_to_hf(weights := model.read(), config)
+    weights = model.read()
+    tensors = bridge.tensors_to_hf(weights, config)
     folder.mkdir()
     bridge.write_safetensors(tensors, folder)
     hf_config = bridge.config_to_hf(config, weights["norm.weight"].dtype.name)

@@ -42,7 +42,7 @@ def write_prompt(model: StoredModel, folder: Path) -> None:
             torch.save(_with_tensors({"weight": array} if name == PROMPT else array, {}), stream)
 
 
-def _with_tensors(value: Any, made: dict[int, torch.Tensor]) -> Any:
+def _with_tensors(value: object, made: dict[int, torch.Tensor]) -> Any:
     """An array that appears twice becomes one tensor, so that tied weights share their storage."""
     if isinstance(value, dict):
         return {key: _with_tensors(inner, made) for key, inner in value.items()}

@@ -2,11 +2,14 @@
 
 import io
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jaxlm.data.readers.columns import text_column
 from jaxlm.data.readers.files import DataFile
 from jaxlm.errors import UserError
+
+if TYPE_CHECKING:
+    import pyarrow
 
 
 def values(file: DataFile, column: str | None) -> Iterator[tuple[int, Any]]:
@@ -21,7 +24,7 @@ def records(file: DataFile) -> Iterator[tuple[int, Any]]:
     )
 
 
-def _batches(file: DataFile, choose: Callable[[Any], list[str]]) -> Iterator[Any]:
+def _batches(file: DataFile, choose: Callable[["pyarrow.Schema"], list[str]]) -> Iterator["pyarrow.RecordBatch"]:
     import pyarrow  # late, as most runs never need it
     import pyarrow.parquet
 
@@ -41,7 +44,8 @@ def _batches(file: DataFile, choose: Callable[[Any], list[str]]) -> Iterator[Any
                     batches = reader = pyarrow.ipc.open_stream(stream, options=options)
                 columns = choose(reader.schema)
             for batch in batches:
-                (chosen := batch.select(columns)).validate(full=True)  # which checks that its text is UTF-8
+                chosen = batch.select(columns)
+                chosen.validate(full=True)  # which checks that its text is UTF-8
                 yield chosen
         except (pyarrow.ArrowException, UnicodeDecodeError) as error:
             raise UserError(f"{file.location} is damaged or is not {file.format}: {error}") from error
@@ -52,6 +56,6 @@ def _seekable(stream: Any) -> Any:
     return stream if isinstance(stream, io.BufferedReader) and stream.seekable() else io.BytesIO(stream.read())
 
 
-def _column(schema: Any, wanted: str | None, file: DataFile) -> str:
+def _column(schema: "pyarrow.Schema", wanted: str | None, file: DataFile) -> str:
     textual = [field.name for field in schema if str(field.type) in ("string", "large_string", "string_view")]
     return text_column(schema.names, textual, wanted, file.location)

@@ -75,7 +75,8 @@ def _layout(file: DataFile, head: list[str], wanted: str | None) -> _Layout:
     headers = []
     for (index, line), delimiter in itertools.product(enumerate(head[:_MOST_TITLE_ROWS]), delimiters):
         cells = next(_reader([line], delimiter))
-        if (name := named_column(cells, wanted)) and not (wanted or "").isdecimal():
+        name = named_column(cells, wanted)
+        if name and not (wanted or "").isdecimal():
             layout = _Layout(
                 delimiter, _is_quoted(head[index:], delimiter), index + 1, len(cells), cells.index(name), cells
             )

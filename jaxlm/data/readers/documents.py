@@ -39,20 +39,39 @@ class Reading:
             return token_files.arrays(self.file, tokenizer, self.pad_id, self.bin_dtype)
         match self.file.format:
             case "json" | "jsonl":
-                return self._texts(json_files.values(self.file, self.column, self.encoding), "line")
+                return self._check_texts(json_files.values(self.file, self.column, self.encoding))
             case "csv" | "tsv":
-                return self._texts(csv_files.values(self.file, self.column, self.encoding), "line")
+                return self._check_texts(csv_files.values(self.file, self.column, self.encoding))
             case "parquet" | "arrow":
-                return self._texts(arrow_files.values(self.file, self.column), "row")
+                return self._check_texts(arrow_files.values(self.file, self.column))
             case _:
                 return text.documents(self.file, self.split, self.encoding)
 
-    def _texts(self, values: Iterator[tuple[int, Any]], unit: str) -> Iterator[Document]:
+    def records(self, csv_column: str | None) -> Iterator[tuple[int, Any]]:
+        """Each record whole, with its number."""
+        match self.file.format:
+            case "json" | "jsonl":
+                return json_files.records(self.file, self.encoding)
+            case "csv" | "tsv":
+                return csv_files.records(self.file, csv_column, self.encoding)
+            case "parquet" | "arrow":
+                return arrow_files.records(self.file)
+        raise UserError(f"{self.file.location} has no columns. This task reads JSON, JSON Lines, CSV, TSV and Parquet.")
+
+    @property
+    def unit(self) -> str:
+        """What its records are numbered by."""
+        return "row" if self.file.format in ("parquet", "arrow") else "line"
+
+    def _check_texts(self, values: Iterator[tuple[int, object]]) -> Iterator[Document]:
         empty, first_empty = 0, 0
         for number, value in values:
-            place = f"{self.file.location}, {unit} {number}"
+            place = f"{self.file.location}, {self.unit} {number}"
+            if isinstance(value, np.ndarray):
+                yield value
+                continue
             if value is None or value != value or (isinstance(value, str) and not value.strip()):  # NaN is pandas' null
-                empty, first_empty = empty + 1, first_empty or number
+                empty, first_empty = empty + 1, first_empty if empty else number
                 continue
             if not isinstance(value, str):
                 raise UserError(f"{place}: expected text, not {value!r:.60}. Repair it, or choose with --data.column.")
@@ -67,6 +86,6 @@ class Reading:
                 "%s: skipped %d record(s) with no text, the first at %s %d.",
                 self.file.location,
                 empty,
-                unit,
+                self.unit,
                 first_empty,
             )

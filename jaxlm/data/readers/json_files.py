@@ -1,49 +1,34 @@
 """The text values in JSON and JSON Lines files."""
 
-import itertools
 import json
 import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from jaxlm.data.readers import text
-from jaxlm.data.readers.columns import named_column, plain, text_column
+from jaxlm.data.readers.columns import named_column, plain, text_values
 from jaxlm.data.readers.files import DataFile
 from jaxlm.errors import UserError
 
-_ROWS_TO_FIND_COLUMN = 100
-
 
 def values(file: DataFile, column: str | None, encoding: str | None) -> Iterator[tuple[int, Any]]:
-    """Each record's line, and what it has in the text column. A bare string is its own text."""
-    found = _found(file, encoding, lambda value: _unwrapped(value, column))
-    head = list(itertools.islice(found, _ROWS_TO_FIND_COLUMN))
-    objects = [record for _, record in head if isinstance(record, dict) and record]
-    if objects:
-        names = list(dict.fromkeys(key for record in objects for key in record))
-        textual = [name for name in names if any(isinstance(record.get(name), str) for record in objects)]
-        column = text_column(names, textual, column, file.location)
-    column = column or "text"
-    for line, record in itertools.chain(head, found):
-        if not isinstance(record, dict):
-            yield line, record
-        elif column in record:
-            yield line, record[column]
-        else:
-            yield line, next((value for key, value in record.items() if plain(key) == plain(column)), None)
+    """Each record's line, and what it has in the text column."""
+    return text_values(_read_records(file, encoding, lambda value: _unwrap(value, column)), column, file.location)
 
 
 def records(file: DataFile, encoding: str | None) -> Iterator[tuple[int, Any]]:
     """Each record with its line, whole."""
-    return _found(file, encoding, lambda value: [value] if _is_example(value) else _unwrapped(value, None))
+    return _read_records(file, encoding, lambda value: [value] if _is_example(value) else _unwrap(value, None))
 
 
-def _found(file: DataFile, encoding: str | None, unwrap: Callable[[Any], list[Any]]) -> Iterator[tuple[int, Any]]:
+def _read_records(
+    file: DataFile, encoding: str | None, unwrap: Callable[[object], list[object]]
+) -> Iterator[tuple[int, Any]]:
     by_lines = file.format == "jsonl" and _Scanner(file, encoding).peek() != "["
     return _json_lines(file, encoding) if by_lines else _json(file, unwrap, encoding)
 
 
-def _is_example(value: Any) -> bool:
+def _is_example(value: object) -> bool:
     return isinstance(value, dict) and not {"messages", "prompt"}.isdisjoint(map(plain, value))
 
 
@@ -57,7 +42,7 @@ def _json_lines(file: DataFile, encoding: str | None) -> Iterator[tuple[int, Any
                 raise _not_json(file, number, error) from None
 
 
-def _json(file: DataFile, unwrap: Callable[[Any], list[Any]], encoding: str | None) -> Iterator[tuple[int, Any]]:
+def _json(file: DataFile, unwrap: Callable[[object], list[object]], encoding: str | None) -> Iterator[tuple[int, Any]]:
     """An array of records, which is streamed; an object around one; or one record after another."""
     source = _Scanner(file, encoding)
     first = True
@@ -75,7 +60,7 @@ def _json(file: DataFile, unwrap: Callable[[Any], list[Any]], encoding: str | No
         source.take("]")
 
 
-def _unwrapped(value: Any, column: str | None) -> list[Any]:
+def _unwrap(value: object, column: str | None) -> list[Any]:
     """The records in a file's one object: its list of texts, its one list of records, or else the object itself."""
     if not isinstance(value, dict):
         return [value]

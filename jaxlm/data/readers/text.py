@@ -36,7 +36,8 @@ def blocks(file: DataFile, encoding: str | None) -> Iterator[str]:
                 raise _not_text(file, line, f"byte 0x{error.object[error.start]:02x} is not {encoding}") from None
             except UnicodeError as error:
                 raise _not_text(file, line, str(error)) from None
-            if (nul := text.find("\0")) >= 0:
+            nul = text.find("\0")
+            if nul >= 0:
                 raise _not_text(file, line + text.count("\n", 0, nul), "a NUL byte shows binary data or UTF-16")
             yield text
             if not data:

@@ -6,7 +6,7 @@ A flat array is taken as it is. Each row of a matrix is a document: it loses its
 import io
 import mmap
 from collections.abc import Iterator
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import numpy as np
 
@@ -35,19 +35,25 @@ def arrays(file: DataFile, tokenizer: Tokenizer, pad_id: int | None, bin_dtype: 
                 raise UserError(
                     f"{file.location} holds {block.dtype} in {block.ndim} axes. Ids are integers in 1 or 2."
                 )
-            ids = block if block.ndim == 1 else _unpadded(block, pad_id, tokenizer.end_id)
-            if (wrong := ids[(ids < 0) | (ids >= tokenizer.vocab_size)]).size:
-                raise UserError(
-                    f"{file.location} holds the id {wrong[0]}, but the tokenizer has {tokenizer.vocab_size} tokens. "
-                    "Check --data.tokenizer, and --data.pad-id for a matrix or --data.bin-dtype for a .bin file."
-                )
+            ids = block if block.ndim == 1 else _strip_padding(block, pad_id, tokenizer.end_id)
+            require_in_vocabulary(ids, tokenizer, file.location)
             yield ids
 
 
-def _unpadded(matrix: np.ndarray, pad_id: int | None, end_id: int) -> np.ndarray:
+def require_in_vocabulary(ids: np.ndarray, tokenizer: Tokenizer, place: str) -> None:
+    wrong = ids[(ids < 0) | (ids >= tokenizer.vocab_size)]
+    if wrong.size:
+        raise UserError(
+            f"{place} holds the id {wrong[0]}, but the tokenizer has {tokenizer.vocab_size} tokens. "
+            "Check --data.tokenizer, and --data.pad-id for a matrix or --data.bin-dtype for a .bin file."
+        )
+
+
+def _strip_padding(matrix: np.ndarray, pad_id: int | None, end_id: int) -> np.ndarray:
     rows = [np.empty(0, np.int64)]
     for row in matrix.astype(np.int64):
-        if (real := np.flatnonzero(row != pad_id)).size:
+        real = np.flatnonzero(row != pad_id)
+        if real.size:
             rows.append(row[real[0] : real[-1] + 1])
             if rows[-1][-1] != end_id:
                 rows.append(np.array([end_id]))
@@ -70,7 +76,7 @@ def _npy(stream: BinaryIO, file: DataFile) -> Iterator[np.ndarray]:
         raise UserError(f"{file.location} is cut short, or is not a NumPy array of ids ({error}).") from error
 
 
-def _bin(stream: BinaryIO, file: DataFile, dtype: Any) -> Iterator[np.ndarray]:
+def _bin(stream: BinaryIO, file: DataFile, dtype: str) -> Iterator[np.ndarray]:
     data = stream.read(1024)
     if header := _LLM_C_HEADERS.get(int.from_bytes(data[:4], "little")):
         dtype, data = header, b""

@@ -14,8 +14,9 @@ AnyCorpus = Corpus | ExampleCorpus
 
 
 def open_corpus(
-    config: DataConfig, sources: Sources, tokenizer: Tokenizer, seed: int, *, causal: bool, prompted: bool
+    config: DataConfig, sources: Sources, tokenizer: Tokenizer, seed: int, *, causal: bool, packed: bool
 ) -> AnyCorpus:
+    """`packed`: whether conversations may share a row."""
     if not causal and config.task != "classification":
         raise UserError(
             f"BERT does not predict the next token, so the task {config.task} is not for it. Use classification."
@@ -24,13 +25,13 @@ def open_corpus(
         return Corpus(config, sources, tokenizer, seed)
     if config.task == "classification" and len(config.labels) < 2:
         raise UserError("Classification needs a word for each of two labels or more, as in --data.labels 0=bad 1=good.")
-    return ExampleCorpus(config, sources, tokenizer, seed, causal, prompted)
+    return ExampleCorpus(config, sources, tokenizer, seed, causal, packed)
 
 
-def empty_batch(config: DataConfig, causal: bool, prompted: bool) -> Batch:
+def empty_batch(config: DataConfig, causal: bool, packed: bool) -> Batch:
     """One row with the arrays that a corpus of these settings gives, for its shapes."""
-    packed = config.mask_documents if config.task == "text" else config.task == "chat" and not prompted
-    batch = pack([np.empty(0, np.int32)], config.seq_len, 0, packed)
+    masked = config.mask_documents if config.task == "text" else config.task == "chat" and packed
+    batch = pack([np.empty(0, np.int32)], config.seq_len, 0, masked)
     if config.task != "classification":
         return batch
     return batch._replace(

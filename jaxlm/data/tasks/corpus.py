@@ -54,10 +54,10 @@ class Corpus(contextlib.AbstractContextManager):
             log.info("Reading the data. The token cache is %s.", self.cache.folder)
             seq_len, end_id = self.config.seq_len, self.tokenizer.end_id
             for source in self._sources.validation:
-                self.validation[source.name] = Rows(self._filled(source, 1), seq_len, end_id)
+                self.validation[source.name] = Rows(self._open_stream(source, 1), seq_len, end_id)
             for index, source in enumerate(self._sources.train):
                 window, most_held_out = allowance(self.config, self._sources, source)
-                stream, held_out = self._filled(source, 1 if self._sources.validation else HOLDOUT_ONE_IN), 0
+                stream, held_out = self._open_stream(source, 1 if self._sources.validation else HOLDOUT_ONE_IN), 0
                 if not self._sources.validation:
                     held_out = stream.length(most_held_out * HOLDOUT_ONE_IN) // HOLDOUT_ONE_IN
                     name = "holdout" if len(self._sources.train) == 1 else f"holdout-{source.name}"
@@ -123,9 +123,10 @@ class Corpus(contextlib.AbstractContextManager):
         markers = [self.tokenizer.end_id, *self.tokenizer.opening]
         return sum(len(self.tokenizer.decode(x[~np.isin(x, markers)].tolist()).encode()) for x in by_document)
 
-    def _filled(self, source: Source, least: int) -> TokenStream:
+    def _open_stream(self, source: Source, least: int) -> TokenStream:
         stream = self._streams[source]
-        if (found := stream.length(least)) < least:
+        found = stream.length(least)
+        if found < least:
             files = ", ".join(reading.file.location for reading in source.readings[:3])
             amount = f"only {found} tokens" if found else "no text"
             raise UserError(f"The source {source.name} ({files}) holds {amount}. Give it more text.")
@@ -154,6 +155,7 @@ def sample_text(sources: Sources) -> list[str]:
         for piece in pieces(documents(list(source.readings), None)):
             assert isinstance(piece, Piece)
             texts.append(piece.text)
-            if (left := left - len(piece.text)) <= 0:
+            left -= len(piece.text)
+            if left <= 0:
                 break
     return texts

@@ -29,11 +29,11 @@ class ExampleCorpus(contextlib.AbstractContextManager):
     """Has `Corpus`'s methods, and its promise: a batch is a pure function of the data, the seed and the position."""
 
     def __init__(
-        self, config: DataConfig, sources: Sources, tokenizer: Tokenizer, seed: int, causal: bool, prompted: bool
+        self, config: DataConfig, sources: Sources, tokenizer: Tokenizer, seed: int, causal: bool, packed: bool
     ) -> None:
         self.config, self.tokenizer = config, tokenizer
         self._sources, self._seed, self._causal = sources, seed, causal
-        self._packed = config.task == "chat" and not prompted  # a soft prompt stands before one conversation only
+        self._packed = config.task == "chat" and packed
         self._convert = (
             Conversations(config, tokenizer) if config.task == "chat" else LabelledTexts(config, tokenizer, causal)
         )
@@ -69,7 +69,8 @@ class ExampleCorpus(contextlib.AbstractContextManager):
         rows = []
         for position in range(start, min(stop, end)):
             source, index = self._mixture.locate(position)
-            epoch, index = divmod(index, count := len(self.train[source]))
+            count = len(self.train[source])
+            epoch, index = divmod(index, count)
             rows.append(self.train[source][permute(index, count, key_of(self._seed, source, epoch))])
         return self.pack(rows, stop - start)
 
@@ -80,7 +81,8 @@ class ExampleCorpus(contextlib.AbstractContextManager):
         for row, examples in enumerate(rows):
             end = 0
             for number, example in enumerate(examples, start=1):
-                at = np.s_[row, end : (end := end + len(example.tokens))]
+                at = np.s_[row, end : end + len(example.tokens)]
+                end += len(example.tokens)
                 tokens[at], targets[at], weights[at] = example[:3]
                 positions[at], segment_ids[at] = np.arange(len(example.tokens)), number
         batch = Batch(tokens, targets, weights)
@@ -118,7 +120,8 @@ class ExampleCorpus(contextlib.AbstractContextManager):
         rows: list[Row] = []
         rooms: list[tuple[int, int]] = []
         for example in examples:
-            if (at := bisect.bisect_left(rooms, (len(example.tokens), 0))) == len(rooms):
+            at = bisect.bisect_left(rooms, (len(example.tokens), 0))
+            if at == len(rooms):
                 rooms.append((self.config.seq_len, len(rows)))
                 rows.append([])
             room, row = rooms.pop(at)

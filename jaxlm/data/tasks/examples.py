@@ -3,13 +3,12 @@
 import json
 import logging
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxlm.config import DataConfig
-from jaxlm.data.readers import arrow_files, csv_files, json_files
 from jaxlm.data.readers.columns import named_column, plain, text_column
 from jaxlm.data.readers.documents import Reading
 from jaxlm.errors import UserError
@@ -51,9 +50,10 @@ class Conversations:
         ids, assistant_mask = self._chat.encode(messages)
         if any(message["role"] == "assistant" for message in messages[:prompted]):
             assistant_mask[: len(self._chat.prompt(messages[:prompted]))] = False
-        if not len(learnt := np.flatnonzero(assistant_mask[1 : self._seq_len + 1])):
+        loss_mask = assistant_mask[1 : self._seq_len + 1]  # the targets are the ids, shifted by one
+        if not loss_mask.any():
             return None
-        end = learnt[-1] + 1
+        end = np.flatnonzero(loss_mask)[-1] + 1
         return Example(
             ids[:end], ids[1 : end + 1], assistant_mask[1 : end + 1], cut=bool(assistant_mask[end + 1 :].any())
         )
@@ -79,18 +79,16 @@ class LabelledTexts:
                     f"The label words {words[token]!r} and {word!r} start with the same token, "
                     f"{tokenizer.decode([token])!r}, which is all that is predicted. Choose another word."
                 )
-            if _spelled(label or word) in self.tokens:
+            if _spell(label or word) in self.tokens:
                 raise UserError(f"--data.labels gives the label {label or word} twice. Keep one.")
-            words[token], self.tokens[_spelled(label or word)] = word, token
+            words[token], self.tokens[_spell(label or word)] = word, token
 
     def __call__(self, record: Mapping[str, Any], reading: Reading) -> Example | None:
         names = list(record)
         wanted = [self._config.label_column] if self._config.label_column else _LABEL_NAMES
         label = next(filter(None, (_column(names, name) for name in wanted)), None)
         others = [name for name in names if name != label]
-        textual = [
-            name for name in others if isinstance(record[name], str) and _spelled(record[name]) not in self.tokens
-        ]
+        textual = [name for name in others if isinstance(record[name], str) and _spell(record[name]) not in self.tokens]
         textual = textual[:1] if names == ["1", "2"] and label is None else textual
         text = _column(others, reading.column) or text_column(others, textual, reading.column, "it")
         if label is None and (self._config.label_column or len(names) != 2):
@@ -100,7 +98,7 @@ class LabelledTexts:
             raise UserError(f"expected text, not {record[text]!r:.60}")
         if not (record[text] or "").strip():
             return None
-        if (target := self.tokens.get(_spelled(value))) is None:
+        if (target := self.tokens.get(_spell(value))) is None:
             raise UserError(f"the label {value!r:.60} is not among --data.labels ({', '.join(self.tokens)})")
         (ids,), room = (
             self._tokenizer.encode_plain([record[text]]),
@@ -112,8 +110,8 @@ class LabelledTexts:
 
 def read_examples(reading: Reading, convert: Conversations | LabelledTexts) -> list[Example]:
     file, examples, empty, cut = reading.file, [], [], []
-    unit = "row" if file.format in ("parquet", "arrow") else "line"
-    for number, record in _records(reading, convert.csv_column):
+    unit = reading.unit
+    for number, record in reading.records(convert.csv_column):
         try:
             if not isinstance(record, dict):
                 raise UserError(f"expected a record with named fields, not {record!r:.60}")
@@ -132,25 +130,15 @@ def read_examples(reading: Reading, convert: Conversations | LabelledTexts) -> l
     return examples
 
 
-def _records(reading: Reading, csv_column: str | None) -> Iterator[tuple[int, Any]]:
-    match reading.file.format:
-        case "json" | "jsonl":
-            return json_files.records(reading.file, reading.encoding)
-        case "csv" | "tsv":
-            return csv_files.records(reading.file, csv_column, reading.encoding)
-        case "parquet" | "arrow":
-            return arrow_files.records(reading.file)
-    raise UserError(f"{reading.file.location} has no columns. This task reads JSON, JSON Lines, CSV, TSV and Parquet.")
-
-
-def _messages(value: Any, role: str | None) -> list[dict[str, Any]]:
+def _messages(value: object, role: str | None) -> list[dict[str, Any]]:
     if role and isinstance(value, str | None):
         value = [{"role": role, "content": value}]
     if not isinstance(value, list) or not all(isinstance(message, dict) for message in value):
         raise UserError(f"expected a list of messages, each with a role and a content, not {value!r:.60}")
     messages = []
     for message in value:
-        if (speaker := plain(str(message.get("role")))) not in ROLES:
+        speaker = plain(str(message.get("role")))
+        if speaker not in ROLES:
             raise UserError(f"the role {message.get('role')!r:.40} is not one of {', '.join(ROLES)}")
         content = message.get("content") or ""
         if isinstance(content, list) and all(isinstance(x, dict) and isinstance(x.get("text"), str) for x in content):
@@ -169,7 +157,7 @@ def _column(names: list[str], wanted: str | None) -> str | None:
     return named_column(names, wanted) if wanted else None
 
 
-def _spelled(label: Any) -> str:
+def _spell(label: object) -> str:
     """Spreadsheets and pandas turn 1 into 1.0, 1,00 or 1E+00."""
     text = plain(str(label))
     try:

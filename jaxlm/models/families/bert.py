@@ -8,9 +8,11 @@ from jaxtyping import Array, Bool, Float, Int, Key
 from jaxlm.config import ModelConfig
 from jaxlm.kernels.matmul import einsum
 from jaxlm.models.attention import LayerCache
-from jaxlm.models.base import Execution, Hidden, LanguageModel
-from jaxlm.models.layers import Embedding, GeluMLP, LayerNorm, Linear, parameter
+from jaxlm.models.base import Hidden, LanguageModel
+from jaxlm.models.execution import Execution
+from jaxlm.models.layers import Embedding, GeluMLP, LayerNorm, Linear
 from jaxlm.models.remat import run_layer
+from jaxlm.models.weights import parameter
 
 
 class BidirectionalAttention(nnx.Module):
@@ -43,18 +45,19 @@ class BertLayer(nnx.Module):
 
 class _TiedHead(nnx.Module):
     def __init__(self, vocab: int) -> None:
-        self.bias = parameter(vocab)
+        self.bias = parameter(vocab, role="bias")
 
 
 class Bert(LanguageModel):
-    def __init__(self, config: ModelConfig, execution: Execution) -> None:
+    def __init__(self, config: ModelConfig, execution: Execution | None = None) -> None:
         super().__init__(config, execution)
         width = config.hidden_size
-        self.embed_positions = Embedding(config.max_position_embeddings, width)
-        self.embed_types = Embedding(config.type_vocab_size, width)
+        self.embed_tokens = Embedding(config.vocab_size, width)
+        self.embed_positions = Embedding(config.max_position_embeddings, width, role="table")
+        self.embed_types = Embedding(config.type_vocab_size, width, role="table")
         self.embed_norm = LayerNorm(width, config.rms_norm_eps)
         self.layers = nnx.List([BertLayer(config) for _ in range(config.num_hidden_layers)])
-        self.transform = Linear(width, width, bias=True)
+        self.transform = Linear(width, width, bias=True, role="head")
         self.norm = LayerNorm(width, config.rms_norm_eps)
         self.lm_head = _TiedHead(config.vocab_size)
 
@@ -63,7 +66,7 @@ class Bert(LanguageModel):
         x: Float[Array, "batch time embed"],
         positions: Int[Array, "batch time"] | None = None,
         segment_ids: Int[Array, "batch time"] | None = None,
-        cache: list[LayerCache] | None = None,
+        cache: list[LayerCache | None] | None = None,
         dropout_keys: Key[Array, " batch"] | None = None,
     ) -> Hidden:
         """A segment id of 0 marks padding."""
@@ -71,5 +74,5 @@ class Bert(LanguageModel):
         added = self.embed_positions.weight[: x.shape[1]] + self.embed_types.weight[0]
         x = self.embed_norm(x + added).astype(x.dtype)
         for layer in self.layers:
-            x = run_layer(layer, x, real, remat=self.execution.remat, by_layer=self.execution.gather_by_layer)
+            x = run_layer(self.execution, layer, x, real)
         return Hidden(self.norm(nnx.gelu(self.transform(x), approximate=False)), [], {})

@@ -7,7 +7,7 @@ from jaxtyping import Array, Float
 from jaxlm.config import ModelConfig
 from jaxlm.kernels import attention
 from jaxlm.kernels.matmul import einsum
-from jaxlm.models.attention import LayerCache, Layout, attend_rows, update_kv_cache
+from jaxlm.models.attention import AttentionInputs, LayerCache, attend_rows, update_kv_cache
 from jaxlm.models.layers import Linear, RMSNorm, apply_together
 from jaxlm.models.remat import keep
 from jaxlm.models.rope import yarn_correction
@@ -16,7 +16,7 @@ _LATENT_EPS = 1e-6  # fixed in transformers, whatever rms_norm_eps is
 
 
 class LatentAttention(nnx.Module):
-    def __init__(self, config: ModelConfig, kernel: str) -> None:
+    def __init__(self, config: ModelConfig) -> None:
         width, heads, bias = config.hidden_size, config.num_attention_heads, config.attention_bias
         if config.q_lora_rank is None:
             self.q_proj = Linear(width, heads * config.head_size)
@@ -32,10 +32,9 @@ class LatentAttention(nnx.Module):
         if config.rope_type == "yarn" and config.rope_mscale_all_dim:
             self.scale *= yarn_correction(config, config.rope_mscale_all_dim) ** 2
         self.config = config
-        self.kernel = kernel
 
     def __call__(
-        self, x: Float[Array, "batch time embed"], layout: Layout, cache: LayerCache | None
+        self, x: Float[Array, "batch time embed"], inputs: AttentionInputs, cache: LayerCache | None
     ) -> tuple[Float[Array, "batch time embed"], LayerCache]:
         config, (batch, time, _) = self.config, x.shape
         heads, content = config.num_attention_heads, config.qk_nope_head_dim
@@ -45,19 +44,19 @@ class LatentAttention(nnx.Module):
         q_content, q_rotary = jnp.split(q.reshape(batch, time, heads, -1), [content], axis=-1)
         latent, k_rotary = jnp.split(kv[:, :, None], [config.kv_lora_rank], axis=-1)
         latent = self.kv_a_layernorm(latent)
-        q_rotary, k_rotary = (layout.rotate(self._as_halves(part)) for part in (q_rotary, k_rotary))
-        (memory,) = update_kv_cache(cache, (jnp.concatenate([latent, k_rotary], axis=-1),), layout.positions)
+        q_rotary, k_rotary = (inputs.rotate(self._as_halves(part)) for part in (q_rotary, k_rotary))
+        (memory,) = update_kv_cache(cache, (jnp.concatenate([latent, k_rotary], axis=-1),), inputs.positions)
 
         if cache is None:
             k_content, v = jnp.split(self.kv_b_proj(latent).reshape(batch, time, heads, -1), [content], axis=-1)
             q = jnp.concatenate([q_content, q_rotary], axis=-1)
             k = jnp.concatenate([k_content, jnp.broadcast_to(k_rotary, q_rotary.shape)], axis=-1)
-            out = attend_rows(q, k, v, layout, self.scale, self.kernel)
+            out = attend_rows(q, k, v, inputs, self.scale)
         else:
-            out = self._absorbed(q_content[:, 0], q_rotary[:, 0], memory, layout.positions[:, 0])
+            out = self._attend_to_latents(q_content[:, 0], q_rotary[:, 0], memory, inputs.positions[:, 0])
         return self.o_proj(out.reshape(batch, time, -1)), (memory,)
 
-    def _absorbed(
+    def _attend_to_latents(
         self,
         q_content: Float[Array, "batch heads content"],
         q_rotary: Float[Array, "batch heads rotary"],

@@ -65,13 +65,13 @@ def _check_experts(dtype: np.dtype) -> Findings:
 
     random = np.random.default_rng(0)
     chosen, shares = random.random((256, 4)).argsort(1)[:, :2], random.random((256, 2), np.float32)
-    shapes = weights_of(Experts(4, 64, 96, "reference"))
+    shapes = weights_of(Experts(4, 64, 96))
     inputs = {"input": random.normal(size=(256, 64))} | {x: random.normal(0, 0.1, shapes[x].shape) for x in shapes}
     narrow = {name: value.astype(dtype) for name, value in inputs.items()}
 
     def run(kernel: str, x: Any, *matrices: Any) -> Any:
-        layer = with_weights(Experts(4, 64, 96, kernel), dict(zip(shapes, matrices, strict=True)))
-        return layer(x, jnp.asarray(chosen), jnp.asarray(shares))
+        layer = with_weights(Experts(4, 64, 96), dict(zip(shapes, matrices, strict=True)))
+        return layer(x, jnp.asarray(chosen), jnp.asarray(shares), kernel)
 
     for kernel in ("dense", "batched"):
         fault = disagreement(functools.partial(run, kernel), functools.partial(run, "reference"), narrow)

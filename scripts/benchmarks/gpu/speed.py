@@ -28,10 +28,10 @@ def race_pytorch(job: Job) -> None:
 
 def sweep_settings(job: Job) -> None:
     """Changes one setting at a time, on shallow models."""
-    from jaxlm.launch.device_plan import make_plan
+    from jaxlm.launch.device_plan import plan_devices
     from jaxlm.runs.progress import Progress
 
-    planned = make_plan(updated(job.dense, {"parallel.device_count": 1}), Progress()).micro_batch_size
+    planned = plan_devices(updated(job.dense, {"parallel.device_count": 1}), Progress()).micro_batch_size
     smaller = [size for size in range(planned - 1, 0, -1) if job.dense.train.batch_size % size == 0][:2]
     dense = updated(job.dense, {"model.num_hidden_layers": job.sweep_layers, "train.micro_batch_size": planned})
     sparse = updated(job.sparse, {"model.num_hidden_layers": job.sweep_layers})

@@ -11,17 +11,17 @@ from flax import nnx
 from jaxlm.config import Config
 from jaxlm.config.values import plain
 from jaxlm.console import duration, listing
-from jaxlm.launch.device_plan import Plan
-from jaxlm.launch.plan import Phase
 from jaxlm.models.base import LanguageModel
-from jaxlm.models.costs import count_parameters
+from jaxlm.models.costs import count_parameters, flops_per_weight
+from jaxlm.models.own import PlainModel
 from jaxlm.models.weights import weights_of
 from jaxlm.runs.folder import persistent_config
+from jaxlm.training.stage import ActiveStage, DevicePlan
 
 _HALF_SPEED_WIDTH = 170  # a step reaches about 0.35 of a CPU's matmul rate at width 96, and 0.8 at width 576
 
 
-def opening(config: Config, model: LanguageModel) -> str:
+def describe_run(config: Config, model: LanguageModel) -> str:
     """The head of train.log: every setting, as a YAML config, and the parameters by module."""
     settings = yaml.safe_dump(plain(persistent_config(config)), sort_keys=False, allow_unicode=True, width=120)
     sizes = collections.defaultdict(list)
@@ -39,19 +39,20 @@ def opening(config: Config, model: LanguageModel) -> str:
     return f"# Settings\n{settings}\n# Parameters\n" + "\n".join(lines)
 
 
-def plan_rows(config: Config, plan: Plan) -> dict[str, str]:
+def plan_rows(config: Config, plan: DevicePlan) -> dict[str, str]:
     execution, device, hosts = plan.model.execution, plan.mesh.local_devices[0], jax.process_count()
     where = f" on {hosts} hosts" if hosts > 1 else ""
     parameters = count_parameters(plan.model)
     tokens = config.train.batch_size * config.data.seq_len
     passes = config.train.batch_size // (plan.micro_batch_size * plan.mesh.size)
     experts = f"{execution.experts} experts, " if config.model.expert_layers else ""
+    kernels = f"{execution.attention} attention, {experts}loss in chunks of {execution.loss_chunk} tokens"
+    kernels = "the module's own" if isinstance(plan.model, PlainModel) else kernels
     gathered = ", gathered by layer" if execution.gather_by_layer else ""
     return {
         "devices": f"{plan.mesh.size} x {device.device_kind}{where}, fsdp {config.parallel.fsdp}{gathered}",
         "dtype": f"{execution.dtype} compute, float32 weights",
-        "kernels": f"{execution.attention} attention, {experts}loss in chunks of {execution.loss_chunk} tokens, "
-        f"remat {'on' if execution.remat else 'off'}",
+        "kernels": f"{kernels}, remat {'on' if execution.remat else 'off'}",
         "parameters": f"{parameters.total:,} ({parameters.total - parameters.embeddings:,} without embeddings)"
         + (f", {parameters.total - parameters.idle:,} active for a token" if parameters.idle else "")
         + (f", {parameters.trained:,} trained" if parameters.trained < parameters.total else ""),
@@ -60,16 +61,16 @@ def plan_rows(config: Config, plan: Plan) -> dict[str, str]:
     }
 
 
-def summary(phase: Phase, steps_left: int) -> str:
-    config, plan, steps = phase.config, phase.plan, phase.stop - phase.start
+def describe_stage(stage: ActiveStage, steps_left: int) -> str:
+    config, plan, steps = stage.config, stage.plan, stage.stop - stage.start
     tokens = config.train.batch_size * config.data.seq_len
-    per_weight = 6 if config.adapter.kind == "none" else 4
+    per_weight = flops_per_weight(plan.model)
     rows = plan_rows(config, plan) | {
         "length": f"{steps:,} steps, {steps * tokens:,} tokens",
-        "optimizer": f"{config.optimizer.kind}, {config.schedule.kind} schedule, peak rate {config.optimizer.lr:g}",
+        "optimizer": f"{stage.optimizer}, {config.schedule.kind} schedule, peak rate {config.optimizer.lr:g}",
         "data": " ".join(config.data.train),
-        "validation": ", ".join(phase.validation),
-        "MFU basis": f"{plan.flops_per_token / 1e9:.3g} GFLOP a token ({per_weight}N + 12LdT) "
+        "validation": ", ".join(stage.validation),
+        "MFU basis": f"{plan.flops_per_token / 1e9:.3g} GFLOP a token ({per_weight:.2g}N + 12LdT) "
         f"against {plan.peak_flops / 1e12:.3g} TFLOP/s",
     }
     if plan.mesh.local_devices[0].platform == "cpu":

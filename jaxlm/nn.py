@@ -1,0 +1,19 @@
+"""The parts that jaxlm's models are made of, for making your own. docs/extending.md shows how."""
+
+from jaxlm.models.attention import AttentionInputs, GroupedQueryAttention, attend
+from jaxlm.models.decoder import Decoder
+from jaxlm.models.layers import Embedding, GatedMLP, LayerNorm, Linear, RMSNorm
+from jaxlm.models.weights import parameter
+
+__all__ = [
+    "AttentionInputs",
+    "Decoder",
+    "Embedding",
+    "GatedMLP",
+    "GroupedQueryAttention",
+    "LayerNorm",
+    "Linear",
+    "RMSNorm",
+    "attend",
+    "parameter",
+]

@@ -1,0 +1,103 @@
+"""What the trainer is given for each stage of a run."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+from jax.sharding import Mesh
+
+from jaxlm.config import Config
+from jaxlm.data.batch import Batch
+from jaxlm.data.tasks import AnyCorpus
+from jaxlm.data.tasks.corpus import ValidationSet
+from jaxlm.models.base import LanguageModel
+from jaxlm.optimizers.schedule import Schedule
+from jaxlm.parallel import flops
+from jaxlm.parallel.hosts import is_multihost
+from jaxlm.parallel.mesh import from_local_rows, local_rows
+from jaxlm.runs.progress import Progress
+
+
+@dataclass(frozen=True, eq=False)
+class DevicePlan:
+    """How a config runs on this machine."""
+
+    model: LanguageModel
+    """Shapes alone."""
+    mesh: Mesh
+    micro_batch_size: int
+    flops_per_token: int = 0
+    step_bytes: int = 0
+    """An estimate, for each device."""
+
+    @property
+    def precision(self) -> str:
+        return "bf16" if self.model.execution.dtype == "bfloat16" else "fp32"
+
+    @property
+    def peak_flops(self) -> float:
+        return flops.peak_flops(list(self.mesh.devices.flat), jnp.dtype(self.model.execution.dtype))
+
+
+@dataclass(frozen=True)
+class ActiveStage:
+    """A stage, with its settings final, its data open and its place in the run known."""
+
+    index: int
+    config: Config
+    start: int
+    stop: int
+    """The steps done before it, and at its end."""
+    data: str
+    """The fingerprint under which `Progress` keeps the position."""
+    end: int
+    """The position at which the data ends, if the stage is given in epochs."""
+    corpus: AnyCorpus
+    validation: dict[str, ValidationSet]
+    plan: DevicePlan
+    schedule: Schedule
+    optimizer: str
+    """Its kind, or the name of the user's own."""
+    reset_optimizer: bool
+    description: str = ""
+    """For the log, as the stage begins."""
+
+    @property
+    def last_step(self) -> int:
+        """Where this invocation leaves it."""
+        return min(self.stop, self.config.train.last_step)
+
+    @property
+    def local_rows(self) -> range:
+        return local_rows(self.plan.mesh, self.config.train.batch_size)
+
+    def position(self, progress: Progress) -> int:
+        return progress.positions.get(self.data, 0)
+
+    def open_batches(self, progress: Progress) -> contextlib.AbstractContextManager[Iterator[Batch]]:
+        """This host's rows of each step that is left."""
+        position, batch_size = self.position(progress), self.config.train.batch_size
+        end = min(self.end, position + (self.last_step - progress.step) * batch_size)
+        return self.corpus.batches(position, end, batch_size, self.local_rows)
+
+    def place(self, rows: Batch, step: int) -> Batch:
+        """This host's rows as its part of the step's batch."""
+        rows = rows.with_seeds(self.config.train.seed, step, self.local_rows.start)
+        return from_local_rows(rows, self.plan.mesh) if is_multihost() else rows
+
+    def advance(self, progress: Progress) -> Progress:
+        rows = min(self.config.train.batch_size, self.end - self.position(progress))
+        return dataclasses.replace(
+            progress,
+            step=progress.step + 1,
+            positions=progress.positions | {self.data: self.position(progress) + rows},
+            stage=self.index,
+            stage_rows=rows + (progress.stage_rows if progress.stage == self.index else 0),
+            ends_stage=progress.step + 1 == self.stop,
+            optimizer=self.optimizer,
+            micro_batch_size=self.plan.micro_batch_size,
+            remat=self.plan.model.execution.remat,
+            precision=self.plan.precision,
+        )

@@ -1,0 +1,115 @@
+import re
+
+import numpy as np
+import optax
+import pytest
+
+import jaxlm
+from examples.own_optimizer import lion, matrices
+from jaxlm import UserError
+from jaxlm.cli import main
+from jaxlm.config import updated
+from jaxlm.runs.folder import RunFolder
+from tests import helpers
+from tests.helpers import logged, stored_weights
+
+
+def adamw(lr):
+    return optax.inject_hyperparams(optax.adamw, static_args="mask")(lr, 0.9, 0.95, weight_decay=0.01, mask=matrices)
+
+
+@pytest.mark.slow
+def test_optaxs_adamw_gets_the_schedule_and_clipping_of_the_built_in_one_and_resumes(config, trained_run, tmp_path):
+    unbroken = jaxlm.train(config, {"run_dir": tmp_path / "unbroken"}, optimizer=adamw)
+    assert max(logged(unbroken, "train/grad_norm").values()) > 1
+    assert logged(unbroken, "train/loss") == pytest.approx(logged(trained_run, "train/loss"), rel=1e-5)
+    run = jaxlm.train(config, {"train.stop_at": 5}, optimizer=adamw)
+    with pytest.raises(UserError, match="an optimizer of its own"):
+        jaxlm.export(run, tmp_path / "out.pt", format="torch")
+    helpers.assert_same_run(jaxlm.train(config, optimizer=adamw), unbroken)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        optax.sgd,
+        lambda lr: optax.adafactor(lr, min_dim_size_to_factor=8),
+        lambda lr: optax.MultiSteps(optax.adam(lr), 2),
+        lambda lr: optax.noisy_sgd(lr, key=0),
+        lambda lr: optax.chain(optax.contrib.prodigy(lr), optax.contrib.reduce_on_plateau(patience=20)),
+        optax.contrib.muon,
+    ],
+    ids=["no state", "factored", "wrapped", "random key", "copy of the weights and infinity", "partitioned"],
+)
+def test_any_state_is_sharded_saved_and_resumed(config, tmp_path, optimizer):
+    config = updated(config, {"train.steps": 5, "parallel": {"device_count": 2, "fsdp": 2}})
+    unbroken = jaxlm.train(config, {"run_dir": tmp_path / "unbroken"}, optimizer=optimizer)
+    jaxlm.train(config, {"train.stop_at": 3}, optimizer=optimizer)
+    helpers.assert_same_run(jaxlm.train(config, optimizer=optimizer), unbroken)
+
+
+@pytest.mark.slow
+def test_a_resume_says_what_to_pass_and_guards_against_other_code(config, capsys):
+    code = {"optimizer": lambda lr: optax.sgd(lr, 0.9), "data": helpers.sentences(200)}
+    run = jaxlm.train(config, {"train.stop_at": 1, "optimizer.beta1": 0.5}, **code)
+    assert "optimizer.beta1 is a setting of jaxlm's own optimizers" in capsys.readouterr().err
+    before = helpers.snapshot(run)
+    for flags in ([], ["--allow-changes"], ["--fresh"]):
+        assert main(["train", "--run-dir", str(run), *flags]) == 2
+        assert re.search(r"optimizer=<.*test_a_resume.*<lambda>>, data=<builtins.list>", capsys.readouterr().err)
+    with pytest.raises(UserError, match="optimizer="):
+        jaxlm.train(None, {"branch_from": run, "run_dir": run.with_name("branch")}, data=code["data"])
+    for other, message in [
+        (lion, r"(?s)optimizer=: .* -> .*lion.*allow-changes"),
+        (lambda lr: lion(lr), "other parts"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            jaxlm.train(None, {"run_dir": run}, **code | {"optimizer": other})
+    assert helpers.snapshot(run) == before
+    jaxlm.train(None, {"run_dir": run, "train.stop_at": 2}, **code | {"optimizer": lion}, allow_changes=True)
+    assert "starts from zero moments" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "message"), [(optax.sgd(0.1), "takes a function"), (lambda lr: lr, "must return")]
+)
+def test_a_wrong_optimizer_is_refused(config, optimizer, message):
+    with pytest.raises(UserError, match=message):
+        jaxlm.train(config, optimizer=optimizer)
+
+
+def test_frozen_weights_stay_and_cost_no_optimizer_state(config, hf_folder, tmp_path):
+    settings = {"init_from": hf_folder, "train.freeze": ["embed_tokens.*", "layers.0.*"], "train.steps": 2}
+    run = jaxlm.train(config, settings)
+    before, after = stored_weights(hf_folder), stored_weights(jaxlm.export(run, tmp_path / "out"))
+    changed = {name for name in before if not np.array_equal(before[name], after[name])}
+    assert changed == {name for name in before if name.startswith(("layers.1.", "norm.", "lm_head."))}
+    assert changed == helpers.saved(RunFolder(run), 2, "optimizer")["mu"].keys()
+    with pytest.raises(UserError, match=r"(?s)--train\.freeze.*--allow-changes"):
+        jaxlm.train(config, settings | {"train.freeze": [], "train.steps": 3})
+    with pytest.raises(UserError, match="--weights-only"):
+        jaxlm.export(run, tmp_path / "out.pt", format="torch")
+
+
+@pytest.mark.slow
+def test_stages_freeze_and_thaw_routers_too_and_resume_anywhere(config, tmp_path):
+    stages = [{"steps": 2}, {"steps": 2, "settings": {"train.freeze": ["layers.1.*"]}}, {"steps": 2}]
+    config = updated(helpers.small_deepseek(config), {"stages": stages, "optimizer.kind": "muon"})
+    unbroken = jaxlm.train(config, {"run_dir": tmp_path / "unbroken"})
+    at = {step: stored_weights(unbroken, step) for step in (2, 4, 6)}
+    for name in at[2]:
+        assert np.array_equal(at[2][name], at[4][name]) == name.startswith("layers.1."), name
+        assert not np.array_equal(at[4][name], at[6][name]), name
+    assert [helpers.saved(RunFolder(unbroken), step, "optimizer")["updates"] for step in at] == [2, 4, 2]
+    for step in (2, 3, 4):
+        jaxlm.train(config, {"train.stop_at": step})
+    helpers.assert_same_run(jaxlm.train(config), unbroken)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "message"), [("model.embed_tokens", "are embed_tokens.weight"), ("*", "nothing left")]
+)
+def test_a_pattern_that_freezes_nothing_or_all_is_refused(config, pattern, message):
+    with pytest.raises(UserError, match=message):
+        jaxlm.train(config, {"train.freeze": [pattern]})
