@@ -12,10 +12,6 @@ from unittest import mock
 
 import tyro
 
-from jaxlm.launch.plan import assemble_model
-from jaxlm.launch.request import make_request
-from jaxlm.training.step import TrainStep
-
 os.environ["JAX_PLATFORMS"] = "cpu"  # the CUDA plugin only compiles
 
 import jax
@@ -28,10 +24,13 @@ from jaxlm.console import listing, show_logs
 from jaxlm.errors import UserError
 from jaxlm.kernels import attention, selection
 from jaxlm.launch import device_plan
+from jaxlm.launch.plan import assemble_model
+from jaxlm.launch.request import make_request
 from jaxlm.launch.resolve import resolve
 from jaxlm.launch.summary import plan_rows
 from jaxlm.parallel.memory import compiled_bytes
 from jaxlm.runs.progress import Progress
+from jaxlm.training.step import TrainStep
 
 
 def main(

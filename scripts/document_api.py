@@ -56,7 +56,7 @@ def _describe(name: str, value: Callable | property) -> str:
     text = inspect.cleandoc(value.__doc__ or "").replace("Args:\n", "").replace("Returns:\n   ", "Returns:")
     text = re.sub(r"\n {8}", " ", text)
     text = re.sub(r"(?m)^ {4}([*\w]+): ", r"- `\1`: ", text)
-    return f"\n```python\n{name}{signature}\n```\n\n{text}\n"
+    return f"\n### {name}\n\n`{name}{signature}`\n\n{text}\n"
 
 
 def _quote(match: re.Match[str]) -> str:

@@ -45,7 +45,7 @@ def global_norm(gradients: Weights) -> Float[Array, ""]:
         layer = re.match(r"layers\.(\d+)", name)
         return int(layer[1]) if layer else math.inf if name.startswith(("norm.", "lm_head.")) else -1
 
-    return optax.tree.norm([gradients[name] for name in sorted(gradients, key=depth, reverse=True)])
+    return optax.tree.norm([gradients[name].astype(jnp.float32) for name in sorted(gradients, key=depth, reverse=True)])
 
 
 def flatten_state(state: PyTree) -> FlatState:

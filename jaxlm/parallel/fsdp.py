@@ -55,7 +55,7 @@ def sum_over_devices(
 ) -> tuple[dict[str, Array], PyTree]:
     """Sums `function(weights, rows) -> (gradients of the trained weights, other sums)` over the mesh.
 
-    The summed gradients are fp32, and sharded as their weights are.
+    Gradients are summed in fp32, and sharded as their weights are. Those of a single device keep their dtype.
     """
     specs = {name: like.sharding.spec for name, like in with_shardings(weights, mesh).items()}
     axes = {name: split_axis(weight.shape, mesh) for name, weight in weights.items()}
@@ -77,6 +77,8 @@ def sum_over_devices(
     def reduce(gradient: Array | Shard, axis: int | None) -> Array:
         if isinstance(gradient, Shard):
             return add_up(gradient.part, ("replica",))
+        if mesh.size == 1:  # widening it here would write it out once more
+            return gradient
         if axis is None:
             return add_up(gradient.astype(jnp.float32), AXES)
         return add_up(_reduce_scatter(gradient, axis), ("replica",))

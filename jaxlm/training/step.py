@@ -137,7 +137,7 @@ class TrainStep:
         def update(params: Weights, optimizer_state: PyTree, buffers: Weights) -> tuple[Weights, PyTree, Weights]:
             # The mean and the clipping are one factor, so that the gradients are read twice and never rewritten.
             factor = (jnp.minimum(1, clip_norm / norm) if clip_norm else 1) / count
-            mean = optax.tree.scale(factor, gradients)
+            mean = optax.tree.scale(factor, optax.tree.cast(gradients, jnp.float32))
             stepped = apply_gradients(self._optimizer(lr), params, optimizer_state, mean, sums.loss / count)
             return *stepped, rebalance(buffers, sums.loads, self._config.router.bias_rate)
 
@@ -164,5 +164,5 @@ def batch_shapes(config: Config, model: LanguageModel) -> Batch:
 def _norms_by_module(tree: Weights) -> Metrics:
     modules: dict[str, list[Array]] = {}
     for name, array in tree.items():
-        modules.setdefault(module_of(name), []).append(array)
+        modules.setdefault(module_of(name), []).append(array.astype(jnp.float32))
     return {module: optax.tree.norm(arrays) for module, arrays in modules.items()}
