@@ -7,10 +7,6 @@ if TYPE_CHECKING:
     from jaxlm.config.model import ModelConfig
 
 
-Role = Literal["embedding", "head", "matrix", "router", "norm", "bias", "table"]
-"""What a weight is for. A table is any other array that is looked up or added, such as learned positions."""
-
-
 class LayerSpec(NamedTuple):
     attention: Literal["grouped", "latent", "simple_latent", "bidirectional"]
     mlp: Literal["swiglu", "gelu", "experts", "simple_experts"]

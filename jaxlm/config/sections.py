@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Literal
 
 from jaxlm.config.bounds import Count, Decay, Fraction, Mass, Natural, NonNegative, Positive, Seed, Span, Split
-from jaxlm.config.families import Role
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -132,10 +131,10 @@ class OptimizerConfig:
     muon_momentum: Decay = 0.95
     """Decay of Muon's Nesterov momentum."""
 
-    def decays(self, name: str, role: Role) -> bool:
-        """Whether a parameter gets weight decay."""
+    def decays(self, name: str, axes: int) -> bool:
+        """Whether a parameter gets weight decay. Norms and biases count as vectors."""
         spared = any(fnmatch.fnmatchcase(name, pattern) for pattern in self.no_decay)
-        return not spared and (self.decay_norms_and_biases or role not in ("norm", "bias"))
+        return not spared and (self.decay_norms_and_biases or axes > 1)
 
 
 @dataclass(frozen=True, kw_only=True)

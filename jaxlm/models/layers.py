@@ -9,10 +9,9 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int, Key
 
-from jaxlm.config.families import Role
 from jaxlm.kernels.matmul import FEW_ROWS, linear
 from jaxlm.models.remat import keep
-from jaxlm.models.weights import Adapting, AdaptingParam, parameter
+from jaxlm.models.weights import Adapting, AdaptingParam, Role, parameter
 
 
 class Linear(nnx.Module):

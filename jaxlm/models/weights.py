@@ -4,14 +4,13 @@ import functools
 import re
 import zlib
 from collections.abc import Hashable, Mapping
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxlm.config.families import Role
 from jaxlm.models.execution import Execution
 from jaxlm.parallel.fsdp import Gathering
 from jaxlm.parallel.mesh import from_host
@@ -19,6 +18,8 @@ from jaxlm.parallel.mesh import from_host
 Module = TypeVar("Module", bound=nnx.Module)
 Weights = dict[str, Any]
 """Arrays, or their shapes."""
+Role = Literal["embedding", "head", "matrix", "router", "norm", "bias", "table"]
+"""What a weight is for. A table is any other array that is looked up or added, such as learned positions."""
 
 _IS_WEIGHT = nnx.All(nnx.Variable, nnx.Not(nnx.RngState))
 

@@ -10,8 +10,7 @@ import optax
 from jaxtyping import Array, Int
 
 from jaxlm.config import OptimizerConfig
-from jaxlm.config.families import Role
-from jaxlm.models.weights import Weights
+from jaxlm.models.weights import Role, Weights
 from jaxlm.optimizers.update import Optimizer
 
 _ADAMW_UPDATE_RMS = 0.2  # Muon's updates are scaled to this, so that one rate serves both (arXiv 2502.16982)
@@ -41,12 +40,16 @@ def make_optimizer(config: OptimizerConfig, roles: Mapping[str, Role]) -> Optimi
         (for_adam, for_muon), (adam_mu, muon_mu) = split(gradients), split(state.mu)
         directions, moments = adam.update(for_adam, optax.ScaleByAdamState(state.updates, adam_mu, state.nu))
         orthogonal, muon_mu = _orthogonalize(config.muon_momentum, for_muon, muon_mu)
-        decayed = {name: config.decays(name, roles[name]) for name in params}
+        decayed = {name: is_decayed(config, name, roles[name]) for name in params}
         finish = optax.chain(optax.add_decayed_weights(config.weight_decay, decayed), optax.scale_by_learning_rate(lr))
         updates, _ = finish.update(directions | orthogonal, finish.init(params), params)
         return updates, AdamState(moments.count, moments.mu | muon_mu, moments.nu)
 
     return lambda lr: optax.GradientTransformation(init, functools.partial(update, lr))
+
+
+def is_decayed(config: OptimizerConfig, name: str, role: Role) -> bool:
+    return config.decays(name, axes=1 if role in ("norm", "bias") else 2)
 
 
 def _orthogonalize(beta: float, gradients: Weights, momentum: Weights) -> tuple[Weights, Weights]:

@@ -14,6 +14,7 @@ from jaxlm.models.decoder import Decoder
 from jaxlm.models.execution import Execution
 from jaxlm.models.layers import dropout
 from jaxlm.models.weights import fresh_weights, roles_of
+from jaxlm.optimizers.builtin import is_decayed
 from jaxlm.parallel import memory
 from jaxlm.parallel.mesh import make_mesh
 from jaxlm.runs.progress import Progress
@@ -100,9 +101,9 @@ def test_bf16_follows_fp32_and_keeps_fp32_state(architecture, plain, settings):
 
 def test_norms_and_biases_are_not_decayed_unless_asked(base_config):
     roles = roles_of(Decoder(dataclasses.replace(base_config.model, attention_bias=True)))
-    spared = {name for name, role in roles.items() if not OptimizerConfig().decays(name, role)}
+    spared = {name for name, role in roles.items() if not is_decayed(OptimizerConfig(), name, role)}
     assert spared == {name for name in roles if "norm" in name or "bias" in name}
-    assert all(OptimizerConfig(decay_norms_and_biases=True).decays(*entry) for entry in roles.items())
+    assert all(is_decayed(OptimizerConfig(decay_norms_and_biases=True), *entry) for entry in roles.items())
 
 
 def compiled_bytes(model, rows, length, devices=1):

@@ -21,6 +21,7 @@ from jaxlm.convert.stored import (
 from jaxlm.errors import UserError
 from jaxlm.models.building import build_model
 from jaxlm.models.weights import roles_of
+from jaxlm.optimizers.builtin import is_decayed
 from jaxlm.optimizers.schedule import schedule_of
 from jaxlm.runs.checksums import WEIGHTS, find_corruption
 from jaxlm.runs.locating import locate
@@ -58,7 +59,7 @@ def open_run(ref: str, asked: Step, overrides: Mapping[str, object]) -> StoredMo
         adam, schedule = settings.in_stage(progress.stage).optimizer, schedule_of(settings, progress.stage)
         mu, nu = (bridge.LazyTensors(store.read_lazily(whole, step, "optimizer", part)) for part in ("mu", "nu"))
         roles = roles_of(build_model(settings.model))
-        decayed = frozenset(name for name in mu if adam.decays(name, roles[name]))
+        decayed = frozenset(name for name in mu if is_decayed(adam, name, roles[name]))
         adamw = bridge.AdamW(
             updates=store.read_updates(whole, step),
             mu=mu,
