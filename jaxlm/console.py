@@ -62,8 +62,21 @@ def abridge(names: Sequence[str], most: int = 4) -> str:
 
 def track(items: Sequence[T], activity: str) -> Iterable[T]:
     """With a progress bar on a terminal."""
-    shown = console.is_terminal
-    return rich.progress.track(items, activity, console=console, transient=True, disable=not shown)
+    with make_bar() as bar:
+        yield from bar.track(items, description=printable(activity))
+
+
+def make_bar() -> rich.progress.Progress:
+    """It shows only on a terminal. A task's description is text and not markup, and must be `printable`."""
+    return rich.progress.Progress(
+        rich.progress.TextColumn("{task.description}", markup=False),
+        rich.progress.BarColumn(),
+        rich.progress.TaskProgressColumn(),
+        rich.progress.TimeRemainingColumn(),
+        console=console,
+        transient=True,
+        disable=not console.is_terminal,
+    )
 
 
 def duration(seconds: float) -> str:

@@ -1,6 +1,9 @@
-"""The one exception for a user's mistake, and the wording of two common ones."""
+"""The exceptions for a user's mistake and for an outage, and the wording of common ones."""
 
 import importlib.util
+import re
+import shlex
+import sys
 
 
 class UserError(Exception):
@@ -8,6 +11,12 @@ class UserError(Exception):
 
     status = 2
     """With which a command exits."""
+
+
+class Outage(UserError):
+    """Something outside has failed for now, and the same command may well work later."""
+
+    status = 75  # EX_TEMPFAIL
 
 
 def reason(error: BaseException) -> str:
@@ -21,4 +30,13 @@ _MODULES = {"eval": "lm_eval", "s3": "s3fs"}
 def require_extra(name: str, purpose: str) -> None:
     module = _MODULES.get(name, name)
     if importlib.util.find_spec(module) is None:
-        raise UserError(f"{purpose} needs {module}. Add it with: pip install 'jaxlm[{name}]'")
+        raise UserError(f"{purpose} needs {module}. Add it with: {install_command(name)}")
+
+
+def install_command(extra: str) -> str:
+    """Names this interpreter and the extra's own packages. On an index, the name jaxlm could be anyone's."""
+    from importlib.metadata import requires
+
+    entries = (entry.partition(";") for entry in requires("jaxlm") or ())
+    wanted = [package.strip() for package, _, marker in entries if re.search(rf"extra == .{extra}.$", marker)]
+    return shlex.join([sys.executable, "-m", "pip", "install", *wanted])

@@ -2,16 +2,22 @@
 
 import contextlib
 import errno
+import itertools
 import json
 import os
 import re
 import shutil
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from jaxlm.errors import UserError
+
+NESTING_LIMIT = 64
+VALUE_LIMIT = 10**6
+"""Of a config: the most levels, and the most values with each YAML alias written out."""
+_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EIO, errno.ESTALE)
 
 
 def expand_home(path: str | Path) -> Path:
@@ -60,6 +66,11 @@ def atomic(path: Path) -> Iterator[Path]:
         scratch.unlink(missing_ok=True)
 
 
+def is_disk_error(error: BaseException) -> bool:
+    """Whether a disk is full or has failed, whatever the path."""
+    return isinstance(error, OSError) and error.errno in _DISK_ERRORS
+
+
 def flush_to_disk(path: Path, recursive: bool = True) -> None:
     """Makes a file, or a folder and all in it, outlast a power cut."""
     for entry in [path, *(path.rglob("*") if recursive else ())] if path.exists() else ():
@@ -86,11 +97,34 @@ def read_json(path: Path) -> dict[str, Any]:
     """Reads a JSON object in UTF-8 or UTF-16, with or without a byte order mark."""
     try:
         value = json.loads(path.read_bytes())
+    except RecursionError:
+        raise too_deep(path) from None
     except (OSError, ValueError) as error:
         raise UserError(f"Cannot read {path} as JSON: {error}. Repair or restore the file.") from error
     if not isinstance(value, dict):
         raise UserError(f"{path} must hold a JSON object, not a {type(value).__name__}. Repair or restore the file.")
+    require_modest(value, path)
     return value
+
+
+def _members(value: object) -> Iterable[object]:
+    return value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+
+
+def require_modest(root: object, path: Path, members: Callable[[Any], Iterable[object]] = _members) -> None:
+    """Refuses a config that is nested or unfolds beyond the limits."""
+    level, room = [root], VALUE_LIMIT
+    for _ in range(NESTING_LIMIT + 1):
+        level = list(itertools.islice((inner for value in level for inner in members(value)), room + 1))
+        room -= len(level)
+        if room < 0:
+            raise UserError(f"{path} unfolds to more than the limit of {VALUE_LIMIT:,} values. Is it the right file?")
+    if level:
+        raise too_deep(path)
+
+
+def too_deep(path: Path) -> UserError:
+    return UserError(f"{path} is nested beyond the limit of {NESTING_LIMIT} levels. Is it the right file?")
 
 
 def read_json_if_any(path: Path) -> dict[str, Any]:

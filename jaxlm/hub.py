@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from jaxlm import network
-from jaxlm.errors import UserError
+from jaxlm.errors import Outage, UserError
 from jaxlm.files import expand_home
 from jaxlm.threads import in_background
 
@@ -21,6 +21,16 @@ _FILE_ENDINGS = (".pt", ".pth", ".ckpt", ".bin", ".model", ".json", ".safetensor
 
 class Unreachable(UserError):
     """The Hub did not hand over a model, a tokenizer or a data set."""
+
+
+class _Down(Unreachable, Outage):
+    pass
+
+
+def refusal(error: Exception, message: str) -> Unreachable:
+    """An outage if the failure may pass, and otherwise a mistake."""
+    cause = error.__cause__ if type(error) is ConnectionError and isinstance(error.__cause__, Exception) else error
+    return _Down(message) if network.may_pass(cause) else Unreachable(message)
 
 
 def ask(question: Callable[[], T]) -> T:
@@ -68,9 +78,10 @@ def folder_of(ref: str, patterns: Sequence[str]) -> Path:
         if cached := find_download("config.json") or find_download("tokenizer.json"):
             log.info("Cannot reach %s on the Hub (%s); using the downloaded copy.", ref, error)
             return cached
-        raise Unreachable(
+        raise refusal(
+            error,
             f"{ref} is not a local path, and the Hugging Face Hub did not supply it ({error}). "
-            "Check the name and the network, and run `hf auth login` for a private or gated repository."
+            "Check the name and the network, and run `hf auth login` for a private or gated repository.",
         ) from error
     names = [file.rfilename for file in info.siblings or () if "/" not in file.rfilename]
     folders = {find_download(name) for name in names if any(fnmatch.fnmatch(name, pattern) for pattern in patterns)}
@@ -81,4 +92,4 @@ def folder_of(ref: str, patterns: Sequence[str]) -> Path:
     try:
         return Path(huggingface_hub.snapshot_download(**where, allow_patterns=list(patterns), ignore_patterns="*/*"))
     except Exception as error:  # besides OSError, those of its HTTP library and of Xet
-        raise Unreachable(f"The download of {ref} failed: {error}\nRun the command again to continue it.") from error
+        raise refusal(error, f"The download of {ref} failed: {error}\nRun the command again to continue it.") from error

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 import tyro
-from benchmarks import convert, data, decode, experts, gpu, learn, overhead, precision, startup, train
+from benchmarks import convert, data, decode, experts, gpu, growth, learn, overhead, precision, startup, stream, train
 from benchmarks.processes import in_fresh_process
 from benchmarks.table import Row, table
 
@@ -51,6 +51,8 @@ BENCHMARKS: dict[str, Callable[..., Any]] = {
     "learn": learn.compare,
     "experts": experts.compare,
     "data": data.compare,
+    "stream": stream.measure,
+    "growth": growth.measure,
     "convert": convert.measure,
     "overhead": overhead.measure,
 }

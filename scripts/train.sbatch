@@ -5,6 +5,7 @@
 #SBATCH --ntasks-per-node=1
 #SBATCH --gpus-per-node=8
 #SBATCH --exclusive
+#SBATCH --mem=0
 #SBATCH --time=24:00:00
 #SBATCH --signal=TERM@300
 #SBATCH --requeue
@@ -20,7 +21,7 @@ trap 'ended_by_slurm=true' TERM
 srun jaxlm train "$@"
 status=$?
 
-# 75 is a host that was lost, and above 128 is a signal. A mistake (2) or a crash (1) would only repeat.
+# 75 is a lost host or an outage, and above 128 is a signal. A mistake (2) or a crash (1) would only repeat.
 if (((status == 75 || status > 128) && ${SLURM_RESTART_COUNT:-0} < most_restarts)) && ! $ended_by_slurm; then
     scontrol requeue "$SLURM_JOB_ID"
 fi

@@ -12,12 +12,15 @@ import datasets
 import huggingface_hub
 import numpy as np
 import orbax.checkpoint as ocp
+import pytest
 import torch
 import transformers
 from tensorboardX.proto.event_pb2 import Event
 
+import jaxlm
 from jaxlm.config import Config, DataConfig, updated
 from jaxlm.convert.references import open_model
+from jaxlm.data import chunks
 from jaxlm.data.sources import open_sources
 from jaxlm.data.tasks.corpus import Corpus
 from jaxlm.training.monitor import Monitor
@@ -74,6 +77,20 @@ def after_step(monkeypatch, step, action):
             action()
 
     monkeypatch.setattr(Monitor, "add_step", add_step)
+
+
+class Killed(BaseException):
+    """Nothing is saved after it."""
+
+
+def train_and_die(config, settings, step, **options):
+    def die():
+        raise Killed
+
+    with pytest.MonkeyPatch.context() as patch:
+        after_step(patch, step, die)
+        with pytest.raises(Killed):
+            jaxlm.train(config, settings, **options)
 
 
 def flip_a_bit(checkpoint):
@@ -208,7 +225,17 @@ def _as_text(value):
 def tokens_of(source, tokenizer, **settings):
     """All of a source's tokens, in the order of its text."""
     with open_corpus(tokenizer, train=[source], **settings) as corpus:
-        return corpus.train[0].rows.stream.read(0, 10**9).tolist()
+        return read_whole(corpus)
+
+
+def read_whole(corpus):
+    held_out = [rows.stream.read(0, rows.stop) for name, rows in corpus.validation.items() if name == "holdout"]
+    return np.concatenate([*held_out, corpus.train[0].rows.stream.read(0, 10**9)]).tolist()
+
+
+def tokenize_in_pieces(blocks, tokenizer):
+    """One document, as the cache would cut it."""
+    return chunks.tokenize(list(chunks.pieces([blocks])), tokenizer)
 
 
 def expected_tokens(texts, tokenizer):
@@ -218,6 +245,12 @@ def expected_tokens(texts, tokenizer):
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+PLAIN_TEMPLATE = (
+    "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}{{ eos_token }}{% endfor %}"
+    "{{ 'a:' * add_generation_prompt }}"
 )
 
 

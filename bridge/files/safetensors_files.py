@@ -84,7 +84,7 @@ def shards(folder: Path, name: str) -> list[Path]:
     try:
         names = set(json.loads(index.read_bytes())["weight_map"].values())
         return [folder / Path(name).name for name in sorted(names)]
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise BridgeError(f"{index} is damaged ({error!r}). Download or copy it again.") from error
 
 

@@ -35,7 +35,7 @@ def launch(*command: str) -> NoReturn:
 
 
 def main(arguments: list[str] | None = None) -> int:
-    """Returns the exit status: 2 for a user's mistake, and 128 plus the signal's number for an interruption."""
+    """Returns the exit status: 2 for a mistake, 75 for an outage, and 128 plus the number of a signal."""
     name, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
     if name == "--version":
         from importlib.metadata import version
@@ -57,6 +57,7 @@ def main(arguments: list[str] | None = None) -> int:
         restart_with_huge_pages(rest)
 
     from jaxlm.console import printable, show_logs
+    from jaxlm.files import is_disk_error
 
     show_logs()
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -68,6 +69,7 @@ def main(arguments: list[str] | None = None) -> int:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
         importlib.import_module(command).run(rest)
+        sys.stdout.flush()  # so that a full disk behind it shows here
     except UserError as error:
         print(f"Error: {printable(str(error))}", file=sys.stderr)
         return error.status
@@ -75,11 +77,24 @@ def main(arguments: list[str] | None = None) -> int:
         print("Interrupted. Run the same command to resume." if name == "train" else "Interrupted.", file=sys.stderr)
         return 128 + getattr(interrupt, "signal_number", signal.SIGINT)
     except BrokenPipeError:  # the reader of a pipe, such as head, has seen enough
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _drop_output()
         return 128 + signal.SIGPIPE
     except OSError as error:
-        if error.filename is None:
+        if is_disk_error(error):
+            message = f"Cannot write {error.filename or 'the output'}: {error.strerror}. Make room, and try again."
+        elif error.filename is not None:
+            message = f"Cannot use {error.filename}: {error.strerror}. Check that path."
+        else:
             raise
-        print(printable(f"Error: Cannot use {error.filename}: {error.strerror}. Check that path."), file=sys.stderr)
+        print(f"Error: {printable(message)}", file=sys.stderr)
+        try:
+            sys.stdout.flush()
+        except OSError:
+            _drop_output()
         return UserError.status
     return 0
+
+
+def _drop_output() -> None:
+    """Python would try to write what is left once more, as it exits."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

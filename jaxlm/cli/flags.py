@@ -6,12 +6,21 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 import tyro
 
 from jaxlm.cli.gpu_memory import allocate_on_demand
+from jaxlm.config.bounds import read_count
 from jaxlm.errors import UserError
 
 if TYPE_CHECKING:
     from jaxlm.convert.stored import StoredModel
 
 Flags = TypeVar("Flags")
+
+_COUNT = tyro.constructors.PrimitiveConstructorSpec[int](
+    nargs=1,
+    metavar="INT",
+    instance_from_str=lambda words: int(read_count(words[0])),
+    is_instance=lambda value: isinstance(value, int),
+    str_from_instance=lambda value: [str(value)],
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,7 +62,10 @@ class RunningModelFlags(ModelFlags):
 
 
 def parse(kind: type[Flags], name: str, arguments: list[str], **options: Any) -> Flags:
-    return tyro.cli(kind, prog=f"jaxlm {name}", args=arguments, config=(tyro.conf.FlagCreatePairsOff,), **options)
+    registry = tyro.constructors.ConstructorRegistry()
+    registry.primitive_rule(lambda wanted: _COUNT if wanted.type is int else None)
+    options |= {"config": (tyro.conf.FlagCreatePairsOff,), "registry": registry}
+    return tyro.cli(kind, prog=f"jaxlm {name}", args=arguments, **options)
 
 
 def assignments(pairs: tuple[str, ...]) -> dict[str, str]:

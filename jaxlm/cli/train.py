@@ -49,7 +49,9 @@ def run(arguments: list[str]) -> None:
             configure_process=False,
         )
     except hub.Unreachable as error:
-        raise UserError(f"{error}\nThis works here, and takes minutes:\n  {_without_the_hub(flags, config)}") from error
+        raise type(error)(
+            f"{error}\nThis works here, and takes minutes:\n  {_without_the_hub(flags, config)}"
+        ) from error
     if is_leader():
         print("The smoke run passed." if flags.smoke else f"Export it with:\n  {_export_command(folder)}")
 

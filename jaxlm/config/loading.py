@@ -9,11 +9,11 @@ from pathlib import Path
 from jaxlm.config.run import Config
 from jaxlm.config.values import updated
 from jaxlm.errors import UserError
-from jaxlm.files import expand_home
+from jaxlm.files import NESTING_LIMIT, expand_home, too_deep
 
 log = logging.getLogger(__name__)
 
-RUN_KEYS = ("format_version", "id", "code")
+RUN_KEYS = ("format_version", "id", "code", "uncut_stages", "since", "failed_starts")
 """What a run folder's config.json holds besides settings."""
 
 
@@ -36,6 +36,8 @@ def _load(file_or_preset: str | Path, loading: tuple[Path, ...]) -> Config:
         path = presets()[str(file_or_preset)]
     if path.resolve() in loading:
         raise UserError(f"{path} is its own base. Give `base` a preset or another file.")
+    if len(loading) > NESTING_LIMIT:
+        raise too_deep(loading[0])
     config = _from_settings(path, loading) if path.suffix.lower() in (".yaml", ".yml", ".json") else _from_python(path)
     if config.name == Config.name:
         config = dataclasses.replace(config, name=path.stem)

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from jaxlm.config.bounds import Count, Decay, Natural, Positive
+from jaxlm.config.bounds import Decay, Depth, Length, Natural, Parts, Positive, Rows, Width
 from jaxlm.config.families import COMMON_FIELDS, FAMILIES, Family, LayerSpec
 from jaxlm.errors import UserError
 
@@ -19,21 +19,21 @@ class ModelConfig:
 
     model_type: Literal["llama", "deepseek_v3", "gpt_rope", "latent_moe", "bert"] = "llama"
     """The family. SmolLM2 is a llama."""
-    vocab_size: Count = 49152
+    vocab_size: Rows = 49152
     """Rows of the embedding, and the size of a tokenizer trained on the spot."""
-    hidden_size: Count = 576
+    hidden_size: Width = 576
     """Width of the residual stream."""
-    intermediate_size: Count = 1536
+    intermediate_size: Width = 1536
     """Width of a dense feed-forward layer."""
-    num_hidden_layers: Count = 30
+    num_hidden_layers: Depth = 30
     """Number of layers."""
-    num_attention_heads: Count = 9
+    num_attention_heads: Parts = 9
     """Number of query heads."""
-    num_key_value_heads: Count | None = None
+    num_key_value_heads: Parts | None = None
     """llama: number of key and value heads. None: as many as query heads."""
-    head_dim: Count | None = None
+    head_dim: Width | None = None
     """llama: width of a head. None: hidden_size / num_attention_heads."""
-    max_position_embeddings: Count = 2048
+    max_position_embeddings: Length = 2048
     """The context limit, in tokens."""
     rms_norm_eps: Positive = 1e-5
     """Added to the mean square, or the variance, in each norm."""
@@ -45,7 +45,7 @@ class ModelConfig:
     """llama: give the feed-forward projections biases."""
     initializer_range: Positive = 0.02
     """Standard deviation of fresh weights."""
-    type_vocab_size: Count = 2
+    type_vocab_size: Width = 2
     """bert: rows of the embedding of token types."""
     dropout: Decay = 0.0
     """gpt_rope: the fraction of each branch's output that training drops."""
@@ -56,7 +56,7 @@ class ModelConfig:
     """How the frequencies are stretched for a longer context."""
     rope_factor: Positive = 1.0
     """By how much they are stretched."""
-    rope_original_max_position_embeddings: Count | None = None
+    rope_original_max_position_embeddings: Length | None = None
     """llama3 and yarn: the context before stretching. None: max_position_embeddings."""
     rope_low_freq_factor: Positive = 1.0
     """llama3: channels with fewer turns than this over the original context are stretched in full."""
@@ -75,31 +75,31 @@ class ModelConfig:
     rope_mscale_all_dim: float | None = None
     """yarn: strength of the correction in its denominator."""
 
-    q_lora_rank: Count | None = None
+    q_lora_rank: Width | None = None
     """deepseek_v3, latent_moe: width of the queries' latent. None: queries are not compressed."""
-    kv_lora_rank: Count = 144
+    kv_lora_rank: Width = 144
     """deepseek_v3, latent_moe: width of the latent that keys and values are made from."""
-    qk_nope_head_dim: Count = 32
+    qk_nope_head_dim: Width = 32
     """deepseek_v3: channels of a query or key head that carry no position."""
-    qk_rope_head_dim: Count = 32
+    qk_rope_head_dim: Width = 32
     """deepseek_v3: rotary channels of a query or key head."""
-    v_head_dim: Count = 64
+    v_head_dim: Width = 64
     """deepseek_v3: width of a value head."""
     rope_interleave: bool = True
     """deepseek_v3: rotary channels are adjacent pairs, and not two halves."""
     first_k_dense_replace: Natural = 0
     """deepseek_v3: leading layers with a dense feed-forward layer in place of experts."""
-    moe_intermediate_size: Count = 1536
+    moe_intermediate_size: Width = 1536
     """deepseek_v3, latent_moe: width of an expert."""
-    n_routed_experts: Count = 8
+    n_routed_experts: Parts = 8
     """deepseek_v3, latent_moe: experts that a router chooses from."""
     n_shared_experts: Natural = 1
     """deepseek_v3, latent_moe: experts that every token passes through."""
-    num_experts_per_tok: Count = 2
+    num_experts_per_tok: Parts = 2
     """deepseek_v3, latent_moe: routed experts for each token."""
-    n_group: Count = 1
+    n_group: Parts = 1
     """deepseek_v3: groups that the routed experts form."""
-    topk_group: Count = 1
+    topk_group: Parts = 1
     """deepseek_v3: groups that a token may choose from, ranked by their two best scores."""
     norm_topk_prob: bool = True
     """deepseek_v3: scale a token's expert weights to a sum of 1."""

@@ -30,6 +30,7 @@ _BY_STAGE = (
     "data.", "train.batch_size", "train.micro_batch_size", "train.freeze", "optimizer.", "schedule.", "router.",
     "checkpoint.every", "log.", "validation.", "sample.",
 )  # fmt: skip
+_MOST_TOKENS_IN_A_STEP = 2**28
 
 
 @dataclass(frozen=True)
@@ -141,6 +142,11 @@ class Config:
                 f"data.seq_len {self.data.seq_len} is beyond the model's context of {context}"
                 f"{', after the prompt' if self.adapter.prompt_length else ''}. "
                 "Lower it, or raise --model.max-position-embeddings."
+            )
+        if self.train.batch_size * self.data.seq_len > _MOST_TOKENS_IN_A_STEP:
+            raise UserError(
+                f"train.batch_size {self.train.batch_size:,} times data.seq_len {self.data.seq_len:,} is beyond the "
+                f"limit of {_MOST_TOKENS_IN_A_STEP:,} tokens in a step. The batch size counts rows."
             )
         if self.data.mask_documents and self.adapter.kind == "prompt":
             raise UserError("With data.mask_documents, only a row's first document would see the prompt. Turn it off.")

@@ -4,7 +4,22 @@ import fnmatch
 from dataclasses import dataclass
 from typing import Literal
 
-from jaxlm.config.bounds import Count, Decay, Fraction, Mass, Natural, NonNegative, Positive, Seed, Span, Split
+from jaxlm.config.bounds import (
+    Count,
+    Decay,
+    Fraction,
+    Length,
+    Mass,
+    Natural,
+    NonNegative,
+    Parts,
+    Positive,
+    Rows,
+    Seed,
+    Span,
+    Split,
+    Width,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,7 +40,7 @@ class DataConfig:
     """chat: a Jinja file that becomes the tokenizer's template. None: its own."""
     tokenizer: str = "bpe"
     """A Hub id, a folder or a tokenizer file; or bpe, to train one of model.vocab_size tokens on the data."""
-    seq_len: Count = 1024
+    seq_len: Length = 1024
     """Tokens in a row."""
     mask_documents: bool = False
     """Keep attention within each document, and start its positions at 0."""
@@ -51,13 +66,13 @@ class AdapterConfig:
 
     kind: Literal["none", "lora", "prompt"] = "none"
     """none: the whole model is trained."""
-    rank: Count = 8
+    rank: Width = 8
     """lora: the rank of each update."""
     alpha: Positive = 16.0
     """lora: an update is scaled by alpha / rank."""
     targets: tuple[str, ...] = ()
     """lora: the projections to adapt, such as q_proj and v_proj. With none, all inside the layers."""
-    length: Count = 16
+    length: Length = 16
     """prompt: how many vectors."""
     init_text: str | None = None
     """prompt: start from this text's embeddings, repeated or cut to the length. None: from a seeded normal draw."""
@@ -83,9 +98,9 @@ class TrainConfig:
     """Passes over the data, in place of steps. Counts the tokens first, so it is refused for a stream."""
     stop_at: Count | None = None
     """Save and stop after this step, leaving the schedule alone. Holds for one invocation."""
-    batch_size: Count = 8
+    batch_size: Rows = 8
     """Rows in one step, over all devices."""
-    micro_batch_size: Count | None = None
+    micro_batch_size: Rows | None = None
     """Rows that one device works on at a time. None: chosen to fit the memory."""
     seed: Seed = 0
     """Seeds the weights and the order of the data."""
@@ -203,7 +218,7 @@ class KernelConfig:
     """auto: cudnn on a GPU where it passes its self-check, otherwise blockwise."""
     experts: Literal["auto", "reference", "loop", "batched", "dense"] = "auto"
     """auto: loop on a CPU. On a GPU batched, or dense, which runs every expert, if a token uses half of them."""
-    loss_chunk: Count | None = None
+    loss_chunk: Length | None = None
     """Tokens whose logits exist at one time. None: 512 on a CPU, 8,192 on a GPU."""
 
 
@@ -265,10 +280,18 @@ class ValidationConfig:
 
     every: Natural = 500
     """Steps between validations. 0: only at the end."""
+    tokens: Count | None = 2**16
+    """Most tokens to score in each set, in whole rows: the same rows at any batch size. None: as batches says."""
     batches: Natural = 20
-    """Most batches of train.batch_size rows to score in each set. 0: the whole set."""
+    """If set, in place of tokens: most batches of train.batch_size rows to score in each set. 0: the whole set."""
     at_start: bool = False
     """Validate before the first step too."""
+
+    def most_rows(self, batch_size: int, seq_len: int) -> int:
+        """Of each set. 0: all."""
+        if self.tokens is None or self.batches != ValidationConfig.batches:
+            return self.batches * batch_size
+        return -(-self.tokens // seq_len)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -281,9 +304,9 @@ class SampleConfig:
     """Texts to continue, in turn."""
     prefix_tokens: Natural = 0
     """Continue this many tokens of validation text, from one row after another, in place of the prompts."""
-    count: Count = 1
+    count: Parts = 1
     """Samples each time."""
-    max_new_tokens: Count = 64
+    max_new_tokens: Length = 64
     """Length of a sample."""
     temperature: NonNegative = 0.8
     """0 is greedy."""

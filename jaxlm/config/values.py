@@ -57,7 +57,7 @@ def updated(config: Section, changes: Mapping[str, Any], prefix: str = "") -> Se
         elif isinstance(values[name], kind):  # type: ignore[arg-type]
             values[name] = updated(values[name], nested[name], f"{prefix}{name}.")
         else:
-            raise UserError(f"{prefix}{name} must be a {kind.__name__}, not {values[name]!r}.")  # type: ignore[union-attr]
+            raise UserError(f"{prefix}{name} must be a {kind.__name__}, not {values[name]!r:.200}.")  # type: ignore[union-attr]
     return type(config)(**values)
 
 
@@ -91,7 +91,7 @@ def _convert(name: str, value: Any, kind: Any) -> Any:
         place = (fault["loc"] or (0,))[-1]
         if isinstance(place, str) and isinstance(fault["loc"][0], int):
             name, value = f"{place} in entry {fault['loc'][0] + 1} of {name}", fault["input"]
-        raise UserError(f"{name} cannot be {value!r}: {fault['msg'].replace('Input', 'it', 1)}.") from None
+        raise UserError(f"{name} cannot be {value!r:.200}: {fault['msg'].replace('Input', 'it', 1)}.") from None
 
 
 def _path_as_text(value: object) -> Any:

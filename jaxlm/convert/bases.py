@@ -17,7 +17,7 @@ from jaxlm.config.values import differences
 from jaxlm.convert.formats.hf import DESCRIPTION, open_hugging_face
 from jaxlm.convert.stored import StoredModel, Tensors, translate_errors
 from jaxlm.errors import UserError
-from jaxlm.files import atomic, json_bytes, read_json
+from jaxlm.files import json_bytes, read_json
 from jaxlm.hub import folder_of
 from jaxlm.runs.checksums import find_corruption, write_checksums
 from jaxlm.runs.folder import RunFolder
@@ -35,7 +35,7 @@ def write_bases(run: RunFolder, bases: Sequence[StoredModel], frozen: Mapping[Fr
     if not models:
         shutil.rmtree(run.path / "base", ignore_errors=True)
         return
-    with atomic(run.path / "base") as folder:
+    with run.replacing_base() as folder:
         folder.mkdir()
         listing = [
             {"hub": model.pinned, "path": model.path, "config": dataclasses.asdict(model.config), "objective": key}
@@ -47,7 +47,6 @@ def write_bases(run: RunFolder, bases: Sequence[StoredModel], frozen: Mapping[Fr
                 (folder / str(index)).mkdir()
                 bridge.write_safetensors(model.read(), folder / str(index))
         write_checksums(folder)
-        shutil.rmtree(run.path / "base", ignore_errors=True)
 
 
 def read_bases(run: RunFolder) -> list[StoredModel]:

@@ -19,6 +19,7 @@ from jaxlm.files import atomic, require_vacant
 from jaxlm.models.building import build_model
 from jaxlm.models.weights import Weights, weights_of
 from jaxlm.optimizers.schedule import schedule_of
+from jaxlm.runs.description import Description
 from jaxlm.runs.folder import RunFolder, new_id
 from jaxlm.runs.progress import Progress
 from jaxlm.runs.store import write_lazily
@@ -52,7 +53,7 @@ def import_model(model: StoredModel, ref: str, run_dir: Path, weights_only: bool
     items |= {"params": {name: tensors.pop(name) for name in trainable}, "buffers": tensors}
     with atomic(run_dir.resolve()) as folder:
         run = RunFolder(folder)
-        run.write_config(config, new_id())
+        run.write_description(Description(config, new_id()))
         run.write_generation_config(model.generation_config)
         run.write_layout(layout)
         run.write_imported_from(ref)

@@ -1,11 +1,13 @@
 """Uploads an export to the Hugging Face Hub."""
 
+import shlex
 from pathlib import Path
 
 import huggingface_hub
 
-from jaxlm.errors import UserError
-from jaxlm.hub import ask
+from jaxlm.errors import Outage, UserError
+from jaxlm.hub import ask, refusal
+from jaxlm.network import may_pass
 
 
 def require_access(repo: str) -> None:
@@ -16,7 +18,7 @@ def require_access(repo: str) -> None:
     try:
         ask(huggingface_hub.HfApi().whoami)
     except ConnectionError as error:
-        raise UserError(f"Cannot sign in to the Hugging Face Hub ({error}). Run `hf auth login`.") from error
+        raise refusal(error, f"Cannot sign in to the Hugging Face Hub ({error}). Run `hf auth login`.") from error
 
 
 def push(export: Path, repo: str) -> str:
@@ -29,8 +31,8 @@ def push(export: Path, repo: str) -> str:
         else:
             api.upload_file(repo_id=url.repo_id, path_or_fileobj=export, path_in_repo=export.name)
     except Exception as error:  # the client raises its own errors and those of its HTTP library
-        raise UserError(
+        raise (Outage if may_pass(error) else UserError)(
             f"The upload to {repo} failed: {str(error).strip()[:300]}\n"
-            f"The export is whole. Try again with: hf upload {repo} {export}"
+            f"The export is whole. Try again with: hf upload --private {repo} {shlex.quote(str(export))}"
         ) from error
     return str(url)

@@ -1,35 +1,58 @@
 """The token cache: immutable chunks of ids on disk, one folder for each part of a source.
 
 A chunk appears by a rename, and has the same bytes whoever writes it. So processes share a cache without locks,
-and a killed one leaves nothing to repair.
+and a killed one leaves nothing to repair. One that is damaged or gone when it is read is made again.
 """
 
+import collections
+import contextlib
+import functools
 import hashlib
 import json
-from collections.abc import Callable, Iterator
+import logging
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from jaxlm.data import chunks
+from jaxlm.data.catalog import Catalog
+from jaxlm.data.chunk_files import Chunk, OpenChunk, describe_chunk, find_chunk, write_chunk
+from jaxlm.data.chunks import Cursor, Piece
+from jaxlm.data.order import key_of, permute
 from jaxlm.data.readers.documents import Document, Reading
 from jaxlm.data.sources import Source
 from jaxlm.errors import UserError
-from jaxlm.files import atomic, cache_root, json_bytes, local, write_bytes
+from jaxlm.files import cache_root, json_bytes, local, write_bytes
+from jaxlm.threads import Lookahead
 from jaxlm.tokenizer.base import Tokenizer
+
+log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 PART_BYTES = 2**26
-_NPY_HEADER_BYTES = 128
+_READ_AHEAD = 3  # chunks of text, which outlast the opening of the next shard
+_NEIGHBOURS = 20  # a shuffle window's worth of chunks
 
 Part = list[Reading]
 """Files that are read in one go: a large or remote one alone, small ones together."""
+Mine = Callable[[Path, int], bool]
+"""Whether this process is to tokenize a chunk, given its folder and its number."""
 
 
-class Chunk(NamedTuple):
-    path: Path
-    tokens: int
+class _Text(NamedTuple):
+    """A chunk that is still to be tokenized."""
+
+    folder: Path
+    number: int
+    pieces: list[Piece | np.ndarray]
+    end: Cursor
+
+
+class _EndOfPart(NamedTuple):
+    folder: Path
+    chunk_count: int
 
 
 def parts(source: Source) -> list[Part]:
@@ -45,71 +68,149 @@ def parts(source: Source) -> list[Part]:
     return grouped
 
 
+def parts_in_order(source: Source) -> list[Part]:
+    """As training reads them. Shards are often sorted by topic or by date, and a short run would see only the first."""
+    every, seed = parts(source), source.order.shard_seed
+    if seed is None:
+        return every
+    return [every[permute(index, len(every), key_of(seed, source.order.number))] for index in range(len(every))]
+
+
 def documents(part: Part, tokenizer: Tokenizer | None) -> Iterator[Document]:
     return (document for reading in part for document in reading.documents(tokenizer))
 
 
 class TokenCache:
-    def __init__(self, folder: str | None, tokenizer: Tokenizer) -> None:
+    def __init__(self, folder: str | None, tokenizer: Tokenizer, catalog: Catalog | None = None) -> None:
         self.folder = local(folder) if folder else cache_root() / "tokens"
-        self.tokenizer = tokenizer
+        self.tokenizer, self.catalog = tokenizer, catalog or Catalog()
+        self.dtype = np.dtype(tokenizer.dtype)
+        self._parts: dict[Path, Part] = {}
+        self._open = functools.lru_cache(maxsize=128)(OpenChunk)  # each holds a file descriptor
+        self._verified: dict[Chunk, object] = {}
+        self._rebuilds: collections.Counter[Path] = collections.Counter()
 
-    def chunks(self, part: Part, mine: Callable[[int], bool] = lambda index: True) -> Iterator[Chunk]:
-        """The part's chunks in order. Those not yet on disk are tokenized on the way, or left out unless `mine`."""
-        folder = self._folder(part)
-        lengths: list[int | None] = []
-        listed = _read_index(folder)
-        # The text is opened only at the first gap, so a run within what is cached needs neither disk nor network.
-        while chunk := self._find_chunk(folder, len(lengths), listed):
-            lengths.append(chunk.tokens)
-            yield chunk
-        if listed is not None and len(lengths) == len(listed):
-            return
-        for index, text in enumerate(chunks.chunks(documents(part, self.tokenizer))):
-            if index < len(lengths):
-                continue
-            chunk = self._find_chunk(folder, index, None)
-            if chunk is None and mine(index):
-                chunk = _store(folder, index, chunks.tokenize(text, self.tokenizer))
-            lengths.append(chunk.tokens if chunk else None)
-            if chunk:
-                yield chunk
-        if None not in lengths:
-            write_bytes(
-                folder / "index.json", json_bytes({"files": [r.file.location for r in part], "tokens": lengths})
-            )
-
-    def _find_chunk(self, folder: Path, index: int, listed: list[int] | None) -> Chunk | None:
-        """The chunk, unless it is missing or cut short."""
-        path = folder / f"{index:06d}.npy"
-        try:
-            if listed is None:
-                return Chunk(path, len(np.load(path, mmap_mode="r")))
-            # A stat is far cheaper than opening each of a hundred thousand chunks.
-            tokens = (path.stat().st_size - _NPY_HEADER_BYTES) / np.dtype(self.tokenizer.dtype).itemsize
-            return Chunk(path, listed[index]) if listed[index : index + 1] == [tokens] else None
-        except (FileNotFoundError, NotADirectoryError, ValueError, EOFError):
-            return None
-
-    def _folder(self, part: Part) -> Path:
+    def folder_of(self, part: Part) -> Path:
         files = [(r.file.location, r.file.version, r.column, r.split, r.encoding, r.pad_id, r.bin_dtype) for r in part]
         key = json.dumps([self.tokenizer.fingerprint, chunks.CHUNK_CHARACTERS, chunks.PIECE_CHARACTERS, files])
         return self.folder / f"v{FORMAT_VERSION}" / hashlib.sha256(key.encode()).hexdigest()[:32]
+
+    def chunks(self, part: Part) -> Iterator[Chunk]:
+        return self.chunks_of([part])
+
+    def chunks_of(self, parts: Iterable[Part], mine: Mine = lambda folder, number: True) -> Iterator[Chunk]:
+        """Their chunks in order. Those that nobody has made yet are tokenized on the way, or left out unless `mine`."""
+        work = Lookahead(item for part in parts for item in self._list_work(part, mine))
+        for item in work:
+            if isinstance(item, _EndOfPart):
+                self._write_index(item)
+                continue
+            if isinstance(item, _Text):
+                work.prefetch(_READ_AHEAD)
+                item = find_chunk(item.folder, item.number, self.dtype) or self._tokenize(item)
+            self.catalog.add(item)
+            yield item
+
+    def read(self, chunk: Chunk, start: int, stop: int, rebuild: Callable[[Chunk], None] | None = None) -> np.ndarray:
+        """Ids that have passed their checksum. `rebuild` is a way to call `self.rebuild`."""
+        for _ in range(3):
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                file = self._open(chunk, self.dtype)
+                version = file.version()
+                if self._verified.get(chunk) == version or file.is_whole():
+                    self._verified[chunk] = version
+                    return file.read(start, stop)
+                log.warning("%s in the token cache is damaged, and is made again.", chunk.path)
+            (rebuild or self.rebuild)(chunk)
+            self._open.cache_clear()
+        raise UserError(f"The token cache keeps losing {chunk.path}. Set --data.cache-dir to a sound disk.")
+
+    def rebuild(self, lost: Chunk) -> None:
+        """Parquet is entered at the chunk's row. Other files are read up to it, so its neighbours are made too."""
+        folder, part = lost.folder, self._parts[lost.folder]
+        known = dict(enumerate(self.catalog.chunks(folder))) | {lost.number: lost}
+        seeks = lost.end and all(reading.file.format == "parquet" for reading in part)
+        reach = 0 if seeks else _NEIGHBOURS << self._rebuilds[folder]
+        if not self._rebuilds:
+            log.info("The token cache lacks tokens that the run needs, so they are made again.")
+        self._rebuilds[folder] += 1
+        wanted = [number for number in known if abs(number - lost.number) <= reach]
+        last = known[max(wanted)]
+        for text in self._read_text(folder, known.get(min(wanted) - 1), last.end):
+            if text.number == lost.number or (
+                text.number in wanted and not find_chunk(folder, text.number, self.dtype)
+            ):
+                self._tokenize(text, known[text.number])
+            if text.number == last.number:
+                return
+        raise self._changed(folder)
+
+    def _list_work(self, part: Part, mine: Mine) -> Iterator[Chunk | _Text | _EndOfPart]:
+        """The text is opened only at the first gap, so a run within what is cached needs neither disk nor network."""
+        folder = self.folder_of(part)
+        self._parts[folder] = part
+        complete = self.catalog.is_complete(folder)
+        known = self.catalog.chunks(folder)
+        yield from known
+        if complete:
+            return
+        while chunk := find_chunk(folder, len(known), self.dtype):
+            known.append(chunk)
+            yield chunk
+        count = len(known)
+        if _read_index(folder) != [chunk.tokens for chunk in known]:
+            for text in self._read_text(folder, known[-1] if known else None):
+                if text.number == count:
+                    count += 1
+                    chunk = find_chunk(folder, text.number, self.dtype)
+                    if chunk or mine(folder, text.number):
+                        yield chunk or text
+        yield _EndOfPart(folder, count)
+
+    def _read_text(self, folder: Path, after: Chunk | None, stop: Cursor | None = None) -> Iterator[_Text]:
+        """From the chunk that follows `after` or, if it is not known where that is, from the first."""
+        first, start = (after.number + 1, after.end) if after and after.end else (0, Cursor())
+        for number, (pieces, end) in enumerate(chunks.chunks(self._parts[folder], self.tokenizer, start, stop), first):
+            yield _Text(folder, number, pieces, end)
+
+    def _tokenize(self, text: _Text, expected: Chunk | None = None) -> Chunk:
+        ids = chunks.tokenize(text.pieces, self.tokenizer)
+        chunk = describe_chunk(text.folder, text.number, ids, text.end)
+        if expected and (chunk.tokens != expected.tokens or expected.checksum not in (None, chunk.checksum)):
+            raise self._changed(text.folder)
+        with self._writing():
+            write_chunk(chunk, ids)
+        return chunk
+
+    def _write_index(self, end: _EndOfPart) -> None:
+        if self.catalog.close(end.folder, end.chunk_count):
+            lengths = [chunk.tokens for chunk in self.catalog.chunks(end.folder)]
+            files = [reading.file.location for reading in self._parts[end.folder]]
+            if _read_index(end.folder) != lengths:
+                with self._writing():
+                    write_bytes(end.folder / "index.json", json_bytes({"files": files, "tokens": lengths}))
+
+    def _changed(self, folder: Path) -> UserError:
+        return UserError(
+            f"The token cache has lost tokens of {self._parts[folder][0].file.location}, which now gives others than "
+            "it did. Restore the file, or the version of the tokenizers library in launches.jsonl."
+        )
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except FileNotFoundError as error:
+            raise UserError(f"The token cache {self.folder} was deleted as it was written. Try again.") from error
+        except OSError as error:
+            raise UserError(
+                f"Cannot write to the token cache {self.folder}: {error}. Free some space, or set --data.cache-dir."
+            ) from error
 
 
 def _read_index(folder: Path) -> list[int] | None:
     """The length of each chunk, once the part is complete."""
     try:
         return json.loads((folder / "index.json").read_bytes())["tokens"]
-    except (FileNotFoundError, NotADirectoryError, ValueError):
+    except (FileNotFoundError, NotADirectoryError, ValueError, LookupError, TypeError):
         return None
-
-
-def _store(folder: Path, index: int, ids: np.ndarray) -> Chunk:
-    path = folder / f"{index:06d}.npy"
-    try:
-        with atomic(path) as scratch, scratch.open("wb") as file:
-            np.save(file, ids)
-    except OSError as error:
-        raise UserError(f"Cannot write to {folder}: {error}. Free some space, or set --data.cache-dir.") from error
-    return Chunk(path, len(ids))

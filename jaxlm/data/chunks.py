@@ -5,12 +5,12 @@ Where a chunk ends depends on the text alone. So any process can tokenize any ch
 
 import itertools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxlm.data.readers.documents import Document
+from jaxlm.data.readers.documents import Document, Reading
 from jaxlm.tokenizer.base import Tokenizer
 
 CHUNK_CHARACTERS = 2**22
@@ -48,18 +48,36 @@ def pieces(documents: Iterable[Document]) -> Iterator[Piece | np.ndarray]:
             yield Piece(text, first, last=True)
 
 
-def chunks(documents: Iterable[Document]) -> Iterator[list[Piece | np.ndarray]]:
+class Cursor(NamedTuple):
+    """A place in a list of files: after this many pieces of a document."""
+
+    file: int = 0
+    document: int = 0
+    pieces: int = 0
+
+
+def chunks(
+    readings: Sequence[Reading], tokenizer: Tokenizer, start: Cursor, stop: Cursor | None = None
+) -> Iterator[tuple[list[Piece | np.ndarray], Cursor]]:
+    """The chunks after one that ends at `start`, each with its own end. Those after `stop` are not wanted."""
     chunk: list[Piece | np.ndarray] = []
-    size = 0
-    for piece in pieces(documents):
-        chunk.append(piece)
-        # A piece has a cost of its own, which bounds a chunk of very short ones.
-        size += 32 + (len(piece.text) if isinstance(piece, Piece) else 4 * len(piece))
-        if size >= CHUNK_CHARACTERS:
-            yield chunk
-            chunk, size = [], 0
+    size, end = 0, start
+    for file in range(start.file, len(readings)):
+        first = start.document if file == start.file else 0
+        last = stop.document if stop and file == stop.file else None
+        for number, document in readings[file].numbered_documents(tokenizer, first, last):
+            for count, piece in enumerate(pieces([document]), start=1):
+                if (file, number, count) <= start:
+                    continue
+                chunk.append(piece)
+                # A piece has a cost of its own, which bounds a chunk of very short ones.
+                size += 32 + (len(piece.text) if isinstance(piece, Piece) else 4 * len(piece))
+                end = Cursor(file, number, count)
+                if size >= CHUNK_CHARACTERS:
+                    yield chunk, end
+                    chunk, size = [], 0
     if chunk:
-        yield chunk
+        yield chunk, end
 
 
 def tokenize(chunk: list[Piece | np.ndarray], tokenizer: Tokenizer) -> np.ndarray:

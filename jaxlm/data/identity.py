@@ -5,12 +5,34 @@ import itertools
 from pathlib import Path
 from typing import Any
 
+from jaxlm.config import DataConfig
 from jaxlm.data.readers.files import DataFile
 from jaxlm.data.sources import Pins, Source, read_pin
 from jaxlm.errors import UserError
 from jaxlm.files import json_bytes
 
 _HASHED_BYTES = 2**27  # shared among the files; beyond a file's share, its size stands for the rest
+_HASHED_BYTES_OF_A_SOURCE = 2**24
+
+ROW_SETTINGS = (
+    "seq_len", "column", "split", "encoding", "shuffle_window", "pad_id", "bin_dtype", "task", "labels", "label_column",
+)  # fmt: skip
+"""Changing one of these moves the data under a saved position.
+
+They are hashed in this order into that position's key, so a new one may count only when it is off its default.
+"""
+
+
+def fingerprint_rows(files: object, config: DataConfig) -> str:
+    """Of the rows that these settings make of files, which are given by a hash."""
+    rows = [files, bool(config.validation), *(getattr(config, name) for name in ROW_SETTINGS)]
+    return hashlib.sha256(repr(rows).encode()).hexdigest()[:12]
+
+
+def fingerprint_source(source: Source, config: DataConfig) -> str:
+    """The same in every mixture that holds it."""
+    share = _HASHED_BYTES_OF_A_SOURCE // len(source.readings)
+    return fingerprint_rows([(_content(one.file, share), one.column, one.split) for one in source.readings], config)
 
 
 def pin_training_files(sources: list[Source], pins: Pins, stage: int = 0) -> str:

@@ -9,12 +9,10 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-import fsspec
-
 from jaxlm.data.readers.files import FORMATS, DataFile
 from jaxlm.errors import UserError
 from jaxlm.files import expand_home, read_json
-from jaxlm.network import START_UP_PAUSES, fetch, require_back_end
+from jaxlm.network import START_UP_PAUSES, fetch, open_file_system, require_back_end
 
 log = logging.getLogger(__name__)
 
@@ -104,7 +102,7 @@ def _remote_files(url: str) -> tuple[list[DataFile], bool]:
     require_back_end(url)
 
     def listing() -> tuple[list[DataFile], bool]:
-        fs, path = fsspec.url_to_fs(url)
+        fs, path = open_file_system(url)
         named = None if "*" in path or path.endswith("/") else fs.info(path)
         if named and named["type"] == "file":
             return [_remote_file(url, named)], True

@@ -2,10 +2,25 @@
 
 import hashlib
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 _MIXTURE_PERIOD = 10_000
+
+
+class SourceOrder(NamedTuple):
+    """What decides a training source's rows and their order. All but the weight is fixed when a run first reads it."""
+
+    fingerprint: str = ""
+    """Of its content, and of how that is cut into rows."""
+    weight: float = 1
+    number: int = 0
+    """Gives it a shuffle of its own."""
+    share: float = 1
+    """Of the shuffle window, and of the held-out tokens."""
+    shard_seed: int | None = None
+    """None: its files come in the order of their names."""
 
 
 def key_of(*parts: int) -> int:

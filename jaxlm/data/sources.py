@@ -8,6 +8,7 @@ import json
 import logging
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Any
@@ -16,6 +17,7 @@ from jaxlm import hub
 from jaxlm.config import DataConfig
 from jaxlm.data.builtin import builtin_jsonl
 from jaxlm.data.listing import find_files, saved_data_set
+from jaxlm.data.order import SourceOrder
 from jaxlm.data.readers.documents import Reading
 from jaxlm.data.readers.files import DataFile
 from jaxlm.data.readers.items import OWN_DATA, ItemReading, Items
@@ -37,6 +39,7 @@ class Source:
     weight: float | None = None
     is_data_set: bool = False
     """Its files are shards of one thing."""
+    order: SourceOrder = SourceOrder()  # noqa: RUF009 - it is a tuple
 
     @property
     def is_stream(self) -> bool:
@@ -49,6 +52,10 @@ class Sources:
     """One pool of all the files or, if any source has a weight, the sources to mix."""
     validation: list[Source]
     """One for each local file, and one for each data set."""
+
+    def in_order(self, orders: Sequence[SourceOrder]) -> "Sources":
+        train = [dataclasses.replace(source, order=order) for source, order in zip(self.train, orders, strict=True)]
+        return Sources(train, self.validation)
 
     def require_finite(self, setting: str) -> None:
         if stream := next((source for source in self.train if source.is_stream), None):
@@ -79,7 +86,9 @@ def open_sources(config: DataConfig, pins: Pins, items: Items | None = None) -> 
     if all(source.weight is None for source in train):
         pool = tuple(dict.fromkeys(reading for source in train for reading in source.readings))
         train = [Source(" ".join(source.name for source in train), pool)]
-    return Sources(_name_apart(train), _name_apart(validation))
+    weights = [source.weight or 1 for source in train]
+    orders = [SourceOrder(weight=x, number=number, share=x / sum(weights)) for number, x in enumerate(weights)]
+    return Sources(_name_apart(train), _name_apart(validation)).in_order(orders)
 
 
 def read_pin(pins: Pins, name: str, first: object) -> Any:
@@ -186,9 +195,10 @@ def _list_hub_files(name: str, config: str | None, splits: tuple[str, ...], revi
     try:
         info = hub.ask(lambda: huggingface_hub.dataset_info(name, revision=revision))
     except ConnectionError as error:
-        raise hub.Unreachable(
+        raise hub.refusal(
+            error,
             f"Cannot reach the data set {name} on the Hugging Face Hub ({error}). "
-            "Check the name and the network, and run `hf auth login` for a private or gated data set."
+            "Check the name and the network, and run `hf auth login` for a private or gated data set.",
         ) from error
     script = f"{name.rpartition('/')[2]}.py"
     if script in (file.rfilename for file in info.siblings or ()):

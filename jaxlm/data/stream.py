@@ -1,31 +1,35 @@
 """A source as one long array of tokens, which a background thread extends as far as it is wanted, and its rows."""
 
 import bisect
-import functools
+import concurrent.futures
 import threading
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from jaxlm.data.cache import TokenCache, parts
+from jaxlm.data.cache import Part, TokenCache
+from jaxlm.data.chunk_files import Chunk
 from jaxlm.data.order import key_of, permute
-from jaxlm.data.sources import Source
+from jaxlm.threads import in_background
 
 ALL = 2**62
 
+Shares = Mapping[tuple[Path, int], int]
+"""A number of tokens at the start of each of some chunks, by their folder and number."""
+
 
 class TokenStream:
-    def __init__(self, source: Source, cache: TokenCache) -> None:
-        self.source = source
-        self._cache = cache
-        self._paths: list[Path] = []
+    def __init__(self, parts: Sequence[Part], cache: TokenCache) -> None:
+        self._parts, self._cache = parts, cache
+        self._chunks: list[Chunk] = []
         self._starts = [0]  # of each chunk, and then the end of the last
+        self._withheld: Shares = {}
         self._wanted = 0
-        self._ended = False
+        self._ended = self._closed = False
         self._failure: Exception | None = None
         self._changed = threading.Condition()
-        self._mapped = functools.lru_cache(maxsize=128)(self._map)  # each map holds a file descriptor
         self._filler = threading.Thread(target=self._fill, name="token-cache", daemon=True)
 
     @property
@@ -62,30 +66,54 @@ class TokenStream:
         slices = [np.empty(0, np.int32)]
         index = bisect.bisect_right(self._starts, start) - 1
         while start < stop:
-            offset = self._starts[index]
-            slices.append(self._mapped(index)[start - offset : stop - offset])
-            index += 1
-            start = self._starts[index]
+            chunk, end = self._chunks[index], self._starts[index + 1]
+            offset = end - chunk.tokens
+            if start < end:
+                slices.append(self._cache.read(chunk, start - offset, min(stop, end) - offset, self._rebuild))
+            start, index = end, index + 1
         return np.concatenate(slices, dtype=np.int32, casting="unsafe")
+
+    def keep_only(self, count: int) -> Shares:
+        """Reads no further than the first `count` tokens, and says in which chunks they are."""
+        self.length(count)
+        self._end(None)
+        placed = zip(self._chunks, self._starts, strict=False)
+        return {chunk[:2]: min(chunk.tokens, count - start) for chunk, start in placed if start < count}
+
+    def withhold(self, shares: Shares) -> None:
+        """Leaves these tokens out, wherever they come. This has to precede any `read`."""
+        with self._changed:
+            chunks, self._chunks, self._starts, self._withheld = self._chunks, [], [0], shares
+            for chunk in chunks:
+                self._append(chunk)
+            self._wanted = min(self._wanted, self.available)
 
     def close(self) -> None:
         """Stops the filler after its current chunk, and releases anyone who waits for it."""
+        self._closed = True
         self._end(InterruptedError("the token stream was closed"))
 
-    def _map(self, index: int) -> np.ndarray:
-        return np.asarray(np.load(self._paths[index], mmap_mode="r"))
+    def _rebuild(self, chunk: Chunk) -> None:
+        """In the background, so that a download that hangs never keeps the process from ending."""
+        rebuilding = in_background(lambda: self._cache.rebuild(chunk))
+        while not concurrent.futures.wait([rebuilding], timeout=0.1).done:
+            if self._closed:
+                raise InterruptedError("the token stream was closed")
+        rebuilding.result()
+
+    def _append(self, chunk: Chunk) -> None:
+        self._chunks.append(chunk)
+        self._starts.append(self.available + chunk.tokens - self._withheld.get(chunk[:2], 0))
 
     def _fill(self) -> None:
         try:
-            for part in parts(self.source):
-                for chunk in self._cache.chunks(part):
-                    with self._changed:
-                        self._paths.append(chunk.path)
-                        self._starts.append(self.available + chunk.tokens)
-                        self._changed.notify_all()
-                        self._changed.wait_for(lambda: self.available < self._wanted or self._ended)
-                        if self._ended:
-                            return
+            for chunk in self._cache.chunks_of(self._parts):
+                with self._changed:
+                    self._append(chunk)
+                    self._changed.notify_all()
+                    self._changed.wait_for(lambda: self.available < self._wanted or self._ended)
+                    if self._ended:
+                        return
         except Exception as error:  # noqa: BLE001 - raised again in the thread that needs the missing tokens
             self._end(error)
         else:
@@ -100,29 +128,28 @@ class TokenStream:
 
 @dataclass(frozen=True)
 class Rows:
-    """A stretch of a stream, cut so that each token is a target exactly once."""
+    """A stream or its start, cut so that each token is a target exactly once."""
 
     stream: TokenStream
     seq_len: int
     end_id: int
-    start: int = 0
     stop: int = ALL
 
     def count(self, limit: int = ALL) -> int:
         """The number of rows, or `limit` if there are more. The last row may be short."""
-        return -(-(self.stream.length(self._offset(limit)) - self.start) // self.seq_len)
+        return -(-self.stream.length(self._offset(limit)) // self.seq_len)
 
     def span(self, row: int) -> np.ndarray:
         """A row's targets, after the one token that precedes them. Before the very first stands an end token."""
         if row == 0:
-            return np.insert(self.stream.read(self.start, self._offset(1)), 0, self.end_id)
+            return np.insert(self.stream.read(0, self._offset(1)), 0, self.end_id)
         return self.stream.read(self._offset(row) - 1, self._offset(row + 1))
 
     def want(self, count: int) -> None:
         self.stream.want(self._offset(count))
 
     def _offset(self, row: int) -> int:
-        return min(self.start + row * self.seq_len, self.stop)
+        return min(row * self.seq_len, self.stop)
 
 
 @dataclass(frozen=True)

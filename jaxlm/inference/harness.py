@@ -34,6 +34,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+_LENGTHS = ("max_gen_toks", "max_new_tokens", "max_tokens", "max_completion_tokens")  # in the harness's own order
 _ROWS_TO_GENERATE = 16
 
 
@@ -147,7 +148,7 @@ class Harnessed(lm_eval.api.model.TemplateLM):
         texts: list[str] = []
         for chunk in _track(chunks, "generation"):
             asked = chunk[0].args[1]
-            length = asked.get("max_gen_toks") or asked.get("max_new_tokens") or 256
+            length = next((asked[name] for name in _LENGTHS if asked.get(name) is not None), 256)
             temperature = asked.get("temperature", 1.0 if asked.get("do_sample") else 0)
             temperature = temperature if asked.get("do_sample", True) else 0
             cuts = {name: asked[name] for name in ("top_k", "top_p") if name in asked}

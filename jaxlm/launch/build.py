@@ -10,6 +10,7 @@ from jaxlm.console import abridge
 from jaxlm.convert.loading import place_weights, require_same_weights, require_shape
 from jaxlm.convert.stored import Tensors
 from jaxlm.errors import UserError
+from jaxlm.files import read_lines
 from jaxlm.inference.scoring import list_metrics
 from jaxlm.launch.adapters import first_adapter
 from jaxlm.launch.resolve import ResolvedRun
@@ -19,7 +20,7 @@ from jaxlm.models.own import build_own_model
 from jaxlm.models.weights import Weights, fresh_weights
 from jaxlm.optimizers.update import covers, flatten_state, unflatten_state
 from jaxlm.parallel.hosts import is_multihost
-from jaxlm.reporting.records import Records
+from jaxlm.reporting.records import Records, values_of
 from jaxlm.runs.store import read_item, read_shapes
 from jaxlm.training.callbacks import Run
 from jaxlm.training.debug import explain_out_of_memory
@@ -35,8 +36,8 @@ log = logging.getLogger(__name__)
 def build_run(resolved: ResolvedRun, trainer: Trainer, interrupts: Interrupts) -> Run:
     stage, progress = trainer.stages[0], resolved.progress
     step = trainer.steps[stage.index]
-    if resolved.origin.folder:
-        announce_schedule(resolved.origin.folder.config(), resolved.config, progress)
+    if resolved.origin.stored:
+        announce_schedule(resolved.origin.stored.config, resolved.config, progress)
     _check_best_metric(resolved, trainer)
     position, rows = stage.position(progress), stage.local_rows
     stage.corpus.batch(position + rows.start, position + rows.stop, stage.end)  # a fault in the data shows here
@@ -121,9 +122,11 @@ def _restore_optimizer(resolved: ResolvedRun, stage: ActiveStage, shapes: PyTree
 
 def _check_best_metric(resolved: ResolvedRun, trainer: Trainer) -> None:
     metric = resolved.config.checkpoint.best_metric
-    if metric is None or trainer.stages[0].index > 0:  # an earlier stage may have logged it
+    if metric is None:
         return
-    known = list(HOST_METRICS)
+    past = resolved.origin.folder
+    records = read_lines(past.metrics, containing=metric.partition("/")[0]) if past else []
+    known = [*HOST_METRICS, *{name: None for record in records for name in values_of(record)}]
     for stage in trainer.stages:
         model, batch = stage.plan.model, batch_shapes(stage.config, stage.plan.model)
         scored = list_metrics(model, batch, trainer.validated_objective)
@@ -135,5 +138,5 @@ def _check_best_metric(resolved: ResolvedRun, trainer: Trainer) -> None:
     if resolved.request.code.callbacks or trainer.rollout:
         log.info("checkpoint.best_metric %s is none of jaxlm's own, so it is left to your code to log.", metric)
     else:
-        similar = ", ".join(difflib.get_close_matches(metric, known, cutoff=0))
+        similar = ", ".join(difflib.get_close_matches(metric, set(known), cutoff=0))
         raise UserError(f"checkpoint.best_metric {metric} is not logged by this run. The closest are {similar}.")

@@ -8,18 +8,18 @@ from typing import NamedTuple
 
 from flax import nnx
 
-from jaxlm.config import Config, TrainConfig, updated
+from jaxlm.config import Config, Stage, TrainConfig, updated
 from jaxlm.errors import UserError
 from jaxlm.kernels.selection import choose_attention, choose_experts
 from jaxlm.models.base import LanguageModel
 from jaxlm.models.building import build_model, freeze, with_execution
-from jaxlm.models.costs import step_bytes, training_flops_per_token
+from jaxlm.models.costs import count_parameters, step_bytes, training_flops_per_token
 from jaxlm.models.decoder import Decoder
 from jaxlm.models.execution import Execution
 from jaxlm.models.own import PlainModel
 from jaxlm.parallel.devices import Device, compute_dtype, has_bf16, select_devices
 from jaxlm.parallel.hosts import gather
-from jaxlm.parallel.memory import free_memory
+from jaxlm.parallel.memory import free_memory, total_memory
 from jaxlm.parallel.mesh import make_mesh
 from jaxlm.runs.progress import Progress
 from jaxlm.training.stage import DevicePlan
@@ -48,6 +48,8 @@ def plan_devices(
     freeze(model, config.train.freeze)
     devices = select_devices(config.parallel)
     mesh = make_mesh(devices, config.parallel.fsdp)
+    if room is None:
+        _require_room_for(model, mesh.local_devices[0], config.parallel.fsdp)
     execution, seq_len = _choose_execution(config, progress, model, mesh.local_devices[0]), config.data.seq_len
     sizes = _micro_batch_sizes(config.train, len(devices))
     remats = {"auto": [False, True], "none": [False], "full": [True]}[config.train.remat]
@@ -82,7 +84,30 @@ def fit_to_devices(config: Config, typed: Collection[str]) -> Config:
     changes = {name: new for name, (old, new) in fitting.items() if new != old and name not in typed}
     for name, value in changes.items():
         log.info("%s becomes %d, to fit %d device(s).", name, value, count)
-    return updated(config, changes)
+    config = updated(config, changes)
+    stages = [_fit_stage(config, index, count, typed) for index in range(len(config.stages))]
+    return updated(config, {"stages": stages})
+
+
+def _fit_stage(config: Config, index: int, devices: int, typed: Collection[str]) -> Stage:
+    stage, train, name = config.stages[index], config.in_stage(index).train, "train.micro_batch_size"
+    fitting = train.micro_batch_size and math.gcd(train.micro_batch_size, train.batch_size // devices)
+    if fitting == train.micro_batch_size or (name in typed and name not in stage.settings):
+        return stage
+    log.info("%s becomes %d in stage %d, to fit %d device(s).", name, fitting, index + 1, devices)
+    return dataclasses.replace(stage, settings=stage.settings | {name: fitting})
+
+
+def _require_room_for(model: LanguageModel, device: Device, fsdp: int) -> None:
+    """Counts only what no setting can save: the weights, and the gradients of those that are trained."""
+    counts = count_parameters(model)
+    least, memory = (2 * counts.total + 6 * counts.trained) / fsdp, total_memory(device)
+    if least > memory:
+        raise UserError(
+            f"The model has {counts.total:,} parameters. Training them takes over {least / 1e9:,.0f} GB on each "
+            f"device, and the {device.device_kind} has {memory / 1e9:.0f} GB. "
+            "Check its sizes, or raise --parallel.fsdp."
+        )
 
 
 def _choose_execution(config: Config, progress: Progress, model: LanguageModel, device: Device) -> Execution:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from jaxlm.config import Config, ModelConfig, updated
+from jaxlm.config import Config, ModelConfig, Stage, ValidationConfig, updated
 from jaxlm.config.model import TOKEN_IDS
 from jaxlm.convert.bases import read_bases
 from jaxlm.convert.stored import StoredModel
@@ -14,6 +14,8 @@ from jaxlm.errors import UserError
 from jaxlm.files import expand_home
 from jaxlm.launch.init_from import open_starting_point
 from jaxlm.launch.request import Request
+from jaxlm.runs.checksums import CHECKSUMS
+from jaxlm.runs.description import Description
 from jaxlm.runs.folder import RunFolder
 from jaxlm.runs.locating import locate
 from jaxlm.runs.progress import Progress
@@ -36,6 +38,10 @@ class Origin:
     """Those that a new run starts from, or that an adapter's run keeps frozen."""
     tokenizer: Tokenizer | None = None
     """The run's or the first model's. None when `data.tokenizer` is still to be loaded or trained."""
+    stored: Description | None = None
+    """What held in `folder` at that checkpoint."""
+    uncut_stages: tuple[Stage, ...] = ()
+    """Those of `base`, if it is stored and `train.steps` has cut some off."""
 
     @property
     def generation_config(self) -> dict[str, Any]:
@@ -46,11 +52,12 @@ class Origin:
 
 def find_origin(request: Request) -> Origin:
     run, config, asked = request.run, request.config, request.asked
-    stored = run.config() if run.is_run() and not (request.fresh and config) else None
+    stored = run.description() if run.is_run() and not (request.fresh and config) else None
     if stored and run.steps() and not request.fresh:
-        return _resume(request, stored)
-    if stored and config is None:
-        return _restart(request, stored)
+        return _branch_again(request, stored) or _resume(request, stored)
+    is_corrected = not request.fresh and (asked.init_from or asked.branch_from)  # a failed start lends it nothing
+    if stored and config is None and not is_corrected:
+        return dataclasses.replace(_restart(request, stored), uncut_stages=stored.uncut_stages)
     if config is None and not (asked.init_from or asked.branch_from):
         url = asked.checkpoint.mirror
         where = f"{run.path}, and only training fetches one from {url}" if url else run.path
@@ -58,8 +65,23 @@ def find_origin(request: Request) -> Origin:
     return _branch(request, config) if asked.branch_from else _start_new(request, config or Config())
 
 
-def _resume(request: Request, stored: Config) -> Origin:
-    run, asked = request.run, request.asked
+def _branch_again(request: Request, stored: Description) -> Origin | None:
+    """A branch that has saved nothing of its own is a failed start, as long as its origin still has that step."""
+    run, asked, step = request.run, request.asked, stored.borrowed_step
+    same_start = asked.branch_from == stored.config.branch_from and asked.from_step in (None, step, "best")
+    if step is None or run.steps() != [step] or not same_start:
+        return None
+    try:
+        theirs = locate(str(asked.branch_from), step)[0].checkpoint(step) / CHECKSUMS
+        is_same = theirs.read_bytes() == (run.checkpoint(step) / CHECKSUMS).read_bytes()
+    except (UserError, OSError):
+        return None
+    pinned = dataclasses.replace(request, overrides=request.overrides | {"from_step": step})
+    return _branch(pinned, request.config) if is_same else None
+
+
+def _resume(request: Request, latest: Description) -> Origin:
+    run, asked, stored = request.run, request.asked, latest.config
     if asked.init_from and asked.init_from != stored.init_from:
         log.warning("%s exists, so it resumes and --init-from is not used. For a new run, set --run-dir.", run.path)
     spent_best = asked.from_step == "best" and (asked.init_from or asked.branch_from)  # it is stored as a number
@@ -68,13 +90,16 @@ def _resume(request: Request, stored: Config) -> Origin:
         raise UserError(f"{run.path} holds a run already. To start from that step, give --branch-from and --run-dir.")
     folder, step = locate(str(run.path), None)
     spent = {"branch_from": stored.branch_from, "from_step": stored.from_step}
-    return _continue(request, folder, step, request.config or stored, spent)
+    then = latest if latest.since <= step else folder.description(step)  # later checkpoints may be lost
+    origin = _continue(request, folder, step, then, request.config or stored, spent)
+    return dataclasses.replace(origin, uncut_stages=() if request.config else latest.uncut_stages)
 
 
-def _restart(request: Request, stored: Config) -> Origin:
+def _restart(request: Request, description: Description) -> Origin:
     """Starts a run anew from its stored settings: under --fresh, or after a kill before its first checkpoint."""
-    run, wanted = request.run, request.preview(stored)
-    request.code.require_given(run, wanted)
+    run, stored = request.run, description.config
+    wanted = request.preview(stored)
+    request.code.require_given(run, description, wanted)
     if (wanted.init_from, wanted.branch_from) != (stored.init_from, stored.branch_from):  # it is to start elsewhere
         stored = dataclasses.replace(stored, from_step=None, branch_from=None)
         return _branch(request, stored) if request.asked.branch_from else _start_new(request, stored)
@@ -95,12 +120,16 @@ def _branch(request: Request, config: Config | None) -> Origin:
     if folder.path.resolve() == request.run.path.resolve():
         raise UserError(f"A branch of {ref} needs a folder of its own. Name another with --run-dir.")
     log.info("Branching from step %d of %s.", step, ref)
-    base = config or updated(folder.config(), {"checkpoint.mirror": None, "wandb.name": None})
-    return _continue(request, folder, step, base, {"from_step": step})
+    then = folder.description(None if folder.progress(step).untouched else step)  # an import has no data of its own
+    base = config or updated(then.config, {"checkpoint.mirror": None, "wandb.name": None})
+    origin = _continue(request, folder, step, then, base, {"from_step": step})
+    return dataclasses.replace(origin, uncut_stages=() if config else then.uncut_stages)
 
 
-def _continue(request: Request, folder: RunFolder, step: int, base: Config, spent: Mapping[str, object]) -> Origin:
-    stored, tokenizer = folder.config(), folder.tokenizer()
+def _continue(
+    request: Request, folder: RunFolder, step: int, then: Description, base: Config, spent: Mapping[str, object]
+) -> Origin:
+    stored, tokenizer = then.config, folder.tokenizer()
     named_tokenizer = request.overrides.get("data.tokenizer")
     if tokenizer is None and named_tokenizer is None:
         raise UserError(f"{folder.path} holds no tokenizer. Name the one that its weights belong to, with --tokenizer.")
@@ -110,13 +139,15 @@ def _continue(request: Request, folder: RunFolder, step: int, base: Config, spen
         )
     bases = read_bases(folder) if stored.adapter.kind != "none" else []
     inherited = {f"model.{name}": getattr(stored.model, name) for name in TOKEN_IDS}
+    if stored.validation.tokens is None and base.validation.tokens == ValidationConfig.tokens:
+        inherited["validation.tokens"] = None  # it goes on with the rows that it has been scored on
     if stored.init_from:  # it is spent, but what it settled stays settled
         base = dataclasses.replace(base, model=stored.model)
         context = min(model.max_position_embeddings for model in (stored.model, *(one.config for one in bases)))
         seq_len = min(base.data.seq_len, context - stored.adapter.prompt_length)
         inherited |= {"data.tokenizer": stored.data.tokenizer, "data.seq_len": seq_len}
     settled = {**spent, "name": stored.name, "init_from": stored.init_from, "from_scratch": stored.from_scratch}
-    return Origin(base, inherited, settled, folder, folder.progress(step), tuple(bases), tokenizer)
+    return Origin(base, inherited, settled, folder, folder.progress(step), tuple(bases), tokenizer, then)
 
 
 def _start_new(request: Request, base: Config, earlier: Sequence[ModelConfig] = ()) -> Origin:

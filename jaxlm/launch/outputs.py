@@ -1,17 +1,16 @@
 """Makes a folder the run that is about to train, and opens everything that the run writes to."""
 
 import contextlib
-import errno
 import logging
 from collections.abc import Iterator
 from pathlib import Path
 
 from jaxlm.config import Config
-from jaxlm.convert.bases import read_frozen_models, write_bases
 from jaxlm.errors import UserError
-from jaxlm.files import append_line
-from jaxlm.launch.request import sweep_trial
+from jaxlm.files import append_line, is_disk_error
+from jaxlm.launch.keeper import FolderKeeper
 from jaxlm.launch.resolve import ResolvedRun
+from jaxlm.launch.restore import claim_mirror
 from jaxlm.launch.session import Session
 from jaxlm.launch.summary import describe_run
 from jaxlm.parallel.hosts import is_leader
@@ -21,7 +20,7 @@ from jaxlm.reporting.records import Sink, last_validated, rewind
 from jaxlm.reporting.summary import write_summary
 from jaxlm.reporting.tensorboard import TensorBoard
 from jaxlm.reporting.wandb import WeightsAndBiases
-from jaxlm.runs.folder import RunFolder, new_id, persistent_config
+from jaxlm.runs.folder import RunFolder
 from jaxlm.runs.mirror import Mirror
 from jaxlm.runs.store import CheckpointWriter
 from jaxlm.training.callbacks import Run
@@ -30,8 +29,6 @@ from jaxlm.training.stage import ActiveStage
 
 log = logging.getLogger(__name__)
 
-_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EIO, errno.ESTALE)
-
 
 @contextlib.contextmanager
 def open_outputs(resolved: ResolvedRun, run: Run, session: Session) -> Iterator[CheckpointWriter]:
@@ -39,11 +36,14 @@ def open_outputs(resolved: ResolvedRun, run: Run, session: Session) -> Iterator[
     config, folder = resolved.config, resolved.run
     with _explain_disk_errors(folder), contextlib.ExitStack() as stack:
         sinks: list[Sink] = []
-        listeners = []
+        listeners, keeper = [], None
         with session.barrier(), _explain_disk_errors(folder):
             if is_leader():
+                keeper = FolderKeeper(resolved, run.tokenizer, session.mirror.rival)
                 session.claim()
-                _write_description(resolved, run.stage)
+                keeper.begin()
+                if config.checkpoint.mirror and session.mirror.is_vacant:
+                    claim_mirror(config.checkpoint.mirror, keeper.description)
                 _rewind(resolved, run.stage)
                 session.write_log_to(folder.path / "train.log")
                 sinks.append(stack.enter_context(TensorBoard(folder)))
@@ -54,10 +54,12 @@ def open_outputs(resolved: ResolvedRun, run: Run, session: Session) -> Iterator[
                     wandb = stack.enter_context(WeightsAndBiases(folder, config, recorded))
                     sinks.append(wandb)
                     listeners.append(wandb.saved)
-                stack.push(lambda failure, *_: write_summary(folder, _name_outcome(config, run.step, failure)))
+                stack.enter_context(_summarize_at_the_end(config, run, keeper))
         stack.enter_context(session.interrupts.watchdog)
-        run.records.open(sinks)
-        yield stack.enter_context(CheckpointWriter(folder, listeners))
+        run.records.open(sinks, keeper.require_folder if keeper else lambda: None)
+        if run.progress.measured_on not in ({}, run.stage.stamp["measured_on"]) and not run.is_over:
+            run.records.validated = run.step  # the checkpoint would be ranked as if on the rows that it knows
+        yield stack.enter_context(CheckpointWriter(folder, keeper, listeners))
 
 
 def finish_if_done(resolved: ResolvedRun) -> bool:
@@ -83,21 +85,18 @@ def finish_if_done(resolved: ResolvedRun) -> bool:
     return True
 
 
-def _write_description(resolved: ResolvedRun, stage: ActiveStage) -> None:
-    config, run, origin, tokenizer = resolved.config, resolved.run, resolved.origin, stage.corpus.tokenizer
-    is_resume = resolved.is_resume
-    same_run = is_resume or (run.is_run() and run.config() == persistent_config(config))
-    run.write_config(config, run.id() if same_run else sweep_trial() or new_id(), resolved.request.code.names)
-    run.write_pins(resolved.pins)
-    if not is_resume or origin.tokenizer is None or origin.tokenizer.chat_template != tokenizer.chat_template:
-        run.write_tokenizer(tokenizer)
-    if origin.generation_config:
-        run.write_generation_config(origin.generation_config)
-    if not is_resume:
-        layout = origin.models[0].layout if origin.models else None
-        run.write_layout(origin.folder.layout() if origin.folder else layout and layout.keys_alone())
-    if not is_resume or read_frozen_models(run).keys() != resolved.frozen_models.keys():
-        write_bases(run, origin.models if config.adapter.kind != "none" else (), resolved.frozen_models)
+@contextlib.contextmanager
+def _summarize_at_the_end(config: Config, run: Run, keeper: FolderKeeper) -> Iterator[None]:
+    failure = None
+    try:
+        yield
+    except BaseException as error:
+        failure = type(error)
+        raise
+    finally:
+        with contextlib.suppress(UserError):
+            keeper.require_folder()
+            write_summary(run.folder, _name_outcome(config, run.step, failure))
 
 
 def _rewind(resolved: ResolvedRun, stage: ActiveStage) -> None:
@@ -106,7 +105,8 @@ def _rewind(resolved: ResolvedRun, stage: ActiveStage) -> None:
     parent = None if resolved.is_resume else past
     for name in ("summary.txt", "plot.png"):
         (run.path / name).unlink(missing_ok=True)
-    other_data = parent is not None and parent.config().in_stage(stage.index).data != stage.config.data
+    stored = resolved.origin.stored
+    other_data = bool(parent and stored and stored.config.in_stage(stage.index).data != stage.config.data)
     rewind(run, past or run, step if past else -1, other_data)
     if resolved.is_resume and not resolved.progress.untouched and (run.path / "train.log").exists():
         rewind_log(run.path / "train.log", step)
@@ -133,7 +133,7 @@ def _explain_disk_errors(run: RunFolder) -> Iterator[None]:
         yield
     except OSError as error:
         of_the_run = error.filename and Path(str(error.filename)).resolve().is_relative_to(run.path.resolve())
-        if not (of_the_run or error.errno in _DISK_ERRORS):
+        if not (of_the_run or is_disk_error(error)):
             raise  # such as a file that a callback did not find
         raise UserError(
             f"Writing to {run.path} failed: {error}\n"

@@ -16,6 +16,7 @@ from jaxlm.errors import UserError
 from jaxlm.models.own import ModelBuilder
 from jaxlm.objectives.base import Objective
 from jaxlm.optimizers.update import Optimizer
+from jaxlm.runs.description import Description
 from jaxlm.runs.folder import RunFolder
 from jaxlm.training.callbacks import Callback
 
@@ -58,9 +59,9 @@ class OwnCode:
         """What a checkpoint says that its optimizer's state belongs to."""
         return config.optimizer.kind if self.optimizer is None else f"own {_short(self.names['optimizer'])}"
 
-    def require_given(self, folder: RunFolder, config: Config) -> None:
+    def require_given(self, folder: RunFolder, stored: Description, config: Config) -> None:
         """Refuses to go on without what the run was trained with. A branch may take files in place of its data."""
-        missing = {argument: name for argument, name in folder.code().items() if argument not in self.names}
+        missing = {argument: name for argument, name in stored.code.items() if argument not in self.names}
         if OWN_DATA not in config.data.train:
             missing.pop("data", None)
         if missing:
@@ -70,17 +71,17 @@ class OwnCode:
                 f"Go on from Python, and pass it again: jaxlm.train(..., {arguments})."
             )
 
-    def changes_from(self, folder: RunFolder) -> dict[str, tuple[str, str]]:
+    def changes_from(self, folder: RunFolder, stored: Description) -> dict[str, tuple[str, str]]:
         """A function may move to another module. Data is told by its content, and not by its type."""
-        before = collections.defaultdict(lambda: "jaxlm's own", folder.code())
+        before = collections.defaultdict(lambda: "jaxlm's own", stored.code)
         changes = {
             f"{argument}=": (before[argument], name)
             for argument, name in self.names.items()
             if argument != "data" and _short(before[argument]) != _short(name)
         }
-        stored = list(read_frozen_models(folder))
-        if set(stored) != set(self.frozen_models):
-            changes["frozen_models="] = (str(dict(stored)), str(dict(self.frozen_models)))
+        frozen = list(read_frozen_models(folder))
+        if set(frozen) != set(self.frozen_models):
+            changes["frozen_models="] = (str(dict(frozen)), str(dict(self.frozen_models)))
         return changes
 
 

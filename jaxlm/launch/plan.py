@@ -3,26 +3,23 @@
 This is the last place that writes to the config: the token ids, the lengths in steps, and what fits the devices.
 """
 
-import collections
 import contextlib
 import dataclasses
-import hashlib
+import datetime
 import json
-import logging
-import math
 import zlib
 from collections.abc import Hashable
+from typing import Any
 
-from jaxlm.config import Config, DataConfig
-from jaxlm.data.identity import pin_training_files
-from jaxlm.data.sources import Sources, open_sources
-from jaxlm.data.stream import ALL
-from jaxlm.data.tasks import AnyCorpus, open_corpus
-from jaxlm.errors import UserError
+from jaxlm.config import Config, updated
+from jaxlm.data.room import Stretch
+from jaxlm.data.tasks import AnyCorpus, fingerprint_set
+from jaxlm.data.tasks.corpus import Corpus, ValidationSet
 from jaxlm.inference.generation import encode_prompts
 from jaxlm.launch.device_plan import fit_to_devices, plan_devices
 from jaxlm.launch.resolve import ResolvedRun
-from jaxlm.launch.resume import ROW_SETTINGS
+from jaxlm.launch.resume import hash_decisive
+from jaxlm.launch.stage_data import StageSources, check_cache, open_stage_data, open_stage_sources
 from jaxlm.launch.summary import describe_stage
 from jaxlm.launch.tokenizer import settle_tokenizer
 from jaxlm.models.base import LanguageModel, Provenance
@@ -32,11 +29,8 @@ from jaxlm.parallel import hosts
 from jaxlm.parallel.hosts import CollectiveError
 from jaxlm.reporting.wandb import require_acceptable
 from jaxlm.runs.progress import Progress
-from jaxlm.tokenizer.base import Tokenizer
 from jaxlm.tokenizer.loading import require_fit
 from jaxlm.training.stage import ActiveStage, DevicePlan
-
-log = logging.getLogger(__name__)
 
 
 def plan_stages(resolved: ResolvedRun, stack: contextlib.ExitStack) -> tuple[ResolvedRun, list[ActiveStage]]:
@@ -47,52 +41,53 @@ def plan_stages(resolved: ResolvedRun, stack: contextlib.ExitStack) -> tuple[Res
     if resolved.origin.folder or request.config is None:
         config = fit_to_devices(config, request.overrides)
     indices = range(progress.stage, len(config.all_stages))
-    sources = {index: _open_stage_sources(resolved, index) for index in indices}
-    config, tokenizer = settle_tokenizer(dataclasses.replace(resolved, config=config), sources[progress.stage][0])
+    sources = open_stage_sources(resolved, indices)
+    today = datetime.date.fromordinal(hosts.broadcast(datetime.date.today().toordinal()))
+    config, tokenizer = settle_tokenizer(
+        dataclasses.replace(resolved, config=config), sources[indices[0]].sources, today
+    )
+    resolved = dataclasses.replace(resolved, config=config)
 
     model = assemble_model(resolved, config)
     for frozen in resolved.frozen_models.values():
         require_fit(tokenizer, frozen.config.vocab_size)
-    configs = {index: config.in_stage(index) for index in indices}
-    for stage in configs.values():
-        encode_prompts(config.model, tokenizer, stage.sample.prompts)
-    plans = _plan_each(configs, progress, model)
+    for index in indices:
+        encode_prompts(config.model, tokenizer, config.in_stage(index).sample.prompts)
+    plans = _plan_each({index: _settings_of(resolved, index) for index in indices}, progress, model)
 
-    corpora: dict[DataConfig, AnyCorpus] = {}
-    for index, stage in configs.items():
-        if stage.data not in corpora:
-            corpus = open_stage_corpus(stage, sources[index][0], tokenizer, model.separates_documents)
-            corpora[stage.data] = stack.enter_context(corpus)
-    fingerprints = {index: fingerprint for index, (_, fingerprint) in sources.items()}
-    lengths, ends = _count_steps(config.lengths, configs, progress, fingerprints, corpora)
-    config = config.with_lengths(lengths)
+    data = open_stage_data(resolved, sources, tokenizer, model.separates_documents, stack)
+    lengths = config.lengths[: progress.stage] + [data[index].steps for index in indices]
+    resolved = dataclasses.replace(resolved, config=config.with_lengths(lengths))
 
-    def activate(index: int) -> ActiveStage:
-        stage = config.in_stage(index)
-        corpus = corpora[stage.data]
-        sets = corpus.validation_sets(stage.validation.batches * stage.train.batch_size)
-        if not stage.data.validation and stage.data.train != config.in_stage(0).data.train:
-            sets = {f"{name}-stage{index + 1}": one for name, one in sets.items()}  # other text, so another curve
-        active = ActiveStage(
+    stages: list[ActiveStage] = []
+    stretches = []
+    for index in indices:
+        settings, corpus = _settings_of(resolved, index), data[index].corpus
+        stage = ActiveStage(
             index=index,
-            config=stage,
+            config=settings,
             start=sum(lengths[:index]),
             stop=sum(lengths[: index + 1]),
-            data=fingerprints[index],
-            end=ends[index],
+            data=sources[index].fingerprint,
+            end=data[index].end,
             corpus=corpus,
-            validation=sets,
+            validation=_choose_validation(resolved.config, index, corpus),
             plan=plans[index],
-            schedule=schedule_of(config, index),
-            optimizer=request.code.optimizer_kind(stage),
+            schedule=schedule_of(resolved.config, index),
+            optimizer=request.code.optimizer_kind(settings),
             reset_optimizer=config.all_stages[index].reset_optimizer,
+            stamp={},
         )
-        steps_left = active.last_step - max(progress.step, active.start)
-        return dataclasses.replace(active, description=describe_stage(active, steps_left))
-
-    stages = [activate(index) for index in indices]
+        history = stages[-1].stamp["history"] if stages else progress.history
+        steps_left = stage.last_step - max(progress.step, stage.start)
+        stamp = _make_stamp(resolved, stage, sources[index], history)
+        stages.append(dataclasses.replace(stage, stamp=stamp, description=describe_stage(stage, steps_left)))
+        if isinstance(corpus, Corpus) and steps_left > 0:
+            start = data[index].start
+            stretches.append(Stretch(corpus, start, start + steps_left * settings.train.batch_size))
+    check_cache(stretches)
     _require_same_on_all_hosts(resolved, stages)
-    return dataclasses.replace(resolved, config=config), stages
+    return resolved, stages
 
 
 def assemble_model(resolved: ResolvedRun, config: Config) -> LanguageModel:
@@ -106,26 +101,44 @@ def assemble_model(resolved: ResolvedRun, config: Config) -> LanguageModel:
     return model
 
 
-def open_stage_corpus(stage: Config, sources: Sources, tokenizer: Tokenizer, packed: bool) -> AnyCorpus:
-    if stage.data.mask_documents and not packed:
-        raise UserError("A model that is given only ids cannot keep documents apart. Turn data.mask_documents off.")
-    return open_corpus(stage.data, sources, tokenizer, stage.train.seed, causal=stage.model.causal, packed=packed)
+def _settings_of(resolved: ResolvedRun, index: int) -> Config:
+    """A stage that has just ended holds the optimizer's state for the next, so it keeps the optimizer that it had."""
+    config, progress, stored = resolved.config, resolved.progress, resolved.origin.stored
+    stage = config.in_stage(index)
+    has_ended = progress.ends_stage and progress.step == sum(config.lengths[: index + 1])
+    if not (stored and index == progress.stage and has_ended and index + 1 < len(config.stages)):
+        return stage
+    then = stored.config.in_stage(index)
+    return updated(stage, {"optimizer": then.optimizer, "train.freeze": then.train.freeze})
 
 
-def _open_stage_sources(resolved: ResolvedRun, index: int) -> tuple[Sources, str]:
-    """A stage's sources, and the fingerprint of the rows that they make."""
-    config = resolved.config.in_stage(index)
-    try:
-        sources = open_sources(config.data, resolved.pins, resolved.request.code.items)
-        if config.train.epochs and config.data.task == "text":
-            sources.require_finite("--train.epochs")
-        if config.checkpoint.every_epochs and config.data.task == "text":
-            sources.require_finite("--checkpoint.every-epochs")
-        files = pin_training_files(sources.train, resolved.pins, index)
-    except UserError as error:
-        raise type(error)(f"Stage {index + 1}: {error}" if resolved.config.stages else str(error)) from error
-    rows = [files, bool(config.data.validation), *(getattr(config.data, name) for name in ROW_SETTINGS)]
-    return sources, hashlib.sha256(repr(rows).encode()).hexdigest()[:12]
+def _choose_validation(config: Config, index: int, corpus: AnyCorpus) -> dict[str, ValidationSet]:
+    stage = config.in_stage(index)
+    sets = corpus.validation_sets(stage.validation.most_rows(stage.train.batch_size, stage.data.seq_len))
+    if stage.data.validation or stage.data.train == config.in_stage(0).data.train:
+        return sets
+    return {f"{name}-stage{index + 1}": one for name, one in sets.items()}  # other text, so another curve
+
+
+def _make_stamp(
+    resolved: ResolvedRun, stage: ActiveStage, sources: StageSources, history: list[tuple[int, str]]
+) -> dict[str, Any]:
+    first = max(stage.start, resolved.progress.step)
+    decisive = hash_decisive(stage.config, stage.data, stage.schedule, stage.optimizer, stage.reset_optimizer)
+    is_new = first < stage.stop and not (history and history[-1][1] == decisive)
+    scored = {f"val/{name}": fingerprint_set(stage.corpus, one) for name, one in stage.validation.items()}
+    return {
+        "optimizer": stage.optimizer,
+        "micro_batch_size": stage.plan.micro_batch_size,
+        "remat": stage.plan.model.execution.remat,
+        "precision": stage.plan.precision,
+        "mixtures": sources.mixtures,
+        "history": [*history, (first, decisive)] if is_new else history,
+        "metrics": {},
+        "measured_on": {"train": stage.data} | scored,
+        "best_metric": stage.config.checkpoint.best_metric,
+        "best_mode": stage.config.checkpoint.best_mode,
+    }
 
 
 def _plan_each(configs: dict[int, Config], progress: Progress, model: LanguageModel) -> dict[int, DevicePlan]:
@@ -141,29 +154,6 @@ def _plan_each(configs: dict[int, Config], progress: Progress, model: LanguageMo
             shared[key] = plan_devices(stage, past, model)
         plans[index] = shared[key]
     return plans
-
-
-def _count_steps(
-    lengths: list[int],
-    configs: dict[int, Config],
-    progress: Progress,
-    fingerprints: dict[int, str],
-    corpora: dict[DataConfig, AnyCorpus],
-) -> tuple[list[int], dict[int, int]]:
-    """The steps of every stage, and for each that is left, the position at which its data ends."""
-    lengths, ends = list(lengths), dict.fromkeys(configs, ALL)
-    positions = collections.Counter(progress.positions)
-    for index, stage in configs.items():
-        data, batch_size = fingerprints[index], stage.train.batch_size
-        begun = index == progress.stage
-        done = progress.step - sum(lengths[:index]) if begun else 0
-        if stage.train.epochs:
-            log.info("Counting the tokens.")
-            first = max(positions[data] - (progress.stage_rows if begun else 0), 0)
-            ends[index] = first + math.ceil(stage.train.epochs * corpora[stage.data].epoch_rows())
-            lengths[index] = done + math.ceil(max(ends[index] - positions[data], 0) / batch_size)
-        positions[data] = min(positions[data] + (lengths[index] - done) * batch_size, ends[index])
-    return lengths, ends
 
 
 def _require_same_on_all_hosts(resolved: ResolvedRun, stages: list[ActiveStage]) -> None:

@@ -1,20 +1,21 @@
 """Tokenizes beforehand what a run will read."""
 
+import collections
+import datetime
 import logging
-import math
 from collections.abc import Mapping
 
 from jaxlm.config import Config
-from jaxlm.data.cache import TokenCache
-from jaxlm.data.order import Mixture
+from jaxlm.data.cache import parts, parts_in_order
+from jaxlm.data.mixtures import count_rows_elsewhere
 from jaxlm.data.prefill import prefill
-from jaxlm.data.sources import Sources, open_sources
-from jaxlm.data.tasks.corpus import HOLDOUT_ONE_IN, allowance
+from jaxlm.data.room import Stretch, require_room
+from jaxlm.data.tasks.corpus import Corpus, allowance, tokens_to_read
 from jaxlm.data.tasks.example_corpus import ExampleCorpus
 from jaxlm.errors import UserError
-from jaxlm.launch.plan import open_stage_corpus
 from jaxlm.launch.request import make_request
 from jaxlm.launch.resolve import resolve
+from jaxlm.launch.stage_data import open_stage_corpus, open_stage_sources
 from jaxlm.launch.tokenizer import settle_tokenizer
 
 log = logging.getLogger(__name__)
@@ -33,21 +34,23 @@ def prepare(config: Config | None, overrides: Mapping[str, object], shard: int, 
     config = None if of_a_run else config or Config()
     resolved = resolve(make_request(config, overrides, fresh=not of_a_run, allow_changes=True))
     stages = resolved.config.in_each_stage()
-    sources = [open_sources(stage.data, resolved.pins) for stage in stages]
-    tokenizer = settle_tokenizer(resolved, sources[0])[1]
-    result: Counts = {}
+    opened = open_stage_sources(resolved, range(len(stages)))
+    tokenizer = settle_tokenizer(resolved, opened[0].sources, datetime.date.today())[1]
+    positions: collections.Counter[str] = collections.Counter()  # at the end of the run
     for index, stage in enumerate(stages):
-        sharing = [other for other in range(len(stages)) if stages[other].data == stage.data]
-        if stage.train.epochs and stage.data.task == "text":
-            sources[index].require_finite("--train.epochs")
-        if index != sharing[0]:
+        positions[opened[index].fingerprint] += resolved.config.lengths[index] * stage.train.batch_size
+    mixtures = opened[len(stages) - 1].mixtures
+    result: Counts = {}
+    for index, (sources, data, _) in opened.items():
+        stage = stages[index]
+        if any(earlier.data == stage.data for earlier in stages[:index]):
             continue
-        corpus = open_stage_corpus(stage, sources[index], tokenizer, packed=stage.adapter.kind != "prompt")
+        corpus = open_stage_corpus(stage, sources, tokenizer, packed=stage.adapter.kind != "prompt")
         if isinstance(corpus, ExampleCorpus):
             counts = _count(corpus)
         else:
-            rows = sum(resolved.config.lengths[other] * stages[other].train.batch_size for other in sharing)
-            counts = _fill(stage, sources[index], corpus.cache, rows, shard, shards)
+            corpus = corpus.after(count_rows_elsewhere(mixtures, data, positions))
+            counts = _fill(stage, corpus, positions[data], shard, shards)
         result |= {(f"stage{index + 1}/{name}" if index else name): count for name, count in counts.items()}
     return result
 
@@ -55,28 +58,27 @@ def prepare(config: Config | None, overrides: Mapping[str, object], shard: int, 
 def _count(corpus: ExampleCorpus) -> Counts:
     """Examples have no cache, so this only checks them."""
     with corpus:
-        parts = {"train": [row for rows in corpus.train for row in rows]}
-        parts |= {f"validation/{name}": rows for name, rows in corpus.validation.items()}
-    lengths = {name: [len(example.tokens) for row in rows for example in row] for name, rows in parts.items()}
+        sets = {"train": [row for rows in corpus.train for row in rows]}
+        sets |= {f"validation/{name}": rows for name, rows in corpus.validation.items()}
+    lengths = {name: [len(example.tokens) for row in rows for example in row] for name, rows in sets.items()}
     return {name: {"documents": len(each), "tokens": sum(each)} for name, each in lengths.items()}
 
 
-def _fill(config: Config, sources: Sources, cache: TokenCache, used: int, shard: int, shards: int) -> Counts:
-    data, batch_size = config.data, config.train.batch_size
+def _fill(config: Config, corpus: Corpus, end: int, shard: int, shards: int) -> Counts:
+    data, sources, cache = config.data, corpus.sources, corpus.cache
     log.info("The token cache is %s.", cache.folder)
-    totals = {"documents": 0, "tokens": 0}
-    rows = Mixture([source.weight or 1 for source in sources.train]).counts(used)
-    for source, needed in zip(sources.train, rows, strict=True):
-        window, held_out = allowance(data, sources, source)
-        read = max(held_out + math.ceil(needed / window) * window * data.seq_len, held_out * HOLDOUT_ONE_IN)
-        enough = read if source.is_stream and data.shuffle_window else None
-        counts = prefill(source, cache, enough, shard, shards)
-        totals = {key: total + counts[key] for key, total in totals.items()}
+    require_room([Stretch(corpus, 0, end)])
+    totals = collections.Counter(documents=0, tokens=0)
+    for source, rows in zip(sources.train, corpus.counts(end), strict=True):
+        enough = tokens_to_read(data, source, rows) if source.is_stream and data.shuffle_window else None
+        if enough and not sources.validation:  # the held-out slice is in the first shard, wherever that comes
+            prefill(source.name, parts(source), cache, allowance(data, source)[1], shard, shards)
+        totals.update(prefill(source.name, parts_in_order(source), cache, enough, shard, shards))
     if shards == 1 and not totals["tokens"]:
         raise UserError(f"The training data ({' '.join(data.train)}) holds no text. Give it some.")
-    result = {"train": totals}
+    result = {"train": dict(totals)}
+    scored = config.validation.most_rows(config.train.batch_size, data.seq_len) * data.seq_len
     for source in sources.validation:
-        scored = config.validation.batches * batch_size * data.seq_len
         enough = scored if source.is_stream and scored else None
-        result[f"validation/{source.name}"] = prefill(source, cache, enough, shard, shards)
+        result[f"validation/{source.name}"] = prefill(source.name, parts(source), cache, enough, shard, shards)
     return result

@@ -2,27 +2,31 @@
 
 import dataclasses
 import logging
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from jaxlm.config import Config, Stage, updated
-from jaxlm.config.values import differences, flag
+from jaxlm.config import Config, Stage, ValidationConfig, updated
+from jaxlm.config.values import differences, flag, flatten
 from jaxlm.convert.bases import FrozenRef, read_frozen_models
 from jaxlm.convert.references import open_model
 from jaxlm.convert.stored import StoredModel
+from jaxlm.data.catalog import Catalog
 from jaxlm.data.identity import drop_pins
 from jaxlm.data.sources import Pins, make_absolute
 from jaxlm.errors import UserError
+from jaxlm.files import expand_home
 from jaxlm.launch.origin import Origin, find_origin
 from jaxlm.launch.request import Request
-from jaxlm.launch.resume import check_resume
+from jaxlm.launch.resume import check_resume, require_same_past
 from jaxlm.runs.folder import RunFolder
 from jaxlm.runs.progress import Progress
 
 log = logging.getLogger(__name__)
 
 _SOURCES = ("data.train", "data.validation")
+_PATHS = ("data.chat_template", "data.cache_dir")
 _FOR_ANY_OPTIMIZER = ("optimizer.lr", "optimizer.clip_norm")
 
 
@@ -35,6 +39,8 @@ class ResolvedRun:
     frozen_models: dict[FrozenRef, StoredModel]
     """Those that the objective asks for."""
     pins: Pins
+    catalog: Catalog
+    uncut_stages: tuple[Stage, ...]
 
     @property
     def progress(self) -> Progress:
@@ -55,17 +61,18 @@ class ResolvedRun:
         return any(stage.epochs for stage in self.config.all_stages[self.progress.stage :])
 
 
-def resolve(request: Request, folder: RunFolder | None = None) -> ResolvedRun:
-    """`folder` is where the run will write, if that is not where it was asked to."""
+def resolve(request: Request, folder: RunFolder | None = None, adopted: bool = False) -> ResolvedRun:
+    """`folder` is where the run will write, if that is not where it was asked to. `adopted`: see `MirrorState`."""
     origin = find_origin(request)
     past, progress = origin.folder, origin.progress
-    settings = origin.inherited | request.overrides | origin.settled
-    config = apply_overrides(origin.base, settings, counted=past.config() if past else None)
+    config, uncut_stages = _merge(origin, request.overrides)
 
     config.check()
     for model in origin.models[1:]:
         dataclasses.replace(config, model=model.config).check()
     pins: Pins = {}
+    if adopted and past == request.run and not request.allow_changes:
+        require_same_past(origin, config)
     if past:
         check_resume(request, origin, config)
         if not progress.untouched:
@@ -73,7 +80,21 @@ def resolve(request: Request, folder: RunFolder | None = None) -> ResolvedRun:
     warn_of_idle_settings(request, config, progress.stage)
     if request.smoke:
         config = _shorten_for_smoke(config, progress)
-    return ResolvedRun(request, config, folder or request.run, origin, _open_frozen_models(request, past), pins)
+    frozen, catalog = _open_frozen_models(request, past), past.catalog(progress.step) if past else Catalog()
+    return ResolvedRun(request, config, folder or request.run, origin, frozen, pins, catalog, uncut_stages)
+
+
+def _merge(origin: Origin, overrides: Mapping[str, object]) -> tuple[Config, tuple[Stage, ...]]:
+    """The config and, if `train.steps` cuts stages off, all of them. A later and longer one brings those back."""
+    base, counted = origin.base, origin.stored.config if origin.stored else None
+    settings = {**origin.inherited, **overrides, **origin.settled}
+    if "train.steps" not in settings:
+        return apply_overrides(base, settings, counted), () if "stages" in settings else origin.uncut_stages
+    if origin.uncut_stages and "stages" not in settings:
+        base, counted = dataclasses.replace(base, stages=origin.uncut_stages), None
+    config = apply_overrides(base, settings, counted)
+    whole = apply_overrides(base, {name: x for name, x in settings.items() if name != "train.steps"}, counted).stages
+    return config, whole if len(whole) > len(config.stages) else ()
 
 
 def _open_frozen_models(request: Request, past: RunFolder | None) -> dict[FrozenRef, StoredModel]:
@@ -103,8 +124,12 @@ def apply_overrides(base: Config, overrides: Mapping[str, object], counted: Conf
         if overrides.get("train.epochs") is not None:
             raise UserError("--train.epochs and --train.steps both set the length of the run. Give one of them.")
         overrides = {**overrides, "train.epochs": None}
+    if "validation.batches" in overrides:
+        overrides = {**overrides, "validation.tokens": None}
+    elif overrides.get("validation.tokens"):
+        overrides = {**overrides, "validation.batches": ValidationConfig.batches}
     config = updated(base, overrides)
-    paths = _with_absolute_paths({"data.train": config.data.train, "data.validation": config.data.validation})
+    paths = _with_absolute_paths({name: x for name, x in flatten(config).items() if name in (*_SOURCES, *_PATHS)})
     stages = [dataclasses.replace(stage, settings=_with_absolute_paths(stage.settings)) for stage in config.stages]
     config = updated(config, paths | {"stages": stages})
 
@@ -137,10 +162,13 @@ def warn_of_idle_settings(request: Request, config: Config, first_stage: int) ->
 
 
 def _with_absolute_paths(settings: Mapping[str, Any]) -> dict[str, Any]:
-    def anchor(specs: str | Sequence[str] | None) -> list[str]:
-        return [make_absolute(str(spec)) for spec in ([specs] if isinstance(specs, str) else specs or ())]
+    def anchor(name: str, value: Any) -> Any:
+        if name in _SOURCES:
+            return [make_absolute(str(spec)) for spec in ([value] if isinstance(value, str) else value or ())]
+        is_path = name in _PATHS and value and "://" not in str(value)
+        return os.path.abspath(expand_home(value)) if is_path else value  # noqa: PTH100 - a link may be moved on
 
-    return {name: anchor(value) if name in _SOURCES else value for name, value in settings.items()}
+    return {name: anchor(name, value) for name, value in settings.items()}
 
 
 def _end_at(config: Config, total: int) -> Config:

@@ -1,63 +1,134 @@
-"""Fills a run folder from its mirror or a W&B artifact, if that is ahead."""
+"""Settles at the start whose a mirror is, and fills a run folder from it or from a W&B artifact, if that is ahead."""
 
 import contextlib
 import logging
 import shutil
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from jaxlm.config import Config
-from jaxlm.errors import UserError
-from jaxlm.files import atomic
+from jaxlm.errors import Outage, UserError
+from jaxlm.files import atomic, expand_home
 from jaxlm.launch.request import Request
 from jaxlm.launch.resume import announce_takeover
 from jaxlm.runs import artifacts
 from jaxlm.runs.checksums import find_corruption
+from jaxlm.runs.description import Description
 from jaxlm.runs.folder import RunFolder
 from jaxlm.runs.locating import is_remote, locate
-from jaxlm.runs.remote import Outage, RemoteRun
+from jaxlm.runs.mirror import has_forked
+from jaxlm.runs.remote import RemoteRun
 
 log = logging.getLogger(__name__)
 
+_ELSEWHERE = "Give --checkpoint.mirror another URL, or None."
 
-def restore(request: Request) -> None:
+
+class MirrorState(NamedTuple):
+    is_vacant: bool = False
+    rival: Description | None = None
+    """A start that holds it, and has no checkpoint there. It may turn out to be this one."""
+    adopted: bool = False
+    """Whether a command that could have begun a run has found one there, and has restored it."""
+
+
+def restore(request: Request) -> MirrorState:
     """Brings in what the mirror or the artifact has and the folder lacks. The caller holds an existing run's lock."""
-    run, config, fresh = request.run, request.config, request.fresh
+    run, config = request.run, request.config
     known = config or (run.config() if run.is_run() else None)
     asked = request.preview(known or Config())
     if asked.run_dir and asked.run_dir.startswith(artifacts.SCHEME) and not run.is_run():
         with _fill_in_place_of(run, asked.run_dir) as copy:
             shutil.copytree(locate(asked.run_dir, None)[0].path, copy.path)
         asked = request.preview(config or run.config())
-    url = asked.checkpoint.mirror or ""
-    if not is_remote(url):
-        return
-    remote = RemoteRun(url)
+    if not is_remote(asked.checkpoint.mirror):
+        return MirrorState()
+    remote = RemoteRun(str(asked.checkpoint.mirror))
+    _require_apart(run, remote.url)
+    can_begin = bool(known or asked.init_from or asked.branch_from)
     try:
         their_id, steps = remote.probe()
     except Outage as error:
-        startable = (known or asked.init_from or asked.branch_from) and not is_remote(asked.run_dir)
-        if not (startable or run.steps()):
+        if _has_other_url(request, asked, remote.url) or not (
+            run.steps() or (can_begin and not is_remote(asked.run_dir))
+        ):
             raise
         anew = "This run starts from the beginning. If one is there already, stop now: it will not be overwritten."
         log.warning("%s %s", error, "Training goes on from this folder's checkpoint." if run.steps() else anew)
-        return
-    if not steps and (known or their_id is None):
-        return
-    if fresh or (run.steps() and their_id != run.id()):
+        return MirrorState()
+    if _has_other_url(request, asked, remote.url) and their_id != run.id():
+        mirror = run.config().checkpoint.mirror
+        holder = f"the run at {mirror}" if mirror else "another run"
         raise UserError(
-            f"{url} holds {'a' if fresh else 'another'} run, which would be overwritten. "
-            "Give --checkpoint.mirror another URL, or None."
+            f"{remote.url} would train in {run.path}, which holds {holder}. "
+            "Give --run-dir a local folder, and --checkpoint.mirror the URL."
         )
+    if their_id is None:
+        return MirrorState(is_vacant=True)
+
+    ours = run.description() if run.is_run() else None
+    is_ours = ours is not None and ours.owns(their_id, steps)
+    if request.fresh and (steps or run.steps()):
+        raise UserError(f"{remote.url} holds a run, which would be overwritten. {_ELSEWHERE}")
+    if run.steps() and not is_ours:
+        raise UserError(f"{remote.url} holds another run, which would be overwritten. {_ELSEWHERE}")
+    if ours and is_ours and their_id != ours.id:  # it is a failed start's, and passes to this one
+        return MirrorState()
     if run.steps():
         _catch_up(run, remote, steps)
-        return
-    with _fill_in_place_of(run, url) as copy:
+        return MirrorState()
+    theirs = remote.ask(remote.description)
+    if can_begin and not steps:
+        return MirrorState(rival=theirs)
+    if ours and not is_ours and ours.config != theirs.config:
+        raise UserError(
+            f"{remote.url} holds another run than {run.path}. {_ELSEWHERE} "
+            "Or delete the folder, to go on with that run."
+        )
+    _download(run, remote, steps, asked, can_begin and not is_ours)
+    return MirrorState(adopted=can_begin and not is_ours)
+
+
+def claim_mirror(url: str, description: Description) -> None:
+    """Of two runs that start at once, one is refused. After an outage, the mirror's thread makes the claim."""
+    remote = RemoteRun(url)
+    with contextlib.suppress(Outage):
+        if remote.ask(lambda: remote.look()[0] or remote.claim(description)) != description.id:
+            raise UserError(f"Another run has taken {url} in the meantime. {_ELSEWHERE}")
+
+
+def _require_apart(run: RunFolder, url: str) -> None:
+    protocol, _, path = url.partition("://")
+    ours, theirs = run.path.resolve(), expand_home(path).resolve()
+    if protocol in ("file", "local") and (ours.is_relative_to(theirs) or theirs.is_relative_to(ours)):
+        raise UserError(f"The mirror {url} and the run folder {run.path} lie one in the other. Keep them apart.")
+
+
+def _has_other_url(request: Request, asked: Config, url: str) -> bool:
+    """URLs that end alike share a local folder."""
+    if not (is_remote(asked.run_dir) and request.run.is_run()) or request.fresh:
+        return False
+    return (request.run.config().checkpoint.mirror or "").rstrip("/") != url
+
+
+def _download(run: RunFolder, remote: RemoteRun, steps: list[int], asked: Config, is_doubtful: bool) -> None:
+    with _fill_in_place_of(run, remote.url) as copy:
         remote.fetch_files(copy)
-        if asked.branch_from not in (None, copy.config().branch_from):
-            raise UserError(f"{url} holds another run than this branch. Choose another --checkpoint.mirror.")
+        theirs = copy.config()
+        says_no_more = not (asked.init_from or asked.branch_from) and (is_remote(asked.run_dir) or copy.imported_from())
+        if is_doubtful and not says_no_more and _start_of(asked) != _start_of(theirs):
+            raise UserError(
+                f"{remote.url} holds another run, which began from {_start_of(theirs)}. {_ELSEWHERE} "
+                "To go on with that run, give its URL alone, as --run-dir."
+            )
         _fetch(copy, remote, steps)
         if steps and not copy.steps():
-            raise UserError(f"Every checkpoint at {url} is damaged. To start again, choose another mirror.")
+            raise UserError(f"Every checkpoint at {remote.url} is damaged. To start again, choose another mirror.")
+
+
+def _start_of(config: Config) -> str:
+    models = " ".join(config.init_from) + (", without its weights" if config.from_scratch else "")
+    return config.branch_from or models or "fresh weights"
 
 
 @contextlib.contextmanager
@@ -72,6 +143,11 @@ def _fill_in_place_of(run: RunFolder, ref: str) -> Iterator[RunFolder]:
 
 def _catch_up(run: RunFolder, remote: RemoteRun, steps: list[int]) -> None:
     """For a run that has gone on elsewhere in the meantime, or whose newest checkpoint is whole only in the mirror."""
+    if steps and has_forked(run, remote.ask(lambda: remote.progress(steps[-1]))):
+        raise UserError(
+            f"{run.path} and {remote.url} are copies of one run that have been trained in different ways, and neither "
+            f"may replace the other. {_ELSEWHERE} Or move the folder away, to go on from the mirror."
+        )
     whole = next((step for step in reversed(run.steps()) if find_corruption(run.checkpoint(step)) is None), -1)
     if ahead := [step for step in steps if step > whole]:
         if ahead[-1] > run.steps()[-1]:

@@ -1,16 +1,18 @@
 """What may differ between a stored run and the command that goes on with it."""
 
+import hashlib
 import logging
 from collections.abc import Mapping
 from typing import Any
 
 from jaxlm.config import Config
-from jaxlm.config.values import differences, flag
+from jaxlm.config.values import differences, flag, flatten
+from jaxlm.data.identity import ROW_SETTINGS
 from jaxlm.errors import UserError
 from jaxlm.launch.origin import Origin
 from jaxlm.launch.request import Request
 from jaxlm.optimizers.schedule import schedule_of
-from jaxlm.runs.folder import persistent_config
+from jaxlm.runs.description import persistent_config
 from jaxlm.runs.progress import Progress
 from jaxlm.tokenizer.base import Tokenizer
 from jaxlm.tokenizer.loading import load_tokenizer
@@ -19,23 +21,18 @@ log = logging.getLogger(__name__)
 
 Changes = Mapping[str, tuple[Any, Any]]
 
-ROW_SETTINGS = (
-    "seq_len", "column", "split", "encoding", "shuffle_window", "pad_id", "bin_dtype", "task", "labels", "label_column",
-)  # fmt: skip
-"""Changing one of these moves the data under a saved position.
-
-They are hashed in this order into that position's key, so a new one may count only when it is off its default.
-"""
 _GUARDED = ("optimizer.", "schedule.", "train.batch_size", "train.seed", "train.freeze")
+_DECISIVE = (*_GUARDED, "router.", "data.mask_documents")
 
 
 def check_resume(request: Request, origin: Origin, wanted: Config) -> None:
     """Prints the changes, or refuses them. A branch may take other data, and stages still to come may change freely."""
     assert origin.folder is not None
-    folder, stored, progress, tokenizer = origin.folder.path, origin.folder.config(), origin.progress, origin.tokenizer
+    assert origin.stored is not None
+    folder, stored, progress, tokenizer = origin.folder.path, origin.stored.config, origin.progress, origin.tokenizer
     branch = origin.folder != request.run
     allow_changes = request.allow_changes or branch or progress.untouched
-    request.code.require_given(origin.folder, wanted)
+    request.code.require_given(origin.folder, origin.stored, wanted)
     stage, lengths = progress.stage, wanted.lengths
     cut_short = len(lengths) > stage + 1 and sum(lengths[: stage + 1]) < progress.step
     if len(lengths) <= stage or lengths[:stage] != stored.lengths[:stage] or cut_short:
@@ -48,7 +45,7 @@ def check_resume(request: Request, origin: Origin, wanted: Config) -> None:
     if progress.untouched:  # it has no past to stay true to, but for its model
         brought = ("model.", "adapter.", "data.tokenizer", *(("optimizer.", "schedule.") if progress.optimizer else ()))
         changes = {name: change for name, change in changes.items() if name.startswith(brought)}
-    changes |= request.code.changes_from(origin.folder)
+    changes |= request.code.changes_from(origin.folder, origin.stored)
 
     fixed = [name for name in changes if name.startswith(("model.", "adapter."))]
     if not branch:
@@ -80,6 +77,26 @@ def check_resume(request: Request, origin: Origin, wanted: Config) -> None:
             lines.append(f"  stage {index + 1}: {before.get(index)} -> {after.get(index)}")
     if lines:
         log.info("Changed settings:\n%s", "\n".join(lines))
+
+
+def require_same_past(origin: Origin, wanted: Config) -> None:
+    """For a command that has found a run in its mirror. With other settings, it more likely means a run of its own."""
+    assert origin.stored is not None
+    stored = origin.stored.config
+    for stage in range(0 if origin.progress.untouched else min(origin.progress.stage + 1, len(wanted.all_stages))):
+        changes = differences(stored.in_stage(stage), wanted.in_stage(stage))
+        if decisive := [name for name in changes if name.startswith(_DECISIVE)]:
+            raise UserError(
+                f"{wanted.checkpoint.mirror} holds another run, with other settings:\n"
+                f"{_list_changes(changes, decisive)}\n"
+                "Choose another --checkpoint.mirror or, to go on with that run, add --allow-changes."
+            )
+
+
+def hash_decisive(stage: Config, *more: object) -> str:
+    """Of the settings that decide what a step does to the weights."""
+    settings = {name: value for name, value in flatten(stage).items() if name.startswith(_DECISIVE)}
+    return hashlib.sha256(repr((settings, more)).encode()).hexdigest()[:12]
 
 
 def announce_takeover(url: str, ours: Config, theirs: Config) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from jaxlm.errors import UserError
 from jaxlm.launch.request import Request
-from jaxlm.launch.restore import restore
+from jaxlm.launch.restore import MirrorState, restore
 from jaxlm.parallel import hosts
 from jaxlm.reporting.log_file import hold_log
 from jaxlm.runs.folder import RunFolder
@@ -27,6 +27,8 @@ class Session(contextlib.ExitStack):
         self._lock = contextlib.ExitStack()
         self.folder = request.run
         """Where the invocation writes. For a smoke run, that is a temporary folder."""
+        self.mirror = MirrorState()
+        self._is_claimed = False
 
     def start(self) -> None:
         request, parallel = self._request, self._request.asked.parallel
@@ -41,8 +43,9 @@ class Session(contextlib.ExitStack):
                 raise UserError(f"--fresh would rename {run.path.resolve()}, which you are in. Run it from outside.")
             if hosts.is_leader() and not (request.smoke and (request.config or run.is_run())):
                 self._lock_if_run()
-                restore(request)
+                self.mirror = restore(request)
                 self._lock_if_run()
+        self.mirror = self.mirror._replace(adopted=bool(hosts.broadcast(self.mirror.adopted)))
         if request.smoke:
             self.folder = self.enter_context(_make_scratch_beside(run))
 
@@ -51,7 +54,7 @@ class Session(contextlib.ExitStack):
 
     def claim(self) -> None:
         """Makes the folder this invocation's."""
-        run, fresh = self._request.run, self._request.fresh
+        run, fresh, self._is_claimed = self._request.run, self._request.fresh, True
         if self._request.smoke or (self._existed and not fresh):
             return
         if self._existed:
@@ -60,6 +63,11 @@ class Session(contextlib.ExitStack):
         self._lock.enter_context(run.locked())
         if run.is_run():
             raise UserError(f"Another process has trained in {run.path} in the meantime. Try again.")
+
+    def disown(self, refusal: UserError) -> None:
+        """Removes a run that was restored for a command that does not fit it. A corrected one would inherit it."""
+        if self.mirror.adopted and not self._is_claimed and refusal.status == UserError.status and hosts.is_leader():
+            shutil.rmtree(self._request.run.path.resolve(), ignore_errors=True)
 
     def _lock_if_run(self) -> None:
         self._lock.close()
@@ -72,7 +80,11 @@ class Session(contextlib.ExitStack):
 def open_session(request: Request) -> Iterator[Session]:
     with Session(request) as session:
         session.start()
-        yield session
+        try:
+            yield session
+        except UserError as error:
+            session.disown(error)
+            raise
 
 
 @contextlib.contextmanager

@@ -15,7 +15,7 @@ from jaxlm.models.base import LanguageModel
 from jaxlm.models.costs import count_parameters, flops_per_weight
 from jaxlm.models.own import PlainModel
 from jaxlm.models.weights import weights_of
-from jaxlm.runs.folder import persistent_config
+from jaxlm.runs.description import persistent_config
 from jaxlm.training.stage import ActiveStage, DevicePlan
 
 _HALF_SPEED_WIDTH = 170  # a step reaches about 0.35 of a CPU's matmul rate at width 96, and 0.8 at width 576

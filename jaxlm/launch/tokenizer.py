@@ -1,15 +1,16 @@
 """Settles a run's tokenizer: loads or trains it, and gives it its chat template."""
 
+import datetime
 import logging
 from pathlib import Path
 
 from jaxlm.config import Config, updated
 from jaxlm.data.readers.files import DataFile
 from jaxlm.data.readers.text import blocks
-from jaxlm.data.sources import Sources
+from jaxlm.data.sources import Sources, read_pin
 from jaxlm.data.tasks.corpus import sample_text
 from jaxlm.errors import UserError
-from jaxlm.files import expand_home
+from jaxlm.files import read_lines
 from jaxlm.launch.resolve import ResolvedRun
 from jaxlm.tokenizer.base import Tokenizer
 from jaxlm.tokenizer.bpe import train_bpe
@@ -19,7 +20,7 @@ from jaxlm.tokenizer.loading import load_tokenizer, require_fit
 log = logging.getLogger(__name__)
 
 
-def settle_tokenizer(resolved: ResolvedRun, sources: Sources) -> tuple[Config, Tokenizer]:
+def settle_tokenizer(resolved: ResolvedRun, sources: Sources, today: datetime.date) -> tuple[Config, Tokenizer]:
     """The tokenizer, and the config with its special ids."""
     config, tokenizer, model = resolved.config, resolved.origin.tokenizer, resolved.config.model
     if tokenizer is None and config.data.tokenizer == "bpe":
@@ -28,7 +29,9 @@ def settle_tokenizer(resolved: ResolvedRun, sources: Sources) -> tuple[Config, T
     tokenizer = tokenizer or load_tokenizer(config.data.tokenizer)
     require_fit(tokenizer, model.vocab_size)
     if config.data.chat_template:
-        tokenizer = _with_template(resolved, tokenizer, expand_home(config.data.chat_template))
+        tokenizer = _with_template(resolved, tokenizer, Path(config.data.chat_template))
+    if "strftime_now" in (tokenizer.chat_template or ""):
+        tokenizer = tokenizer.with_date(_first_day(resolved, today))
     chats = any(stage.data.task == "chat" for stage in config.in_each_stage())
     ends = (*model.eos_token_id, tokenizer.end_id, *([Chat(tokenizer).turn_end] if chats else []))
     ids = {
@@ -40,13 +43,23 @@ def settle_tokenizer(resolved: ResolvedRun, sources: Sources) -> tuple[Config, T
 
 
 def _with_template(resolved: ResolvedRun, tokenizer: Tokenizer, file: Path) -> Tokenizer:
-    """A run that has trained keeps its template, and no longer needs the file."""
-    settled = resolved.is_resume and not resolved.progress.untouched and tokenizer.chat_template
-    if settled and not file.exists():
+    """A run that has trained keeps its template, and so do its branches. The file is read only if it is named anew."""
+    origin = resolved.origin
+    kept = origin.stored and not origin.progress.untouched and tokenizer.chat_template
+    as_before = origin.stored and Path(origin.stored.config.data.chat_template or "").name == file.name
+    if kept and as_before and not (resolved.request.asked.data.chat_template and file.exists()):
         return tokenizer
     template = "".join(blocks(DataFile(str(file), ""), None))
-    if settled and template != tokenizer.chat_template:
+    if kept and resolved.is_resume and template != tokenizer.chat_template:
         raise UserError(
             f"{file} is not the chat template that {resolved.run.path} was trained with. Use --branch-from."
         )
     return tokenizer.with_chat_template(template)
+
+
+def _first_day(resolved: ResolvedRun, today: datetime.date) -> datetime.date:
+    """A template that writes the date sees that of the run's start, or the rows would change overnight."""
+    past = None if resolved.progress.untouched else resolved.origin.folder
+    launches = read_lines(past.path / "launches.jsonl") if past else []
+    day = launches[0]["time"][:10] if launches else today.isoformat()
+    return datetime.date.fromisoformat(read_pin(resolved.pins, "date.json", day))

@@ -59,8 +59,8 @@ def train(
 
     with open_session(request) as session:  # joins the hosts, locks the folder and fetches its mirror
         with session.barrier():
-            resolved = resolve(request, session.folder)  # new, resumed or branched, and with which settings
-        if not resolved.counts_epochs and finish_if_done(resolved):
+            resolved = resolve(request, session.folder, session.mirror.adopted)  # new, resumed or branched
+        if not (resolved.counts_epochs or session.mirror.adopted) and finish_if_done(resolved):
             return request.run.path
         with session.barrier():
             resolved, stages = plan_stages(resolved, session)  # the tokenizer, the data and the devices

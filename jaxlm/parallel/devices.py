@@ -2,8 +2,10 @@
 
 import logging
 import re
+import shlex
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 from typing import Any, Literal
 
@@ -19,8 +21,8 @@ log = logging.getLogger(__name__)
 
 Device = Any  # jax.Device, which is not a class to a type checker
 
-_CUDA_REMEDY = "Install a CUDA extra: pip install 'jaxlm[cuda13]', or 'jaxlm[cuda12]' for drivers before 580."
-_TPU_REMEDY = "On a TPU host, install the tpu extra, which brings libtpu."
+_CUDA_REMEDY = f"Run {shlex.quote(sys.executable)} -m pip install 'jax[cuda13]', or 'jax[cuda12]' before driver 580."
+_TPU_REMEDY = f"On a TPU host, run {shlex.quote(sys.executable)} -m pip install 'jax[tpu]', which brings libtpu."
 _CPU_INFO = Path("/proc/cpuinfo")
 
 

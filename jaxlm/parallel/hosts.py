@@ -1,4 +1,4 @@
-"""The processes of a run, and how they agree. All of it goes through JAX's collectives, and is free for one process."""
+"""The processes of a run, and how they agree. It goes through JAX's collectives, and is free for one process."""
 
 import atexit
 import contextlib
@@ -6,10 +6,10 @@ import functools
 import logging
 import os
 import re
-import sys
 import threading
 import time
 from collections.abc import Iterator, Sequence
+from typing import TypeVar
 
 import jax
 import numpy as np
@@ -17,21 +17,30 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxlm.config import ParallelConfig
 from jaxlm.console import LOGGERS
-from jaxlm.errors import UserError
+from jaxlm.errors import Outage, UserError
+from jaxlm.files import is_disk_error
+from jaxlm.parallel import failures
 from jaxlm.parallel.launchers import find_cluster
 
 log = logging.getLogger(__name__)
 
 _HEARTBEAT_SECONDS = 60
 _FAILED = -(2**31)
+"""A host that has failed adds its exit status to this, and gives that in place of a value."""
+
+T = TypeVar("T")
 
 
-class LostHost(UserError):
-    status = 75  # EX_TEMPFAIL: the same command may well work
+class LostHost(Outage):
+    """Another host has gone without saying why."""
 
 
 class CollectiveError(UserError):
     """A failure that every host meets at the same point, so that they can still save and part together."""
+
+    def __init__(self, message: str, status: int = UserError.status) -> None:
+        super().__init__(message)
+        self.status = status
 
 
 def is_leader() -> bool:
@@ -66,21 +75,26 @@ def connect(config: ParallelConfig) -> Iterator[None]:
     for logger in LOGGERS if not is_leader() else ():
         logger.setLevel(logging.ERROR)
     try:
-        gather(0)
-        yield
+        with failures.follow_others():
+            gather(0)
+            yield
     except (CollectiveError, KeyboardInterrupt):
         gather(0)  # the leader is the coordinator, and the last to be done
         raise
     except Exception as error:
-        lost = _is_lost_connection(error)
-        # JAX's own exit handler would wait for peers that are not coming.
-        atexit.register(_leave, LostHost.status if lost else getattr(error, "status", 1))
-        if lost:
-            raise LostHost(
-                f"Another host is gone ({str(error).strip():.200}). Run the same command to resume."
-            ) from error
-        raise
+        failure = _explain_loss(error) if _is_lost_connection(error) else error
+        status = getattr(failure, "status", UserError.status if is_disk_error(error) else 1)
+        atexit.register(failures.leave, status)  # JAX's own exit handler would wait for peers that are not coming
+        if failure is error:
+            raise
+        raise failure from error
     gather(0)
+
+
+def _explain_loss(error: Exception) -> UserError:
+    if first := failures.find_first():
+        return CollectiveError(failures.blame(first.rank), first.status)
+    return LostHost(f"Another host is gone ({str(error).strip():.200}). Run the same command to resume.")
 
 
 def _is_lost_connection(error: Exception) -> bool:
@@ -100,8 +114,8 @@ def barrier(watchdog: "Watchdog") -> Iterator[None]:
         if isinstance(error, CollectiveError) or not is_multihost():
             raise
         with watchdog:
-            _dispatch([_FAILED]).block_until_ready()
-        raise CollectiveError(str(error)) from error
+            _dispatch([_FAILED + error.status]).block_until_ready()
+        raise CollectiveError(str(error), error.status) from error
     with watchdog:
         gather(0)
 
@@ -109,8 +123,8 @@ def barrier(watchdog: "Watchdog") -> Iterator[None]:
 def gather(value: int) -> list[int]:
     """Each host's value, by rank."""
     values = [row[0] for row in _read(_dispatch([value]))] if is_multihost() else [value]
-    if _FAILED in values:
-        raise CollectiveError(f"Host {values.index(_FAILED)} has failed, and its own output says why.")
+    if (status := min(values) - _FAILED) < 256:
+        raise CollectiveError(failures.blame(values.index(min(values))), status)
     return values
 
 
@@ -130,6 +144,36 @@ class Poll:
             return list(values)
         before, self._asked = self._asked, _dispatch(values)
         return [0] * len(values) if before is None else [max(column) for column in zip(*_read(before), strict=True)]
+
+
+def fail_together(items: Iterator[T]) -> Iterator[T]:
+    """Where one host cannot make an item, all raise in its place. They read one ahead, to hear of it in time."""
+    if not is_multihost():
+        yield from items
+        return
+    poll = Poll()
+
+    def attempt() -> T | UserError | None:
+        try:
+            return next(items, None)
+        except UserError as error:
+            return error
+
+    def report(outcome: T | UserError | None) -> int:
+        """Returns the worst status of the outcomes before."""
+        return poll([outcome.status if isinstance(outcome, UserError) else 0])[0]
+
+    outcome = attempt()
+    report(outcome)
+    while outcome is not None:
+        following = None if isinstance(outcome, UserError) else attempt()
+        status = report(following)
+        if isinstance(outcome, UserError):
+            raise CollectiveError(str(outcome), status) from outcome
+        if status:
+            raise CollectiveError("Another host cannot read its data, and its own output says why.", status)
+        yield outcome
+        outcome = following
 
 
 class Watchdog(contextlib.AbstractContextManager):
@@ -158,12 +202,7 @@ class Watchdog(contextlib.AbstractContextManager):
                     "raise --parallel.timeout-seconds if the work really takes that long.",
                     self._seconds,
                 )
-                _leave(LostHost.status)
-
-
-def _leave(status: int) -> None:
-    sys.stdout.flush()
-    os._exit(status)
+                failures.leave(LostHost.status)
 
 
 def _dispatch(values: Sequence[int]) -> jax.Array:

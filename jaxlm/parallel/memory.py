@@ -26,6 +26,12 @@ def free_memory(devices: list[Device]) -> int:
     return min(headroom) // len(devices)
 
 
+def total_memory(device: Device) -> int:
+    """Bytes that it has in all, free or not. A CPU's swap space counts."""
+    stats = device.memory_stats()
+    return stats["bytes_limit"] if stats else psutil.virtual_memory().total + psutil.swap_memory().total
+
+
 def used_memory(device: Device) -> int:
     """Bytes in use now: on an accelerator its own, on a CPU the process's."""
     stats = device.memory_stats()

@@ -5,6 +5,7 @@ import logging.handlers
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import IO
 
 from jaxlm.console import LOGGERS, printable
 from jaxlm.files import write_bytes
@@ -19,7 +20,7 @@ def hold_log() -> Iterator[Callable[[Path], None]]:
     with contextlib.ExitStack() as stack:
 
         def write_to(file: Path) -> None:
-            held.setTarget(_Appender(file))
+            held.setTarget(_Appender(stack.enter_context(file.open("ab", buffering=0))))
             held.flush()
 
         for logger in LOGGERS:
@@ -42,12 +43,14 @@ def rewind_log(file: Path, step: int) -> None:
 
 
 class _Appender(logging.Handler):
-    def __init__(self, file: Path) -> None:
+    """The file stays open, so that a folder which takes the run's place gets none of its lines."""
+
+    def __init__(self, file: IO[bytes]) -> None:
         super().__init__()
         self._file = file
 
     def emit(self, record: logging.LogRecord) -> None:
         stamp = logging.Formatter().formatTime(record, "%Y-%m-%d %H:%M:%S")
         # A full disk ends the run through its metrics or its checkpoint, and the message about that must get out.
-        with contextlib.suppress(OSError), self._file.open("a", encoding="utf-8", errors="replace") as stream:
-            stream.write(f"{stamp} {printable(record.getMessage())}\n")
+        with contextlib.suppress(OSError, ValueError):
+            self._file.write(f"{stamp} {printable(record.getMessage())}\n".encode(errors="replace"))

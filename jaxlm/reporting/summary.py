@@ -7,7 +7,7 @@ from jaxlm.console import listing, printable
 from jaxlm.files import read_lines, write_bytes
 from jaxlm.reporting.plot import plot
 from jaxlm.runs.folder import RunFolder
-from jaxlm.runs.retention import rank
+from jaxlm.runs.retention import rank, survey
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +50,7 @@ def _rows(run: RunFolder) -> dict[str, str]:
     if progress.skipped:
         rows["skipped"] = f"{progress.skipped:,} step(s) whose loss or gradient was not finite"
     rows["checkpoints"] = ", ".join(map(str, steps))
-    metric, values = rank(run, run.config().checkpoint, steps)
+    metric, values = rank(run, run.config().checkpoint, survey(run))
     for step, value in list(values.items())[:1]:
         rows["best"] = f"step {step}, with {metric} {value:.5g}"
     return rows

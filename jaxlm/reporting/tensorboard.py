@@ -41,23 +41,31 @@ class TensorBoard(contextlib.AbstractContextManager):
         # This makes a TensorBoard that is already watching forget what it has read.
         self._write(0, time.time(), session_log=event_pb2.SessionLog(status=event_pb2.SessionLog.START))
         for record in read_lines(run.metrics):
-            self.metrics(record)
+            self._write_metrics(record)
         for _, records in itertools.groupby(read_lines(run.samples), lambda record: record["step"]):
-            self.samples(list(records))
+            self._write_samples(list(records))
+        self._writer.flush()  # which syncs the disk
 
     def metrics(self, record: Record) -> None:
+        self._write_metrics(record)
+        self._writer.flush()
+
+    def samples(self, records: Sequence[Record]) -> None:
+        self._write_samples(records)
+        self._writer.flush()
+
+    def __exit__(self, *exception: object) -> None:
+        self._writer.close()
+
+    def _write_metrics(self, record: Record) -> None:
         values = [{"tag": name, "simple_value": value} for name, value in values_of(record).items()]
         self._write(record["step"], record.get("time", 0), summary={"value": values})
 
-    def samples(self, records: Sequence[Record]) -> None:
+    def _write_samples(self, records: Sequence[Record]) -> None:
         for index, record in enumerate(records):
             # TensorBoard reads Markdown, in which an indented block is shown as it is.
             text = textwrap.indent(printable(record["prompt"] + record["text"]), "    ")
             self._write(record["step"], time.time(), summary=self._summary.text(f"samples/{index}", text))
 
-    def __exit__(self, *exception: object) -> None:
-        self._writer.close()
-
     def _write(self, step: int, wall_time: float, **content: object) -> None:
         self._writer.write_event(self._events.Event(step=step, wall_time=wall_time, **content))
-        self._writer.flush()

@@ -19,7 +19,7 @@ from jaxlm.files import write_bytes
 from jaxlm.reporting.records import Record, values_of
 from jaxlm.runs.artifacts import as_artifact
 from jaxlm.runs.folder import RunFolder
-from jaxlm.runs.retention import rank
+from jaxlm.runs.retention import rank, survey
 from jaxlm.threads import in_background
 
 log = logging.getLogger(__name__)
@@ -136,7 +136,7 @@ class WeightsAndBiases(contextlib.AbstractContextManager):
     def _upload(self, step: int) -> None:
         """Never an older step after a newer one, as the alias `latest` goes to whatever came last."""
         if step > self._uploaded and self._run.checkpoint(step).exists():
-            best = list(rank(self._run, self._config.checkpoint, self._run.steps()).values)[:1]
+            best = list(rank(self._run, self._config.checkpoint, survey(self._run)).values)[:1]
             aliases = [f"step-{step}", "best"] if step in best else [f"step-{step}"]
             self._client.log_artifact(as_artifact(self._run, step), aliases=aliases)
             self._uploaded = step

@@ -5,8 +5,9 @@ import shutil
 import tempfile
 from typing import TYPE_CHECKING
 
-from jaxlm.errors import UserError, reason, require_extra
+from jaxlm.errors import Outage, UserError, reason, require_extra
 from jaxlm.files import cache_root
+from jaxlm.network import is_hiccup
 from jaxlm.runs.folder import RunFolder
 
 if TYPE_CHECKING:
@@ -42,7 +43,7 @@ def download_artifact(ref: str) -> RunFolder:
         run = RunFolder(cache_root() / "artifacts" / hashlib.sha256(artifact.digest.encode()).hexdigest()[:16])
         artifact.download(str(run.path), skip_cache=True)
     except Exception as error:  # the client raises its own errors, those of requests, and ValueError
-        raise UserError(
+        raise (Outage if is_hiccup(error) or isinstance(error, ConnectionError | TimeoutError) else UserError)(
             f"Cannot download {ref}: {reason(error)}. Write it as {SCHEME}ENTITY/PROJECT/NAME:ALIAS, "
             "and run `wandb login`."
         ) from error

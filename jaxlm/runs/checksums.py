@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 from jaxlm.files import json_bytes
 
 CHECKSUMS = "checksums.json"
-WEIGHTS = ("params", "buffers", "progress")
+WEIGHTS = ("params", "buffers", "progress", "settings")
 """The items that a model needs. Only training needs the rest."""
 
 Items = Collection[str] | None

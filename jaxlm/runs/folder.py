@@ -1,10 +1,10 @@
 """A run folder. It describes itself and holds no path to itself, so it can be moved."""
 
 import contextlib
-import dataclasses
 import itertools
 import os
 import shutil
+import tempfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,22 +13,29 @@ from typing import Any
 import filelock
 
 import bridge
-from jaxlm.config import Config, DebugConfig, updated
-from jaxlm.config.loading import RUN_KEYS
+from jaxlm.config import Config
+from jaxlm.data.catalog import Catalog
 from jaxlm.errors import UserError
 from jaxlm.files import atomic, json_bytes, read_json, read_json_if_any, write_bytes
-from jaxlm.runs.progress import Progress
+from jaxlm.runs.description import Description, parse_description, require_known_version
+from jaxlm.runs.progress import Progress, parse_progress
 from jaxlm.tokenizer.base import Tokenizer
 from jaxlm.tokenizer.loading import tokenizer_in
 
-FORMAT_VERSION = 2
-"""Version 2 only adds fields, each with a default that stands for what version 1 did."""
+SETTINGS = "settings/config.json"
+CATALOG = "catalog/chunks.json"
+PROGRESS = "progress/progress.json"
+"""Within a checkpoint."""
+FIRST_RELEASE_SETTINGS = "config-v1.json"
+"""Stands for the settings of checkpoints of format version 1, which hold none."""
 ENTRIES = (
-    "config.json", "generation_config.json", "tokenizer", "data", "source", "base", "imported.json",
-    "launches.jsonl", "metrics.jsonl", "samples.jsonl", "train.log", "tensorboard", "summary.txt", "plot.png",
+    "config.json", FIRST_RELEASE_SETTINGS, "generation_config.json", "tokenizer", "data", "source", "base",
+    "imported.json", "launches.jsonl", "metrics.jsonl", "samples.jsonl", "train.log", "tensorboard", "summary.txt",
+    "plot.png",
 )  # fmt: skip
 """What a copy of a run holds besides checkpoints."""
 _LOCK = ".lock"
+_OLD_BASE = ".base.replaced"
 
 
 @dataclass(frozen=True)
@@ -57,13 +64,9 @@ class RunFolder:
 
     def is_run(self) -> bool:
         """Every use of a folder starts here, so this is where one from a later release is refused."""
-        version = read_json_if_any(self.path / "config.json").get("format_version")
-        if version not in (None, *range(1, FORMAT_VERSION + 1)):
-            raise UserError(
-                f"{self.path} has format version {version}, and this jaxlm reads {FORMAT_VERSION} and earlier. "
-                "Upgrade jaxlm."
-            )
-        return version is not None
+        values = read_json_if_any(self.path / "config.json")
+        require_known_version(values, self.path)
+        return "format_version" in values
 
     def require_run_or_vacant(self) -> None:
         if self.path.is_file() or (any(self.path.glob("[!.]*")) and not self.is_run()):
@@ -74,25 +77,38 @@ class RunFolder:
         return sorted(int(entry.name) for entry in self.checkpoints.glob("*") if entry.name.isdecimal())
 
     def progress(self, step: int) -> Progress:
-        values = read_json(self.checkpoint(step) / "progress" / "progress.json")
-        try:
-            return Progress(**values)
-        except TypeError as error:
-            raise UserError(f"The progress in {self.checkpoint(step)} cannot be read: {error}.") from error
+        return parse_progress(read_json(self.checkpoint(step) / PROGRESS), self.checkpoint(step))
 
     def id(self) -> str:
-        """Tells a run's copies from other runs, and is its id in Weights & Biases."""
         return read_json(self.path / "config.json")["id"]
 
-    def config(self) -> Config:
+    def description(self, step: int | None = None) -> Description:
+        """The latest, or that under which a checkpoint was made."""
         if not self.is_run():
             raise UserError(f"{self.path} is not a run folder. Give one that `jaxlm train` wrote.")
-        values = read_json(self.path / "config.json")
-        return updated(Config(), {key: value for key, value in values.items() if key not in RUN_KEYS})
+        files = [] if step is None else [self.checkpoint(step) / SETTINGS, self.path / FIRST_RELEASE_SETTINGS]
+        file = next((file for file in files if file.exists()), self.path / "config.json")
+        return parse_description(read_json(file), self.path)
 
-    def code(self) -> dict[str, str]:
-        """The names of the Python objects that it was trained with, by their argument to `train`."""
-        return read_json(self.path / "config.json").get("code", {})
+    def config(self, step: int | None = None) -> Config:
+        return self.description(step).config
+
+    def is_own(self, step: int) -> bool:
+        """False for a checkpoint that was copied in from another run."""
+        maker = read_json_if_any(self.checkpoint(step) / SETTINGS).get("id")
+        return maker in (None, self.id()) or step == self.description().borrowed_step
+
+    def require_id(self, run_id: str) -> None:
+        """The lock stays with a folder that is moved or deleted, and so leaves its path open to another run."""
+        if read_json_if_any(self.path / "config.json").get("id") != run_id:
+            raise UserError(
+                f"{self.path} no longer holds this run: it was moved, deleted or replaced during training. "
+                "Resume from where it is now, or from its mirror."
+            )
+
+    def catalog(self, step: int) -> Catalog:
+        file = self.checkpoint(step) / CATALOG
+        return Catalog(file.read_bytes()) if file.exists() else Catalog()
 
     def tokenizer(self) -> Tokenizer | None:
         return tokenizer_in(self.path / "tokenizer")
@@ -116,21 +132,48 @@ class RunFolder:
     def pins(self) -> dict[str, bytes]:
         return {file.name: file.read_bytes() for file in (self.path / "data").glob("[!.]*")}
 
-    def write_config(self, config: Config, run_id: str, code: Mapping[str, str] | None = None) -> None:
-        values = {"format_version": FORMAT_VERSION, "id": run_id, "code": code or {}}
-        values |= dataclasses.asdict(persistent_config(config))
-        write_bytes(self.path / "config.json", json_bytes(values))
+    def write_description(self, description: Description) -> None:
+        file = self.path / "config.json"
+        if read_json_if_any(file).get("format_version") == 1 and self.steps():
+            write_bytes(self.path / FIRST_RELEASE_SETTINGS, file.read_bytes())
+        write_bytes(file, description.to_bytes())
 
     def write_tokenizer(self, tokenizer: Tokenizer) -> None:
-        with atomic(self.path / "tokenizer") as scratch:
-            tokenizer.save(scratch)
-            shutil.rmtree(self.path / "tokenizer", ignore_errors=True)
+        """One that is there gains only a chat template, so its files can be replaced one by one."""
+        folder = self.path / "tokenizer"
+        if not folder.exists():
+            with atomic(folder) as scratch:
+                tokenizer.save(scratch)
+            return
+        with tempfile.TemporaryDirectory() as files:
+            tokenizer.save(Path(files))
+            for file in Path(files).iterdir():
+                write_bytes(folder / file.name, file.read_bytes())
+
+    @contextlib.contextmanager
+    def replacing_base(self) -> Iterator[Path]:
+        """Yields a path for the new `base/`. After a kill between the renames, `locked` restores the old."""
+        base, old = self.path / "base", self.path / _OLD_BASE
+        with atomic(base) as scratch:
+            yield scratch
+            if base.exists():
+                base.rename(old)
+        shutil.rmtree(old, ignore_errors=True)
+
+    def clear(self) -> None:
+        """Removes what a start that never saved has left, but for its description."""
+        borrowed = self.description().borrowed_step
+        if borrowed is not None and self.steps() == [borrowed]:
+            self.remove_step(borrowed)
+        for path in (self.path / entry for entry in ENTRIES if entry != "config.json"):
+            if path.is_dir():
+                shutil.rmtree(path)
+            path.unlink(missing_ok=True)
 
     def write_generation_config(self, settings: Mapping[str, object]) -> None:
         write_bytes(self.path / "generation_config.json", json_bytes(settings))
 
     def write_layout(self, layout: bridge.Layout | None) -> None:
-        shutil.rmtree(self.path / "source", ignore_errors=True)
         if layout:
             with atomic(self.path / "source") as scratch:
                 scratch.mkdir()
@@ -183,13 +226,11 @@ class RunFolder:
         except OSError as error:
             raise UserError(f"Cannot write to {self.path}: {error.strerror}. Choose another --run-dir.") from error
         with lock:
+            old = self.path / _OLD_BASE
+            if old.exists() and not (self.path / "base").exists():
+                old.rename(self.path / "base")
+            shutil.rmtree(old, ignore_errors=True)
             yield
-
-
-def persistent_config(config: Config) -> Config:
-    """Without the settings that hold for one invocation."""
-    hosts = dict.fromkeys(("coordinator", "host_count", "host_rank"))
-    return updated(config, {"run_dir": None, "train.stop_at": None, "debug": DebugConfig(), "parallel": hosts})
 
 
 def new_id() -> str:

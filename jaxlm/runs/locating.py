@@ -9,7 +9,7 @@ from jaxlm.runs import artifacts
 from jaxlm.runs.checksums import Items, find_corruption
 from jaxlm.runs.folder import ENTRIES, RunFolder
 from jaxlm.runs.remote import RemoteRun
-from jaxlm.runs.retention import Step, choose
+from jaxlm.runs.retention import Step, Survey, choose, survey
 
 
 def is_remote(ref: object) -> bool:
@@ -18,11 +18,23 @@ def is_remote(ref: object) -> bool:
 
 def locate(ref: str, step: Step, items: Items = None) -> tuple[RunFolder, int]:
     """A local folder in which these items of the chosen step are whole. A remote run comes by way of the cache."""
-    if is_remote(ref) and not ref.startswith(artifacts.SCHEME):
-        return _from_mirror(RemoteRun(ref), step, items)
+    from_mirror = is_remote(ref) and not ref.startswith(artifacts.SCHEME)
+    run, found = _from_mirror(RemoteRun(ref), step, items) if from_mirror else _from_folder(ref, step, items)
+    if not run.is_own(found):
+        raise UserError(
+            f"Step {found} in {ref} was made by another run. Move it out, and use --branch-from to go on from that run."
+        )
+    return run, found
+
+
+def _from_folder(ref: str, asked: Step, items: Items) -> tuple[RunFolder, int]:
     run = artifacts.download_artifact(ref) if is_remote(ref) else RunFolder(expand_home(ref))
     run.config()  # refuses what is no run, or one of a later release
-    return run, choose(ref, run, run.steps(), step, lambda step: find_corruption(run.checkpoint(step), items))
+
+    def check(step: int) -> str | None:
+        return find_corruption(run.checkpoint(step), items)
+
+    return run, choose(ref, run, run.steps(), asked, check, lambda: survey(run))
 
 
 def _from_mirror(remote: RemoteRun, asked: Step, items: Items) -> tuple[RunFolder, int]:
@@ -35,4 +47,8 @@ def _from_mirror(remote: RemoteRun, asked: Step, items: Items) -> tuple[RunFolde
     run.config()
     for gone in set(run.steps()) - set(steps):
         shutil.rmtree(run.checkpoint(gone), ignore_errors=True)
-    return run, choose(remote.url, run, steps, asked, lambda step: remote.fetch_step(run, step, items))
+
+    def look() -> Survey:
+        return remote.ask(lambda: {step: remote.progress(step) for step in steps})
+
+    return run, choose(remote.url, run, steps, asked, lambda step: remote.fetch_step(run, step, items), look)

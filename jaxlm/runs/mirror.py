@@ -9,8 +9,10 @@ from typing import IO, Self
 
 from jaxlm.errors import UserError, reason
 from jaxlm.runs.checksums import CHECKSUMS, parse_checksums
-from jaxlm.runs.folder import RunFolder
+from jaxlm.runs.folder import ENTRIES, RunFolder
+from jaxlm.runs.progress import Progress
 from jaxlm.runs.remote import RemoteRun
+from jaxlm.runs.retention import find_expired, survey
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +25,8 @@ _REMINDER_SECONDS = 600
 class Mirror(contextlib.AbstractContextManager):
     def __init__(self, run: RunFolder, url: str) -> None:
         self._run, self._remote = run, RemoteRun(url, self._note_progress)
+        self._id = run.id()
+        self._progress: dict[int, Progress | None] = {}  # of the steps that only the mirror has
         self._sent: dict[str, tuple[int, int]] = {}
         self._confirmed: set[int] = set()
         self._wake, self._closing, self._abandoned = threading.Event(), False, False
@@ -46,7 +50,7 @@ class Mirror(contextlib.AbstractContextManager):
             log.info("Waiting for the upload to %s.", self._remote.url)
         while self._thread.is_alive() and time.monotonic() - self._progressed < CLOSING_PATIENCE_SECONDS:
             self._thread.join(0.1)
-        if self._thread.is_alive():
+        if self._thread.is_alive() or self._abandoned:
             self._abandoned = True
             log.warning(
                 "The mirror %s is behind (%s). Everything is in %s, and the same command tries again.",
@@ -67,6 +71,7 @@ class Mirror(contextlib.AbstractContextManager):
                 self._update()
             except Exception as error:  # noqa: BLE001 - whatever the back end raises, training goes on
                 self._failure = reason(error)
+                self._abandoned |= last and isinstance(error, UserError)  # no wait would change that
                 if time.monotonic() - warned > _REMINDER_SECONDS and not self._abandoned:
                     log.warning("Mirroring to %s failed, and will be tried again: %s.", self._remote.url, reason(error))
                     warned = time.monotonic()
@@ -83,19 +88,45 @@ class Mirror(contextlib.AbstractContextManager):
     def _update(self) -> None:
         """Logs go before checkpoints and deletions last, so that the copy can be resumed at every moment."""
         run, remote = self._run, self._remote
-        their_id, theirs = remote.look()
-        ours = run.steps()
-        if theirs and their_id != run.id():
-            raise UserError("it holds another run")
+        run.require_id(self._id)
+        theirs, ours = self._take_possession(), run.steps()
         if theirs[-1:] > ours[-1:]:
             raise UserError(f"it has step {theirs[-1]}, which is ahead of this folder")
-        if their_id is None:
-            self._sent.clear()
+        if theirs and theirs[-1] not in self._confirmed and has_forked(run, remote.progress(theirs[-1])):
+            raise UserError("it holds a copy of this run that was trained otherwise")
         self._send_files()
         missing = [step for step in reversed(ours) if step not in self._confirmed or step not in theirs]
         if all([self._send_step(step) for step in missing]):  # noqa: C419 - each is sent, whatever befalls the others
-            for step in set(remote.begun_steps()) - set(ours):
-                remote.remove_step(step)
+            self._remove_expired(ours, theirs)
+
+    def _take_possession(self) -> list[int]:
+        """Returns the mirror's steps."""
+        remote, description = self._remote, self._run.description()
+        their_id, theirs = remote.look()
+        if their_id is None:
+            self._sent.clear()
+            their_id = remote.claim(description)
+        if not (their_id and description.owns(their_id, theirs)):
+            raise UserError("it holds another run")
+        if their_id == self._id:
+            return theirs
+        for step in theirs:  # a failed start has left it
+            remote.remove_step(step)
+        for entry in set(ENTRIES) - {"config.json"}:
+            remote.remove(entry)
+        return []
+
+    def _remove_expired(self, ours: list[int], theirs: list[int]) -> None:
+        """Judged over the steps of both sides, since the folder may lack some that are still to be kept."""
+        run, remote = self._run, self._remote
+        only_theirs = set(theirs) - set(ours)
+        for step in only_theirs - self._progress.keys():
+            self._progress[step] = remote.progress(step)
+        sent = {step: progress for step, progress in survey(run).items() if step in ours}
+        saved = {step: self._progress[step] for step in only_theirs} | sent
+        kept = only_theirs - set(find_expired(run, run.config().checkpoint, saved))
+        for step in set(remote.begun_steps()) - set(ours) - kept:
+            remote.remove_step(step)
 
     def _send_files(self) -> None:
         files = self._run.files()
@@ -130,3 +161,8 @@ class Mirror(contextlib.AbstractContextManager):
                 self._remote.put_step(step, files)
         self._confirmed.add(step)
         return True
+
+
+def has_forked(run: RunFolder, theirs: Progress | None) -> bool:
+    ours = [progress for progress in survey(run).values() if progress]
+    return bool(ours and theirs and theirs.forks_from(ours[-1]))

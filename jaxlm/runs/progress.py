@@ -1,6 +1,10 @@
 """How far a run has come: everything besides arrays that a resume needs."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
+
+from jaxlm.errors import UserError
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,17 @@ class Progress:
     """Of the last step: fp32 or bf16. None before the first, and in checkpoints of jaxlm 0.1."""
     callbacks_waiting: bool = False
     """Whether the run was interrupted before its user's callbacks for this step had returned."""
+    mixtures: dict[str, list[Any]] = field(default_factory=dict)
+    """The `SourceOrder`s of each training data, by its fingerprint."""
+    history: list[tuple[int, str]] = field(default_factory=list)
+    """A hash of the data and the settings that decide the weights, with each step from which it was another."""
+    metrics: dict[str, float] = field(default_factory=dict)
+    """In a checkpoint, what had been logged at its step."""
+    measured_on: dict[str, str] = field(default_factory=dict)
+    """The fingerprint of the rows behind the metrics under `train` and each `val/NAME`."""
+    best_metric: str | None = None
+    best_mode: str = "min"
+    """What checkpoints were ranked by at this step."""
 
     @property
     def untouched(self) -> bool:
@@ -36,3 +51,18 @@ class Progress:
     @property
     def samples(self) -> int:
         return sum(self.positions.values())
+
+    def forks_from(self, other: "Progress") -> bool:
+        """Whether two copies of a run took one of the steps that both have in different ways."""
+        changes = (step for step, _ in (*self.history, *other.history) if step < min(self.step, other.step))
+        return any(len({self._hash_at(step), other._hash_at(step)} - {None}) > 1 for step in changes)
+
+    def _hash_at(self, step: int) -> str | None:
+        return next((value for first, value in reversed(self.history) if first <= step), None)
+
+
+def parse_progress(values: Mapping[str, Any], checkpoint: object) -> Progress:
+    try:
+        return Progress(**values)
+    except TypeError as error:
+        raise UserError(f"The progress in {checkpoint} cannot be read: {error}.") from error

@@ -8,27 +8,26 @@ import shutil
 import uuid
 from collections.abc import Callable
 from pathlib import Path
-from typing import IO
+from typing import IO, TypeVar
 
 import fsspec
 
-from jaxlm.errors import UserError, reason
+from jaxlm.errors import Outage, UserError, reason
 from jaxlm.files import atomic
-from jaxlm.network import fetch, lacks_credentials, require_back_end
+from jaxlm.network import fetch, is_denied, may_pass, require_back_end
 from jaxlm.runs.checksums import CHECKSUMS, Items, find_corruption, parse_checksums
-from jaxlm.runs.folder import ENTRIES, RunFolder
+from jaxlm.runs.description import Description, parse_description
+from jaxlm.runs.folder import ENTRIES, PROGRESS, RunFolder
+from jaxlm.runs.progress import Progress, parse_progress
 from jaxlm.threads import in_background
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
 
 PATIENCE_SECONDS = 10.0
 _DOWNLOAD_PAUSES: tuple[float, ...] = (1, 2, 4, 8)
 _BUCKETS = ("s3", "s3a", "gs", "gcs", "az", "abfs")  # they need no folders, and asking for one would make a bucket
 _BLOCK = 2**24
-
-
-class Outage(UserError):
-    """The URL may well be right, but nothing answers there now."""
 
 
 class RemoteRun:
@@ -41,16 +40,20 @@ class RemoteRun:
         self._connection: tuple[fsspec.AbstractFileSystem, str] | None = None
 
     def probe(self) -> tuple[str | None, list[int]]:
-        """As `look`, but it answers within seconds, and explains any failure."""
+        return self.ask(self.look)
+
+    def ask(self, question: Callable[[], T]) -> T:
+        """Makes a few small requests. It answers within seconds, and explains any failure."""
         try:
-            return in_background(self.look).result(PATIENCE_SECONDS)
+            return in_background(question).result(PATIENCE_SECONDS)
         except UserError:
             raise
         except Exception as error:  # each fsspec back end raises its own client library's exceptions
             if isinstance(error, NotADirectoryError):
                 raise UserError(f"{self.url} is a file, or lies in one. Choose another URL.") from error
-            if isinstance(error, PermissionError) or lacks_credentials(error):
-                raise UserError(f"Cannot use {self.url}: {reason(error)}. Check your credentials.") from error
+            if not may_pass(error):
+                doubtful = "your credentials" if is_denied(error) else "the URL, and that there is room"
+                raise UserError(f"Cannot use {self.url}: {reason(error)}. Check {doubtful}.") from error
             cause = reason(error) if str(error) else f"no answer in {PATIENCE_SECONDS:g} seconds"
             raise Outage(f"Cannot reach {self.url}: {cause}.") from error
 
@@ -68,6 +71,24 @@ class RemoteRun:
                 whole = [step for step in steps if self._fs.exists(self._at(f"checkpoints/{step}/{CHECKSUMS}"))]
                 return json.loads(self._fs.cat_file(self._at("config.json")))["id"], sorted(whole)
         raise UserError(f"{self.url} is not a run's mirror, and is not empty. Choose another URL.")
+
+    def description(self) -> Description:
+        return parse_description(json.loads(self._fs.cat_file(self._at("config.json"))), self.url)
+
+    def progress(self, step: int) -> Progress | None:
+        """None if it is damaged."""
+        try:
+            return parse_progress(json.loads(self._fs.cat_file(self._at(f"checkpoints/{step}/{PROGRESS}"))), self.url)
+        except (FileNotFoundError, ValueError, UserError):
+            return None
+
+    def claim(self, description: Description) -> str | None:
+        """Describes a vacant place as this run's, and returns the id of the run that came first."""
+        if self._protocol not in _BUCKETS:
+            self._fs.makedirs(self._at(""), exist_ok=True)
+        with contextlib.suppress(FileExistsError):
+            self._fs.pipe_file(self._at("config.json"), description.to_bytes(), mode="create")
+        return self.look()[0]
 
     def fetch_files(self, run: RunFolder, entries: tuple[str, ...] = ENTRIES) -> None:
         """Downloads these entries of the run folder, which are all but the checkpoints by default."""

@@ -9,7 +9,7 @@ import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 import jax
 import numpy as np
@@ -20,16 +20,26 @@ from jaxtyping import PyTree
 
 from jaxlm.config import CheckpointConfig
 from jaxlm.errors import UserError
-from jaxlm.files import flush_to_disk
+from jaxlm.files import flush_to_disk, write_bytes
 from jaxlm.models.weights import module_of
 from jaxlm.parallel.hosts import is_leader
 from jaxlm.runs.checksums import write_checksums
-from jaxlm.runs.folder import RunFolder
+from jaxlm.runs.folder import SETTINGS, RunFolder
 from jaxlm.runs.progress import Progress
-from jaxlm.runs.retention import find_expired
+from jaxlm.runs.retention import find_expired, survey
 
 _ARRAY_ITEMS = ("params", "buffers", "optimizer")
 _TIMEOUT_SECONDS = 3600  # Orbax's own ten minutes are too few for a billion parameters on a slow shared disk
+
+
+class Keeper(Protocol):
+    """Keeps what a checkpoint needs besides its arrays and its progress."""
+
+    def collect_files(self) -> Mapping[str, bytes]:
+        """Those that go into it, by relative path."""
+
+    def prepare_folder(self) -> None:
+        """Called just before it gets its name."""
 
 
 class CheckpointWriter(contextlib.AbstractContextManager):
@@ -38,21 +48,23 @@ class CheckpointWriter(contextlib.AbstractContextManager):
     Orbax's `CheckpointManager` would show a step before it has its checksums, and deletes in place.
     """
 
-    def __init__(self, run: RunFolder, listeners: Sequence[Callable[[int], None]] = ()) -> None:
-        self._run, self._listeners = run, listeners
+    def __init__(self, run: RunFolder, keeper: Keeper | None, listeners: Sequence[Callable[[int], None]] = ()) -> None:
+        """Only the leader has a `keeper`."""
+        self._run, self._keeper, self._listeners = run, keeper, listeners
         self._orbax = ocp.AsyncCheckpointer(_composite(), _TIMEOUT_SECONDS)
         self._committer = ThreadPoolExecutor(1, "checkpoint")
         self._pending: Future[None] | None = None
         self._remove_leftovers()
 
-    def save(self, progress: Progress, items: Mapping[str, PyTree], keep: CheckpointConfig | None = None) -> None:
-        """Returns once the arrays have been copied, so they may be donated. With no `keep`, nothing expires."""
+    def save(self, progress: Progress, items: Mapping[str, PyTree], keep: CheckpointConfig) -> None:
+        """Returns once the arrays have been copied, so they may be donated."""
         self.wait()
+        files = self._keeper.collect_files() if self._keeper else {}
         scratch = self._run.checkpoints / f".{progress.step}.partial"
         with self._failures():
             scratch.parent.mkdir(exist_ok=True)
             self._orbax.save(_LiteralPath(scratch), args=_arguments(progress, items))
-        self._pending = self._committer.submit(self._commit, scratch, progress.step, keep)
+        self._pending = self._committer.submit(self._commit, scratch, progress.step, files, keep)
 
     def check(self) -> None:
         """Raises if a save in the background has failed."""
@@ -69,16 +81,17 @@ class CheckpointWriter(contextlib.AbstractContextManager):
         with self._committer, contextlib.closing(self._orbax):
             self.wait()
 
-    def _commit(self, scratch: Path, step: int, keep: CheckpointConfig | None) -> None:
+    def _commit(self, scratch: Path, step: int, files: Mapping[str, bytes], keep: CheckpointConfig) -> None:
         self._orbax.wait_until_finished()
-        if not is_leader():
+        if self._keeper is None:
             return
-        _finish(scratch)
+        _finish(scratch, files)
         for path in (scratch, self._run.metrics, self._run.samples):
             flush_to_disk(path)
+        self._keeper.prepare_folder()
         scratch.rename(self._run.checkpoint(step))
         flush_to_disk(scratch.parent, recursive=False)
-        for old in find_expired(self._run, keep) if keep else ():
+        for old in find_expired(self._run, keep, survey(self._run)):
             self._run.remove_step(old)
         for listener in self._listeners:
             listener(step)
@@ -107,14 +120,16 @@ def write_lazily(run: RunFolder, progress: Progress, items: Mapping[str, PyTree]
     )
     with ocp.Checkpointer(_composite(type_handler_registry=registry)) as writer:
         writer.save(_LiteralPath(run.checkpoint(progress.step)), args=_arguments(progress, items))
-    _finish(run.checkpoint(progress.step))
+    _finish(run.checkpoint(progress.step), {SETTINGS: run.description().to_bytes()})
 
 
-def _finish(checkpoint: Path) -> None:
+def _finish(checkpoint: Path, files: Mapping[str, bytes]) -> None:
     """Where Orbax finds no host's arrays to merge, it only warns, and leaves an item that cannot be read."""
     for item in (checkpoint / name for name in _ARRAY_ITEMS):
         if item.exists() and not (item / "manifest.ocdbt").exists():
             raise OSError(f"Orbax has left {item.name} without its index")
+    for name, content in files.items():
+        write_bytes(checkpoint / name, content)
     write_checksums(checkpoint)
 
 

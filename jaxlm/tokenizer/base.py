@@ -4,6 +4,7 @@ That file is the truth. transformers' model-specific classes rebuild parts of it
 """
 
 import copy
+import datetime
 import hashlib
 import itertools
 import json
@@ -34,7 +35,10 @@ class Tokenizer:
         bos_id, eos_id, pad_id: None where the tokenizer has no such token.
         opening: The ids that `encode` puts before every text: a start token, or nothing.
         fingerprint: Equal for two tokenizers only if they turn documents into the same ids.
+        today: The date that the chat template sees. None: the clock's.
     """
+
+    today: datetime.date | None = None
 
     def __init__(self, backend: tokenizers.Tokenizer, settings: Mapping[str, object]) -> None:
         """`settings` is a `tokenizer_config.json`, of which nothing that could change the ids is kept."""
@@ -95,6 +99,11 @@ class Tokenizer:
     def with_chat_template(self, template: str) -> "Tokenizer":
         changed = copy.copy(self)
         changed._settings = self._settings | {"chat_template": template}
+        return changed
+
+    def with_date(self, today: datetime.date) -> "Tokenizer":
+        changed = copy.copy(self)
+        changed.today = today
         return changed
 
     def special_id(self, role: str) -> int:

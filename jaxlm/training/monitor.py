@@ -10,7 +10,7 @@ from typing import Self
 import jax
 import rich.progress
 
-from jaxlm.console import console, duration
+from jaxlm.console import console, duration, printable
 from jaxlm.parallel.hosts import CollectiveError, is_leader
 from jaxlm.parallel.memory import peak_memory, used_memory
 from jaxlm.reporting.records import Records
@@ -47,7 +47,7 @@ class Monitor(contextlib.AbstractContextManager):
         self._clock = self._spoke = time.perf_counter()
         self._bar = rich.progress.Progress(  # it redraws from a thread of its own, so it ticks inside a slow step
             rich.progress.SpinnerColumn(),
-            rich.progress.TextColumn("{task.description}"),
+            rich.progress.TextColumn("{task.description}", markup=False),
             rich.progress.BarColumn(bar_width=None),
             rich.progress.MofNCompleteColumn(),
             rich.progress.TimeElapsedColumn(),
@@ -77,7 +77,7 @@ class Monitor(contextlib.AbstractContextManager):
     def paused(self, activity: str) -> Iterator[None]:
         """Waits for all steps, shows another activity on the bar, and keeps its time out of the throughput."""
         self._wait(leave=0)
-        self._bar.update(self._task, description=activity)
+        self._bar.update(self._task, description=printable(str(activity)))
         yield
         self._bar.update(self._task, description="train")
         self._clock = time.perf_counter()

@@ -21,7 +21,7 @@ from jaxlm.models.weights import with_weights
 from jaxlm.objectives.base import Objective
 from jaxlm.optimizers.update import flatten_state
 from jaxlm.parallel.hosts import broadcast, is_leader
-from jaxlm.runs.retention import best
+from jaxlm.runs.retention import find_best, survey
 from jaxlm.runs.store import CheckpointWriter
 from jaxlm.training.callbacks import Run
 from jaxlm.training.monitor import Diverged
@@ -160,13 +160,12 @@ class Save:
         optimizer = traverse_util.unflatten_dict(flatten_state(state.optimizer))
         items = {"params": state.params, "buffers": state.buffers, "optimizer": optimizer}
         progress = dataclasses.replace(run.progress, callbacks_waiting=bool(run.waiting))
-        # While steps are being skipped, an older checkpoint may be the only way back.
-        self._writer.save(progress, items, keep=None if progress.skipped_in_a_row else config)
+        self._writer.save(dataclasses.replace(progress, metrics=run.records.values_at(run.step)), items, config)
 
     def _is_among_the_best(self, run: Run) -> bool:
         self._writer.wait()
-        steps = [*run.folder.steps(), run.step]
-        return bool(broadcast(is_leader() and run.step in best(run.folder, run.stage.config.checkpoint, steps)))
+        saved = {**survey(run.folder), run.step: run.progress} if is_leader() else {}
+        return bool(broadcast(run.step in find_best(run.folder, run.stage.config.checkpoint, saved)))
 
 
 @jax.jit

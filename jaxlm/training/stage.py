@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import jax.numpy as jnp
 from jax.sharding import Mesh
@@ -61,6 +62,8 @@ class ActiveStage:
     optimizer: str
     """Its kind, or the name of the user's own."""
     reset_optimizer: bool
+    stamp: dict[str, Any]
+    """The fields of `Progress` that are the same after each of its steps."""
     description: str = ""
     """For the log, as the stage begins."""
 
@@ -96,8 +99,5 @@ class ActiveStage:
             stage=self.index,
             stage_rows=rows + (progress.stage_rows if progress.stage == self.index else 0),
             ends_stage=progress.step + 1 == self.stop,
-            optimizer=self.optimizer,
-            micro_batch_size=self.plan.micro_batch_size,
-            remat=self.plan.model.execution.remat,
-            precision=self.plan.precision,
+            **self.stamp,
         )

@@ -9,6 +9,7 @@ import jax
 
 from jaxlm.objectives.base import Objective
 from jaxlm.optimizers.update import Optimizer, covers, flatten_state, unflatten_state
+from jaxlm.parallel.hosts import fail_together
 from jaxlm.parallel.memory import release_heap
 from jaxlm.runs.store import CheckpointWriter
 from jaxlm.threads import in_background
@@ -69,7 +70,7 @@ class Trainer:
                     periodic += [Sample(), Validate(self.validated_objective)]
                     callbacks = Callbacks(periodic, self._callbacks, Save(run, writer, monitor.log_metrics))
                     with stage.open_batches(run.progress) as batches:
-                        run_steps(run, step, batches, self.rollout, callbacks, monitor)
+                        run_steps(run, step, fail_together(batches), self.rollout, callbacks, monitor)
                 run.progress = monitor.progress
 
     def _enter(self, run: Run) -> Step:
@@ -81,7 +82,7 @@ class Trainer:
         verb = "Resuming" if run.step > stage.start else "Training"
         log.info("%s %s%s\n%s", verb, run.folder.path, which, stage.description)
         stage.schedule.announce()
-        if progress.samples and not stage.position(progress):
+        if progress.samples and not any(stage.corpus.counts(stage.position(progress))):
             log.info("This data, or this way to cut it into rows, is new to the run, so it is read from its start.")
         if stage.index > progress.stage:
             run.state = self._carry_over(run.state, stage, progress.optimizer)

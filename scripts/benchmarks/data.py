@@ -8,6 +8,7 @@ import statistics
 import tempfile
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import psutil
@@ -17,7 +18,7 @@ import rich.table
 from benchmarks.processes import Contender, Work, in_fresh_process, race, steady
 from jaxlm.config import DataConfig
 from jaxlm.data.builtin import builtin_jsonl
-from jaxlm.data.cache import TokenCache
+from jaxlm.data.cache import TokenCache, parts
 from jaxlm.data.prefill import prefill
 from jaxlm.data.sources import open_sources
 from jaxlm.data.tasks.corpus import Corpus
@@ -38,9 +39,7 @@ def compare(
         tokenizer: One with a tokenizer.json.
         text: A UTF-8 text file. None: the source `builtin`.
     """
-    builtin = (json.loads(line)["text"] for line in builtin_jsonl().splitlines())
-    prose = text.read_text() if text else "\n\n".join(builtin)
-    documents = [prose[start : start + _DOCUMENT_CHARACTERS] for start in range(0, len(prose), _DOCUMENT_CHARACTERS)]
+    documents = cut_documents(text)
     output = rich.console.Console(width=125)
     with tempfile.TemporaryDirectory() as folder:
         load_tokenizer(tokenizer).save(Path(folder, "tokenizer"))
@@ -65,6 +64,20 @@ def compare(
         output.print(table)
 
 
+def cut_documents(text: Path | None) -> list[str]:
+    prose = text.read_text() if text else "\n\n".join(json.loads(x)["text"] for x in builtin_jsonl().splitlines())
+    return [prose[start : start + _DOCUMENT_CHARACTERS] for start in range(0, len(prose), _DOCUMENT_CHARACTERS)]
+
+
+def tokenize_bare(folder: str, texts: list[str]) -> Callable[[], int]:
+    """A function that has the library alone turn the texts into ids, and counts those."""
+    import tokenizers
+
+    backend = tokenizers.Tokenizer.from_file(f"{folder}/tokenizer.json")
+    batches = [texts[start : start + 1000] for start in range(0, len(texts), 1000)]
+    return lambda: sum(len(one.ids) for batch in batches for one in backend.encode_batch_fast(batch))
+
+
 def _write_corpus(folder: Path, documents: list[str], megabytes: int) -> DataConfig:
     lines = itertools.cycle(json.dumps({"text": document}).encode() + b"\n" for document in documents)
     with (folder / "corpus.jsonl").open("wb") as file:
@@ -75,7 +88,8 @@ def _write_corpus(folder: Path, documents: list[str], megabytes: int) -> DataCon
 
 
 def _fill(config: DataConfig, cache: TokenCache) -> int:
-    return prefill(open_sources(config, {}).train[0], cache, None, 0, 1)["tokens"]
+    source = open_sources(config, {}).train[0]
+    return prefill(source.name, parts(source), cache, None, 0, 1)["tokens"]
 
 
 def _file_to_cache(config: DataConfig) -> Work:
@@ -84,12 +98,8 @@ def _file_to_cache(config: DataConfig) -> Work:
 
 
 def _bare(config: DataConfig) -> Work:
-    import tokenizers
-
-    backend = tokenizers.Tokenizer.from_file(f"{config.tokenizer}/tokenizer.json")
     texts = [json.loads(line)["text"] for line in Path(config.train[0]).read_text().splitlines()]
-    batches = [texts[start : start + 1000] for start in range(0, len(texts), 1000)]
-    return Work(lambda: sum(len(one.ids) for batch in batches for one in backend.encode_batch_fast(batch)), _heap)
+    return Work(tokenize_bare(config.tokenizer, texts), _heap)
 
 
 def _tokenize(config: DataConfig) -> tuple[int, float, int]:

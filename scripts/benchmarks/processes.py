@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 from unittest import mock
 
 from jaxlm.cli.huge_pages import huge_page_environment
-from jaxlm.errors import UserError
+from jaxlm.errors import UserError, install_command
 
 T = TypeVar("T")
 
@@ -39,7 +39,7 @@ _built: list[Work] = []  # in a contender's own process
 
 def require_torch() -> None:
     if importlib.util.find_spec("torch") is None:
-        raise UserError("The peers need PyTorch. Install it with: pip install 'jaxlm[torch]'")
+        raise UserError(f"The peers need PyTorch. Install it with: {install_command('torch')}")
 
 
 def in_fresh_process(function: Callable[..., T], *arguments: Any) -> T:

@@ -64,5 +64,5 @@ def test_a_failed_upload_leaves_the_export(hub, hf_folder, tmp_path, capsys):
     assert (
         main(["export", str(hf_folder), str(tmp_path / "a.gguf"), "--format", "gguf", "--push-to-hub", "me/mine"]) == 2
     )
-    assert f"hf upload me/mine {tmp_path}/a.gguf" in capsys.readouterr().err
+    assert f"hf upload --private me/mine {tmp_path}/a.gguf" in capsys.readouterr().err
     assert (tmp_path / "a.gguf").is_file()

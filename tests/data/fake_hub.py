@@ -1,4 +1,7 @@
-"""A stand-in for the Hugging Face Hub, on loopback, that serves one data set and fails on request."""
+"""A stand-in for the Hugging Face Hub, on loopback, that serves one data set and fails on request.
+
+`python -m tests.data.fake_hub FOLDER` serves the Parquet files there as slowly as the real one, for the benchmark.
+"""
 
 import hashlib
 import http.server
@@ -7,12 +10,17 @@ import json
 import random
 import re
 import sys
+import threading
+import time
+from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 import pyarrow
 import pyarrow.parquet
 
 NAME = "HuggingFaceTB/smollm-corpus"
+LATENCY_SECONDS = 0.1
+REQUESTS_IN_FIVE_MINUTES = 3000
 CARD = {
     "configs": [
         {"config_name": name, "data_files": [{"split": "train", "path": f"{name}/train-*"}]}
@@ -109,10 +117,35 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
     def _download(self, name, content, commit):
         self.server.downloads.append(name)
-        headers = {"ETag": f'"{hashlib.sha1(content).hexdigest()}"', "X-Repo-Commit": commit}
+        headers = {"ETag": f'"{hashlib.sha1(f"{commit} {name}".encode()).hexdigest()}"', "X-Repo-Commit": commit}
         if self.server.ranges and (wanted := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))):
-            return 206, headers, content[int(wanted[1]) : int(wanted[2] or len(content)) + 1]
+            return 206, headers, memoryview(content)[int(wanted[1]) : int(wanted[2] or len(content)) + 1]
         return 200, headers, content
 
     def log_message(self, *arguments):
         pass
+
+
+def serve_slowly(folder):
+    """Prints its address, and then the number of file requests so far for each line that it is given."""
+    times = []
+
+    def delay(path):
+        time.sleep(LATENCY_SECONDS)
+        if "/resolve/" not in path:
+            return None
+        times.append(time.monotonic())
+        return 429 if sum(then > times[-1] - 300 for then in times) > REQUESTS_IN_FIVE_MINUTES else None
+
+    with FakeHub() as hub:
+        files = hub.commits[hub.commit([])]
+        files |= {f"cosmopedia-v2/{file.name}": file.read_bytes() for file in folder.glob("*.parquet")}
+        hub.fault = delay
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        print(hub.url, flush=True)
+        for _ in sys.stdin:
+            print(len(times), flush=True)
+
+
+if __name__ == "__main__":
+    serve_slowly(Path(sys.argv[1]))

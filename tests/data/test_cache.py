@@ -20,6 +20,20 @@ from tests.helpers import expected_tokens, open_corpus, sentences, tokens_of, wr
 TEXTS = sentences(300)
 
 
+def flip_a_bit(file, at):
+    content = bytearray(file.read_bytes())
+    content[at % len(content)] ^= 1
+    file.write_bytes(content)
+
+
+DAMAGES = [
+    os.unlink,
+    lambda file: os.truncate(file, file.stat().st_size // 2),
+    lambda file: flip_a_bit(file, -9),  # of an id
+    lambda file: flip_a_bit(file, 75),  # of the header
+]
+
+
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     """A file that is a part of its own, small ones that share a part, and one long document."""
@@ -69,7 +83,7 @@ def test_batches_are_the_same_across_resumes_hosts_and_cache_states(
     expected, cache = unbroken[0], shutil.copytree(unbroken[1], tmp_path_factory.mktemp("cache") / "copy")
     for file in sorted(file for file in cache.rglob("*") if file.is_file()):
         if damage.random() >= kept:  # as a kill, a power cut or a cleaner of scratch disks leaves it
-            damage.choice([file.unlink, lambda file=file: os.truncate(file, file.stat().st_size // 2)])()
+            damage.choice(DAMAGES)(file)
     edges = [0, *sorted(stops), 200]
     for first, last, count in zip(edges, edges[1:], hosts, strict=False):
         with mixed(tokenizer, folder, corpus_file, cache) as corpus:
@@ -79,6 +93,18 @@ def test_batches_are_the_same_across_resumes_hosts_and_cache_states(
                 )
             shares = [corpus.batch(12 * first + n, 12 * first + n + 12 // count) for n in range(0, 12, 12 // count)]
         np.testing.assert_array_equal(np.concatenate([b.targets for b in shares]), expected[12 * first :][:12])
+
+
+@pytest.mark.parametrize("damage", DAMAGES)
+def test_a_cache_that_is_damaged_while_it_is_open_is_made_again(
+    tokenizer, folder, corpus_file, unbroken, tmp_path, damage
+):
+    with mixed(tokenizer, folder, corpus_file, shutil.copytree(unbroken[1], tmp_path / "cache")) as corpus:
+        corpus.epoch_rows()
+        corpus.batch(0, 8)
+        for file in list(tmp_path.rglob("*.npy")):
+            damage(file)
+        np.testing.assert_array_equal(corpus.batch(0, 2400).targets, unbroken[0])
 
 
 def test_only_what_is_needed_is_tokenized_and_never_twice(tokenizer, folder, all_ids, tmp_path, tokenized):
@@ -140,18 +166,19 @@ def test_a_process_killed_while_writing_is_continued_and_starts_no_back_end(
     folder, tokenizer, hf_folder, all_ids, tmp_path, tokenized
 ):
     code = f"""
-import os, signal, sys, numpy
+import os, pathlib, signal
 from jax._src import xla_bridge
 from jaxlm.cli import main
 from jaxlm.data import cache, chunks
 chunks.PIECE_CHARACTERS, chunks.CHUNK_CHARACTERS = {chunks.PIECE_CHARACTERS}, {chunks.CHUNK_CHARACTERS}
 cache.PART_BYTES = 8000
-def save(file, ids, real=numpy.save, calls=[]):
-    calls.append(real(file, ids[:9] if len(calls) == 4 else ids))
+def write_bytes(file, content, real=pathlib.Path.write_bytes, calls=[]):
+    if ".npy" in file.name:
+        calls.append(file)
+    real(file, content[:200] if len(calls) == 5 else content)
     if len(calls) == 5 and not xla_bridge.backends_are_initialized():
-        file.flush()
         os.kill(os.getpid(), signal.SIGKILL)
-numpy.save = save
+pathlib.Path.write_bytes = write_bytes
 main("prepare --data.train {folder} --data.tokenizer {hf_folder} --data.cache-dir {tmp_path}".split())
 """
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == -9

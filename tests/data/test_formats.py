@@ -27,7 +27,7 @@ from jaxlm.data.listing import find_files
 from jaxlm.data.readers import text
 from jaxlm.data.readers.documents import Reading
 from jaxlm.data.sources import open_sources
-from tests.helpers import expected_tokens, sentences, tokens_of, write_jsonl
+from tests.helpers import expected_tokens, sentences, tokenize_in_pieces, tokens_of, write_jsonl
 
 TEXTS = [
     'He said "so, then; go".',
@@ -240,9 +240,7 @@ def test_a_pickle_that_names_code_is_refused_and_not_run(tmp_path, tokenizer):
 )
 def test_cutting_a_long_document_loses_nothing(tokenizer, parts):
     document = "".join(parts)
-    ids = np.concatenate(
-        [chunks.tokenize(chunk, tokenizer) for chunk in chunks.chunks([[document[:77], document[77:]]])]
-    )
+    ids = tokenize_in_pieces([document[:77], document[77:]], tokenizer)
     assert tokenizer.decode(ids) == document + "<|endoftext|>"
 
 

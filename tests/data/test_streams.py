@@ -5,6 +5,8 @@ import itertools
 import subprocess
 import sys
 import threading
+import types
+from pathlib import Path
 
 import huggingface_hub
 import numpy as np
@@ -13,9 +15,16 @@ import pytest
 import jaxlm
 from jaxlm import UserError, network
 from jaxlm.config import load_config, updated
+from jaxlm.console import show_logs
+from jaxlm.data import chunks
+from jaxlm.data.cache import documents, parts, parts_in_order
+from jaxlm.data.catalog import Catalog
+from jaxlm.data.mixtures import Mixtures
+from jaxlm.data.room import Stretch
 from jaxlm.data.sources import open_sources
 from jaxlm.data.tasks.corpus import Corpus
 from jaxlm.hub import folder_of
+from jaxlm.launch import stage_data
 from jaxlm.launch.prepare import prepare
 from jaxlm.runs.folder import RunFolder
 from tests import helpers
@@ -49,9 +58,10 @@ class NoSleep:
         pass
 
 
-def batches(tokenizer, cache, rows, pins=None):
+def batches(tokenizer, cache, rows, pins=None, shuffled=False):
     config = dataclasses.replace(PRESET, seq_len=16, shuffle_window=800, cache_dir=str(cache))
     sources = open_sources(config, {} if pins is None else pins)
+    sources = Mixtures({}, {}).add("data", sources, config, seed=0) if shuffled else sources
     with Corpus(config, sources, tokenizer, seed=0) as corpus, corpus.batches(0, rows, 8) as loader:
         return np.concatenate([batch.targets for batch in loader])
 
@@ -80,12 +90,86 @@ def test_the_preset_streams_the_text_column_of_every_shard(hub, tokenizer):
 
 
 def test_batches_are_unchanged_by_429s_5xx_and_cut_replies(hub, tokenizer, tmp_path):
-    faults, injected = itertools.cycle([429, "cut", None, None, None, 503, None, None, None, None, "cut"]), []
+    faults, injected = itertools.cycle([429, "cut", None, None, 503, None, None]), []
     hub.fault = lambda path: injected.append(next(faults)) or injected[-1]
     stormy = batches(tokenizer, tmp_path / "stormy", 2000)
     assert min(injected.count(fault) for fault in (429, 503, "cut")) >= 3
     hub.fault = lambda path: None
     np.testing.assert_array_equal(stormy, batches(tokenizer, tmp_path / "calm", 2000))
+
+
+def test_a_shard_takes_a_few_requests_however_many_row_groups_it_has(hub, tokenizer):
+    texts = sentences(4000)  # 200 row groups
+    hub.commit([texts])
+    pins = {}
+    (source,) = open_sources(PRESET, pins).train
+    hub.downloads.clear()
+    assert len(list(documents(parts(source)[0], tokenizer))) == len(texts)
+    assert len(hub.downloads) <= 4
+
+
+def test_a_resume_on_a_new_disk_tokenizes_only_around_its_position(hub, tokenizer, tmp_path, monkeypatch):
+    hub.commit([sentences(1000, seed) for seed in range(2)])
+    pins, catalog, tokenized = {}, Catalog(), []
+
+    def read(cache, catalog, row):
+        config = dataclasses.replace(PRESET, seq_len=16, shuffle_window=800, cache_dir=str(tmp_path / cache))
+        with Corpus(config, open_sources(config, pins), tokenizer, 0, catalog) as corpus:
+            return corpus.batch(row, row + 8).targets
+
+    expected = {row: read("old", catalog, row) for row in (100, 1500, 4000)}
+    monkeypatch.setattr(chunks, "tokenize", lambda *given, real=chunks.tokenize: tokenized.append(1) or real(*given))
+    for row, targets in expected.items():
+        tokenized.clear()
+        np.testing.assert_array_equal(read(f"new-{row}", Catalog(catalog.to_bytes()), row), targets)
+        assert 0 < len(tokenized) <= 3 < len(list(tmp_path.glob("old/**/*.npy"))) / 20
+
+
+def test_each_seed_has_its_own_order_of_shards_and_the_same_held_out_text(hub, tokenizer):
+    config, orders = dataclasses.replace(PRESET, seq_len=16), set()
+    shards = [expected_tokens(texts, tokenizer) for texts in SHARDS]
+    held_out, shards[0] = shards[0][:50], shards[0][50:]
+    every_order = {tuple(itertools.chain(*order)) for order in itertools.permutations(shards)}
+    for seed in range(4):
+        sources = Mixtures({}, {}).add("data", open_sources(config, {}), config, seed)
+        with Corpus(config, sources, tokenizer, seed) as corpus:
+            orders.add(tuple(corpus.train[0].rows.stream.read(0, 10**9).tolist()))
+            assert [token for span in corpus.validation_sets(0)["holdout"].rows for token in span[1:]] == held_out
+    assert len(orders) > 2
+    assert orders <= every_order
+    of_first_release = Mixtures({}, {"data": 8}).add("data", open_sources(config, {}), config, seed=1)
+    assert parts_in_order(of_first_release.train[0]) == parts(of_first_release.train[0])
+
+
+def test_a_403_is_tried_again_only_from_a_source_that_has_answered(hub, tokenizer):
+    hub.fault = lambda path: 403 if "/resolve/" in path and "train-" in path else None
+    with pytest.raises(UserError, match="credentials") as raised:
+        tokens_of(PRESET.train[0], tokenizer)
+    assert raised.value.status == 2
+    spell = [403] * 3
+    hub.fault = lambda path: spell.pop() if "/resolve/" in path and "train-00002" in path and spell else None
+    assert tokens_of(PRESET.train[0], tokenizer) == expected_tokens(itertools.chain(*SHARDS), tokenizer)
+    assert not spell
+
+
+def test_a_cache_without_room_is_refused_before_anything_is_written(hub, config, hf_folder, monkeypatch):
+    monkeypatch.setattr("shutil.disk_usage", lambda path: types.SimpleNamespace(free=10**8))
+    with pytest.raises(UserError, match=r"add about 0\.5\d* GB to the token cache .* has 0\.1 GB free"):
+        jaxlm.train(config, {"data": {"train": PRESET.train, "tokenizer": hf_folder}, "train.steps": 10**6})
+    assert not Path(config.run_dir).exists()
+
+
+def test_several_hosts_are_told_to_prepare_a_stream_until_it_is_cached(hub, tokenizer, tmp_path, monkeypatch, capsys):
+    show_logs()
+    monkeypatch.setattr(stage_data, "is_multihost", lambda: True)
+    monkeypatch.setattr("jaxlm.data.room.tokens_to_read", lambda config, source, rows: rows * config.seq_len)
+    config = dataclasses.replace(PRESET, seq_len=16, cache_dir=str(tmp_path))
+    stretch = Stretch(Corpus(config, open_sources(config, {}), tokenizer, seed=0), 0, 8)
+    stage_data.check_cache([stretch])
+    assert "run `jaxlm prepare` first" in capsys.readouterr().err
+    batches(tokenizer, tmp_path, 8)
+    stage_data.check_cache([stretch])
+    assert "jaxlm prepare" not in capsys.readouterr().err
 
 
 def test_only_the_shards_that_the_run_reads_are_fetched(hub, tokenizer, tmp_path):
@@ -106,7 +190,7 @@ def test_prepare_takes_a_stream_as_far_as_the_run_will_read(hub, hf_folder, toke
     needed = 50 + 5 * 800  # the held-out slice, and the windows that hold 30 x 8 x 16 tokens
     assert needed <= counts["tokens"] < needed + 1000 < len(expected_tokens(itertools.chain(*SHARDS), tokenizer))
     hub.fault = lambda path: 503 if "resolve" in path and "train" in path else None
-    assert len(batches(tokenizer, tmp_path, 240)) == 240
+    assert len(batches(tokenizer, tmp_path, 240, shuffled=True)) == 240
 
 
 def test_a_run_stays_on_its_revision_and_needs_no_hub_within_its_cache(hub, tokenizer, tmp_path):
@@ -127,8 +211,9 @@ def test_when_retries_run_out_the_run_saves_and_later_goes_on(hub, config, hf_fo
     data = {"train": PRESET.train, "tokenizer": str(hf_folder), "shuffle_window": 512, "cache_dir": str(tmp_path / "c")}
     config = updated(config, {"data": data, "train.steps": 30, "validation.every": 0})
     hub.fault = lambda path: 429 if "resolve" in path and "train-00001" in path else None
-    with pytest.raises(UserError, match=r"train-00001.*HTTP 429, also after retries"):
+    with pytest.raises(UserError, match=r"train-00001.*HTTP 429, also after retries") as raised:
         jaxlm.train(config)
+    assert raised.value.status == 75
     (saved,) = RunFolder(tmp_path / "run").steps()
     assert 0 < saved < 30
     hub.fault = lambda path: None
@@ -169,12 +254,12 @@ def test_a_process_exits_while_a_download_hangs(hub, hf_folder, tmp_path):
     code = f"""
 import sys
 from jaxlm.config import DataConfig
-from jaxlm.data.cache import TokenCache
+from jaxlm.data.cache import TokenCache, parts
 from jaxlm.data.sources import open_sources
 from jaxlm.data.stream import TokenStream
 from jaxlm.tokenizer.loading import load_tokenizer
 source = open_sources(DataConfig(train={PRESET.train}), dict()).train[0]
-stream = TokenStream(source, TokenCache("{tmp_path}", load_tokenizer("{hf_folder}")))
+stream = TokenStream(parts(source), TokenCache("{tmp_path}", load_tokenizer("{hf_folder}")))
 stream.want(10**9)
 sys.stdin.read()
 stream.close()

@@ -23,7 +23,7 @@ TEXTS = helpers.sentences(30)
 def read(data, tokenizer, **settings):
     config = DataConfig(train=(OWN_DATA,), seq_len=16, **settings)
     with Corpus(config, open_sources(config, {}, Items(data)), tokenizer, 0) as corpus:
-        return corpus.train[0].rows.stream.read(0, 10**9).tolist()
+        return helpers.read_whole(corpus)
 
 
 @pytest.mark.parametrize(

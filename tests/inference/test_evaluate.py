@@ -62,6 +62,8 @@ def test_each_kind_of_request_is_answered_as_by_the_harnesss_own_model(hf_folder
         return getattr(ours, kind)(requests), getattr(theirs, kind)(requests)
 
     free = ours.generate_until([Instance("generate_until", {}, ("a dog", {"max_gen_toks": 12}), 0)])[0]
+    for name in ("max_new_tokens", "max_tokens", "max_completion_tokens"):
+        assert ours.generate_until([Instance("generate_until", {}, ("a dog", {name: 12}), 0)]) == [free]
     stop = next(character for character in free[3:] if character.isalpha())
     found, expected = both("generate_until", *((x, {"until": [stop], "max_gen_toks": 12}) for x in ("a dog", long)))
     assert found == expected

@@ -54,8 +54,8 @@ def test_training_takes_most_of_a_card_unless_told_otherwise(own):
         assert generate_pjrt_gpu_plugin_options()["memory_fraction"] == (0.5 if own else 0.9)
 
 
-def test_a_missing_tpu_names_its_extra():
-    with pytest.raises(UserError, match="install the tpu extra"):
+def test_a_missing_tpu_names_what_to_install():
+    with pytest.raises(UserError, match=r"-m pip install 'jax\[tpu\]'"):
         select_devices(ParallelConfig(device="tpu"))
 
 

@@ -150,8 +150,7 @@ def test_own_code_runs_on_two_hosts_as_on_one_and_one_host_stops_both(config, mo
 def test_a_stalled_host_ends_the_other(config):
     shorten = "import gc; [setattr(x, '_seconds', 3) for x in gc.get_objects() if type(x).__name__ == 'Watchdog']"
     statuses, outputs = two_hosts(config, step=2, fate="time.sleep(1000)", other_fate=shorten)
-    assert statuses[0] == 75, outputs
-    assert statuses[1] != 0, outputs  # it sleeps, so JAX aborts it once the coordinator is gone
+    assert statuses == [75, 75], outputs
     assert "a host has stalled" in outputs[0]
 
 
@@ -160,3 +159,39 @@ def test_hosts_that_differ_are_refused_before_anything_is_written(config):
     assert statuses == [2, 2], outputs
     assert all("The hosts differ in the settings" in output for output in outputs)
     assert not Path(config.run_dir).exists()
+
+
+FAILS_TO_READ = """
+import sys
+from jaxlm.cli import launch
+from jaxlm.data.tasks.corpus import Corpus
+from jaxlm.errors import Outage
+
+def batch(self, start, *rest, real=Corpus.batch):
+    if sys.argv[-1] == "1" and start >= 3 * 8:
+        raise Outage("The Hub is down.")
+    return real(self, start, *rest)
+
+Corpus.batch = batch
+launch("train")
+"""
+
+
+def test_an_outage_on_one_host_makes_both_save_and_exit_with_75(config):
+    statuses, outputs = two_hosts(config, program=FAILS_TO_READ)
+    assert statuses == [75, 75], outputs
+    assert ["The Hub is down" in output for output in outputs] == [False, True]
+    assert RunFolder(Path(config.run_dir)).steps() == [3]
+
+
+@pytest.mark.parametrize("whose", ["fate", "other_fate"])
+def test_a_mistake_on_either_host_ends_both_with_2(config, whose):
+    statuses, outputs = two_hosts(config, step=2, **{whose: "import jaxlm; raise jaxlm.UserError('a mistake')"})
+    assert statuses == [2, 2], outputs
+    assert sorted("has failed, and its own output" in output for output in outputs) == [False, True]
+
+
+def test_an_outage_before_the_first_step_ends_both_hosts_with_75(config):
+    url = f"http://127.0.0.1:{helpers.closed_port()}/a.txt"
+    statuses, outputs = two_hosts(config, second=("--data.train", url))
+    assert statuses == [75, 75], outputs

@@ -69,6 +69,7 @@ def test_the_slurm_script_requeues_what_is_worth_resuming(tmp_path, srun, restar
     done = subprocess.run(["bash", script, "--config", "tiny"], env=variables, capture_output=True, text=True)
     assert done.stdout.splitlines() == ["srun jaxlm train --config tiny", *["scontrol requeue 7"] * requeued]
     assert done.returncode == int(srun.split()[-1])
+    assert {"#SBATCH --exclusive", "#SBATCH --mem=0"} <= set(script.read_text().splitlines())  # the whole node
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from jaxlm.config import updated
 from jaxlm.data.cache import TokenCache
 from jaxlm.data.readers.documents import Reading
 from jaxlm.data.readers.files import DataFile
-from jaxlm.runs.folder import FORMAT_VERSION
+from jaxlm.runs.description import FORMAT_VERSION
 from tests import helpers
 
 IDS = [[5, 250, 17, 99, 3, 270, 41, 8]]

@@ -8,7 +8,7 @@ import pytest
 
 import jaxlm
 from jaxlm.cli import main
-from jaxlm.runs.folder import FORMAT_VERSION
+from jaxlm.runs.description import FORMAT_VERSION
 from tests import helpers
 from tests.promises.stored import IDS, cached_tokens
 

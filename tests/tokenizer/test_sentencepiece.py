@@ -1,7 +1,6 @@
 import io
 import json
 
-import numpy as np
 import pytest
 import sentencepiece
 import transformers
@@ -11,7 +10,7 @@ from hypothesis import strategies as st
 import jaxlm
 from jaxlm.data import chunks
 from jaxlm.tokenizer.loading import load_tokenizer
-from tests.helpers import WORDS, sentences
+from tests.helpers import WORDS, sentences, tokenize_in_pieces
 
 KINDS = {
     "unigram": {"vocab_size": 70},
@@ -64,7 +63,7 @@ def test_a_long_document_is_cut_without_a_trace_and_opens_as_a_prompt_does(model
     (tmp_path / "spiece.model").write_bytes(model_file.read_bytes())
     (tmp_path / "tokenizer_config.json").write_text(json.dumps({"add_bos_token": True}))
     tokenizer, text = load_tokenizer(str(tmp_path)), " ".join(sentences(20))
-    ids = np.concatenate([chunks.tokenize(chunk, tokenizer) for chunk in chunks.chunks([[text]])])
+    ids = tokenize_in_pieces([text], tokenizer)
     original = sentencepiece.SentencePieceProcessor(model_file=str(model_file))
     assert ids.tolist() == original.encode(text, add_bos=True, add_eos=True)
     tokenizer.save(tmp_path / "saved")

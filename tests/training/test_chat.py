@@ -57,8 +57,7 @@ def test_a_tuned_model_answers_and_stops_by_itself(config, tokenizer, tmp_path, 
 
 @pytest.mark.slow
 def test_a_template_from_a_file_goes_into_the_run(config, tmp_path):
-    template = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}{{ eos_token }}{% endfor %}"
-    template += "{{ 'a:' * add_generation_prompt }}"
+    template = helpers.PLAIN_TEMPLATE
     (tmp_path / "mine.jinja").write_text(template, "utf-8-sig")
     file = helpers.write_records(tmp_path / "chats.jsonl", [{"prompt": "the", "completion": "fox"}])
     jaxlm.train(config, {"train.steps": 1, "run_dir": str(tmp_path / "base")})
@@ -67,4 +66,4 @@ def test_a_template_from_a_file_goes_into_the_run(config, tmp_path):
     assert jaxlm.load(run)[1].chat_template == template
     (tmp_path / "mine.jinja").write_text(f"-{template}")
     with pytest.raises(UserError, match="not the chat template"):
-        jaxlm.train(None, {"run_dir": str(run), "train.steps": 3})
+        jaxlm.train(None, {"run_dir": str(run), "train.steps": 3, "data.chat_template": data["chat_template"]})

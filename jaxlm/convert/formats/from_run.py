@@ -32,8 +32,8 @@ def open_run(ref: str, asked: Step, overrides: Mapping[str, object]) -> StoredMo
     from jaxlm.runs import store  # late, as Orbax takes a second to import
 
     run, step = locate(ref, asked, WEIGHTS)
-    settings, progress = run.config(), run.progress(step)
-    code = run.code()
+    description, progress = run.description(step), run.progress(step)
+    settings, code = description.config, description.code
     config = override_config(settings.model, overrides)
 
     def saved() -> Tensors:

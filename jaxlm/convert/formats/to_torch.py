@@ -29,8 +29,7 @@ def write_torch(model: StoredModel, file: Path, *, lightning: bool, weights_only
         lightning=lightning,
         tokenizer=tokenizer,
     )
-    with file.open("wb") as stream:  # given a path, torch would name its records after the scratch file
-        torch.save(_with_tensors(content, {}), stream)
+    _save(content, file)
 
 
 def write_prompt(model: StoredModel, folder: Path) -> None:
@@ -38,8 +37,15 @@ def write_prompt(model: StoredModel, folder: Path) -> None:
     assert model.adapter is not None
     folder.mkdir()
     for name, array in model.adapter.weights.items():
-        with (folder / PROMPT_FILES[name]).open("wb") as stream:
-            torch.save(_with_tensors({"weight": array} if name == PROMPT else array, {}), stream)
+        _save({"weight": array} if name == PROMPT else array, folder / PROMPT_FILES[name])
+
+
+def _save(content: object, file: Path) -> None:
+    try:
+        with file.open("wb") as stream:  # given a path, torch would name its records after the scratch file
+            torch.save(_with_tensors(content, {}), stream)
+    except RuntimeError as error:  # after a write has failed, torch fails again in closing the archive
+        raise error.__context__ or error from None
 
 
 def _with_tensors(value: object, made: dict[int, torch.Tensor]) -> Any:

@@ -1,59 +1,100 @@
 """The text values in Parquet and Arrow files. From Parquet, only the text column is read."""
 
+import bisect
 import io
+import itertools
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from jaxlm.data.readers.columns import text_column
-from jaxlm.data.readers.files import DataFile
+from jaxlm.data.readers.files import DataFile, require_plausible
+from jaxlm.data.readers.remote import RemoteFile
 from jaxlm.errors import UserError
 
 if TYPE_CHECKING:
     import pyarrow
 
+_BATCH_ROWS = 256
+_BATCH_BYTES = 2**30
 
-def values(file: DataFile, column: str | None) -> Iterator[tuple[int, Any]]:
-    """Each row's number, and what it has in the text column."""
-    batches = _batches(file, lambda schema: [_column(schema, column, file)])
-    return enumerate((value for batch in batches for value in batch.column(0).to_pylist()), start=1)
+Choose = Callable[["pyarrow.Schema"], list[str]]
+Batches = Iterator[tuple[int, "pyarrow.RecordBatch"]]
+"""Each with the number of its first row."""
+
+
+def values(file: DataFile, column: str | None, first: int = 1, last: int | None = None) -> Iterator[tuple[int, Any]]:
+    """Each row's number, and what it has in the text column. Row groups outside `first` to `last` are not read."""
+    for start, batch in _batches(file, lambda schema: [_column(schema, column, file)], first, last):
+        yield from enumerate(batch.column(0)[max(first - start, 0) :].to_pylist(), max(start, first))
 
 
 def records(file: DataFile) -> Iterator[tuple[int, Any]]:
-    return enumerate(
-        (row for batch in _batches(file, lambda schema: schema.names) for row in batch.to_pylist()), start=1
-    )
+    for start, batch in _batches(file, lambda schema: schema.names):
+        yield from enumerate(batch.to_pylist(), start)
 
 
-def _batches(file: DataFile, choose: Callable[["pyarrow.Schema"], list[str]]) -> Iterator["pyarrow.RecordBatch"]:
+def _batches(file: DataFile, choose: Choose, first: int = 1, last: int | None = None) -> Batches:
+    """No threads of Arrow's own are used: they would call back into Python, and can hang the process as it exits."""
     import pyarrow  # late, as most runs never need it
-    import pyarrow.parquet
 
     with file.open() as stream:
         try:
-            # No threads of Arrow's own: they would call back into Python, and can hang the process as it exits.
-            if file.format == "parquet":
-                table = pyarrow.parquet.ParquetFile(_seekable(stream), buffer_size=2**22, pre_buffer=False)
-                columns = choose(table.schema_arrow)
-                batches = table.iter_batches(256, columns=columns, use_threads=False)
-            else:
-                options = pyarrow.ipc.IpcReadOptions(use_threads=False)
-                if stream.peek(6)[:6] == b"ARROW1":
-                    reader = pyarrow.ipc.open_file(_seekable(stream), options=options)
-                    batches = map(reader.get_batch, range(reader.num_record_batches))
-                else:
-                    batches = reader = pyarrow.ipc.open_stream(stream, options=options)
-                columns = choose(reader.schema)
+            is_parquet = file.format == "parquet"
+            start, batches = (
+                _open_parquet(file, stream, choose, first, last) if is_parquet else (1, _arrow(stream, choose))
+            )
             for batch in batches:
-                chosen = batch.select(columns)
-                chosen.validate(full=True)  # which checks that its text is UTF-8
-                yield chosen
+                batch.validate(full=True)  # which checks that its text is UTF-8
+                yield start, batch
+                start += len(batch)
         except (pyarrow.ArrowException, UnicodeDecodeError) as error:
             raise UserError(f"{file.location} is damaged or is not {file.format}: {error}") from error
 
 
+def _open_parquet(
+    file: DataFile, stream: Any, choose: Choose, first: int, last: int | None
+) -> tuple[int, Iterator["pyarrow.RecordBatch"]]:
+    """The batches from the row group that holds row `first`, and the number of the row with which they begin."""
+    import pyarrow.parquet
+
+    table = pyarrow.parquet.ParquetFile(_seekable(stream), buffer_size=2**22, pre_buffer=False)
+    columns = choose(table.schema_arrow)
+    groups = [table.metadata.row_group(index) for index in range(table.num_row_groups)]
+    starts = list(itertools.accumulate((group.num_rows for group in groups), initial=1))
+    begin = bisect.bisect_right(starts, max(first, 1)) - 1
+    wanted = range(begin, min(bisect.bisect_right(starts, last or starts[-1]), len(groups)))
+
+    paths = enumerate(column.path for column in table.schema)
+    leaves = [leaf for leaf, path in paths if path in columns or path.partition(".")[0] in columns]
+    stored = [groups[index].column(leaf) for index in wanted for leaf in leaves]
+    for one in stored:
+        require_plausible(one.total_uncompressed_size, one.total_compressed_size, file.location)
+    if isinstance(stream, RemoteFile):
+        offsets = (min(one.dictionary_page_offset or one.data_page_offset, one.data_page_offset) for one in stored)
+        stream.expect(range(at, at + one.total_compressed_size) for at, one in zip(offsets, stored, strict=True))
+    # One long text may be stored once, and stand in every row.
+    longest = max((one.total_uncompressed_size for one in stored if one.has_dictionary_page), default=1)
+    rows = max(min(_BATCH_BYTES // max(longest, 1), _BATCH_ROWS), 1)
+    batches = table.iter_batches(rows, list(wanted), columns, use_threads=False) if wanted else ()
+    return starts[begin], (batch.select(columns) for batch in batches)
+
+
+def _arrow(stream: Any, choose: Choose) -> Iterator["pyarrow.RecordBatch"]:
+    import pyarrow
+
+    options = pyarrow.ipc.IpcReadOptions(use_threads=False)
+    if stream.peek(6)[:6] == b"ARROW1":
+        reader = pyarrow.ipc.open_file(_seekable(stream), options=options)
+        batches = map(reader.get_batch, range(reader.num_record_batches))
+    else:
+        batches = reader = pyarrow.ipc.open_stream(stream, options=options)
+    columns = choose(reader.schema)
+    return (batch.select(columns) for batch in batches)
+
+
 def _seekable(stream: Any) -> Any:
     """These formats are read from their end, so a compressed one has to be unpacked whole."""
-    return stream if isinstance(stream, io.BufferedReader) and stream.seekable() else io.BytesIO(stream.read())
+    return stream if stream.seekable() else io.BytesIO(stream.read())
 
 
 def _column(schema: "pyarrow.Schema", wanted: str | None, file: DataFile) -> str:

@@ -1,5 +1,6 @@
 """Any data file as a series of documents."""
 
+import itertools
 import logging
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -47,6 +48,12 @@ class Reading:
             case _:
                 return text.documents(self.file, self.split, self.encoding)
 
+    def numbered_documents(self, tokenizer: Tokenizer, first: int, last: int | None) -> Iterator[tuple[int, Document]]:
+        """From number `first`, and at least to `last`. Parquet seeks there, and other formats are read up to there."""
+        if self.file.format == "parquet":
+            return self._number_texts(arrow_files.values(self.file, self.column, first, last))
+        return itertools.islice(enumerate(self.documents(tokenizer)), first, None)
+
     def records(self, csv_column: str | None) -> Iterator[tuple[int, Any]]:
         """Each record whole, with its number."""
         match self.file.format:
@@ -64,11 +71,14 @@ class Reading:
         return "row" if self.file.format in ("parquet", "arrow") else "line"
 
     def _check_texts(self, values: Iterator[tuple[int, object]]) -> Iterator[Document]:
+        return (document for _, document in self._number_texts(values))
+
+    def _number_texts(self, values: Iterator[tuple[int, object]]) -> Iterator[tuple[int, Document]]:
         empty, first_empty = 0, 0
         for number, value in values:
             place = f"{self.file.location}, {self.unit} {number}"
             if isinstance(value, np.ndarray):
-                yield value
+                yield number, value
                 continue
             if value is None or value != value or (isinstance(value, str) and not value.strip()):  # NaN is pandas' null
                 empty, first_empty = empty + 1, first_empty if empty else number
@@ -80,7 +90,7 @@ class Reading:
                 value.encode()
             except UnicodeEncodeError as error:
                 raise UserError(f"{place}: {value[error.start]!r} is half of a surrogate pair. Remove it.") from None
-            yield (value,)
+            yield number, (value,)
         if empty:
             log.warning(
                 "%s: skipped %d record(s) with no text, the first at %s %d.",

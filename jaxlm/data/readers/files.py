@@ -26,7 +26,9 @@ FORMATS = {
 }
 ID_FORMATS = ("npy", "bin", "pt")
 _COMPRESSED = (".gz", ".gzip", ".zst", ".zstd")
-_REMOTE_READ_BYTES = 2**22
+UNPACKED_BYTES = 2**25
+UNPACKED_RATIO = 250
+"""Beyond that many bytes, a file may unpack to this many times its size. Text does to under 10, and logs to 50."""
 
 
 @dataclass(frozen=True)
@@ -57,11 +59,12 @@ class DataFile:
         """The bytes, unpacked if they begin as gzip or zstd do."""
         try:
             with self._open_raw() as file:
-                magic = file.peek(4)[:4]
+                magic = b"" if isinstance(file, RemoteFile) else file.peek(4)[:4]
                 if magic[:3] == b"\x1f\x8b\x08":
-                    yield gzip.GzipFile(fileobj=file)
+                    yield _unpack(gzip.GzipFile(fileobj=file), file, self.location)
                 elif magic == b"\x28\xb5\x2f\xfd":
-                    yield zstd.ZstdFile(file, options={zstd.DecompressionParameter.window_log_max: 31})
+                    options: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}
+                    yield _unpack(zstd.ZstdFile(file, options=options), file, self.location)
                 else:
                     yield file
         except (EOFError, gzip.BadGzipFile, zlib.error, zstd.ZstdError) as error:
@@ -69,10 +72,39 @@ class DataFile:
         except OSError as error:
             raise UserError(f"Cannot read {self.location}: {error.strerror or error}.") from error
 
-    def _open_raw(self) -> io.BufferedReader:
+    def _open_raw(self) -> io.BufferedReader | RemoteFile:
         if self.content is not None:
             return io.BufferedReader(io.BytesIO(self.content))
-        if self.remote:
-            # The Parquet reader asks for just the ranges that it needs.
-            return io.BufferedReader(RemoteFile(self.location), 16 if self.format == "parquet" else _REMOTE_READ_BYTES)
-        return Path(self.location).open("rb")
+        if not self.remote:
+            return Path(self.location).open("rb")
+        file = RemoteFile(self.location)
+        if self.location.partition("?")[0].lower().endswith(".parquet"):  # its reader says which ranges it needs
+            return file
+        file.expect([range(file.size)])
+        return io.BufferedReader(file)
+
+
+def require_plausible(unpacked: int, packed: int, place: str) -> None:
+    if unpacked >= max(UNPACKED_BYTES, UNPACKED_RATIO * packed):
+        raise UserError(
+            f"{place} unpacks to more than the limit of {UNPACKED_RATIO} times its size, as no real text does. "
+            "If it is what you mean, store it without compression."
+        )
+
+
+def _unpack(stream: io.BufferedIOBase, packed: Any, place: str) -> io.BufferedReader:
+    """The buffer is so large that the first read already shows a file that is beyond the limit."""
+    return io.BufferedReader(_Unpacking(stream, packed, place), UNPACKED_BYTES)
+
+
+class _Unpacking(io.RawIOBase):
+    def __init__(self, stream: io.BufferedIOBase, packed: Any, place: str) -> None:
+        self._stream, self._packed, self._place = stream, packed, place
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        count = self._stream.readinto(memoryview(buffer)[:UNPACKED_BYTES])
+        require_plausible(self._stream.tell(), self._packed.tell(), self._place)
+        return count

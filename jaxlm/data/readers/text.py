@@ -65,7 +65,7 @@ def lines(file: DataFile, encoding: str | None) -> Iterator[tuple[int, str]]:
 def documents(file: DataFile, split: str, encoding: str | None) -> Iterator[Iterable[str]]:
     """The documents of a plain text file, each as its text in blocks, so that none is ever held whole."""
     if split == "file":
-        yield _trimmed(blocks(file, encoding))
+        yield _trimmed(blocks(file, encoding), file.location)
     elif split == "line":
         yield from ([line] for _, line in lines(file, encoding) if line.strip())
     else:
@@ -79,14 +79,18 @@ def require_within_limit(length: int, place: str) -> None:
         raise UserError(f"{place}: this record is beyond the limit of {RECORD_LIMIT:,} characters. Split it up.")
 
 
-def _trimmed(text: Iterable[str]) -> Iterator[str]:
+def _trimmed(text: Iterable[str], place: str) -> Iterator[str]:
     """Drops blank lines before the text and white space after it, which editors add and remove unasked."""
-    held, started = "", False
+    held: list[str] = []
+    started = False
     for block in text:
-        block = held + block
         body = block.rstrip(" \t\n\x1a")
-        held = block[len(body) :]
-        if body and not started:
+        if not body:
+            held.append(block)
+            require_within_limit(sum(map(len, held)), f"{place}, a stretch of white space")
+            continue
+        body, held = "".join([*held, body]), [block[len(body) :]]
+        if not started:
             indent = len(body) - len(body.lstrip())
             body, started = body[body.rfind("\n", 0, indent) + 1 :], True
         yield body

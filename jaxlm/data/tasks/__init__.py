@@ -1,11 +1,14 @@
 """The corpus for each `data.task`, and the form of its batches."""
 
+import hashlib
+
 import numpy as np
 
 from jaxlm.config import DataConfig
 from jaxlm.data.batch import Batch, pack
+from jaxlm.data.catalog import Catalog
 from jaxlm.data.sources import Sources
-from jaxlm.data.tasks.corpus import Corpus
+from jaxlm.data.tasks.corpus import Corpus, ValidationSet
 from jaxlm.data.tasks.example_corpus import ExampleCorpus
 from jaxlm.errors import UserError
 from jaxlm.tokenizer.base import Tokenizer
@@ -14,7 +17,14 @@ AnyCorpus = Corpus | ExampleCorpus
 
 
 def open_corpus(
-    config: DataConfig, sources: Sources, tokenizer: Tokenizer, seed: int, *, causal: bool, packed: bool
+    config: DataConfig,
+    sources: Sources,
+    tokenizer: Tokenizer,
+    seed: int,
+    *,
+    causal: bool,
+    packed: bool,
+    catalog: Catalog | None = None,
 ) -> AnyCorpus:
     """`packed`: whether conversations may share a row."""
     if not causal and config.task != "classification":
@@ -22,10 +32,19 @@ def open_corpus(
             f"BERT does not predict the next token, so the task {config.task} is not for it. Use classification."
         )
     if config.task == "text":
-        return Corpus(config, sources, tokenizer, seed)
+        return Corpus(config, sources, tokenizer, seed, catalog)
     if config.task == "classification" and len(config.labels) < 2:
         raise UserError("Classification needs a word for each of two labels or more, as in --data.labels 0=bad 1=good.")
     return ExampleCorpus(config, sources, tokenizer, seed, causal, packed)
+
+
+def fingerprint_set(corpus: AnyCorpus, scored: ValidationSet) -> str:
+    """Of all that the model is shown and asked. Scores can be compared only where this is equal."""
+    digest = hashlib.sha256()
+    for row in scored.rows:
+        for array in corpus.pack([row], 1):
+            digest.update(b"" if array is None else array.tobytes())
+    return digest.hexdigest()[:12]
 
 
 def empty_batch(config: DataConfig, causal: bool, packed: bool) -> Batch:

@@ -1,9 +1,11 @@
 """A run's data: the training batch at any position, and the validation sets."""
 
 import contextlib
+import copy
+import dataclasses
 import logging
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import grain
@@ -11,7 +13,8 @@ import numpy as np
 
 from jaxlm.config import DataConfig
 from jaxlm.data.batch import Batch, pack
-from jaxlm.data.cache import TokenCache, documents
+from jaxlm.data.cache import Part, TokenCache, documents, parts, parts_in_order
+from jaxlm.data.catalog import Catalog
 from jaxlm.data.chunks import Piece, pieces
 from jaxlm.data.order import Mixture
 from jaxlm.data.sources import Source, Sources
@@ -34,40 +37,60 @@ class ValidationSet(NamedTuple):
     """The UTF-8 length of the text that the targets spell, for bits per byte."""
 
 
-class Corpus(contextlib.AbstractContextManager):
+class Mixed(contextlib.AbstractContextManager):
+    """Knows which row of which source stands at a position."""
+
+    def __init__(self, sources: Sources) -> None:
+        self.sources = sources
+        self.mixture = Mixture([source.order.weight for source in sources.train])
+        self.offsets = [0] * len(sources.train)
+
+    def after(self, rows: Mapping[str, int]) -> Self:
+        """The same open corpus, with each source read on after its rows, which are given by fingerprint."""
+        later = copy.copy(self)
+        later.offsets = [rows.get(source.order.fingerprint, 0) for source in self.sources.train]
+        return later
+
+    def locate(self, position: int) -> tuple[int, int]:
+        source, index = self.mixture.locate(position)
+        return source, self.offsets[source] + index
+
+    def counts(self, position: int) -> list[int]:
+        """The rows that each source has given before this position."""
+        return [offset + count for offset, count in zip(self.offsets, self.mixture.counts(position), strict=True)]
+
+
+class Corpus(Mixed):
     """A batch is a pure function of the data, the seed and the position."""
 
-    def __init__(self, config: DataConfig, sources: Sources, tokenizer: Tokenizer, seed: int) -> None:
-        self.config = config
-        self.cache = TokenCache(config.cache_dir, tokenizer)
-        self.tokenizer = tokenizer
-        self.mixture = Mixture([source.weight or 1 for source in sources.train])
+    def __init__(
+        self, config: DataConfig, sources: Sources, tokenizer: Tokenizer, seed: int, catalog: Catalog | None = None
+    ) -> None:
+        super().__init__(sources)
+        self.config, self.tokenizer, self._seed = config, tokenizer, seed
+        self.cache = TokenCache(config.cache_dir, tokenizer, catalog)
         self.train: list[Shuffled] = []
         self.validation: dict[str, Rows] = {}
-        self._sources, self._seed = sources, seed
-        self._streams = {source: TokenStream(source, self.cache) for source in (*sources.train, *sources.validation)}
+        self._streams: list[TokenStream] = []
 
     def __enter__(self) -> Self:
         """Waits for the first tokens of each source."""
         with contextlib.ExitStack() as on_failure:
             on_failure.push(self)
             log.info("Reading the data. The token cache is %s.", self.cache.folder)
-            seq_len, end_id = self.config.seq_len, self.tokenizer.end_id
-            for source in self._sources.validation:
-                self.validation[source.name] = Rows(self._open_stream(source, 1), seq_len, end_id)
-            for index, source in enumerate(self._sources.train):
-                window, most_held_out = allowance(self.config, self._sources, source)
-                stream, held_out = self._open_stream(source, 1 if self._sources.validation else HOLDOUT_ONE_IN), 0
-                if not self._sources.validation:
-                    held_out = stream.length(most_held_out * HOLDOUT_ONE_IN) // HOLDOUT_ONE_IN
-                    name = "holdout" if len(self._sources.train) == 1 else f"holdout-{source.name}"
-                    self.validation[name] = Rows(stream, seq_len, end_id, stop=held_out)
-                self.train.append(Shuffled(Rows(stream, seq_len, end_id, start=held_out), (self._seed, index), window))
+            for source in self.sources.validation:
+                self.validation[source.name] = self._open_rows(source, parts(source))
+            for source in self.sources.train:
+                window, most_held_out = allowance(self.config, source)
+                rows = self._open_rows(source, parts_in_order(source), 1 if self.sources.validation else HOLDOUT_ONE_IN)
+                if not self.sources.validation:
+                    self._hold_out(source, rows.stream, most_held_out)
+                self.train.append(Shuffled(rows, (self._seed, source.order.number), window))
             on_failure.pop_all()
         return self
 
     def __exit__(self, *exception: object) -> None:
-        for stream in self._streams.values():
+        for stream in self._streams:
             stream.close()
 
     def epoch_rows(self) -> int:
@@ -78,7 +101,7 @@ class Corpus(contextlib.AbstractContextManager):
         """The training rows at these positions. Those from `end` on are empty."""
         spans = []
         for position in range(start, min(stop, end)):
-            source, index = self.mixture.locate(position)
+            source, index = self.locate(position)
             spans.append(self.train[source].rows.span(self.train[source].row(index)))
         return self.pack(spans, stop - start)
 
@@ -91,21 +114,20 @@ class Corpus(contextlib.AbstractContextManager):
     ) -> contextlib.AbstractContextManager[Iterator[Batch]]:
         """The batches from position `start` to `end`, or these rows of each, prefetched in a thread."""
         own = rows or range(batch_size)
-        needed, warned = self.mixture.counts(end), set()
+        needed, warned = self.counts(end), set()
 
         def load(position: int) -> Batch:
-            source, index = self.mixture.locate(position)
             batch = self.batch(position + own.start, position + own.stop, end)
-            for shuffled, rows in zip(self.train, needed, strict=True):
-                shuffled.look_ahead(index * rows // needed[source], rows)
-                stream = shuffled.rows.stream
-                if stream.complete and stream not in warned and rows > MANY_EPOCHS * shuffled.rows.count():
-                    warned.add(stream)
+            for index, (source, shuffled) in enumerate(zip(self.sources.train, self.train, strict=True)):
+                offset, last = self.offsets[index], needed[index]
+                shuffled.look_ahead(offset + (last - offset) * position // end, last)
+                if shuffled.rows.stream.complete and index not in warned and last > MANY_EPOCHS * shuffled.rows.count():
+                    warned.add(index)
                     log.warning(
                         "This run passes over %s %.0f times, and the model may learn it by heart. Add data, or "
                         "lower --train.steps.",
-                        stream.source.name,
-                        rows / shuffled.rows.count(),
+                        source.name,
+                        last / shuffled.rows.count(),
                     )
             return batch
 
@@ -123,14 +145,23 @@ class Corpus(contextlib.AbstractContextManager):
         markers = [self.tokenizer.end_id, *self.tokenizer.opening]
         return sum(len(self.tokenizer.decode(x[~np.isin(x, markers)].tolist()).encode()) for x in by_document)
 
-    def _open_stream(self, source: Source, least: int) -> TokenStream:
-        stream = self._streams[source]
+    def _open_rows(self, source: Source, in_order: Sequence[Part], least: int = 1) -> Rows:
+        stream = TokenStream(in_order, self.cache)
+        self._streams.append(stream)
         found = stream.length(least)
         if found < least:
             files = ", ".join(reading.file.location for reading in source.readings[:3])
             amount = f"only {found} tokens" if found else "no text"
             raise UserError(f"The source {source.name} ({files}) holds {amount}. Give it more text.")
-        return stream
+        return Rows(stream, self.config.seq_len, self.tokenizer.end_id)
+
+    def _hold_out(self, source: Source, training: TokenStream, most: int) -> None:
+        """The start of the first files by name, so that runs with different seeds are scored on the same text."""
+        count = training.length(most * HOLDOUT_ONE_IN) // HOLDOUT_ONE_IN
+        rows = self._open_rows(source, parts(source))
+        training.withhold(rows.stream.keep_only(count))
+        name = "holdout" if len(self.sources.train) == 1 else f"holdout-{source.name}"
+        self.validation[name] = dataclasses.replace(rows, stop=count)
 
 
 @contextlib.contextmanager
@@ -141,10 +172,16 @@ def prefetch(load: Callable[[int], Batch], start: int, end: int, batch_size: int
         yield loader
 
 
-def allowance(config: DataConfig, sources: Sources, source: Source) -> tuple[int, int]:
+def allowance(config: DataConfig, source: Source) -> tuple[int, int]:
     """A source's rows in a shuffle window, and its most held-out tokens. The sources of a mixture share both."""
-    share = (source.weight or 1) / sum(other.weight or 1 for other in sources.train)
+    share = source.order.share
     return math.ceil(share * config.shuffle_window / config.seq_len) or ALL, math.ceil(share * HOLDOUT_TOKENS)
+
+
+def tokens_to_read(config: DataConfig, source: Source, rows: int) -> int:
+    """At most, for its first `rows`: whole shuffle windows, and what it takes to hold out a slice."""
+    window, held_out = allowance(config, source)
+    return max(held_out + math.ceil(rows / window) * window * config.seq_len, held_out * HOLDOUT_ONE_IN)
 
 
 def sample_text(sources: Sources) -> list[str]:

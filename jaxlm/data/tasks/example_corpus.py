@@ -2,6 +2,7 @@
 
 import bisect
 import contextlib
+import heapq
 import logging
 from collections.abc import Iterator
 from typing import Self
@@ -10,10 +11,10 @@ import numpy as np
 
 from jaxlm.config import DataConfig
 from jaxlm.data.batch import Batch
-from jaxlm.data.order import Mixture, key_of, permute
+from jaxlm.data.order import key_of, permute
 from jaxlm.data.sources import Source, Sources
 from jaxlm.data.stream import ALL
-from jaxlm.data.tasks.corpus import HOLDOUT_ONE_IN, ValidationSet, prefetch
+from jaxlm.data.tasks.corpus import HOLDOUT_ONE_IN, Mixed, ValidationSet, prefetch
 from jaxlm.data.tasks.examples import Conversations, Example, LabelledTexts, read_examples
 from jaxlm.errors import UserError
 from jaxlm.tokenizer.base import Tokenizer
@@ -25,29 +26,29 @@ _MOST_HELD_OUT = 1000
 Row = list[Example]
 
 
-class ExampleCorpus(contextlib.AbstractContextManager):
+class ExampleCorpus(Mixed):
     """Has `Corpus`'s methods, and its promise: a batch is a pure function of the data, the seed and the position."""
 
     def __init__(
         self, config: DataConfig, sources: Sources, tokenizer: Tokenizer, seed: int, causal: bool, packed: bool
     ) -> None:
+        super().__init__(sources)
         self.config, self.tokenizer = config, tokenizer
-        self._sources, self._seed, self._causal = sources, seed, causal
+        self._seed, self._causal = seed, causal
         self._packed = config.task == "chat" and packed
         self._convert = (
             Conversations(config, tokenizer) if config.task == "chat" else LabelledTexts(config, tokenizer, causal)
         )
-        self._mixture = Mixture([source.weight or 1 for source in sources.train])
         self.train: list[list[Row]] = []
         self.validation: dict[str, list[Row]] = {}
 
     def __enter__(self) -> Self:
         log.info("Reading the examples.")
-        self.validation = {source.name: self._rows(self._examples(source)) for source in self._sources.validation}
-        for source in self._sources.train:
+        self.validation = {source.name: self._rows(self._examples(source)) for source in self.sources.validation}
+        for source in self.sources.train:
             examples = self._examples(source)
-            if not self._sources.validation:  # drawn evenly, as files are often sorted by label
-                name = "holdout" if len(self._sources.train) == 1 else f"holdout-{source.name}"
+            if not self.sources.validation:  # drawn evenly, as files are often sorted by label
+                name = "holdout" if len(self.sources.train) == 1 else f"holdout-{source.name}"
                 every = max(HOLDOUT_ONE_IN, len(examples) // _MOST_HELD_OUT)
                 held = examples[every - 1 :: every]
                 del examples[every - 1 :: every]
@@ -68,10 +69,11 @@ class ExampleCorpus(contextlib.AbstractContextManager):
     def batch(self, start: int, stop: int, end: int = ALL) -> Batch:
         rows = []
         for position in range(start, min(stop, end)):
-            source, index = self._mixture.locate(position)
+            source, index = self.locate(position)
             count = len(self.train[source])
             epoch, index = divmod(index, count)
-            rows.append(self.train[source][permute(index, count, key_of(self._seed, source, epoch))])
+            key = key_of(self._seed, self.sources.train[source].order.number, epoch)
+            rows.append(self.train[source][permute(index, count, key)])
         return self.pack(rows, stop - start)
 
     def pack(self, rows: list[Row], count: int) -> Batch:
@@ -118,13 +120,23 @@ class ExampleCorpus(contextlib.AbstractContextManager):
         if not self._packed:
             return [[example] for example in examples]
         rows: list[Row] = []
-        rooms: list[tuple[int, int]] = []
+        by_room: dict[int, list[int]] = {}  # heaps of row numbers
+        rooms: list[int] = []  # its keys, sorted
+
+        def offer(room: int, row: int) -> None:
+            if room not in by_room:
+                bisect.insort(rooms, room)
+            heapq.heappush(by_room.setdefault(room, []), row)
+
         for example in examples:
-            at = bisect.bisect_left(rooms, (len(example.tokens), 0))
+            at = bisect.bisect_left(rooms, len(example.tokens))
             if at == len(rooms):
-                rooms.append((self.config.seq_len, len(rows)))
+                offer(self.config.seq_len, len(rows))
                 rows.append([])
-            room, row = rooms.pop(at)
+            room = rooms[at]
+            row = heapq.heappop(by_room[room])
+            if not by_room[room]:
+                del by_room[room], rooms[at]
             rows[row].append(example)
-            bisect.insort(rooms, (room - len(example.tokens), row))
+            offer(room - len(example.tokens), row)
         return rows

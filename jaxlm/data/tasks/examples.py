@@ -47,7 +47,7 @@ class Conversations:
             x["role"] == "assistant" and (x["content"].strip() or x.get("tool_calls")) for x in messages[prompted:]
         ):
             return None
-        ids, assistant_mask = self._chat.encode(messages)
+        ids, assistant_mask = self._chat.encode(messages, self._seq_len + 1)
         if any(message["role"] == "assistant" for message in messages[:prompted]):
             assistant_mask[: len(self._chat.prompt(messages[:prompted]))] = False
         loss_mask = assistant_mask[1 : self._seq_len + 1]  # the targets are the ids, shifted by one

@@ -1,0 +1,114 @@
+"""Opens each stage's data, and finds where in it the stage starts and ends."""
+
+import collections
+import contextlib
+import logging
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from jaxlm.config import Config, DataConfig
+from jaxlm.data.catalog import Catalog
+from jaxlm.data.identity import fingerprint_rows, pin_training_files
+from jaxlm.data.mixtures import Mixtures, count_rows_elsewhere
+from jaxlm.data.room import Stretch, count_missing_bytes, require_room
+from jaxlm.data.sources import Sources, open_sources
+from jaxlm.data.stream import ALL
+from jaxlm.data.tasks import AnyCorpus, open_corpus
+from jaxlm.errors import UserError
+from jaxlm.launch.resolve import ResolvedRun
+from jaxlm.parallel.hosts import is_multihost
+from jaxlm.tokenizer.base import Tokenizer
+
+log = logging.getLogger(__name__)
+
+
+class StageSources(NamedTuple):
+    sources: Sources
+    """In the run's order."""
+    fingerprint: str
+    """Of the rows that they make."""
+    mixtures: dict[str, list[Any]]
+    """Those of the run up to this stage."""
+
+
+@dataclass(frozen=True)
+class StageData:
+    corpus: AnyCorpus
+    """With each source read on from where other stages leave it."""
+    steps: int
+    start: int
+    end: int
+    """The position at which what is left of the stage starts, and that at which its epochs end."""
+
+
+def open_stage_sources(resolved: ResolvedRun, indices: Sequence[int]) -> dict[int, StageSources]:
+    mixtures = Mixtures(resolved.progress.mixtures, resolved.progress.positions)
+    opened = {}
+    for index in indices:
+        config = resolved.config.in_stage(index)
+        try:
+            sources = open_sources(config.data, resolved.pins, resolved.request.code.items)
+            if config.train.epochs and config.data.task == "text":
+                sources.require_finite("--train.epochs")
+            if config.checkpoint.every_epochs and config.data.task == "text":
+                sources.require_finite("--checkpoint.every-epochs")
+            fingerprint = fingerprint_rows(pin_training_files(sources.train, resolved.pins, index), config.data)
+        except UserError as error:
+            raise type(error)(f"Stage {index + 1}: {error}" if resolved.config.stages else str(error)) from error
+        sources = mixtures.add(fingerprint, sources, config.data, config.train.seed)
+        opened[index] = StageSources(sources, fingerprint, dict(mixtures.orders))
+    return opened
+
+
+def open_stage_corpus(
+    stage: Config, sources: Sources, tokenizer: Tokenizer, packed: bool, catalog: Catalog | None = None
+) -> AnyCorpus:
+    if stage.data.mask_documents and not packed:
+        raise UserError("A model that is given only ids cannot keep documents apart. Turn data.mask_documents off.")
+    causal = stage.model.causal
+    return open_corpus(stage.data, sources, tokenizer, stage.train.seed, causal=causal, packed=packed, catalog=catalog)
+
+
+def open_stage_data(
+    resolved: ResolvedRun,
+    opened: Mapping[int, StageSources],
+    tokenizer: Tokenizer,
+    packed: bool,
+    stack: contextlib.ExitStack,
+) -> dict[int, StageData]:
+    progress, lengths = resolved.progress, resolved.config.lengths
+    positions = collections.Counter(progress.positions)
+    corpora: dict[DataConfig, AnyCorpus] = {}
+    placed = {}
+    for index, (sources, data, mixtures) in opened.items():
+        stage = resolved.config.in_stage(index)
+        if stage.data not in corpora:
+            corpus = open_stage_corpus(stage, sources, tokenizer, packed, resolved.catalog)
+            corpora[stage.data] = stack.enter_context(corpus)
+        corpus = corpora[stage.data].after(count_rows_elsewhere(mixtures, data, positions))
+        begun, batch_size, end = index == progress.stage, stage.train.batch_size, ALL
+        done = progress.step - sum(lengths[:index]) if begun else 0
+        if stage.train.epochs:
+            log.info("Counting the tokens.")
+            first = max(positions[data] - (progress.stage_rows if begun else 0), 0)
+            end = first + math.ceil(stage.train.epochs * corpus.epoch_rows())
+            lengths[index] = done + math.ceil(max(end - positions[data], 0) / batch_size)
+        placed[index] = StageData(corpus, lengths[index], positions[data], end)
+        positions[data] = min(positions[data] + (lengths[index] - done) * batch_size, end)
+    return placed
+
+
+def check_cache(stretches: Sequence[Stretch]) -> None:
+    """Refuses a disk that is too small, and warns of downloads that every host would make."""
+    require_room(stretches)
+    streams = {
+        source.name for one in stretches for source, size in count_missing_bytes(one) if source.is_stream and size
+    }
+    if streams and is_multihost():
+        log.warning(
+            "Each host downloads %s for itself, and the Hub limits the requests of all together. To download it once, "
+            "run `jaxlm prepare` first, with a --data.cache-dir that the hosts share.",
+            " and ".join(sorted(streams)),
+        )

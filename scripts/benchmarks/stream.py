@@ -1,0 +1,108 @@
+"""A Hub data set through a stand-in on loopback, which has the real one's latency and its limit on requests."""
+
+import contextlib
+import functools
+import itertools
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from unittest import mock
+
+import pyarrow
+import pyarrow.parquet
+
+from benchmarks.data import cut_documents, tokenize_bare
+from benchmarks.processes import in_fresh_process
+from jaxlm.config import DataConfig
+from jaxlm.data.cache import TokenCache, parts
+from jaxlm.data.catalog import Catalog
+from jaxlm.data.prefill import prefill
+from jaxlm.data.sources import Pins, open_sources
+from jaxlm.data.tasks.corpus import Corpus
+from jaxlm.tokenizer.loading import load_tokenizer
+
+_SOURCE = "hf:HuggingFaceTB/smollm-corpus:cosmopedia-v2"
+_ROW_GROUP = 1000  # as in that data set
+_SEQ_LEN, _WINDOW = 2048, 2**21
+
+
+def measure(
+    megabytes: int = 200, shards: int = 2, tokenizer: str = "HuggingFaceTB/SmolLM2-135M", text: Path | None = None
+) -> None:
+    """Measures a stream's speed and requests, and a resume on a new disk.
+
+    Args:
+        megabytes: Of text in each shard.
+        shards: How many.
+        tokenizer: One with a tokenizer.json.
+        text: A UTF-8 text file to repeat. None: the source `builtin`.
+    """
+    documents = cut_documents(text)
+    texts = list(itertools.islice(itertools.cycle(documents), megabytes * 10**6 // len(documents[0])))
+    with tempfile.TemporaryDirectory() as folder:
+        load_tokenizer(tokenizer).save(Path(folder, "tokenizer"))
+        table = pyarrow.table({"prompt": [text[::3] for text in texts], "text": texts})
+        for shard in range(shards):
+            file = Path(folder, f"train-{shard:05d}.parquet")
+            pyarrow.parquet.write_table(table, file, row_group_size=_ROW_GROUP, use_dictionary=False)
+        with _serve(folder) as count_requests:
+            pins = in_fresh_process(_list)
+            bare = functools.partial(in_fresh_process, _time_bare, folder, texts)
+            before, listed = bare(), count_requests()
+            tokens, seconds, catalog = in_fresh_process(_stream, folder, pins)
+            requests, own = count_requests() - listed, statistics.mean([before, bare()])
+            print(f"tokenizers alone: {own / 1e6:.2f}M tokens/s")
+            print(f"The stream: {tokens / seconds / 1e6:.2f}M tokens/s, {tokens / seconds / own:.0%}")
+            print(f"Requests: {requests} for {shards * -(-len(texts) // _ROW_GROUP)} row groups and {tokens:,} tokens")
+            for part in (0.1, 0.4, 0.9):
+                row, earlier = int(part * tokens / _SEQ_LEN), count_requests()
+                seconds = in_fresh_process(_resume, folder, pins, catalog, row)
+                print(f"A resume at {part:.0%}: {seconds:.1f} s to a batch, {count_requests() - earlier} requests")
+
+
+@contextlib.contextmanager
+def _serve(folder: str) -> Iterator[Callable[[], int]]:
+    command, pipe = [sys.executable, "-m", "tests.data.fake_hub", folder], subprocess.PIPE
+    with subprocess.Popen(command, cwd=Path(__file__).parents[2], stdin=pipe, stdout=pipe, text=True) as server:
+        assert server.stdout is not None
+        answers = server.stdout
+
+        def count_requests() -> int:
+            print(file=server.stdin, flush=True)
+            return int(answers.readline())
+
+        variables = {"HF_ENDPOINT": answers.readline().strip(), "HF_HOME": f"{folder}/hub"}
+        with mock.patch.dict(os.environ, variables | {"HF_UPDATE_DOWNLOAD_COUNTS": "0"}):
+            yield count_requests
+
+
+def _list() -> Pins:
+    pins: Pins = {}
+    open_sources(DataConfig(train=(_SOURCE,)), pins)
+    return pins
+
+
+def _time_bare(folder: str, texts: list[str]) -> float:
+    work, start = tokenize_bare(f"{folder}/tokenizer", texts), time.perf_counter()
+    return work() / (time.perf_counter() - start)
+
+
+def _stream(folder: str, pins: Pins) -> tuple[int, float, bytes]:
+    (source,) = open_sources(DataConfig(train=(_SOURCE,)), pins).train
+    cache, start = TokenCache(f"{folder}/cache", load_tokenizer(f"{folder}/tokenizer")), time.perf_counter()
+    tokens = prefill(source.name, parts(source), cache, None, 0, 1)["tokens"]
+    return tokens, time.perf_counter() - start, cache.catalog.to_bytes()
+
+
+def _resume(folder: str, pins: Pins, catalog: bytes, row: int) -> float:
+    cache = tempfile.mkdtemp(dir=folder)
+    config = DataConfig(train=(_SOURCE,), seq_len=_SEQ_LEN, shuffle_window=_WINDOW, cache_dir=cache)
+    tokenizer, start = load_tokenizer(f"{folder}/tokenizer"), time.perf_counter()
+    with Corpus(config, open_sources(config, pins), tokenizer, 0, Catalog(catalog)) as corpus:
+        corpus.batch(row, row + 64)
+    return time.perf_counter() - start
