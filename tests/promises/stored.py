@@ -15,6 +15,8 @@ from jaxlm.config import updated
 from jaxlm.data.cache import TokenCache
 from jaxlm.data.readers.documents import Reading
 from jaxlm.data.readers.files import DataFile
+from jaxlm.files import cache_root
+from jaxlm.runs.checksums import CHECKSUMS, write_checksums
 from jaxlm.runs.description import FORMAT_VERSION
 from tests import helpers
 
@@ -56,10 +58,14 @@ def make(target):
     (target / "expected.json").write_text(json.dumps(expected, indent=1) + "\n")
 
     private = {str(Path.cwd()): "/elsewhere", sys.executable: "python", f'"{platform.node()}"': '"elsewhere"'}
+    private[str(cache_root())] = "/elsewhere/cache"
     for file in target.rglob("*"):
-        if file.suffix in (".json", ".jsonl", ".log", ".txt") and "checkpoints" not in file.parts:
+        if file.suffix in (".json", ".jsonl", ".log", ".txt"):
             for old, new in private.items():
                 file.write_text(file.read_text().replace(old, new))
+    for listing in list(target.rglob(CHECKSUMS)):
+        listing.unlink()
+        write_checksums(listing.parent)
 
 
 if __name__ == "__main__":
