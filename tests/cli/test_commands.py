@@ -126,7 +126,7 @@ def test_json_gives_one_object_a_prompt(hf_folder, capsys):
 def test_an_unreachable_data_set_gets_a_command_that_works(config_file, capsys, tokenizer_at_hand):
     if not tokenizer_at_hand:
         Path(config_file).write_text(Path(config_file).read_text().replace("'bpe'", "'nobody/tokenizer'"))
-    assert main(["train", "--config", config_file, "--data.train", "hf:nobody/corpus"]) == 2
+    assert main(["train", "--config", config_file, "--data.train", "hf:nobody/corpus"]) == 75
     message = capsys.readouterr().err
     assert "Cannot reach the data set nobody/corpus" in message
     assert not Path("runs").exists()

@@ -157,6 +157,6 @@ def test_a_smoke_run_tries_every_stage_and_leaves_nothing(config, tmp_path, caps
 )
 def test_the_micro_batch_shrinks_to_fit_before_remat_is_used(monkeypatch, gigabytes, rows, remat):
     monkeypatch.setattr(device_plan, "free_memory", lambda devices: gigabytes * 1e9)
-    config = updated(load_config("smollm2_135m"), {"data.seq_len": 512, "parallel.device_count": 1})
-    chosen = device_plan.plan_devices(config, Progress())
+    settings = {"data.seq_len": 512, "parallel.device_count": 1, "train.precision": "fp32"}
+    chosen = device_plan.plan_devices(updated(load_config("smollm2_135m"), settings), Progress())
     assert (chosen.micro_batch_size, chosen.model.execution.remat) == (rows, remat)

@@ -73,12 +73,17 @@ def test_a_misspelt_metric_is_refused_in_a_later_stage_too(config):
 
 @pytest.mark.slow
 def test_a_branch_and_a_fall_back_know_the_settings_of_their_step(config, trained_run):
+    config = updated(config, {"checkpoint": {"every": 3, "keep": 9}})
     jaxlm.train(config, {"train.stop_at": 6})
-    changes = {"optimizer.lr": 1e-4, "train.steps": 8, "checkpoint.keep": 9}
-    run = jaxlm.train(config, changes, allow_changes=True)
+    run = jaxlm.train(config, {"optimizer.lr": 1e-4, "train.steps": 8}, allow_changes=True)
     helpers.assert_same_run(jaxlm.train(None, {"branch_from": run, "from_step": 6, "run_dir": "branch"}), trained_run)
 
-    helpers.flip_a_bit(run / "checkpoints/8")
+    changed = stored_weights(run)
+    helpers.flip_a_bit(run / "checkpoints/8")  # the change was made at step 6, so from there it stands
+    assert_same_bits(stored_weights(jaxlm.train(None, {"run_dir": run})), changed)
+
+    for step in (6, 8):
+        helpers.flip_a_bit(run / f"checkpoints/{step}")
     with pytest.raises(UserError, match=r"--optimizer\.lr: 0\.01 -> 0\.0001"):
         jaxlm.train(None, {"run_dir": run})
     helpers.assert_same_run(jaxlm.train(config), trained_run)

@@ -27,7 +27,9 @@ def own_folder(tmp_path, monkeypatch):
     time.tzset()
 
 
-def test_a_chat_run_resumes_and_branches_on_another_day_elsewhere_without_its_template(config, monkeypatch):
+def test_a_chat_run_resumes_and_branches_on_another_day_elsewhere_without_its_template(config, hf_folder, monkeypatch):
+    config = updated(config, {"data.tokenizer": hf_folder})
+
     def move_to(zone):
         monkeypatch.setenv("TZ", zone)
         time.tzset()
