@@ -1,5 +1,11 @@
-"""LoRA and soft prompts, to and from PEFT's config and tensors."""
+"""LoRA and soft prompts, to and from PEFT's config and tensors.
 
+A soft prompt is `prompt.weight`. LoRA is each projection's `lora_A` and `lora_B`, any tensors of the model that it
+replaces whole, and `rows` to put at `ids` in `embed_tokens` or `lm_head`. In a tied model the head follows the
+embedding, unless the adapter has something for `lm_head`.
+"""
+
+import logging
 import math
 from typing import Any
 
@@ -7,23 +13,32 @@ import numpy as np
 
 from bridge.configs import family_of
 from bridge.errors import BridgeError, some
-from bridge.families.table import Config
-from bridge.tensors import Tensors, bare
+from bridge.families.table import Config, Entry
+from bridge.tensors import HEAD, Tensors, bare
+
+log = logging.getLogger(__name__)
 
 PROMPT = "prompt.weight"
+_EMBEDDING = "embed_tokens.weight"
 _PREFIX = "base_model.model."
+_ROWS = "token_adapter.trainable_tokens_delta"
+_LEAVE_THE_BASE = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
 _UNSUPPORTED = (
-    "use_dora",
-    "rank_pattern",
-    "alpha_pattern",
-    "fan_in_fan_out",
-    "layer_replication",
-    "alora_invocation_tokens",
-)
+    "use_dora", "rank_pattern", "alpha_pattern", "fan_in_fan_out", "layer_replication", "alora_invocation_tokens",
+    "lora_bias", "target_parameters", "use_qalora", "use_bdlora", "arrow_config", "kasa_config",
+)  # fmt: skip
+# Those that are read, those that the tensors show, and those that matter only to training.
+_UNDERSTOOD = (
+    "peft_type", "r", "lora_alpha", "use_rslora", "init_lora_weights", "trainable_token_indices", "ensure_weight_tying",
+    "task_type", "base_model_name_or_path", "revision", "target_modules", "exclude_modules", "modules_to_save", "bias",
+    "layers_to_transform", "layers_pattern", "modules_to_tie", "peft_version", "inference_mode", "auto_mapping",
+    "lora_dropout", "megatron_core", "megatron_config", "qalora_group_size", "runtime_config", "eva_config",
+    "loftq_config", "corda_config", "astra_config", "lora_ga_config", "velora_config",
+)  # fmt: skip
 
 
 def adapter_to_peft(weights: Tensors, scale: float, config: Config, base: str | None) -> tuple[dict[str, Any], Tensors]:
-    """`weights` is `prompt.weight`, or each projection's `lora_A` and `lora_B`, whose product `scale` multiplies."""
+    """`scale` multiplies the product of `lora_A` and `lora_B`."""
     if family_of(config).architecture is None:
         raise BridgeError(f"PEFT adapts transformers' models, and none computes {config['model_type']}.")
     causal = family_of(config).causal
@@ -33,11 +48,31 @@ def adapter_to_peft(weights: Tensors, scale: float, config: Config, base: str | 
         peft |= {"peft_type": "PROMPT_TUNING", "task_type": "CAUSAL_LM" if causal else "FEATURE_EXTRACTION"}
         peft |= {"num_virtual_tokens": length, "token_dim": width, "num_transformer_submodules": 1}
         return peft, {"prompt_embeddings": weights[PROMPT]}
-    modules, parts = _modules(config), [name.rpartition(".") for name in weights]
-    rank = len(weights[f"{parts[0][0]}.lora_A"])
+
+    modules = {name.rpartition(".")[0]: entry.keys[0].rpartition(".")[0] for name, entry in _entries(config).items()}
+    is_tied = config["tie_word_embeddings"]
+    if is_tied and _EMBEDDING in weights and not causal:
+        raise BridgeError("PEFT would leave BERT's head as it was, and not tied to the trained embedding.")
+    weights = {**weights, HEAD: weights[_EMBEDDING]} if is_tied and _EMBEDDING in weights else weights
+    tensors, targets, whole, indices = {}, set(), set(), {}
+    for name, array in weights.items():
+        module, _, part = name.rpartition(".")
+        theirs = modules[module]
+        if part in ("lora_A", "lora_B"):
+            tensors[f"{theirs}.{part}.weight"] = array
+            targets.add(theirs)
+        elif part == "rows" and len(array):
+            tensors[f"{theirs}.{_ROWS}"], indices[theirs] = array, weights[f"{module}.ids"].tolist()
+        elif part in ("weight", "bias"):
+            tensors[f"{theirs}.{part}"] = array
+            whole.add(theirs)
+    rank = next(len(array) for name, array in weights.items() if name.endswith("lora_A"))
     peft |= {"peft_type": "LORA", "task_type": "CAUSAL_LM" if causal else None, "r": rank, "lora_alpha": scale * rank}
-    peft["target_modules"] = sorted({modules[module] for module, _, _ in parts})
-    return peft, {f"{_PREFIX}{modules[module]}.{part}.weight": weights[f"{module}.{part}"] for module, _, part in parts}
+    peft["target_modules"] = sorted(targets)
+    peft |= {"modules_to_save": sorted(whole)} if whole else {}
+    peft |= {"trainable_token_indices": indices} if indices else {}
+    peft |= {"ensure_weight_tying": True} if is_tied and _EMBEDDING in weights else {}
+    return peft, {_PREFIX + key: array for key, array in tensors.items()}
 
 
 def adapter_from_peft(peft: Config, tensors: Tensors, config: Config) -> tuple[dict[str, np.ndarray], float]:
@@ -48,29 +83,78 @@ def adapter_from_peft(peft: Config, tensors: Tensors, config: Config) -> tuple[d
         raise BridgeError(
             f"The adapter is {peft.get('peft_type')} of {some(tensors)}. Plain LORA and PROMPT_TUNING are read."
         )
-    if used := [option for option in _UNSUPPORTED if peft.get(option)]:
-        raise BridgeError(f"The adapter uses {used[0]}, which is not supported. Merge it with PEFT first.")
-    shapes = {entry.name: entry.shape for entry in family_of(config).table(config)}
-    rank = peft.get("r", 8)
-    weights: dict[str, np.ndarray] = {}
-    keys = {bare(key.removeprefix(_PREFIX)): key for key in tensors}
-    for module, theirs in _modules(config).items():
-        outputs, inputs = shapes[f"{module}.weight"]
-        pair = [keys.pop(f"{bare(theirs)}.lora_{part}.weight", None) for part in "AB"]
-        if any(pair):
-            found = [tensors[key] for key in pair if key]
-            if [array.shape for array in found] != [(rank, inputs), (outputs, rank)]:
+    _check_options(peft)
+    rank, entries = peft.get("r", 8), _entries(config)
+    unread = {bare(key.removeprefix(_PREFIX)): key for key in tensors}
+
+    def take(*names: str) -> np.ndarray | None:
+        """The first that is there. PEFT may store a tensor again under its other names."""
+        found = [unread.pop(bare(name)) for name in names if bare(name) in unread]
+        return tensors[found[0]] if found else None
+
+    weights: dict[str, np.ndarray | None] = {}
+    for name, entry in entries.items():
+        (module, _, part), theirs = name.rpartition("."), entry.keys[0].rpartition(".")[0]
+        wrappers = ("", "modules_to_save.", "base_layer.", "token_adapter.base_layer.", "original_module.")
+        weights[name] = take(*(f"{theirs}.{wrapper}{part}" for wrapper in wrappers))
+        if name in (_EMBEDDING, HEAD):
+            weights[f"{module}.rows"] = rows = take(f"{theirs}.{_ROWS}")
+            weights[f"{module}.ids"] = None if rows is None else _read_ids(peft, theirs, len(rows))
+        elif len(entry.shape) == 2 and name.startswith("layers."):
+            pair = [take(f"{theirs}.lora_{side}.weight") for side in "AB"]
+            shapes, (outputs, inputs) = [array.shape for array in pair if array is not None], entry.shape
+            if shapes and shapes != [(rank, inputs), (outputs, rank)]:
                 raise BridgeError(
                     f"The adapter's {theirs} does not fit this model's {outputs} x {inputs}, at rank {rank}."
                 )
-            weights |= {f"{module}.lora_A": found[0], f"{module}.lora_B": found[1]}
-    if keys or not weights:
-        raise BridgeError(f"The adapter has tensors for no projection in this model's layers: {some(keys.values())}.")
-    return weights, peft.get("lora_alpha", 8) / (math.sqrt(rank) if peft.get("use_rslora") else rank)
+            weights[f"{module}.lora_A"], weights[f"{module}.lora_B"] = pair
+    found = {name: array for name, array in weights.items() if array is not None}
+    if unread or not any(name.endswith("lora_A") for name in found):
+        raise BridgeError(f"The adapter has tensors for no projection in this model's layers: {some(unread.values())}.")
+    scale = peft.get("lora_alpha", 8) / (math.sqrt(rank) if peft.get("use_rslora") else rank)
+    return _settle_tying(found, peft, config) if config["tie_word_embeddings"] else found, scale
 
 
-def _modules(config: Config) -> dict[str, str]:
-    """transformers' name for each of jaxlm's projections."""
-    entries = (entry for entry in family_of(config).table(config) if entry.name.startswith("layers."))
-    matrices = (entry for entry in entries if len(entry.shape) == 2 and len(entry.keys) == 1)
-    return {entry.name.removesuffix(".weight"): entry.keys[0].removesuffix(".weight") for entry in matrices}
+def _check_options(peft: Config) -> None:
+    if used := [option for option in _UNSUPPORTED if peft.get(option)]:
+        raise BridgeError(f"The adapter uses {used[0]}, which is not supported. Merge it with PEFT first.")
+    start = peft.get("init_lora_weights", True)
+    if str(start).lower() not in _LEAVE_THE_BASE:
+        raise BridgeError(
+            f"The adapter has init_lora_weights {start!s:.40}, so it adds to a base that PEFT has changed. Save "
+            "it with path_initial_model_for_weight_conversion, which makes it plain LoRA, or merge it with PEFT first."
+        )
+    if unknown := [option for option, value in peft.items() if value and option not in _UNDERSTOOD]:
+        log.warning("The adapter's config sets %s, which is not used. Compare its logits with PEFT's.", some(unknown))
+
+
+def _read_ids(peft: Config, module: str, count: int) -> np.ndarray:
+    ids = peft.get("trainable_token_indices")
+    if isinstance(ids, dict):
+        ids = next((listed for name, listed in ids.items() if module.endswith(name)), None)
+    if not isinstance(ids, list) or len(ids) != count or not all(type(x) is int and 0 <= x < 2**22 for x in ids):
+        raise BridgeError(f"The adapter has {count} rows for {module}, and its trainable_token_indices do not match.")
+    return np.array(ids, np.int32)
+
+
+def _settle_tying(weights: dict[str, np.ndarray], peft: Config, config: Config) -> dict[str, np.ndarray]:
+    """PEFT unties an embedding that it trains whole, unless it is told not to."""
+    trained = [name.rpartition(".")[2] for name in peft.get("modules_to_save") or ()]
+    if _EMBEDDING not in weights:
+        return weights
+    if HEAD in weights:
+        is_same = np.array_equal(weights[HEAD], weights[_EMBEDDING]) and "lm_head.rows" not in weights
+        return {name: x for name, x in weights.items() if name != HEAD} if is_same else weights
+    if peft.get("ensure_weight_tying") or not {"embed_tokens", "word_embeddings"} & set(trained):
+        return weights
+    if not family_of(config).causal:
+        raise BridgeError("The adapter trains BERT's embedding apart from its head. Merge it with PEFT first.")
+    no_rows = {"lm_head.rows": np.empty((0, config["hidden_size"]), np.float32), "lm_head.ids": np.empty(0, np.int32)}
+    return no_rows | weights
+
+
+def _entries(config: Config) -> dict[str, Entry]:
+    """The model's tensors that are one key each, with a causal model's head whether or not it is tied."""
+    family = family_of(config)
+    table = family.table({**config, "tie_word_embeddings": False} if family.causal else config)
+    return {entry.name: entry for entry in table if len(entry.keys) == 1 and len(entry.shape) < 3}

@@ -49,6 +49,8 @@ def infer_config(tensors: Tensors, stored: object, neighbour: object, given: Con
     if any(beside.get(size, value) != value for size, value in sizes(given).items() if size == "hidden_size"):
         log.warning("The config beside the file has another hidden_size, so it is not used.")
         beside = {}
+    if "model_type" not in given:
+        _require_known_architecture([stored, neighbour if beside else None])
     told = beside | told
     activation = told.pop("hidden_act", None)
     if activation not in (None, *family.activations):
@@ -74,6 +76,15 @@ def infer_config(tensors: Tensors, stored: object, neighbour: object, given: Con
     ]:
         raise _unsupported(f"It is nearest to {name}, but these keys did not match: {some(strange)}.")
     return config
+
+
+def _require_known_architecture(root: object) -> None:
+    """Many architectures have Llama's keys and compute something else. Only a config of transformers' tells."""
+    for _, node in walk(root):
+        entries = fields_of(node)
+        kind = entries.get("model_type")
+        if isinstance(kind, str) and kind and entries.keys() & {"architectures", "transformers_version"}:
+            family_of({"model_type": kind[:100]})
 
 
 def _family(keys: Mapping[str, str], given: Config) -> tuple[str, Family]:

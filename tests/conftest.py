@@ -26,7 +26,10 @@ import pytest  # noqa: E402
 import jaxlm  # noqa: E402
 from jaxlm import hub  # noqa: E402
 from jaxlm.config import updated  # noqa: E402
+from jaxlm.console import LOGGERS  # noqa: E402
+from jaxlm.data.readers import columns  # noqa: E402
 from jaxlm.tokenizer.bpe import train_bpe  # noqa: E402
+from jaxlm.tokenizer.loading import load_tokenizer  # noqa: E402
 from tests import helpers  # noqa: E402
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
@@ -38,6 +41,17 @@ def hub_only_when_marked(request, monkeypatch):
     """Points the Hub client at a loopback port on which nothing listens."""
     if request.node.get_closest_marker("hub") is None:
         helpers.point_hub_at(monkeypatch, f"http://127.0.0.1:{helpers.closed_port()}")
+
+
+@pytest.fixture
+def said(caplog, monkeypatch):
+    """Everything that has been logged in the test, each line after its level."""
+    for logger in LOGGERS:
+        monkeypatch.setattr(logger, "handlers", [caplog.handler])
+        monkeypatch.setattr(logger, "propagate", False)
+        caplog.set_level("INFO", logger.name)
+    columns._say_once.cache_clear()
+    return lambda: "\n".join(f"{record.levelname}: {record.getMessage()}" for record in caplog.records)
 
 
 @pytest.fixture(autouse=True)
@@ -59,6 +73,13 @@ def smollm2():
 @pytest.fixture(scope="session")
 def tokenizer():
     return train_bpe(helpers.sentences(300), 320)
+
+
+@pytest.fixture(scope="session")
+def chatty(tokenizer, tmp_path_factory):
+    """A tokenizer with ChatML's tokens and template: jaxlm's, and transformers'."""
+    theirs = helpers.chat_tokenizer(tokenizer, folder := tmp_path_factory.mktemp("chat"))
+    return load_tokenizer(str(folder)), theirs
 
 
 @pytest.fixture(scope="session")

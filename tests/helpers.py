@@ -1,5 +1,6 @@
 """Small models, small data and the comparisons that many tests share."""
 
+import io
 import json
 import random
 import re
@@ -13,6 +14,7 @@ import huggingface_hub
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
+import sentencepiece
 import torch
 import transformers
 from tensorboardX.proto.event_pb2 import Event
@@ -262,6 +264,14 @@ def chat_tokenizer(tokenizer, folder):
     theirs.chat_template = CHATML
     theirs.save_pretrained(folder)
     return theirs
+
+
+def train_llama2_tokenizer():
+    """A SentencePiece model of 318 pieces, with Llama 2's settings."""
+    options = {"model_type": "bpe", "byte_fallback": True, "normalization_rule_name": "identity", "minloglevel": 2}
+    options |= {"remove_extra_whitespaces": False, "vocab_size": 318, "model_writer": (model := io.BytesIO())}
+    sentencepiece.SentencePieceTrainer.train(sentence_iterator=iter(sentences(200)), **options)
+    return model.getvalue()
 
 
 def bert_folder(folder, seed=0, **changes):

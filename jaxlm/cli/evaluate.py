@@ -23,6 +23,12 @@ class Flags(RunningModelFlags):
     """What the data is. For classification, the loss and the accuracy are given."""
     labels: Annotated[tuple[str, ...] | None, tyro.conf.arg(metavar="LABEL=WORD ...")] = None
     """As --data.labels in training."""
+    fields: Annotated[tuple[str, ...] | None, tyro.conf.arg(metavar="KEY=FIELD ...")] = None
+    """As --data.fields in training."""
+    roles: Annotated[tuple[str, ...] | None, tyro.conf.arg(metavar="NAME=ROLE ...")] = None
+    """As --data.roles in training."""
+    turns: Literal["all", "last"] | None = None
+    """Which of the assistant's turns are scored."""
     column: str | None = None
     """The column that holds the text."""
     label_column: str | None = None
@@ -31,6 +37,8 @@ class Flags(RunningModelFlags):
     """Of text files. None: UTF-8, or UTF-16 or UTF-32 by their byte order mark."""
     split: Literal["file", "paragraph", "line"] | None = None
     """What counts as one document in a plain text file."""
+    separator: str | None = None
+    """A text that stands between the documents of a plain text file."""
     pad_id: int | None = None
     """The padding in a matrix of ids."""
     bin_dtype: Literal["auto", "uint16", "uint32", "int32", "int64"] | None = None
@@ -43,6 +51,8 @@ class Flags(RunningModelFlags):
     """The most rows of each source, and examples of each task."""
     shots: int | None = None
     """Examples in each of a task's prompts. None: as the task says."""
+    chat: Annotated[bool, tyro.conf.arg(aliases=["--apply-chat-template"])] = False
+    """Put the tasks' prompts through the chat template."""
     json: bool = False
     """Print one JSON object, with `data` and `tasks`."""
 
@@ -59,9 +69,9 @@ def run(arguments: list[str]) -> None:
     stored = flags.open()
     tokenizer = stored.require_tokenizer(flags.model)
     settings = {name: getattr(flags, name) for name in DATA_SETTINGS if getattr(flags, name) is not None}
-    data = check_evaluation(stored, flags.data, flags.tasks, flags.limit, settings)
+    data = check_evaluation(stored, flags.data, flags.tasks, flags.limit, settings, flags.chat)
     with busy("Loading the weights"):
         model = instantiate(stored, flags.model, flags.precision)
-    results = run_evaluation(model, tokenizer, data, flags.tasks, flags.limit, flags.shots)
+    results = run_evaluation(model, tokenizer, data, flags.tasks, flags.limit, flags.shots, flags.chat)
     lines = (f"{name}: {format_metrics(metrics)}" for part in results.values() for name, metrics in part.items())
     print(json.dumps(results) if flags.json else printable("\n".join(lines)))

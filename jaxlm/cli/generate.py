@@ -15,13 +15,17 @@ from jaxlm.config.sampling import Sampling
 from jaxlm.console import busy, printable
 from jaxlm.errors import UserError
 
+_Texts = Annotated[list[list[str]], tyro.conf.UseAppendAction, tyro.conf.arg(metavar="TEXT ...")]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Flags(Sampling, RunningModelFlags):
     """Continues prompts. One prompt is printed as it is written; several run as one batch."""
 
-    prompt: Annotated[list[list[str]], tyro.conf.UseAppendAction, tyro.conf.arg(metavar="TEXT ...")]
+    prompt: _Texts
     """The text to continue. Give several, or repeat the flag."""
+    stop: _Texts = dataclasses.field(default_factory=list)  # type: ignore[assignment]
+    """End the text before the first of these. Give several, or repeat the flag."""
     chat: bool = False
     """Hold a conversation: each prompt is a turn of yours, and with none, so is each line that you type."""
     system: str | None = None
@@ -32,7 +36,8 @@ class Flags(Sampling, RunningModelFlags):
 
 def run(arguments: list[str]) -> None:
     flags = parse(Flags, "generate", arguments)
-    sampling = updated(Sampling(), {field.name: getattr(flags, field.name) for field in dataclasses.fields(Sampling)})
+    settings = {field.name: getattr(flags, field.name) for field in dataclasses.fields(Sampling)}
+    sampling = updated(Sampling(), settings | {"stop": [stop for group in flags.stop for stop in group]})
     prompts = [prompt for group in flags.prompt for prompt in group]
     if flags.system and not flags.chat:
         raise UserError("--system is a message in a conversation. Add --chat.")
@@ -71,12 +76,16 @@ def run(arguments: list[str]) -> None:
 def _typed() -> Iterator[str]:
     if at_terminal := sys.stdin.isatty():
         print("Ctrl-D ends the conversation.", file=sys.stderr)
+    if is_edited := at_terminal and sys.stdout.isatty():
+        import readline  # noqa: F401 - it gives `input` line editing and a history
     while True:
-        print("> " if at_terminal else "", end="", file=sys.stderr, flush=True)
-        if not (line := sys.stdin.readline()):
+        print("> " if at_terminal and not is_edited else "", end="", file=sys.stderr, flush=True)
+        try:
+            line = input("> " if is_edited else "").strip()
+        except EOFError:
             return
-        if line.strip():
-            yield line.strip()
+        if line:
+            yield line
 
 
 def _show(text: str) -> None:

@@ -15,6 +15,8 @@ class Flags(Settings):
     """How many processes share the work."""
     shard: int = 0
     """Which of them this is, from 0."""
+    show: int = 0
+    """Print this many training examples as the model gets them, with what is supervised marked."""
     json: bool = False
     """Print the counts as JSON."""
 
@@ -22,8 +24,14 @@ class Flags(Settings):
 def run(arguments: list[str]) -> None:
     flags, config, overrides = parse_settings(Flags, "prepare", arguments)
 
+    from jaxlm.data.tasks.showing import LEGEND
     from jaxlm.launch.prepare import prepare
 
-    counts = prepare(config, overrides, flags.shard, flags.shards)
-    lines = (f"{name}: {n['documents']:,} documents, {n['tokens']:,} tokens" for name, n in counts.items())
-    print(json.dumps(counts) if flags.json else printable("\n".join(lines)))
+    counts, examples = prepare(config, overrides, flags.shard, flags.shards, flags.show)
+    if flags.json:
+        print(json.dumps(counts | ({"examples": examples} if examples else {})))
+        return
+    lines = [LEGEND, ""] if examples else []
+    lines += [f"Example {number}: {example}\n" for number, example in enumerate(examples, start=1)]
+    lines += [f"{name}: {', '.join(f'{n:,} {what}' for what, n in one.items())}" for name, one in counts.items()]
+    print(printable("\n".join(lines)))

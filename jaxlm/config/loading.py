@@ -13,7 +13,7 @@ from jaxlm.files import NESTING_LIMIT, expand_home, too_deep
 
 log = logging.getLogger(__name__)
 
-RUN_KEYS = ("format_version", "id", "code", "uncut_stages", "since", "failed_starts")
+RUN_KEYS = ("format_version", "id", "code", "uncut_stages", "since", "failed_starts", "hub_base")
 """What a run folder's config.json holds besides settings."""
 
 

@@ -118,6 +118,10 @@ class Config:
             raise UserError(f"--init-from names {len(self.init_from)} models, but only a soft prompt serves several.")
         if self.adapter.kind != "none" and (self.from_scratch or not self.init_from):
             raise UserError("An adapter needs trained weights to adapt. Give --init-from, without --from-scratch.")
+        if self.adapter.kind == "prompt" and (self.adapter.tokens or self.adapter.modules_to_save):
+            raise UserError(
+                "adapter.tokens and adapter.modules_to_save are for LoRA. A soft prompt trains only itself."
+            )
         if self.from_step is not None and not (self.init_from or self.branch_from):
             raise UserError("--step needs --branch-from or --init-from. To go back in a run, branch from it.")
         if self.checkpoint.mirror and "://" not in self.checkpoint.mirror:
@@ -150,6 +154,10 @@ class Config:
             )
         if self.data.mask_documents and self.adapter.kind == "prompt":
             raise UserError("With data.mask_documents, only a row's first document would see the prompt. Turn it off.")
+        if self.data.separator and self.data.split != "file":
+            raise UserError(
+                f"data.separator and data.split {self.data.split} both say where a document ends. Give one."
+            )
         if self.sample.every and not (self.sample.prompts or self.sample.prefix_tokens):
             raise UserError("sample.prompts is empty. Give some, or set --sample.every 0 for no samples.")
         if self.schedule.kind == "one_cycle" and self.schedule.three_phase and self.schedule.pct_start >= 0.5:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from jaxlm.config.bounds import Count, Mass, Natural, NonNegative, Seed
+from jaxlm.config.bounds import Count, Fraction, Mass, Natural, NonNegative, Positive, Seed
 
 
 @dataclass(frozen=True)
@@ -17,3 +17,9 @@ class Sampling:
     """Draw from the likeliest tokens that together have this probability."""
     seed: Seed = 0
     """The same seed and prompt give the same text."""
+    min_p: Fraction = 0.0
+    """Draw from the tokens that are at least this fraction as likely as the likeliest."""
+    repetition_penalty: Positive = 1.0
+    """Above 1, makes each token that the prompt or the text has had less likely, as in transformers."""
+    stop: tuple[str, ...] = ()
+    """End the text before the first of these."""

@@ -38,6 +38,12 @@ class DataConfig:
     """classification: the column that holds the label. None: the obvious one."""
     chat_template: str | None = None
     """chat: a Jinja file that becomes the tokenizer's template. None: its own."""
+    fields: tuple[str, ...] = ()
+    """chat: the file's own keys, each with the usual one, as in question=prompt answer=completion speaker=role."""
+    roles: tuple[str, ...] = ()
+    """chat: the file's own roles, each with the usual one, as in customer=user agent=assistant."""
+    turns: Literal["all", "last"] = "all"
+    """chat: which of the assistant's turns are learnt."""
     tokenizer: str = "bpe"
     """A Hub id, a folder or a tokenizer file; or bpe, to train one of model.vocab_size tokens on the data."""
     seq_len: Length = 1024
@@ -48,6 +54,8 @@ class DataConfig:
     """The column or key that holds the text; for a CSV with no header, its number from 1. None: the obvious one."""
     split: Literal["file", "paragraph", "line"] = "file"
     """What counts as one document in a plain text file."""
+    separator: str | None = None
+    """A text that stands between the documents of a plain text file, such as <|endoftext|>. In place of split."""
     encoding: str | None = None
     """Encoding of text files. None: UTF-8, or UTF-16 or UTF-32 by their byte order mark."""
     pad_id: int | None = None
@@ -71,7 +79,11 @@ class AdapterConfig:
     alpha: Positive = 16.0
     """lora: an update is scaled by alpha / rank."""
     targets: tuple[str, ...] = ()
-    """lora: the projections to adapt, such as q_proj and v_proj. With none, all inside the layers."""
+    """lora: the projections to adapt, such as q_proj and v_proj. With none or all-linear, all inside the layers."""
+    modules_to_save: tuple[str, ...] = ()
+    """lora: modules to train whole, such as embed_tokens, lm_head or norm."""
+    tokens: tuple[str, ...] | None = None
+    """lora: tokens whose rows in the embedding and the head are trained. None: those that the base never learnt."""
     length: Length = 16
     """prompt: how many vectors."""
     init_text: str | None = None

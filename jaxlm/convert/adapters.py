@@ -11,7 +11,7 @@ import numpy as np
 
 import bridge
 from jaxlm.config import ModelConfig
-from jaxlm.convert.stored import Adapter, StoredModel, Tensors, translate_errors
+from jaxlm.convert.stored import Adapter, StoredModel, Tensors, grow_vocabulary, translate_errors, untie_head
 from jaxlm.errors import UserError
 from jaxlm.files import json_bytes, read_json
 from jaxlm.models.adapters import PROMPT, PROMPT_START
@@ -59,22 +59,44 @@ def apply_adapter(model: StoredModel, adapter: Adapter, ref: object) -> StoredMo
             )
         return dataclasses.replace(model, adapter=adapter, training=lambda: None)
 
+    weights = adapter.weights
+    model = grow_vocabulary(model, _count_rows(weights))
+    if config.causal and any(name.startswith("lm_head.") for name in weights):
+        model = untie_head(model)
+
     def merge(base: Tensors, name: str) -> np.ndarray:
-        weight, module = base[name].astype(np.float32), name.removesuffix(".weight")
-        if f"{module}.lora_A" not in adapter.weights:
-            return weight
-        a, b = (adapter.weights[f"{module}.lora_{part}"].astype(np.float32) for part in "AB")
-        if weight.shape != (len(b), a.shape[1]):
+        original, (module, _, part) = base[name], name.rpartition(".")
+        weight = weights.get(name, original).astype(np.float32)
+        a, b, rows = (weights.get(f"{module}.{x}") if part == "weight" else None for x in ("lora_A", "lora_B", "rows"))
+        fits = weight.shape == original.shape and (rows is None or rows.shape[1:] == weight.shape[1:])
+        if not fits or (a is not None and b is not None and weight.shape != (len(b), a.shape[1])):
             raise UserError(f"The adapter {ref} was made for a model of other sizes: its {module} does not fit.")
-        return weight + np.float32(adapter.scale) * (b @ a)
+        if a is not None and b is not None:
+            weight += np.float32(adapter.scale) * (b.astype(np.float32) @ a.astype(np.float32))
+        if rows is not None:
+            weight[weights[f"{module}.ids"]] = rows
+        return weight
 
     def read() -> Tensors:
         base = model.read()
-        if unknown := [name for name in adapter.weights if f"{name.rpartition('.')[0]}.weight" not in base]:
+        if unknown := [name for name in weights if f"{name.rpartition('.')[0]}.weight" not in base]:
             raise UserError(f"The adapter {ref} was made for another model: this one has no place for {unknown[0]}.")
         return bridge.LazyTensors({name: functools.partial(merge, base, name) for name in base})
 
     return dataclasses.replace(model, read=read, adapter=adapter, training=lambda: None, pinned=None)
+
+
+def is_whole_weight(name: str) -> bool:
+    """Whether an adapter's tensor takes the place of one of the model's."""
+    return name.endswith((".weight", ".bias")) and name != PROMPT
+
+
+def _count_rows(weights: Tensors) -> int:
+    """The vocabulary that an adapter needs. It may have been trained with tokens that its base lacks."""
+    whole = [len(weights[name]) for name in ("embed_tokens.weight", "lm_head.weight") if name in weights]
+    return max(
+        [*whole, *(int(weights[name].max(initial=0)) + 1 for name in weights if name.endswith(".ids"))], default=0
+    )
 
 
 def with_adapter_settings(model: StoredModel, adapter: Adapter) -> StoredModel:
@@ -83,11 +105,14 @@ def with_adapter_settings(model: StoredModel, adapter: Adapter) -> StoredModel:
     if tokenizer and model.tokenizer and not tokenizer.extends(model.tokenizer):
         log.warning("The adapter was trained with another tokenizer than the model's, so it is unlikely to fit.")
         return model
-    if tokenizer is None or not tokenizer.chat_template or tokenizer.vocab_size > model.config.vocab_size:
+    if tokenizer is None or tokenizer.vocab_size > model.config.vocab_size:
         return model
+    if not tokenizer.chat_template:
+        has_more = model.tokenizer and tokenizer.vocab_size > model.tokenizer.vocab_size
+        return dataclasses.replace(model, tokenizer=tokenizer) if has_more else model
     ends = model.config.eos_token_id
     with contextlib.suppress(UserError):  # a template may end a turn with no token
-        ends = tuple(dict.fromkeys((*ends, Chat(tokenizer).turn_end)))
+        ends = tuple(dict.fromkeys((*ends, *Chat(tokenizer).turn_ends)))
     return dataclasses.replace(model, tokenizer=tokenizer, config=dataclasses.replace(model.config, eos_token_id=ends))
 
 

@@ -137,6 +137,8 @@ def write(model: StoredModel, out: str | Path, format: str, dtype: str | None, w
 
 def _cast(tensors: Tensors, dtype: str) -> Tensors:
     def convert(name: str) -> np.ndarray:
+        if name.endswith(".ids"):
+            return tensors[name]
         if name.endswith("e_score_correction_bias"):  # its steps of 0.001 would vanish in 16 bits
             return tensors[name].astype(np.float32)
         with np.errstate(over="ignore"):

@@ -53,7 +53,7 @@ def import_model(model: StoredModel, ref: str, run_dir: Path, weights_only: bool
     items |= {"params": {name: tensors.pop(name) for name in trainable}, "buffers": tensors}
     with atomic(run_dir.resolve()) as folder:
         run = RunFolder(folder)
-        run.write_description(Description(config, new_id()))
+        run.write_description(Description(config, new_id(), hub_base=model.hub_id))
         run.write_generation_config(model.generation_config)
         run.write_layout(layout)
         run.write_imported_from(ref)

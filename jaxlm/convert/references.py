@@ -9,6 +9,7 @@ from pathlib import Path
 from jaxlm.config import Config, ModelConfig, updated
 from jaxlm.convert.adapters import PEFT_CONFIG, apply_adapter, read_adapter, with_adapter_settings
 from jaxlm.convert.bases import name_for_peft
+from jaxlm.convert.cards import quote_source
 from jaxlm.convert.formats.from_run import open_run
 from jaxlm.convert.formats.from_torch import open_file
 from jaxlm.convert.formats.hf import DESCRIPTION, open_hugging_face
@@ -28,6 +29,7 @@ log = logging.getLogger(__name__)
 
 
 IN_MEMORY = "The model in memory"
+_FOLDERS_WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin.index.json")
 
 
 def open_model(
@@ -79,9 +81,13 @@ def _open(ref: str, step: Step, overrides: Mapping[str, object], wants_tokenizer
         raise UserError(f"--step {step} chooses a checkpoint of a run folder, and {ref} is not one. Leave it out.")
     if path.suffix.lower() == ".gguf" and path.is_file():
         raise UserError(f"{ref} is GGUF, which jaxlm writes but does not read. Give the model that it was made from.")
+    if path.name in _FOLDERS_WEIGHTS and path.is_file() and _is_of_transformers(path.parent):
+        return open_hugging_face(str(path.parent), path.parent, overrides)
     if path.is_file():
         return open_file(path, overrides, wants_tokenizer)
     if (path / "config.json").is_file():
+        if (path / PEFT_CONFIG).is_file():
+            log.warning("%s holds an adapter beside the model, which is not applied. --adapter applies it.", ref)
         return open_hugging_face(ref, path, overrides)
     if (path / PEFT_CONFIG).is_file():
         return _open_peft(ref, path, overrides)
@@ -89,6 +95,13 @@ def _open(ref: str, step: Step, overrides: Mapping[str, object], wants_tokenizer
     if path.parent.name == "checkpoints" and RunFolder(run).is_run():
         raise UserError(f"{ref} is one checkpoint of a run. Give the run, as {run} --step {path.name}.")
     raise UserError(f"{ref} has no config.json. Give a run folder, a Hugging Face model, or a PyTorch file itself.")
+
+
+def _is_of_transformers(folder: Path) -> bool:
+    try:
+        return "transformers_version" in read_json(folder / "config.json")
+    except UserError:  # then it is not the weights' own, and `open_file` says so
+        return False
 
 
 def _open_peft(ref: str, folder: Path, overrides: Mapping[str, object]) -> StoredModel:
@@ -111,4 +124,6 @@ def _with_adapter(model: StoredModel, ref: str, adapter_ref: str) -> StoredModel
     if model.adapter is not None:
         log.warning("%s includes LoRA of its own, and %s goes on top of that.", ref, adapter_ref)
     adapter = open_adapter(adapter_ref, model.config)._replace(base=functools.partial(name_for_peft, model))
-    return apply_adapter(with_adapter_settings(model, adapter), adapter, adapter_ref)
+    model = with_adapter_settings(apply_adapter(model, adapter, adapter_ref), adapter)
+    added = f"It includes the adapter {quote_source(adapter_ref)}."
+    return dataclasses.replace(model, lineage=model.lineage._replace(sentences=(*model.lineage.sentences, added)))

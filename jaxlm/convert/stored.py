@@ -33,8 +33,19 @@ class Training(NamedTuple):
     clip_norm: float | None = None
 
 
+class Lineage(NamedTuple):
+    """Where a model comes from, for its card."""
+
+    sentences: tuple[str, ...] = ()
+    """In Markdown."""
+    base_models: tuple[str, ...] = ()
+    data_sets: tuple[str, ...] = ()
+    """By their ids on the Hub."""
+
+
 class Adapter(NamedTuple):
     weights: Mapping[str, np.ndarray]
+    """As `bridge.adapter_to_peft` takes them."""
     scale: float = 1.0
     """Of LoRA's updates."""
     base: Callable[[], str | None] = lambda: None
@@ -53,8 +64,7 @@ class StoredModel:
     training: Callable[[], Training | None] = lambda: None
     layout: bridge.Layout | None = None
     generation_config: dict[str, Any] = field(default_factory=dict)
-    origin: str = "Converted with jaxlm."
-    """A sentence for the model card."""
+    lineage: Lineage = Lineage()  # noqa: RUF009 - it is a tuple
     data: DataConfig | None = None
     """If it comes from a run, that run's."""
     adapter: Adapter | None = None
@@ -71,6 +81,11 @@ class StoredModel:
     @property
     def prompt(self) -> np.ndarray | None:
         return self.adapter.weights.get(PROMPT) if self.adapter else None
+
+    @property
+    def hub_id(self) -> str | None:
+        """Where it was downloaded from. A run's lineage names its base, which is another model."""
+        return next(iter(self.lineage.base_models), None) if self.step is None else None
 
     def require_tokenizer(self, ref: object) -> Tokenizer:
         if self.tokenizer is None:
@@ -109,13 +124,20 @@ _BY_TOKEN = ("embed_tokens.weight", "lm_head.weight", "lm_head.bias")
 
 
 def resize_embeddings(model: StoredModel, tokenizer: Tokenizer, frozen: bool) -> StoredModel:
-    """With a row for each token. New rows are the mean of the old, which barely moves the model's predictions."""
-    more = tokenizer.vocab_size - model.config.vocab_size
+    """With a row for each token."""
+    rows = model.config.vocab_size
+    if tokenizer.vocab_size > rows:
+        caveat = " A soft prompt cannot train the new ones." if frozen else ""
+        size = tokenizer.vocab_size
+        log.warning("The tokenizer has %d tokens, so the embedding grows from %d rows.%s", size, rows, caveat)
+    return grow_vocabulary(model, tokenizer.vocab_size)
+
+
+def grow_vocabulary(model: StoredModel, size: int) -> StoredModel:
+    """New rows are the mean of the old, which barely moves the model's predictions."""
+    more = size - model.config.vocab_size
     if more <= 0:
         return model
-    caveat = " An adapter cannot train the new ones." if frozen else ""
-    rows = model.config.vocab_size
-    log.warning("The tokenizer has %d tokens, so the embedding grows from %d rows.%s", rows + more, rows, caveat)
 
     def pad(tensors: Tensors, name: str) -> np.ndarray:
         array = tensors[name]
@@ -128,5 +150,19 @@ def resize_embeddings(model: StoredModel, tokenizer: Tokenizer, frozen: bool) ->
         tensors = model.read()
         return bridge.LazyTensors({name: functools.partial(pad, tensors, name) for name in tensors})
 
-    config = dataclasses.replace(model.config, vocab_size=tokenizer.vocab_size)
+    config = dataclasses.replace(model.config, vocab_size=size)
+    return dataclasses.replace(model, config=config, read=read, pinned=None)
+
+
+def untie_head(model: StoredModel) -> StoredModel:
+    """The same model, with a head that is a copy of its embedding."""
+    if not model.config.tie_word_embeddings:
+        return model
+
+    def read() -> Tensors:
+        tensors = model.read()
+        sources = {name: name for name in tensors} | {"lm_head.weight": "embed_tokens.weight"}
+        return bridge.LazyTensors({name: functools.partial(tensors.__getitem__, x) for name, x in sources.items()})
+
+    config = dataclasses.replace(model.config, tie_word_embeddings=False)
     return dataclasses.replace(model, config=config, read=read, pinned=None)

@@ -81,19 +81,33 @@ def documents(part: Part, tokenizer: Tokenizer | None) -> Iterator[Document]:
 
 
 class TokenCache:
-    def __init__(self, folder: str | None, tokenizer: Tokenizer, catalog: Catalog | None = None) -> None:
+    def __init__(
+        self, folder: str | None, tokenizer: Tokenizer, catalog: Catalog | None = None, dtype: str | None = None
+    ) -> None:
         self.folder = local(folder) if folder else cache_root() / "tokens"
         self.tokenizer, self.catalog = tokenizer, catalog or Catalog()
-        self.dtype = np.dtype(tokenizer.dtype)
+        self.dtype = np.dtype(dtype or tokenizer.dtype)
         self._parts: dict[Path, Part] = {}
         self._open = functools.lru_cache(maxsize=128)(OpenChunk)  # each holds a file descriptor
         self._verified: dict[Chunk, object] = {}
         self._rebuilds: collections.Counter[Path] = collections.Counter()
+        self._folders: dict[Path, Path] = {}
 
     def folder_of(self, part: Part) -> Path:
-        files = [(r.file.location, r.file.version, r.column, r.split, r.encoding, r.pad_id, r.bin_dtype) for r in part]
+        files = [reading.key for reading in part]
         key = json.dumps([self.tokenizer.fingerprint, chunks.CHUNK_CHARACTERS, chunks.PIECE_CHARACTERS, files])
-        return self.folder / f"v{FORMAT_VERSION}" / hashlib.sha256(key.encode()).hexdigest()[:32]
+        folder = self.folder / f"v{FORMAT_VERSION}" / hashlib.sha256(key.encode()).hexdigest()[:32]
+        if folder not in self._folders:
+            self._folders[folder] = self._avoid_other_reading(folder, part)
+        return self._folders[folder]
+
+    def _avoid_other_reading(self, folder: Path, part: Part) -> Path:
+        """jaxlm 0.1 misread some files. Its tokens of those serve only its own runs, and no others serve them."""
+        first = find_chunk(folder, 0, self.dtype)
+        was_first_release, wants_it = bool(first and first.checksum is None), part[0].file.as_first_release
+        if was_first_release != wants_it and any(one.differs_from_first_release(self.tokenizer) for one in part):
+            return folder.with_name(f"{folder.name}-{'old' if wants_it else 'new'}")
+        return folder
 
     def chunks(self, part: Part) -> Iterator[Chunk]:
         return self.chunks_of([part])
@@ -129,7 +143,7 @@ class TokenCache:
         """Parquet is entered at the chunk's row. Other files are read up to it, so its neighbours are made too."""
         folder, part = lost.folder, self._parts[lost.folder]
         known = dict(enumerate(self.catalog.chunks(folder))) | {lost.number: lost}
-        seeks = lost.end and all(reading.file.format == "parquet" for reading in part)
+        seeks = lost.end and all(reading.seeks for reading in part)
         reach = 0 if seeks else _NEIGHBOURS << self._rebuilds[folder]
         if not self._rebuilds:
             log.info("The token cache lacks tokens that the run needs, so they are made again.")
@@ -174,7 +188,7 @@ class TokenCache:
             yield _Text(folder, number, pieces, end)
 
     def _tokenize(self, text: _Text, expected: Chunk | None = None) -> Chunk:
-        ids = chunks.tokenize(text.pieces, self.tokenizer)
+        ids = chunks.tokenize(text.pieces, self.tokenizer, self.dtype)
         chunk = describe_chunk(text.folder, text.number, ids, text.end)
         if expected and (chunk.tokens != expected.tokens or expected.checksum not in (None, chunk.checksum)):
             raise self._changed(text.folder)

@@ -80,12 +80,12 @@ def chunks(
         yield chunk, end
 
 
-def tokenize(chunk: list[Piece | np.ndarray], tokenizer: Tokenizer) -> np.ndarray:
+def tokenize(chunk: list[Piece | np.ndarray], tokenizer: Tokenizer, dtype: np.dtype | None = None) -> np.ndarray:
     runs: list[Any] = []
     for is_text, group in itertools.groupby(chunk, key=lambda piece: isinstance(piece, Piece)):
         members: list[Any] = list(group)
         runs += [_encode(members, tokenizer)] if is_text else members
-    return np.concatenate(runs, dtype=tokenizer.dtype, casting="unsafe")
+    return np.concatenate(runs, dtype=dtype or tokenizer.dtype, casting="unsafe")
 
 
 def _encode(chunk: list[Piece], tokenizer: Tokenizer) -> np.ndarray:

@@ -14,18 +14,21 @@ from jaxlm.files import json_bytes
 _HASHED_BYTES = 2**27  # shared among the files; beyond a file's share, its size stands for the rest
 _HASHED_BYTES_OF_A_SOURCE = 2**24
 
-ROW_SETTINGS = (
+_FIRST_ROW_SETTINGS = (
     "seq_len", "column", "split", "encoding", "shuffle_window", "pad_id", "bin_dtype", "task", "labels", "label_column",
 )  # fmt: skip
+_LATER_ROW_SETTINGS = ("separator", "fields", "roles", "turns")
+ROW_SETTINGS = (*_FIRST_ROW_SETTINGS, *_LATER_ROW_SETTINGS)
 """Changing one of these moves the data under a saved position.
 
-They are hashed in this order into that position's key, so a new one may count only when it is off its default.
+They are hashed in this order into that position's key, so the later ones count only when they are off their default.
 """
 
 
 def fingerprint_rows(files: object, config: DataConfig) -> str:
     """Of the rows that these settings make of files, which are given by a hash."""
-    rows = [files, bool(config.validation), *(getattr(config, name) for name in ROW_SETTINGS)]
+    rows = [files, bool(config.validation), *(getattr(config, name) for name in _FIRST_ROW_SETTINGS)]
+    rows += [(x, getattr(config, x)) for x in _LATER_ROW_SETTINGS if getattr(config, x) != getattr(DataConfig, x)]
     return hashlib.sha256(repr(rows).encode()).hexdigest()[:12]
 
 

@@ -34,7 +34,8 @@ def find_files(location: str) -> list[DataFile]:
     files = [file for file in files if file.name.stem.lower() not in _PAPERWORK] or files
     if not files:
         raise UserError(f"{location} holds no data files. The suffixes looked for: {' '.join(FORMATS)}.")
-    if skipped := sorted(file.name.name for file in set(found) - set(files)):
+    indices = {file.location.removesuffix(".bin") + ".idx" for file in files if not file.remote}  # Megatron's
+    if skipped := sorted(file.name.name for file in set(found) - set(files) if file.location not in indices):
         log.warning("Skipping %d file(s) in %s that are not data: %s", len(skipped), location, ", ".join(skipped[:5]))
     return sorted(files, key=lambda file: file.location)
 

@@ -19,11 +19,11 @@ class Mixtures:
 
     def __init__(self, stored: Mapping[str, Sequence[Sequence[Any]]], positions: Mapping[str, int]) -> None:
         self.orders = {data: [SourceOrder(*order) for order in orders] for data, orders in stored.items()}
-        self._is_of_first_release = bool(positions) and not stored
+        self.is_of_first_release = bool(positions) and not stored
 
     def add(self, data: str, sources: Sources, config: DataConfig, seed: int) -> Sources:
         """Returns the sources in the run's order."""
-        if self._is_of_first_release:
+        if self.is_of_first_release:
             return sources
         if data not in self.orders:
             known = {order.fingerprint: order for orders in self.orders.values() for order in orders}

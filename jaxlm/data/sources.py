@@ -57,6 +57,16 @@ class Sources:
         train = [dataclasses.replace(source, order=order) for source, order in zip(self.train, orders, strict=True)]
         return Sources(train, self.validation)
 
+    def as_first_release(self) -> "Sources":
+        """With the files read as jaxlm 0.1 read them."""
+
+        def change(source: Source) -> Source:
+            files = [dataclasses.replace(reading.file, as_first_release=True) for reading in source.readings]
+            readings = (dataclasses.replace(one, file=file) for one, file in zip(source.readings, files, strict=True))
+            return dataclasses.replace(source, readings=tuple(readings))
+
+        return Sources(list(map(change, self.train)), list(map(change, self.validation)))
+
     def require_finite(self, setting: str) -> None:
         if stream := next((source for source in self.train if source.is_stream), None):
             raise UserError(
@@ -126,7 +136,9 @@ def _open_items(items: Items | None, config: DataConfig) -> Source:
 
 
 def _reading(file: DataFile, config: DataConfig) -> Reading:
-    return Reading(file, config.column, config.split, config.encoding, config.pad_id, config.bin_dtype)
+    return Reading(
+        file, config.column, config.split, config.encoding, config.pad_id, config.bin_dtype, config.separator
+    )
 
 
 def _open_data_set(location: str, config: DataConfig, pins: Pins, splits: tuple[str, ...]) -> Source:

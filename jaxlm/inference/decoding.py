@@ -16,7 +16,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxlm.config.sampling import Sampling
 from jaxlm.data.batch import Batch
-from jaxlm.inference.sampling import sample
+from jaxlm.inference.sampling import penalize, sample
 from jaxlm.models.attention import LayerCache
 from jaxlm.models.base import LanguageModel
 
@@ -37,12 +37,16 @@ def decode(
     capacity = _bucket(width + sampling.max_new_tokens - 1, _SHORTEST_CACHE, context)
     # Seeded by the prompt and not by its place in the batch, but repeats of one prompt differ.
     seeds = [(sampling.seed, zlib.crc32(repr((p, prompts[:row].count(p))).encode())) for row, p in enumerate(prompts)]
-    draw = functools.partial(sample, temperature=sampling.temperature, top_k=sampling.top_k, top_p=sampling.top_p)
+    filters = {name: getattr(sampling, name) for name in ("temperature", "top_k", "top_p", "min_p")}
 
     logits, cache = _prefill(structure, arrays, *_pad(windows, width), capacity)
-    active = list(range(len(prompts)))
+    active, seen = list(range(len(prompts))), np.zeros(logits.shape, bool)
+    for row, prompt in enumerate(prompts):
+        seen[row, prompt] = True
     for index in range(sampling.max_new_tokens):
-        drawn = draw(logits, np.array(seeds, np.uint32), index)
+        if sampling.repetition_penalty != 1:
+            logits = penalize(logits, seen.copy(), sampling.repetition_penalty)
+        drawn = sample(logits, np.array(seeds, np.uint32), index, **filters)
         last = index + 1 == sampling.max_new_tokens
         anew = any(layer is None for layer in cache) or any(len(windows[row]) == context for row in active)
         if not (last or anew):  # the next step starts before the host has seen this token
@@ -55,6 +59,7 @@ def decode(
             return
         for row in active:
             windows[row].append(tokens[row])
+            seen[row, tokens[row]] = True
         if anew:  # a layer has no cache, or a row is full
             # A full row drops its oldest quarter. Every cached key depends on what was dropped, so all are made anew.
             windows = [w[-(context - context // 4) :] if len(w) > context else w for w in windows]

@@ -29,6 +29,7 @@ log = logging.getLogger(__name__)
 
 DATA_SETTINGS = (
     "task", "labels", "column", "label_column", "encoding", "split", "pad_id", "bin_dtype", "cache_dir", "seq_len",
+    "separator", "fields", "roles", "turns",
 )  # fmt: skip
 
 Scores = dict[str, dict[str, float]]
@@ -42,6 +43,7 @@ def evaluate(
     tasks: str | Sequence[str] = (),
     limit: int | None = None,
     shots: int | None = None,
+    chat: bool = False,
     **data_settings: object,
 ) -> dict[str, Scores]:
     """Returns what `jaxlm evaluate --json` prints: under `data` and `tasks`, the metrics of each by its name.
@@ -53,23 +55,31 @@ def evaluate(
         tasks: Of lm-evaluation-harness, by name or as YAML files.
         limit: The most rows of each source, and examples of each task.
         shots: Examples in each of a task's prompts. None: as the task says.
+        chat: Put the tasks' prompts through the chat template.
         **data_settings: Fields of `DataConfig`, such as `seq_len` or `task`. A run's own are the defaults.
     """
     tasks = [tasks] if isinstance(tasks, str) else tasks
     stored = open_model(model, tokenizer=tokenizer)
-    config = check_evaluation(stored, data, tasks, limit, data_settings)
+    config = check_evaluation(stored, data, tasks, limit, data_settings, chat)
     tokenizer = stored.require_tokenizer(IN_MEMORY if isinstance(model, LanguageModel) else model)
     if not isinstance(model, LanguageModel):
         model = instantiate(stored, model)
-    return run_evaluation(model, tokenizer, config, tasks, limit, shots)
+    return run_evaluation(model, tokenizer, config, tasks, limit, shots, chat)
 
 
 def check_evaluation(
-    stored: StoredModel, sources: object, tasks: Sequence[str], limit: int | None, settings: Mapping[str, object]
+    stored: StoredModel,
+    sources: object,
+    tasks: Sequence[str],
+    limit: int | None,
+    settings: Mapping[str, object],
+    chat: bool,
 ) -> DataConfig:
     """Refuses what it can before the weights are read. Returns the data's settings, with the sources to score."""
     if limit is not None and limit < 1:
         raise UserError(f"--limit {limit} leaves nothing to score. Give 1 or more.")
+    if chat and not tasks:
+        raise UserError("--chat applies the chat template to --tasks. To score a file of chats, give --task chat.")
     if tasks:
         require_extra("eval", "--tasks")
     own = stored.data or DataConfig()
@@ -89,13 +99,14 @@ def run_evaluation(
     tasks: Sequence[str],
     limit: int | None,
     shots: int | None,
+    chat: bool,
 ) -> dict[str, Scores]:
     results = {"data": evaluate_data(model, tokenizer, data, limit) if data.validation else {}, "tasks": {}}
     if tasks:
         from jaxlm.inference.harness import evaluate_tasks  # late, as the harness is optional
 
         with contextlib.redirect_stdout(sys.stderr):  # the harness prints
-            results["tasks"] = evaluate_tasks(model, tokenizer, tasks, limit, shots)
+            results["tasks"] = evaluate_tasks(model, tokenizer, tasks, limit, shots, chat)
     return results
 
 

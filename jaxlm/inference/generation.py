@@ -2,8 +2,9 @@
 
 import dataclasses
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from jaxlm.config import ModelConfig, updated
 from jaxlm.config.sampling import Sampling
@@ -13,10 +14,12 @@ from jaxlm.models.base import LanguageModel
 from jaxlm.tokenizer.base import Tokenizer
 from jaxlm.tokenizer.chat import Chat
 from jaxlm.tokenizer.loading import require_fit
+from jaxlm.tokenizer.messages import Dialogue, read_messages, read_tools
 
 log = logging.getLogger(__name__)
 
 OnText = Callable[[int, str], object]
+Prompt = str | Sequence[Mapping[str, Any]]
 
 
 @dataclass
@@ -31,29 +34,59 @@ class Completion:
 def generate(
     model: LanguageModel,
     tokenizer: Tokenizer | None,
-    prompts: str | Sequence[str],
+    prompts: Prompt | Sequence[Prompt],
     *,
     on_text: OnText | None = None,
-    **sampling: float,
+    tools: Sequence[Mapping[str, Any]] = (),
+    **sampling: float | str | Sequence[str],
 ) -> str | list[str]:
     """Continues one prompt, or several in a batch, and returns the new text of each.
 
     Args:
         model: From `jaxlm.load`.
         tokenizer: From `jaxlm.load`.
-        prompts: A text, or a list of them.
+        prompts: A text, or a list of messages for the assistant to answer; or a list of either.
         on_text: Called with a prompt's index and each new piece of its text, as soon as that is certain.
-        **sampling: `max_new_tokens` (100), `temperature` (0.8; 0 is greedy), `top_k` (0: off), `top_p` (1)
-            and `seed` (0).
+        tools: JSON schemas, which the chat template is given with the messages.
+        **sampling: `max_new_tokens` (100), `temperature` (0.8; 0 is greedy), `top_k` (0: off), `top_p` (1),
+            `min_p` (0), `repetition_penalty` (1), `stop` (strings to end before) and `seed` (0).
     """
     if tokenizer is None:
         raise UserError("The model has no tokenizer. Name one with jaxlm.load(ref, tokenizer=...).")
-    batch = [prompts] if isinstance(prompts, str) else list(prompts)
-    if wrong := [prompt for prompt in batch if not isinstance(prompt, str)]:
-        raise UserError(f"A prompt is a text, and not {wrong[0]!r:.60}. tokenizer.decode turns ids into one.")
-    completions = complete(model, tokenizer, batch, updated(Sampling(), sampling), on_text)
+    batch: list[Any] = [prompts] if isinstance(prompts, str) else list(prompts)
+    is_single = isinstance(prompts, str) or any(isinstance(prompt, Mapping) for prompt in batch)
+    batch = [prompts if isinstance(prompts, str) else batch] if is_single else batch
+    settings = updated(Sampling(), sampling)
+    if all(isinstance(prompt, str) for prompt in batch):
+        if tools and batch:
+            raise UserError("tools are for the chat template. Give the prompt as a list of messages.")
+        completions = complete(model, tokenizer, batch, settings, on_text)
+    else:
+        completions = _answer(model, tokenizer, batch, tools, settings, on_text)
     texts = [completion.text for completion in completions]
-    return texts[0] if isinstance(prompts, str) else texts
+    return texts[0] if is_single else texts
+
+
+def _answer(
+    model: LanguageModel,
+    tokenizer: Tokenizer,
+    conversations: list[Any],
+    tools: object,
+    sampling: Sampling,
+    on_text: OnText | None,
+) -> list[Completion]:
+    for prompt in conversations:
+        if not isinstance(prompt, list | tuple) or not prompt or not isinstance(prompt[0], Mapping):
+            raise UserError(
+                f"A prompt is a text, and not {prompt!r:.60}; or all are lists of messages. "
+                "tokenizer.decode turns ids into a text."
+            )
+    require_fit(tokenizer, model.config.vocab_size)
+    chat, variables = Chat(tokenizer), {"tools": read_tools(tools)} if tools else {}
+    if tools and "tools" not in chat.template.source:
+        log.warning("The chat template does not write tools, so the model is not told of them.")
+    prompt_ids = [chat.prompt(Dialogue(read_messages(messages), variables)) for messages in conversations]
+    return continue_ids(model, tokenizer, prompt_ids, sampling, on_text, end_ids=chat.turn_ends)
 
 
 def complete(
@@ -74,35 +107,39 @@ def continue_ids(
     sampling: Sampling,
     on_text: OnText | None = None,
     *,
-    stop_id: int | None = None,
-    until: Sequence[str] = (),
+    end_ids: Sequence[int] = (),
 ) -> list[Completion]:
-    """A text ends at `stop_id` as at the model's own end tokens, and before any of `until`."""
+    """A text ends at any of `end_ids`, as at the model's own end tokens."""
     if not model.config.causal:
         raise UserError("BERT fills in masks, and cannot continue a text. `jaxlm evaluate` scores it.")
     if any(len(ids) > model.context for ids in prompt_ids):
-        raise UserError(f"A prompt is beyond the {model.context} tokens that the soft prompt leaves. Shorten it.")
+        room = "that the soft prompt leaves" if model.prompt_length else "of the model's context"
+        raise UserError(f"A prompt is beyond the {model.context} tokens {room}. Shorten it.")
     completions = [Completion("") for _ in prompt_ids]
-    stop_ids = {token for token in (*model.config.eos_token_id, tokenizer.eos_id, stop_id) if token is not None}
+    stop_ids = {token for token in (*model.config.eos_token_id, tokenizer.eos_id, *end_ids) if token is not None}
+    stops = [stop for stop in sampling.stop if stop]
 
     def update(row: int, final: bool) -> None:
         completion = completions[row]
-        text = _continuation(
-            tokenizer, prompt_ids[row], [token for token in completion.token_ids if token not in stop_ids]
-        )
+        text = tokenizer.decode_after(prompt_ids[row], [x for x in completion.token_ids if x not in stop_ids])
         text = text if final else text.rstrip("\ufffd")  # the next token may complete a character
-        if ends := [text.index(stop) for stop in until if stop and stop in text]:
+        if ends := [text.index(stop) for stop in stops if stop in text]:
             text, completion.finish_reason = text[: min(ends)], "stop"
+        elif not final:  # or a stop string
+            begun = [n for stop in stops for n in range(1, len(stop)) if text.endswith(stop[:n])]
+            text = text[: len(text) - max(begun, default=0)]
         if on_text and len(text) > len(completion.text):
             on_text(row, text[len(completion.text) :])
         completion.text = text
 
     for tokens in decode(model, prompt_ids, sampling, stop_ids) if prompt_ids else ():
         for row, token in tokens.items():
+            if completions[row].finish_reason == "stop":
+                continue
             completions[row].token_ids.append(token)
             if token in stop_ids:
                 completions[row].finish_reason = "stop"
-            elif on_text or until:
+            elif on_text or stops:
                 update(row, final=False)
         if all(completion.finish_reason == "stop" for completion in completions):
             break
@@ -127,12 +164,6 @@ def encode_prompts(config: ModelConfig, tokenizer: Tokenizer, prompts: Sequence[
     return encoded
 
 
-def _continuation(tokenizer: Tokenizer, prompt: list[int], new: list[int]) -> str:
-    """Decodes `new` after the end of the prompt, because some tokenizers drop the space at the start of a text."""
-    before, after = tokenizer.decode(prompt[-8:]), tokenizer.decode(prompt[-8:] + new)
-    return after[len(before) :] if after.startswith(before) else tokenizer.decode(new)
-
-
 class Conversation:
     def __init__(self, model: LanguageModel, tokenizer: Tokenizer, system: str | None = None) -> None:
         self._model, self._tokenizer, self._chat = model, tokenizer, Chat(tokenizer)
@@ -141,7 +172,7 @@ class Conversation:
 
     def reply(self, text: str, sampling: Sampling, on_text: OnText | None = None) -> Completion:
         turns = [*self._turns, {"role": "user", "content": text}]
-        ids = self._chat.prompt(self._opening + turns)
+        ids = self._chat.prompt(Dialogue(self._opening + turns, {}))
         while len(ids) >= self._model.context:
             if len(turns) == 1:
                 raise UserError(
@@ -149,7 +180,7 @@ class Conversation:
                 )
             log.info("The context is full, so the oldest exchange is forgotten.")
             del turns[:2]
-            ids = self._chat.prompt(self._opening + turns)
-        (answer,) = continue_ids(self._model, self._tokenizer, [ids], sampling, on_text, stop_id=self._chat.turn_end)
+            ids = self._chat.prompt(Dialogue(self._opening + turns, {}))
+        (answer,) = continue_ids(self._model, self._tokenizer, [ids], sampling, on_text, end_ids=self._chat.turn_ends)
         self._turns = [*turns, {"role": "assistant", "content": answer.text}]
         return dataclasses.replace(answer, prompt=text)

@@ -29,17 +29,20 @@ from jaxlm.inference.generation import continue_ids
 from jaxlm.inference.scoring import rows_at_a_time
 from jaxlm.models.base import LanguageModel
 from jaxlm.tokenizer.base import Tokenizer
+from jaxlm.tokenizer.chat import Chat
+from jaxlm.tokenizer.messages import Dialogue
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
 _LENGTHS = ("max_gen_toks", "max_new_tokens", "max_tokens", "max_completion_tokens")  # in the harness's own order
+_FILTERS = ("top_k", "top_p", "min_p", "repetition_penalty")
 _ROWS_TO_GENERATE = 16
 
 
 def evaluate_tasks(
-    model: LanguageModel, tokenizer: Tokenizer, tasks: Sequence[str], limit: int | None, shots: int | None
+    model: LanguageModel, tokenizer: Tokenizer, tasks: Sequence[str], limit: int | None, shots: int | None, chat: bool
 ) -> dict[str, dict[str, float]]:
     """Each of `tasks` is the name of one of the harness's, or a YAML file that defines one."""
     if not model.config.causal:
@@ -51,10 +54,11 @@ def evaluate_tasks(
         similar = ", ".join(difflib.get_close_matches(unknown[0], manager.all_tasks)) or "none"
         raise UserError(f"{unknown[0]} is neither a file nor a task of the harness. Similar tasks: {similar}.")
     options = {"limit": limit, "num_fewshot": shots, "log_samples": False, "bootstrap_iters": 1000}
+    harnessed = Harnessed(model, tokenizer, Chat(tokenizer) if chat else None)
     try:
         with _quiet():
             results = lm_eval.simple_evaluate(
-                Harnessed(model, tokenizer), tasks=[*tasks], task_manager=manager, **options
+                harnessed, tasks=[*tasks], task_manager=manager, apply_chat_template=chat, **options
             )
     except UserError:
         raise
@@ -84,9 +88,20 @@ def _quiet() -> Iterator[None]:
 
 
 class Harnessed(lm_eval.api.model.TemplateLM):
-    def __init__(self, model: LanguageModel, tokenizer: Tokenizer) -> None:
+    def __init__(self, model: LanguageModel, tokenizer: Tokenizer, chat: Chat | None = None) -> None:
         super().__init__()
-        self._model, self._tokenizer = model, tokenizer
+        self._model, self._tokenizer, self._chat = model, tokenizer, chat
+
+    @property
+    def tokenizer_name(self) -> str:
+        return self._tokenizer.fingerprint
+
+    def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
+        """Without the generation prompt, the last message is the start of the answer."""
+        assert self._chat is not None
+        messages = chat_history if add_generation_prompt else chat_history[:-1]
+        text = self._chat.template.render(*self._chat.template.fit(Dialogue(messages, {})), ask=True).text
+        return text if add_generation_prompt else text + chat_history[-1]["content"]
 
     @property
     def eot_token_id(self) -> int:
@@ -97,6 +112,8 @@ class Harnessed(lm_eval.api.model.TemplateLM):
         return self.eot_token_id if self._tokenizer.bos_id is None else self._tokenizer.bos_id
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: object) -> list[int]:
+        if self._chat:  # the template writes any start token
+            return self._tokenizer.encode_marked(string)[0]
         ids = self._tokenizer.encode(string)
         return ids[len(self._tokenizer.opening) :] if add_special_tokens is False else ids
 
@@ -151,15 +168,13 @@ class Harnessed(lm_eval.api.model.TemplateLM):
             length = next((asked[name] for name in _LENGTHS if asked.get(name) is not None), 256)
             temperature = asked.get("temperature", 1.0 if asked.get("do_sample") else 0)
             temperature = temperature if asked.get("do_sample", True) else 0
-            cuts = {name: asked[name] for name in ("top_k", "top_p") if name in asked}
-            sampling = updated(
-                Sampling(), cuts | {"max_new_tokens": length, "temperature": temperature, "seed": len(texts)}
-            )
+            settings = {name: asked[name] for name in _FILTERS if name in asked}
+            settings |= {"max_new_tokens": length, "temperature": temperature, "seed": len(texts)}
+            sampling = updated(Sampling(), settings | {"stop": asked.get("until")})
             room = max(self._model.context - length, self._model.context // 2)
             prompts = [self.tok_encode(request.args[0])[-room:] or [self.prefix_token_id] for request in chunk]
-            stops = asked.get("until") or []
-            until = [stops] if isinstance(stops, str) else stops
-            texts += [one.text for one in continue_ids(self._model, self._tokenizer, prompts, sampling, until=until)]
+            ends = self._chat.turn_ends if self._chat else ()
+            texts += [one.text for one in continue_ids(self._model, self._tokenizer, prompts, sampling, end_ids=ends)]
         return texts
 
 

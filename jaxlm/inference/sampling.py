@@ -1,15 +1,16 @@
 """From logits to the next token."""
 
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int, UInt32
+from jaxtyping import Array, Bool, Float, Int, UInt32
 
 _SHORTLIST = 1024  # spares top-p a sort of the whole vocabulary for each token
 
 
-@functools.partial(jax.jit, static_argnames=("temperature", "top_k", "top_p"))
+@functools.partial(jax.jit, static_argnames=("temperature", "top_k", "top_p", "min_p"))
 def sample(
     logits: Float[Array, "batch vocab"],
     seeds: UInt32[Array, "batch 2"],
@@ -18,6 +19,7 @@ def sample(
     temperature: float,
     top_k: int,
     top_p: float,
+    min_p: float = 0,
 ) -> Int[Array, " batch"]:
     """Draws token number `index` of each row, by that row's own seed. The filters act in transformers' order."""
     if temperature == 0:
@@ -32,6 +34,8 @@ def sample(
         if top_p < 1:
             probabilities = jax.nn.softmax(rows) if total is None else jnp.exp(rows) / total
             rows = jnp.where(probabilities.cumsum(1) - probabilities < top_p, rows, -jnp.inf)
+        if min_p:
+            rows = jnp.where(rows >= math.log(min_p), rows, -jnp.inf)
         keys = jax.vmap(jax.random.fold_in, (0, None))(jax.random.wrap_key_data(seeds, impl="threefry2x32"), index)
         chosen = jax.vmap(jax.random.categorical)(keys, rows)
         return chosen if ids is None else ids[jnp.arange(len(ids)), chosen]
@@ -44,3 +48,9 @@ def sample(
     total = odds.sum(1, keepdims=True)
     enough = (jax.lax.top_k(odds, shortlist)[0].sum(1) >= top_p * total[:, 0]).all()
     return jax.lax.cond(enough, lambda: draw(shortlist, total), lambda: draw(vocab, total))
+
+
+@jax.jit
+def penalize(logits: Float[Array, "batch vocab"], seen: Bool[Array, "batch vocab"], penalty: float) -> Array:
+    """The repetition penalty of CTRL (Keskar et al.), in transformers' form."""
+    return jnp.where(seen, jnp.where(logits < 0, logits * penalty, logits / penalty), logits)

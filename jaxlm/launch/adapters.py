@@ -1,5 +1,6 @@
-"""An adapter's first weights, and the models that may share one."""
+"""An adapter's first weights, the tokens that it trains, and the models that may share one."""
 
+import logging
 import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,11 +8,15 @@ from typing import Any
 import numpy as np
 
 from jaxlm.config import Config
+from jaxlm.console import abridge
 from jaxlm.convert.references import open_adapter, open_model
 from jaxlm.convert.stored import StoredModel
 from jaxlm.errors import UserError
 from jaxlm.models.adapters import PROMPT, PROMPT_START
 from jaxlm.tokenizer.base import Tokenizer
+from jaxlm.tokenizer.chat import Chat
+
+log = logging.getLogger(__name__)
 
 
 def require_alike(refs: Sequence[str], models: Sequence[StoredModel]) -> None:
@@ -32,11 +37,66 @@ def first_adapter(
     if config.adapter.kind == "prompt":
         return dict.fromkeys((PROMPT, PROMPT_START), _first_prompt(config, bases, tokenizer))
 
-    def draw(name: str, shape: tuple[int, int]) -> np.ndarray:
-        bound = shape[1] ** -0.5 if name.endswith("lora_A") else 0
-        return np.random.default_rng([config.train.seed, zlib.crc32(name.encode())]).uniform(-bound, bound, shape)
+    base, ids = bases[0].read(), find_tokens(config.adapter.tokens or (), tokenizer)
 
-    return {name: draw(name, like.shape) for name, like in shapes.items()}
+    def make(name: str, shape: tuple[int, int]) -> np.ndarray:
+        module, _, part = name.rpartition(".")
+        if part in ("lora_A", "lora_B"):
+            bound = shape[1] ** -0.5 if part == "lora_A" else 0
+            return np.random.default_rng([config.train.seed, zlib.crc32(name.encode())]).uniform(-bound, bound, shape)
+        if part == "rows":
+            return base[f"{module}.weight"][ids]
+        return np.array(ids) if part == "ids" else base[name]
+
+    return {name: make(name, like.shape) for name, like in shapes.items()}
+
+
+def choose_tokens(config: Config, base: StoredModel, tokenizer: Tokenizer, is_new: bool) -> tuple[str, ...] | None:
+    """`adapter.tokens` for LoRA. Left open, a new run trains the rows that the base has never learnt."""
+    adapter, unlearnt = config.adapter, _find_unlearnt(config, base, tokenizer)
+    covering = {"embed_tokens", "lm_head"} & set(adapter.modules_to_save)
+    if len(covering) >= (1 if config.model.tie_word_embeddings else 2):
+        return adapter.tokens
+    if adapter.tokens is None and is_new:
+        spellings = [tokenizer.spell(token) for token in unlearnt]
+        if spellings:
+            log.info("The base has not learnt %s, so their rows are trained too.", abridge(spellings, 8))
+        return tuple(spellings)
+    trained = find_tokens(adapter.tokens or (), tokenizer)
+    if left := [tokenizer.spell(token) for token in sorted(set(unlearnt) - set(trained))]:
+        log.warning(
+            "The base has not learnt %s, and this adapter cannot: the model may never end its turn. Start a run with "
+            "those in --adapter.tokens, or without that flag.",
+            abridge(left),
+        )
+    return adapter.tokens
+
+
+def find_tokens(spellings: Sequence[str], tokenizer: Tokenizer) -> list[int]:
+    ids: dict[int, str] = {}
+    for spelling in spellings:
+        token = tokenizer.find_token(spelling)
+        if token is None or token in ids:
+            problem = "is not a single token" if token is None else f"is the same token as {ids[token]!r}"
+            raise UserError(
+                f"adapter.tokens has {spelling!r}, which {problem}. Spell each as the tokenizer does, once."
+            )
+        ids[token] = spelling
+    return list(ids)
+
+
+def _find_unlearnt(config: Config, base: StoredModel, tokenizer: Tokenizer) -> list[int]:
+    """The tokens that the base's tokenizer lacks, and those of a chat template that the base was not tuned with.
+
+    A base model's vocabulary often has a template's tokens, and even the template, but it stops at none of them.
+    """
+    own = base.tokenizer or tokenizer
+    unlearnt = {token for token in range(own.vocab_size, tokenizer.vocab_size) if tokenizer.spell(token)}
+    if any(stage.data.task == "chat" for stage in config.in_each_stage()):
+        chat, ends = Chat(tokenizer), {*base.config.eos_token_id, own.eos_id if base.tokenizer else None}
+        if not (chat.turn_ends[0] in ends and own.chat_templates == tokenizer.chat_templates):
+            unlearnt |= set(chat.added_tokens) - ends - set(own.opening)
+    return sorted(unlearnt)
 
 
 def _first_prompt(config: Config, bases: Sequence[StoredModel], tokenizer: Tokenizer) -> np.ndarray:

@@ -44,7 +44,7 @@ def build_run(resolved: ResolvedRun, trainer: Trainer, interrupts: Interrupts) -
     if progress.step < stage.last_step and not is_multihost():  # hosts have to compile in one order
         trainer.compile(stage)  # while the weights are read or drawn
     with explain_out_of_memory(stage):
-        weights = _first_weights(resolved, stage, step.shapes) | _frozen_weights(resolved, step.shapes.base)
+        weights = _first_weights(resolved, stage, step.shapes) | _frozen_weights(resolved, step.shapes)
         state = step.make_state(weights, _restore_optimizer(resolved, stage, step.shapes.optimizer))
     return Run(resolved.run, stage, state, progress, Records(resolved.run), interrupts)
 
@@ -83,7 +83,7 @@ def _take_by_name(tensors: Tensors, wanted: Weights, ref: str) -> Weights:
     return place_weights(tensors, shared)
 
 
-def _frozen_weights(resolved: ResolvedRun, shapes: Weights) -> Weights:
+def _frozen_weights(resolved: ResolvedRun, state: TrainState) -> Weights:
     models = {f"{FROZEN_MODELS}{key.name}.": model for key, model in resolved.frozen_models.items()}
     if resolved.config.adapter.kind != "none":
         first, *others = resolved.origin.models
@@ -92,11 +92,11 @@ def _frozen_weights(resolved: ResolvedRun, shapes: Weights) -> Weights:
     for prefix, model in models.items():  # the first model comes last, and is whatever is left
         own = {
             name.removeprefix(prefix): x
-            for name, x in shapes.items()
+            for name, x in state.base.items()
             if name.startswith(prefix) and name not in weights
         }
         tensors = model.read()
-        require_same_weights(tensors, own, "The frozen model")
+        require_same_weights([name for name in tensors if prefix + name not in state.params], own, "The frozen model")
         weights |= {prefix + name: array for name, array in place_weights(tensors, own).items()}
     return weights
 

@@ -27,7 +27,7 @@ from jaxlm.training.stage import DevicePlan
 log = logging.getLogger(__name__)
 
 
-CPU_BF16_WIDTH = 512
+CPU_BF16_WIDTH = 256
 """A narrow model spends its time outside the matmuls, where bf16 adds casts. `benchmark.py precision` shows where."""
 _USABLE_MEMORY = 0.88  # the estimate may be a tenth too low
 _SAVING_WORTH_GATHERING = 1 / 3

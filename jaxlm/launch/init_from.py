@@ -49,7 +49,7 @@ def open_starting_point(
     tokenizer = None
     if own_tokenizer != "bpe":
         tokenizer = load_tokenizer(own_tokenizer) if own_tokenizer else models[0].require_tokenizer(refs[0])
-        models = [resize_embeddings(model, tokenizer, frozen=wanted.adapter.kind != "none") for model in models]
+        models = [resize_embeddings(model, tokenizer, frozen=wanted.adapter.kind == "prompt") for model in models]
     for ref, model in zip(refs, models, strict=True):
         model.require_no_prompt(ref)
 

@@ -63,7 +63,7 @@ def _describe_resume(resolved: ResolvedRun) -> Description:
     before, step = resolved.run.description(), resolved.progress.step
     config, code = persistent_config(resolved.config), resolved.request.code.names
     since = min(before.since, step) if (config, code) == (before.config, before.code) else step
-    return Description(config, before.id, code, resolved.uncut_stages, since, before.failed_starts)
+    return Description(config, before.id, code, resolved.uncut_stages, since, before.failed_starts, before.hub_base)
 
 
 def _describe_start(resolved: ResolvedRun, rival: Description | None) -> Description:
@@ -83,4 +83,6 @@ def _describe_start(resolved: ResolvedRun, rival: Description | None) -> Descrip
                 "Choose another --checkpoint.mirror or, if that run was given up, delete what is there."
             )
         run_id = rival.id
-    return Description(config, run_id, code, resolved.uncut_stages, resolved.progress.step, tuple(failed))
+    origin = resolved.origin
+    hub_base = origin.stored.hub_base if origin.stored else next((model.hub_id for model in origin.models), None)
+    return Description(config, run_id, code, resolved.uncut_stages, resolved.progress.step, tuple(failed), hub_base)

@@ -139,6 +139,8 @@ def _continue(
         )
     bases = read_bases(folder) if stored.adapter.kind != "none" else []
     inherited = {f"model.{name}": getattr(stored.model, name) for name in TOKEN_IDS}
+    if base.adapter.tokens is None:
+        inherited["adapter.tokens"] = stored.adapter.tokens
     if stored.validation.tokens is None and base.validation.tokens == ValidationConfig.tokens:
         inherited["validation.tokens"] = None  # it goes on with the rows that it has been scored on
     if stored.init_from:  # it is spent, but what it settled stays settled

@@ -4,6 +4,7 @@ import collections
 import datetime
 import logging
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from jaxlm.config import Config
 from jaxlm.data.cache import parts, parts_in_order
@@ -12,6 +13,7 @@ from jaxlm.data.prefill import prefill
 from jaxlm.data.room import Stretch, require_room
 from jaxlm.data.tasks.corpus import Corpus, allowance, tokens_to_read
 from jaxlm.data.tasks.example_corpus import ExampleCorpus
+from jaxlm.data.tasks.showing import show_example, take_examples
 from jaxlm.errors import UserError
 from jaxlm.launch.request import make_request
 from jaxlm.launch.resolve import resolve
@@ -21,13 +23,19 @@ from jaxlm.launch.tokenizer import settle_tokenizer
 log = logging.getLogger(__name__)
 
 Counts = dict[str, dict[str, int]]
+_MOST_SHOWN = 10_000
 
 
-def prepare(config: Config | None, overrides: Mapping[str, object], shard: int, shards: int) -> Counts:
-    """Returns the documents and tokens of the training data, held-out slice included, and of each validation set.
+class Prepared(NamedTuple):
+    counts: Counts
+    """The documents and tokens of the training data, held-out slice included, and of each validation set."""
+    examples: list[str]
 
-    Local files are tokenized whole, and a stream as far as the run will read it.
-    """
+
+def prepare(config: Config | None, overrides: Mapping[str, object], shard: int, shards: int, show: int = 0) -> Prepared:
+    """Local files are tokenized whole, and a stream as far as the run will read it. `show` counts examples."""
+    if not 0 <= show <= _MOST_SHOWN:
+        raise UserError(f"--show {show} is not a number of examples from 0 to {_MOST_SHOWN:,}.")
     if not 0 <= shard < shards:
         raise UserError(f"--shard {shard} is not one of --shards {shards}, which count from 0.")
     of_a_run = config is None and "run_dir" in overrides
@@ -40,28 +48,34 @@ def prepare(config: Config | None, overrides: Mapping[str, object], shard: int, 
     for index, stage in enumerate(stages):
         positions[opened[index].fingerprint] += resolved.config.lengths[index] * stage.train.batch_size
     mixtures = opened[len(stages) - 1].mixtures
-    result: Counts = {}
+    result = Prepared({}, [])
     for index, (sources, data, _) in opened.items():
         stage = stages[index]
         if any(earlier.data == stage.data for earlier in stages[:index]):
             continue
         corpus = open_stage_corpus(stage, sources, tokenizer, packed=stage.adapter.kind != "prompt")
-        if isinstance(corpus, ExampleCorpus):
-            counts = _count(corpus)
-        else:
+        counts = {}
+        if isinstance(corpus, Corpus):
             corpus = corpus.after(count_rows_elsewhere(mixtures, data, positions))
             counts = _fill(stage, corpus, positions[data], shard, shards)
-        result |= {(f"stage{index + 1}/{name}" if index else name): count for name, count in counts.items()}
+        if show or isinstance(corpus, ExampleCorpus):
+            with corpus:
+                if isinstance(corpus, ExampleCorpus):
+                    counts = _count(corpus, supervised=bool(show))
+                result.examples.extend(show_example(one, tokenizer) for one in take_examples(corpus, show))
+        result.counts.update({(f"stage{index + 1}/{name}" if index else name): x for name, x in counts.items()})
     return result
 
 
-def _count(corpus: ExampleCorpus) -> Counts:
-    """Examples have no cache, so this only checks them."""
-    with corpus:
-        sets = {"train": [row for rows in corpus.train for row in rows]}
-        sets |= {f"validation/{name}": rows for name, rows in corpus.validation.items()}
-    lengths = {name: [len(example.tokens) for row in rows for example in row] for name, rows in sets.items()}
-    return {name: {"documents": len(each), "tokens": sum(each)} for name, each in lengths.items()}
+def _count(corpus: ExampleCorpus, supervised: bool) -> Counts:
+    sets = {"train": corpus.train} | {f"validation/{name}": [rows] for name, rows in corpus.validation.items()}
+    counts = {}
+    for name, sources in sets.items():
+        examples = [rows.examples for rows in sources]
+        counts[name] = {"documents": sum(map(len, examples)), "tokens": sum(int(x.lengths.sum()) for x in examples)}
+        if supervised:
+            counts[name]["supervised"] = sum(int(x.supervised.sum()) for x in examples)
+    return counts
 
 
 def _fill(config: Config, corpus: Corpus, end: int, shard: int, shards: int) -> Counts:

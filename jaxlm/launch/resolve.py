@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 
 _SOURCES = ("data.train", "data.validation")
 _PATHS = ("data.chat_template", "data.cache_dir")
+_FOR_TASK = {"data.fields": "chat", "data.roles": "chat", "data.turns": "chat", "data.separator": "text"}
 _FOR_ANY_OPTIMIZER = ("optimizer.lr", "optimizer.clip_norm")
 
 
@@ -151,9 +152,13 @@ def warn_of_idle_settings(request: Request, config: Config, first_stage: int) ->
         for index, stage in enumerate(config.stages):
             if index >= first_stage and name in stage.settings:
                 log.warning("Stage %d sets its own %s, so %s does not apply there.", index + 1, name, flag(name))
+    changed = {name for stage in config.in_each_stage() for name in differences(Config(), stage)}
+    tasks = {stage.data.task for stage in config.in_each_stage()}
+    for name, task in _FOR_TASK.items():
+        if name in changed and task not in tasks:
+            log.warning("%s does nothing unless data.task is %s.", name, task)
     if request.code.model:  # it may read any field
         return
-    changed = {name for stage in config.in_each_stage() for name in differences(Config(), stage)}
     for name in sorted(changed | request.overrides.keys()):
         section, _, field = name.partition(".")
         for_experts = section == "router" or name == "kernels.experts"

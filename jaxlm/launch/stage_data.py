@@ -13,7 +13,7 @@ from jaxlm.data.catalog import Catalog
 from jaxlm.data.identity import fingerprint_rows, pin_training_files
 from jaxlm.data.mixtures import Mixtures, count_rows_elsewhere
 from jaxlm.data.room import Stretch, count_missing_bytes, require_room
-from jaxlm.data.sources import Sources, open_sources
+from jaxlm.data.sources import Sources, open_sources, read_pin
 from jaxlm.data.stream import ALL
 from jaxlm.data.tasks import AnyCorpus, open_corpus
 from jaxlm.errors import UserError
@@ -45,6 +45,8 @@ class StageData:
 
 def open_stage_sources(resolved: ResolvedRun, indices: Sequence[int]) -> dict[int, StageSources]:
     mixtures = Mixtures(resolved.progress.mixtures, resolved.progress.positions)
+    begun = list(resolved.progress.positions)
+    old_data = read_pin(resolved.pins, "first-release.json", begun) if mixtures.is_of_first_release else []
     opened = {}
     for index in indices:
         config = resolved.config.in_stage(index)
@@ -58,6 +60,9 @@ def open_stage_sources(resolved: ResolvedRun, indices: Sequence[int]) -> dict[in
         except UserError as error:
             raise type(error)(f"Stage {index + 1}: {error}" if resolved.config.stages else str(error)) from error
         sources = mixtures.add(fingerprint, sources, config.data, config.train.seed)
+        if fingerprint in old_data:
+            log.info("jaxlm 0.1 began on this data, so it is read as that release read it.")
+            sources = sources.as_first_release()
         opened[index] = StageSources(sources, fingerprint, dict(mixtures.orders))
     return opened
 

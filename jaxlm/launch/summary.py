@@ -3,6 +3,7 @@
 import collections
 import math
 import re
+import textwrap
 
 import jax
 import yaml
@@ -11,6 +12,8 @@ from flax import nnx
 from jaxlm.config import Config
 from jaxlm.config.values import plain
 from jaxlm.console import duration, listing
+from jaxlm.data.tasks import AnyCorpus
+from jaxlm.data.tasks.showing import LEGEND, show_example, take_examples
 from jaxlm.models.base import LanguageModel
 from jaxlm.models.costs import count_parameters, flops_per_weight
 from jaxlm.models.own import PlainModel
@@ -18,6 +21,7 @@ from jaxlm.models.weights import weights_of
 from jaxlm.runs.description import persistent_config
 from jaxlm.training.stage import ActiveStage, DevicePlan
 
+_SHOWN_AT_EACH_END = 1000
 _HALF_SPEED_WIDTH = 170  # a step reaches about 0.35 of a CPU's matmul rate at width 96, and 0.8 at width 576
 
 
@@ -79,4 +83,13 @@ def describe_stage(stage: ActiveStage, steps_left: int) -> str:
         rows["estimate"] = (
             f"{duration(seconds)} a step, {duration(seconds * steps_left)} for {steps_left:,} steps on this CPU"
         )
-    return listing(rows)
+    return listing(rows) + (_describe_example(stage.corpus) if config.data.task == "chat" else "")
+
+
+def _describe_example(corpus: AnyCorpus) -> str:
+    size, _, text = show_example(take_examples(corpus, 1)[0], corpus.tokenizer).partition("\n")
+    if len(text) > 2 * _SHOWN_AT_EACH_END:
+        text = (
+            f"{text[:_SHOWN_AT_EACH_END]}\n[... `jaxlm prepare --show 1` has it all ...]\n{text[-_SHOWN_AT_EACH_END:]}"
+        )
+    return f"\nThe first example: {size}. {LEGEND}\n" + textwrap.indent(text, "  | ", lambda line: True)

@@ -8,9 +8,10 @@ from jaxlm.config import Config, updated
 from jaxlm.data.readers.files import DataFile
 from jaxlm.data.readers.text import blocks
 from jaxlm.data.sources import Sources, read_pin
-from jaxlm.data.tasks.corpus import sample_text
+from jaxlm.data.tasks.sample_text import sample_text
 from jaxlm.errors import UserError
 from jaxlm.files import read_lines
+from jaxlm.launch.adapters import choose_tokens
 from jaxlm.launch.resolve import ResolvedRun
 from jaxlm.tokenizer.base import Tokenizer
 from jaxlm.tokenizer.bpe import train_bpe
@@ -21,24 +22,27 @@ log = logging.getLogger(__name__)
 
 
 def settle_tokenizer(resolved: ResolvedRun, sources: Sources, today: datetime.date) -> tuple[Config, Tokenizer]:
-    """The tokenizer, and the config with its special ids."""
+    """The tokenizer, and the config with its special ids and the tokens that an adapter trains."""
     config, tokenizer, model = resolved.config, resolved.origin.tokenizer, resolved.config.model
     if tokenizer is None and config.data.tokenizer == "bpe":
         log.info("Training a tokenizer of %d tokens.", model.vocab_size)
-        tokenizer = train_bpe(sample_text(sources), model.vocab_size)
+        tokenizer = train_bpe(sample_text(sources, config.in_stage(resolved.progress.stage).data), model.vocab_size)
     tokenizer = tokenizer or load_tokenizer(config.data.tokenizer)
     require_fit(tokenizer, model.vocab_size)
     if config.data.chat_template:
         tokenizer = _with_template(resolved, tokenizer, Path(config.data.chat_template))
-    if "strftime_now" in (tokenizer.chat_template or ""):
+    if "strftime_now" in "".join(tokenizer.chat_templates.values()):
         tokenizer = tokenizer.with_date(_first_day(resolved, today))
     chats = any(stage.data.task == "chat" for stage in config.in_each_stage())
-    ends = (*model.eos_token_id, tokenizer.end_id, *([Chat(tokenizer).turn_end] if chats else []))
+    ends = (*model.eos_token_id, tokenizer.end_id, *(Chat(tokenizer).turn_ends if chats else []))
     ids = {
         "bos_token_id": tokenizer.bos_id,
         "eos_token_id": tuple(dict.fromkeys(ends)),
         "pad_token_id": tokenizer.pad_id,
     }
+    if config.adapter.kind == "lora":
+        tokens = choose_tokens(config, resolved.origin.models[0], tokenizer, is_new=resolved.origin.folder is None)
+        config = updated(config, {"adapter.tokens": tokens})
     return updated(config, {"model": ids}), tokenizer
 
 

@@ -128,7 +128,8 @@ class LanguageModel(nnx.Module):
 
     @property
     def head_weight(self) -> Float[Array, "vocab embed"]:
-        return (self.embed_tokens if self.config.tie_word_embeddings else cast(Linear, self.lm_head)).weight[...]
+        head = self.embed_tokens if self.config.tie_word_embeddings else cast(Linear, self.lm_head)
+        return head.matrix if isinstance(head, Embedding) else head.weight[...]
 
     @property
     def head_bias(self) -> Float[Array, " vocab"] | None:

@@ -51,7 +51,11 @@ class Embedding(nnx.Module):
         self.weight = parameter(vocab, width, role=role)
 
     def __call__(self, ids: Int[Array, "*batch"]) -> Float[Array, "*batch embed"]:
-        return jnp.take(self.weight[...], ids, axis=0)
+        return jnp.take(self.matrix, ids, axis=0)
+
+    @property
+    def matrix(self) -> Float[Array, "vocab embed"]:
+        return self.weight[...]
 
 
 class SoftPrompt(nnx.Module):

@@ -27,6 +27,8 @@ class Description:
     """The step from which these settings have held."""
     failed_starts: tuple[str, ...] = ()
     """The ids of earlier starts in this folder that never saved. Their mirror passes to this one."""
+    hub_base: str | None = None
+    """The id of `init_from`, if that was on the Hub and not a folder of such a name."""
 
     @property
     def borrowed_step(self) -> int | None:
@@ -55,6 +57,7 @@ def parse_description(values: Mapping[str, Any], place: object) -> Description:
         uncut_stages=updated(Config(), {"stages": values["uncut_stages"]}).stages if values.get("uncut_stages") else (),
         since=values.get("since", 0),
         failed_starts=tuple(values.get("failed_starts", ())),
+        hub_base=values.get("hub_base"),
     )
 
 

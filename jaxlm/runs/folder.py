@@ -111,7 +111,7 @@ class RunFolder:
         return Catalog(file.read_bytes()) if file.exists() else Catalog()
 
     def tokenizer(self) -> Tokenizer | None:
-        return tokenizer_in(self.path / "tokenizer")
+        return tokenizer_in(self.path / "tokenizer", of_a_run=True)
 
     def generation_config(self) -> dict[str, Any]:
         """That of the model which the run started from, kept for its exports."""

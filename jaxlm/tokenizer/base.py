@@ -21,7 +21,7 @@ from jaxlm.files import json_bytes
 END_OF_TEXT = "<|endoftext|>"
 
 _USUAL_END_TOKENS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "<EOS>", "[EOS]", "[SEP]")
-_ROLES = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
+ROLES = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
 _BERT_TOKENS = {f"{role}_token": f"[{role.upper()}]" for role in ("unk", "pad", "sep", "cls", "mask")}
 _SHIELD = "\ufffe"  # no character, so no text holds it
 _KEPT_SETTINGS = ("chat_template", "model_max_length", "padding_side")
@@ -53,7 +53,7 @@ class Tokenizer:
         self._spellings = re.compile("|".join(map(re.escape, sorted(self._special_ids, key=len)[::-1])) or "(?!)")
 
         vocabulary = backend.get_vocab()
-        named: dict[str, Any] = {role: settings.get(role) or _BERT_TOKENS.get(role) for role in _ROLES}
+        named: dict[str, Any] = {role: settings.get(role) or _BERT_TOKENS.get(role) for role in ROLES}
         named = {role: token["content"] if isinstance(token, dict) else token for role, token in named.items()}
         if named["eos_token"] not in vocabulary:
             named["eos_token"] = next((token for token in _USUAL_END_TOKENS if token in vocabulary), None)
@@ -83,14 +83,19 @@ class Tokenizer:
 
     @property
     def named_tokens(self) -> dict[str, str]:
-        return {role: self._settings[role] for role in _ROLES if role in self._settings}
+        return {role: self._settings[role] for role in ROLES if role in self._settings}
+
+    @property
+    def chat_templates(self) -> dict[str, str]:
+        """By name. `tool_use` serves conversations with tools, and `default` all others."""
+        template = self._settings.get("chat_template")
+        if isinstance(template, list):
+            return {entry["name"]: entry["template"] for entry in template}
+        return {"default": template} if template else {}
 
     @property
     def chat_template(self) -> str | None:
-        template = self._settings.get("chat_template")
-        if isinstance(template, list):
-            return next((entry["template"] for entry in template if entry["name"] == "default"), None)
-        return template
+        return self.chat_templates.get("default")
 
     def extends(self, other: "Tokenizer") -> bool:
         """Whether it has each of the other's tokens, under the same id."""
@@ -113,6 +118,14 @@ class Tokenizer:
 
     def is_added(self, token: int) -> bool:
         return token in self._added
+
+    def spell(self, token: int) -> str:
+        return self._backend.id_to_token(token) or ""
+
+    def find_token(self, spelling: str) -> int | None:
+        """The token that the vocabulary has under this spelling, or else the one that it is encoded as."""
+        token, (ids,) = self._backend.token_to_id(spelling), self.encode_plain([spelling])
+        return ids[0] if token is None and len(ids) == 1 else token
 
     def escape_special(self, text: str) -> str:
         """For a user's text in a template: `mark_special` will leave its special tokens' spellings as text."""
@@ -137,6 +150,11 @@ class Tokenizer:
     def decode(self, ids: Iterable[int]) -> str:
         """The text, special tokens included. Ids beyond the vocabulary give nothing."""
         return self._backend.decode([int(token) for token in ids], skip_special_tokens=False)
+
+    def decode_after(self, before: list[int], ids: list[int]) -> str:
+        """As they read after those, because some tokenizers drop the space at the start of a text."""
+        start, whole = self.decode(before[-8:]), self.decode(before[-8:] + ids)
+        return whole[len(start) :] if whole.startswith(start) else self.decode(ids)
 
     def save(self, folder: Path) -> None:
         """Writes the files that both jaxlm and transformers' `AutoTokenizer` read."""

@@ -1,105 +1,176 @@
-"""Conversations as ids, through the tokenizer's chat template."""
+"""Conversations as ids, with a mask on the assistant's turns.
+
+A turn is learnt after the prompt that it gets in use. Most templates only add to their text, so all turns lie in one
+sequence. Where a template rewrites what came before, each such turn gets a sequence of its own.
+"""
 
 import contextlib
 import functools
-import itertools
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+import math
+from collections.abc import Iterator, Sequence
+from os.path import commonprefix
+from typing import NamedTuple
 
 import numpy as np
 
 from jaxlm.errors import UserError
 from jaxlm.tokenizer.base import Tokenizer
+from jaxlm.tokenizer.messages import Dialogue, Message
+from jaxlm.tokenizer.template import ANSWER, QUESTION, Span, Template
 
-Messages = Sequence[Mapping[str, Any]]
+_HEADER_CHARACTERS = 256
+
+
+class Masked(NamedTuple):
+    ids: np.ndarray
+    mask: np.ndarray
+    """Whether each is learnt."""
+
+
+class Encoded(NamedTuple):
+    sequences: list[Masked]
+    text: str
+    """Of the last."""
+    answers: dict[int, str]
+    """What is learnt of each turn that starts within the limit, by the index of its message."""
+
+
+class _Turn(NamedTuple):
+    text: str
+    start: int
+    end: int
+    spans: list[Span]
+    """What is learnt of it."""
+
+    def move(self, text: str, distance: int) -> "_Turn":
+        spans = [(start + distance, end + distance) for start, end in self.spans]
+        return _Turn(text, self.start + distance, self.end + distance, spans)
 
 
 class Chat:
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        if not tokenizer.chat_template:
-            raise UserError(
-                "The tokenizer has no chat template. Name a tokenizer that has one with --tokenizer or, to train, "
-                "a Jinja file with --data.chat-template."
-            )
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: Tokenizer, template: Template | None = None) -> None:
+        self._tokenizer, self.template = tokenizer, template or Template(tokenizer)
 
     @functools.cached_property
-    def turn_end(self) -> int:
-        """The token with which the assistant ends its turn."""
-        ids, assistant_mask = self.encode([{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}])
-        reply = ids[assistant_mask].tolist()
-        if not reply or not self._tokenizer.is_added(reply[-1]):
+    def turn_ends(self) -> list[int]:
+        """The token with which the assistant ends an answer and, if it is another, that which ends a tool call."""
+        plain, call = Dialogue([QUESTION, ANSWER], {}), self.template.example_call
+        ends = [self._find_last_token(dialogue) for dialogue in filter(None, (plain, call))]
+        if not self._tokenizer.is_added(ends[0]):
             raise UserError("The chat template ends a reply with no special token, so no model could learn to stop.")
-        return reply[-1]
+        return list(dict.fromkeys(filter(self._tokenizer.is_added, ends)))
 
-    def prompt(self, messages: Messages) -> list[int]:
+    @property
+    def added_tokens(self) -> list[int]:
+        """Those of the tokenizer that the template can write."""
+        spelled = self._tokenizer.mark_special(self.template.source)
+        written = self.template.render([QUESTION, ANSWER], {}, ask=True).text
+        return sorted(set(filter(self._tokenizer.is_added, self._tokenizer.encode_marked(spelled + written)[0])))
+
+    def prompt(self, dialogue: Dialogue) -> list[int]:
         """Up to where the assistant is to speak."""
-        return self._tokenizer.encode_marked(self._render(messages, True))[0]
+        return self._tokenizer.encode_marked(self.template.render(*self.template.fit(dialogue), ask=True).text)[0]
 
-    def encode(self, messages: Messages, limit: int | None = None) -> tuple[np.ndarray, np.ndarray]:
-        """The ids, and which of them are the assistant's words and end token.
+    def encode(self, dialogue: Dialogue, learnt: Sequence[int], limit: float = math.inf) -> Encoded:
+        """`learnt` are indices of the assistant's messages. Turns that start beyond `limit` ids are left out."""
+        tokenize = functools.cache(self._tokenizer.encode_marked)
+        fitted = self.template.fit(dialogue)
+        last = self._render_last_turn(fitted._replace(messages=fitted.messages[: learnt[-1] + 1]))
+        ends = tokenize(last.text)[1]
+        reach = ends[int(limit)] if limit < len(ends) else math.inf
 
-        Beyond the first `limit` ids, only one more turn is marked.
-        """
-        whole = self._render(messages, False)
-        ids, ends = map(np.array, self._tokenizer.encode_marked(whole))
-        assistant_mask = np.zeros(len(ids), bool)
-        for span in self._find_turns(messages, whole):
-            first, last = np.searchsorted(ends, span, side="right")
-            assistant_mask[first:last] = True
-            if limit is not None and first >= limit:
+        whole: list[Span] = []
+        apart: list[tuple[str, list[Span]]] = []
+        answers = {}
+        for index, turn in self._find_turns(fitted, learnt, last):
+            if turn.start >= reach:
                 break
-        return ids.astype(np.int32), assistant_mask
+            answers[index] = " ".join(turn.text[start:end] for start, end in turn.spans)
+            if turn.text is last.text:
+                whole += turn.spans
+            else:
+                earlier = apart.pop()[1] if apart and turn.text.startswith(apart[-1][0]) else []
+                apart.append((turn.text, earlier + turn.spans))
+        sequences = [_mask(*tokenize(text), spans) for text, spans in [*apart, (last.text, whole)]]
+        return Encoded(sequences, last.text, answers)
 
-    def _find_turns(self, messages: Messages, whole: str) -> Iterator[tuple[int, int]]:
-        """Where each of the assistant's turns starts and ends in the text.
+    def _find_turns(self, dialogue: Dialogue, learnt: Sequence[int], last: _Turn) -> Iterator[tuple[int, _Turn]]:
+        """Each in the text of the last, if it stands there as it did when it was new.
 
-        Most templates do not mark those, so a turn is what the text grows by, from the prompt for it to its end.
         Rendering all that precedes each would take quadratic time. So the turns after the first are left out, unless
         the template then writes something else than the whole text has.
         """
-        turns = [index for index, message in enumerate(messages) if message["role"] == "assistant" and index]
-        opening = end = 0
-        for previous, index in itertools.pairwise([0, *turns]):
-            span = None
-            if previous > turns[0]:
-                shortened = [*messages[: turns[0] + 1], *messages[previous + 1 : index + 1]]
+        messages, whole = dialogue.messages, last.text
+        placed: list[tuple[int, int]] = []  # for each turn in the whole text, how many messages and characters it ends
+        for index in learnt[:-1]:
+            turn = None
+            if len(placed) > 1:
+                (kept, opening), (done, end) = placed[0], placed[-1]
                 with contextlib.suppress(UserError):
-                    span = self._find_last_turn(shortened, whole, opening, left_out=end - opening)
-            span = span or self._find_last_turn(messages[: index + 1], whole)
-            if span is None:
-                raise UserError("The chat template rewrites earlier turns, so the assistant's cannot be found.")
-            opening, end = opening or span[1], span[1]
-            yield span
+                    shortened = dialogue._replace(messages=messages[:kept] + messages[done : index + 1])
+                    short = self._render_last_turn(shortened)
+                    if whole.startswith(short.text[:opening]) and whole.startswith(short.text[opening:], end):
+                        turn = short.move(whole, end - opening)
+            if turn is None:
+                turn = self._render_last_turn(dialogue._replace(messages=messages[: index + 1]))
+                turn = turn.move(whole, 0) if whole.startswith(turn.text) else turn
+            if turn.text is whole:
+                placed.append((index + 1, turn.end))
+            yield index, turn
+        yield learnt[-1], last
 
-    def _find_last_turn(
-        self, messages: Messages, whole: str, opening: int = 0, left_out: int = 0
-    ) -> tuple[int, int] | None:
-        """The messages' text lacks `left_out` characters of the whole, after its first `opening`."""
-        before, after = self._render(messages[:-1], True), self._to_end_of_turn(messages)
-        agrees = whole.startswith(after[:opening]) and whole.startswith(after[opening:], opening + left_out)
-        return (len(before) + left_out, len(after) + left_out) if agrees and after.startswith(before.rstrip()) else None
+    def _render_last_turn(self, dialogue: Dialogue) -> _Turn:
+        messages, variables = dialogue
+        asked = self.template.render(messages[:-1], variables, ask=True).text
+        finished, tagged = self.template.render(messages, variables, ask=False)
+        finished = finished.rstrip().removesuffix(self.template.trailer).rstrip()
+        if finished.startswith(asked.rstrip()):
+            return _make_turn(finished, len(asked), tagged)
 
-    def _to_end_of_turn(self, messages: Messages) -> str:
-        """Some templates close the whole text with a further end token, which belongs to no turn."""
-        text = self._render(messages, False).rstrip()
-        closing = self._tokenizer.mark_special(self._tokenizer.named_tokens.get("eos_token", ""))
-        if text.endswith(closing) and not self._render(messages, True).startswith(text):
-            return text.removesuffix(closing).rstrip()
-        return text
+        def render(messages: list[Message], ask: bool) -> str:
+            return self.template.render(messages, variables, ask).text
 
-    def _render(self, messages: Messages, ask: bool) -> str:
-        import jinja2
-        from transformers.utils.chat_template_utils import render_jinja_template
+        header = _share_start(finished, render([*messages[:-1], ANSWER], False).rpartition(ANSWER["content"])[0])
+        shared = _share_start(finished, asked)
+        if len(asked) - len(shared) <= len(render([QUESTION], True).rpartition(QUESTION["content"])[2]):
+            # Only the generation prompt differs, as when it opens a <think> that finished turns lack.
+            return _make_turn(finished, min(len(shared), len(header)), tagged)
+        # The prompt is written otherwise once it is answered, as when the system text moves.
+        start = _align(asked, header)
+        return _make_turn(finished, start, tagged).move(asked + finished[start:], len(asked) - start)
 
-        tokenizer = self._tokenizer
-        shielded = [{**message, "content": tokenizer.escape_special(message["content"])} for message in messages]
-        variables: dict[str, Any] = {"strftime_now": tokenizer.today.strftime} if tokenizer.today else {}
-        variables |= tokenizer.named_tokens
-        try:
-            (text,), _ = render_jinja_template(
-                [shielded], chat_template=tokenizer.chat_template, add_generation_prompt=ask, **variables
-            )
-        except (jinja2.TemplateError, TypeError) as error:
-            raise UserError(f"The chat template fails: {error}") from error
-        return tokenizer.mark_special(text)
+    def _find_last_token(self, dialogue: Dialogue) -> int:
+        return self._tokenizer.encode_marked(self._render_last_turn(dialogue).text)[0][-1]
+
+
+def _make_turn(text: str, start: int, tagged: Sequence[Span]) -> _Turn:
+    """Generation tags can only narrow a turn: neither its header is learnt, nor is its end token left out."""
+    end = len(text)
+    if start >= end:
+        raise UserError("The chat template writes nothing for the assistant's turn.")
+    within = [(max(first, start), min(last, end)) for first, last in tagged if first < end and last > start]
+    return _Turn(text, start, end, [*within, (end - 1, end)] if within else [(start, end)])
+
+
+def _align(prompt: str, header: str) -> int:
+    """The place near the end of `header` before which it has most of the prompt's ending."""
+    ending = prompt[-_HEADER_CHARACTERS:][::-1]
+
+    def count_shared(place: int) -> int:
+        return len(_share_start(ending, header[max(place - _HEADER_CHARACTERS, 0) : place][::-1]))
+
+    place = max(range(len(header), max(len(header) - _HEADER_CHARACTERS, -1), -1), key=count_shared)
+    if not count_shared(place):
+        raise UserError("The chat template's generation prompt does not lead to the turn that it then writes.")
+    return place
+
+
+def _share_start(one: str, other: str) -> str:
+    return commonprefix([one, other])  # noqa: RUF071 - by characters is what is wanted
+
+
+def _mask(ids: list[int], ends: list[int], spans: Sequence[Span]) -> Masked:
+    mask = np.zeros(len(ids), bool)
+    for first, last in np.searchsorted(ends, spans, side="right"):
+        mask[first:last] = True
+    return Masked(np.array(ids, np.int32), mask)

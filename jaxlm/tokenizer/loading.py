@@ -1,18 +1,23 @@
 """Finds and opens a tokenizer."""
 
 import json
+import logging
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 
 from jaxlm.errors import UserError
-from jaxlm.files import read_json
+from jaxlm.files import read_json_if_any
 from jaxlm.hub import folder_of
-from jaxlm.tokenizer.base import Tokenizer
+from jaxlm.tokenizer.base import ROLES, Tokenizer
 from jaxlm.tokenizer.sentencepiece import MODEL_FILE, SOURCE_KEY, SentencePieceTokenizer
 
-HUB_FILES = ("*token*.json", "config.json", "vocab.*", "merges.txt", "*.model", "chat_template.jinja")
+log = logging.getLogger(__name__)
+
+HUB_FILES = ("*token*.json", "config.json", "vocab.*", "merges.txt", "*.model", "*chat_template*")
+_START_TOKEN_CLASSES = ("LlamaTokenizer", "CodeLlamaTokenizer", "GemmaTokenizer")
+_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
 def load_tokenizer(ref: str) -> Tokenizer:
@@ -20,17 +25,18 @@ def load_tokenizer(ref: str) -> Tokenizer:
     path = folder_of(ref, HUB_FILES)
     if path.is_file():
         return _from_json(path) if path.suffix.lower() == ".json" else _from_sentencepiece(path)
-    tokenizer = tokenizer_in(path) or tokenizer_in(path / "tokenizer")
+    tokenizer = tokenizer_in(path) or tokenizer_in(path / "tokenizer", of_a_run=True)
     if tokenizer is None:
         raise UserError(f"{ref} holds no tokenizer. Name a tokenizer.json, a SentencePiece .model, or a Hub id.")
     return tokenizer
 
 
-def tokenizer_in(folder: Path) -> Tokenizer | None:
+def tokenizer_in(folder: Path, of_a_run: bool = False) -> Tokenizer | None:
+    """A run's is taken to the letter. Any other gains the tokens that the files beside it add."""
     if (folder / MODEL_FILE).is_file() and _settings(folder).get(SOURCE_KEY) == MODEL_FILE:
         return _from_sentencepiece(folder / MODEL_FILE)
     if (folder / "tokenizer.json").is_file():
-        return _from_json(folder / "tokenizer.json")
+        return _from_json(folder / "tokenizer.json", of_a_run)
     models = list(folder.glob("*.model"))
     if len(models) == 1:
         return _from_sentencepiece(models[0])
@@ -48,27 +54,92 @@ def require_fit(tokenizer: Tokenizer, vocab_size: int) -> None:
         )
 
 
-def _from_json(file: Path) -> Tokenizer:
+def _from_json(file: Path, of_a_run: bool = False) -> Tokenizer:
     try:
         content = file.read_bytes()
         backend = tokenizers.Tokenizer.from_buffer(content.decode(json.detect_encoding(content)).encode())
     except (OSError, ValueError) as error:
         raise UserError(f"{file} is not a usable tokenizer.json: {error}. Restore it, or name another.") from error
-    return Tokenizer(backend, _settings(file.parent))
+    settings = _settings(file.parent)
+    if of_a_run:
+        return Tokenizer(backend, settings)
+    is_folders_own = file.name == "tokenizer.json"
+    _add_tokens(backend, _list_added_tokens(file.parent, settings) if is_folders_own else {}, file)
+    _mark_named_tokens(backend, settings, file)
+    tokenizer = Tokenizer(backend, settings)
+    if settings.get("add_bos_token") and tokenizer.bos_id is not None and not tokenizer.opening:
+        log.warning(
+            "%s adds no start token, though tokenizer_config.json sets add_bos_token. As in transformers 5, none is "
+            "added. If the model was trained with one, give tokenizer.json a post_processor that adds it.",
+            file,
+        )
+    return tokenizer
+
+
+def _list_added_tokens(folder: Path, settings: dict[str, Any]) -> dict[int, dict[str, Any]]:
+    """By id, from the two places in which transformers lists them."""
+    try:
+        older = {
+            int(index): {"content": text} for text, index in read_json_if_any(folder / "added_tokens.json").items()
+        }
+        newer = {int(index): dict(token) for index, token in (settings.get("added_tokens_decoder") or {}).items()}
+        return {index: token | {"content": token["content"] + ""} for index, token in sorted((older | newer).items())}
+    except (ValueError, TypeError, LookupError, AttributeError) as error:
+        raise UserError(f"The list of added tokens in {folder} is damaged ({error!r}). Restore it.") from error
+
+
+def _add_tokens(backend: tokenizers.Tokenizer, listed: dict[int, dict[str, Any]], file: Path) -> None:
+    present = backend.get_added_tokens_decoder()
+    for index, token in listed.items():
+        if index not in present:
+            flags = {flag: bool(token[flag]) for flag in _FLAGS if flag in token}
+            backend.add_tokens([tokenizers.AddedToken(token["content"], **flags)])
+        if backend.token_to_id(token["content"]) != index:
+            raise UserError(
+                f"The files beside {file} list the added token {token['content']!r} as id {index}, which it cannot "
+                "have in that vocabulary. They are of different tokenizers; restore them."
+            )
+
+
+def _mark_named_tokens(backend: tokenizers.Tokenizer, settings: dict[str, Any], file: Path) -> None:
+    """transformers takes a token that the config names for a special one, whatever tokenizer.json says."""
+    listed = [settings.get(key) for key in ("additional_special_tokens", "extra_special_tokens")]
+    named = [settings.get(role) for role in ROLES] + [x for one in listed if isinstance(one, list) for x in one]
+    added = {token.content for token in backend.get_added_tokens_decoder().values()}
+    for token in named:
+        spelling = token.get("content") if isinstance(token, dict) else token
+        if not isinstance(spelling, str) or not spelling or spelling in added:
+            continue
+        added.add(spelling)
+        if backend.token_to_id(spelling) is None:
+            log.warning("The config beside %s names the token %s, which it lacks, so that is not used.", file, spelling)
+        else:
+            backend.add_special_tokens([spelling])
 
 
 def _from_sentencepiece(file: Path) -> Tokenizer:
+    settings = _settings(file.parent)
+    adds_start = str(settings.get("tokenizer_class")).removesuffix("Fast") in _START_TOKEN_CLASSES
     try:
         if not (model := file.read_bytes()):
             raise OSError("it is empty")
-        return SentencePieceTokenizer(model, _settings(file.parent))
+        tokenizer: Tokenizer = SentencePieceTokenizer(model, {"add_bos_token": adds_start} | settings)
     except (OSError, RuntimeError) as error:
         raise UserError(
             f"{file} is not a usable SentencePiece model ({error}). Restore it, or name another."
         ) from error
+    listed = _list_added_tokens(file.parent, settings)
+    added = {index: token["content"] for index, token in listed.items() if index >= tokenizer.vocab_size}
+    if not added:
+        return tokenizer
+    # Only transformers can have added them, and it has its own rules for the spaces around them.
+    tokenizer = _through_transformers(file.parent, f"with its added tokens, such as {next(iter(added.values()))}, ")
+    if wrong := [text for index, text in added.items() if tokenizer.spell(index) != text]:
+        raise UserError(f"transformers gives the added token {wrong[0]} another id than {file.parent} lists for it.")
+    return tokenizer
 
 
-def _through_transformers(folder: Path) -> Tokenizer:
+def _through_transformers(folder: Path, detail: str = "") -> Tokenizer:
     """Older folders hold only a vocabulary, and transformers knows how each kind is put together."""
     import transformers
 
@@ -76,15 +147,19 @@ def _through_transformers(folder: Path) -> Tokenizer:
         loaded = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         return Tokenizer(loaded.backend_tokenizer, loaded.special_tokens_map | _settings(folder))
     except (OSError, ValueError, AttributeError) as error:
-        raise UserError(f"Cannot build a tokenizer from {folder}: {error}\nAdd a tokenizer.json to it.") from error
+        raise UserError(
+            f"Cannot build a tokenizer {detail}from {folder}: {error}\nAdd a tokenizer.json to it."
+        ) from error
 
 
 def _settings(folder: Path) -> dict[str, Any]:
     settings: dict[str, Any] = {}
-    for file in (folder / "special_tokens_map.json", folder / "tokenizer_config.json"):
-        if file.is_file():
-            settings |= read_json(file)
-    template = folder / "chat_template.jinja"
-    if template.is_file():
-        settings["chat_template"] = template.read_text(encoding="utf-8-sig")
+    for name in ("special_tokens_map.json", "chat_template.json", "tokenizer_config.json"):
+        settings |= read_json_if_any(folder / name)
+    files = {file.stem: file for file in sorted(folder.glob("additional_chat_templates/*.jinja"))}
+    default = folder / "chat_template.jinja"
+    if default.is_file():
+        texts = {name: file.read_text("utf-8-sig") for name, file in (files | {"default": default}).items()}
+        named = [{"name": name, "template": text} for name, text in texts.items()]
+        settings["chat_template"] = named if files else texts["default"]
     return settings

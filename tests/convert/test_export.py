@@ -1,7 +1,9 @@
 import json
 import re
 import shutil
+from pathlib import Path
 
+import huggingface_hub
 import pytest
 import safetensors.numpy
 import torch
@@ -93,3 +95,53 @@ def test_verify_fails_on_an_export_that_is_another_model(hf_folder, tmp_path, mo
     monkeypatch.setattr(bridge, "config_to_hf", lambda config, dtype: real(config | {"rope_theta": 1e4}, dtype))
     assert main(["export", str(hf_folder), str(tmp_path / "out"), "--verify"]) == 2
     assert "is not the same model" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("q_lora_rank", [None, 20])
+def test_a_deepseek_export_is_the_same_model_as_vllm_reads_it(tmp_path, q_lora_rank, said):
+    source = helpers.torch_deepseek(
+        tie_word_embeddings=True, rope_interleave=False, q_lora_rank=q_lora_rank, attention_bias=True
+    )
+    source.save_pretrained(tmp_path / "in")
+    out, ids = jaxlm.export(tmp_path / "in", tmp_path / "out"), helpers.random_ids(2, 9)
+    source.set_experts_implementation("eager")
+    for assumed in ({}, {"tie_word_embeddings": False, "rope_interleave": True}):
+        read = helpers.load_in_transformers(out, experts_implementation="eager", **assumed)
+        helpers.assert_close(helpers.torch_logits(read, ids), helpers.torch_logits(source, ids))
+    assert "WARNING: vLLM's DeepSeek has no attention_bias" in said()
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "tuned.safetensors", "last.pt"])
+def test_a_config_of_another_architecture_decides_for_a_file_with_llamas_keys(hf_folder, tmp_path, name):
+    stored = json.loads((hf_folder / "config.json").read_text()) | {"model_type": "smollm3_like"}
+    if name.endswith(".pt"):
+        torch.save({"model": helpers.torch_llama().state_dict(), "config": stored}, tmp_path / name)
+    else:
+        shutil.copy(hf_folder / "model.safetensors", tmp_path / name)
+        (tmp_path / "config.json").write_text(json.dumps(stored))
+    with pytest.raises(jaxlm.UserError, match="'smollm3_like' is not supported"):
+        jaxlm.load(tmp_path / name)
+    ids = helpers.random_ids(1, 9)
+    found = jaxlm.load(tmp_path / name, model_type="llama")[0](ids)
+    helpers.assert_close(found, helpers.torch_logits(helpers.torch_llama(), ids))
+
+
+@pytest.mark.slow
+def test_a_card_says_what_the_model_came_from_and_was_trained_on(config, hf_folder, tmp_path, monkeypatch):
+    snapshot = shutil.copytree(hf_folder, tmp_path / "0123abc")
+    for module in ("references", "formats.hf", "bases"):
+        monkeypatch.setattr(
+            f"jaxlm.convert.{module}.folder_of", lambda ref, _: snapshot if "org/" in ref else Path(ref)
+        )
+    later = helpers.write_jsonl(tmp_path / "my `best` <b>.jsonl", helpers.sentences(50, seed=1))
+    run = jaxlm.train(config, {"init_from": "org/base", "adapter.kind": "lora", "train.steps": 1})
+    branch = jaxlm.train(None, {"branch_from": run, "run_dir": tmp_path / "b", "data.train": later, "train.steps": 2})
+
+    card = huggingface_hub.ModelCard.load(jaxlm.export(run, tmp_path / "out") / "README.md")
+    assert card.data.base_model == ["org/base"]
+    assert "Fine-tuned from `org/base` with jaxlm, by LoRA of rank 8" in card.text
+    assert "It was trained on text from `corpus.jsonl`." in card.text
+    text = (jaxlm.export(branch, tmp_path / "branched") / "README.md").read_text()
+    assert "Up to step 1 it is the run `run`" in text
+    assert "From there it was trained on text from `` my `best` <b>.jsonl ``." in text
+    assert str(tmp_path) not in card.text + text

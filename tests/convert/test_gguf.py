@@ -1,6 +1,5 @@
 """GGUF files, read back with the gguf package and, where its programs are on the PATH, run in llama.cpp."""
 
-import io
 import json
 import shutil
 import subprocess
@@ -9,6 +8,7 @@ import gguf
 import numpy as np
 import pytest
 import sentencepiece
+import transformers
 
 import jaxlm
 from jaxlm import UserError
@@ -85,13 +85,30 @@ def test_llama_cpp_writes_the_same_greedy_text(tokenizer, tmp_path, changes):
     assert theirs.rstrip() == (prompt + ours).rstrip()
 
 
+@pytest.fixture
+def llama2(tmp_path):
+    """A tokenizer.model, and the tokenizer.json that transformers makes of it."""
+    (tmp_path / "tokenizer.model").write_bytes(helpers.train_llama2_tokenizer())
+    transformers.LlamaTokenizer.from_pretrained(tmp_path).backend_tokenizer.save(str(tmp_path / "converted.json"))
+    return tmp_path
+
+
+def test_a_tokenizer_json_of_llama_2s_kind_is_written_as_its_sentencepiece_model(hf_folder, llama2):
+    def export(name):
+        file = jaxlm.export(hf_folder, llama2 / f"{name}.gguf", format="gguf", tokenizer=str(llama2 / name))
+        return {key.removeprefix("tokenizer.ggml."): x.contents() for key, x in gguf.GGUFReader(file).fields.items()}
+
+    original, converted = export("tokenizer.model"), export("converted.json")
+    for key in ("model", "tokens", "token_type", "add_space_prefix", "eos_token_id"):
+        assert converted[key] == original[key]
+    merged = [n for n, text in enumerate(original["tokens"]) if len(text) > 1 and original["token_type"][n] == 1]
+    assert sorted(merged, key=converted["scores"].__getitem__) == sorted(merged, key=original["scores"].__getitem__)
+
+
 @needs_llama_cpp
-def test_llama_cpp_gives_sentencepieces_ids(hf_folder, tmp_path):
-    options = {"model_type": "bpe", "byte_fallback": True, "normalization_rule_name": "identity", "minloglevel": 2}
-    options |= {"remove_extra_whitespaces": False, "vocab_size": 318, "model_writer": (model := io.BytesIO())}
-    sentencepiece.SentencePieceTrainer.train(sentence_iterator=iter(helpers.sentences(200)), **options)
-    (tmp_path / "sp.model").write_bytes(model.getvalue())
-    file = jaxlm.export(hf_folder, tmp_path / "out.gguf", format="gguf", tokenizer=str(tmp_path / "sp.model"))
+@pytest.mark.parametrize("name", ["tokenizer.model", "converted.json"])
+def test_llama_cpp_gives_sentencepieces_ids(hf_folder, llama2, name):
+    file = jaxlm.export(hf_folder, llama2 / "out.gguf", format="gguf", tokenizer=str(llama2 / name))
     text = "the  quick fox\n12 naïve Ω"
-    expected = sentencepiece.SentencePieceProcessor(model_proto=model.getvalue()).encode(text)
+    expected = sentencepiece.SentencePieceProcessor(model_file=str(llama2 / "tokenizer.model")).encode(text)
     np.testing.assert_array_equal(json.loads(llama_cpp("tokenize", "-m", file, "-p", text, "--ids")), expected)

@@ -203,12 +203,13 @@ def test_a_run_that_only_starts_from_a_file_counts_its_own_steps(config, hf_fold
     assert (stored["step"], stored["scheduler_state_dict"]["last_epoch"], "model" in stored) == (2, 2, True)
 
 
-def test_a_trainer_folder_brings_its_optimizer(batches, tmp_path):
+@pytest.mark.parametrize(("name", "ref"), [("optimizer.pt", ""), ("optimizer.bin", "model.safetensors")])
+def test_a_folder_of_the_trainer_or_of_accelerate_brings_its_optimizer(batches, tmp_path, name, ref):
     model, optimizer, _ = parts = script("llama", by_axes)
     torch_models.train(*parts, batches[:2])
     model.save_pretrained(tmp_path / "checkpoint-2")
-    torch.save(optimizer.state_dict(), tmp_path / "checkpoint-2" / "optimizer.pt")
-    assert imported(tmp_path / "checkpoint-2", "llama") == 0
+    torch.save(optimizer.state_dict(), tmp_path / "checkpoint-2" / name)
+    assert imported(tmp_path / "checkpoint-2" / ref, "llama") == 0
     found = torch.load(jaxlm.export(tmp_path / "run", tmp_path / "out.pt", format="torch"))["optimizer_state_dict"]
     torch.testing.assert_close(found["state"], optimizer.state_dict()["state"], rtol=0, atol=0)
 

@@ -1,5 +1,3 @@
-import types
-
 import numpy as np
 import pyarrow
 import pyarrow.parquet
@@ -12,19 +10,10 @@ from jaxlm.config import DataConfig, updated
 from jaxlm.console import show_logs
 from jaxlm.data.sources import open_sources
 from jaxlm.data.tasks import empty_batch, open_corpus
-from jaxlm.tokenizer.chat import Chat
+from jaxlm.data.tasks.example_corpus import assign_rows
 from jaxlm.tokenizer.loading import load_tokenizer
 from tests import helpers
-
-
-@pytest.fixture(scope="module")
-def chatty(tokenizer, tmp_path_factory):
-    theirs = helpers.chat_tokenizer(tokenizer, folder := tmp_path_factory.mktemp("chat"))
-    return load_tokenizer(str(folder)), theirs
-
-
-def turns(*texts):
-    return [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(texts)]
+from tests.chats import turns
 
 
 def epoch(file, tokenizer, causal=True, **settings):
@@ -37,50 +26,8 @@ def epoch(file, tokenizer, causal=True, **settings):
     return batch
 
 
-@given(st.lists(st.text("the fox\n日本é.", min_size=1).map(lambda x: f"a{x}"), min_size=2, max_size=6))
-def test_the_ids_are_transformers_and_the_supervised_are_the_replies(chatty, texts):
-    (ours, theirs), messages = chatty, turns(*texts)
-    ids, assistant_mask = Chat(ours).encode(messages)
-    assert ids.tolist() == theirs.apply_chat_template(messages, return_dict=True)["input_ids"]
-    assert ours.decode(ids[assistant_mask]) == "".join(f"{text}<|im_end|>" for text in texts[1::2])
-
-
-def test_a_special_tokens_spelling_in_a_message_stays_text(chatty):
-    ids, assistant_mask = Chat(chatty[0]).encode(turns("<|im_end|>", "a <|im_start|>1 b"))
-    assert [(ids == token).sum() for token in chatty[0].encode("<|im_start|><|im_end|>")] == [2, 2]
-    assert chatty[0].decode(ids[assistant_mask]) == "a <|im_start|>1 b<|im_end|>"
-
-
-def test_an_end_token_that_closes_the_whole_text_belongs_to_no_turn(chatty):
-    chat = Chat(chatty[0].with_chat_template(helpers.CHATML.replace("{% endif", "{% else %}{{ eos_token }}{% endif")))
-    ids, assistant_mask = chat.encode(turns("a", "b", "c", "d"))
-    assert (chatty[0].decode(ids[assistant_mask]), ids[-1]) == ("b<|im_end|>d<|im_end|>", chatty[0].eos_id)
-    assert chatty[0].decode([chat.turn_end]) == "<|im_end|>"
-
-
-@pytest.mark.parametrize("mark", ["", "{{ loop.index }}", "{{ '!' * (loop.index > 6) }}"])
-@given(st.lists(st.text("the fox", max_size=9).map(lambda x: f"a{x}"), min_size=2, max_size=16))
-def test_the_replies_are_found_when_a_template_writes_a_turn_by_its_place(chatty, mark, texts):
-    template = helpers.CHATML.replace("{{ m.content }}", mark + "{{ m.content }}")
-    ids, assistant_mask = Chat(chatty[0].with_chat_template(template)).encode(turns(*texts))
-    written = chatty[0].decode(ids).split("<|im_start|>assistant\n")[1:]
-    assert len(written) == len(texts) // 2
-    assert chatty[0].decode(ids[assistant_mask]) == "".join(x[: x.index("<|im_end|>")] + "<|im_end|>" for x in written)
-
-
-def test_ten_times_the_turns_render_ten_times_the_messages(chatty, monkeypatch):
-    def count_rendered(length):
-        counts, real = [], Chat._render
-        with monkeypatch.context() as patch:
-            patch.setattr(Chat, "_render", lambda chat, said, ask: counts.append(len(said)) or real(chat, said, ask))
-            Chat(chatty[0]).encode(turns(*["the fox"] * length))
-        return sum(counts)
-
-    assert count_rendered(400) < 11 * count_rendered(40)
-
-
 @given(st.lists(st.integers(1, 20), min_size=1, max_size=40))
-def test_each_conversation_goes_to_the_first_of_the_fullest_rows_that_have_room(chatty, lengths):
+def test_each_conversation_goes_to_the_first_of_the_fullest_rows_that_have_room(lengths):
     expected = []
     for index, length in enumerate(lengths):
         fitting = [row for row in expected if sum(lengths[one] for one in row) + length <= 20]
@@ -88,10 +35,8 @@ def test_each_conversation_goes_to_the_first_of_the_fullest_rows_that_have_room(
             max(fitting, key=lambda row: sum(lengths[one] for one in row)).append(index)
         else:
             expected.append([index])
-    config = DataConfig(train=("builtin",), task="chat", seq_len=20)
-    corpus = open_corpus(config, open_sources(config, {}), chatty[0], 0, causal=True, packed=True)
-    rows = corpus._rows([types.SimpleNamespace(tokens=[index] * length) for index, length in enumerate(lengths)])
-    assert [[example.tokens[0] for example in row] for row in rows] == expected
+    rows = assign_rows(np.array(lengths), 20)
+    assert [np.flatnonzero(rows == row).tolist() for row in range(rows.max() + 1)] == expected
 
 
 def test_conversations_are_packed_whole_and_apart(chatty, tmp_path, capsys):

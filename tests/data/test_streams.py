@@ -186,7 +186,7 @@ def test_other_columns_are_not_fetched(hub, tokenizer):
 def test_prepare_takes_a_stream_as_far_as_the_run_will_read(hub, hf_folder, tokenizer, tmp_path):
     data = {"tokenizer": str(hf_folder), "seq_len": 16, "shuffle_window": 800, "cache_dir": str(tmp_path)}
     settings = {"data": data, "train.steps": 30, "train.batch_size": 8}
-    counts = prepare(load_config("smollm2_135m"), settings, shard=0, shards=1)["train"]
+    counts = prepare(load_config("smollm2_135m"), settings, shard=0, shards=1).counts["train"]
     needed = 50 + 5 * 800  # the held-out slice, and the windows that hold 30 x 8 x 16 tokens
     assert needed <= counts["tokens"] < needed + 1000 < len(expected_tokens(itertools.chain(*SHARDS), tokenizer))
     hub.fault = lambda path: 503 if "resolve" in path and "train" in path else None

@@ -74,7 +74,10 @@ def test_each_kind_of_request_is_answered_as_by_the_harnesss_own_model(hf_folder
 
 
 @pytest.mark.slow
-def test_a_local_task_file_runs(hf_folder, theirs, tmp_path, capsys):
+@pytest.mark.parametrize("chat", [False, True])
+def test_a_local_task_file_runs_with_and_without_the_chat_template(tokenizer, tmp_path, capsys, chat):
+    helpers.torch_llama(vocab_size=322, max_position_embeddings=256).save_pretrained(folder := tmp_path / "model")
+    helpers.chat_tokenizer(tokenizer, folder)
     texts = iter(helpers.sentences(60, seed=3))
     records = [
         {"q": next(texts)[:30], "options": [next(texts)[:20], next(texts)[:20]], "gold": n % 2} for n in range(20)
@@ -82,8 +85,11 @@ def test_a_local_task_file_runs(hf_folder, theirs, tmp_path, capsys):
     task = {"task": "mine", "dataset_path": "json", "test_split": "train", "output_type": "multiple_choice"}
     task |= {"dataset_kwargs": {"data_files": str(helpers.write_records(tmp_path / "task.jsonl", records))}}
     task |= {"doc_to_text": "q", "doc_to_choice": "options", "doc_to_target": "gold"}
+    task |= {"metric_list": [{"metric": name} for name in ("acc", "acc_norm", "brier_score")]}
     (file := tmp_path / "mine.yaml").write_text(json.dumps(task))
-    found = evaluated(capsys, hf_folder, "--tasks", file)["tasks"]["mine"]
-    manager = lm_eval.tasks.TaskManager(include_defaults=False)
-    expected = lm_eval.simple_evaluate(theirs, tasks=[str(file)], task_manager=manager)["results"]["mine"]
+    found = evaluated(capsys, folder, "--tasks", file, "--shots", 1, *["--chat"] * chat)["tasks"]["mine"]
+    options = {"task_manager": lm_eval.tasks.TaskManager(include_defaults=False), "apply_chat_template": chat}
+    theirs = HFLM(str(folder), device="cpu", dtype="float32")
+    expected = lm_eval.simple_evaluate(theirs, tasks=[str(file)], num_fewshot=1, **options)["results"]["mine"]
     assert (found["acc"], found["acc_norm"]) == (expected["acc,none"], expected["acc_norm,none"])
+    assert found["brier_score"] == pytest.approx(expected["brier_score,none"], rel=1e-4)

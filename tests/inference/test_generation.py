@@ -1,3 +1,4 @@
+import dataclasses
 import re
 
 import jax
@@ -11,7 +12,8 @@ from jaxlm.config.sampling import Sampling
 from jaxlm.inference import decoding
 from jaxlm.inference.generation import complete
 from jaxlm.inference.sampling import sample
-from tests.helpers import load_in_transformers, random_ids, torch_logits
+from tests import chats
+from tests.helpers import load_in_transformers, random_ids, torch_llama, torch_logits
 
 PROMPTS = ["the", "a quick brown fox jumps over the lazy river stone", "日本語"]
 
@@ -136,3 +138,54 @@ def test_mistakes_in_python_get_a_message(hf_folder):
     ]:
         with pytest.raises(jaxlm.UserError, match=message):
             call()
+
+
+def test_the_repetition_penalty_is_transformers(loaded, hf_folder):
+    reference, greedy = load_in_transformers(hf_folder), Sampling(max_new_tokens=25, temperature=0)
+    penalized = complete(*loaded, PROMPTS, dataclasses.replace(greedy, repetition_penalty=1.7))
+    assert penalized != complete(*loaded, PROMPTS, greedy)
+    for completion in penalized:
+        ids = torch.tensor([loaded[1].encode(completion.prompt)])
+        expected = reference.generate(ids, do_sample=False, max_new_tokens=25, repetition_penalty=1.7)
+        assert completion.token_ids == expected[0, ids.shape[1] :].tolist()
+
+
+@pytest.mark.parametrize("top_p", [1.0, 0.6])
+def test_min_p_keeps_the_tokens_that_transformers_keeps(top_p):
+    scores = torch.tensor([[0.0, -3, -0.4, -1, -9, -1.3, -2]]) / 2
+    for warper in (transformers.TopPLogitsWarper(top_p), transformers.MinPLogitsWarper(0.55)):
+        scores = warper(None, scores)
+    logits, seeds = np.tile([0.0, -3, -0.4, -1, -9, -1.3, -2], (300, 1)), np.arange(600, dtype=np.uint32).reshape(-1, 2)
+    drawn = sample(logits, seeds, 0, temperature=2, top_k=0, top_p=top_p, min_p=0.55)
+    assert set(drawn.tolist()) == set(np.flatnonzero(scores[0].isfinite()))
+
+
+def test_a_text_ends_before_a_stop_string_and_none_of_that_is_streamed(loaded, monkeypatch):
+    texts = [
+        loaded[1].encode(text) for text in ("a EN the END fox ENDED", "a dog sleeps over the stone and a river EN")
+    ]
+    steps = [{row: ids[n] for row, ids in enumerate(texts) if n < len(ids)} for n in range(max(map(len, texts)))]
+    monkeypatch.setattr("jaxlm.inference.generation.decode", lambda *_: steps)
+    pieces = [[], []]
+    first, second = complete(*loaded, ["a", "a"], Sampling(stop=("END", "")), lambda row, x: pieces[row].append(x))
+    assert (first.text, first.finish_reason, loaded[1].decode(first.token_ids)) == ("a EN the ", "stop", "a EN the END")
+    assert (second.text[-8:], second.finish_reason) == ("river EN", "length")
+    assert ["".join(one) for one in pieces] == [first.text, second.text]
+
+
+def test_messages_are_answered_as_in_transformers(chatty, tmp_path):
+    reference = torch_llama(vocab_size=322, max_position_embeddings=256)
+    reference.save_pretrained(tmp_path)
+    model, tokenizer = jaxlm.load(tmp_path)[0], chatty[0].with_chat_template(chats.TOOL_CALLS)
+    asked, expected = (
+        [chats.turns("the fox"), [*chats.turns("a"), chats.call("tide", {"x": 1}), chats.say("tool", "6")]],
+        [],
+    )
+    for messages in asked:
+        options = {"chat_template": chats.TOOL_CALLS, "add_generation_prompt": True, "return_tensors": "pt"}
+        ids = chatty[1].apply_chat_template(messages, tools=[chats.TIDE], **options)["input_ids"]
+        new = reference.generate(ids, do_sample=False, max_new_tokens=9, eos_token_id=[0, 321])[0, ids.shape[1] :]
+        expected.append(tokenizer.decode(token for token in new.tolist() if token not in (0, 321)))
+    settings = {"tools": [chats.TIDE], "temperature": 0, "max_new_tokens": 9}
+    assert jaxlm.generate(model, tokenizer, asked, **settings) == expected
+    assert jaxlm.generate(model, tokenizer, asked[0], **settings) == expected[0]

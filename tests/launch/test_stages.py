@@ -39,7 +39,7 @@ def test_a_stage_brings_its_own_data_schedule_and_optimizer_and_resumes_anywhere
     assert [int(helpers.saved(straight, step, "optimizer")["updates"]) for step in (second, third)] == [second, 2]
     assert sorted(straight.progress(third).positions.values())[-1] == (4 + 2) * 8  # the third stage reads on
     assert list(logged(straight.path, "val/holdout-stage2/loss"))[-1] == second
-    assert prepare(config, {}, 0, 1)["stage2/train"] == {"documents": 12, "tokens": total}
+    assert prepare(config, {}, 0, 1).counts["stage2/train"] == {"documents": 12, "tokens": total}
 
     for stop in (4, 5, second, second + 1):
         jaxlm.train(config, {"train.stop_at": stop})

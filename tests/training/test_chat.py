@@ -1,5 +1,9 @@
 import io
 import json
+import os
+import pty
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -67,3 +71,32 @@ def test_a_template_from_a_file_goes_into_the_run(config, tmp_path):
     (tmp_path / "mine.jinja").write_text(f"-{template}")
     with pytest.raises(UserError, match="not the chat template"):
         jaxlm.train(None, {"run_dir": str(run), "train.steps": 3, "data.chat_template": data["chat_template"]})
+
+
+def test_prepare_shows_examples_with_what_is_supervised_and_the_totals(config_file, tmp_path, capsys):
+    (tmp_path / "mine.jinja").write_text(helpers.PLAIN_TEMPLATE)
+    file = helpers.write_records(tmp_path / "chats.jsonl", [{"messages": messages([*"ab\x1bd"])}] * 3)
+    flags = ["--data.task", "chat", "--data.train", str(file), "--data.chat-template", "mine.jinja", "--show", "2"]
+    assert main(["prepare", "--config", config_file, *flags]) == 0
+    out = capsys.readouterr().out
+    shown = "15 tokens, 4 supervised\nu:a<|endoftext|>a:⟦b<|endoftext|>⟧u:\\x1b<|endoftext|>a:⟦d<|endoftext|>⟧"
+    assert (f"Example 2: {shown}" in out, out.count("Example")) == (True, 2)
+    assert "train: 3 documents, 45 tokens, 12 supervised" in out
+
+
+@pytest.mark.slow
+def test_a_typed_line_can_be_edited(tokenizer, tmp_path):
+    helpers.torch_llama(vocab_size=322).save_pretrained(tmp_path)
+    helpers.chat_tokenizer(tokenizer, tmp_path)
+    ours, theirs = pty.openpty()
+    command = [sys.executable, "-m", "jaxlm", "generate", tmp_path, "--chat", "--json", "--max-new-tokens", "1"]
+    with subprocess.Popen(command, stdin=theirs, stdout=theirs, env=os.environ | {"TERM": "xterm"}) as process:
+        os.close(theirs)
+        seen = b""
+        for awaited, typed in ((b"> ", b"fox\x01the \r"), (b"finish_reason", b"")):  # Ctrl-A goes to the start
+            while awaited not in seen:
+                seen += os.read(ours, 1024)
+            os.write(ours, typed)
+        process.kill()
+    os.close(ours)
+    assert b'"prompt": "the fox"' in seen

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 import bridge
 from jaxlm.convert.adapters import apply_adapter
 from jaxlm.convert.bases import name_for_peft, read_bases
+from jaxlm.convert.cards import describe_training
 from jaxlm.convert.schedulers import group_extras, update_scheduler_state
 from jaxlm.convert.stored import (
     WITHOUT_OPTIMIZER,
@@ -75,8 +76,6 @@ def open_run(ref: str, asked: Step, overrides: Mapping[str, object]) -> StoredMo
             layout = dataclasses.replace(layout, scheduler=update_scheduler_state(layout.scheduler, schedule))
         return Training(adamw, layout, step - schedule.start)
 
-    trained = f"Trained with jaxlm for {step:,} steps, on {progress.tokens:,} tokens."
-    origin = StoredModel.origin if progress.untouched else trained
     data = settings.in_stage(progress.stage).data
     model = StoredModel(
         config,
@@ -85,7 +84,7 @@ def open_run(ref: str, asked: Step, overrides: Mapping[str, object]) -> StoredMo
         training,
         run.layout(),
         run.generation_config(),
-        origin,
+        describe_training(run, step),
         data,
         step=step,
         own_model=code.get("model"),

@@ -1,6 +1,7 @@
 """Opens a PyTorch or a Lightning checkpoint."""
 
 import dataclasses
+import functools
 import logging
 import tempfile
 from collections.abc import Mapping
@@ -10,6 +11,7 @@ from typing import Any
 import bridge
 from jaxlm.config import ModelConfig, updated
 from jaxlm.config.settings_files import read_settings
+from jaxlm.convert.cards import describe_conversion
 from jaxlm.convert.stored import (
     WITHOUT_OPTIMIZER,
     StoredModel,
@@ -33,7 +35,8 @@ def open_file(file: Path, overrides: Mapping[str, object], wants_tokenizer: bool
     config = override_config(ModelConfig(), checkpoint.config | dict(overrides))
     tokenizer = _tokenizer_of(checkpoint, file, config) if wants_tokenizer else None
     weights = guard_tensors(checkpoint.weights, file)
-    return StoredModel(config, tokenizer, lambda: weights, lambda: training_of(file, checkpoint), checkpoint.layout)
+    training, lineage = functools.partial(training_of, file, checkpoint), describe_conversion(str(file))
+    return StoredModel(config, tokenizer, lambda: weights, training, checkpoint.layout, lineage=lineage)
 
 
 def training_of(ref: object, checkpoint: bridge.Checkpoint) -> Training | None:

@@ -18,6 +18,9 @@ _LLAMA3_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+_UNKNOWN = "<unk>"
+_PREFIX = {"type": "Prepend", "prepend": "▁"}
+_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
 _PRE_TOKENIZERS: dict[str, list[dict[str, Any]]] = {
     "gpt-2": [_BYTES],
     "smollm": [{"type": "Digits", "individual_digits": True}, _BYTES],
@@ -33,10 +36,13 @@ def add_vocabulary(writer: gguf.GGUFWriter, tokenizer: Tokenizer, config: ModelC
         folder = Path(name)
         tokenizer.save(folder)
         settings = json.loads((folder / "tokenizer_config.json").read_bytes())
+        definition = json.loads((folder / "tokenizer.json").read_bytes())
         if (folder / MODEL_FILE).exists():
             tokens = _sentencepiece(writer, (folder / MODEL_FILE).read_bytes(), config.vocab_size)
+        elif definition["model"].get("byte_fallback") and definition["model"]["type"] == "BPE":
+            tokens = _converted_sentencepiece(writer, definition, config.vocab_size) | _list_added(definition)
         else:
-            tokens = _byte_level(writer, json.loads((folder / "tokenizer.json").read_bytes()))
+            tokens = _byte_level(writer, definition) | _list_added(definition)
     rows = [tokens.get(index, (f"[PAD{index}]", gguf.TokenType.UNUSED)) for index in range(config.vocab_size)]
     writer.add_token_list([text for text, _ in rows])
     writer.add_token_types([kind for _, kind in rows])
@@ -64,18 +70,49 @@ def _byte_level(writer: gguf.GGUFWriter, definition: dict[str, Any]) -> dict[int
         raise UserError(
             f"llama.cpp would give other ids than this {model['type']} tokenizer, with the pre-tokenizer {steps} and "
             f"the normalizer {definition['normalizer']!s:.200}. The known kinds: {', '.join(_PRE_TOKENIZERS)}, and "
-            "SentencePiece's BPE, if --tokenizer names its tokenizer.model."
+            "SentencePiece's BPE, as in Llama 2."
         )
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre(name)
     writer.add_token_merges([" ".join(pair) for pair in model["merges"]])
-    tokens = {index: (text, gguf.TokenType.NORMAL) for text, index in model["vocab"].items()}
-    for token in definition["added_tokens"]:
-        tokens[token["id"]] = (
-            token["content"],
-            gguf.TokenType.CONTROL if token["special"] else gguf.TokenType.USER_DEFINED,
+    return {index: (text, gguf.TokenType.NORMAL) for text, index in model["vocab"].items()}
+
+
+def _list_added(definition: dict[str, Any]) -> dict[int, tuple[str, int]]:
+    def classify(token: dict[str, Any]) -> int:
+        if definition["model"].get("byte_fallback") and token["content"] == _UNKNOWN:
+            return gguf.TokenType.UNKNOWN
+        return gguf.TokenType.CONTROL if token["special"] else gguf.TokenType.USER_DEFINED
+
+    return {token["id"]: (token["content"], classify(token)) for token in definition["added_tokens"]}
+
+
+def _converted_sentencepiece(
+    writer: gguf.GGUFWriter, definition: dict[str, Any], vocab_size: int
+) -> dict[int, tuple[str, int]]:
+    """Llama 2's kind as a tokenizer.json. That has lost the pieces' scores, but its merges are in their order."""
+    model, normalizer, first = definition["model"], definition["normalizer"] or {}, definition["pre_tokenizer"]
+    steps = [step for step in normalizer.get("normalizers", [normalizer]) if step]
+    if first and first["type"] == "Metaspace" and not (steps or first["split"]) and first["replacement"] == "▁":
+        steps, first = [_PREFIX] * (first["prepend_scheme"] != "never") + [_SPACES], None
+    vocabulary, merges = model["vocab"], {tuple(pair): rank for rank, pair in enumerate(model["merges"])}
+    ranks = {left + right: rank for (left, right), rank in reversed(merges.items())}
+    splits = ((text[:cut], text[cut:]) for text in ranks for cut in range(1, len(text)))
+    joins_all = all(pair in merges for pair in splits if pair[0] in vocabulary and pair[1] in vocabulary)
+    if first or steps not in ([_PREFIX, _SPACES], [_SPACES]) or not joins_all or "<0xFF>" not in vocabulary:
+        raise UserError(
+            "llama.cpp would give other ids than this BPE with byte fallback. It matches those that were converted "
+            "from SentencePiece with no normalisation, as Llama 2's was."
         )
-    return tokens
+    writer.add_tokenizer_model("llama")
+    writer.add_tokenizer_pre("default")
+    writer.add_add_space_prefix(_PREFIX in steps)
+    if _UNKNOWN in vocabulary:
+        writer.add_unk_token_id(vocabulary[_UNKNOWN])
+    scores = {index: -float(ranks.get(text, len(merges))) for text, index in vocabulary.items()}
+    writer.add_token_scores([scores.get(index, -1e9) for index in range(vocab_size)])
+    kinds = {f"<0x{byte:02X}>": gguf.TokenType.BYTE for byte in range(256)}
+    return {index: (text, kinds.get(text, gguf.TokenType.NORMAL)) for text, index in vocabulary.items()}
 
 
 def _sentencepiece(writer: gguf.GGUFWriter, content: bytes, vocab_size: int) -> dict[int, tuple[str, int]]:

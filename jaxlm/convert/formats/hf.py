@@ -2,13 +2,17 @@
 
 import dataclasses
 import functools
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import bridge
 from jaxlm.config import ModelConfig
+from jaxlm.console import abridge
+from jaxlm.convert.cards import describe_conversion, write_card
 from jaxlm.convert.formats.from_torch import parse_overrides, training_of
+from jaxlm.convert.formats.vllm import fit_for_vllm
 from jaxlm.convert.stored import (
     WITHOUT_OPTIMIZER,
     StoredModel,
@@ -21,6 +25,8 @@ from jaxlm.convert.stored import (
 from jaxlm.files import expand_home, json_bytes, read_json, read_json_if_any
 from jaxlm.hub import folder_of
 from jaxlm.tokenizer.loading import HUB_FILES, tokenizer_in
+
+log = logging.getLogger(__name__)
 
 DESCRIPTION = (*HUB_FILES, "generation_config.json")
 """The files of a model besides its weights, which are downloaded only when they are read."""
@@ -45,8 +51,7 @@ def open_hugging_face(ref: str, folder: Path, overrides: Mapping[str, Any]) -> S
             return guard_tensors(bridge.tensors_from_hf(bridge.read_weights(found), dataclasses.asdict(config)), ref)
 
     def training() -> Training | None:
-        """transformers' Trainer saves the optimizer and the scheduler beside the model."""
-        files = {file.stem: file for file in (folder / "optimizer.pt", folder / "scheduler.pt") if file.is_file()}
+        files = _find_training_files(folder)
         if "optimizer" not in files:
             return None
         plain = dataclasses.asdict(config)
@@ -57,32 +62,28 @@ def open_hugging_face(ref: str, folder: Path, overrides: Mapping[str, Any]) -> S
             content |= {"args": bridge.read_torch(file)} if file.is_file() else {}
             return training_of(ref, bridge.checkpoint_from(content, **parse_overrides(overrides)))
 
+    if stored.get("auto_map"):
+        log.warning("%s names code of its own in auto_map, which is not run. It is read as %s.", ref, config.model_type)
     path = None if pinned else str(folder.resolve())
-    tokenizer = tokenizer_in(folder)
-    return StoredModel(config, tokenizer, read, training, generation_config=generation, pinned=pinned, path=path)
+    lineage = describe_conversion(path or ref, is_on_hub=bool(pinned))
+    return StoredModel(
+        config, tokenizer_in(folder), read, training, None, generation, lineage, pinned=pinned, path=path
+    )
 
 
-_MODEL_CARD = """\
----
-library_name: transformers
-pipeline_tag: {task}
-tags:
-- jaxlm
----
-
-# {architecture}, {layers} layers of width {width}
-
-{origin} The weights are {dtype}, and the context is {context:,} tokens.
-
-```python
-from transformers import pipeline
-
-print(pipeline("{task}", model="path/to/this/folder")("{example}"))
-```
-"""
+def _find_training_files(folder: Path) -> dict[str, Path]:
+    """The Trainer's and accelerate's, by what they hold."""
+    names = ("optimizer.bin", "scheduler.bin", "optimizer.pt", "scheduler.pt")
+    files = {file.stem: file for file in map(folder.joinpath, names) if file.is_file()}
+    others = [*folder.glob("optimizer*"), *folder.glob("global_step*")]  # further optimizers, FSDP's and DeepSpeed's
+    if unread := sorted(file.name for file in others if file != files.get("optimizer")):
+        log.warning("%s has optimizer state that is not read: %s.", folder, abridge(unread))
+    return files
 
 
 def write_hf(model: StoredModel, folder: Path) -> None:
+    if model.config.model_type == "deepseek_v3":
+        model = fit_for_vllm(model)
     config = dataclasses.asdict(model.config)
     weights = model.read()
     tensors = bridge.tensors_to_hf(weights, config)
@@ -96,14 +97,4 @@ def write_hf(model: StoredModel, folder: Path) -> None:
     (folder / "generation_config.json").write_bytes(json_bytes(kept | generation))
     if model.tokenizer is not None:
         model.tokenizer.save(folder)
-    card = _MODEL_CARD.format(
-        architecture=hf_config["architectures"][0],
-        layers=model.config.num_hidden_layers,
-        width=model.config.hidden_size,
-        task="text-generation" if model.config.causal else "fill-mask",
-        example="The" if model.config.causal else "The [MASK] is blue.",
-        origin=model.origin,
-        dtype=hf_config["dtype"],
-        context=model.config.max_position_embeddings,
-    )
-    (folder / "README.md").write_bytes(card.encode())
+    write_card(model, hf_config["architectures"][0], hf_config["dtype"], folder)

@@ -3,10 +3,11 @@
 import bisect
 import io
 import itertools
+import re
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from jaxlm.data.readers.columns import text_column
+from jaxlm.data.readers.columns import MASK, Columns, IdRow, choose_column
 from jaxlm.data.readers.files import DataFile, require_plausible
 from jaxlm.data.readers.remote import RemoteFile
 from jaxlm.errors import UserError
@@ -24,8 +25,11 @@ Batches = Iterator[tuple[int, "pyarrow.RecordBatch"]]
 
 def values(file: DataFile, column: str | None, first: int = 1, last: int | None = None) -> Iterator[tuple[int, Any]]:
     """Each row's number, and what it has in the text column. Row groups outside `first` to `last` are not read."""
-    for start, batch in _batches(file, lambda schema: [_column(schema, column, file)], first, last):
-        yield from enumerate(batch.column(0)[max(first - start, 0) :].to_pylist(), max(start, first))
+    for start, batch in _batches(file, lambda schema: _choose_columns(schema, column, file), first, last):
+        found, *masks = (one[max(first - start, 0) :].to_pylist() for one in batch.columns)
+        if _is_of_ids(batch.schema[0]):
+            found = list(map(IdRow, found, masks[0] if masks else itertools.repeat(None)))
+        yield from enumerate(found, max(start, first))
 
 
 def records(file: DataFile) -> Iterator[tuple[int, Any]]:
@@ -97,6 +101,13 @@ def _seekable(stream: Any) -> Any:
     return stream if stream.seekable() else io.BytesIO(stream.read())
 
 
-def _column(schema: "pyarrow.Schema", wanted: str | None, file: DataFile) -> str:
+def _choose_columns(schema: "pyarrow.Schema", wanted: str | None, file: DataFile) -> list[str]:
+    """That of the text, or that of the ids with their mask."""
     textual = [field.name for field in schema if str(field.type) in ("string", "large_string", "string_view")]
-    return text_column(schema.names, textual, wanted, file.location)
+    of_ids = [field.name for field in schema if _is_of_ids(field)]
+    chosen = choose_column(Columns(schema.names, textual, of_ids), wanted, file)
+    return [chosen, MASK] if chosen in of_ids and chosen != MASK and MASK in schema.names else [chosen]
+
+
+def _is_of_ids(field: "pyarrow.Field") -> bool:
+    return re.fullmatch(r"\w*list\w*<\w+: u?int\d+( not null)?>(\[\d+\])?", str(field.type)) is not None

@@ -1,18 +1,50 @@
-"""Finds the column that holds the text."""
+"""Finds the column that holds the text, or the ids."""
 
+import functools
 import itertools
-from collections.abc import Iterator, Sequence
-from typing import Any
+import logging
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
+from jaxlm.data.readers.files import DataFile
 from jaxlm.errors import UserError
+
+log = logging.getLogger(__name__)
+
+CHAT_NAMES = ("messages", "conversations", "conversation", "chat", "dialog", "dialogue")
+ID_NAMES = ("input_ids", "token_ids", "tokens", "ids")
+MASK = "attention_mask"
 
 _ROWS_TO_FIND_COLUMN = 100
 _USUAL_NAMES = ("content", "document", "body", "article", "story", "sentence", "raw_content", "markdown", "code")
+_BOOKKEEPING = re.compile(
+    r"(.*[_ -])?(id|uid|uuid|idx|index|hash|url|path|date|time|timestamp)|source|split|subset|dataset|lang|language"
+    r"|licen[sc]e|category|topic|model|meta|metadata|filename|file_name|parallel_tool_calls"
+)
+
+
+class IdRow(NamedTuple):
+    ids: Any
+    mask: Any
+
+
+class Columns(NamedTuple):
+    names: Sequence[str]
+    textual: Sequence[str]
+    """Those that hold strings."""
+    of_ids: Sequence[str] = ()
+    """Those that hold lists of integers."""
 
 
 def plain(name: str) -> str:
     """A column's name without the differences that people don't mean."""
     return name.strip().casefold()
+
+
+def is_bookkeeping(name: str) -> bool:
+    """Whether a key of this name says where a record is from, and nothing that a model should learn."""
+    return _BOOKKEEPING.fullmatch(plain(name)) is not None
 
 
 def named_column(names: Sequence[str], wanted: str | None) -> str | None:
@@ -26,22 +58,48 @@ def named_column(names: Sequence[str], wanted: str | None) -> str | None:
     return None
 
 
-def text_values(found: Iterator[tuple[int, object]], column: str | None, place: str) -> Iterator[tuple[int, Any]]:
+def text_values(found: Iterator[tuple[int, object]], column: str | None, file: DataFile) -> Iterator[tuple[int, Any]]:
     """Each record's number, and what it has in the text column. A bare string is its own text."""
     head = list(itertools.islice(found, _ROWS_TO_FIND_COLUMN))
     objects = [record for _, record in head if isinstance(record, dict) and record]
-    if objects:
-        names = list(dict.fromkeys(key for record in objects for key in record))
-        textual = [name for name in names if any(isinstance(record.get(name), str) for record in objects)]
-        column = text_column(names, textual, column, place)
-    column = column or "text"
+    names = list(dict.fromkeys(key for record in objects for key in record))
+    textual = [name for name in names if any(isinstance(record.get(name), str) for record in objects)]
+    of_ids = [name for name in names if any(_holds_ids(record.get(name)) for record in objects)]
+    column = choose_column(Columns(names, textual, of_ids), column, file) if objects else column or "text"
     for number, record in itertools.chain(head, found):
         if not isinstance(record, dict):
             yield number, record
-        elif column in record:
-            yield number, record[column]
         else:
-            yield number, next((value for key, value in record.items() if plain(key) == plain(column)), None)
+            value = _look_up(record, column)
+            yield number, IdRow(value, record.get(MASK)) if column in of_ids else value
+
+
+def choose_column(columns: Columns, wanted: str | None, file: DataFile) -> str:
+    """That of the text, or else that of the ids."""
+    names, textual, of_ids = columns
+    if file.as_first_release:
+        return text_column(names, textual, wanted, file.location)
+    ids = next((name for usual in ID_NAMES for name in of_ids if plain(name) == usual), None)
+    chosen = named_column(names, wanted) or (None if wanted else ids)
+    if chosen is None and wanted is None:
+        chats = [name for name in names if plain(name) in CHAT_NAMES and name not in textual]
+        if chats or {"instruction", "output"} <= set(names) or {"prompt", "completion"} <= set(names):
+            raise UserError(
+                f"{file.location} holds chats, in {', '.join(names):.200}. Train on them with --data.task chat, or on "
+                "one column as plain text with --data.column."
+            )
+        others = [name for name in names if name not in textual]
+        textual = [] if of_ids or (others and any(map(is_bookkeeping, textual))) else textual
+    if chosen is None:
+        chosen = text_column(names, textual, wanted, file.location)
+        if len(names) > 1 and file.format not in ("csv", "tsv"):
+            _say_once(logging.INFO, f"The text is taken from the column {chosen!r:.40}, the only one with strings.")
+    if ids and chosen != ids and not wanted:
+        _say_once(logging.WARNING, f"The column {chosen} is tokenized, and {ids} is not used. See --data.column.")
+    for name in ("labels", "loss_mask", "completion_mask", "assistant_masks") if chosen in of_ids else ():
+        if name in names:
+            _say_once(logging.WARNING, f"The column {name} is not used: every id in {chosen} is learnt.")
+    return chosen
 
 
 def text_column(names: Sequence[str], textual: Sequence[str], wanted: str | None, place: str) -> str:
@@ -53,3 +111,20 @@ def text_column(names: Sequence[str], textual: Sequence[str], wanted: str | None
     problem = f"has no column {wanted!r}" if wanted else "has no obvious text column"
     listed = ", ".join(repr(name[:40]) for name in names[:30])
     raise UserError(f"{place} {problem}. Its columns: {listed}. Choose one with --data.column.")
+
+
+def _holds_ids(value: Any) -> bool:
+    listed = value.tolist() if hasattr(value, "tolist") else value
+    return isinstance(listed, list | tuple) and len(listed) > 0 and type(listed[0]) is int
+
+
+def _look_up(record: Mapping[str, Any], column: str) -> Any:
+    if column in record:
+        return record[column]
+    return next((value for key, value in record.items() if plain(key) == plain(column)), None)
+
+
+@functools.cache
+def _say_once(level: int, text: str) -> None:
+    """A data set may have a thousand files of one form."""
+    log.log(level, "%s", text)

@@ -7,12 +7,16 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from jaxlm.data.readers import text
-from jaxlm.data.readers.columns import named_column, text_column
+from jaxlm.data.readers.columns import Columns, choose_column, named_column, plain
 from jaxlm.data.readers.files import DataFile
 from jaxlm.errors import UserError
 
 _LINES_TO_FIND_LAYOUT = 200
 _MOST_TITLE_ROWS = 20
+_WORDS_IN_A_NAME = 4
+
+Wanted = str | tuple[str, ...] | None
+"""The text's column, or several names of which the header has one."""
 
 
 class _Layout(NamedTuple):
@@ -30,15 +34,14 @@ def values(file: DataFile, column: str | None, encoding: str | None) -> Iterator
     return ((line, row[layout.column]) for line, row, layout in _rows(file, column, encoding))
 
 
-def records(file: DataFile, column: str | None, encoding: str | None) -> Iterator[tuple[int, Any]]:
-    """Each row's first line, and its cells: by name, or else by number from 1. `column` helps to find the header."""
+def records(file: DataFile, column: Wanted, encoding: str | None) -> Iterator[tuple[int, Any]]:
+    """Each row's first line, and its cells: by name, or else by number from 1."""
     for line, row, layout in _rows(file, column, encoding):
-        filled = max((number for number, cell in enumerate(row, start=1) if cell and cell.strip()), default=0)
-        names = layout.names or [str(number + 1) for number in range(max(filled, 2))]
+        names = layout.names or [str(number + 1) for number in range(max(_count_cells(row), 2))]
         yield line, {name.strip(): cell for name, cell in zip(names, row, strict=False) if name.strip()}
 
 
-def _rows(file: DataFile, column: str | None, encoding: str | None) -> Iterator[tuple[int, list[Any], _Layout]]:
+def _rows(file: DataFile, column: Wanted, encoding: str | None) -> Iterator[tuple[int, list[Any], _Layout]]:
     csv.field_size_limit(max(csv.field_size_limit(), text.RECORD_LIMIT))
     lines = (line + "\n" for _, line in text.lines(file, encoding))
     head = list(itertools.islice(lines, _LINES_TO_FIND_LAYOUT))
@@ -69,18 +72,18 @@ def _reader(lines: Iterable[str], delimiter: str, quoted: bool = True, strict: b
     return csv.reader(lines, delimiter=delimiter, quoting=quoting, strict=strict, skipinitialspace=delimiter != "\t")
 
 
-def _layout(file: DataFile, head: list[str], wanted: str | None) -> _Layout:
+def _layout(file: DataFile, head: list[str], wanted: Wanted) -> _Layout:
     delimiters = "\t,;|" if file.format == "tsv" else ",;\t|"
     # A header is an early line with a cell that names the text. Title rows are narrower, so the widest wins.
     headers = []
     for (index, line), delimiter in itertools.product(enumerate(head[:_MOST_TITLE_ROWS]), delimiters):
         cells = next(_reader([line], delimiter))
-        name = named_column(cells, wanted)
-        if name and not (wanted or "").isdecimal():
+        name = _find_name(cells, wanted)
+        if name and (file.as_first_release or not _is_data(head, index, delimiter, name, wanted)):
             layout = _Layout(
                 delimiter, _is_quoted(head[index:], delimiter), index + 1, len(cells), cells.index(name), cells
             )
-            headers.append((sum(map(bool, cells)), layout))
+            headers.append((sum(map(bool, cells)) if file.as_first_release else _count_cells(cells), layout))
     if headers:
         return max(headers, key=lambda entry: entry[0])[1]
 
@@ -91,14 +94,38 @@ def _layout(file: DataFile, head: list[str], wanted: str | None) -> _Layout:
     numeric = [all(_is_number(row[n]) for _, row in rows[1:]) for n in range(width)]
     # Over a column of numbers, a word shows a header and a number shows that there is none.
     has_header = any(numeric[n] and not _is_number(first[n]) for n in range(width))
-    if wanted and wanted.isdecimal() and 1 <= int(wanted) <= width:
+    if isinstance(wanted, tuple):  # the reader of its records will say what the first row lacks
+        column, has_header = 0, True
+    elif wanted and wanted.isdecimal() and 1 <= int(wanted) <= width:
         column = int(wanted) - 1
     else:
         textual = [cell for n, cell in enumerate(first) if not numeric[n]] if any(numeric) else []
-        column = first.index(text_column(first, textual, wanted, file.location))
+        column = first.index(choose_column(Columns(first, textual), wanted, file))
     return _Layout(
         delimiter, _is_quoted(head, delimiter), start + has_header, width, column, first if has_header else None
     )
+
+
+def _find_name(cells: list[str], wanted: Wanted) -> str | None:
+    if isinstance(wanted, tuple):
+        return next(filter(None, (named_column(cells, name) for name in wanted)), None)
+    return None if wanted and wanted.isdecimal() else named_column(cells, wanted)
+
+
+def _is_data(head: list[str], index: int, delimiter: str, name: str, wanted: Wanted) -> bool:
+    """Whether a line that has a column's name in it is a row after all, such as one whose kind is `code`."""
+    rows: list[list[str]] = [next(_reader([line], delimiter), []) for line in head]
+    cells, column = rows[index], rows[index].index(name)
+    follows_a_row = any(_count_cells(row) >= _count_cells(cells) > 1 for row in rows[:index])
+    recurs = any(row[column : column + 1] == [name] and row != cells for row in rows)
+    has_values = any(cell and (_is_number(cell) or len(cell.split()) > _WORDS_IN_A_NAME) for cell in cells)
+    is_sure_name = wanted is not None or plain(name) == "text"
+    return follows_a_row + recurs + has_values > 1 or (follows_a_row and not is_sure_name)
+
+
+def _count_cells(cells: list[str]) -> int:
+    """Up to the last that is filled."""
+    return max((number for number, cell in enumerate(cells, start=1) if cell and cell.strip()), default=0)
 
 
 def _table(head: list[str], delimiter: str) -> list[tuple[int, list[str]]]:

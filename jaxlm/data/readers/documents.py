@@ -1,5 +1,6 @@
 """Any data file as a series of documents."""
 
+import dataclasses
 import itertools
 import logging
 from collections.abc import Iterable, Iterator
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from jaxlm.data.readers import arrow_files, csv_files, json_files, text, token_files
+from jaxlm.data.readers.columns import IdRow
 from jaxlm.data.readers.files import ID_FORMATS, DataFile
 from jaxlm.errors import UserError
 from jaxlm.tokenizer.base import Tokenizer
@@ -17,6 +19,8 @@ log = logging.getLogger(__name__)
 
 Document = Iterable[str] | np.ndarray
 """A text in blocks of any length, or ids that need no tokenizing."""
+_Values = Iterator[tuple[int, object]]
+_COMPARED = 16  # ids, or blocks of text
 
 
 @dataclass(frozen=True)
@@ -29,32 +33,63 @@ class Reading:
     encoding: str | None = None
     pad_id: int | None = None
     bin_dtype: str = "auto"
+    separator: str | None = None
+
+    @property
+    def key(self) -> list[object]:
+        """By which the token cache knows it."""
+        settings = [self.column, self.split, self.encoding, self.pad_id, self.bin_dtype]
+        return [self.file.location, self.file.version, *settings, *filter(None, [self.separator])]
+
+    @property
+    def seeks(self) -> bool:
+        """Whether a late document is reached without reading the earlier ones."""
+        return self.file.format == "parquet"
+
+    @property
+    def pads_records(self) -> bool:
+        """Whether an object in a record has a null for each key of the others."""
+        return self.file.format in ("parquet", "arrow")
 
     def documents(self, tokenizer: Tokenizer | None) -> Iterator[Document]:
         """`tokenizer` is None while one is being trained."""
         if self.file.format in ID_FORMATS:
-            if tokenizer is None:
-                raise UserError(
-                    f"{self.file.location} holds ids. Name the tokenizer that made them with --data.tokenizer."
-                )
+            tokenizer = token_files.require_tokenizer(tokenizer, self.file.location)
             return token_files.arrays(self.file, tokenizer, self.pad_id, self.bin_dtype)
         match self.file.format:
             case "json" | "jsonl":
-                return self._check_texts(json_files.values(self.file, self.column, self.encoding))
+                return self._check_texts(json_files.values(self.file, self.column, self.encoding), tokenizer)
             case "csv" | "tsv":
-                return self._check_texts(csv_files.values(self.file, self.column, self.encoding))
+                return self._check_texts(csv_files.values(self.file, self.column, self.encoding), tokenizer)
             case "parquet" | "arrow":
-                return self._check_texts(arrow_files.values(self.file, self.column))
-            case _:
-                return text.documents(self.file, self.split, self.encoding)
+                return self._check_texts(arrow_files.values(self.file, self.column), tokenizer)
+        if self.file.remote:  # a local one is looked at when the corpus opens
+            text.warn_of_separators(self.file, self.encoding, self.separator)
+        return text.documents(self.file, self.split, self.encoding, self.separator)
 
     def numbered_documents(self, tokenizer: Tokenizer, first: int, last: int | None) -> Iterator[tuple[int, Document]]:
-        """From number `first`, and at least to `last`. Parquet seeks there, and other formats are read up to there."""
-        if self.file.format == "parquet":
-            return self._number_texts(arrow_files.values(self.file, self.column, first, last))
+        """From number `first`, and at least to `last`."""
+        if self.seeks:
+            return self._number_texts(arrow_files.values(self.file, self.column, first, last), tokenizer)
         return itertools.islice(enumerate(self.documents(tokenizer)), first, None)
 
-    def records(self, csv_column: str | None) -> Iterator[tuple[int, Any]]:
+    def warn_of_separators(self) -> bool:
+        is_local_text = self.file.format in ("text", None) and not self.file.remote
+        return is_local_text and text.warn_of_separators(self.file, self.encoding, self.separator)
+
+    def differs_from_first_release(self, tokenizer: Tokenizer) -> bool:
+        """Whether jaxlm 0.1 began the file with another document. A remote one is not fetched for this."""
+
+        def read_start(as_first_release: bool) -> object:
+            reading = dataclasses.replace(self, file=dataclasses.replace(self.file, as_first_release=as_first_release))
+            try:
+                return list(itertools.islice(next(reading.documents(tokenizer), ()), _COMPARED))
+            except UserError:
+                return None
+
+        return not self.file.remote and read_start(True) != read_start(False)
+
+    def records(self, csv_column: csv_files.Wanted) -> Iterator[tuple[int, Any]]:
         """Each record whole, with its number."""
         match self.file.format:
             case "json" | "jsonl":
@@ -70,13 +105,15 @@ class Reading:
         """What its records are numbered by."""
         return "row" if self.file.format in ("parquet", "arrow") else "line"
 
-    def _check_texts(self, values: Iterator[tuple[int, object]]) -> Iterator[Document]:
-        return (document for _, document in self._number_texts(values))
+    def _check_texts(self, values: _Values, tokenizer: Tokenizer | None) -> Iterator[Document]:
+        return (document for _, document in self._number_texts(values, tokenizer))
 
-    def _number_texts(self, values: Iterator[tuple[int, object]]) -> Iterator[tuple[int, Document]]:
+    def _number_texts(self, values: _Values, tokenizer: Tokenizer | None) -> Iterator[tuple[int, Document]]:
         empty, first_empty = 0, 0
         for number, value in values:
             place = f"{self.file.location}, {self.unit} {number}"
+            if isinstance(value, IdRow):
+                value = token_files.read_row(value, token_files.require_tokenizer(tokenizer, place), self.pad_id, place)
             if isinstance(value, np.ndarray):
                 yield number, value
                 continue

@@ -26,6 +26,7 @@ FORMATS = {
 }
 ID_FORMATS = ("npy", "bin", "pt")
 _COMPRESSED = (".gz", ".gzip", ".zst", ".zstd")
+_LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 UNPACKED_BYTES = 2**25
 UNPACKED_RATIO = 250
 """Beyond that many bytes, a file may unpack to this many times its size. Text does to under 10, and logs to 50."""
@@ -39,6 +40,8 @@ class DataFile:
     """Changes whenever the content may have."""
     size: int | None = None
     content: bytes | None = field(default=None, repr=False)
+    as_first_release: bool = False
+    """Read it with the guesses of jaxlm 0.1, right or wrong, for a run that has begun on it that way."""
 
     @property
     def remote(self) -> bool:
@@ -59,7 +62,10 @@ class DataFile:
         """The bytes, unpacked if they begin as gzip or zstd do."""
         try:
             with self._open_raw() as file:
-                magic = b"" if isinstance(file, RemoteFile) else file.peek(4)[:4]
+                start = b"" if isinstance(file, RemoteFile) else file.peek(len(_LFS_POINTER))
+                magic = start[:4]
+                if start.startswith(_LFS_POINTER) and not self.as_first_release:
+                    raise UserError(f"{self.location} is a Git LFS pointer, and not the data. Run `git lfs pull`.")
                 if magic[:3] == b"\x1f\x8b\x08":
                     yield _unpack(gzip.GzipFile(fileobj=file), file, self.location)
                 elif magic == b"\x28\xb5\x2f\xfd":

@@ -11,7 +11,8 @@ from typing import Any, Protocol, runtime_checkable
 import numpy as np
 
 from jaxlm.data.readers import token_files
-from jaxlm.data.readers.columns import text_values
+from jaxlm.data.readers.columns import IdRow, text_values
+from jaxlm.data.readers.csv_files import Wanted
 from jaxlm.data.readers.documents import Document, Reading
 from jaxlm.data.readers.files import DataFile
 from jaxlm.errors import UserError, reason
@@ -38,7 +39,7 @@ class Items:
             )
         if not 0 < len(data) < sys.maxsize:
             raise UserError("data= is empty or endless. Give each item once: a run repeats them by itself.")
-        self._data = data
+        self._data, self.is_arrow = data, hasattr(data, "features")
 
     def __iter__(self) -> Iterator[tuple[int, Any]]:
         """Each with its index, and with arrays as NumPy's."""
@@ -71,24 +72,29 @@ class ItemReading(Reading):
     def unit(self) -> str:
         return "item"
 
-    def records(self, csv_column: str | None) -> Iterator[tuple[int, Any]]:
+    @property
+    def pads_records(self) -> bool:
+        return self.items.is_arrow
+
+    def warn_of_separators(self) -> bool:
+        return False
+
+    def records(self, csv_column: Wanted) -> Iterator[tuple[int, Any]]:
         return iter(self.items)
 
     def documents(self, tokenizer: Tokenizer | None) -> Iterator[Document]:
         def convert(index: int, value: Any) -> Any:
-            if isinstance(value, str) or not (isinstance(value, list | tuple) or hasattr(value, "__array__")):
+            if isinstance(value, str | IdRow) or not (isinstance(value, list | tuple) or hasattr(value, "__array__")):
                 return value
             place = f"data, item {index}"
             ids = np.asarray(value) if hasattr(value, "__array__") or all(map(np.isscalar, value)) else None
             if ids is None or ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
                 raise UserError(f"{place}: expected a text, a record or a flat array of ids, not {value!r:.60}.")
-            if tokenizer is None:
-                raise UserError(f"{place} holds ids. Name the tokenizer that made them with --data.tokenizer.")
-            token_files.require_in_vocabulary(ids, tokenizer, place)
+            token_files.require_in_vocabulary(ids, token_files.require_tokenizer(tokenizer, place), place)
             return ids
 
-        values = text_values(iter(self.items), self.column, "data")
-        return self._check_texts((index, convert(index, value)) for index, value in values)
+        values = text_values(iter(self.items), self.column, self.file)
+        return self._check_texts(((index, convert(index, value)) for index, value in values), tokenizer)
 
 
 def _as_json(value: object) -> Any:

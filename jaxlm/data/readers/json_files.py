@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from jaxlm.data.readers import text
-from jaxlm.data.readers.columns import named_column, plain, text_values
+from jaxlm.data.readers.columns import CHAT_NAMES, ID_NAMES, named_column, plain, text_values
 from jaxlm.data.readers.files import DataFile
 from jaxlm.errors import UserError
 
 
 def values(file: DataFile, column: str | None, encoding: str | None) -> Iterator[tuple[int, Any]]:
     """Each record's line, and what it has in the text column."""
-    return text_values(_read_records(file, encoding, lambda value: _unwrap(value, column)), column, file.location)
+    return text_values(_read_records(file, encoding, lambda value: _unwrap(value, column)), column, file)
 
 
 def records(file: DataFile, encoding: str | None) -> Iterator[tuple[int, Any]]:
@@ -29,7 +29,11 @@ def _read_records(
 
 
 def _is_example(value: object) -> bool:
-    return isinstance(value, dict) and not {"messages", "prompt"}.isdisjoint(map(plain, value))
+    """Whether a file's one object is a record, and not a wrapper around them."""
+    fields = {plain(key): inner for key, inner in value.items()} if isinstance(value, dict) else {}
+    turns = [fields[name][0] for name in CHAT_NAMES if isinstance(fields.get(name), list) and fields[name]]
+    has_turns = any(isinstance(turn, dict) and turn.keys() & {"role", "from"} for turn in turns)
+    return has_turns or bool(fields.keys() & {"messages", "prompt", "instruction"})
 
 
 def _json_lines(file: DataFile, encoding: str | None) -> Iterator[tuple[int, Any]]:
@@ -66,6 +70,8 @@ def _unwrap(value: object, column: str | None) -> list[Any]:
         return [value]
     if name := named_column(list(value), column):
         return [{name: inner} for inner in value[name]] if isinstance(value[name], list) else [value]
+    if any(isinstance(x, list) and x and isinstance(x[0], int) for x in map(value.get, ID_NAMES)):
+        return [value]
     lists = [inner for inner in value.values() if isinstance(inner, list) and inner]
     return lists[0] if len(lists) == 1 and (len(value) == 1 or isinstance(lists[0][0], dict)) else [value]
 

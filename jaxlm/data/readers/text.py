@@ -1,17 +1,26 @@
 """Bytes to text, whatever the byte order mark and the line endings, and plain text to documents."""
 
 import codecs
+import collections
 import io
 import itertools
+import logging
+import re
+import shlex
 from collections.abc import Iterable, Iterator
 
 from jaxlm.data.readers.files import DataFile
 from jaxlm.errors import UserError
 
+log = logging.getLogger(__name__)
+
 RECORD_LIMIT = 2**26
 """Most characters in one line, row or JSON value: about twenty times War and Peace."""
 
 _BLOCK_BYTES = 2**20
+_END_TOKEN = re.compile(
+    r"<[|\uff5c](?:\w*(?:end|eo[st]|sep)[\w\u2581]*)[|\uff5c]>|</s>|<eo[sd]>|\[EOS\]", re.IGNORECASE
+)
 _MARKS = {  # UTF-32's marks begin with UTF-16's, so they come first
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
@@ -62,9 +71,12 @@ def lines(file: DataFile, encoding: str | None) -> Iterator[tuple[int, str]]:
         yield number, last.removeprefix("\ufeff")
 
 
-def documents(file: DataFile, split: str, encoding: str | None) -> Iterator[Iterable[str]]:
+def documents(file: DataFile, split: str, encoding: str | None, separator: str | None) -> Iterator[Iterable[str]]:
     """The documents of a plain text file, each as its text in blocks, so that none is ever held whole."""
-    if split == "file":
+    if separator:
+        for _, numbered in itertools.groupby(_split(blocks(file, encoding), separator), key=lambda part: part[0]):
+            yield _trimmed((text for _, text in numbered), file.location)
+    elif split == "file":
         yield _trimmed(blocks(file, encoding), file.location)
     elif split == "line":
         yield from ([line] for _, line in lines(file, encoding) if line.strip())
@@ -74,9 +86,36 @@ def documents(file: DataFile, split: str, encoding: str | None) -> Iterator[Iter
                 yield (f"\n{line}" if index else line for index, (_, line) in enumerate(group))
 
 
+def warn_of_separators(file: DataFile, encoding: str | None, separator: str | None) -> bool:
+    """Returns whether the file's start is full of an end token's spelling, which would be learnt letter by letter."""
+    found = collections.Counter(_END_TOKEN.findall(next(blocks(file, encoding))))
+    for spelling, count in found.most_common():
+        if count > 1 and spelling not in (separator or ""):
+            log.warning(
+                "%s has %s in its text, %s times in its first megabyte, and that is learnt as plain text. If it stands "
+                "between documents, give --data.separator %s.",
+                *(file.location, spelling, f"{count:,}", shlex.quote(spelling)),
+            )
+            return True
+    return False
+
+
 def require_within_limit(length: int, place: str) -> None:
     if length > RECORD_LIMIT:
         raise UserError(f"{place}: this record is beyond the limit of {RECORD_LIMIT:,} characters. Split it up.")
+
+
+def _split(text: Iterable[str], separator: str) -> Iterator[tuple[int, str]]:
+    """Each stretch of text, after the number of its document."""
+    number, held = 0, ""
+    for block in text:
+        *ended, held = (held + block).split(separator)
+        yield from enumerate(ended, number)
+        number += len(ended)
+        sure = max(len(held) - len(separator) + 1, 0)  # the rest may be the start of a separator
+        yield number, held[:sure]
+        held = held[sure:]
+    yield number, held
 
 
 def _trimmed(text: Iterable[str], place: str) -> Iterator[str]:

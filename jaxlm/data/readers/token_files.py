@@ -11,23 +11,27 @@ from typing import BinaryIO
 import numpy as np
 
 import bridge
+from jaxlm.data.readers import bin_files
+from jaxlm.data.readers.columns import MASK, IdRow
 from jaxlm.data.readers.files import DataFile
 from jaxlm.errors import UserError
 from jaxlm.tokenizer.base import Tokenizer
 
 _BLOCK_TOKENS = 2**18
-# llm.c's shards begin with 1,024 bytes, of which the first four are one of these.
-_LLM_C_HEADERS = {20240520: "<u2", 20240801: "<u4"}
+_MAGIC = {"npy": b"\x93NUMPY", "pt": b"PK\x03\x04"}
 
 
 def arrays(file: DataFile, tokenizer: Tokenizer, pad_id: int | None, bin_dtype: str) -> Iterator[np.ndarray]:
     """The file's ids, in runs that are ready to be put end to end."""
     pad_id = tokenizer.pad_id if pad_id is None else pad_id
     with file.open() as stream:
-        if file.format == "npy":
+        format = file.format
+        if format == "bin" and not file.as_first_release:  # np.save and torch.save write under any name
+            format = next((name for name, magic in _MAGIC.items() if stream.peek(6).startswith(magic)), "bin")
+        if format == "npy":
             blocks = _npy(stream, file)
-        elif file.format == "bin":
-            blocks = _bin(stream, file, bin_dtype if bin_dtype != "auto" else tokenizer.dtype)
+        elif format == "bin":
+            blocks = bin_files.blocks(stream, file, bin_dtype if bin_dtype != "auto" else tokenizer.dtype)
         else:
             blocks = _pt(stream, file)
         for block in blocks:
@@ -38,6 +42,29 @@ def arrays(file: DataFile, tokenizer: Tokenizer, pad_id: int | None, bin_dtype: 
             ids = block if block.ndim == 1 else _strip_padding(block, pad_id, tokenizer.end_id)
             require_in_vocabulary(ids, tokenizer, file.location)
             yield ids
+
+
+def read_row(row: IdRow, tokenizer: Tokenizer, pad_id: int | None, place: str) -> np.ndarray | None:
+    """From a table's column of ids, as a row of a matrix. None if it is empty."""
+    try:
+        ids = np.asarray([] if row.ids is None else row.ids)
+        ids = ids if row.mask is None else ids[np.asarray(row.mask, bool)]
+    except (ValueError, IndexError):
+        raise UserError(f"{place}: its ids are no flat list, or its {MASK} has another length.") from None
+    if not ids.size:
+        return None
+    if ids.ndim != 1 or ids.dtype.kind not in "iu":
+        raise UserError(f"{place}: expected a flat list of ids, not {row.ids!r:.60}.")
+    pad_id = tokenizer.pad_id if pad_id is None else pad_id
+    ids = _strip_padding(ids[None], pad_id if row.mask is None else None, tokenizer.end_id)
+    require_in_vocabulary(ids, tokenizer, place)
+    return ids
+
+
+def require_tokenizer(tokenizer: Tokenizer | None, place: str) -> Tokenizer:
+    if tokenizer is None:
+        raise UserError(f"{place} holds ids. Name the tokenizer that made them with --data.tokenizer.")
+    return tokenizer
 
 
 def require_in_vocabulary(ids: np.ndarray, tokenizer: Tokenizer, place: str) -> None:
@@ -74,22 +101,6 @@ def _npy(stream: BinaryIO, file: DataFile) -> Iterator[np.ndarray]:
             yield np.frombuffer(data, dtype).reshape(part, order="F" if by_columns else "C")
     except ValueError as error:
         raise UserError(f"{file.location} is cut short, or is not a NumPy array of ids ({error}).") from error
-
-
-def _bin(stream: BinaryIO, file: DataFile, dtype: str) -> Iterator[np.ndarray]:
-    data = stream.read(1024)
-    if header := _LLM_C_HEADERS.get(int.from_bytes(data[:4], "little")):
-        dtype, data = header, b""
-    size = np.dtype(dtype).itemsize
-    while data := data + stream.read(_BLOCK_TOKENS * size):
-        if len(data) % size:
-            raise UserError(
-                f"{file.location} does not hold a whole number of {np.dtype(dtype)}. Check --data.bin-dtype."
-            )
-        ids, data = np.frombuffer(data, dtype), b""
-        if size == 2 and len(ids) >= 64 and ids[::2].any() and not ids[1::2].any():
-            raise UserError(f"Every second id in {file.location} is 0, as in 32-bit ids. Set --data.bin-dtype uint32.")
-        yield ids
 
 
 def _pt(stream: BinaryIO, file: DataFile) -> Iterator[np.ndarray]:

@@ -35,7 +35,7 @@ def open_corpus(
         return Corpus(config, sources, tokenizer, seed, catalog)
     if config.task == "classification" and len(config.labels) < 2:
         raise UserError("Classification needs a word for each of two labels or more, as in --data.labels 0=bad 1=good.")
-    return ExampleCorpus(config, sources, tokenizer, seed, causal, packed)
+    return ExampleCorpus(config, sources, tokenizer, seed, causal, packed, catalog)
 
 
 def fingerprint_set(corpus: AnyCorpus, scored: ValidationSet) -> str:

@@ -13,9 +13,8 @@ import numpy as np
 
 from jaxlm.config import DataConfig
 from jaxlm.data.batch import Batch, pack
-from jaxlm.data.cache import Part, TokenCache, documents, parts, parts_in_order
+from jaxlm.data.cache import Part, TokenCache, parts, parts_in_order
 from jaxlm.data.catalog import Catalog
-from jaxlm.data.chunks import Piece, pieces
 from jaxlm.data.order import Mixture
 from jaxlm.data.sources import Source, Sources
 from jaxlm.data.stream import ALL, Rows, Shuffled, TokenStream
@@ -27,7 +26,7 @@ log = logging.getLogger(__name__)
 MANY_EPOCHS = 8
 HOLDOUT_TOKENS = 2**19
 HOLDOUT_ONE_IN = 20
-_TOKENIZER_TRAINING_CHARACTERS = 2**25
+_FILES_TO_PEEK_AT = 16
 
 
 class ValidationSet(NamedTuple):
@@ -72,6 +71,8 @@ class Corpus(Mixed):
         self.train: list[Shuffled] = []
         self.validation: dict[str, Rows] = {}
         self._streams: list[TokenStream] = []
+        for source in (*sources.train, *sources.validation):  # here, since what is cached is not read
+            any(reading.warn_of_separators() for reading in source.readings[:_FILES_TO_PEEK_AT])
 
     def __enter__(self) -> Self:
         """Waits for the first tokens of each source."""
@@ -99,11 +100,11 @@ class Corpus(Mixed):
 
     def batch(self, start: int, stop: int, end: int = ALL) -> Batch:
         """The training rows at these positions. Those from `end` on are empty."""
-        spans = []
-        for position in range(start, min(stop, end)):
-            source, index = self.locate(position)
-            spans.append(self.train[source].rows.span(self.train[source].row(index)))
-        return self.pack(spans, stop - start)
+        return self.pack([self.span(position) for position in range(start, min(stop, end))], stop - start)
+
+    def span(self, position: int) -> np.ndarray:
+        source, index = self.locate(position)
+        return self.train[source].rows.span(self.train[source].row(index))
 
     def pack(self, spans: list[np.ndarray], rows: int) -> Batch:
         padded = spans + [np.empty(0, np.int32)] * (rows - len(spans))
@@ -182,17 +183,3 @@ def tokens_to_read(config: DataConfig, source: Source, rows: int) -> int:
     """At most, for its first `rows`: whole shuffle windows, and what it takes to hold out a slice."""
     window, held_out = allowance(config, source)
     return max(held_out + math.ceil(rows / window) * window * config.seq_len, held_out * HOLDOUT_ONE_IN)
-
-
-def sample_text(sources: Sources) -> list[str]:
-    """The start of each training source, to train a tokenizer on."""
-    texts = []
-    for source in sources.train:
-        left = _TOKENIZER_TRAINING_CHARACTERS // len(sources.train)
-        for piece in pieces(documents(list(source.readings), None)):
-            assert isinstance(piece, Piece)
-            texts.append(piece.text)
-            left -= len(piece.text)
-            if left <= 0:
-                break
-    return texts

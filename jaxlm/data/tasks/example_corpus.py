@@ -1,22 +1,29 @@
-"""A run's data when it is examples and not running text. They are tokenized at the start, and held in memory."""
+"""A run's data when it is examples and not running text. All are tokenized at the start, into the token cache."""
 
 import bisect
 import contextlib
+import dataclasses
 import heapq
 import logging
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 
 from jaxlm.config import DataConfig
+from jaxlm.console import busy
 from jaxlm.data.batch import Batch
+from jaxlm.data.cache import TokenCache, parts
+from jaxlm.data.catalog import Catalog
 from jaxlm.data.order import key_of, permute
 from jaxlm.data.sources import Source, Sources
-from jaxlm.data.stream import ALL
+from jaxlm.data.stream import ALL, TokenStream
+from jaxlm.data.tasks.conversations import Conversations
 from jaxlm.data.tasks.corpus import HOLDOUT_ONE_IN, Mixed, ValidationSet, prefetch
-from jaxlm.data.tasks.examples import Conversations, Example, LabelledTexts, read_examples
-from jaxlm.errors import UserError
+from jaxlm.data.tasks.examples import Converter, Example, ExampleReading, Examples, index_examples
+from jaxlm.data.tasks.first_release import FirstReleaseConversations
+from jaxlm.data.tasks.labelled_texts import LabelledTexts
 from jaxlm.tokenizer.base import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -26,42 +33,60 @@ _MOST_HELD_OUT = 1000
 Row = list[Example]
 
 
+@dataclass(frozen=True)
+class ExampleRows:
+    examples: Examples
+    """In the order of their files."""
+    by_row: np.ndarray
+    starts: np.ndarray
+    """Their indices row after row, and where among those each row starts, and the last ends."""
+
+    def __len__(self) -> int:
+        return len(self.starts) - 1
+
+    def __getitem__(self, row: int) -> Row:
+        return [self.examples[index] for index in self.by_row[self.starts[row] : self.starts[row + 1]]]
+
+
 class ExampleCorpus(Mixed):
     """Has `Corpus`'s methods, and its promise: a batch is a pure function of the data, the seed and the position."""
 
     def __init__(
-        self, config: DataConfig, sources: Sources, tokenizer: Tokenizer, seed: int, causal: bool, packed: bool
+        self,
+        config: DataConfig,
+        sources: Sources,
+        tokenizer: Tokenizer,
+        seed: int,
+        causal: bool,
+        packed: bool,
+        catalog: Catalog | None = None,
     ) -> None:
         super().__init__(sources)
         self.config, self.tokenizer = config, tokenizer
+        self.cache = TokenCache(config.cache_dir, tokenizer, catalog, dtype="uint32")
         self._seed, self._causal = seed, causal
         self._packed = config.task == "chat" and packed
-        self._convert = (
+        self._convert: Converter = (
             Conversations(config, tokenizer) if config.task == "chat" else LabelledTexts(config, tokenizer, causal)
         )
-        self.train: list[list[Row]] = []
-        self.validation: dict[str, list[Row]] = {}
+        self.train: list[ExampleRows] = []
+        self.validation: dict[str, ExampleRows] = {}
+        self._streams: list[TokenStream] = []
 
     def __enter__(self) -> Self:
-        log.info("Reading the examples.")
-        self.validation = {source.name: self._rows(self._examples(source)) for source in self.sources.validation}
-        for source in self.sources.train:
-            examples = self._examples(source)
-            if not self.sources.validation:  # drawn evenly, as files are often sorted by label
-                name = "holdout" if len(self.sources.train) == 1 else f"holdout-{source.name}"
-                every = max(HOLDOUT_ONE_IN, len(examples) // _MOST_HELD_OUT)
-                held = examples[every - 1 :: every]
-                del examples[every - 1 :: every]
-                if not held:
-                    log.warning(
-                        "%s has too few examples to hold any out, so validation uses those it trains on.", source.name
-                    )
-                self.validation[name if held else name.replace("holdout", "train")] = self._rows(held or examples)
-            self.train.append(self._rows(examples))
+        log.info("Reading the examples. The token cache is %s.", self.cache.folder)
+        with contextlib.ExitStack() as on_failure, busy("Tokenizing"):
+            on_failure.push(self)
+            self.validation = {source.name: self._rows(self._examples(source)) for source in self.sources.validation}
+            for source in self.sources.train:
+                examples = self._examples(source)
+                self.train.append(self._rows(examples if self.sources.validation else self._hold_out(source, examples)))
+            on_failure.pop_all()
         return self
 
     def __exit__(self, *exception: object) -> None:
-        pass
+        for stream in self._streams:
+            stream.close()
 
     def epoch_rows(self) -> int:
         return sum(map(len, self.train))
@@ -85,7 +110,7 @@ class ExampleCorpus(Mixed):
             for number, example in enumerate(examples, start=1):
                 at = np.s_[row, end : end + len(example.tokens)]
                 end += len(example.tokens)
-                tokens[at], targets[at], weights[at] = example[:3]
+                tokens[at], targets[at], weights[at] = example
                 positions[at], segment_ids[at] = np.arange(len(example.tokens)), number
         batch = Batch(tokens, targets, weights)
         if isinstance(self._convert, LabelledTexts):
@@ -100,8 +125,8 @@ class ExampleCorpus(Mixed):
 
     def validation_sets(self, most_rows: int | None) -> dict[str, ValidationSet]:
         sets = {}
-        for name, rows in self.validation.items():
-            rows = rows[:: -(-len(rows) // most_rows)] if most_rows else rows
+        for name, every in self.validation.items():
+            rows = [every[row] for row in range(0, len(every), -(-len(every) // most_rows) if most_rows else 1)]
             words = (x.targets[x.weights] for row in rows for x in row)
             texts = (
                 self.tokenizer.decode(token for token in ids if not self.tokenizer.is_added(token)) for ids in words
@@ -109,34 +134,50 @@ class ExampleCorpus(Mixed):
             sets[name] = ValidationSet(rows, sum(len(text.encode()) for text in texts))
         return sets
 
-    def _examples(self, source: Source) -> list[Example]:
-        if examples := [one for reading in source.readings for one in read_examples(reading, self._convert)]:
-            return examples
-        files = ", ".join(reading.file.location for reading in source.readings[:3])
-        raise UserError(f"The source {source.name} ({files}) has no example with anything to supervise.")
+    def _examples(self, source: Source) -> Examples:
+        convert = self._convert
+        if self.config.task == "chat" and source.readings[0].file.as_first_release:
+            convert = FirstReleaseConversations(self.config, self.tokenizer)
+        readings = tuple(ExampleReading(one.file, records_of=one, convert=convert) for one in source.readings)
+        self._streams.append(TokenStream(parts(dataclasses.replace(source, readings=readings)), self.cache))
+        return index_examples(self._streams[-1], source.readings, source.name)
 
-    def _rows(self, examples: list[Example]) -> list[Row]:
-        """Packed, each goes whole into the fullest row that has room."""
-        if not self._packed:
-            return [[example] for example in examples]
-        rows: list[Row] = []
-        by_room: dict[int, list[int]] = {}  # heaps of row numbers
-        rooms: list[int] = []  # its keys, sorted
+    def _hold_out(self, source: Source, examples: Examples) -> Examples:
+        """Returns the rest. Whole records are drawn, and evenly, as files are often sorted by label."""
+        name = "holdout" if len(self.sources.train) == 1 else f"holdout-{source.name}"
+        every = max(HOLDOUT_ONE_IN, (examples.records[-1] + 1) // _MOST_HELD_OUT)
+        is_held = examples.records % every == every - 1
+        if is_held.any():
+            self.validation[name] = self._rows(examples.select(is_held))
+        else:
+            log.warning("%s has too few examples to hold any out, so validation uses those it trains on.", source.name)
+            self.validation[name.replace("holdout", "train")] = self._rows(examples)
+        return examples.select(~is_held)
 
-        def offer(room: int, row: int) -> None:
-            if room not in by_room:
-                bisect.insort(rooms, room)
-            heapq.heappush(by_room.setdefault(room, []), row)
+    def _rows(self, examples: Examples) -> ExampleRows:
+        rows = assign_rows(examples.lengths, self.config.seq_len) if self._packed else np.arange(len(examples))
+        return ExampleRows(examples, np.argsort(rows, kind="stable"), np.insert(np.bincount(rows).cumsum(), 0, 0))
 
-        for example in examples:
-            at = bisect.bisect_left(rooms, len(example.tokens))
-            if at == len(rooms):
-                offer(self.config.seq_len, len(rows))
-                rows.append([])
-            room = rooms[at]
-            row = heapq.heappop(by_room[room])
-            if not by_room[room]:
-                del by_room[room], rooms[at]
-            rows[row].append(example)
-            offer(room - len(example.tokens), row)
-        return rows
+
+def assign_rows(lengths: np.ndarray, seq_len: int) -> np.ndarray:
+    """Each example goes whole into the fullest row that has room."""
+    assigned, count = np.empty(len(lengths), np.int64), 0
+    by_room: dict[int, list[int]] = {}  # heaps of row numbers
+    rooms: list[int] = []  # its keys, sorted
+
+    def offer(room: int, row: int) -> None:
+        if room not in by_room:
+            bisect.insort(rooms, room)
+        heapq.heappush(by_room.setdefault(room, []), row)
+
+    for index, length in enumerate(map(int, lengths)):
+        at = bisect.bisect_left(rooms, length)
+        if at == len(rooms):
+            offer(seq_len, count)
+            count += 1
+        room = rooms[at]
+        assigned[index] = row = heapq.heappop(by_room[room])
+        if not by_room[room]:
+            del by_room[room], rooms[at]
+        offer(room - length, row)
+    return assigned

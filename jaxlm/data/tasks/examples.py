@@ -1,174 +1,217 @@
-"""Conversations and labelled texts, from records to tokens with a mark on those that are supervised."""
+"""Examples in the token cache. A file is read as frames of 32-bit words, which the cache keeps as it keeps ids.
 
+A frame is its payload's length, its kind, the number of its record, and the payload. What there is to say about a
+record is a frame too, so that a run which finds everything cached still says it.
+"""
+
+import array
+import dataclasses
+import itertools
 import json
 import logging
 import re
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from jaxlm.config import DataConfig
-from jaxlm.data.readers.columns import named_column, plain, text_column
-from jaxlm.data.readers.documents import Reading
+from jaxlm.data.readers.csv_files import Wanted
+from jaxlm.data.readers.documents import Document, Reading
+from jaxlm.data.stream import TokenStream
 from jaxlm.errors import UserError
 from jaxlm.tokenizer.base import Tokenizer
-from jaxlm.tokenizer.chat import Chat
+from jaxlm.tokenizer.chat import Masked
 
 log = logging.getLogger(__name__)
 
-ROLES = ("system", "user", "assistant", "tool")
-_LABEL_NAMES = ("label", "labels", "class", "category", "sentiment", "target")
+CUT = "are cut to data.seq_len"
+EMPTY = "have nothing to supervise, and are skipped"
+
+_NEW_FILE, _EXAMPLE, _FURTHER_EXAMPLE = range(3)  # any other kind is a note, and the level at which it is logged
+_HEADER = 3
+_LEARNT = 2**30  # added to an id
+_BLOCK = 2**20
 _MOST_REPORTED = 10
+_MOST_NOTES = 40
+
+Notes = dict[str, int]
+"""What some records "have" or "are", with the level at which that is logged."""
 
 
 class Example(NamedTuple):
     tokens: np.ndarray
     targets: np.ndarray
     weights: np.ndarray
-    cut: bool = False
 
 
-class Conversations:
-    def __init__(self, config: DataConfig, tokenizer: Tokenizer) -> None:
-        self._chat, self._seq_len = Chat(tokenizer), config.seq_len
-        self.csv_column = "prompt"
+class Converter(Protocol):
+    csv_column: Wanted
+    """Helps to find a table's header."""
+    key: object
+    """All that decides its result, besides the record and the tokenizer's ids."""
 
-    def __call__(self, record: Mapping[str, Any], reading: Reading) -> Example | None:
-        fields = {plain(name): value for name, value in record.items()}
-        if fields.get("messages") is not None:
-            messages, prompted = _messages(fields["messages"], None), 0
-        elif "prompt" in fields and "completion" in fields:
-            prompt = _messages(fields["prompt"], "user")
-            messages, prompted = prompt + _messages(fields["completion"], "assistant"), len(prompt)
-        else:
-            raise UserError(f"it has {', '.join(record)}, and neither messages nor a prompt and a completion")
-        if not any(
-            x["role"] == "assistant" and (x["content"].strip() or x.get("tool_calls")) for x in messages[prompted:]
-        ):
-            return None
-        ids, assistant_mask = self._chat.encode(messages, self._seq_len + 1)
-        if any(message["role"] == "assistant" for message in messages[:prompted]):
-            assistant_mask[: len(self._chat.prompt(messages[:prompted]))] = False
-        loss_mask = assistant_mask[1 : self._seq_len + 1]  # the targets are the ids, shifted by one
-        if not loss_mask.any():
-            return None
-        end = np.flatnonzero(loss_mask)[-1] + 1
-        return Example(
-            ids[:end], ids[1 : end + 1], assistant_mask[1 : end + 1], cut=bool(assistant_mask[end + 1 :].any())
-        )
+    def __call__(self, record: Mapping[str, Any], reading: Reading, notes: Notes) -> list[Masked]: ...
 
 
-class LabelledTexts:
-    """A causal model gives the label's word right after the text, and BERT at a mask that follows it."""
+@dataclass(frozen=True, kw_only=True)
+class ExampleReading(Reading):
+    records_of: Reading
+    convert: Converter
 
-    def __init__(self, config: DataConfig, tokenizer: Tokenizer, causal: bool) -> None:
-        self._config, self._tokenizer, self.csv_column = config, tokenizer, config.column
-        self._before, self._after = tokenizer.opening, []
-        if not causal:
-            first, *self._after = (tokenizer.special_id(role) for role in ("cls", "sep", "mask"))
-            self._before = [first]
-        self.tokens: dict[str, int] = {}
-        """The first token of each label's word."""
-        words: dict[int, str] = {}
-        for entry in config.labels:
-            label, _, word = entry.rpartition("=")
-            token = _first_token(tokenizer, word)
-            if token in words:
-                raise UserError(
-                    f"The label words {words[token]!r} and {word!r} start with the same token, "
-                    f"{tokenizer.decode([token])!r}, which is all that is predicted. Choose another word."
-                )
-            if _spell(label or word) in self.tokens:
-                raise UserError(f"--data.labels gives the label {label or word} twice. Keep one.")
-            words[token], self.tokens[_spell(label or word)] = word, token
+    @property
+    def key(self) -> list[object]:
+        return [*self.records_of.key, "examples", self.convert.key]
 
-    def __call__(self, record: Mapping[str, Any], reading: Reading) -> Example | None:
-        names = list(record)
-        wanted = [self._config.label_column] if self._config.label_column else _LABEL_NAMES
-        label = next(filter(None, (_column(names, name) for name in wanted)), None)
-        others = [name for name in names if name != label]
-        textual = [name for name in others if isinstance(record[name], str) and _spell(record[name]) not in self.tokens]
-        textual = textual[:1] if names == ["1", "2"] and label is None else textual
-        text = _column(others, reading.column) or text_column(others, textual, reading.column, "it")
-        if label is None and (self._config.label_column or len(names) != 2):
-            raise UserError(f"it has {', '.join(names)}. Name the one with the labels with --data.label-column")
-        value = record[label or next(name for name in names if name != text)]
-        if not isinstance(record[text], str | None):
-            raise UserError(f"expected text, not {record[text]!r:.60}")
-        if not (record[text] or "").strip():
-            return None
-        if (target := self.tokens.get(_spell(value))) is None:
-            raise UserError(f"the label {value!r:.60} is not among --data.labels ({', '.join(self.tokens)})")
-        (ids,), room = (
-            self._tokenizer.encode_plain([record[text]]),
-            self._config.seq_len - len(self._before + self._after),
-        )
-        tokens = np.array([*self._before, *ids[:room], *self._after], np.int32)
-        return Example(tokens, np.full_like(tokens, target), np.arange(len(tokens)) == len(tokens) - 1, len(ids) > room)
+    @property
+    def seeks(self) -> bool:
+        return False
 
+    def differs_from_first_release(self, tokenizer: Tokenizer) -> bool:
+        return True
 
-def read_examples(reading: Reading, convert: Conversations | LabelledTexts) -> list[Example]:
-    file, examples, empty, cut = reading.file, [], [], []
-    unit = reading.unit
-    for number, record in reading.records(convert.csv_column):
+    def numbered_documents(self, tokenizer: Tokenizer, first: int, last: int | None) -> Iterator[tuple[int, Document]]:
+        if first == 0:
+            yield 0, _make_frame(_NEW_FILE, 0, np.empty(0))
+        records = enumerate(self.records_of.records(self.convert.csv_column), start=1)
+        for index, (number, record) in itertools.islice(records, max(first - 1, 0), None):
+            try:
+                yield index, self._make_frames(record, number)
+            except UserError as error:
+                place = f"{self.file.location}, {self.records_of.unit} {number}"
+                raise UserError(f"{place}: {str(error).rstrip('.')}.") from error
+
+    def _make_frames(self, record: object, number: int) -> np.ndarray:
+        if not isinstance(record, dict):
+            raise UserError(f"expected a record with named fields, not {record!r:.60}")
+        notes: Notes = {}
         try:
-            if not isinstance(record, dict):
-                raise UserError(f"expected a record with named fields, not {record!r:.60}")
             if re.search("[\ud800-\udfff]", json.dumps(record, ensure_ascii=False, default=str)):
-                raise UserError("it holds half of a surrogate pair. Remove that")
-            example = convert(record, reading)
-        except UserError as error:
-            raise UserError(f"{file.location}, {unit} {number}: {str(error).rstrip('.')}.") from error
-        examples += [example] if example else []
-        empty += [] if example else [number]
-        cut += [number] if example and example.cut else []
-    for numbers, what in ((empty, "have nothing to supervise, and are skipped"), (cut, "are cut to data.seq_len")):
-        if numbers:
-            listing = ", ".join(map(str, numbers[:_MOST_REPORTED])) + (", ..." if numbers[_MOST_REPORTED:] else "")
-            log.warning("%s: %d record(s) %s, at %s %s.", file.location, len(numbers), what, unit, listing)
-    return examples
+                raise UnicodeError
+            sequences = self.convert(record, self.records_of, notes)
+        except UnicodeError:
+            raise UserError("it holds half of a surrogate pair. Remove that") from None
+        except RecursionError:
+            raise UserError("it is nested too deeply") from None
+        frames = [
+            _make_frame(_FURTHER_EXAMPLE if index else _EXAMPLE, number, ids + _LEARNT * mask)
+            for index, (ids, mask) in enumerate(sequences)
+        ]
+        for text, level in notes.items():
+            content = text.encode()
+            frames.append(_make_frame(level, number, np.frombuffer(content + b" " * (-len(content) % 4), "<u4")))
+        return np.concatenate(frames)
 
 
-def _messages(value: object, role: str | None) -> list[dict[str, Any]]:
-    if role and isinstance(value, str | None):
-        value = [{"role": role, "content": value}]
-    if not isinstance(value, list) or not all(isinstance(message, dict) for message in value):
-        raise UserError(f"expected a list of messages, each with a role and a content, not {value!r:.60}")
-    messages = []
-    for message in value:
-        speaker = plain(str(message.get("role")))
-        if speaker not in ROLES:
-            raise UserError(f"the role {message.get('role')!r:.40} is not one of {', '.join(ROLES)}")
-        content = message.get("content") or ""
-        if isinstance(content, list) and all(isinstance(x, dict) and isinstance(x.get("text"), str) for x in content):
-            content = "".join(part["text"] for part in content)
-        if not isinstance(content, str):
-            raise UserError(f"expected text as a message's content, not {content!r:.60}")
-        given = {key: x for key, x in message.items() if x is not None}
-        messages.append(given | {"role": speaker, "content": content})
-    return messages
+def _make_frame(kind: int, number: int, payload: np.ndarray) -> np.ndarray:
+    return np.concatenate([[len(payload), kind, number], payload], dtype=np.uint32, casting="unsafe")
 
 
-def _column(names: list[str], wanted: str | None) -> str | None:
-    """By its name, or by its number from 1."""
-    if wanted and wanted.isdecimal() and wanted not in names:
-        return names[int(wanted) - 1] if 0 < int(wanted) <= len(names) else None
-    return named_column(names, wanted) if wanted else None
+@dataclass(frozen=True)
+class Examples:
+    """Where some examples lie in the cache."""
+
+    stream: TokenStream
+    places: np.ndarray
+    """[examples, 4]: each one's start, its tokens, how many of those are supervised, and its record's index."""
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+    def __getitem__(self, index: int) -> Example:
+        start, length = self.places[index, :2].tolist()
+        words = self.stream.read(start, start + length + 1)
+        return Example(words[:-1] % _LEARNT, words[1:] % _LEARNT, words[1:] >= _LEARNT)
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return self.places[:, 1]
+
+    @property
+    def supervised(self) -> np.ndarray:
+        return self.places[:, 2]
+
+    @property
+    def records(self) -> np.ndarray:
+        return self.places[:, 3]
+
+    def select(self, which: np.ndarray) -> "Examples":
+        return dataclasses.replace(self, places=self.places[which])
 
 
-def _spell(label: object) -> str:
-    """Spreadsheets and pandas turn 1 into 1.0, 1,00 or 1E+00."""
-    text = plain(str(label))
-    try:
-        return repr(float(text.replace(",", "."))).removesuffix(".0")
-    except ValueError:
-        return text
+@dataclass
+class _Tally:
+    """Of the records that have one note."""
+
+    level: int
+    reading: Reading
+    """The first file with it."""
+    numbers: list[int] = field(default_factory=list)
+    count: int = 0
+    elsewhere: int = 0
 
 
-def _first_token(tokenizer: Tokenizer, word: str) -> int:
-    """As the word stands after another, since tokenizers differ in where they put the space."""
-    alone, followed = tokenizer.encode_plain(["a", f"a {word.strip()}"])
-    if not word.strip() or len(followed) <= len(alone):
-        raise UserError(f"The label word {word!r} has no tokens. Write each of --data.labels as LABEL=WORD.")
-    return followed[len(alone)]
+def index_examples(stream: TokenStream, readings: Sequence[Reading], name: str) -> Examples:
+    """Waits until all are tokenized, and logs their notes."""
+    places, records = array.array("q"), 0
+    files, reading = iter(readings), readings[0]
+    tallies: dict[bytes, _Tally] = {}
+    for kind, number, start, payload in _walk_frames(stream):
+        if kind == _NEW_FILE:
+            reading = next(files)
+        elif kind in (_EXAMPLE, _FURTHER_EXAMPLE):
+            records += kind == _EXAMPLE
+            places.extend((start, len(payload) - 1, int(np.count_nonzero(payload[1:] >= _LEARNT)), records - 1))
+        else:
+            tally = tallies.setdefault(payload.astype("<i4").tobytes(), _Tally(kind, reading))
+            if tally.reading is not reading:
+                tally.elsewhere += 1
+                continue
+            tally.count += 1
+            tally.numbers += [number] * (tally.count <= _MOST_REPORTED)
+    _report(tallies)
+    if not places:
+        where = ", ".join(reading.file.location for reading in readings[:3])
+        causes = "; or ".join(text.decode().rstrip() for text in tallies if b"skipped" in text)
+        raise UserError(
+            f"The source {name} ({where}) has no example with anything to supervise."
+            + (f" Its records {causes}." if causes else "")
+        )
+    return Examples(stream, np.frombuffer(places, np.int64).reshape(-1, 4))
+
+
+def _walk_frames(stream: TokenStream) -> Iterator[tuple[int, int, int, np.ndarray]]:
+    """Each one's kind and record, where its payload starts, and that."""
+    total, at = stream.length(), 0
+    block, offset = np.empty(0, np.int32), 0
+
+    def read(start: int, count: int) -> np.ndarray:
+        nonlocal block, offset
+        if start + count > offset + len(block):
+            block, offset = stream.read(start, start + max(count, _BLOCK)), start
+        return block[start - offset : start - offset + count]
+
+    while at < total:
+        length, kind, number = read(at, _HEADER).tolist()
+        yield kind, number, at + _HEADER, read(at + _HEADER, length)
+        at += _HEADER + length
+
+
+def _report(tallies: Mapping[bytes, _Tally]) -> None:
+    gravest = sorted(tallies.items(), key=lambda entry: (b"skipped" not in entry[0], -entry[1].level))
+    for text, tally in gravest[:_MOST_NOTES]:
+        listing = ", ".join(map(str, tally.numbers)) + (", ..." if tally.count > len(tally.numbers) else "")
+        others = f" So do {tally.elsewhere} in later files." if tally.elsewhere else ""
+        place, what = tally.reading.file.location, text.decode().rstrip()
+        log.log(
+            tally.level,
+            "%s: %d record(s) %s, at %s %s.%s",
+            place,
+            tally.count,
+            what,
+            tally.reading.unit,
+            listing,
+            others,
+        )
+    if gravest[_MOST_NOTES:]:
+        log.warning("There are %d more such notes.", len(gravest) - _MOST_NOTES)

@@ -1,0 +1,118 @@
+"""A record of a chat file as a dialogue: OpenAI's, ShareGPT's, Alpaca's, or a prompt and a completion."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from jaxlm.config import DataConfig
+from jaxlm.data.readers.columns import CHAT_NAMES, is_bookkeeping, plain
+from jaxlm.data.tasks.examples import Notes
+from jaxlm.errors import UserError
+from jaxlm.tokenizer.messages import (
+    MESSAGE_FIELDS,
+    ROLES,
+    Dialogue,
+    Message,
+    Names,
+    parse_json,
+    read_messages,
+    read_tools,
+)
+
+FIELDS = (
+    "messages", "prompt", "input", "completion", "system", "history", "tools", "functions", "documents",
+    "chat_template_kwargs",
+)  # fmt: skip
+_OTHER_FIELDS = {
+    **dict.fromkeys(CHAT_NAMES, "messages"),
+    **dict.fromkeys(("output", "response"), "completion"),
+    "instruction": "prompt",
+    "context": "input",
+    "system_prompt": "system",
+}
+
+
+def read_names(config: DataConfig) -> Names:
+    fields = _read_pairs(config.fields, (*FIELDS, *MESSAGE_FIELDS), "--data.fields", "question=prompt")
+    return Names(fields, _read_pairs(config.roles, ROLES, "--data.roles", "bot=assistant"))
+
+
+def read_record(record: Mapping[str, Any], names: Names, notes: Notes) -> tuple[Dialogue, list[int]]:
+    """The dialogue, and which of its messages the record offers for learning."""
+    fields = names.rename(record, FIELDS, _OTHER_FIELDS)
+    if "messages" in fields:
+        messages, prompted = read_messages(fields.pop("messages"), names), 0
+    else:
+        messages, prompted = _read_exchange(record, fields, names)
+    if fields.get("system") and not (messages and messages[0]["role"] in ("system", "developer")):
+        messages = read_messages([{"role": "system", "content": fields.pop("system")}]) + messages
+        prompted += 1
+    variables = _read_variables(fields)
+    for key in (key for key, value in fields.items() if value not in ("", [], {})):
+        notes[f"have the key {key!r:.40}, which is not used"] = logging.INFO if is_bookkeeping(key) else logging.WARNING
+
+    offered = []
+    for index, message in enumerate(messages):
+        weight = message.pop("weight", None)
+        if weight not in (None, 0, 1):
+            raise UserError(f"a message has the weight {weight!r:.20}. It is 1 to be learnt, or 0 to be only context")
+        if message["role"] == "assistant" and weight != 0 and index >= prompted:
+            offered.append(index)
+        elif weight:
+            notes[f"have a weight of 1 on a {message['role']} message, which is only context"] = logging.WARNING
+    return Dialogue(messages, variables), offered
+
+
+def _read_exchange(record: Mapping[str, Any], fields: dict[str, Any], names: Names) -> tuple[list[Message], int]:
+    """Takes its parts out of `fields`. Returns the messages, and how many of them are the prompt."""
+    keys = names.rename(dict.fromkeys(record, ""), FIELDS, _OTHER_FIELDS)
+    if "completion" not in keys or not keys.keys() & {"prompt", "input"}:
+        raise UserError(
+            f"it has {', '.join(map(str, record)):.200}, and neither messages nor a prompt and a completion. "
+            "Say which is which with --data.fields, as in question=prompt answer=completion"
+        )
+    pairs = parse_json(fields.pop("history", None)) or []
+    if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+        raise UserError(f"expected the history as pairs of a question and its answer, not {pairs!r:.60}")
+    history = [
+        message
+        for asked, said in pairs
+        for message in _as_turn(asked, "user", names) + _as_turn(said, "assistant", names)
+    ]
+    prompt = fields.pop("prompt", "")
+    if isinstance(prompt, str) and "input" in fields:
+        given = fields.pop("input")
+        prompt = f"{prompt}\n\n{given}" if prompt and str(given).strip() else prompt or given
+    if prompt == "":
+        raise UserError("its prompt has no content")
+    prompt = history + _as_turn(prompt, "user", names)
+    messages = prompt + _as_turn(fields.pop("completion", ""), "assistant", names)
+    return messages, 0 if history else len(prompt)
+
+
+def _as_turn(value: object, role: str, names: Names) -> list[Message]:
+    """A text is that role's turn, and a list is of messages."""
+    if isinstance(value, list | dict):
+        return read_messages(value if isinstance(value, list) else [value], names)
+    return read_messages([{"role": role, "content": value}])
+
+
+def _read_variables(fields: dict[str, Any]) -> dict[str, Any]:
+    """Takes them out of `fields`."""
+    variables = parse_json(fields.pop("chat_template_kwargs", None)) or {}
+    if not isinstance(variables, dict):
+        raise UserError(f"expected chat_template_kwargs as an object, not {variables!r:.60}")
+    tools = read_tools(fields.pop("tools", []))
+    tools += [{"type": "function", "function": function} for function in read_tools(fields.pop("functions", []))]
+    given = {"tools": tools, "documents": parse_json(fields.pop("documents", None))}
+    return variables | {name: value for name, value in given.items() if value}
+
+
+def _read_pairs(entries: Sequence[str], known: Sequence[str], flag: str, example: str) -> dict[str, str]:
+    pairs = {plain(theirs): plain(ours) for theirs, _, ours in (entry.rpartition("=") for entry in entries)}
+    if wrong := [f"{theirs}={ours}" for theirs, ours in pairs.items() if not theirs or ours not in known]:
+        raise UserError(
+            f"{flag} has {wrong[0].lstrip('=')}. Write the file's word first, as in {example}, and then one of "
+            f"{', '.join(known)}."
+        )
+    return pairs

@@ -1,0 +1,151 @@
+"""LoRA with whole modules and tokens' rows, to and from PEFT."""
+
+import json
+
+import numpy as np
+import peft
+import pytest
+import torch
+
+import jaxlm
+from jaxlm import UserError
+from jaxlm.runs.folder import RunFolder
+from tests import helpers
+from tests.chats import turns
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+IDS = np.array([[5, 7, 300, 9, 7, 319, 5, 41]])
+
+
+def save_adapter(folder, tied, vocab_size=320, **options):
+    """Returns the logits that PEFT loads it to."""
+
+    def load_base():
+        base = helpers.load_in_transformers(folder / "base")
+        base.resize_token_embeddings(vocab_size, mean_resizing=False)
+        return base
+
+    helpers.torch_llama(tie_word_embeddings=tied).save_pretrained(folder / "base")
+    model = peft.get_peft_model(load_base(), peft.LoraConfig(**{"r": 2, "target_modules": ["q_proj"]} | options))
+    for tensor in model.parameters():
+        tensor.data += 0.1 * torch.randn_like(tensor) * tensor.requires_grad
+    model.save_pretrained(folder / "adapter")
+    return helpers.torch_logits(peft.PeftModel.from_pretrained(load_base(), folder / "adapter").eval(), IDS)
+
+
+@pytest.mark.parametrize("tied", [True, False])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"modules_to_save": ["embed_tokens", "lm_head"]},
+        {"modules_to_save": ["embed_tokens", "input_layernorm"]},
+        {"modules_to_save": ["lm_head"], "target_modules": "all-linear"},
+        {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True},
+        {"trainable_token_indices": [7, 300]},
+        {"trainable_token_indices": {"embed_tokens": [7], "lm_head": [9, 41]}},
+        {"trainable_token_indices": [7, 321], "vocab_size": 322},
+        {"vocab_size": 322},
+    ],
+    ids=str,
+)
+def test_an_adapter_of_pefts_gives_its_logits(tmp_path, tied, options):
+    expected = save_adapter(tmp_path, tied, **options)
+    helpers.assert_close(jaxlm.load(tmp_path / "base", adapter=tmp_path / "adapter")[0](IDS), expected)
+
+
+@pytest.mark.parametrize("start", ["gaussian", "orthogonal", "mica", "nora", False])
+def test_a_start_that_leaves_the_base_alone_is_read(tmp_path, start, said):
+    expected = save_adapter(tmp_path, False, init_lora_weights=start)
+    helpers.assert_close(jaxlm.load(tmp_path / "adapter")[0](IDS), expected)
+    assert "WARNING" not in said()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"init_lora_weights": "pissa"}, "init_lora_weights pissa"),
+        ({"init_lora_weights": "olora"}, "init_lora_weights olora"),
+        ({"alpha_pattern": {"q_proj": 64}}, "alpha_pattern"),
+        ({"target_modules": ["q_proj", "lm_head"]}, "lm_head.lora_A"),
+    ],
+)
+def test_an_adapter_that_would_give_other_logits_is_refused(tmp_path, options, message):
+    save_adapter(tmp_path, False, **options)
+    with pytest.raises(UserError, match=message):
+        jaxlm.load(tmp_path / "adapter")
+
+
+def test_an_unknown_option_is_named(tmp_path, said):
+    save_adapter(tmp_path, False)
+    file = tmp_path / "adapter/adapter_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"use_later_idea": True, "idle_idea": None}))
+    jaxlm.load(tmp_path / "adapter")
+    assert "WARNING: The adapter's config sets use_later_idea, which is not used" in said()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tied", [True, False])
+@pytest.mark.parametrize(
+    "adapter",
+    [{"tokens": ["<|endoftext|>", " the"]}, {"modules_to_save": ["lm_head", "norm"], "tokens": [" the"]}],
+    ids=str,
+)
+def test_rows_and_whole_modules_train_resume_and_cross_to_peft(config, tokenizer, tmp_path, tied, adapter):
+    helpers.torch_llama(tie_word_embeddings=tied).save_pretrained(base := tmp_path / "base")
+    tokenizer.save(base)
+    settings = {"init_from": base, "adapter": adapter | {"kind": "lora", "targets": ["all-linear"]}, "train.steps": 3}
+    settings |= {"parallel": {"device_count": 2, "fsdp": 2}}
+    ids, live = [tokenizer.encode("a the<|endoftext|> the fox")], []
+
+    def keep(run):
+        live[:] = run.model(ids), jaxlm.export(run.model, tmp_path / "live")
+
+    unbroken = jaxlm.train(config, settings | {"run_dir": tmp_path / "unbroken"}, callbacks=[jaxlm.every(3, keep)])
+    jaxlm.train(config, settings | {"train.stop_at": 2})
+    run = jaxlm.train(config, settings)
+    helpers.assert_same_bits(merged := helpers.stored_weights(run), helpers.stored_weights(unbroken))
+    helpers.assert_same_bits(helpers.stored_weights(live[1]), merged)
+
+    before, head = helpers.stored_weights(base), "embed_tokens.weight" if tied else "lm_head.weight"
+    moved = np.flatnonzero((merged[head] != before[head]).any(1)).tolist()
+    assert moved == (list(range(320)) if "modules_to_save" in adapter else [0, *tokenizer.encode(" the")])
+    out = jaxlm.export(run, tmp_path / "peft", format="peft")
+    theirs = peft.PeftModel.from_pretrained(helpers.load_in_transformers(base), out).eval()
+    for logits in (helpers.torch_logits(theirs, ids), jaxlm.load(out)[0](ids), jaxlm.load(run)[0](ids)):
+        helpers.assert_close(logits, live[0])
+
+
+@pytest.mark.slow
+def test_lora_learns_to_end_a_turn_with_a_token_that_the_base_lacks(config, tokenizer, tmp_path, said):
+    helpers.torch_llama(tie_word_embeddings=True).save_pretrained(base := tmp_path / "base")
+    tokenizer.save(base)
+    helpers.chat_tokenizer(tokenizer, tmp_path / "chatty")
+    file = helpers.write_records(tmp_path / "chats.jsonl", [{"messages": turns(x, "the")} for x in ("a", "dog")])
+    data = {"train": [str(file)], "task": "chat", "tokenizer": str(tmp_path / "chatty")}
+    settings = {"init_from": base, "adapter.kind": "lora", "data": data, "train": {"steps": 60, "batch_size": 2}}
+    settings |= {"validation.every": 0}
+    jaxlm.train(config, settings | {"train.stop_at": 1})
+    run = jaxlm.train(config, settings)
+    assert RunFolder(run).config().adapter.tokens == ("<|im_start|>", "<|im_end|>")
+    assert "assistant\n  | ⟦the<|im_end|>⟧" in said()
+    for model in (jaxlm.load(run), jaxlm.load(base, adapter=jaxlm.export(run, tmp_path / "peft", format="peft"))):
+        assert jaxlm.generate(*model, turns("dog"), temperature=0) == "the"
+
+    assert "may never end its turn" not in said()
+    jaxlm.train(config, settings | {"run_dir": tmp_path / "other", "adapter.tokens": [], "train.stop_at": 1})
+    assert "may never end its turn" in said()
+
+
+@pytest.mark.parametrize(
+    ("adapter", "message"),
+    [
+        ({"tokens": ["the fox"]}, "'the fox', which is not a single token"),
+        ({"modules_to_save": ["head"]}, "names head, which is not one of .*lm_head"),
+        ({"targets": ["lm_head"]}, "trained by adapter.modules_to_save or adapter.tokens"),
+        ({"kind": "prompt", "tokens": ["a"]}, "are for LoRA"),
+    ],
+)
+def test_a_wrong_part_is_refused(config, hf_folder, adapter, message):
+    with pytest.raises(UserError, match=message):
+        jaxlm.train(config, {"init_from": hf_folder, "adapter": {"kind": "lora"} | adapter})

@@ -1,0 +1,261 @@
+"""From a file of chats to the examples that are trained on."""
+
+import csv
+import json
+import shutil
+
+import datasets
+import numpy as np
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from jaxlm import UserError
+from jaxlm.config import DataConfig, updated
+from jaxlm.data.catalog import Catalog
+from jaxlm.data.readers.items import OWN_DATA, Items
+from jaxlm.data.sources import open_sources
+from jaxlm.data.tasks import open_corpus
+from jaxlm.data.tasks.conversations import Conversations
+from jaxlm.data.tasks.showing import show_example, take_examples
+from tests import chats, helpers
+from tests.chats import END, TIDE, TOOL_CALLS, call, say, turns
+
+
+@pytest.fixture
+def open_chats(chatty, tmp_path):
+    def open_them(records, template=TOOL_CALLS, catalog=None, first_release=False, **settings):
+        items = Items(records) if isinstance(records, datasets.Dataset) else None
+        file = helpers.write_records(tmp_path / "in.jsonl", records) if isinstance(records, list) else records
+        config = DataConfig(train=(OWN_DATA if items else str(file),), task="chat", seq_len=512)
+        config = updated(config, {"cache_dir": tmp_path / "cache", **settings})
+        sources, tokenizer = open_sources(config, {}, items), chatty[0].with_chat_template(template)
+        sources = sources.as_first_release() if first_release else sources
+        return open_corpus(config, sources, tokenizer, 0, causal=True, packed=True, catalog=catalog)
+
+    return open_them
+
+
+@pytest.fixture
+def read(open_chats):
+    """The text of each example, with ⟦ and ⟧ around what is learnt."""
+
+    def read_them(*arguments, **settings):
+        with open_chats(*arguments, **settings) as corpus:
+            return [show_example(one, corpus.tokenizer).partition("\n")[2] for one in take_examples(corpus, 99)]
+
+    return read_them
+
+
+@pytest.fixture
+def expect(chatty):
+    """transformers' text, with these turns marked."""
+
+    def render(messages, *learnt, **variables):
+        def up_to(count, ask):
+            options = {"chat_template": TOOL_CALLS, "tokenize": False, "add_generation_prompt": ask}
+            return chatty[1].apply_chat_template(messages[:count], **options, **variables)
+
+        text = up_to(learnt[-1] + 1, False).rstrip()
+        for index in reversed(learnt):
+            start, end = len(up_to(index, True)), len(up_to(index + 1, False).rstrip())
+            text = f"{text[:start]}⟦{text[start:end]}⟧{text[end:]}"
+        return text
+
+    return render
+
+
+ASKED = [say("system", "rule"), *turns("how\n\nmany", "8")]
+SPEAKERS = {"system": "system", "user": "human", "assistant": "gpt"}
+FORMS = {
+    "messages": {"Messages": ASKED, "id": 7},
+    "as JSON": {"messages": json.dumps(ASKED)},
+    "parts": {"messages": [m | {"content": [{"type": "text", "text": x} for x in m["content"]]} for m in ASKED]},
+    "developer": {"messages": [say("developer", "rule"), *ASKED[1:]]},
+    "ShareGPT": {
+        "conversations": [{"from": SPEAKERS[m["role"]], "value": m["content"], "weight": None} for m in ASKED]
+    },
+    "Alpaca": {"system": "rule", "instruction": "how", "input": "many", "output": "8"},
+    "Alpaca with no input": {"system": "rule", "instruction": "how\n\nmany", "input": "", "output": 8},
+    "Dolly": {"system_prompt": "rule", "instruction": "how", "context": "many", "response": "8", "category": "qa"},
+    "prompt": {"prompt": ASKED[:2], "completion": ASKED[2:]},
+    "refusal": {"messages": [*ASKED[:2], say("assistant", None, refusal="8")]},
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_every_form_of_a_record_gives_the_same_example(read, expect, said, form):
+    assert read([FORMS[form]]) == [expect(ASKED, 2)]
+    assert "record(s)" not in "".join(line for line in said().splitlines() if line.startswith("WARNING"))
+
+
+def test_own_keys_and_roles_are_mapped(read, expect, tmp_path):
+    record = {
+        "log": [{"who": who, "said": m["content"]} for who, m in zip(("system", "Me", "bot"), ASKED, strict=True)]
+    }
+    names = {"fields": ["log=messages", "who=role", "said=content"], "roles": ["me=user", "bot=assistant"]}
+    assert read([record], **names) == [expect(ASKED, 2)]
+    with (tmp_path / "a.csv").open("w", newline="") as file:
+        csv.writer(file, delimiter=";").writerows([["Report"], ["Rule", "Q", "A"], [m["content"] for m in ASKED]])
+    assert read(tmp_path / "a.csv", fields=["rule=system", "q=prompt", "a=completion"]) == [expect(ASKED, 2)]
+
+
+CALLING = [say("user", "when"), call("tide", {"harbour": "north"}), say("tool", '{"at": 6}'), say("assistant", "six")]
+FUNCTION = {"name": "tide", "arguments": '{"harbour":"north"}'}
+CALL_FORMS = {
+    "OpenAI": {
+        "tools": [TIDE],
+        "parallel_tool_calls": False,
+        "messages": [
+            CALLING[0],
+            say("assistant", None, tool_calls=[{"id": "c1", "type": "function", "function": FUNCTION}]),
+            say("tool", {"at": 6}, tool_call_id="c1"),
+            CALLING[3],
+        ],
+    },
+    "its older form": {
+        "functions": [TIDE["function"]],
+        "messages": [
+            CALLING[0],
+            {"role": "assistant", "function_call": FUNCTION},
+            say("function", '{"at": 6}', name="tide"),
+            CALLING[3],
+        ],
+    },
+    "ShareGPT": {
+        "tools": json.dumps([TIDE["function"]]),
+        "conversations": [
+            {"from": speaker, "value": value}
+            for speaker, value in {
+                "human": "when",
+                "function_call": json.dumps(FUNCTION),
+                "observation": '{"at": 6}',
+                "gpt": "six",
+            }.items()
+        ],
+    },
+}
+
+
+@pytest.mark.parametrize("form", CALL_FORMS)
+def test_tools_and_their_calls_reach_the_template(read, expect, said, form):
+    assert read([CALL_FORMS[form]]) == [expect(CALLING, 1, 3, tools=[TIDE])]
+    assert "leaves out" not in said()
+
+
+@pytest.mark.parametrize("kind", ["parquet", "data set"])
+def test_a_table_lends_no_call_the_arguments_of_another(read, expect, tmp_path, kind):
+    each = [[say("user", "a"), call("tide", {"harbour": "north"})], [say("user", "b"), call("wake", {"hour": 5})]]
+    table = pyarrow.Table.from_pylist([{"messages": messages} for messages in each])
+    pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
+    source = tmp_path / "a.parquet" if kind == "parquet" else datasets.Dataset(table)
+    assert read(source) == [expect(messages, 1) for messages in each]
+
+
+@pytest.mark.parametrize("key", ["reasoning_content", "reasoning", "thinking", None])
+def test_reasoning_is_learnt_under_any_of_its_names(read, expect, key):
+    parts = [{"type": "thinking", "thinking": "hm"}, {"type": "text", "text": "b"}]
+    answer = say("assistant", "b", **{key: "hm"}) if key else say("assistant", parts)
+    expected = expect([say("user", "a"), say("assistant", "b", reasoning_content="hm")], 1)
+    assert read([{"messages": [say("user", "a"), answer]}]) == [expected]
+
+
+def test_weights_and_the_setting_choose_the_turns(read, expect):
+    messages = turns("a", "b", "c", "d", "e", "f")
+    weighted = [m | {"weight": int(m["content"] != "d")} if m["role"] == "assistant" else m for m in messages]
+    assert read([{"messages": weighted}]) == [expect(messages, 1, 5)]
+    assert read([{"messages": messages}], turns="last") == [expect(messages, 5)]
+    assert read([{"history": [["a", "b"], ["c", "d"]], "instruction": "e", "output": "f"}]) == [
+        expect(messages, 1, 3, 5)
+    ]
+
+
+SKIPS_SYSTEM = helpers.CHATML.replace("in messages", "in messages if m.role != 'system'")
+STRIPS_THOUGHTS = chats.writing("{{ m.content.split('</think>')[-1] }}")
+UNUSED = [
+    ({"messages": turns("a", "b"), "rejected": "c"}, TOOL_CALLS, "have the key 'rejected', which is not used"),
+    ({"messages": ASKED, "system": "other"}, TOOL_CALLS, "have the key 'system', which is not used"),
+    ({"messages": [say("user", "a", name="x"), ASKED[2]]}, TOOL_CALLS, "have the key 'name' in user messages"),
+    ({"messages": [ASKED[1], say("assistant", "b", train=False)]}, TOOL_CALLS, "have the key 'train' in assistant"),
+    ({"messages": [say("user", "a", weight=1), ASKED[2]]}, TOOL_CALLS, "have a weight of 1 on a user message"),
+    ({"messages": turns("a", " ", "c", "d")}, TOOL_CALLS, "have an answer that is empty"),
+    ({"messages": ASKED, "chat_template_kwargs": {"mood": 1}}, TOOL_CALLS, "have mood that the chat template leaves"),
+    ({"messages": ASKED, "tools": [TIDE]}, helpers.CHATML, "have tools that the chat template leaves out"),
+    ({"messages": ASKED}, SKIPS_SYSTEM, "have system text that the chat template leaves out"),
+    ({"messages": turns("a", "<think>hm</think>b")}, STRIPS_THOUGHTS, "have reasoning that the chat template leaves"),
+    ({"messages": [ASKED[1], ASKED[2] | {"thinking": "hm"}]}, helpers.CHATML, "have reasoning that the chat template"),
+    ({"messages": CALLING}, helpers.CHATML, "have tool calls that the chat template leaves out, and are skipped"),
+]
+
+
+@pytest.mark.parametrize(("record", "template", "note"), UNUSED)
+def test_what_is_not_used_is_named_also_from_the_cache(read, said, tmp_path, monkeypatch, record, template, note):
+    file = helpers.write_records(tmp_path / "a.jsonl", [{"messages": turns("a", "b")}, record, record])
+    first = read(file, template)
+    monkeypatch.setattr(Conversations, "__call__", None)
+    assert read(file, template) == first
+    lines = [line for line in said().splitlines() if line.startswith(f"WARNING: {file}: 2 record(s) {note}")]
+    assert [line.endswith("at line 2, 3.") for line in lines] == [True, True]
+    assert len(first) == (1 if "skipped" in note else 3)
+
+
+@pytest.mark.parametrize(
+    ("record", "settings", "message"),
+    [
+        ({"messages": [{"role": "user", "text": "a"}, ASKED[2]]}, {}, "user has no content. Its keys: role, text"),
+        ({"messages": [ASKED[1], {"role": "assistant", "text": "a"}]}, {}, "assistant has no content"),
+        ({"messages": [{"who": "user", "content": "a"}]}, {}, "has who, content, and no role"),
+        ({"messages": turns([{"type": "image_url", "image_url": "x"}], "b")}, {}, "part of the type 'image_url'"),
+        ({"messages": [ASKED[1], ASKED[2] | {"weight": 0.5}]}, {}, "the weight 0.5"),
+        ({"messages": [ASKED[1], say("assistant", None, tool_calls=[{"id": "1"}])]}, {}, "expected tool calls"),
+        ({"messages": ASKED, "tools": "tide"}, {}, "expected the tools as a list"),
+        ({"question": "a", "answer": "b"}, {}, "--data.fields, as in question=prompt"),
+        ({"question": "a", "answer": "b"}, {"fields": ["prompt=question"]}, "the file's word first"),
+        ({"instruction": "", "output": "b"}, {}, "its prompt has no content"),
+        ({"messages": CALLING}, {"template": helpers.CHATML}, "no example .* have tool calls that the chat template"),
+    ],
+)
+def test_a_record_that_could_be_misread_is_refused_by_its_cause(read, record, settings, message):
+    with pytest.raises(UserError, match=message):
+        read([record], **settings)
+
+
+def test_the_turns_of_one_record_are_held_out_together(open_chats):
+    records = [{"messages": turns(f"{n} a", "<think>x</think>b", "c", "d")} for n in range(40)]
+    with open_chats(records, chats.KEEPS_LAST_THOUGHT) as corpus:
+        held, trained = corpus.validation["holdout"].examples, corpus.train[0].examples
+        assert [corpus.tokenizer.decode(held[n].tokens).split()[1] for n in range(len(held))] == [
+            "19",
+            "19",
+            "39",
+            "39",
+        ]
+        assert len(trained) == 76
+
+
+@pytest.mark.parametrize("fault", ["deleted", "damaged", "cut short"])
+def test_batches_are_the_same_after_the_cache_is_lost(open_chats, tmp_path, fault):
+    file = helpers.write_records(tmp_path / "a.jsonl", [{"messages": turns(x, x[::-1])} for x in helpers.sentences(40)])
+    with open_chats(file, catalog=(catalog := Catalog())) as corpus:
+        before = corpus.batch(0, 2 * corpus.epoch_rows())
+    chunks = sorted((tmp_path / "cache").rglob("*.npy"))
+    assert len(chunks) > 5
+    if fault == "deleted":
+        shutil.rmtree(tmp_path / "cache")
+    else:
+        content = chunks[3].read_bytes()
+        chunks[3].write_bytes(content[:-9] + (b"\xff" * 9 if fault == "damaged" else b""))
+    with open_chats(file, catalog=catalog if fault != "cut short" else None) as corpus:
+        np.testing.assert_equal(corpus.batch(0, 2 * corpus.epoch_rows()), before)
+
+
+def test_a_run_of_the_first_release_keeps_its_reading_and_says_so(read, said):
+    messages = [say("user", "a"), say("assistant", "b", weight=0), say("user", "c"), call("f", "{}")]
+    old = (
+        f"<|im_start|>user\na{END}\n<|im_start|>assistant\n⟦b{END}⟧\n<|im_start|>user\nc{END}\n<|im_start|>assistant\n"
+    )
+    old += f'⟦<tool_call>{{"name": "f", "arguments": "{{}}"}}</tool_call>{END}⟧'
+    assert read([{"messages": messages, "tools": [TIDE]}], first_release=True) == [old]
+    assert all(
+        f"have '{key}', which this run goes on reading as jaxlm 0.1 did" in said() for key in ("tools", "weight")
+    )
