@@ -72,7 +72,7 @@ def describe_training(run: RunFolder, step: int) -> Lineage:
         start = f"Fine-tuned from {base} with jaxlm, by LoRA of rank {config.adapter.rank}, which is merged in"
     else:
         start = f"Fine-tuned from {base} with jaxlm"
-    sentences = [f"{start}.", f"It ran for {step:,} steps, and jaxlm had it predict {progress.tokens:,} tokens."]
+    sentences = [f"{start}.", f"It ran for {step:,} steps, in which jaxlm showed it {progress.tokens:,} tokens."]
 
     first = config.from_step if config.branch_from and isinstance(config.from_step, int) else 0
     if config.branch_from:

@@ -200,7 +200,7 @@ def _walk_frames(stream: TokenStream) -> Iterator[tuple[int, int, int, np.ndarra
 def _report(tallies: Mapping[bytes, _Tally]) -> None:
     gravest = sorted(tallies.items(), key=lambda entry: (b"skipped" not in entry[0], -entry[1].level))
     for text, tally in gravest[:_MOST_NOTES]:
-        listing = ", ".join(map(str, tally.numbers)) + (", ..." if tally.count > len(tally.numbers) else "")
+        listing = ", ".join(map(str, tally.numbers)) + (" and more" if tally.count > len(tally.numbers) else "")
         others = f" So do {tally.elsewhere} in later files." if tally.elsewhere else ""
         place, what = tally.reading.file.location, text.decode().rstrip()
         log.log(
