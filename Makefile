@@ -11,7 +11,7 @@ DEV := $(if $(CUDA)$(wildcard .venv/lib/*/site-packages/jax_cuda*),.venv-dev,.ve
 # Compiling for a GPU that is not there takes this JAX, and with it Python 3.12.
 H100_JAX := jax[cuda13]==0.11.2
 
-.PHONY: demo install test test-slow lint docs compile-h100
+.PHONY: demo install test test-slow lint docs llama.cpp compile-h100
 
 demo: install
 	.venv/bin/jaxlm train --config tiny
@@ -19,6 +19,16 @@ demo: install
 	.venv/bin/jaxlm generate exports/tiny --prompt "The function" --prompt "If the file" --top-k 20
 
 install: .venv/installed
+
+# The tests that run llama.cpp find it on the PATH, or here.
+export PATH := $(PATH):$(CURDIR)/.venv-llama/bin
+
+llama.cpp: .venv-llama/bin/llama-simple
+
+.venv-llama/bin/llama-simple:
+	@if command -v micromamba >/dev/null; \
+	then micromamba create --yes --quiet --prefix ./.venv-llama --channel conda-forge 'llama.cpp=*=cpu*'; \
+	else echo "There is no micromamba to install llama.cpp with, so the tests that run it will be skipped." >&2; fi
 
 test: $(DEV)/installed-dev
 	$(DEV)/bin/pytest --numprocesses 2 --dist worksteal -m "not slow"

@@ -7,6 +7,7 @@ embedding, unless the adapter has something for `lm_head`.
 
 import logging
 import math
+import re
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ import numpy as np
 from bridge.configs import family_of
 from bridge.errors import BridgeError, some
 from bridge.families.table import Config, Entry
-from bridge.tensors import HEAD, Tensors, bare
+from bridge.tensors import HEAD, Tensors, bare, stored_as
 
 log = logging.getLogger(__name__)
 
@@ -24,8 +25,8 @@ _PREFIX = "base_model.model."
 _ROWS = "token_adapter.trainable_tokens_delta"
 _LEAVE_THE_BASE = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
 _UNSUPPORTED = (
-    "use_dora", "rank_pattern", "alpha_pattern", "fan_in_fan_out", "layer_replication", "alora_invocation_tokens",
-    "lora_bias", "target_parameters", "use_qalora", "use_bdlora", "arrow_config", "kasa_config",
+    "use_dora", "layer_replication", "alora_invocation_tokens", "lora_bias", "target_parameters", "use_qalora",
+    "use_bdlora", "arrow_config", "kasa_config",
 )  # fmt: skip
 # Those that are read, those that the tensors show, and those that matter only to training.
 _UNDERSTOOD = (
@@ -33,7 +34,8 @@ _UNDERSTOOD = (
     "task_type", "base_model_name_or_path", "revision", "target_modules", "exclude_modules", "modules_to_save", "bias",
     "layers_to_transform", "layers_pattern", "modules_to_tie", "peft_version", "inference_mode", "auto_mapping",
     "lora_dropout", "megatron_core", "megatron_config", "qalora_group_size", "runtime_config", "eva_config",
-    "loftq_config", "corda_config", "astra_config", "lora_ga_config", "velora_config",
+    "loftq_config", "corda_config", "astra_config", "lora_ga_config", "velora_config", "rank_pattern", "alpha_pattern",
+    "fan_in_fan_out",
 )  # fmt: skip
 
 
@@ -49,26 +51,35 @@ def adapter_to_peft(weights: Tensors, scale: float, config: Config, base: str | 
         peft |= {"num_virtual_tokens": length, "token_dim": width, "num_transformer_submodules": 1}
         return peft, {"prompt_embeddings": weights[PROMPT]}
 
-    modules = {name.rpartition(".")[0]: entry.keys[0].rpartition(".")[0] for name, entry in _entries(config).items()}
-    is_tied = config["tie_word_embeddings"]
+    entries, is_tied = _entries(config), config["tie_word_embeddings"]
     if is_tied and _EMBEDDING in weights and not causal:
         raise BridgeError("PEFT would leave BERT's head as it was, and not tied to the trained embedding.")
     weights = {**weights, HEAD: weights[_EMBEDDING]} if is_tied and _EMBEDDING in weights else weights
-    tensors, targets, whole, indices = {}, set(), set(), {}
+    tensors, whole, indices = {}, set(), {}
+    updates: dict[str, list[tuple[np.ndarray, np.ndarray]]] = {}
     for name, array in weights.items():
         module, _, part = name.rpartition(".")
-        theirs = modules[module]
-        if part in ("lora_A", "lora_B"):
-            tensors[f"{theirs}.{part}.weight"] = array
-            targets.add(theirs)
+        entry = entries.get(name) or entries[f"{module}.weight"]
+        theirs = _name_module(entry)
+        if part == "lora_A":
+            updates.setdefault(theirs, []).append((array, _widen(weights[f"{module}.lora_B"], entry)))
         elif part == "rows" and len(array):
             tensors[f"{theirs}.{_ROWS}"], indices[theirs] = array, weights[f"{module}.ids"].tolist()
         elif part in ("weight", "bias"):
-            tensors[f"{theirs}.{part}"] = array
+            if not entry.keys:
+                raise BridgeError(f"PEFT cannot hold {module} whole, as it is only a part of {theirs} there.")
+            tensors[f"{theirs}.{part}"] = np.ascontiguousarray(array.T) if entry.transposed else array
             whole.add(theirs)
-    rank = next(len(array) for name, array in weights.items() if name.endswith("lora_A"))
+    for theirs, pairs in updates.items():  # those of one fused projection add up to one update, of a higher rank
+        tensors[f"{theirs}.lora_A.weight"] = np.concatenate([a for a, _ in pairs])
+        tensors[f"{theirs}.lora_B.weight"] = np.concatenate([b for _, b in pairs], axis=1)
+    ranks = {theirs: len(tensors[f"{theirs}.lora_A.weight"]) for theirs in updates}
+    rank = min(ranks.values())
     peft |= {"peft_type": "LORA", "task_type": "CAUSAL_LM" if causal else None, "r": rank, "lora_alpha": scale * rank}
-    peft["target_modules"] = sorted(targets)
+    peft["target_modules"] = sorted(updates)
+    if others := {theirs: own for theirs, own in ranks.items() if own != rank}:
+        peft |= {"rank_pattern": others, "alpha_pattern": {theirs: scale * own for theirs, own in others.items()}}
+    peft |= {"fan_in_fan_out": True} if any(entry.transposed for entry in entries.values()) else {}
     peft |= {"modules_to_save": sorted(whole)} if whole else {}
     peft |= {"trainable_token_indices": indices} if indices else {}
     peft |= {"ensure_weight_tying": True} if is_tied and _EMBEDDING in weights else {}
@@ -84,34 +95,41 @@ def adapter_from_peft(peft: Config, tensors: Tensors, config: Config) -> tuple[d
             f"The adapter is {peft.get('peft_type')} of {some(tensors)}. Plain LORA and PROMPT_TUNING are read."
         )
     _check_options(peft)
-    rank, entries = peft.get("r", 8), _entries(config)
-    unread = {bare(key.removeprefix(_PREFIX)): key for key in tensors}
+    entries, scale = _entries(config), _read_scale(peft, "")[1]
+    keys = {bare(key.removeprefix(_PREFIX)): key for key in tensors}
+    unread = dict(keys)
 
     def take(*names: str) -> np.ndarray | None:
         """The first that is there. PEFT may store a tensor again under its other names."""
-        found = [unread.pop(bare(name)) for name in names if bare(name) in unread]
-        return tensors[found[0]] if found else None
+        found = [name for name in map(bare, names) if name in keys]
+        for name in found:
+            unread.pop(name, None)
+        return tensors[keys[found[0]]] if found else None
 
     weights: dict[str, np.ndarray | None] = {}
     for name, entry in entries.items():
-        (module, _, part), theirs = name.rpartition("."), entry.keys[0].rpartition(".")[0]
+        (module, _, part), theirs = name.rpartition("."), _name_module(entry)
         wrappers = ("", "modules_to_save.", "base_layer.", "token_adapter.base_layer.", "original_module.")
-        weights[name] = take(*(f"{theirs}.{wrapper}{part}" for wrapper in wrappers))
+        whole = take(*(f"{theirs}.{wrapper}{part}" for wrapper in wrappers))
+        weights[name] = None if whole is None else _narrow(whole.T if entry.transposed else whole, entry)
         if name in (_EMBEDDING, HEAD):
             weights[f"{module}.rows"] = rows = take(f"{theirs}.{_ROWS}")
             weights[f"{module}.ids"] = None if rows is None else _read_ids(peft, theirs, len(rows))
         elif len(entry.shape) == 2 and name.startswith("layers."):
-            pair = [take(f"{theirs}.lora_{side}.weight") for side in "AB"]
-            shapes, (outputs, inputs) = [array.shape for array in pair if array is not None], entry.shape
-            if shapes and shapes != [(rank, inputs), (outputs, rank)]:
+            a, b = (take(f"{theirs}.lora_{side}.weight") for side in "AB")
+            if a is None and b is None:
+                continue
+            (rank, own_scale), (outputs, inputs) = _read_scale(peft, theirs), entry.shape
+            outputs *= 1 if entry.keys or not entry.fused else entry.fused.parts
+            if a is None or b is None or (a.shape, b.shape) != ((rank, inputs), (outputs, rank)):
                 raise BridgeError(
                     f"The adapter's {theirs} does not fit this model's {outputs} x {inputs}, at rank {rank}."
                 )
-            weights[f"{module}.lora_A"], weights[f"{module}.lora_B"] = pair
+            b = b if own_scale == scale else b.astype(np.float32) * np.float32(own_scale / scale)
+            weights[f"{module}.lora_A"], weights[f"{module}.lora_B"] = a, _narrow(b, entry)
     found = {name: array for name, array in weights.items() if array is not None}
     if unread or not any(name.endswith("lora_A") for name in found):
         raise BridgeError(f"The adapter has tensors for no projection in this model's layers: {some(unread.values())}.")
-    scale = peft.get("lora_alpha", 8) / (math.sqrt(rank) if peft.get("use_rslora") else rank)
     return _settle_tying(found, peft, config) if config["tie_word_embeddings"] else found, scale
 
 
@@ -126,6 +144,38 @@ def _check_options(peft: Config) -> None:
         )
     if unknown := [option for option, value in peft.items() if value and option not in _UNDERSTOOD]:
         log.warning("The adapter's config sets %s, which is not used. Compare its logits with PEFT's.", some(unknown))
+
+
+def _read_scale(peft: Config, module: str) -> tuple[int, float]:
+    """A module's rank, and what multiplies its update."""
+
+    def look_up(patterns: str, usual: Any) -> Any:
+        own = (
+            x for key, x in (peft.get(patterns) or {}).items() if module and re.fullmatch(rf"(.*\.)?({key})", module)
+        )
+        return next(own, usual)
+
+    try:
+        rank, alpha = look_up("rank_pattern", peft.get("r", 8)), look_up("alpha_pattern", peft.get("lora_alpha", 8))
+        return rank, alpha / (math.sqrt(rank) if peft.get("use_rslora") else rank)
+    except (re.error, TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
+        raise BridgeError(f"The adapter's r, lora_alpha or their patterns are not usable ({error}).") from error
+
+
+def _name_module(entry: Entry) -> str:
+    return stored_as(entry, ())[0].rpartition(".")[0]
+
+
+def _narrow(array: np.ndarray, entry: Entry) -> np.ndarray:
+    """From the rows of a fused projection to those of this part."""
+    return array if entry.keys or not entry.fused else np.array_split(array, entry.fused.parts)[entry.fused.part]
+
+
+def _widen(array: np.ndarray, entry: Entry) -> np.ndarray:
+    """The other way, with zeros for the other parts."""
+    if entry.keys or not entry.fused:
+        return array
+    return np.concatenate([array * (part == entry.fused.part) for part in range(entry.fused.parts)], dtype=array.dtype)
 
 
 def _read_ids(peft: Config, module: str, count: int) -> np.ndarray:
@@ -145,7 +195,7 @@ def _settle_tying(weights: dict[str, np.ndarray], peft: Config, config: Config) 
     if HEAD in weights:
         is_same = np.array_equal(weights[HEAD], weights[_EMBEDDING]) and "lm_head.rows" not in weights
         return {name: x for name, x in weights.items() if name != HEAD} if is_same else weights
-    if peft.get("ensure_weight_tying") or not {"embed_tokens", "word_embeddings"} & set(trained):
+    if peft.get("ensure_weight_tying") or not {"embed_tokens", "word_embeddings", "wte"} & set(trained):
         return weights
     if not family_of(config).causal:
         raise BridgeError("The adapter trains BERT's embedding apart from its head. Merge it with PEFT first.")
@@ -154,7 +204,7 @@ def _settle_tying(weights: dict[str, np.ndarray], peft: Config, config: Config) 
 
 
 def _entries(config: Config) -> dict[str, Entry]:
-    """The model's tensors that are one key each, with a causal model's head whether or not it is tied."""
+    """The model's tensors that are one key or a part of one, with a causal model's head whether or not it is tied."""
     family = family_of(config)
     table = family.table({**config, "tie_word_embeddings": False} if family.causal else config)
-    return {entry.name: entry for entry in table if len(entry.keys) == 1 and len(entry.shape) < 3}
+    return {entry.name: entry for entry in table if len(entry.keys) <= 1 and len(entry.shape) < 3}

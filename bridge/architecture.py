@@ -2,6 +2,7 @@
 
 import logging
 import math
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 
 from bridge.configs import FAMILIES, config_from_hf, family_of
 from bridge.errors import BridgeError, some
-from bridge.families.table import Config, Family
+from bridge.families.table import Config, Family, Shapes
 from bridge.files.pickles import fields_of, walk
 from bridge.tensors import HEAD, Tensors, bare, by_bare_key, is_rope_table, stored_as
 
@@ -24,6 +25,8 @@ _ALIASES = {
     "rope_theta": ("rope_base",),
     "num_experts_per_tok": ("top_k_experts",),
 }
+_ALSO_FROM_SCRIPTS = ("llama", "deepseek_v3", "gpt_rope", "latent_moe", "bert")
+"""A script may borrow their config for a model that departs from it, so there the tensors have the last word."""
 _ALSO_READ = (
     "rope_theta", "rope_scaling", "rope_parameters", "hidden_act", "partial_rotary_factor", "rope_interleaved",
     "scoring_func", "topk_method", "bos_token_id", "eos_token_id", "pad_token_id",
@@ -34,23 +37,26 @@ def infer_config(tensors: Tensors, stored: object, neighbour: object, given: Con
     """`stored` and `neighbour` are searched, at any depth, for a config under Hugging Face's names."""
     keys = by_bare_key(tensors)
     shapes = {name: tensors[key].shape for name, key in keys.items()}
-    name, family = _family(keys, given)
+    named = None if "model_type" in given else _find_config_of_transformers(stored, neighbour, shapes)
+    name, family = _family(keys, named or given)
+
+    embedding = keys.get("embed_tokens.weight")
+    is_tied = not (embedding and HEAD in keys) or np.array_equal(tensors[embedding], tensors[keys[HEAD]])
 
     def sizes(known: Config) -> dict[str, Any]:
         try:
             found = family.sizes(shapes, known)
         except (LookupError, ValueError, TypeError, ZeroDivisionError) as error:
             raise _unsupported(f"It is nearest to {name}, but a tensor is missing or misshapen: {error}.") from error
-        embedding = keys.get("embed_tokens.weight")
-        tied = not (embedding and HEAD in keys) or np.array_equal(tensors[embedding], tensors[keys[HEAD]])
-        return {"tie_word_embeddings": tied} | found
+        return {"tie_word_embeddings": is_tied} | found
+
+    if named:
+        return config_from_hf(named) | {"tie_word_embeddings": is_tied} | dict(given)
 
     told, beside = _search(stored, family), _search(neighbour, family)
     if any(beside.get(size, value) != value for size, value in sizes(given).items() if size == "hidden_size"):
         log.warning("The config beside the file has another hidden_size, so it is not used.")
         beside = {}
-    if "model_type" not in given:
-        _require_known_architecture([stored, neighbour if beside else None])
     told = beside | told
     activation = told.pop("hidden_act", None)
     if activation not in (None, *family.activations):
@@ -78,20 +84,25 @@ def infer_config(tensors: Tensors, stored: object, neighbour: object, given: Con
     return config
 
 
-def _require_known_architecture(root: object) -> None:
-    """Many architectures have Llama's keys and compute something else. Only a config of transformers' tells."""
-    for _, node in walk(root):
-        entries = fields_of(node)
-        kind = entries.get("model_type")
-        if isinstance(kind, str) and kind and entries.keys() & {"architectures", "transformers_version"}:
+def _find_config_of_transformers(stored: object, neighbour: object, shapes: Shapes) -> dict[str, Any] | None:
+    """One that names an architecture which the keys alone might not tell. Many have Llama's, and compute otherwise."""
+    widths = {shape[-1] for key, shape in shapes.items() if len(shape) == 2 and not re.search(r"\.\d+\.", key)}
+    for entries in (fields_of(node) for root in (stored, neighbour) for _, node in walk(root)):
+        kind, width = entries.get("model_type"), scalar(entries.get("hidden_size", entries.get("n_embd")))
+        if not (isinstance(kind, str) and kind and entries.keys() & {"architectures", "transformers_version"}):
+            continue
+        if width is None or width in widths:
             family_of({"model_type": kind[:100]})
+            return None if kind in _ALSO_FROM_SCRIPTS else {str(key): value for key, value in entries.items()}
+    return None
 
 
 def _family(keys: Mapping[str, str], given: Config) -> tuple[str, Family]:
     if "model_type" in given:
         return given["model_type"], family_of(given)
     for name, family in FAMILIES.items():
-        if any(key.endswith(family.marker) for key in keys):
+        has_marker = any(key.endswith(family.marker) for key in keys)
+        if has_marker and not any(family.lacks and key.endswith(family.lacks) for key in keys):
             return name, family
     usual = (HEAD, "embed_tokens.weight", "norm.weight")
     raise _unsupported(f"These keys did not match: {some([key for x, key in keys.items() if x not in usual], 12)}.")

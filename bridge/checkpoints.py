@@ -12,7 +12,7 @@ import numpy as np
 from bridge.architecture import infer_config, scalar, setting
 from bridge.errors import BridgeError, some
 from bridge.files.pickles import StandIn, fields_of, walk
-from bridge.files.safetensors_files import POSITION_IDS, read_safetensors
+from bridge.files.safetensors_files import NOT_WEIGHTS, read_safetensors
 from bridge.files.torch_files import read_torch
 from bridge.optimizers import AdamW, Group, adamw_from_torch
 from bridge.tensors import Tensors, is_rope_table, tensors_from_hf
@@ -108,7 +108,7 @@ def checkpoint_from(content: object, neighbour: object = None, **given: object) 
 
 
 def state_dict(content: object) -> dict[str, np.ndarray]:
-    tensors = {key: x for key, x in fields_of(content).items() if not str(key).endswith(POSITION_IDS)}
+    tensors = {key: x for key, x in fields_of(content).items() if not str(key).endswith(NOT_WEIGHTS)}
     for key, value in tensors.items():
         if not isinstance(key, str) or not isinstance(value, np.ndarray) or value.dtype.name not in _FLOATS:
             kind = getattr(value, "dtype", None) or getattr(value, "name", type(value).__name__)

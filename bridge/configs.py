@@ -6,14 +6,21 @@ from typing import Any
 from bridge.errors import BridgeError
 from bridge.families.bert import BERT
 from bridge.families.deepseek_v3 import DEEPSEEK_V3
+from bridge.families.gpt2 import GPT2
 from bridge.families.gpt_rope import GPT_ROPE
 from bridge.families.latent_moe import LATENT_MOE
 from bridge.families.llama import LLAMA
+from bridge.families.llama_kin import GEMMA3, MISTRAL, OLMO2, QWEN2, QWEN3, SMOLLM3
 from bridge.families.table import Config, Family
 
 log = logging.getLogger(__name__)
 
-FAMILIES = {"llama": LLAMA, "deepseek_v3": DEEPSEEK_V3, "gpt_rope": GPT_ROPE, "latent_moe": LATENT_MOE, "bert": BERT}
+FAMILIES = {
+    "gemma3_text": GEMMA3, "olmo2": OLMO2, "qwen3": QWEN3, "qwen2": QWEN2, "llama": LLAMA, "mistral": MISTRAL,
+    "smollm3": SMOLLM3, "gpt2": GPT2, "deepseek_v3": DEEPSEEK_V3, "gpt_rope": GPT_ROPE, "latent_moe": LATENT_MOE,
+    "bert": BERT,
+}  # fmt: skip
+"""Weights that come without a config are of the first whose marker they have."""
 
 # The parameters of each kind of RoPE scaling. jaxlm's fields are these names after `rope_`.
 _ROPE_PARAMETERS = {
@@ -34,7 +41,15 @@ _FIXED = {
     "scoring_func": ("sigmoid",),
     "topk_method": ("noaux_tc",),
     "moe_layer_freq": (1,),
+    "add_cross_attention": (False,),
+    "use_bidirectional_attention": (False,),
+    "is_causal": (True,),
+    "mrope_section": (None,),
+    "dual_chunk_attention_config": (None,),
+    "llama_4_scaling_beta": (0,),
+    "clip_qkv": (None,),
 }
+_MOST_LAYERS = 2**16
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
@@ -52,16 +67,23 @@ def config_from_hf(hf: Config) -> dict[str, Any]:
         raise BridgeError(
             f"The weights are quantised ({method}). Use a float32, bfloat16 or float16 copy of the model."
         )
+    hf = {**family.defaults, **hf, **{name: hf[theirs] for name, theirs in family.spellings.items() if theirs in hf}}
+    if not isinstance(hf["num_hidden_layers"], int) or not 0 < hf["num_hidden_layers"] <= _MOST_LAYERS:
+        raise BridgeError(f"The config's num_hidden_layers is {hf['num_hidden_layers']!r:.40}, which no model has.")
+    try:
+        hf = {**hf, **family.read(hf)}
+    except (TypeError, ValueError, AttributeError, ArithmeticError) as error:
+        raise BridgeError(f"The config's layers or windows are not of the usual form ({error!s:.200}).") from error
     rope = hf.get("rope_scaling") or hf.get("rope_parameters") or {}  # transformers 4's spelling, then 5's
     for key, allowed in (_FIXED | {"hidden_act": family.activations}).items():
         value = rope.get(key, hf.get(key))
         if value not in (None, *allowed):
-            raise BridgeError(f"The config's {key} is {value!r}, and only {allowed[0]!r} is supported.")
+            name = family.spellings.get(key, key)
+            raise BridgeError(f"The config's {name} is {value!r}, and only {allowed[0]!r} is supported.")
     if hf.get("attention_dropout"):
-        log.warning("The config's attention_dropout of %s is not applied in training.", hf["attention_dropout"])
-    config = {"model_type": hf["model_type"]} | {
-        key: hf.get(family.spellings.get(key, key), hf.get(key, value)) for key, value in family.defaults.items()
-    }
+        name = family.spellings.get("attention_dropout", "attention_dropout")
+        log.warning("The config's %s of %s is not applied in training.", name, hf["attention_dropout"])
+    config = {key: hf[key] for key in ("model_type", *family.defaults)}
     config |= {key: None if hf.get(key) == -1 else hf.get(key) for key in _TOKEN_IDS}
     return config | _rope_from_hf(rope, hf, config["max_position_embeddings"]) if family.rotary else config
 
@@ -88,11 +110,8 @@ def config_to_hf(config: Config, dtype: str) -> dict[str, Any]:
             scaling["original_max_position_embeddings"] or config["max_position_embeddings"]
         )
     scaling = {"rope_type": kind} | {key: value for key, value in scaling.items() if value is not None}
-    return hf | {
-        "rope_theta": config["rope_theta"],
-        "rope_scaling": None if kind == "default" else scaling,
-        "rope_parameters": scaling | {"rope_theta": config["rope_theta"]},
-    }
+    hf |= {"rope_theta": config["rope_theta"], "rope_scaling": None if kind == "default" else scaling}
+    return family.write(hf | {"rope_parameters": scaling | {"rope_theta": config["rope_theta"]}})
 
 
 def _rope_from_hf(rope: Config, hf: Config, context: int) -> dict[str, Any]:

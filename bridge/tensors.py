@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 Tensors = Mapping[str, np.ndarray]
 
 HEAD = "lm_head.weight"
-_WRAPPERS = ("model", "module", "_orig_mod", "_forward_module")
+_WRAPPERS = ("model", "module", "_orig_mod", "_forward_module", "transformer")
 _ROPE_TABLES = (".inv_freq", ".cos_cached", ".sin_cached")
 
 
@@ -96,11 +96,13 @@ def keyed(table: list[Entry], tensors: Tensors, bare_keys: Collection[str]) -> L
         if len(entry.shape) == 3:
             return stack(entry)[index]
         whole = _shaped(tensors, entry.name, entry.shape)
+        whole = np.ascontiguousarray(whole.T) if entry.transposed else whole
         return whole if len(entry.keys) == 1 else np.split(whole, len(entry.keys), entry.axis)[index]
 
     def fused(key: str) -> np.ndarray:
         parts = [entry for entry in table if entry.fused and entry.fused.key == key]
-        return np.concatenate([_shaped(tensors, x.name, x.shape) for x in parts], _rows(parts[0]))
+        whole = np.concatenate([_shaped(tensors, x.name, x.shape) for x in parts], _rows(parts[0]))
+        return np.ascontiguousarray(whole.T) if parts[0].transposed else whole
 
     loaders: dict[str, Callable[[], np.ndarray]] = {}
     for _, run in itertools.groupby(
@@ -118,7 +120,7 @@ def stored_as(entry: Entry, bare_keys: Collection[str]) -> tuple[str, ...]:
 
 def bare(key: str) -> str:
     key = key.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")  # early BERTs
-    return ".".join(part for part in key.split(".") if part not in _WRAPPERS)
+    return ".".join("embed_tokens" if part == "wte" else part for part in key.split(".") if part not in _WRAPPERS)
 
 
 def by_bare_key(keys: Collection[str]) -> dict[str, str]:
@@ -137,14 +139,20 @@ def is_rope_table(key: str) -> bool:
 
 def _joined(entry: Entry, tensors: Tensors, keys: Mapping[str, str]) -> np.ndarray:
     found, shape = [keys[bare(key)] for key in stored_as(entry, keys)], list(entry.shape)
+
+    def read(key: str, shape: list[int]) -> np.ndarray:
+        return _shaped(tensors, key, (*shape[::-1],)).T if entry.transposed else _shaped(tensors, key, (*shape,))
+
     if entry.fused and stored_as(entry, keys) != entry.keys:
         shape[_rows(entry)] *= entry.fused.parts
-        return np.split(_shaped(tensors, found[0], tuple(shape)), entry.fused.parts, _rows(entry))[entry.fused.part]
-    if len(shape) == 3:
-        return np.stack([_shaped(tensors, key, entry.shape[1:]) for key in found])
-    shape[entry.axis] //= len(found)
-    pieces = [_shaped(tensors, key, tuple(shape)) for key in found]
-    return pieces[0] if len(pieces) == 1 else np.concatenate(pieces, entry.axis)
+        whole = np.split(read(found[0], shape), entry.fused.parts, _rows(entry))[entry.fused.part]
+    elif len(shape) == 3:
+        whole = np.stack([read(key, shape[1:]) for key in found])
+    else:
+        shape[entry.axis] //= len(found)
+        pieces = [read(key, shape) for key in found]
+        whole = pieces[0] if len(pieces) == 1 else np.concatenate(pieces, entry.axis)
+    return np.ascontiguousarray(whole) if entry.transposed else whole
 
 
 def _rows(entry: Entry) -> int:

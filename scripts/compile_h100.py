@@ -22,6 +22,7 @@ from jaxlm.cli.gpu_memory import TRAINING_FRACTION
 from jaxlm.config import ModelConfig, load_config, updated
 from jaxlm.console import listing, show_logs
 from jaxlm.errors import UserError
+from jaxlm.hub import Unreachable
 from jaxlm.kernels import attention, selection
 from jaxlm.launch import device_plan
 from jaxlm.launch.plan import assemble_model
@@ -54,7 +55,14 @@ def main(
     changes: dict[str, Any] = {"parallel.device_count": devices, **assignments(settings)}
     wanted = updated(load_config(config), changes | ({} if fsdp is None else {"parallel.fsdp": fsdp}))
     with tempfile.TemporaryDirectory() as scratch:  # nothing is written; this is only where no run is
-        resolved = resolve(make_request(wanted, changes | {"run_dir": scratch}))
+        changes["run_dir"] = scratch
+        try:
+            resolved = resolve(make_request(wanted, changes))
+        except Unreachable:
+            if wanted.model == ModelConfig():
+                raise
+            print(f"{wanted.init_from[0]} is out of reach, so the model is the config's own.", file=sys.stderr)
+            resolved = resolve(make_request(wanted, changes | {"from_scratch": False, "init_from": ()}))
     stage = resolved.config.in_stage(0)
     model = assemble_model(resolved, stage)
     with (

@@ -29,6 +29,8 @@ class Entry(NamedTuple):
     axis: int = 0
     """Along which several keys are joined. With three axes they are stacked."""
     trained: bool = True
+    transposed: bool = False
+    """Whether PyTorch stores it as (inputs, outputs)."""
 
 
 class Family(NamedTuple):
@@ -36,7 +38,7 @@ class Family(NamedTuple):
     architecture: str | None
     """The transformers class that computes it, if there is one."""
     marker: str
-    """The end of a key that no other family has."""
+    """The end of a key that no later family in the list has."""
     defaults: dict[str, Any]
     """The config fields, each with the value that transformers gives it when a config.json leaves it out."""
     table: Callable[[Config], Iterator[Entry]]
@@ -58,6 +60,12 @@ class Family(NamedTuple):
     causal: bool = True
     unused: tuple[str, ...] = ()
     """The starts of keys that a file may have, and that play no part in the logits."""
+    lacks: str | None = None
+    """The end of a key that tells another family from this one, if the marker does not."""
+    read: Callable[[Config], Config] = lambda hf: {}
+    """What a config.json means by fields that jaxlm has in another form."""
+    write: Callable[[dict[str, Any]], dict[str, Any]] = lambda hf: hf
+    """The last change to a config.json that is written."""
 
 
 def tensor(name: str, *shape: int, key: str | None = None) -> Entry:
@@ -77,14 +85,17 @@ def gated_mlp(name: str, width: int, inner: int, bias: bool = False) -> Iterator
     yield from linear(f"{name}.down_proj", inner, width, bias)
 
 
-def decoder(config: Config, layer: Callable[[Config, int], Iterator[Entry]]) -> Iterator[Entry]:
-    """A pre-norm decoder as Hugging Face lays it out."""
+def decoder(
+    config: Config,
+    layer: Callable[[Config, int], Iterator[Entry]],
+    norms: tuple[str, ...] = ("input", "post_attention"),
+) -> Iterator[Entry]:
+    """As Hugging Face lays it out."""
     width, vocab = config["hidden_size"], config["vocab_size"]
     yield tensor("embed_tokens.weight", vocab, width)
     for index in range(config["num_hidden_layers"]):
         yield from layer(config, index)
-        yield tensor(f"layers.{index}.input_layernorm.weight", width)
-        yield tensor(f"layers.{index}.post_attention_layernorm.weight", width)
+        yield from (tensor(f"layers.{index}.{norm}_layernorm.weight", width) for norm in norms)
     yield tensor("norm.weight", width)
     if not config["tie_word_embeddings"]:
         yield from linear("lm_head", width, vocab)

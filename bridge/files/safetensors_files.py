@@ -18,7 +18,7 @@ from bridge.tensors import LazyTensors, Tensors
 _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _FLOATS = {"float32": "F32", "bfloat16": "BF16", "float16": "F16"}
-POSITION_IDS = ".position_ids"
+NOT_WEIGHTS = (".position_ids", ".attn.bias", ".attn.masked_bias")
 """Older BERTs store a table that only counts from 0."""
 _ENTRY_BYTES = 160  # what a header needs for one tensor, besides its key
 
@@ -32,7 +32,7 @@ def read_safetensors(path: Path) -> LazyTensors:
                 dtypes = {
                     key: opened.get_slice(key).get_dtype()
                     for key in opened.offset_keys()
-                    if not key.endswith(POSITION_IDS)
+                    if not key.endswith(NOT_WEIGHTS)
                 }
         except FileNotFoundError:
             raise BridgeError(f"{file} is missing. Download or copy the model again.") from None

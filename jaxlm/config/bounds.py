@@ -38,6 +38,7 @@ Rows = Annotated[int, Ge(1), Le(2**22), _EXPONENT]
 """Of a batch or a vocabulary."""
 Length = Annotated[int, Ge(1), Le(2**25), _EXPONENT]
 """In tokens."""
+Flag = Annotated[int, Ge(0), Le(1)]
 Positive = Annotated[float, Gt(0)]
 NonNegative = Annotated[float, Ge(0)]
 Fraction = Annotated[float, Ge(0), Le(1)]

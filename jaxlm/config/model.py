@@ -6,18 +6,22 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from jaxlm.config.bounds import Decay, Depth, Length, Natural, Parts, Positive, Rows, Width
-from jaxlm.config.families import COMMON_FIELDS, FAMILIES, Family, LayerSpec
+from jaxlm.config.bounds import Decay, Depth, Flag, Length, Natural, Parts, Positive, Rows, Width
+from jaxlm.config.families import COMMON_FIELDS, FAMILIES, SLIDING, Family, LayerSpec
 from jaxlm.errors import UserError
 
 TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
+ModelType = Literal[
+    "llama", "deepseek_v3", "gpt_rope", "latent_moe", "bert",
+    "mistral", "qwen2", "qwen3", "smollm3", "gemma3_text", "olmo2", "gpt2",
+]  # fmt: skip
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig:
     """The architecture."""
 
-    model_type: Literal["llama", "deepseek_v3", "gpt_rope", "latent_moe", "bert"] = "llama"
+    model_type: ModelType = "llama"
     """The family. SmolLM2 is a llama."""
     vocab_size: Rows = 49152
     """Rows of the embedding, and the size of a tokenizer trained on the spot."""
@@ -30,9 +34,9 @@ class ModelConfig:
     num_attention_heads: Parts = 9
     """Number of query heads."""
     num_key_value_heads: Parts | None = None
-    """llama: number of key and value heads. None: as many as query heads."""
+    """Number of key and value heads. None: as many as query heads."""
     head_dim: Width | None = None
-    """llama: width of a head. None: hidden_size / num_attention_heads."""
+    """Width of a head. None: hidden_size / num_attention_heads."""
     max_position_embeddings: Length = 2048
     """The context limit, in tokens."""
     rms_norm_eps: Positive = 1e-5
@@ -42,13 +46,13 @@ class ModelConfig:
     attention_bias: bool = False
     """Give the attention projections biases."""
     mlp_bias: bool = False
-    """llama: give the feed-forward projections biases."""
+    """llama, smollm3: give the feed-forward projections biases."""
     initializer_range: Positive = 0.02
     """Standard deviation of fresh weights."""
     type_vocab_size: Width = 2
     """bert: rows of the embedding of token types."""
     dropout: Decay = 0.0
-    """gpt_rope: the fraction of each branch's output that training drops."""
+    """gpt2, gpt_rope: the fraction of each branch's output that training drops."""
 
     rope_theta: Positive = 10000.0
     """Base of the rotary frequencies."""
@@ -113,6 +117,25 @@ class ModelConfig:
     pad_token_id: Natural | None = None
     """Written to exports. Training takes it from the tokenizer."""
 
+    sliding_window: Length | None = None
+    """Positions that a query of a sliding layer sees, its own among them. None: no layer slides."""
+    layer_types: tuple[Literal["sliding_attention", "full_attention"], ...] = ()
+    """A pattern that repeats. With none, all slide; in gemma3_text five of six, and in smollm3 those without RoPE."""
+    no_rope_layers: tuple[Flag, ...] = ()
+    """smollm3: a pattern that repeats, with 1 for a layer with RoPE and 0 for one without. With none, 1 1 1 0."""
+    rope_local_base_freq: Positive = 10000.0
+    """gemma3_text: base of the rotary frequencies in sliding layers."""
+    query_pre_attn_scalar: Width | None = None
+    """gemma3_text: scores are divided by its root. None: a head's width."""
+    final_logit_softcapping: Positive | None = None
+    """gemma3_text: a tanh keeps the logits within this bound."""
+    embd_pdrop: Decay = 0.0
+    """gpt2: the fraction of the embeddings that training drops."""
+    scale_attn_weights: bool = True
+    """gpt2: divide the scores by the root of a head's width."""
+    scale_attn_by_inverse_layer_idx: bool = False
+    """gpt2: divide them by the layer's number too."""
+
     @property
     def family(self) -> Family:
         return FAMILIES[self.model_type]
@@ -154,6 +177,18 @@ class ModelConfig:
         return [index for index in range(self.num_hidden_layers) if self.layer(index).mlp.endswith("experts")]
 
     @property
+    def layers(self) -> list[LayerSpec]:
+        return [self.layer(index) for index in range(self.num_hidden_layers)]
+
+    @property
+    def embedding_scale(self) -> float:
+        return self.hidden_size**0.5 if self.family.scaled_embedding else 1.0
+
+    @property
+    def logit_cap(self) -> float | None:
+        return self.final_logit_softcapping if self.reads("final_logit_softcapping") else None
+
+    @property
     def original_context(self) -> int:
         return self.rope_original_max_position_embeddings or self.max_position_embeddings
 
@@ -169,7 +204,7 @@ class ModelConfig:
                 raise UserError(
                     f"model.{field.name} is {value}, but {self.model_type} has none. Leave it {field.default}."
                 )
-        if self.family.biases and self.tie_word_embeddings:
+        if "head" in self.family.biases and self.tie_word_embeddings:
             raise UserError(
                 f"The head of {self.model_type} has a bias and weights of its own. Set model.tie_word_embeddings false."
             )
@@ -178,10 +213,12 @@ class ModelConfig:
         elif self._attention == "latent":
             self._check_deepseek()
         else:
-            # transformers refuses this too, even with a head_dim, so such a model could not be exported.
-            _require_divisor("num_attention_heads", self.num_attention_heads, "hidden_size", self.hidden_size)
+            if self.head_dim is None or self.model_type in ("llama", "gemma3_text"):  # as transformers demands
+                _require_divisor("num_attention_heads", self.num_attention_heads, "hidden_size", self.hidden_size)
             _require_divisor("num_key_value_heads", self.kv_heads, "num_attention_heads", self.num_attention_heads)
-        if self.rotary_size % 2 and self.causal:
+        if SLIDING in self.layer_types and self.reads("layer_types") and self.sliding_window is None:
+            raise UserError("model.layer_types has sliding layers. Give them a model.sliding_window.")
+        if self.rotary_size % 2 and self.reads("rope_theta"):
             raise UserError(
                 f"A head has {self.rotary_size} rotary channels, but they turn in pairs. "
                 f"Set model.{'qk_rope_head_dim' if self._attention == 'latent' else 'head_dim'} to an even number."

@@ -154,10 +154,6 @@ class Config:
             )
         if self.data.mask_documents and self.adapter.kind == "prompt":
             raise UserError("With data.mask_documents, only a row's first document would see the prompt. Turn it off.")
-        if self.data.separator and self.data.split != "file":
-            raise UserError(
-                f"data.separator and data.split {self.data.split} both say where a document ends. Give one."
-            )
         if self.sample.every and not (self.sample.prompts or self.sample.prefix_tokens):
             raise UserError("sample.prompts is empty. Give some, or set --sample.every 0 for no samples.")
         if self.schedule.kind == "one_cycle" and self.schedule.three_phase and self.schedule.pct_start >= 0.5:

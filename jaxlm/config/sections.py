@@ -231,7 +231,7 @@ class KernelConfig:
     experts: Literal["auto", "reference", "loop", "batched", "dense"] = "auto"
     """auto: loop on a CPU. On a GPU batched, or dense, which runs every expert, if a token uses half of them."""
     loss_chunk: Length | None = None
-    """Tokens whose logits exist at one time. None: 512 on a CPU, 8,192 on a GPU."""
+    """Tokens whose logits exist at one time. None: 512 on a CPU. 8,192 on a GPU, or 4,096 above 131,072 ids."""
 
 
 @dataclass(frozen=True, kw_only=True)

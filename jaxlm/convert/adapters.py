@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 
 import bridge
-from jaxlm.config import ModelConfig
+from jaxlm.config import ModelConfig, updated
 from jaxlm.convert.stored import Adapter, StoredModel, Tensors, grow_vocabulary, translate_errors, untie_head
 from jaxlm.errors import UserError
-from jaxlm.files import json_bytes, read_json
+from jaxlm.files import json_bytes, read_json, read_json_if_any
 from jaxlm.models.adapters import PROMPT, PROMPT_START
 from jaxlm.tokenizer.chat import Chat
 from jaxlm.tokenizer.loading import tokenizer_in
@@ -34,7 +34,10 @@ def read_adapter(path: Path, config: ModelConfig) -> Adapter:
             weights, scale = bridge.adapter_from_peft(
                 read_json(path / PEFT_CONFIG), tensors, dataclasses.asdict(config)
             )
-        return Adapter(weights, scale, tokenizer=tokenizer_in(path))
+        file, ends = path / "chat_template.jinja", read_json_if_any(path / "generation_config.json").get("eos_token_id")
+        template = file.read_text("utf-8-sig") if file.is_file() else None
+        end_ids = updated(ModelConfig(), {"eos_token_id": ends}).eos_token_id
+        return Adapter(weights, scale, tokenizer=tokenizer_in(path), chat_template=template, end_ids=end_ids)
     if path.is_file() and path.with_name(PEFT_CONFIG).is_file():
         raise UserError(f"{path} is only a part of a PEFT adapter. Give its folder, {path.parent}.")
     file = path / PROMPT_FILES[PROMPT] if path.is_dir() else path
@@ -105,14 +108,16 @@ def with_adapter_settings(model: StoredModel, adapter: Adapter) -> StoredModel:
     if tokenizer and model.tokenizer and not tokenizer.extends(model.tokenizer):
         log.warning("The adapter was trained with another tokenizer than the model's, so it is unlikely to fit.")
         return model
-    if tokenizer is None or tokenizer.vocab_size > model.config.vocab_size:
-        return model
-    if not tokenizer.chat_template:
-        has_more = model.tokenizer and tokenizer.vocab_size > model.tokenizer.vocab_size
-        return dataclasses.replace(model, tokenizer=tokenizer) if has_more else model
-    ends = model.config.eos_token_id
+    template = (tokenizer and tokenizer.chat_template) or adapter.chat_template
+    if tokenizer and tokenizer.vocab_size > model.config.vocab_size:
+        log.warning("The adapter's tokenizer has tokens that the model has no rows for, so only its template is used.")
+        tokenizer = None
+    if not (tokenizer and (template or not model.tokenizer or tokenizer.vocab_size > model.tokenizer.vocab_size)):
+        tokenizer = model.tokenizer.with_chat_template(template) if model.tokenizer and template else model.tokenizer
+    ends = (*model.config.eos_token_id, *adapter.end_ids)
     with contextlib.suppress(UserError):  # a template may end a turn with no token
-        ends = tuple(dict.fromkeys((*ends, *Chat(tokenizer).turn_ends)))
+        ends += tuple(Chat(tokenizer).turn_ends if tokenizer and template else ())
+    ends = tuple(dict.fromkeys(ends))
     return dataclasses.replace(model, tokenizer=tokenizer, config=dataclasses.replace(model.config, eos_token_id=ends))
 
 

@@ -9,6 +9,7 @@ import ml_dtypes
 import numpy as np
 
 import bridge
+import bridge.configs
 from jaxlm.config import Config
 from jaxlm.convert.adapters import write_peft
 from jaxlm.convert.references import open_model
@@ -19,16 +20,16 @@ from jaxlm.models.base import LanguageModel
 from jaxlm.runs.retention import Step
 from jaxlm.tokenizer.base import Tokenizer
 
-IN_TRANSFORMERS = ("llama", "deepseek_v3", "bert")
+IN_TRANSFORMERS = tuple(name for name, family in bridge.configs.FAMILIES.items() if family.architecture)
 _DTYPES = {"float32": np.float32, "bfloat16": ml_dtypes.bfloat16, "float16": np.float16}
 _FILES = {"torch": "model.pt", "lightning": "model.ckpt", "gguf": "model.gguf"}
 _SUFFIXES = {".pt": "torch", ".pth": "torch", ".ckpt": "lightning", ".gguf": "gguf"}
-_SCRIPTS = ("llama", "deepseek_v3", "gpt_rope", "latent_moe")
+_CAUSAL = tuple(name for name, family in bridge.configs.FAMILIES.items() if family.causal)
 _FAMILIES = {
     "hf": IN_TRANSFORMERS,
-    "torch": _SCRIPTS,
-    "lightning": _SCRIPTS,
-    "gguf": ("llama",),
+    "torch": _CAUSAL,
+    "lightning": _CAUSAL,
+    "gguf": tuple(name for name in IN_TRANSFORMERS if name in _CAUSAL),
     "peft": IN_TRANSFORMERS,
 }
 

@@ -16,14 +16,14 @@ from jaxlm.convert.formats.hf import DESCRIPTION, open_hugging_face
 from jaxlm.convert.formats.live import open_live
 from jaxlm.convert.stored import Adapter, StoredModel
 from jaxlm.errors import UserError
-from jaxlm.files import expand_home, read_json
+from jaxlm.files import expand_home, read_json, read_json_if_any
 from jaxlm.hub import folder_of
 from jaxlm.models.base import LanguageModel
 from jaxlm.runs.folder import RunFolder
 from jaxlm.runs.locating import is_remote
 from jaxlm.runs.retention import Step
 from jaxlm.tokenizer.base import Tokenizer
-from jaxlm.tokenizer.loading import HUB_FILES, load_tokenizer, require_fit, tokenizer_in
+from jaxlm.tokenizer.loading import load_tokenizer, require_fit, tokenizer_in
 
 log = logging.getLogger(__name__)
 
@@ -67,7 +67,7 @@ def open_model(
 def open_adapter(ref: str, config: ModelConfig) -> Adapter:
     """From a run that trained one, a PEFT folder or Hub id, or a soft prompt's file."""
     if not (is_remote(ref) or RunFolder(expand_home(ref)).is_run()):
-        return read_adapter(folder_of(ref, ("adapter_*", "*soft_prompt.pt", *HUB_FILES)), config)
+        return read_adapter(folder_of(ref, ("adapter_*", "*soft_prompt.pt", *DESCRIPTION)), config)
     if (adapter := open_run(ref, None, {}).adapter) is None:
         raise UserError(f"{ref} trained a whole model, and no adapter. Give it as the MODEL.")
     return adapter
@@ -81,10 +81,12 @@ def _open(ref: str, step: Step, overrides: Mapping[str, object], wants_tokenizer
         raise UserError(f"--step {step} chooses a checkpoint of a run folder, and {ref} is not one. Leave it out.")
     if path.suffix.lower() == ".gguf" and path.is_file():
         raise UserError(f"{ref} is GGUF, which jaxlm writes but does not read. Give the model that it was made from.")
-    if path.name in _FOLDERS_WEIGHTS and path.is_file() and _is_of_transformers(path.parent):
-        return open_hugging_face(str(path.parent), path.parent, overrides)
     if path.is_file():
-        return open_file(path, overrides, wants_tokenizer)
+        if not _is_of_transformers(path.parent):
+            return open_file(path, overrides, wants_tokenizer)
+        if path.name not in _FOLDERS_WEIGHTS:
+            return _with_generation_config(open_file(path, overrides, wants_tokenizer), path.parent, overrides)
+        ref, path = str(path.parent), path.parent
     if (path / "config.json").is_file():
         if (path / PEFT_CONFIG).is_file():
             log.warning("%s holds an adapter beside the model, which is not applied. --adapter applies it.", ref)
@@ -95,6 +97,12 @@ def _open(ref: str, step: Step, overrides: Mapping[str, object], wants_tokenizer
     if path.parent.name == "checkpoints" and RunFolder(run).is_run():
         raise UserError(f"{ref} is one checkpoint of a run. Give the run, as {run} --step {path.name}.")
     raise UserError(f"{ref} has no config.json. Give a run folder, a Hugging Face model, or a PyTorch file itself.")
+
+
+def _with_generation_config(model: StoredModel, folder: Path, overrides: Mapping[str, object]) -> StoredModel:
+    generation = read_json_if_any(folder / "generation_config.json")
+    ends = {"eos_token_id": generation["eos_token_id"]} if generation.get("eos_token_id") is not None else {}
+    return dataclasses.replace(model, config=updated(model.config, {**ends, **overrides}), generation_config=generation)
 
 
 def _is_of_transformers(folder: Path) -> bool:

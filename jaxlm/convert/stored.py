@@ -53,6 +53,9 @@ class Adapter(NamedTuple):
     tokenizer: Tokenizer | None = None
     data: DataConfig | None = None
     """What it was trained with, if that is known."""
+    chat_template: str | None = None
+    end_ids: tuple[int, ...] = ()
+    """From the files beside it."""
 
 
 @dataclass(frozen=True)

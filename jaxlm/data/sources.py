@@ -81,6 +81,8 @@ def open_sources(config: DataConfig, pins: Pins, items: Items | None = None) -> 
         codecs.lookup(config.encoding or "utf-8")
     except LookupError:
         raise UserError(f"data.encoding {config.encoding} is unknown. Try cp1252, shift_jis or utf-16-le.") from None
+    if config.separator and config.split != "file":
+        raise UserError(f"data.separator and data.split {config.split} both say where a document ends. Give one.")
     train = [
         _open_items(items, config) if spec == OWN_DATA else _open(spec, config, pins, ("train",))
         for spec in config.train

@@ -17,7 +17,7 @@ from jaxtyping import Array, Float, Int
 from jaxlm.config.sampling import Sampling
 from jaxlm.data.batch import Batch
 from jaxlm.inference.sampling import penalize, sample
-from jaxlm.models.attention import LayerCache
+from jaxlm.models.attention import LayerCache, size_cache
 from jaxlm.models.base import LanguageModel
 
 Logits = Float[Array, "batch vocab"]
@@ -86,9 +86,10 @@ def _prefill(
 ) -> tuple[Logits, list[LayerCache | None]]:
     model = jax.tree.unflatten(structure, arrays)
     hidden = model.forward(Batch(tokens))
-    room = ((0, 0), (0, capacity - tokens.shape[1]), (0, 0))
+    held, room = lengths + model.prompt_length, capacity + model.prompt_length
+    cache = [size_cache(x, held, room, model.config.layer(n).window) for n, x in enumerate(hidden.cache)]
     last = hidden.states[jnp.arange(len(tokens)), lengths - 1]
-    return model.head(last), jax.tree.map(lambda x: jnp.pad(x, room), hidden.cache)
+    return model.head(last), cache
 
 
 @functools.partial(jax.jit, static_argnames="structure", donate_argnames="cache")

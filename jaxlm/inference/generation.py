@@ -1,7 +1,9 @@
 """From prompts to text, at once or turn by turn."""
 
 import dataclasses
+import json
 import logging
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,6 +17,7 @@ from jaxlm.tokenizer.base import Tokenizer
 from jaxlm.tokenizer.chat import Chat
 from jaxlm.tokenizer.loading import require_fit
 from jaxlm.tokenizer.messages import Dialogue, read_messages, read_tools
+from jaxlm.tokenizer.omissions import find_omissions
 
 log = logging.getLogger(__name__)
 
@@ -53,6 +56,8 @@ def generate(
     """
     if tokenizer is None:
         raise UserError("The model has no tokenizer. Name one with jaxlm.load(ref, tokenizer=...).")
+    if isinstance(prompts, Mapping):
+        raise UserError("A prompt is a text or a list of messages, and not one dict. Put a single message in a list.")
     batch: list[Any] = [prompts] if isinstance(prompts, str) else list(prompts)
     is_single = isinstance(prompts, str) or any(isinstance(prompt, Mapping) for prompt in batch)
     batch = [prompts if isinstance(prompts, str) else batch] if is_single else batch
@@ -83,9 +88,13 @@ def _answer(
             )
     require_fit(tokenizer, model.config.vocab_size)
     chat, variables = Chat(tokenizer), {"tools": read_tools(tools)} if tools else {}
-    if tools and "tools" not in chat.template.source:
-        log.warning("The chat template does not write tools, so the model is not told of them.")
-    prompt_ids = [chat.prompt(Dialogue(read_messages(messages), variables)) for messages in conversations]
+    if re.search("[\ud800-\udfff]", json.dumps([conversations, variables], ensure_ascii=False, default=str)):
+        raise UserError("A message is not valid UTF-8: it holds half of a surrogate pair. Remove that.")
+    dialogues = [Dialogue(read_messages(messages), variables) for messages in conversations]
+    lost = {part for dialogue in dialogues for _, part in find_omissions(chat, dialogue) if part != "reasoning"}
+    if lost := lost | ({"tools"} if tools and "tools" not in chat.template.source else set()):
+        log.warning("The chat template leaves out %s, so the model is not told of those.", " and ".join(sorted(lost)))
+    prompt_ids = [chat.prompt(dialogue) for dialogue in dialogues]
     return continue_ids(model, tokenizer, prompt_ids, sampling, on_text, end_ids=chat.turn_ends)
 
 

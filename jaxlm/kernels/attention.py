@@ -1,7 +1,7 @@
 """Causal grouped-query attention.
 
-Every kernel takes `(q, k, v, segment_ids, scale)`. With segment ids, a token sees only its own segment, which is a
-run of equal ids.
+Every kernel takes `(q, k, v, segment_ids, scale, window)`. With segment ids, a token sees only its own segment, which
+is a run of equal ids. With a window, it sees only that many positions, its own among them.
 """
 
 import functools
@@ -18,28 +18,32 @@ Keys = Float[Array, "batch time kv_heads qk"]
 Values = Float[Array, "batch time kv_heads v"]
 Attended = Float[Array, "batch time heads v"]
 Segments = Int[Array, "batch time"] | None
+Window = int | None
 
 _PENALTY = 2**20  # far beyond any real score, and far from overflow
 _MIN_BLOCK = 128
 _MAX_BLOCKS = 8  # blocks are unrolled, so more of them cost compile time
 
 
-def reference(q: Queries, k: Keys, v: Values, segment_ids: Segments, scale: float) -> Attended:
+def reference(q: Queries, k: Keys, v: Values, segment_ids: Segments, scale: float, window: Window = None) -> Attended:
     """The textbook form, with the whole time-by-time matrix."""
     k, v = (jnp.repeat(x, q.shape[2] // x.shape[2], axis=2) for x in (k, v))
     scores = einsum("bthd,bshd->bhts", q, k, jnp.float32) * scale
-    weights = jax.nn.softmax(jnp.where(_visible(0, q.shape[1], 1, segment_ids), scores, -jnp.inf))
+    weights = jax.nn.softmax(jnp.where(_visible(0, 0, q.shape[1], 1, segment_ids, window), scores, -jnp.inf))
     return einsum("bhts,bshd->bthd", weights.astype(v.dtype), v)
 
 
-def cudnn(q: Queries, k: Keys, v: Values, segment_ids: Segments, scale: float) -> Attended:
+def cudnn(q: Queries, k: Keys, v: Values, segment_ids: Segments, scale: float, window: Window = None) -> Attended:
     """cuDNN's flash attention, which takes bf16 only."""
     if segment_ids is not None:
         q, k = _separate_segments(q, k, segment_ids)
     # It wants an even length, and heads of one width that divides by 8. Zeros are inert, and so is a later token.
     time, width = q.shape[1], -(-max(q.shape[-1], v.shape[-1]) // 8) * 8
     q, k, wide_v = (jnp.pad(x, ((0, 0), (0, time % 2), (0, 0), (0, width - x.shape[-1]))) for x in (q, k, v))
-    out = jax.nn.dot_product_attention(q, k, wide_v, scale=scale, is_causal=True, implementation="cudnn")
+    reach = (window - 1, 0) if window and window < time else None
+    out = jax.nn.dot_product_attention(
+        q, k, wide_v, scale=scale, is_causal=True, local_window_size=reach, implementation="cudnn"
+    )
     return out[:, :time, :, : v.shape[-1]]
 
 
@@ -58,16 +62,16 @@ def _separate_segments(q: Queries, k: Keys, segment_ids: Int[Array, "batch time"
     return extend(q, bits), extend(k, (bits - 1) * _PENALTY)
 
 
-@functools.partial(jax.jit, static_argnames="scale")  # traced once for all layers
-def blockwise(q: Queries, k: Keys, v: Values, segment_ids: Segments, scale: float) -> Attended:
-    """Blocks of queries against the keys up to each block's end, which skips most of the masked half.
+@functools.partial(jax.jit, static_argnames=("scale", "window"))  # traced once for all layers
+def blockwise(q: Queries, k: Keys, v: Values, segment_ids: Segments, scale: float, window: Window = None) -> Attended:
+    """Blocks of queries against the keys that each block reaches, which skips most of what is masked.
 
     The query heads that share a key head become rows of one matmul, and the backward pass recomputes the weights.
     """
     batch, time, heads, _ = q.shape
     kv_heads = k.shape[2]
     rows = (q * scale).reshape(batch, time, kv_heads, -1).swapaxes(1, 2).reshape(batch, kv_heads, -1, q.shape[-1])
-    out = _attend_folded(rows, k.swapaxes(1, 2), v.swapaxes(1, 2), segment_ids)
+    out = _attend_folded(rows, k.swapaxes(1, 2), v.swapaxes(1, 2), segment_ids, window)
     return out.reshape(batch, kv_heads, time, -1).swapaxes(1, 2).reshape(batch, time, heads, -1)
 
 
@@ -78,7 +82,7 @@ def cached(
     positions: Int[Array, " batch"],
     scale: float,
 ) -> Float[Array, "batch heads v"]:
-    """One new token a row, against the cache up to and including its position."""
+    """One new token a row, against the cache up to and including its position. Beyond its end, that is all of it."""
     rows, capacity, width = k.shape
     visible = jnp.arange(capacity) <= jnp.repeat(positions, rows // len(q))[:, None, None]
     # The keys go on the left, where a CPU does not repack them.
@@ -90,37 +94,41 @@ def cached(
 KERNELS: dict[str, Callable[..., Attended]] = {"reference": reference, "blockwise": blockwise, "cudnn": cudnn}
 
 
-def _visible(start: int, stop: int, group: int, segment_ids: Segments) -> Bool[Array, "#batch 1 rows keys"]:
-    """Which of the first `stop` keys each query from `start` to `stop` may see, with `group` rows for a query."""
-    visible = (jnp.arange(start * group, stop * group)[:, None] >= jnp.arange(stop) * group)[None, None]
+def _visible(
+    first: int, start: int, stop: int, group: int, segment_ids: Segments, window: Window
+) -> Bool[Array, "#batch 1 rows keys"]:
+    """Which keys from `first` on each query from `start` to `stop` may see, with `group` rows for a query."""
+    rows, keys = jnp.arange(start * group, stop * group)[None, None, :, None], jnp.arange(first, stop) * group
+    visible = rows >= keys if window is None else (rows >= keys) & (rows < keys + window * group)
     if segment_ids is None:
         return visible
     of_rows = jnp.repeat(segment_ids[:, start:stop], group, axis=1)
-    return visible & (of_rows[:, None, :, None] == segment_ids[:, None, None, :stop])
+    return visible & (of_rows[:, None, :, None] == segment_ids[:, None, None, first:stop])
 
 
 # Below, queries are [batch, kv_heads, time * group, qk], and keys and values [batch, kv_heads, time, width].
 
 
-def _score_blocks(q: Array, k: Array, segment_ids: Segments) -> Iterator[tuple[slice, slice, Array]]:
+def _score_blocks(q: Array, k: Array, segment_ids: Segments, window: Window) -> Iterator[tuple[slice, slice, Array]]:
     """Each block's rows, the keys that it reaches, and its masked scores."""
     time, group = k.shape[2], q.shape[2] // k.shape[2]
-    size = max(_MIN_BLOCK, -(-time // _MAX_BLOCKS))
+    slides = window is not None and 2 * window <= time  # then a block's masked corners are much of its work
+    size = max(_MIN_BLOCK, -(-time // (2 * _MAX_BLOCKS if slides else _MAX_BLOCKS)))
     for start in range(0, time, size):
-        stop = min(start + size, time)
-        rows, keys = slice(start * group, stop * group), slice(stop)
+        first, stop = max(start - (window or time), 0), min(start + size, time)
+        rows, keys = slice(start * group, stop * group), slice(first, stop)
         scores = einsum("bkrd,bksd->bkrs", q[:, :, rows], k[:, :, keys], jnp.float32)
-        yield rows, keys, jnp.where(_visible(start, stop, group, segment_ids), scores, -jnp.inf)
+        yield rows, keys, jnp.where(_visible(first, start, stop, group, segment_ids, window), scores, -jnp.inf)
 
 
-@jax.custom_vjp
-def _attend_folded(q: Array, k: Array, v: Array, segment_ids: Segments) -> Array:
-    return _forward(q, k, v, segment_ids)[0]
+@functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
+def _attend_folded(q: Array, k: Array, v: Array, segment_ids: Segments, window: Window) -> Array:
+    return _forward(q, k, v, segment_ids, window)[0]
 
 
-def _forward(q: Array, k: Array, v: Array, segment_ids: Segments) -> tuple[Array, tuple]:
+def _forward(q: Array, k: Array, v: Array, segment_ids: Segments, window: Window) -> tuple[Array, tuple]:
     outs, normalizers = [], []
-    for _, keys, scores in _score_blocks(q, k, segment_ids):
+    for _, keys, scores in _score_blocks(q, k, segment_ids, window):
         peak = scores.max(-1, keepdims=True)
         weights = jnp.exp(scores - peak)
         total = weights.sum(-1, keepdims=True)
@@ -130,27 +138,28 @@ def _forward(q: Array, k: Array, v: Array, segment_ids: Segments) -> tuple[Array
     return out, (q, k, v, segment_ids, out, jnp.concatenate(normalizers, axis=2))
 
 
-def _backward(saved: tuple, d_out: Array) -> tuple[Array, Array, Array, None]:
+def _backward(window: Window, saved: tuple, d_out: Array) -> tuple[Array, Array, Array, None]:
     # Without the barrier, XLA sees that the scores were computed before, and keeps those of every layer alive.
     (q, k, v, segment_ids, out, normalizer), d_out = jax.lax.optimization_barrier((saved, d_out))
     mean = (d_out.astype(jnp.float32) * out).sum(-1, keepdims=True)
     d_q, d_k, d_v = [], [], []
-    for rows, keys, scores in _score_blocks(q, k, segment_ids):
+    for rows, keys, scores in _score_blocks(q, k, segment_ids, window):
         weights = jnp.exp(scores - normalizer[:, :, rows])
         d_weights = einsum("bkrd,bksd->bkrs", d_out[:, :, rows], v[:, :, keys], jnp.float32)
         d_scores = (weights * (d_weights - mean[:, :, rows])).astype(q.dtype)
         d_q.append(einsum("bkrs,bksd->bkrd", d_scores, k[:, :, keys]))
         # These two are built transposed, so that what XLA has to transpose is narrow and not the scores.
-        d_k.append(einsum("bkrd,bkrs->bkds", q[:, :, rows], d_scores, jnp.float32))
-        d_v.append(einsum("bkrd,bkrs->bkds", d_out[:, :, rows], weights, jnp.float32))
+        d_k.append((keys, einsum("bkrd,bkrs->bkds", q[:, :, rows], d_scores, jnp.float32)))
+        d_v.append((keys, einsum("bkrd,bkrs->bkds", d_out[:, :, rows], weights, jnp.float32)))
     return jnp.concatenate(d_q, axis=2), _total(d_k).mT.astype(k.dtype), _total(d_v).mT.astype(v.dtype), None
 
 
-def _total(parts: list[Array]) -> Array:
-    """Adds arrays whose last axes grow longer."""
-    total = parts[-1]
-    for part in parts[:-1]:
-        total = jax.lax.dynamic_update_slice_in_dim(total, total[..., : part.shape[-1]] + part, 0, axis=-1)
+def _total(parts: list[tuple[slice, Array]]) -> Array:
+    """Adds arrays that each cover a slice of the last axis."""
+    keys, last = parts[-1]
+    total = jnp.pad(last, ((0, 0), (0, 0), (0, 0), (keys.start, 0)))
+    for keys, part in parts[:-1]:
+        total = jax.lax.dynamic_update_slice_in_dim(total, total[..., keys] + part, keys.start, axis=-1)
     return total
 
 

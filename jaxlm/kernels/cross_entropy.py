@@ -35,13 +35,19 @@ def reference(hidden: Hidden, head: Head, targets: Targets, weights: PerToken, b
     return -(jnp.take_along_axis(everything, targets[:, None], axis=1)[:, 0] * weights).sum()
 
 
-def log_probs(hidden: Hidden, head: Head, targets: Targets, chunk: int, bias: Bias = None) -> PerToken:
+def cap_logits(logits: Array, cap: float | None) -> Array:
+    return logits if cap is None else cap * jnp.tanh(logits / cap)
+
+
+def log_probs(
+    hidden: Hidden, head: Head, targets: Targets, chunk: int, bias: Bias = None, cap: float | None = None
+) -> PerToken:
     """Each target's log-probability. The logits of `chunk` tokens exist at a time, and again in the backward pass."""
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def of_chunk(tokens: tuple[Hidden, Targets]) -> PerToken:
         x, target = tokens
-        logits = einsum("te,ve->tv", x, head, jnp.float32) + (0 if bias is None else bias)
+        logits = cap_logits(einsum("te,ve->tv", x, head, jnp.float32) + (0 if bias is None else bias), cap)
         return -jax.nn.logsumexp(logits - jnp.take_along_axis(logits, target[:, None], axis=1), axis=1)
 
     return _join(jax.lax.map(of_chunk, (_split(hidden, chunk), _split(targets, chunk))), len(targets))

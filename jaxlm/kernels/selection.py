@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 
 DETERMINISTIC = {"xla_gpu_deterministic_ops": True}
 """Under this option of the compiler, cuDNN takes another backward pass."""
+_SHORT_WINDOW = 8  # so that one position more or less shows
 _TOLERANCE = 0.03  # of the largest value; bf16 rounding gives about 0.005, and a wrong mask about 1
 
 
@@ -68,12 +69,18 @@ def self_check(
     heads, kv_heads, width = model.num_attention_heads, model.kv_heads, model.head_size
     shapes = {"query": (heads, width), "key": (kv_heads, width), "value": (kv_heads, model.value_size)}
     segment_ids = np.stack([np.arange(time) // 50, np.arange(time) // 90]) if masked else None
-    return disagreement(
-        lambda *qkv: attention.KERNELS[name](*qkv, segment_ids, width**-0.5),
-        lambda *qkv: attention.KERNELS["reference"](*qkv, segment_ids, width**-0.5),
-        {label: random.normal(size=(2, time, *shape)).astype(dtype) for label, shape in shapes.items()},
-        DETERMINISTIC if deterministic else None,
-    )
+    inputs = {label: random.normal(size=(2, time, *shape)).astype(dtype) for label, shape in shapes.items()}
+
+    def check(*settings: object) -> str | None:
+        return disagreement(
+            lambda *qkv: attention.KERNELS[name](*qkv, *settings),
+            lambda *qkv: attention.KERNELS["reference"](*qkv, *settings),
+            inputs,
+            DETERMINISTIC if deterministic else None,
+        )
+
+    slides = any(layer.window for layer in model.layers)
+    return check(segment_ids, width**-0.5) or (check(segment_ids, width**-0.5, _SHORT_WINDOW) if slides else None)
 
 
 def disagreement(

@@ -111,13 +111,14 @@ def _first_prompt(config: Config, bases: Sequence[StoredModel], tokenizer: Token
     if adapter.init_models:
         require_alike([config.init_from[0], *adapter.init_models], [bases[0], *lenders])
     if not adapter.init_text:
-        spread = bases[0].read()["embed_tokens.weight"].astype(np.float32).std()
+        spread = bases[0].read()["embed_tokens.weight"].astype(np.float32).std() * config.model.embedding_scale
         return np.random.default_rng(config.train.seed).normal(0, spread, shape)
     (ids,) = tokenizer.encode_plain([adapter.init_text])
     if not ids:
         raise UserError(f"adapter.init_text {adapter.init_text!r} has no tokens. Give it some words.")
     lenders = lenders[:1] if adapter.init_embeddings == "first" else lenders
     each = [one.read()["embed_tokens.weight"][np.resize(ids, adapter.length)].astype(np.float32) for one in lenders]
+    each = [vectors * one.config.embedding_scale for vectors, one in zip(each, lenders, strict=True)]
     if adapter.init_embeddings == "chunks":
         return np.concatenate([np.array_split(vectors, len(each))[index] for index, vectors in enumerate(each)])
     return np.mean(each, axis=0)

@@ -114,7 +114,13 @@ def _choose_execution(config: Config, progress: Progress, model: LanguageModel, 
     dtype, kernels = compute_dtype(choose_precision(config, progress, device), device), config.kernels
     # A fused kernel is checked on one model's heads, and BERT and a plain module have attention of their own.
     heads = {
-        (x.config.num_attention_heads, x.config.kv_heads, x.config.head_size, x.config.value_size)
+        (
+            x.config.num_attention_heads,
+            x.config.kv_heads,
+            x.config.head_size,
+            x.config.value_size,
+            x.config.sliding_window,
+        )
         for x in (model, *model.ensemble, *model.frozen_models.values())
     }
     fusable = isinstance(model, Decoder) and len(heads) == 1
@@ -126,7 +132,7 @@ def _choose_execution(config: Config, progress: Progress, model: LanguageModel, 
         dtype=dtype.name,
         attention=choose_attention(wanted, device, dtype, config.model, time, masked, config.train.deterministic),
         experts=choose_experts(kernels.experts, device, config.model),
-        loss_chunk=kernels.loss_chunk or (512 if on_cpu else 8192),
+        loss_chunk=kernels.loss_chunk or (512 if on_cpu else 8192 if config.model.vocab_size <= 2**17 else 4096),
         on_cpu=on_cpu,
     )
 

@@ -26,7 +26,8 @@ def settle_tokenizer(resolved: ResolvedRun, sources: Sources, today: datetime.da
     config, tokenizer, model = resolved.config, resolved.origin.tokenizer, resolved.config.model
     if tokenizer is None and config.data.tokenizer == "bpe":
         log.info("Training a tokenizer of %d tokens.", model.vocab_size)
-        tokenizer = train_bpe(sample_text(sources, config.in_stage(resolved.progress.stage).data), model.vocab_size)
+        texts = sample_text(sources, config.in_stage(resolved.progress.stage).data)
+        tokenizer = train_bpe(texts, model.vocab_size, as_qwen=model.model_type == "qwen2")  # as transformers insists
     tokenizer = tokenizer or load_tokenizer(config.data.tokenizer)
     require_fit(tokenizer, model.vocab_size)
     if config.data.chat_template:

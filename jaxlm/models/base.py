@@ -93,7 +93,7 @@ class LanguageModel(nnx.Module):
             _SHARED_PASS.reset(token)
 
     def embed(self, input_ids: Int[Array, "batch time"]) -> Float[Array, "batch time embed"]:
-        return self.embed_tokens(input_ids).astype(self.execution.dtype)
+        return (self.embed_tokens(input_ids) * self.config.embedding_scale).astype(self.execution.dtype)
 
     def hidden(
         self,
@@ -108,14 +108,18 @@ class LanguageModel(nnx.Module):
 
     def head(self, states: Float[Array, "*batch embed"]) -> Float[Array, "*batch vocab"]:
         logits = linear(states, self.head_weight, jnp.float32)
-        return logits if self.head_bias is None else logits + self.head_bias
+        logits = logits if self.head_bias is None else logits + self.head_bias
+        return cross_entropy.cap_logits(logits, self.config.logit_cap)
 
     def log_probs(self, states: Float[Array, "tokens embed"], targets: Targets) -> PerToken:
         """Of each target."""
-        return cross_entropy.log_probs(states, self.head_weight, targets, self.execution.loss_chunk, self.head_bias)
+        chunk, cap = self.execution.loss_chunk, self.config.logit_cap
+        return cross_entropy.log_probs(states, self.head_weight, targets, chunk, self.head_bias, cap)
 
     def sum_loss(self, states: Float[Array, "tokens embed"], targets: Targets, weights: PerToken) -> Float[Array, ""]:
         """The weighted sum of `-log_probs`, in three matmuls where those take four."""
+        if self.config.logit_cap:  # the three rely on logits that are linear in the states
+            return -(self.log_probs(states, targets) * weights).sum()
         chunk = self.execution.loss_chunk
         return cross_entropy.chunked(states, self.head_weight, targets, weights, chunk, self.head_bias)
 
@@ -185,7 +189,8 @@ class LanguageModel(nnx.Module):
                 f"input_ids run from {ids.min()} to {ids.max()}, but the embedding has {self.config.vocab_size} rows. "
                 "Use the model's own tokenizer."
             )
-        if not self.config.causal and ids.shape[1] > self.context:
+        has_table = self.config.family.learned_positions or not self.config.causal
+        if has_table and ids.shape[1] > self.context:
             raise UserError(f"A row has {ids.shape[1]} tokens, but there are positions for {self.context}. Shorten it.")
         return ids.astype(np.int32)
 

@@ -49,11 +49,12 @@ def training_flops_per_token(model: LanguageModel, seq_len: int) -> int:
     """6N + 12 L d T, as in the PaLM paper, and a forward pass of each frozen model.
 
     N is the active parameters, with the head but no look-up, and attention counts as if it were not causal.
+    A sliding layer has its window for T.
     """
     config, counts, members = model.config, count_parameters(model), 1 + len(model.ensemble)
     active = counts.total - counts.idle - counts.embeddings + members * config.vocab_size * config.hidden_size
-    heads = members * config.num_hidden_layers * config.num_attention_heads
-    attention = 6 * heads * (config.head_size + config.value_size) * seq_len
+    keys = sum(min(layer.window or seq_len, seq_len) for layer in config.layers)
+    attention = 6 * members * config.num_attention_heads * (config.head_size + config.value_size) * keys
     frozen = sum(training_flops_per_token(other, seq_len) // 3 for other in model.frozen_models.values())
     return round(flops_per_weight(model) * active) + attention + frozen
 
@@ -103,7 +104,9 @@ def _layer_width(model: LanguageModel, index: int, tokens: int) -> float:
     config, kernel = model.config, model.execution.experts
     attention = 2 * (config.num_attention_heads + config.kv_heads) * max(config.head_size, config.value_size)
     common = 4 * config.hidden_size + attention  # each half's input, and its norm or attention's copies
-    if index not in config.expert_layers:
+    if config.family.norms != "pre":  # a norm keeps the branch's output
+        common += 2 * config.hidden_size
+    if not config.layer(index).mlp.endswith("experts"):
         return common + 2 * config.intermediate_size
     experts, k, inner = config.n_routed_experts, config.num_experts_per_tok, config.moe_intermediate_size
     if kernel == "dense":

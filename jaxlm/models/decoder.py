@@ -14,7 +14,7 @@ from jaxlm.models.base import Hidden, LanguageModel
 from jaxlm.models.execution import Execution
 from jaxlm.models.families.deepseek import LatentAttention
 from jaxlm.models.families.latent_moe import SimpleLatentAttention, SimpleRouter
-from jaxlm.models.layers import Embedding, GatedMLP, GeluMLP, LayerNorm, Linear, RMSNorm, dropout, fold_in
+from jaxlm.models.layers import NORMS, Embedding, GatedGeluMLP, GatedMLP, GeluMLP, Linear, dropout, fold_in
 from jaxlm.models.moe import MixtureOfExperts, Router, Routing
 from jaxlm.models.remat import keep, run_layer
 from jaxlm.models.rope import make_rotation
@@ -23,8 +23,8 @@ from jaxlm.models.rope import make_rotation
 _NORM_NAMES = {
     "pre": ("input_layernorm", None, "post_attention_layernorm", None),
     "post": (None, "post_attention_layernorm", None, "post_feedforward_layernorm"),
+    "both": ("input_layernorm", "post_attention_layernorm", "pre_feedforward_layernorm", "post_feedforward_layernorm"),
 }
-_NORMS: dict[str, type[RMSNorm | LayerNorm]] = {"rms": RMSNorm, "layer": LayerNorm}
 _ATTENTIONS: dict[str, Callable[[ModelConfig], Attention]] = {
     "grouped": GroupedQueryAttention,
     "latent": LatentAttention,
@@ -33,6 +33,8 @@ _ATTENTIONS: dict[str, Callable[[ModelConfig], Attention]] = {
 _MLPS: dict[str, Callable[[ModelConfig], Callable[..., Any]]] = {
     "swiglu": lambda config: GatedMLP(config.hidden_size, config.intermediate_size, config.mlp_bias),
     "gelu": lambda config: GeluMLP(config.hidden_size, config.intermediate_size),
+    "geglu": lambda config: GatedGeluMLP(config.hidden_size, config.intermediate_size),
+    "tanh_gelu": lambda config: GeluMLP(config.hidden_size, config.intermediate_size, by_tanh=True),
     "experts": lambda config: MixtureOfExperts(config, Router(config)),
     "simple_experts": lambda config: MixtureOfExperts(config, SimpleRouter(config), config.n_shared_experts),
 }
@@ -45,7 +47,7 @@ class DecoderLayer(nnx.Module):
         self.mlp = _MLPS[spec.mlp](config)
         self.norm_names = _NORM_NAMES[family.norms]
         for name in filter(None, self.norm_names):
-            setattr(self, name, _NORMS[family.norm](config.hidden_size, config.rms_norm_eps))
+            setattr(self, name, NORMS[family.norm](config.hidden_size, config.rms_norm_eps))
         self.dropout_rate = config.dropout
 
     def __call__(
@@ -81,8 +83,13 @@ class Decoder(LanguageModel):
         family, width, vocab = config.family, config.hidden_size, config.vocab_size
         self.embed_tokens = Embedding(vocab, width)
         self.layers = nnx.List([DecoderLayer(config, index) for index in range(config.num_hidden_layers)])
-        self.norm = _NORMS[family.norm](width, config.rms_norm_eps) if family.final_norm else None
-        self.lm_head = None if config.tie_word_embeddings else Linear(width, vocab, family.biases, role="head")
+        self.norm = NORMS[family.norm](width, config.rms_norm_eps) if family.final_norm else None
+        self.lm_head = None if config.tie_word_embeddings else Linear(width, vocab, "head" in family.biases, "head")
+        if family.learned_positions:
+            self.embed_positions = Embedding(config.max_position_embeddings, width, role="table")
+        for path, module in nnx.iter_modules(self.layers) if family.scaled_init else ():
+            if isinstance(module, Linear) and path[-1] in ("o_proj", "down_proj"):
+                module.weight.set_metadata(std_factor=(2 * config.num_hidden_layers) ** -0.5)
 
     def hidden(
         self,
@@ -93,10 +100,16 @@ class Decoder(LanguageModel):
         dropout_keys: Key[Array, " batch"] | None = None,
     ) -> Hidden:
         positions = jnp.arange(x.shape[1])[None] if positions is None else positions
-        rotate = make_rotation(self.config, positions)
+        config = self.config
+        if config.family.learned_positions:
+            x = (x + self.embed_positions(positions)).astype(x.dtype)
+            x = dropout(x, config.embd_pdrop, fold_in(dropout_keys, config.num_hidden_layers))
+        rotations = {kind: make_rotation(config, positions, kind) for kind in sorted({x.rope for x in config.layers})}
         caches, routings = [], {}
         for index, layer in enumerate(self.layers):
-            inputs = AttentionInputs(positions, segment_ids, rotate, fold_in(dropout_keys, index), self.execution)
+            spec, keys = config.layer(index), fold_in(dropout_keys, index)
+            rotate = rotations[spec.rope]
+            inputs = AttentionInputs(positions, segment_ids, rotate, keys, self.execution, spec.window, spec.scale)
             x, layer_cache, routing = run_layer(self.execution, layer, x, inputs, cache[index] if cache else None)
             caches.append(layer_cache)
             if routing is not None:

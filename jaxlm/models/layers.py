@@ -75,7 +75,23 @@ class RMSNorm(nnx.Module):
     def __call__(self, x: Float[Array, "*batch embed"]) -> Float[Array, "*batch embed"]:
         wide = x.astype(jnp.float32)
         scale = jax.lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + self.eps)
-        return (wide * scale * self.weight[...]).astype(x.dtype)
+        return (wide * scale * self.gain).astype(x.dtype)
+
+    @property
+    def gain(self) -> Float[Array, " embed"]:
+        return self.weight[...]
+
+
+class OffsetRMSNorm(RMSNorm):
+    """Gemma's, whose weight is the gain less one."""
+
+    def __init__(self, width: int, eps: float) -> None:
+        self.weight = parameter(width, role="norm", fill=0)
+        self.eps = eps
+
+    @property
+    def gain(self) -> Float[Array, " embed"]:
+        return 1 + self.weight[...]
 
 
 class LayerNorm(nnx.Module):
@@ -92,13 +108,17 @@ class LayerNorm(nnx.Module):
         return (standard * self.weight[...] + self.bias[...]).astype(x.dtype)
 
 
+NORMS: dict[str, type[RMSNorm | LayerNorm]] = {"rms": RMSNorm, "offset_rms": OffsetRMSNorm, "layer": LayerNorm}
+
+
 class GeluMLP(nnx.Module):
-    def __init__(self, width: int, inner: int) -> None:
+    def __init__(self, width: int, inner: int, by_tanh: bool = False) -> None:
+        self.by_tanh = by_tanh
         self.up_proj = Linear(width, inner, bias=True)
         self.down_proj = Linear(inner, width, bias=True)
 
     def __call__(self, x: Float[Array, "*batch embed"]) -> Float[Array, "*batch embed"]:
-        return self.down_proj(nnx.gelu(self.up_proj(x), approximate=False))
+        return self.down_proj(nnx.gelu(self.up_proj(x), approximate=self.by_tanh))
 
 
 class GatedMLP(nnx.Module):
@@ -111,6 +131,14 @@ class GatedMLP(nnx.Module):
 
     def __call__(self, x: Float[Array, "*batch embed"]) -> Float[Array, "*batch embed"]:
         return self.down_proj(swiglu(self.gate_proj(x), self.up_proj(x)))
+
+
+class GatedGeluMLP(GatedMLP):
+    """GeGLU, with GELU's approximation by tanh."""
+
+    def __call__(self, x: Float[Array, "*batch embed"]) -> Float[Array, "*batch embed"]:
+        gate = nnx.gelu(self.gate_proj(x).astype(jnp.float32), approximate=True)
+        return self.down_proj((gate * self.up_proj(x)).astype(x.dtype))
 
 
 def dropout(x: Float[Array, "batch *rest"], rate: float, keys: Key[Array, " batch"] | None) -> Array:

@@ -1,5 +1,6 @@
 """Rotary position embeddings, and the ways to stretch them over a longer context."""
 
+import dataclasses
 import math
 from typing import NamedTuple
 
@@ -24,7 +25,19 @@ class Rotation(NamedTuple):
         return jnp.concatenate(turned, axis=-1).astype(x.dtype)
 
 
-def make_rotation(config: ModelConfig, positions: Int[Array, "batch time"]) -> Rotation:
+class NoRotation(NamedTuple):
+    def __call__(self, x: Float[Array, "batch time heads width"]) -> Float[Array, "batch time heads width"]:
+        return x
+
+
+def make_rotation(
+    config: ModelConfig, positions: Int[Array, "batch time"], kind: str = "global"
+) -> Rotation | NoRotation:
+    """`kind` is a layer's `rope`."""
+    if kind == "none":
+        return NoRotation()
+    if kind == "local":
+        config = dataclasses.replace(config, rope_theta=config.rope_local_base_freq, rope_type="default", rope_factor=1)
     angles = positions[..., None, None].astype(jnp.float32) * frequencies(config, config.rotary_size)
     # Scaling by a matmul makes XLA store the tables. It would otherwise take cos and sin anew for every head and layer.
     scale = amplitude(config) * jnp.eye(angles.shape[-1])

@@ -96,7 +96,7 @@ def fresh_weights(model: nnx.Module, std: float, seed: int, shapes: Weights | No
         if fill is not None:
             return jnp.full(like.shape, fill, like.dtype, device=like.sharding)
         key = jax.random.fold_in(jax.random.key(seed), zlib.crc32(name.encode()))
-        return _normal(like.shape, like.sharding)(key, std)
+        return _normal(like.shape, like.sharding)(key, std * variable.get_metadata("std_factor", 1))
 
     return {name: make(name, like) for name, like in (weights_of(model) if shapes is None else shapes).items()}
 

@@ -7,9 +7,14 @@ import tokenizers
 from jaxlm.errors import UserError
 from jaxlm.tokenizer.base import END_OF_TEXT, Tokenizer
 
+QWEN_SPLIT = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 
-def train_bpe(texts: Iterable[str], vocab_size: int) -> Tokenizer:
-    """A byte-level BPE of at most `vocab_size` tokens that gives any text back unchanged."""
+
+def train_bpe(texts: Iterable[str], vocab_size: int, as_qwen: bool = False) -> Tokenizer:
+    """A byte-level BPE of at most `vocab_size` tokens. It gives any text back unchanged or, as Qwen's, in NFC."""
     alphabet = tokenizers.pre_tokenizers.ByteLevel.alphabet()
     if vocab_size <= len(alphabet):
         raise UserError(
@@ -18,6 +23,11 @@ def train_bpe(texts: Iterable[str], vocab_size: int) -> Tokenizer:
         )
     backend = tokenizers.Tokenizer(tokenizers.models.BPE())
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    if as_qwen:
+        split = tokenizers.pre_tokenizers.Split(tokenizers.Regex(QWEN_SPLIT), "isolated")
+        as_bytes = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        backend.pre_tokenizer = tokenizers.pre_tokenizers.Sequence([split, as_bytes])
+        backend.normalizer = tokenizers.normalizers.NFC()
     backend.decoder = tokenizers.decoders.ByteLevel()
     trainer = tokenizers.trainers.BpeTrainer(
         vocab_size=vocab_size, special_tokens=[END_OF_TEXT], initial_alphabet=alphabet, show_progress=False

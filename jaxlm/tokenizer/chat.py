@@ -29,10 +29,8 @@ class Masked(NamedTuple):
 
 class Encoded(NamedTuple):
     sequences: list[Masked]
-    text: str
-    """Of the last."""
-    answers: dict[int, str]
-    """What is learnt of each turn that starts within the limit, by the index of its message."""
+    turns: list[int]
+    """The messages that are learnt in them."""
 
 
 class _Turn(NamedTuple):
@@ -81,18 +79,23 @@ class Chat:
 
         whole: list[Span] = []
         apart: list[tuple[str, list[Span]]] = []
-        answers = {}
+        reached = []
         for index, turn in self._find_turns(fitted, learnt, last):
             if turn.start >= reach:
                 break
-            answers[index] = " ".join(turn.text[start:end] for start, end in turn.spans)
+            reached.append(index)
             if turn.text is last.text:
                 whole += turn.spans
             else:
                 earlier = apart.pop()[1] if apart and turn.text.startswith(apart[-1][0]) else []
                 apart.append((turn.text, earlier + turn.spans))
         sequences = [_mask(*tokenize(text), spans) for text, spans in [*apart, (last.text, whole)]]
-        return Encoded(sequences, last.text, answers)
+        return Encoded(sequences, reached)
+
+    def render_answer(self, fitted: Dialogue) -> str:
+        """What is learnt of its last turn."""
+        turn = self._render_last_turn(fitted)
+        return "".join(turn.text[start:end] for start, end in sorted(turn.spans))
 
     def _find_turns(self, dialogue: Dialogue, learnt: Sequence[int], last: _Turn) -> Iterator[tuple[int, _Turn]]:
         """Each in the text of the last, if it stands there as it did when it was new.

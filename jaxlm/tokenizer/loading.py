@@ -2,11 +2,13 @@
 
 import json
 import logging
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 
+from jaxlm.console import abridge
 from jaxlm.errors import UserError
 from jaxlm.files import read_json_if_any
 from jaxlm.hub import folder_of
@@ -67,6 +69,8 @@ def _from_json(file: Path, of_a_run: bool = False) -> Tokenizer:
     _add_tokens(backend, _list_added_tokens(file.parent, settings) if is_folders_own else {}, file)
     _mark_named_tokens(backend, settings, file)
     tokenizer = Tokenizer(backend, settings)
+    if settings.get("add_prefix_space") and getattr(backend.pre_tokenizer, "add_prefix_space", True) is False:
+        log.warning("%s puts no space before a text, so tokenizer_config.json's add_prefix_space is not used.", file)
     if settings.get("add_bos_token") and tokenizer.bos_id is not None and not tokenizer.opening:
         log.warning(
             "%s adds no start token, though tokenizer_config.json sets add_bos_token. As in transformers 5, none is "
@@ -91,8 +95,8 @@ def _list_added_tokens(folder: Path, settings: dict[str, Any]) -> dict[int, dict
 def _add_tokens(backend: tokenizers.Tokenizer, listed: dict[int, dict[str, Any]], file: Path) -> None:
     present = backend.get_added_tokens_decoder()
     for index, token in listed.items():
-        if index not in present:
-            flags = {flag: bool(token[flag]) for flag in _FLAGS if flag in token}
+        flags = {flag: bool(token[flag]) for flag in _FLAGS if flag in token}
+        if index not in present or any(flags.get(x, False) > getattr(present[index], x) for x in ("lstrip", "rstrip")):
             backend.add_tokens([tokenizers.AddedToken(token["content"], **flags)])
         if backend.token_to_id(token["content"]) != index:
             raise UserError(
@@ -103,18 +107,25 @@ def _add_tokens(backend: tokenizers.Tokenizer, listed: dict[int, dict[str, Any]]
 
 def _mark_named_tokens(backend: tokenizers.Tokenizer, settings: dict[str, Any], file: Path) -> None:
     """transformers takes a token that the config names for a special one, whatever tokenizer.json says."""
-    listed = [settings.get(key) for key in ("additional_special_tokens", "extra_special_tokens")]
-    named = [settings.get(role) for role in ROLES] + [x for one in listed if isinstance(one, list) for x in one]
     added = {token.content for token in backend.get_added_tokens_decoder().values()}
-    for token in named:
-        spelling = token.get("content") if isinstance(token, dict) else token
-        if not isinstance(spelling, str) or not spelling or spelling in added:
-            continue
-        added.add(spelling)
-        if backend.token_to_id(spelling) is None:
-            log.warning("The config beside %s names the token %s, which it lacks, so that is not used.", file, spelling)
-        else:
-            backend.add_special_tokens([spelling])
+    known = _keep_known(_list_named_tokens(settings), backend.token_to_id, file)
+    backend.add_special_tokens([spelling for spelling in known if spelling not in added])
+
+
+def _list_named_tokens(settings: dict[str, Any]) -> list[str]:
+    named = [settings.get(role) for role in ROLES]
+    for listed in (settings.get(key) for key in ("additional_special_tokens", "extra_special_tokens")):
+        named += listed.values() if isinstance(listed, dict) else listed if isinstance(listed, list) else ()
+    spellings = (token.get("content") if isinstance(token, dict) else token for token in named)
+    return list(dict.fromkeys(spelling for spelling in spellings if spelling and isinstance(spelling, str)))
+
+
+def _keep_known(spellings: list[str], find: Callable[[str], int | None], file: Path) -> list[str]:
+    if unknown := [spelling for spelling in spellings if find(spelling) is None]:
+        log.warning(
+            "The config beside %s names the token %s, which it lacks, so that is not used.", file, abridge(unknown)
+        )
+    return [spelling for spelling in spellings if spelling not in unknown]
 
 
 def _from_sentencepiece(file: Path) -> Tokenizer:
@@ -130,7 +141,10 @@ def _from_sentencepiece(file: Path) -> Tokenizer:
         ) from error
     listed = _list_added_tokens(file.parent, settings)
     added = {index: token["content"] for index, token in listed.items() if index >= tokenizer.vocab_size}
+    if settings.get("add_prefix_space") is False and not added:
+        return _through_transformers(file.parent, "with no space before a text ")
     if not added:
+        _keep_known(_list_named_tokens(settings), tokenizer.find_token, file)
         return tokenizer
     # Only transformers can have added them, and it has its own rules for the spaces around them.
     tokenizer = _through_transformers(file.parent, f"with its added tokens, such as {next(iter(added.values()))}, ")
@@ -156,6 +170,8 @@ def _settings(folder: Path) -> dict[str, Any]:
     settings: dict[str, Any] = {}
     for name in ("special_tokens_map.json", "chat_template.json", "tokenizer_config.json"):
         settings |= read_json_if_any(folder / name)
+    if "added_tokens_decoder" not in settings:  # then transformers lets the older file win
+        settings |= read_json_if_any(folder / "special_tokens_map.json")
     files = {file.stem: file for file in sorted(folder.glob("additional_chat_templates/*.jinja"))}
     default = folder / "chat_template.jinja"
     if default.is_file():

@@ -1,6 +1,8 @@
 """Messages as people store them, from OpenAI's form to ShareGPT's, in the one form that chat templates take."""
 
 import json
+import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -29,6 +31,9 @@ _PARTS = {
     **dict.fromkeys(("thinking", "reasoning", "reasoning_text"), "reasoning_content"),
 }
 
+_MEDIA = re.compile(r"(input_)?(image|audio|video|file)(_url)?")
+_OF_NO_MEANING = ("type", "text", "annotations", "cache_control", "signature", "logprobs", "closed", "index")
+
 
 class Dialogue(NamedTuple):
     messages: list[Message]
@@ -45,7 +50,7 @@ class Names:
 
     def rename(self, entries: Mapping[Any, Any], known: tuple[str, ...], others: Mapping[str, str]) -> dict[str, Any]:
         """The entries that have a value. One whose usual name is taken keeps its own."""
-        given = {str(key): value for key, value in entries.items() if value is not None}
+        given = {str(key): value for key, value in entries.items() if value is not None and not _is_nan(value)}
         renamed: dict[str, Any] = {}
         for spellings in (self.fields, {name: name for name in known}, others):
             for key in list(given):
@@ -78,6 +83,11 @@ def parse_json(value: Any) -> Any:
         return value
 
 
+def _is_nan(value: object) -> bool:
+    """pandas' null."""
+    return isinstance(value, float) and math.isnan(value)
+
+
 def _read_message(entry: Mapping[str, Any], names: Names) -> Message:
     message = names.rename(entry, MESSAGE_FIELDS, _OTHER_FIELDS)
     if "role" not in message:
@@ -92,7 +102,7 @@ def _read_message(entry: Mapping[str, Any], names: Names) -> Message:
             "Say which it is with --data.roles, as in bot=assistant"
         )
     calls = _read_calls(message.pop("tool_calls", []))
-    if "content" not in message and "refusal" in message:
+    if not message.get("content") and message.get("refusal"):
         message["content"] = message.pop("refusal")
     is_silent = role == "assistant" and (calls or message.keys() <= set(MESSAGE_FIELDS))
     if "content" not in message and not is_silent:
@@ -110,15 +120,20 @@ def _read_content(content: object, role: str) -> dict[str, str]:
     """Its words, and its reasoning."""
     texts = {"content": "", "reasoning_content": ""}
     parts = content if isinstance(content, list) else [content]
-    is_text = all(isinstance(part, dict) and str(part.get("type")) in _PARTS for part in parts)
-    if type(content) in (int, float) or (role == "tool" and not is_text and not isinstance(content, str)):
+    kinds = [str(part.get("type")) for part in parts if isinstance(part, dict)]
+    has_parts = any(kind in _PARTS or _MEDIA.fullmatch(kind) for kind in kinds)
+    if type(content) in (int, float) or (role == "tool" and not has_parts and not isinstance(content, str)):
         return texts | {"content": json.dumps(content, ensure_ascii=False, default=str)}
-    for part in parts:
-        part = part if isinstance(part, dict) else {"text": part}
+    for entry in parts:
+        part = {key: x for key, x in entry.items() if x is not None} if isinstance(entry, dict) else {"text": entry}
         kind = str(part.get("type") or "text")
         if kind not in _PARTS:
             raise UserError(f"a message's content has a part of the type {kind!r:.40}, and only text is read")
-        text = part.get(kind) or part.get("text")
+        if others := part.keys() - {kind, *_OF_NO_MEANING}:
+            raise UserError(
+                f"a part of a message's content has {_list_keys(sorted(others))}, and only its text is read"
+            )
+        text = part.get(kind, part.get("text"))
         if not isinstance(text, str):
             raise UserError(f"expected text as a message's content, not {content!r:.60}")
         texts[_PARTS[kind]] += text
@@ -129,13 +144,12 @@ def _read_calls(value: object) -> list[dict[str, Any]]:
     """In OpenAI's form. The arguments stay an object or a string, since templates differ in which they take."""
     found, calls = _list_objects(value), []
     for call in found or ():
-        function = parse_json(call.get("function") or call)
-        if isinstance(function, Mapping) and isinstance(function.get("name"), str):
-            arguments = function.get("arguments") or function.get("parameters") or function.get("args") or {}
-            outer = {"type": "function"} | ({"id": call["id"]} if call.get("id") else {})
-            calls.append(outer | {"function": {"name": function["name"], "arguments": arguments}})
-            if others := function.keys() - {"name", "arguments", "parameters", "args", "id", "type", "index"}:
-                raise UserError(f"a tool call has {_list_keys(sorted(others))} beside its name and its arguments")
+        function = parse_json(call.pop("function", None) or {})
+        given = {key: x for key, x in {**call, **(function if isinstance(function, Mapping) else {})}.items() if x}
+        if isinstance(given.get("name"), str):
+            key = next((key for key in ("arguments", "parameters", "args", "input") if key in given), "")
+            function = {"name": given.pop("name"), "arguments": given.pop(key, {})}
+            calls.append(given | {"type": "function", "function": function})
     if found is None or len(calls) < len(found):
         raise UserError(f"expected tool calls, each with a name and its arguments, not {value!r:.60}")
     return calls

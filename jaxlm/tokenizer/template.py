@@ -51,6 +51,10 @@ class Template:
         self._sources = {name: _fix_date(text, tokenizer.today) for name, text in tokenizer.chat_templates.items()}
         self.source = "".join(tokenizer.chat_templates.values())
         self.has_tags = bool(_GENERATION_TAG.search(self.source))
+        self._takes_parts = False
+        if not self._writes_answers():  # those of models that see pictures take a content only as a list of parts
+            self._takes_parts = True
+            self._takes_parts = self._writes_answers()
 
     def fit(self, dialogue: Dialogue) -> Dialogue:
         """In the form that this template takes, with each special token's spelling kept as text."""
@@ -62,6 +66,8 @@ class Template:
         from transformers.utils.chat_template_utils import render_jinja_template
 
         tokenizer = self.tokenizer
+        if self._takes_parts:
+            messages = [one | {"content": [{"type": "text", "text": one["content"] or ""}]} for one in messages]
         source = (variables.get("tools") and self._sources.get("tool_use")) or self._sources["default"]
         try:
             (text,), tags = render_jinja_template(
@@ -111,6 +117,12 @@ class Template:
                 if "jaxlm0value" in text and not re.search(r"""(\\"|')jaxlm0key""", text):
                     written[form] = text
         return [form for form, text in written.items() if text == next(iter(written.values()))]
+
+    def _writes_answers(self) -> bool:
+        try:
+            return ANSWER["content"] in self.render([QUESTION, ANSWER], {}, ask=False).text
+        except UserError:
+            return False
 
     def _make_call(self, form: _CallForm) -> Dialogue:
         function = {"name": "f", "arguments": json.dumps(_ARGUMENTS) if form.as_string else _ARGUMENTS}

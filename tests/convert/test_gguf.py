@@ -8,11 +8,14 @@ import gguf
 import numpy as np
 import pytest
 import sentencepiece
+import tokenizers
+import torch
 import transformers
 
 import jaxlm
 from jaxlm import UserError
-from tests import helpers
+from jaxlm.convert.formats import gguf_vocabulary
+from tests import family_models, helpers
 
 needs_llama_cpp = pytest.mark.skipif(not shutil.which("llama-simple"), reason="llama.cpp is not installed")
 
@@ -50,14 +53,14 @@ def test_tensors_and_settings_are_as_llama_cpp_names_them(tokenizer, tmp_path, d
     assert len(fields["tokenizer.ggml.tokens"]) == 330
 
 
-def test_an_unknown_pre_tokenizer_and_another_family_are_refused(hf_folder, tmp_path):
+def test_an_unknown_pre_tokenizer_and_what_llama_cpp_cannot_compute_are_refused(hf_folder, tmp_path):
     folder = shutil.copytree(hf_folder, tmp_path / "in")
     definition = json.loads((folder / "tokenizer.json").read_text())
     (folder / "tokenizer.json").write_text(json.dumps(definition | {"pre_tokenizer": {"type": "Whitespace"}}))
     with pytest.raises(UserError, match=r"other ids.*Whitespace.*gpt-2, smollm"):
         jaxlm.export(folder, tmp_path / "out.gguf", format="gguf")
-    helpers.torch_deepseek().save_pretrained(folder)
-    with pytest.raises(UserError, match="Use --format hf or"):
+    family_models.build("smollm3").save_pretrained(folder)
+    with pytest.raises(UserError, match="smollm3 cannot have no_rope_layers other than every fourth"):
         jaxlm.export(folder, tmp_path / "out.gguf", format="gguf")
     assert [entry.name for entry in tmp_path.iterdir()] == ["in"]
 
@@ -83,6 +86,60 @@ def test_llama_cpp_writes_the_same_greedy_text(tokenizer, tmp_path, changes):
     ours = jaxlm.generate(*jaxlm.load(tmp_path / "in"), prompt, temperature=0, max_new_tokens=24)
     assert len(ours) > 10
     assert theirs.rstrip() == (prompt + ours).rstrip()
+
+
+WHOLE = {"use_sliding_window": False, "sliding_window": None, "layer_types": ..., "attention_bias": ...}
+KIN = [
+    ("mistral", {"sliding_window": 64}),
+    ("qwen2", WHOLE | {"head_dim": ...}),
+    ("qwen3", WHOLE),
+    ("smollm3", WHOLE | {"no_rope_layers": ..., "num_hidden_layers": 5, "attention_bias": True}),
+    ("gemma3_text", {"attention_bias": False}),
+    ("olmo2", {"attention_bias": False, "head_dim": ...}),
+    ("gpt2", {}),
+    ("deepseek_v3", {"tie_word_embeddings": True}),
+    ("deepseek_v3", {"q_lora_rank": None, "rope_interleave": False, "norm_topk_prob": False}),
+    ("deepseek_v3", {"rope_parameters": family_models.YARN | {"mscale": 1.0, "mscale_all_dim": 0.7}}),
+]
+
+
+@needs_llama_cpp
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "changes"), KIN, ids=str)
+def test_llama_cpp_writes_transformers_greedy_text_for_each_family(tokenizer, tmp_path, family, changes):
+    changes = changes | {"vocab_size": 320}
+    model = helpers.torch_deepseek(**changes) if family == "deepseek_v3" else family_models.build(family, **changes)
+    model.set_experts_implementation("eager")
+    model.save_pretrained(tmp_path / "in")
+    tokenizer.save(tmp_path / "in")
+    file, prompt = jaxlm.export(tmp_path / "in", tmp_path / "out.gguf", format="gguf"), "the quick fox, 12 日本語"
+    ids = torch.tensor([tokenizer.encode(prompt)])
+    expected = model.generate(ids, do_sample=False, max_new_tokens=20, repetition_penalty=1.5)[0].tolist()
+    exact = ["-ctk", "f32", "-ctv", "f32", "-fa", "off", "-no-cnv", "--temp", 0, "--repeat-penalty", 1.5]
+    theirs = llama_cpp("completion", "-m", file, "-n", 20, "-p", prompt, *exact)
+    assert len(set(expected[ids.shape[1] :])) > 5
+    assert theirs.rstrip() == tokenizer.decode(expected).rstrip()
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize("name", ["qwen2", "dbrx", "tekken", "llama-bpe"])
+def test_llama_cpp_splits_text_as_each_kind_of_tokenizer_does(hf_folder, tmp_path, name):
+    text = "The fox's 12345 McDogs,\n\n  don't/\n naïve 日本語!"
+    (split, _), takes_words_whole = gguf_vocabulary._PRE_TOKENIZERS[name]
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(ignore_merges=takes_words_whole))
+    as_bytes = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.pre_tokenizer = as_bytes  # so that there are merges across every place where it splits
+    options = {"initial_alphabet": as_bytes.alphabet(), "special_tokens": ["<|endoftext|>"], "show_progress": False}
+    backend.train_from_iterator([text], tokenizers.trainers.BpeTrainer(vocab_size=300, **options))
+    pattern, how = tokenizers.Regex(split["pattern"]["Regex"]), ("removed", True) if name == "dbrx" else ("isolated",)
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Sequence(
+        [tokenizers.pre_tokenizers.Split(pattern, *how), as_bytes]
+    )
+    backend.normalizer = tokenizers.normalizers.NFC() if name == "qwen2" else None
+    backend.save(str(tmp_path / "tokenizer.json"))
+    file = jaxlm.export(hf_folder, tmp_path / "out.gguf", format="gguf", tokenizer=str(tmp_path))
+    assert gguf.GGUFReader(file).fields["tokenizer.ggml.pre"].contents() == name
+    assert json.loads(llama_cpp("tokenize", "-m", file, "-p", text, "--ids")) == backend.encode(text).ids
 
 
 @pytest.fixture

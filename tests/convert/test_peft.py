@@ -46,6 +46,7 @@ def save_adapter(folder, tied, vocab_size=320, **options):
         {"trainable_token_indices": {"embed_tokens": [7], "lm_head": [9, 41]}},
         {"trainable_token_indices": [7, 321], "vocab_size": 322},
         {"vocab_size": 322},
+        {"target_modules": "all-linear", "alpha_pattern": {"v_proj": 64}, "rank_pattern": {"1.mlp.*": 3}},
     ],
     ids=str,
 )
@@ -66,7 +67,7 @@ def test_a_start_that_leaves_the_base_alone_is_read(tmp_path, start, said):
     [
         ({"init_lora_weights": "pissa"}, "init_lora_weights pissa"),
         ({"init_lora_weights": "olora"}, "init_lora_weights olora"),
-        ({"alpha_pattern": {"q_proj": 64}}, "alpha_pattern"),
+        ({"use_dora": True}, "use_dora"),
         ({"target_modules": ["q_proj", "lm_head"]}, "lm_head.lora_A"),
     ],
 )
@@ -149,3 +150,12 @@ def test_lora_learns_to_end_a_turn_with_a_token_that_the_base_lacks(config, toke
 def test_a_wrong_part_is_refused(config, hf_folder, adapter, message):
     with pytest.raises(UserError, match=message):
         jaxlm.train(config, {"init_from": hf_folder, "adapter": {"kind": "lora"} | adapter})
+
+
+def test_an_adapter_brings_a_template_and_end_tokens_without_a_tokenizer(tokenizer, tmp_path):
+    save_adapter(tmp_path, False)
+    tokenizer.save(tmp_path / "base")
+    (tmp_path / "adapter/chat_template.jinja").write_text(helpers.PLAIN_TEMPLATE)
+    (tmp_path / "adapter/generation_config.json").write_text('{"eos_token_id": 77}')
+    model, found = jaxlm.load(tmp_path / "adapter")
+    assert (found.chat_template, model.config.eos_token_id) == (helpers.PLAIN_TEMPLATE, (0, 77))

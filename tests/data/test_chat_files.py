@@ -79,6 +79,10 @@ FORMS = {
     "Alpaca with no input": {"system": "rule", "instruction": "how\n\nmany", "input": "", "output": 8},
     "Dolly": {"system_prompt": "rule", "instruction": "how", "context": "many", "response": "8", "category": "qa"},
     "prompt": {"prompt": ASKED[:2], "completion": ASKED[2:]},
+    "prompt as JSON": {"prompt": json.dumps(ASKED[:2]), "completion": json.dumps(ASKED[2:])},
+    "pandas' null": {"system": "rule", "instruction": "how\n\nmany", "input": float("nan"), "output": "8"},
+    "passages": {"system": "rule", "instruction": "how", "context": ["many"], "output": "8"},
+    "a repeated prompt": {"prompt": "how\n\nmany", "messages": ASKED},
     "refusal": {"messages": [*ASKED[:2], say("assistant", None, refusal="8")]},
 }
 
@@ -160,6 +164,16 @@ def test_reasoning_is_learnt_under_any_of_its_names(read, expect, key):
     assert read([{"messages": [say("user", "a"), answer]}]) == [expected]
 
 
+def test_what_stands_beside_the_records_or_beside_a_function_is_read(read, expect, tmp_path):
+    beside = say("assistant", None, tool_calls=[{"function": {"name": "tide"}, "arguments": {"harbour": "north"}}])
+    (tmp_path / "a.json").write_text(json.dumps({"system": "rule", "data": [{"messages": [CALLING[0], beside]}]}))
+    assert read(tmp_path / "a.json") == [expect([ASKED[0], *CALLING[:2]], 2)]
+
+
+def test_a_template_that_takes_only_parts_is_given_parts(read, expect):
+    assert read([{"messages": ASKED}], chats.writing("{{ m.content[0].text }}")) == [expect(ASKED, 2)]
+
+
 def test_weights_and_the_setting_choose_the_turns(read, expect):
     messages = turns("a", "b", "c", "d", "e", "f")
     weighted = [m | {"weight": int(m["content"] != "d")} if m["role"] == "assistant" else m for m in messages]
@@ -172,6 +186,8 @@ def test_weights_and_the_setting_choose_the_turns(read, expect):
 
 SKIPS_SYSTEM = helpers.CHATML.replace("in messages", "in messages if m.role != 'system'")
 STRIPS_THOUGHTS = chats.writing("{{ m.content.split('</think>')[-1] }}")
+FIRST_CALL_ONLY = TOOL_CALLS.replace("message.tool_calls or []", "(message.tool_calls or [])[:1]")
+TWO_CALLS = say("assistant", None, tool_calls=[{"name": "add", "arguments": {"a": a}} for a in (1, 22)])
 UNUSED = [
     ({"messages": turns("a", "b"), "rejected": "c"}, TOOL_CALLS, "have the key 'rejected', which is not used"),
     ({"messages": ASKED, "system": "other"}, TOOL_CALLS, "have the key 'system', which is not used"),
@@ -184,6 +200,18 @@ UNUSED = [
     ({"messages": ASKED}, SKIPS_SYSTEM, "have system text that the chat template leaves out"),
     ({"messages": turns("a", "<think>hm</think>b")}, STRIPS_THOUGHTS, "have reasoning that the chat template leaves"),
     ({"messages": [ASKED[1], ASKED[2] | {"thinking": "hm"}]}, helpers.CHATML, "have reasoning that the chat template"),
+    ({"messages": [say("system", "a"), *turns("a", "a")]}, SKIPS_SYSTEM, "have system text that the chat template"),
+    ({"messages": ASKED, "chat_template_kwargs": {"think": False}}, TOOL_CALLS, "have think that the chat template"),
+    (
+        {"messages": [ASKED[1], call("f", {}, "I call f.")]},
+        helpers.CHATML,
+        "have tool calls that the chat template leaves out, and are skipped",
+    ),
+    (
+        {"messages": [ASKED[1], TWO_CALLS]},
+        FIRST_CALL_ONLY,
+        "have tool calls that the chat template leaves out, and are skipped",
+    ),
     ({"messages": CALLING}, helpers.CHATML, "have tool calls that the chat template leaves out, and are skipped"),
 ]
 
@@ -208,6 +236,8 @@ def test_what_is_not_used_is_named_also_from_the_cache(read, said, tmp_path, mon
         ({"messages": turns([{"type": "image_url", "image_url": "x"}], "b")}, {}, "part of the type 'image_url'"),
         ({"messages": [ASKED[1], ASKED[2] | {"weight": 0.5}]}, {}, "the weight 0.5"),
         ({"messages": [ASKED[1], say("assistant", None, tool_calls=[{"id": "1"}])]}, {}, "expected tool calls"),
+        ({"messages": turns("a", [{"type": "text", "text": "b", "train": False}])}, {}, "content has train"),
+        ({"messages": ASKED, "chat_template_kwargs": {"continue_final_message": True}}, {}, "continue_final_message"),
         ({"messages": ASKED, "tools": "tide"}, {}, "expected the tools as a list"),
         ({"question": "a", "answer": "b"}, {}, "--data.fields, as in question=prompt"),
         ({"question": "a", "answer": "b"}, {"fields": ["prompt=question"]}, "the file's word first"),

@@ -79,7 +79,13 @@ def test_a_header_or_an_index_gives_the_width(tokenizer, tmp_path, said, dtype, 
 
 
 @pytest.mark.parametrize(
-    ("header", "message"), [([2, 16, 616, 1216], "litdata"), ([20250101, 1, 600] + [0] * 253, "header of an unknown")]
+    ("header", "message"),
+    [
+        ([2, 16, 616, 1216], "litdata"),
+        ([77, 1, 600] + [0] * 253, "header of an unknown"),
+        ([600, 0], "header of an unknown"),
+        ([20240520, 1, 6000] + [0] * 253, "cut short"),
+    ],
 )
 def test_another_header_is_refused(tokenizer, tmp_path, header, message):
     (tmp_path / "a.bin").write_bytes(np.array(header, "<u4").tobytes() + IDS.astype("<u2").tobytes())
@@ -118,12 +124,24 @@ def test_a_column_of_ids_is_read_as_ids(tokenizer, tmp_path, said, name):
         ({"note": "x", "conversations": [{"from": "human", "value": "a"}]}, "--data.task chat"),
         ({"instruction": "a", "input": "", "output": "b"}, "--data.task chat"),
         ({"doc_id": "r1", "sentences": ["a", "b"]}, "no obvious text column"),
-        ({"title": "r1", "encoded": [1, 2]}, "no obvious text column"),
     ],
 )
 def test_the_only_strings_are_not_taken_for_the_text_of_something_else(tokenizer, tmp_path, name, record, message):
     with pytest.raises(UserError, match=message):
         tokens(write_table(tmp_path / name, [record] * 2), tokenizer)
+
+
+@pytest.mark.parametrize("name", ["ids", "tokens", "labels"])
+def test_other_lists_of_numbers_give_way_to_the_text(tokenizer, tmp_path, name):
+    file = write_table(tmp_path / "a.jsonl", [{"poem": "the fox", name: [3, 17]}])
+    assert tokens(file, tokenizer) == helpers.expected_tokens(["the fox"], tokenizer)
+
+
+def test_ids_and_their_mask_are_read_from_text_and_from_torch(tokenizer, tmp_path):
+    (tmp_path / "a.csv").write_text('n,input_ids,Attention_Mask\n1,"[5, 6, 7]",[1 1 0]\n')
+    write_table(tmp_path / "b.jsonl", [{"input_ids": "5 6"}])
+    torch.save({"input_ids": torch.tensor([[5, 6, 7]]), "attention_mask": torch.tensor([[1, 1, 0]])}, tmp_path / "c.pt")
+    assert tokens(tmp_path, tokenizer) == [5, 6, 0] * 3
 
 
 def write_kinds(file, header, first):

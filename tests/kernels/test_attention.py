@@ -29,12 +29,19 @@ def arrays(time, heads=6, kv_heads=2, qk=8, v=8):
 
 @pytest.mark.parametrize("kernel", ["reference", "blockwise"])
 @pytest.mark.parametrize(
-    ("time", "masked", "sizes"), [(1, False, {}), (300, False, {}), (300, True, {"kv_heads": 6, "qk": 12, "v": 4})]
+    ("time", "masked", "window", "sizes"),
+    [
+        (1, False, None, {}),
+        (300, False, None, {}),
+        (300, True, None, {"kv_heads": 6, "qk": 12, "v": 4}),
+        (300, False, 129, {}),
+        (300, True, 40, {}),
+    ],
 )
-def test_values_and_gradients_match_torch(kernel, time, masked, sizes):
+def test_values_and_gradients_match_torch(kernel, time, masked, window, sizes):
     *qkv, d_out = arrays(time, **sizes)
     segments = np.stack([np.arange(time) // 70, np.arange(time) // 128]) if masked else None
-    visible = np.tri(time, dtype=bool)[None, None]
+    visible = (np.tri(time, dtype=bool) & ~np.tri(time, k=-(window or time), dtype=bool))[None, None]
     if masked:
         visible = visible & (segments[:, None, :, None] == segments[:, None, None, :])
     leaves = [torch.tensor(x, requires_grad=True) for x in qkv]
@@ -43,27 +50,28 @@ def test_values_and_gradients_match_torch(kernel, time, masked, sizes):
     ).transpose(1, 2)
     expected.backward(torch.tensor(d_out))
 
-    out, *gradients = with_gradients(attention.KERNELS[kernel], *qkv, segments, d_out)
+    out, *gradients = with_gradients(attention.KERNELS[kernel], *qkv, segments, d_out, window)
     assert_close(out, expected.detach(), 1e-5)
     for actual, leaf in zip(gradients, leaves, strict=True):
         np.testing.assert_allclose(actual, leaf.grad, atol=1e-4, rtol=1e-4)
 
 
 @given(lengths=st.lists(st.integers(1, 40), min_size=1, max_size=33), padding=st.integers(0, 5))
-def test_cudnns_extra_channels_are_a_document_mask(lengths, padding):
+@pytest.mark.parametrize("window", [None, 4])
+def test_cudnns_extra_channels_are_a_document_mask(window, lengths, padding):
     """XLA's plain causal attention stands in for cuDNN's. A chat's row ends in padding, whose id is 0."""
     ids = np.repeat(np.arange(1, len(lengths) + 1), lengths)[: 33 - padding]
     segments = np.stack([np.pad(ids, (0, 33 - len(ids))), np.arange(33)])
     *qkv, d_out = arrays(33)
     with mock.patch.object(jax.nn, "dot_product_attention", unfused):
-        found = with_gradients(attention.cudnn, *qkv, segments, d_out)
-    for actual, expected in zip(found, with_gradients(attention.reference, *qkv, segments, d_out), strict=True):
+        found = with_gradients(attention.cudnn, *qkv, segments, d_out, window)
+    for actual, expected in zip(found, with_gradients(attention.reference, *qkv, segments, d_out, window), strict=True):
         assert_close(actual, expected, 1e-5)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def with_gradients(kernel, q, k, v, segments, d_out):
-    out, pull = jax.vjp(lambda *qkv: kernel(*qkv, segments, 0.3), q, k, v)
+@functools.partial(jax.jit, static_argnums=(0, 6))
+def with_gradients(kernel, q, k, v, segments, d_out, window=None):
+    out, pull = jax.vjp(lambda *qkv: kernel(*qkv, segments, 0.3, window), q, k, v)
     return out, *pull(d_out)
 
 
@@ -124,3 +132,20 @@ def test_cudnn_is_refused_on_a_cpu_on_an_amd_gpu_and_in_fp32():
         selection.choose_attention("cudnn", jax.devices()[0], np.dtype(jnp.bfloat16), **SHAPE)
     with pytest.raises(UserError, match="needs bf16"):
         selection.choose_attention("cudnn", gpu(), np.dtype(np.float32), **SHAPE)
+
+
+def test_a_window_skips_the_work_outside_it():
+    def count_flops(window):
+        shapes = [jax.ShapeDtypeStruct((1, 4096, 2, 64), jnp.float32)] * 4
+        return with_gradients.lower(attention.blockwise, *shapes[:3], None, shapes[3], window).cost_analysis()["flops"]
+
+    assert count_flops(512) < 0.35 * count_flops(None)
+
+
+def test_a_fused_kernel_whose_window_is_one_too_long_fails_its_check(monkeypatch):
+    def too_long(q, k, v, segments, scale, window=None):
+        return attention.reference(q, k, v, segments, scale, window and window + 1)
+
+    monkeypatch.setitem(attention.KERNELS, "cudnn", too_long)
+    model = ModelConfig(model_type="mistral", hidden_size=16, num_attention_heads=2, sliding_window=512)
+    assert "output is off" in selection.self_check("cudnn", np.dtype("float32"), model, 64, masked=False)

@@ -21,6 +21,9 @@ OPTIONS = {
     "gpt_rope": {"tie_word_embeddings": False},
     "latent_moe": {"q_lora_rank": 10, "tie_word_embeddings": False},
     "bert": {"type_vocab_size": 3},
+    **{family: {"num_key_value_heads": 1, "head_dim": 4} for family in ("mistral", "qwen2", "smollm3")},
+    **{family: {"num_key_value_heads": 1, "attention_bias": True} for family in ("qwen3", "gemma3_text", "olmo2")},
+    "gpt2": {"tie_word_embeddings": False},
 }
 
 

@@ -69,6 +69,15 @@ def test_tokens_that_only_the_config_lists_or_names_are_added(tokenizer, tmp_pat
     assert tokenizer_in(tmp_path, of_a_run=True).fingerprint == tokenizer.fingerprint
 
 
+def test_the_configs_word_on_spaces_and_on_the_end_token_holds(tokenizer, llama2):
+    assert_same_ids(configure(llama2, add_prefix_space=False, add_bos_token=True), "the fox")
+    tokenizer.save(folder := llama2 / "other")
+    (folder / "special_tokens_map.json").write_text('{"eos_token": "q"}')
+    assert load_tokenizer(str(folder)).eos_id == transformers.AutoTokenizer.from_pretrained(folder).eos_token_id != 0
+    stripping = {"0": {"content": "<|endoftext|>", "special": True, "lstrip": True, "rstrip": True}}
+    assert_same_ids(configure(folder, added_tokens_decoder=stripping), "the <|endoftext|> fox")
+
+
 def test_a_config_that_contradicts_the_tokenizer_is_named(tokenizer, tmp_path, said):
     tokenizer.save(tmp_path)
     assert_same_ids(configure(tmp_path, add_bos_token=True), "the fox")

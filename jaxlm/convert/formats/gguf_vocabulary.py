@@ -1,6 +1,7 @@
 """A tokenizer in GGUF's terms. llama.cpp has its own code for each kind, so only those that it matches are written."""
 
 import json
+import logging
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -11,23 +12,36 @@ from sentencepiece import sentencepiece_model_pb2
 from jaxlm.config import ModelConfig
 from jaxlm.errors import UserError
 from jaxlm.tokenizer.base import Tokenizer
+from jaxlm.tokenizer.bpe import QWEN_SPLIT
 from jaxlm.tokenizer.sentencepiece import MODEL_FILE
 
+log = logging.getLogger(__name__)
+
 _BYTES = {"type": "ByteLevel", "add_prefix_space": False, "use_regex": True}
-_LLAMA3_PATTERN = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
-    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
+_LLAMA3_PATTERN = QWEN_SPLIT.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
 _UNKNOWN = "<unk>"
 _PREFIX = {"type": "Prepend", "prepend": "▁"}
 _SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
-_PRE_TOKENIZERS: dict[str, list[dict[str, Any]]] = {
-    "gpt-2": [_BYTES],
-    "smollm": [{"type": "Digits", "individual_digits": True}, _BYTES],
-    "llama-bpe": [
-        {"type": "Split", "pattern": {"Regex": _LLAMA3_PATTERN}, "behavior": "Isolated", "invert": False},
-        _BYTES | {"use_regex": False},
-    ],
+_TEKKEN_PATTERN = (
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+"
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*"
+    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
+
+def _split_by(pattern: str) -> list[dict[str, Any]]:
+    split = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+    return [split, _BYTES | {"use_regex": False}]
+
+
+# The steps of each, and whether it takes a word that is a token whole, before any merge.
+_PRE_TOKENIZERS: dict[str, tuple[list[dict[str, Any]], bool]] = {
+    "gpt-2": ([_BYTES], False),
+    "smollm": ([{"type": "Digits", "individual_digits": True}, _BYTES], False),
+    "llama-bpe": (_split_by(_LLAMA3_PATTERN), True),
+    "dbrx": (_split_by(_LLAMA3_PATTERN), False),
+    "qwen2": (_split_by(QWEN_SPLIT), False),
+    "tekken": (_split_by(_TEKKEN_PATTERN), True),
 }
 
 
@@ -64,9 +78,18 @@ def _byte_level(writer: gguf.GGUFWriter, definition: dict[str, Any]) -> dict[int
     steps = [
         {key: x for key, x in step.items() if key != "trim_offsets"} for step in first.get("pretokenizers", [first])
     ]
-    name = next((name for name, known in _PRE_TOKENIZERS.items() if known == steps), None)
+    for step in steps:  # these patterns match every character, so keeping the matches is the same as isolating them
+        step |= (
+            {"behavior": "Isolated", "invert": False} if step.get("behavior") == "Removed" and step["invert"] else {}
+        )
+    name = next((name for name, known in _PRE_TOKENIZERS.items() if known == (steps, model["ignore_merges"])), None)
+    normalizer = definition["normalizer"] or {}
+    normalizers = normalizer.get("normalizers", [normalizer] if normalizer else [])
+    if name == "qwen2" and normalizers == [{"type": "NFC"}]:
+        log.info("llama.cpp does not compose accents as this tokenizer does, so give it text in Unicode's form NFC.")
+        normalizers = []
     plain_bpe = model["type"] == "BPE" and not (model["continuing_subword_prefix"] or model["end_of_word_suffix"])
-    if not (name and plain_bpe and model["ignore_merges"] == (name == "llama-bpe") and not definition["normalizer"]):
+    if not name or not plain_bpe or normalizers:
         raise UserError(
             f"llama.cpp would give other ids than this {model['type']} tokenizer, with the pre-tokenizer {steps} and "
             f"the normalizer {definition['normalizer']!s:.200}. The known kinds: {', '.join(_PRE_TOKENIZERS)}, and "
@@ -95,6 +118,8 @@ def _converted_sentencepiece(
     steps = [step for step in normalizer.get("normalizers", [normalizer]) if step]
     if first and first["type"] == "Metaspace" and not (steps or first["split"]) and first["replacement"] == "▁":
         steps, first = [_PREFIX] * (first["prepend_scheme"] != "never") + [_SPACES], None
+    if first and _SPACES in steps and first.get("pattern") == {"String": " "}:  # Gemma splits at spaces that are gone
+        first = None
     vocabulary, merges = model["vocab"], {tuple(pair): rank for rank, pair in enumerate(model["merges"])}
     ranks = {left + right: rank for (left, right), rank in reversed(merges.items())}
     splits = ((text[:cut], text[cut:]) for text in ranks for cut in range(1, len(text)))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import json
 import logging
 from collections.abc import Mapping
 from pathlib import Path
@@ -24,6 +25,7 @@ from jaxlm.convert.stored import (
 )
 from jaxlm.files import expand_home, json_bytes, read_json, read_json_if_any
 from jaxlm.hub import folder_of
+from jaxlm.tokenizer.bpe import QWEN_SPLIT
 from jaxlm.tokenizer.loading import HUB_FILES, tokenizer_in
 
 log = logging.getLogger(__name__)
@@ -97,4 +99,12 @@ def write_hf(model: StoredModel, folder: Path) -> None:
     (folder / "generation_config.json").write_bytes(json_bytes(kept | generation))
     if model.tokenizer is not None:
         model.tokenizer.save(folder)
+        if (
+            model.config.model_type == "qwen2"
+            and json.dumps(QWEN_SPLIT).encode() not in (folder / "tokenizer.json").read_bytes()
+        ):
+            log.warning(
+                "For a qwen2 model, AutoTokenizer splits text in Qwen's way, which this tokenizer does not. Load it "
+                "with PreTrainedTokenizerFast."
+            )
     write_card(model, hf_config["architectures"][0], hf_config["dtype"], folder)

@@ -20,12 +20,14 @@ def fit_for_vllm(model: StoredModel) -> StoredModel:
         log.warning("vLLM's DeepSeek has no attention_bias, so only transformers will load this export.")
     if (latent := config.kv_lora_rank + config.qk_rope_head_dim) not in _LATENT_SIZES:
         log.info("vLLM has no kernel for latents of %d channels, so serve this with VLLM_MLA_DISABLE=1.", latent)
-    return untie_head(model if config.rope_interleave else _interleave_rope(model))
+    return untie_head(interleave_rope(model))
 
 
-def _interleave_rope(model: StoredModel) -> StoredModel:
+def interleave_rope(model: StoredModel) -> StoredModel:
     """Moves each rotary channel next to the one that it turns with. They end each head, and the latent."""
     config, rotary = model.config, model.config.qk_rope_head_dim
+    if config.rope_interleave:
+        return model
     widths = {
         "q_proj": config.head_size,
         "q_b_proj": config.head_size,

@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from jaxlm.data.readers.columns import MASK, Columns, IdRow, choose_column
+from jaxlm.data.readers.columns import MASK, Columns, IdRow, choose_column, is_named_for_ids, named_column
 from jaxlm.data.readers.files import DataFile, require_plausible
 from jaxlm.data.readers.remote import RemoteFile
 from jaxlm.errors import UserError
@@ -27,7 +27,7 @@ def values(file: DataFile, column: str | None, first: int = 1, last: int | None 
     """Each row's number, and what it has in the text column. Row groups outside `first` to `last` are not read."""
     for start, batch in _batches(file, lambda schema: _choose_columns(schema, column, file), first, last):
         found, *masks = (one[max(first - start, 0) :].to_pylist() for one in batch.columns)
-        if _is_of_ids(batch.schema[0]):
+        if _is_of_ids(batch.schema[0]) or is_named_for_ids(batch.schema[0].name, file):
             found = list(map(IdRow, found, masks[0] if masks else itertools.repeat(None)))
         yield from enumerate(found, max(start, first))
 
@@ -106,7 +106,8 @@ def _choose_columns(schema: "pyarrow.Schema", wanted: str | None, file: DataFile
     textual = [field.name for field in schema if str(field.type) in ("string", "large_string", "string_view")]
     of_ids = [field.name for field in schema if _is_of_ids(field)]
     chosen = choose_column(Columns(schema.names, textual, of_ids), wanted, file)
-    return [chosen, MASK] if chosen in of_ids and chosen != MASK and MASK in schema.names else [chosen]
+    mask = named_column(schema.names, MASK) if chosen in of_ids or is_named_for_ids(chosen, file) else None
+    return [chosen, mask] if mask and mask != chosen else [chosen]
 
 
 def _is_of_ids(field: "pyarrow.Field") -> bool:

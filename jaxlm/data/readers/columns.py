@@ -4,7 +4,7 @@ import functools
 import itertools
 import logging
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jaxlm.data.readers.files import DataFile
@@ -13,10 +13,12 @@ from jaxlm.errors import UserError
 log = logging.getLogger(__name__)
 
 CHAT_NAMES = ("messages", "conversations", "conversation", "chat", "dialog", "dialogue")
-ID_NAMES = ("input_ids", "token_ids", "tokens", "ids")
+SURE_ID_NAMES = ("input_ids", "token_ids")
+ID_NAMES = (*SURE_ID_NAMES, "tokens", "ids")
 MASK = "attention_mask"
 
 _ROWS_TO_FIND_COLUMN = 100
+_LABELS = ("labels", "loss_mask", "completion_mask", "assistant_masks")
 _USUAL_NAMES = ("content", "document", "body", "article", "story", "sentence", "raw_content", "markdown", "code")
 _BOOKKEEPING = re.compile(
     r"(.*[_ -])?(id|uid|uuid|idx|index|hash|url|path|date|time|timestamp)|source|split|subset|dataset|lang|language"
@@ -47,6 +49,11 @@ def is_bookkeeping(name: str) -> bool:
     return _BOOKKEEPING.fullmatch(plain(name)) is not None
 
 
+def is_named_for_ids(name: str, file: DataFile) -> bool:
+    """Then its strings are lists of numbers."""
+    return plain(name) in SURE_ID_NAMES and not file.as_first_release
+
+
 def named_column(names: Sequence[str], wanted: str | None) -> str | None:
     """The column that was asked for or, if none was, the one whose name shows that it is the text."""
     if wanted in names:
@@ -71,7 +78,8 @@ def text_values(found: Iterator[tuple[int, object]], column: str | None, file: D
             yield number, record
         else:
             value = _look_up(record, column)
-            yield number, IdRow(value, record.get(MASK)) if column in of_ids else value
+            is_ids = column in of_ids or is_named_for_ids(column, file)
+            yield number, IdRow(value, _look_up(record, MASK)) if is_ids else value
 
 
 def choose_column(columns: Columns, wanted: str | None, file: DataFile) -> str:
@@ -79,26 +87,42 @@ def choose_column(columns: Columns, wanted: str | None, file: DataFile) -> str:
     names, textual, of_ids = columns
     if file.as_first_release:
         return text_column(names, textual, wanted, file.location)
-    ids = next((name for usual in ID_NAMES for name in of_ids if plain(name) == usual), None)
-    chosen = named_column(names, wanted) or (None if wanted else ids)
-    if chosen is None and wanted is None:
-        chats = [name for name in names if plain(name) in CHAT_NAMES and name not in textual]
-        if chats or {"instruction", "output"} <= set(names) or {"prompt", "completion"} <= set(names):
-            raise UserError(
-                f"{file.location} holds chats, in {', '.join(names):.200}. Train on them with --data.task chat, or on "
-                "one column as plain text with --data.column."
-            )
-        others = [name for name in names if name not in textual]
-        textual = [] if of_ids or (others and any(map(is_bookkeeping, textual))) else textual
-    if chosen is None:
-        chosen = text_column(names, textual, wanted, file.location)
-        if len(names) > 1 and file.format not in ("csv", "tsv"):
-            _say_once(logging.INFO, f"The text is taken from the column {chosen!r:.40}, the only one with strings.")
-    if ids and chosen != ids and not wanted:
-        _say_once(logging.WARNING, f"The column {chosen} is tokenized, and {ids} is not used. See --data.column.")
-    for name in ("labels", "loss_mask", "completion_mask", "assistant_masks") if chosen in of_ids else ():
-        if name in names:
-            _say_once(logging.WARNING, f"The column {name} is not used: every id in {chosen} is learnt.")
+    ids = _find_ids(columns)
+    chosen = named_column(names, wanted) or (None if wanted else ids) or _guess_text(columns, wanted, file)
+    rivals = [name for name in (textual if chosen == ids else of_ids) if name != chosen and not is_bookkeeping(name)]
+    if rivals := [name for name in rivals if plain(name) not in (MASK, *_LABELS) and not wanted]:
+        _say_once(
+            logging.WARNING, f"The column {chosen:.40} is read, and {rivals[0]:.40} is not used. See --data.column."
+        )
+    if chosen in of_ids or chosen == ids:
+        warn_of_labels(names)
+    return chosen
+
+
+def warn_of_labels(names: Iterable[object]) -> None:
+    for name in filter(lambda name: plain(str(name)) in _LABELS, names):
+        _say_once(logging.WARNING, f"The column {name} is not used: every id is learnt.")
+
+
+def _find_ids(columns: Columns) -> str | None:
+    """`tokens` and `ids` are also the names of other things, so they give way to any text."""
+    sure = [name for usual in SURE_ID_NAMES for name in columns.names if plain(name) == usual]
+    has_text = not all(map(is_bookkeeping, columns.textual))
+    return next(iter(sure or [name for name in columns.of_ids if plain(name) in ID_NAMES and not has_text]), None)
+
+
+def _guess_text(columns: Columns, wanted: str | None, file: DataFile) -> str:
+    names, textual, _ = columns
+    chats = [name for name in names if plain(name) in CHAT_NAMES and name not in textual]
+    if not wanted and (chats or {"instruction", "output"} <= set(names) or {"prompt", "completion"} <= set(names)):
+        raise UserError(
+            f"{file.location} holds chats, in {', '.join(names):.200}. Train on them with --data.task chat, or on "
+            "one column as plain text with --data.column."
+        )
+    is_only_an_id = len(names) > len(textual) and any(map(is_bookkeeping, textual))
+    chosen = text_column(names, [] if is_only_an_id else textual, wanted, file.location)
+    if len(names) > 1 and file.format not in ("csv", "tsv"):
+        _say_once(logging.INFO, f"The text is taken from the column {chosen!r:.40}, the only one with strings.")
     return chosen
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from jaxlm.data.readers import text
-from jaxlm.data.readers.columns import Columns, choose_column, named_column, plain
+from jaxlm.data.readers.columns import MASK, Columns, IdRow, choose_column, is_named_for_ids, named_column, plain
 from jaxlm.data.readers.files import DataFile
 from jaxlm.errors import UserError
 
@@ -31,7 +31,12 @@ class _Layout(NamedTuple):
 
 def values(file: DataFile, column: str | None, encoding: str | None) -> Iterator[tuple[int, Any]]:
     """Each row's first line, and what it has in the text column."""
-    return ((line, row[layout.column]) for line, row, layout in _rows(file, column, encoding))
+    for line, row, layout in _rows(file, column, encoding):
+        if layout.names and is_named_for_ids(layout.names[layout.column], file):
+            mask = named_column(layout.names, MASK)
+            yield line, IdRow(row[layout.column], mask and row[layout.names.index(mask)])
+        else:
+            yield line, row[layout.column]
 
 
 def records(file: DataFile, column: Wanted, encoding: str | None) -> Iterator[tuple[int, Any]]:
@@ -78,7 +83,7 @@ def _layout(file: DataFile, head: list[str], wanted: Wanted) -> _Layout:
     headers = []
     for (index, line), delimiter in itertools.product(enumerate(head[:_MOST_TITLE_ROWS]), delimiters):
         cells = next(_reader([line], delimiter))
-        name = _find_name(cells, wanted)
+        name = _find_name(cells, wanted) or next((x for x in cells if not wanted and is_named_for_ids(x, file)), None)
         if name and (file.as_first_release or not _is_data(head, index, delimiter, name, wanted)):
             layout = _Layout(
                 delimiter, _is_quoted(head[index:], delimiter), index + 1, len(cells), cells.index(name), cells

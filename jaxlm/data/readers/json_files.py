@@ -1,6 +1,7 @@
 """The text values in JSON and JSON Lines files."""
 
 import json
+import logging
 import re
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -10,6 +11,8 @@ from jaxlm.data.readers.columns import CHAT_NAMES, ID_NAMES, named_column, plain
 from jaxlm.data.readers.files import DataFile
 from jaxlm.errors import UserError
 
+log = logging.getLogger(__name__)
+
 
 def values(file: DataFile, column: str | None, encoding: str | None) -> Iterator[tuple[int, Any]]:
     """Each record's line, and what it has in the text column."""
@@ -18,7 +21,18 @@ def values(file: DataFile, column: str | None, encoding: str | None) -> Iterator
 
 def records(file: DataFile, encoding: str | None) -> Iterator[tuple[int, Any]]:
     """Each record with its line, whole."""
-    return _read_records(file, encoding, lambda value: [value] if _is_example(value) else _unwrap(value, None))
+    return _read_records(file, encoding, lambda value: [value] if _is_example(value) else _unwrap_examples(value, file))
+
+
+def _unwrap_examples(wrapper: object, file: DataFile) -> list[Any]:
+    """A system text or tools beside the records hold for each."""
+    found = _unwrap(wrapper, None)
+    if not isinstance(wrapper, dict) or found == [wrapper]:
+        return found
+    shared = {key: value for key, value in wrapper.items() if plain(key) in ("system", "system_prompt", "tools")}
+    if unused := [key for key, value in wrapper.items() if key not in shared and not isinstance(value, list)]:
+        log.info("%s has %s beside its records, which is not used.", file.location, f"{', '.join(unused):.200}")
+    return [shared | record if isinstance(record, dict) else record for record in found]
 
 
 def _read_records(

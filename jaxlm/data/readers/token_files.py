@@ -5,6 +5,7 @@ A flat array is taken as it is. Each row of a matrix is a document: it loses its
 
 import io
 import mmap
+import re
 from collections.abc import Iterator
 from typing import BinaryIO
 
@@ -12,7 +13,7 @@ import numpy as np
 
 import bridge
 from jaxlm.data.readers import bin_files
-from jaxlm.data.readers.columns import MASK, IdRow
+from jaxlm.data.readers.columns import MASK, IdRow, warn_of_labels
 from jaxlm.data.readers.files import DataFile
 from jaxlm.errors import UserError
 from jaxlm.tokenizer.base import Tokenizer
@@ -31,7 +32,7 @@ def arrays(file: DataFile, tokenizer: Tokenizer, pad_id: int | None, bin_dtype: 
         if format == "npy":
             blocks = _npy(stream, file)
         elif format == "bin":
-            blocks = bin_files.blocks(stream, file, bin_dtype if bin_dtype != "auto" else tokenizer.dtype)
+            blocks = bin_files.blocks(stream, file, bin_dtype, tokenizer.dtype)
         else:
             blocks = _pt(stream, file)
         for block in blocks:
@@ -47,9 +48,9 @@ def arrays(file: DataFile, tokenizer: Tokenizer, pad_id: int | None, bin_dtype: 
 def read_row(row: IdRow, tokenizer: Tokenizer, pad_id: int | None, place: str) -> np.ndarray | None:
     """From a table's column of ids, as a row of a matrix. None if it is empty."""
     try:
-        ids = np.asarray([] if row.ids is None else row.ids)
-        ids = ids if row.mask is None else ids[np.asarray(row.mask, bool)]
-    except (ValueError, IndexError):
+        ids = _as_array(row.ids)
+        ids = ids if row.mask is None else ids[_as_array(row.mask).astype(bool)]
+    except (ValueError, IndexError, OverflowError):
         raise UserError(f"{place}: its ids are no flat list, or its {MASK} has another length.") from None
     if not ids.size:
         return None
@@ -59,6 +60,17 @@ def read_row(row: IdRow, tokenizer: Tokenizer, pad_id: int | None, place: str) -
     ids = _strip_padding(ids[None], pad_id if row.mask is None else None, tokenizer.end_id)
     require_in_vocabulary(ids, tokenizer, place)
     return ids
+
+
+def _as_array(value: object) -> np.ndarray:
+    """A cell of text has its numbers as `[1, 2]` or `1 2`."""
+    return np.asarray(
+        [int(x) for x in re.findall(r"[^\s,\[\]]+", value)]
+        if isinstance(value, str)
+        else []
+        if value is None
+        else value
+    )
 
 
 def require_tokenizer(tokenizer: Tokenizer | None, place: str) -> Tokenizer:
@@ -116,7 +128,11 @@ def _pt(stream: BinaryIO, file: DataFile) -> Iterator[np.ndarray]:
     if isinstance(content, bridge.StandIn):
         raise UserError(f"{file.location} holds a {content.name}. Save plain tensors, alone or in a list or a dict.")
     if isinstance(content, dict):
-        content = content.get("input_ids", content.get("tokens"))
+        warn_of_labels(content)
+        mask, content = content.get(MASK, ()), content.get("input_ids", content.get("tokens"))
+        has_mask = isinstance(mask, np.ndarray) and mask.ndim == 2 and not file.as_first_release
+        if has_mask and isinstance(content, np.ndarray) and mask.shape == content.shape:
+            content = [row[kept > 0] for row, kept in zip(content, mask, strict=True)]
     if isinstance(content, list | tuple) and all(isinstance(row, np.ndarray) for row in content):
         return (row[None] for row in content)
     if not isinstance(content, np.ndarray) or not content.ndim:

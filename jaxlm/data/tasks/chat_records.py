@@ -1,5 +1,6 @@
 """A record of a chat file as a dialogue: OpenAI's, ShareGPT's, Alpaca's, or a prompt and a completion."""
 
+import json
 import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -31,22 +32,28 @@ _OTHER_FIELDS = {
     "system_prompt": "system",
 }
 
+_RENDERERS_OWN = (
+    "messages", "conversations", "chat_template", "add_generation_prompt", "continue_final_message",
+    "return_assistant_tokens_mask",
+)  # fmt: skip
+
 
 def read_names(config: DataConfig) -> Names:
     fields = _read_pairs(config.fields, (*FIELDS, *MESSAGE_FIELDS), "--data.fields", "question=prompt")
-    return Names(fields, _read_pairs(config.roles, ROLES, "--data.roles", "bot=assistant"))
+    return Names(fields, _read_pairs(config.roles, (*ROLES, "function_call"), "--data.roles", "bot=assistant"))
 
 
 def read_record(record: Mapping[str, Any], names: Names, notes: Notes) -> tuple[Dialogue, list[int]]:
     """The dialogue, and which of its messages the record offers for learning."""
     fields = names.rename(record, FIELDS, _OTHER_FIELDS)
     if "messages" in fields:
-        messages, prompted = read_messages(fields.pop("messages"), names), 0
+        messages = read_messages(fields.pop("messages"), names)
+        if any(fields.get("prompt") == message["content"] for message in messages[:2]):  # it only repeats that
+            del fields["prompt"]
     else:
-        messages, prompted = _read_exchange(record, fields, names)
+        messages = _read_exchange(record, fields, names)
     if fields.get("system") and not (messages and messages[0]["role"] in ("system", "developer")):
         messages = read_messages([{"role": "system", "content": fields.pop("system")}]) + messages
-        prompted += 1
     variables = _read_variables(fields)
     for key in (key for key, value in fields.items() if value not in ("", [], {})):
         notes[f"have the key {key!r:.40}, which is not used"] = logging.INFO if is_bookkeeping(key) else logging.WARNING
@@ -56,15 +63,17 @@ def read_record(record: Mapping[str, Any], names: Names, notes: Notes) -> tuple[
         weight = message.pop("weight", None)
         if weight not in (None, 0, 1):
             raise UserError(f"a message has the weight {weight!r:.20}. It is 1 to be learnt, or 0 to be only context")
-        if message["role"] == "assistant" and weight != 0 and index >= prompted:
+        if message["role"] == "assistant" and weight != 0:
             offered.append(index)
         elif weight:
             notes[f"have a weight of 1 on a {message['role']} message, which is only context"] = logging.WARNING
     return Dialogue(messages, variables), offered
 
 
-def _read_exchange(record: Mapping[str, Any], fields: dict[str, Any], names: Names) -> tuple[list[Message], int]:
-    """Takes its parts out of `fields`. Returns the messages, and how many of them are the prompt."""
+def _read_exchange(record: Mapping[str, Any], fields: dict[str, Any], names: Names) -> list[Message]:
+    """Takes its parts out of `fields`."""
+    if {"role", "content"} <= record.keys():
+        raise UserError('it is a single message. Put each conversation in a record, as {"messages": [...]}')
     keys = names.rename(dict.fromkeys(record, ""), FIELDS, _OTHER_FIELDS)
     if "completion" not in keys or not keys.keys() & {"prompt", "input"}:
         raise UserError(
@@ -82,18 +91,23 @@ def _read_exchange(record: Mapping[str, Any], fields: dict[str, Any], names: Nam
     prompt = fields.pop("prompt", "")
     if isinstance(prompt, str) and "input" in fields:
         given = fields.pop("input")
-        prompt = f"{prompt}\n\n{given}" if prompt and str(given).strip() else prompt or given
-    if prompt == "":
+        texts = [
+            x if isinstance(x, str) else json.dumps(x, default=str)
+            for x in (given if isinstance(given, list) else [given])
+        ]
+        prompt = "\n\n".join(text for text in [prompt, *texts] if text.strip()) if prompt else given
+    if prompt in ("", []):
         raise UserError("its prompt has no content")
-    prompt = history + _as_turn(prompt, "user", names)
-    messages = prompt + _as_turn(fields.pop("completion", ""), "assistant", names)
-    return messages, 0 if history else len(prompt)
+    context = [message | {"weight": 0} for message in _as_turn(prompt, "user", names)]
+    return history + context + _as_turn(fields.pop("completion", ""), "assistant", names)
 
 
 def _as_turn(value: object, role: str, names: Names) -> list[Message]:
     """A text is that role's turn, and a list is of messages."""
-    if isinstance(value, list | dict):
-        return read_messages(value if isinstance(value, list) else [value], names)
+    parsed = parse_json(value)
+    is_listing = isinstance(parsed, list) and parsed and all(isinstance(x, dict) and "role" in x for x in parsed)
+    if is_listing or isinstance(value, list | dict):
+        return read_messages(parsed if isinstance(parsed, list) else [parsed], names)
     return read_messages([{"role": role, "content": value}])
 
 
@@ -102,6 +116,8 @@ def _read_variables(fields: dict[str, Any]) -> dict[str, Any]:
     variables = parse_json(fields.pop("chat_template_kwargs", None)) or {}
     if not isinstance(variables, dict):
         raise UserError(f"expected chat_template_kwargs as an object, not {variables!r:.60}")
+    if taken := [name for name in variables if name in _RENDERERS_OWN]:
+        raise UserError(f"its chat_template_kwargs set {taken[0]}, which is not for a record to choose")
     tools = read_tools(fields.pop("tools", []))
     tools += [{"type": "function", "function": function} for function in read_tools(fields.pop("functions", []))]
     given = {"tools": tools, "documents": parse_json(fields.pop("documents", None))}

@@ -71,6 +71,9 @@ class Corpus(Mixed):
         self.train: list[Shuffled] = []
         self.validation: dict[str, Rows] = {}
         self._streams: list[TokenStream] = []
+        formats = {one.file.format for source in (*sources.train, *sources.validation) for one in source.readings}
+        if config.separator and not formats & {"text", None}:
+            log.warning("data.separator splits plain text files, and there are none.")
         for source in (*sources.train, *sources.validation):  # here, since what is cached is not read
             any(reading.warn_of_separators() for reading in source.readings[:_FILES_TO_PEEK_AT])
 

@@ -12,7 +12,14 @@ from jaxlm.models.layers import Linear, RMSNorm, apply_together
 from jaxlm.models.remat import keep
 from jaxlm.models.rope import yarn_correction
 
-_LATENT_EPS = 1e-6  # fixed in transformers, whatever rms_norm_eps is
+LATENT_EPS = 1e-6  # fixed in transformers, whatever rms_norm_eps is
+
+
+def score_scale(config: ModelConfig) -> float:
+    is_corrected = config.rope_type == "yarn" and config.rope_mscale_all_dim
+    return config.head_size**-0.5 * (
+        yarn_correction(config, config.rope_mscale_all_dim or 0) ** 2 if is_corrected else 1
+    )
 
 
 class LatentAttention(nnx.Module):
@@ -22,15 +29,13 @@ class LatentAttention(nnx.Module):
             self.q_proj = Linear(width, heads * config.head_size)
         else:
             self.q_a_proj = Linear(width, config.q_lora_rank, bias)
-            self.q_a_layernorm = RMSNorm(config.q_lora_rank, _LATENT_EPS)
+            self.q_a_layernorm = RMSNorm(config.q_lora_rank, LATENT_EPS)
             self.q_b_proj = Linear(config.q_lora_rank, heads * config.head_size)
         self.kv_a_proj_with_mqa = Linear(width, config.kv_lora_rank + config.qk_rope_head_dim, bias)
-        self.kv_a_layernorm = RMSNorm(config.kv_lora_rank, _LATENT_EPS)
+        self.kv_a_layernorm = RMSNorm(config.kv_lora_rank, LATENT_EPS)
         self.kv_b_proj = Linear(config.kv_lora_rank, heads * (config.qk_nope_head_dim + config.v_head_dim))
         self.o_proj = Linear(heads * config.v_head_dim, width, bias)
-        self.scale = config.head_size**-0.5
-        if config.rope_type == "yarn" and config.rope_mscale_all_dim:
-            self.scale *= yarn_correction(config, config.rope_mscale_all_dim) ** 2
+        self.scale = score_scale(config)
         self.config = config
 
     def __call__(
