@@ -8,7 +8,21 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 import tyro
-from benchmarks import convert, data, decode, experts, gpu, growth, learn, overhead, precision, startup, stream, train
+from benchmarks import (
+    convert,
+    data,
+    decode,
+    experts,
+    gpu,
+    growth,
+    learn,
+    overhead,
+    precision,
+    startup,
+    stream,
+    train,
+    window,
+)
 from benchmarks.processes import in_fresh_process
 from benchmarks.table import Row, table
 
@@ -50,6 +64,7 @@ BENCHMARKS: dict[str, Callable[..., Any]] = {
     "startup": startup.compare,
     "learn": learn.compare,
     "experts": experts.compare,
+    "window": window.compare,
     "data": data.compare,
     "stream": stream.measure,
     "growth": growth.measure,

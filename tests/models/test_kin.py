@@ -17,6 +17,7 @@ from jaxlm.config import ModelConfig, load_config, updated
 from jaxlm.config.sampling import Sampling
 from jaxlm.convert.references import open_model
 from jaxlm.inference import decoding
+from jaxlm.inference.generation import complete
 from jaxlm.models.building import build_model
 from jaxlm.models.costs import count_parameters
 from jaxlm.models.weights import fresh_weights, with_weights
@@ -108,6 +109,14 @@ def test_cached_generation_agrees_far_past_the_window(stored):
     for row, prompt in enumerate(prompts):
         ids = prompt + [step[row] for step in steps]
         assert ids[len(prompt) :] == torch_logits(theirs, [ids])[0, len(prompt) - 1 : -1].argmax(-1).tolist()
+
+
+def test_a_sampled_row_beyond_the_tokenizer_writes_no_text(tokenizer, tmp_path):
+    family_models.build("qwen3", vocab_size=3200).save_pretrained(tmp_path)
+    (one,) = complete(jaxlm.load(tmp_path)[0], tokenizer, ["the"], Sampling(40, temperature=9, top_k=0))
+    known = [token for token in one.token_ids if token < 320]
+    assert 0 < len(known) < len(one.token_ids)
+    assert one.text == tokenizer.decode(known)
 
 
 def test_a_sliding_layers_cache_holds_only_its_window(tmp_path):
