@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from jaxlm.convert.loading import load
     from jaxlm.data.batch import Batch
     from jaxlm.inference.evaluation import evaluate
-    from jaxlm.inference.generation import generate
+    from jaxlm.inference.generation import generate, generate_ids
     from jaxlm.launch.train import train
     from jaxlm.objectives.base import LossSums
     from jaxlm.objectives.language_model import token_logprobs
@@ -24,6 +24,7 @@ __all__ = [
     "every",
     "export",
     "generate",
+    "generate_ids",
     "load",
     "token_logprobs",
     "train",
@@ -37,6 +38,7 @@ _HOMES = {
     "every": "jaxlm.training.callbacks",
     "export": "jaxlm.convert.exporting",
     "generate": "jaxlm.inference.generation",
+    "generate_ids": "jaxlm.inference.generation",
     "load": "jaxlm.convert.loading",
     "token_logprobs": "jaxlm.objectives.language_model",
     "train": "jaxlm.launch.train",

@@ -64,6 +64,7 @@ BENCHMARKS: dict[str, Callable[..., Any]] = {
     "startup": startup.compare,
     "learn": learn.compare,
     "experts": experts.compare,
+    "objectives": objectives.compare,
     "window": window.compare,
     "data": data.compare,
     "stream": stream.measure,

@@ -4,7 +4,7 @@ import os
 import tempfile
 
 os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="8", HF_HUB_DISABLE_TELEMETRY="1")
-os.environ.update(HF_HUB_DISABLE_PROGRESS_BARS="1", AWS_EC2_METADATA_DISABLED="true")
+os.environ.update(HF_HUB_DISABLE_PROGRESS_BARS="1", TRL_EXPERIMENTAL_SILENCE="1", AWS_EC2_METADATA_DISABLED="true")
 os.environ.update(HF_UPDATE_DOWNLOAD_COUNTS="0")  # datasets would tell a server of its own what it loads
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
 os.environ.update(AWS_ACCESS_KEY_ID="dummy", AWS_SECRET_ACCESS_KEY="dummy", AWS_DEFAULT_REGION="us-east-1")

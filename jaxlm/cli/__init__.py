@@ -18,6 +18,7 @@ COMMANDS = {
     "evaluate": ("evaluate", "Score a model on data or on benchmark tasks."),
     "export": ("export", "Write a model for transformers, PyTorch, Lightning or llama.cpp."),
     "import": ("import_", "Turn a model or a PyTorch checkpoint into a run folder."),
+    "merge": ("merge", "Average models, or a run's last checkpoints."),
     "plot": ("plot", "Draw the curves of one run or several."),
 }
 

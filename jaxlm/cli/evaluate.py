@@ -19,8 +19,8 @@ class Flags(RunningModelFlags):
     """What to give the loss, the perplexity and the bits per byte of."""
     tasks: Annotated[tuple[str, ...], tyro.conf.arg(metavar="NAME ...")] = ()
     """The harness's tasks, by name or as YAML files."""
-    task: Literal["text", "chat", "classification"] | None = None
-    """What the data is. For classification, the loss and the accuracy are given."""
+    task: Literal["text", "chat", "classification", "preference"] | None = None
+    """What the data is. For labels the accuracy is given too, and for pairs how often the chosen is likelier."""
     labels: Annotated[tuple[str, ...] | None, tyro.conf.arg(metavar="LABEL=WORD ...")] = None
     """As --data.labels in training."""
     fields: Annotated[tuple[str, ...] | None, tyro.conf.arg(metavar="KEY=FIELD ...")] = None

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from jaxlm.config.bounds import Count, Natural, Positive
+from jaxlm.config.context import extend_context, sets_context
 from jaxlm.config.model import ModelConfig
 from jaxlm.config.sections import (
     AdapterConfig,
@@ -14,6 +15,7 @@ from jaxlm.config.sections import (
     DebugConfig,
     KernelConfig,
     LogConfig,
+    ObjectiveConfig,
     OptimizerConfig,
     ParallelConfig,
     RouterConfig,
@@ -30,6 +32,7 @@ _BY_STAGE = (
     "data.", "train.batch_size", "train.micro_batch_size", "train.freeze", "optimizer.", "schedule.", "router.",
     "checkpoint.every", "log.", "validation.", "sample.",
 )  # fmt: skip
+_TASKS = {"dpo": ("preference",), "distill": ("text", "chat")}
 _MOST_TOKENS_IN_A_STEP = 2**28
 
 
@@ -72,6 +75,7 @@ class Config:
     model: ModelConfig = field(default_factory=ModelConfig)
     adapter: AdapterConfig = field(default_factory=AdapterConfig)
     data: DataConfig = field(default_factory=DataConfig)
+    objective: ObjectiveConfig = field(default_factory=ObjectiveConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
     schedule: ScheduleConfig = field(default_factory=ScheduleConfig)
@@ -97,10 +101,20 @@ class Config:
         """The steps of each stage. One that is given in epochs has 0 until its tokens are counted."""
         return [stage.steps or 0 for stage in self.all_stages]
 
+    @property
+    def step_tokens(self) -> int:
+        """Padding included."""
+        return self.train.batch_size * self.data.sides * self.data.seq_len
+
     def in_stage(self, index: int) -> "Config":
-        """The settings that hold during one stage."""
-        stage = self.all_stages[index]
-        return updated(self, stage.settings | {"train.epochs": stage.epochs, "stages": ()})
+        """The settings that hold during one stage. What a stage changes in the model stays changed."""
+        stage, model = self.all_stages[index], self.model
+        for one in self.all_stages[: index + 1]:
+            if any(name.startswith("model.") for name in one.settings):
+                then = updated(dataclasses.replace(self, model=model, stages=()), one.settings)
+                model = extend_context(model, then.model, then.data.seq_len, one.settings)
+        settings = stage.settings | {"train.epochs": stage.epochs, "stages": ()}
+        return updated(dataclasses.replace(self, model=model), settings)
 
     def in_each_stage(self) -> list["Config"]:
         return [self.in_stage(index) for index in range(len(self.all_stages))]
@@ -126,18 +140,46 @@ class Config:
             raise UserError("--step needs --branch-from or --init-from. To go back in a run, branch from it.")
         if self.checkpoint.mirror and "://" not in self.checkpoint.mirror:
             raise UserError(f"checkpoint.mirror {self.checkpoint.mirror} is not a URL. Start it with s3:// or file://.")
+        self._check_objective()
         if not self.stages:
             self._check_one_stage()
         elif self.train.epochs:
             raise UserError("This config has stages, so --train.epochs does not apply. Give a stage its own epochs.")
         for index, stage in enumerate(self.stages):
             try:
-                _check_stage(stage)
+                self._check_stage(stage)
+                self.in_stage(index).model.check()
                 self.in_stage(index)._check_one_stage()
             except UserError as error:
                 raise UserError(f"Stage {index + 1}: {error}") from None
 
+    def _check_objective(self) -> None:
+        objective = self.objective
+        if objective.kind != "cross_entropy" and len(self.init_from) > 1:
+            raise UserError(f"--objective.kind {objective.kind} trains one model, and --init-from names several.")
+        if objective.kind == "distill" and not objective.teacher:
+            raise UserError("--objective.kind distill needs a model to learn from. Name it with --objective.teacher.")
+        is_trained = self.branch_from or (self.init_from and not self.from_scratch)
+        if objective.kind == "dpo" and not (is_trained or objective.reference):
+            raise UserError("--objective.kind dpo tunes a trained model. Give --init-from, without --from-scratch.")
+
+    def _check_stage(self, stage: Stage) -> None:
+        if not stage.steps and not stage.epochs:
+            raise UserError("It has no length. Give it steps or epochs.")
+        for name in stage.settings:
+            if sets_context(name, self.model) and len(self.init_from) <= 1:
+                continue
+            if not name.startswith(_BY_STAGE) or name in ("data.tokenizer", "data.chat_template"):
+                allowed = ", ".join(prefix.replace("every", "every*").rstrip(".") for prefix in _BY_STAGE)
+                raise UserError(
+                    f"{name} cannot be among its settings. These can, but for the tokenizer: {allowed}; and the "
+                    "context and RoPE of a single model that has RoPE."
+                )
+
     def _check_one_stage(self) -> None:
+        kind, tasks = self.objective.kind, _TASKS.get(self.objective.kind)
+        if tasks and self.data.task not in tasks:
+            raise UserError(f"--objective.kind {kind} needs --data.task {' or '.join(tasks)}, not {self.data.task}.")
         if not self.data.train:
             raise UserError("There is no training data. Give --data.train a file, a folder, hf:NAME or builtin.")
         context = self.model.max_position_embeddings - self.adapter.prompt_length
@@ -158,12 +200,3 @@ class Config:
             raise UserError("sample.prompts is empty. Give some, or set --sample.every 0 for no samples.")
         if self.schedule.kind == "one_cycle" and self.schedule.three_phase and self.schedule.pct_start >= 0.5:
             raise UserError(f"schedule.pct_start {self.schedule.pct_start} leaves no third phase. Keep it below 0.5.")
-
-
-def _check_stage(stage: Stage) -> None:
-    if not stage.steps and not stage.epochs:
-        raise UserError("It has no length. Give it steps or epochs.")
-    for name in stage.settings:
-        if not name.startswith(_BY_STAGE) or name in ("data.tokenizer", "data.chat_template"):
-            allowed = ", ".join(prefix.replace("every", "every*").rstrip(".") for prefix in _BY_STAGE)
-            raise UserError(f"{name} cannot be among its settings. These can, but for the tokenizer: {allowed}.")

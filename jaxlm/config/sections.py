@@ -30,20 +30,22 @@ class DataConfig:
     """Sources: builtin, a path, glob or URL, or hf:NAME[:CONFIG[:SPLIT]], each with an optional @WEIGHT."""
     validation: tuple[str, ...] = ()
     """Sources to validate on. With none, the start of the training data is held out."""
-    task: Literal["text", "chat", "classification"] = "text"
-    """text: predict every token. chat: the assistant's turns. classification: a word for each text's label."""
+    task: Literal["text", "chat", "classification", "preference"] = "text"
+    """text: every token. chat: the assistant's turns. classification: a label's word. preference: pairs of answers."""
     labels: tuple[str, ...] = ()
     """classification: each label with its word, as in 0=bad 1=good. A label that is a word may stand alone."""
     label_column: str | None = None
     """classification: the column that holds the label. None: the obvious one."""
     chat_template: str | None = None
-    """chat: a Jinja file that becomes the tokenizer's template. None: its own."""
+    """chat, preference: a Jinja file that becomes the tokenizer's template. None: its own."""
     fields: tuple[str, ...] = ()
-    """chat: the file's own keys, each with the usual one, as in question=prompt answer=completion speaker=role."""
+    """chat, preference: the file's own keys, each with the usual one, as in question=prompt speaker=role."""
     roles: tuple[str, ...] = ()
-    """chat: the file's own roles, each with the usual one, as in customer=user agent=assistant."""
+    """chat, preference: the file's own roles, each with the usual one, as in customer=user agent=assistant."""
     turns: Literal["all", "last"] = "all"
-    """chat: which of the assistant's turns are learnt."""
+    """chat, preference: which of the assistant's turns are learnt."""
+    pack: bool = True
+    """chat: let conversations share a row."""
     tokenizer: str = "bpe"
     """A Hub id, a folder or a tokenizer file; or bpe, to train one of model.vocab_size tokens on the data."""
     seq_len: Length = 1024
@@ -66,6 +68,41 @@ class DataConfig:
     """Tokens shuffled together in the first epoch. 0: all of them, which waits until all are tokenized."""
     cache_dir: str | None = None
     """Where tokens are cached. None: $JAXLM_CACHE/tokens, by default ~/.cache/jaxlm/tokens."""
+
+    @property
+    def sides(self) -> int:
+        """The rows of a batch for each that `train.batch_size` counts. A pair is its chosen row, then its rejected."""
+        return 2 if self.task == "preference" else 1
+
+    @property
+    def has_turns(self) -> bool:
+        return self.task in ("chat", "preference")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ObjectiveConfig:
+    """What a step minimises."""
+
+    kind: Literal["cross_entropy", "dpo", "distill"] = "cross_entropy"
+    """dpo: prefer the chosen answer of each pair, with data.task preference. distill: match a teacher."""
+    loss: Literal["sigmoid", "ipo", "apo_zero"] = "sigmoid"
+    """dpo: the loss on a pair's two rewards."""
+    beta: Positive = 0.1
+    """dpo: a reward is this times the log of an answer's probability over the reference's."""
+    reference: str | None = None
+    """dpo: the frozen model to compare with. None: the model as it starts."""
+    teacher: str | None = None
+    """distill: the frozen model to match. It may be of any family and size, and has the same tokenizer."""
+    mix: Fraction = 0.0
+    """distill: 0 is the forward KL, 1 the reverse KL, and a value between the generalised Jensen-Shannon divergence."""
+    temperature: Positive = 1.0
+    """distill: divides both models' logits in the divergence."""
+    cross_entropy: Fraction = 0.0
+    """distill: the share of the loss that is the cross-entropy on the data."""
+    on_policy: Fraction = 0.0
+    """distill: the fraction of steps that train on the student's own samples."""
+    sample_tokens: Length = 128
+    """distill: the most tokens in such a sample."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,7 +148,7 @@ class TrainConfig:
     stop_at: Count | None = None
     """Save and stop after this step, leaving the schedule alone. Holds for one invocation."""
     batch_size: Rows = 8
-    """Rows in one step, over all devices."""
+    """Rows in one step, over all devices. A preference pair counts as one."""
     micro_batch_size: Rows | None = None
     """Rows that one device works on at a time. None: chosen to fit the memory."""
     seed: Seed = 0

@@ -12,7 +12,7 @@ from jaxlm.convert.stored import Lineage, StoredModel
 from jaxlm.data.readers.items import OWN_DATA
 from jaxlm.runs.folder import RunFolder
 
-_TASKS = {"text": "text", "chat": "chats", "classification": "labelled texts"}
+_TASKS = {"text": "text", "chat": "chats", "classification": "labelled texts", "preference": "preference pairs"}
 _CARD = """\
 ---
 {metadata}---
@@ -35,7 +35,7 @@ def write_card(model: StoredModel, architecture: str, dtype: str, folder: Path) 
     config, lineage = model.config, model.lineage
     task = "text-generation" if config.causal else "fill-mask"
     example = '"The"' if config.causal else '"The [MASK] is blue."'
-    if model.data and model.data.task == "chat":
+    if model.data and model.data.has_turns and model.tokenizer and model.tokenizer.chat_template:
         example = '[{"role": "user", "content": "Hello!"}]'
     metadata = {"library_name": "transformers", "pipeline_tag": task, "tags": ["jaxlm"]}
     on_the_hub = {"base_model": lineage.base_models, "datasets": lineage.data_sets}
@@ -73,6 +73,11 @@ def describe_training(run: RunFolder, step: int) -> Lineage:
     else:
         start = f"Fine-tuned from {base} with jaxlm"
     sentences = [f"{start}.", f"It ran for {step:,} steps, in which jaxlm showed it {progress.tokens:,} tokens."]
+    if config.objective.kind == "dpo":
+        sentences.append(f"Its objective was DPO, with the {config.objective.loss} loss.")
+    if config.objective.kind == "distill":
+        teacher = str(config.objective.teacher).partition("@")[0]
+        sentences.append(f"It was distilled from {quote_source(teacher)}.")
 
     first = config.from_step if config.branch_from and isinstance(config.from_step, int) else 0
     if config.branch_from:

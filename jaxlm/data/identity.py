@@ -17,7 +17,7 @@ _HASHED_BYTES_OF_A_SOURCE = 2**24
 _FIRST_ROW_SETTINGS = (
     "seq_len", "column", "split", "encoding", "shuffle_window", "pad_id", "bin_dtype", "task", "labels", "label_column",
 )  # fmt: skip
-_LATER_ROW_SETTINGS = ("separator", "fields", "roles", "turns")
+_LATER_ROW_SETTINGS = ("separator", "fields", "roles", "turns", "pack")
 ROW_SETTINGS = (*_FIRST_ROW_SETTINGS, *_LATER_ROW_SETTINGS)
 """Changing one of these moves the data under a saved position.
 

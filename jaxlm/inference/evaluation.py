@@ -19,7 +19,7 @@ from jaxlm.data.batch import Batch
 from jaxlm.data.sources import open_sources
 from jaxlm.data.tasks import open_corpus
 from jaxlm.errors import UserError, require_extra
-from jaxlm.inference.scoring import rows_at_a_time, score
+from jaxlm.inference.scoring import Scoring, rows_at_a_time, score
 from jaxlm.models.base import LanguageModel
 from jaxlm.models.weights import weights_of
 from jaxlm.parallel.mesh import make_mesh
@@ -119,7 +119,7 @@ def evaluate_data(model: LanguageModel, tokenizer: Tokenizer, data: DataConfig, 
     with open_corpus(data, sources, tokenizer, 0, causal=model.config.causal, packed=packed) as corpus:
 
         def batches(name: str, rows: list[Any], counts: list[int]) -> Iterator[Batch]:
-            size = min(rows_at_a_time(model, data.seq_len), len(rows))
+            size = min(rows_at_a_time(model, data.sides * data.seq_len), len(rows))
             for first in track(range(0, len(rows), size), name):
                 batch = corpus.pack(rows[first : first + size], size)
                 counts.append(int(batch.weights.sum()))
@@ -129,5 +129,7 @@ def evaluate_data(model: LanguageModel, tokenizer: Tokenizer, data: DataConfig, 
         for name, (rows, text_bytes) in corpus.validation_sets(most_rows).items():
             log.info("Scoring %d row(s) of %s.", len(rows), name)
             counts: list[int] = []
-            results[name] = score(model, batches(name, rows, counts), mesh, text_bytes) | {"targets": sum(counts)}
+            scoring = Scoring(paired=data.task == "preference")
+            results[name] = score(model, batches(name, rows, counts), mesh, text_bytes, scoring)
+            results[name]["targets"] = sum(counts)
     return results

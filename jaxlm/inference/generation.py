@@ -21,6 +21,9 @@ from jaxlm.tokenizer.omissions import find_omissions
 
 log = logging.getLogger(__name__)
 
+_MOST_ROWS = 64
+_SEED_STRIDE = 2_654_435_761  # so that no group of rows has the seed of a nearby step
+
 OnText = Callable[[int, str], object]
 Prompt = str | Sequence[Mapping[str, Any]]
 
@@ -70,6 +73,37 @@ def generate(
         completions = _answer(model, tokenizer, batch, tools, settings, on_text)
     texts = [completion.text for completion in completions]
     return texts[0] if is_single else texts
+
+
+def generate_ids(model: LanguageModel, prompts: Sequence[Sequence[int]], **sampling: float) -> list[list[int]]:
+    """Continues rows of ids, and returns the new ids of each, with the end token if one was drawn.
+
+    It is for a `rollout`, where text would not give back the ids that were sampled. Repeats of a prompt differ.
+
+    Args:
+        model: From `jaxlm.load`, or `run.model`. It stops at its `config.eos_token_id`.
+        prompts: Any number, of any lengths.
+        **sampling: As for `generate`, but for `stop`.
+    """
+    settings, rows = updated(Sampling(), sampling), [[int(token) for token in prompt] for prompt in prompts]
+    if settings.stop:
+        raise UserError("stop is for text, and generate_ids has no tokenizer. Use jaxlm.generate.")
+    vocab_size = model.config.vocab_size
+    if not all(0 < len(row) <= model.context and 0 <= min(row) <= max(row) < vocab_size for row in rows):
+        raise UserError(f"Each prompt must have from 1 to {model.context} ids, from 0 to {vocab_size - 1}.")
+    drawn: list[list[int]] = []
+    size = min(1 << (len(rows) - 1).bit_length(), _MOST_ROWS)  # few sizes, since each is compiled
+    for first in range(0, len(rows), size):
+        some, seed = rows[first : first + size], (settings.seed + first * _SEED_STRIDE) % 2**32
+        group: list[list[int]] = [[] for _ in range(size)]
+        filled = some + some[-1:] * (size - len(some))
+        for tokens in decode(model, filled, dataclasses.replace(settings, seed=seed), model.config.eos_token_id):
+            if min(tokens) >= len(some):
+                break
+            for row, token in tokens.items():
+                group[row].append(token)
+        drawn += group[: len(some)]
+    return drawn
 
 
 def _answer(

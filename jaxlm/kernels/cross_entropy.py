@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -15,6 +16,7 @@ Hidden = Float[Array, "tokens embed"]
 Head = Float[Array, "vocab embed"]
 Targets = Int[Array, " tokens"]
 PerToken = Float[Array, " tokens"]
+Wanted = Bool[Array, " tokens"] | None
 Bias = Float[Array, " vocab"] | None
 
 _LARGEST_EXPONENT = 50  # e**88 is the largest fp32 number, and the sums over the vocabulary need some room
@@ -40,17 +42,34 @@ def cap_logits(logits: Array, cap: float | None) -> Array:
 
 
 def log_probs(
-    hidden: Hidden, head: Head, targets: Targets, chunk: int, bias: Bias = None, cap: float | None = None
+    hidden: Hidden,
+    head: Head,
+    targets: Targets,
+    chunk: int,
+    bias: Bias = None,
+    cap: float | None = None,
+    wanted: Wanted = None,
 ) -> PerToken:
-    """Each target's log-probability. The logits of `chunk` tokens exist at a time, and again in the backward pass."""
+    """Each target's log-probability. The logits of `chunk` tokens exist at a time, and again in the backward pass.
 
-    @functools.partial(jax.checkpoint, prevent_cse=False)
-    def of_chunk(tokens: tuple[Hidden, Targets]) -> PerToken:
-        x, target = tokens
+    Given the `wanted` tokens, it works on those alone, and the results of the others mean nothing.
+    """
+
+    def of_chunk(x: Hidden, target: Targets) -> PerToken:
         logits = cap_logits(einsum("te,ve->tv", x, head, jnp.float32) + (0 if bias is None else bias), cap)
         return -jax.nn.logsumexp(logits - jnp.take_along_axis(logits, target[:, None], axis=1), axis=1)
 
-    return _join(jax.lax.map(of_chunk, (_split(hidden, chunk), _split(targets, chunk))), len(targets))
+    def if_wanted(x: Hidden, target: Targets, flags: Bool[Array, " tokens"]) -> PerToken:
+        return jax.lax.cond(flags.any(), of_chunk, lambda *_: jnp.zeros(len(target)), x, target)
+
+    def map_chunks(function: Callable[..., PerToken], *arrays: Array) -> PerToken:
+        recomputed = jax.checkpoint(lambda chunks: function(*chunks), prevent_cse=False)
+        return join(jax.lax.map(recomputed, [split(x, chunk) for x in arrays]), len(targets))
+
+    if wanted is None:
+        return map_chunks(of_chunk, hidden, targets)
+    order = jnp.argsort(~wanted)
+    return map_chunks(if_wanted, hidden[order], targets[order], wanted[order])[jnp.argsort(order)]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
@@ -114,9 +133,9 @@ def _differentiate(
         return (d_head, d_bias), (d_x.astype(dtype), total)
 
     zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, jnp.float32), (head, bias))
-    chunks = tuple(_split(x, chunk) for x in (hidden, targets, weights, shifts))
+    chunks = tuple(split(x, chunk) for x in (hidden, targets, weights, shifts))
     (d_head, d_bias), by_chunk = jax.lax.scan(add_chunk, zeros, chunks)
-    d_hidden, totals = (_join(x, len(targets)) for x in by_chunk)
+    d_hidden, totals = (join(x, len(targets)) for x in by_chunk)
     losses = jnp.log(totals) + (shifts - _target_logits(hidden, head, bias, targets))
     in_range = ((totals < math.exp(_LARGEST_EXPONENT - 1)) | (weights == 0)).all()
     return _Gradients(d_hidden, d_head.astype(head.dtype), losses, d_bias), in_range
@@ -147,12 +166,12 @@ def _target_logits(hidden: Hidden, head: Head, bias: Bias, targets: Targets) -> 
     return logits if bias is None else logits + bias[targets]
 
 
-def _split(x: Array, chunk: int) -> Array:
+def split(x: Array, chunk: int) -> Array:
     """Equal chunks of at most `chunk` tokens, the last of them padded with zeros."""
     count = -(-len(x) // chunk)
     padded = jnp.pad(x, [(0, -len(x) % count)] + [(0, 0)] * (x.ndim - 1))
     return padded.reshape(count, -1, *x.shape[1:])
 
 
-def _join(chunks: Array, tokens: int) -> Array:
+def join(chunks: Array, tokens: int) -> Array:
     return chunks.reshape(-1, *chunks.shape[2:])[:tokens]

@@ -72,6 +72,11 @@ def choose_tokens(config: Config, base: StoredModel, tokenizer: Tokenizer, is_ne
     return adapter.tokens
 
 
+def uses_template(config: Config, tokenizer: Tokenizer) -> bool:
+    tasks = {stage.data.task for stage in config.in_each_stage()}
+    return "chat" in tasks or ("preference" in tasks and bool(tokenizer.chat_template))
+
+
 def find_tokens(spellings: Sequence[str], tokenizer: Tokenizer) -> list[int]:
     ids: dict[int, str] = {}
     for spelling in spellings:
@@ -92,7 +97,7 @@ def _find_unlearnt(config: Config, base: StoredModel, tokenizer: Tokenizer) -> l
     """
     own = base.tokenizer or tokenizer
     unlearnt = {token for token in range(own.vocab_size, tokenizer.vocab_size) if tokenizer.spell(token)}
-    if any(stage.data.task == "chat" for stage in config.in_each_stage()):
+    if uses_template(config, tokenizer):
         chat, ends = Chat(tokenizer), {*base.config.eos_token_id, own.eos_id if base.tokenizer else None}
         if not (chat.turn_ends[0] in ends and own.chat_templates == tokenizer.chat_templates):
             unlearnt |= set(chat.added_tokens) - ends - set(own.opening)

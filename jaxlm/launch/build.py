@@ -11,7 +11,7 @@ from jaxlm.convert.loading import place_weights, require_same_weights, require_s
 from jaxlm.convert.stored import Tensors
 from jaxlm.errors import UserError
 from jaxlm.files import read_lines
-from jaxlm.inference.scoring import list_metrics
+from jaxlm.inference.scoring import Scoring, list_metrics
 from jaxlm.launch.adapters import first_adapter
 from jaxlm.launch.resolve import ResolvedRun
 from jaxlm.launch.resume import announce_schedule
@@ -129,7 +129,9 @@ def _check_best_metric(resolved: ResolvedRun, trainer: Trainer) -> None:
     known = [*HOST_METRICS, *{name: None for record in records for name in values_of(record)}]
     for stage in trainer.stages:
         model, batch = stage.plan.model, batch_shapes(stage.config, stage.plan.model)
-        scored = list_metrics(model, batch, trainer.validated_objective)
+        scored = list_metrics(
+            model, batch, Scoring(trainer.validated_objective, stage.config.data.task == "preference")
+        )
         known += [f"val/{name}/{kind}" for name in stage.validation for kind in scored]
         if metric not in known and not trainer.rollout:
             known += [name for name in trainer.steps[stage.index].lower().out_info[1] if "/" in name]

@@ -57,7 +57,7 @@ def plan_devices(
         sizes = [size for size in sizes if size == progress.micro_batch_size]
         remats = [remat for remat in remats if remat == progress.remat] or remats
     elif execution.on_cpu:
-        sizes = [size for size in sizes if size * seq_len <= _CPU_MICRO_BATCH_TOKENS] or sizes[-1:]
+        sizes = [size for size in sizes if size * config.data.sides * seq_len <= _CPU_MICRO_BATCH_TOKENS] or sizes[-1:]
 
     megabytes = int((room or free_memory(mesh.local_devices)) / 1e6)
     free = 1e6 * min(gather(megabytes))  # all hosts must come to the same plan
@@ -68,7 +68,10 @@ def plan_devices(
         log.info(
             "The micro-batch changes from %s to %d rows, which changes the rounding.", progress.micro_batch_size, size
         )
-    return DevicePlan(model, mesh, size, training_flops_per_token(model, seq_len), needed)
+    flops = training_flops_per_token(model, seq_len)
+    if config.objective.kind == "dpo" and not model.frozen_models:  # the base runs once more, as the reference
+        flops += training_flops_per_token(build_model(config.model), seq_len) // 3
+    return DevicePlan(model, mesh, size, flops, needed)
 
 
 def fit_to_devices(config: Config, typed: Collection[str]) -> Config:
@@ -126,7 +129,7 @@ def _choose_execution(config: Config, progress: Progress, model: LanguageModel, 
     fusable = isinstance(model, Decoder) and len(heads) == 1
     wanted = "blockwise" if kernels.attention == "auto" and not fusable else kernels.attention
     time = config.data.seq_len + config.adapter.prompt_length
-    masked = config.data.mask_documents or config.data.task == "chat"
+    masked = config.data.mask_documents or (config.data.task == "chat" and config.data.pack)
     on_cpu = device.platform == "cpu"
     return Execution(
         dtype=dtype.name,
@@ -162,7 +165,8 @@ def _choose_gathering(model: LanguageModel, execution: Execution, size: int, con
     def candidate(by_layer: bool) -> _Candidate:
         planned = with_execution(model, dataclasses.replace(execution, gather_by_layer=by_layer))
         summed = size < config.train.batch_size
-        return _Candidate(planned, size, step_bytes(planned, size, config.data.seq_len, parallel.fsdp, summed))
+        rows = size * config.data.sides
+        return _Candidate(planned, size, step_bytes(planned, rows, config.data.seq_len, parallel.fsdp, summed))
 
     if isinstance(model, PlainModel):
         if parallel.fsdp_gather == "layer":

@@ -15,6 +15,7 @@ from jaxlm.launch.plan import assemble_model
 from jaxlm.launch.request import make_request
 from jaxlm.launch.resolve import resolve
 from jaxlm.launch.summary import plan_rows
+from jaxlm.objectives.base import Objective
 from jaxlm.parallel.hosts import connect
 from jaxlm.parallel.memory import compiled_bytes, free_memory
 from jaxlm.runs.progress import Progress
@@ -33,16 +34,16 @@ def dry_run(config: Config | None, overrides: Mapping[str, object]) -> str:
             jax.config.update("jax_num_cpu_devices", parallel.device_count)
     with connect(parallel):
         resolved = resolve(request)
-        model = assemble_model(resolved, resolved.config)
         room = free_memory(jax.local_devices()[:1])  # virtual devices stand for machines like this one
         stages = resolved.config.in_each_stage()
-        reports = dict.fromkeys(_report(stage, plan_devices(stage, Progress(), model, room)) for stage in stages)
+        plans = (plan_devices(stage, Progress(), assemble_model(resolved, stage), room) for stage in stages)
+        reports = dict.fromkeys(_report(*both, resolved.objective) for both in zip(stages, plans, strict=True))
     return "\n\n".join(reports)
 
 
-def _report(config: Config, plan: DevicePlan) -> str:
+def _report(config: Config, plan: DevicePlan, objective: Objective | None) -> str:
     log.info("Compiling the step.")
-    step = TrainStep(config, plan)
+    step = TrainStep(config, plan, objective)
     total = compiled_bytes(step.lower().compile())
 
     def share(tree: PyTree) -> int:

@@ -7,7 +7,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from jaxlm.config import Config, ModelConfig, Stage, ValidationConfig, updated
+from jaxlm.config.context import CONTEXT, ORIGINAL_CONTEXT
 from jaxlm.config.model import TOKEN_IDS
+from jaxlm.config.values import flatten
 from jaxlm.convert.bases import read_bases
 from jaxlm.convert.stored import StoredModel
 from jaxlm.errors import UserError
@@ -143,9 +145,11 @@ def _continue(
         inherited["adapter.tokens"] = stored.adapter.tokens
     if stored.validation.tokens is None and base.validation.tokens == ValidationConfig.tokens:
         inherited["validation.tokens"] = None  # it goes on with the rows that it has been scored on
+    if stored.branch_from and folder == request.run:  # the branch may have filled these in
+        inherited |= {name: flatten(stored)[name] for name in (CONTEXT, ORIGINAL_CONTEXT)}
     if stored.init_from:  # it is spent, but what it settled stays settled
         base = dataclasses.replace(base, model=stored.model)
-        context = min(model.max_position_embeddings for model in (stored.model, *(one.config for one in bases)))
+        context = min(model.max_position_embeddings for model in (stored.model, *(one.config for one in bases[1:])))
         seq_len = min(base.data.seq_len, context - stored.adapter.prompt_length)
         inherited |= {"data.tokenizer": stored.data.tokenizer, "data.seq_len": seq_len}
     settled = {**spent, "name": stored.name, "init_from": stored.init_from, "from_scratch": stored.from_scratch}

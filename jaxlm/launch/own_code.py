@@ -80,7 +80,7 @@ class OwnCode:
             if argument != "data" and _short(before[argument]) != _short(name)
         }
         frozen = list(read_frozen_models(folder))
-        if set(frozen) != set(self.frozen_models):
+        if stored.config.objective.kind == "cross_entropy" and set(frozen) != set(self.frozen_models):
             changes["frozen_models="] = (str(dict(frozen)), str(dict(self.frozen_models)))
         return changes
 

@@ -17,6 +17,7 @@ from jaxlm.data.tasks import AnyCorpus, fingerprint_set
 from jaxlm.data.tasks.corpus import Corpus, ValidationSet
 from jaxlm.inference.generation import encode_prompts
 from jaxlm.launch.device_plan import fit_to_devices, plan_devices
+from jaxlm.launch.objective import check_frozen_models
 from jaxlm.launch.resolve import ResolvedRun
 from jaxlm.launch.resume import hash_decisive
 from jaxlm.launch.stage_data import StageSources, check_cache, open_stage_data, open_stage_sources
@@ -29,7 +30,6 @@ from jaxlm.parallel import hosts
 from jaxlm.parallel.hosts import CollectiveError
 from jaxlm.reporting.wandb import require_acceptable
 from jaxlm.runs.progress import Progress
-from jaxlm.tokenizer.loading import require_fit
 from jaxlm.training.stage import ActiveStage, DevicePlan
 
 
@@ -48,21 +48,22 @@ def plan_stages(resolved: ResolvedRun, stack: contextlib.ExitStack) -> tuple[Res
     )
     resolved = dataclasses.replace(resolved, config=config)
 
-    model = assemble_model(resolved, config)
-    for frozen in resolved.frozen_models.values():
-        require_fit(tokenizer, frozen.config.vocab_size)
+    check_frozen_models(resolved.frozen_models, config, tokenizer)
     for index in indices:
-        encode_prompts(config.model, tokenizer, config.in_stage(index).sample.prompts)
-    plans = _plan_each({index: _settings_of(resolved, index) for index in indices}, progress, model)
+        encode_prompts(config.in_stage(index).model, tokenizer, config.in_stage(index).sample.prompts)
+    plans = _plan_each({index: _settings_of(resolved, index) for index in indices}, resolved)
 
-    data = open_stage_data(resolved, sources, tokenizer, model.separates_documents, stack)
+    data = open_stage_data(resolved, sources, tokenizer, plans[indices[0]].model.separates_documents, stack)
     lengths = config.lengths[: progress.stage] + [data[index].steps for index in indices]
     resolved = dataclasses.replace(resolved, config=config.with_lengths(lengths))
+    narrowed = {index: _narrow(_settings_of(resolved, index), data[index].corpus) for index in indices}
+    if any(settings.data.task == "preference" for settings in narrowed.values()):
+        plans = _plan_each(narrowed, resolved)
 
     stages: list[ActiveStage] = []
     stretches = []
     for index in indices:
-        settings, corpus = _settings_of(resolved, index), data[index].corpus
+        settings, corpus = narrowed[index], data[index].corpus
         stage = ActiveStage(
             index=index,
             config=settings,
@@ -112,9 +113,15 @@ def _settings_of(resolved: ResolvedRun, index: int) -> Config:
     return updated(stage, {"optimizer": then.optimizer, "train.freeze": then.train.freeze})
 
 
+def _narrow(settings: Config, corpus: AnyCorpus) -> Config:
+    """With rows as long as those of the batches."""
+    return settings if isinstance(corpus, Corpus) else updated(settings, {"data.seq_len": corpus.width})
+
+
 def _choose_validation(config: Config, index: int, corpus: AnyCorpus) -> dict[str, ValidationSet]:
     stage = config.in_stage(index)
-    sets = corpus.validation_sets(stage.validation.most_rows(stage.train.batch_size, stage.data.seq_len))
+    width = _narrow(stage, corpus).data.seq_len * stage.data.sides
+    sets = corpus.validation_sets(stage.validation.most_rows(stage.train.batch_size, width))
     if stage.data.validation or stage.data.train == config.in_stage(0).data.train:
         return sets
     return {f"{name}-stage{index + 1}": one for name, one in sets.items()}  # other text, so another curve
@@ -127,6 +134,9 @@ def _make_stamp(
     decisive = hash_decisive(stage.config, stage.data, stage.schedule, stage.optimizer, stage.reset_optimizer)
     is_new = first < stage.stop and not (history and history[-1][1] == decisive)
     scored = {f"val/{name}": fingerprint_set(stage.corpus, one) for name, one in stage.validation.items()}
+    objective = stage.config.objective
+    by = "" if objective.kind == "cross_entropy" else f" by {zlib.crc32(repr(objective).encode()):x}"
+    scored = {name: rows + by * (objective.kind == "dpo") for name, rows in scored.items()}
     return {
         "optimizer": stage.optimizer,
         "micro_batch_size": stage.plan.micro_batch_size,
@@ -135,23 +145,24 @@ def _make_stamp(
         "mixtures": sources.mixtures,
         "history": [*history, (first, decisive)] if is_new else history,
         "metrics": {},
-        "measured_on": {"train": stage.data} | scored,
+        "measured_on": {"train": stage.data + by} | scored,
         "best_metric": stage.config.checkpoint.best_metric,
         "best_mode": stage.config.checkpoint.best_mode,
     }
 
 
-def _plan_each(configs: dict[int, Config], progress: Progress, model: LanguageModel) -> dict[int, DevicePlan]:
+def _plan_each(configs: dict[int, Config], resolved: ResolvedRun) -> dict[int, DevicePlan]:
     """Stages that train the same weights on batches of one shape share a plan, and with it a compiled step."""
     plans: dict[int, DevicePlan] = {}
     shared: dict[Hashable, DevicePlan] = {}
+    progress = resolved.progress
     for index, stage in configs.items():
         data, train = stage.data, stage.train
-        row = (data.seq_len, data.mask_documents, data.task, len(data.labels))
-        key = (row, train.batch_size, train.micro_batch_size, train.freeze)
+        row = (data.seq_len, data.mask_documents, data.task, data.pack, len(data.labels))
+        key = (stage.model, row, train.batch_size, train.micro_batch_size, train.freeze)
         if key not in shared:
             past = progress if index == progress.stage else Progress(precision=plans[index - 1].precision)
-            shared[key] = plan_devices(stage, past, model)
+            shared[key] = plan_devices(stage, past, assemble_model(resolved, stage))
         plans[index] = shared[key]
     return plans
 
@@ -160,10 +171,11 @@ def _require_same_on_all_hosts(resolved: ResolvedRun, stages: list[ActiveStage])
     """Paths may differ, but not what is in them."""
     configs = [stage.config for stage in stages]
     settings = [(x.model, x.train, x.optimizer, x.schedule, x.parallel.fsdp, x.parallel.fsdp_gather) for x in configs]
+    objective = dataclasses.replace(resolved.config.objective, reference=None, teacher=None)
     code = resolved.request.code
     for name, value in {
         "the step to start from; the run folder must be on a file system that all share": resolved.progress.step,
-        "the settings": settings,
+        "the settings": (settings, objective),
         "the code that they pass": (code.names, len(code.callbacks)),
         "the tokenizer": stages[0].corpus.tokenizer.fingerprint,
         "the training data": [stage.data for stage in stages],

@@ -13,7 +13,7 @@ from jaxlm.data.prefill import prefill
 from jaxlm.data.room import Stretch, require_room
 from jaxlm.data.tasks.corpus import Corpus, allowance, tokens_to_read
 from jaxlm.data.tasks.example_corpus import ExampleCorpus
-from jaxlm.data.tasks.showing import show_example, take_examples
+from jaxlm.data.tasks.showing import show_examples
 from jaxlm.errors import UserError
 from jaxlm.launch.request import make_request
 from jaxlm.launch.resolve import resolve
@@ -62,7 +62,7 @@ def prepare(config: Config | None, overrides: Mapping[str, object], shard: int, 
             with corpus:
                 if isinstance(corpus, ExampleCorpus):
                     counts = _count(corpus, supervised=bool(show))
-                result.examples.extend(show_example(one, tokenizer) for one in take_examples(corpus, show))
+                result.examples.extend(show_examples(corpus, show))
         result.counts.update({(f"stage{index + 1}/{name}" if index else name): x for name, x in counts.items()})
     return result
 

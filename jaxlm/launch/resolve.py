@@ -8,18 +8,20 @@ from dataclasses import dataclass
 from typing import Any
 
 from jaxlm.config import Config, Stage, ValidationConfig, updated
+from jaxlm.config.context import extend_context
 from jaxlm.config.values import differences, flag, flatten
-from jaxlm.convert.bases import FrozenRef, read_frozen_models
-from jaxlm.convert.references import open_model
+from jaxlm.convert.bases import FrozenRef
 from jaxlm.convert.stored import StoredModel
 from jaxlm.data.catalog import Catalog
 from jaxlm.data.identity import drop_pins
 from jaxlm.data.sources import Pins, make_absolute
 from jaxlm.errors import UserError
 from jaxlm.files import expand_home
+from jaxlm.launch.objective import choose_objective, open_frozen_models
 from jaxlm.launch.origin import Origin, find_origin
 from jaxlm.launch.request import Request
 from jaxlm.launch.resume import check_resume, require_same_past
+from jaxlm.objectives.base import Objective
 from jaxlm.runs.folder import RunFolder
 from jaxlm.runs.progress import Progress
 
@@ -27,7 +29,9 @@ log = logging.getLogger(__name__)
 
 _SOURCES = ("data.train", "data.validation")
 _PATHS = ("data.chat_template", "data.cache_dir")
-_FOR_TASK = {"data.fields": "chat", "data.roles": "chat", "data.turns": "chat", "data.separator": "text"}
+_FOR_TASKS: dict[str, tuple[str, ...]] = {"data.pack": ("chat",), "data.separator": ("text",)}
+_FOR_TASKS |= dict.fromkeys(("data.fields", "data.roles", "data.turns"), ("chat", "preference"))
+_FOR_DPO = ("objective.loss", "objective.beta", "objective.reference")
 _FOR_ANY_OPTIMIZER = ("optimizer.lr", "optimizer.clip_norm")
 
 
@@ -39,6 +43,8 @@ class ResolvedRun:
     origin: Origin
     frozen_models: dict[FrozenRef, StoredModel]
     """Those that the objective asks for."""
+    objective: Objective | None
+    """None for the cross-entropy."""
     pins: Pins
     catalog: Catalog
     uncut_stages: tuple[Stage, ...]
@@ -68,6 +74,9 @@ def resolve(request: Request, folder: RunFolder | None = None, adopted: bool = F
     past, progress = origin.folder, origin.progress
     config, uncut_stages = _merge(origin, request.overrides)
 
+    if origin.stored and past != request.run:
+        longer = extend_context(origin.stored.config.model, config.model, config.data.seq_len, request.overrides)
+        config = dataclasses.replace(config, model=longer)
     config.check()
     for model in origin.models[1:]:
         dataclasses.replace(config, model=model.config).check()
@@ -81,8 +90,12 @@ def resolve(request: Request, folder: RunFolder | None = None, adopted: bool = F
     warn_of_idle_settings(request, config, progress.stage)
     if request.smoke:
         config = _shorten_for_smoke(config, progress)
-    frozen, catalog = _open_frozen_models(request, past), past.catalog(progress.step) if past else Catalog()
-    return ResolvedRun(request, config, folder or request.run, origin, frozen, pins, catalog, uncut_stages)
+    frozen, catalog = (
+        open_frozen_models(config, origin, request.code),
+        past.catalog(progress.step) if past else Catalog(),
+    )
+    objective = choose_objective(config, request.code)
+    return ResolvedRun(request, config, folder or request.run, origin, frozen, objective, pins, catalog, uncut_stages)
 
 
 def _merge(origin: Origin, overrides: Mapping[str, object]) -> tuple[Config, tuple[Stage, ...]]:
@@ -96,16 +109,6 @@ def _merge(origin: Origin, overrides: Mapping[str, object]) -> tuple[Config, tup
     config = apply_overrides(base, settings, counted)
     whole = apply_overrides(base, {name: x for name, x in settings.items() if name != "train.steps"}, counted).stages
     return config, whole if len(whole) > len(config.stages) else ()
-
-
-def _open_frozen_models(request: Request, past: RunFolder | None) -> dict[FrozenRef, StoredModel]:
-    """A run that goes on takes its own copies."""
-    stored = read_frozen_models(past) if past else {}
-    models = {key: stored.get(key) or open_model(key.ref) for key in request.code.frozen_models}
-    for key, model in models.items():
-        model.require_no_prompt(key.ref)
-        model.require_built_in(key.ref, "It cannot be one of an objective's frozen models.")
-    return models
 
 
 def _shorten_for_smoke(config: Config, progress: Progress) -> Config:
@@ -154,9 +157,15 @@ def warn_of_idle_settings(request: Request, config: Config, first_stage: int) ->
                 log.warning("Stage %d sets its own %s, so %s does not apply there.", index + 1, name, flag(name))
     changed = {name for stage in config.in_each_stage() for name in differences(Config(), stage)}
     tasks = {stage.data.task for stage in config.in_each_stage()}
-    for name, task in _FOR_TASK.items():
-        if name in changed and task not in tasks:
-            log.warning("%s does nothing unless data.task is %s.", name, task)
+    for name, fitting in _FOR_TASKS.items():
+        if name in changed and tasks.isdisjoint(fitting):
+            log.warning("%s does nothing unless data.task is %s.", name, " or ".join(fitting))
+    for name in sorted(name for name in changed if name.startswith("objective.") and name != "objective.kind"):
+        kind = "dpo" if name in _FOR_DPO else "distill"
+        if kind != config.objective.kind and name in request.overrides:
+            raise UserError(f"{flag(name)} is for --objective.kind {kind}, not {config.objective.kind}. Set that too.")
+        if kind != config.objective.kind:
+            log.warning("%s does nothing unless objective.kind is %s.", name, kind)
     if request.code.model:  # it may read any field
         return
     for name in sorted(changed | request.overrides.keys()):

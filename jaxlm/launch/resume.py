@@ -5,7 +5,8 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-from jaxlm.config import Config
+from jaxlm.config import Config, ObjectiveConfig
+from jaxlm.config.context import sets_context
 from jaxlm.config.values import differences, flag, flatten
 from jaxlm.data.identity import ROW_SETTINGS
 from jaxlm.errors import UserError
@@ -21,7 +22,7 @@ log = logging.getLogger(__name__)
 
 Changes = Mapping[str, tuple[Any, Any]]
 
-_GUARDED = ("optimizer.", "schedule.", "train.batch_size", "train.seed", "train.freeze")
+_GUARDED = ("objective.", "optimizer.", "schedule.", "train.batch_size", "train.seed", "train.freeze")
 _DECISIVE = (*_GUARDED, "router.", "data.mask_documents")
 
 
@@ -48,6 +49,8 @@ def check_resume(request: Request, origin: Origin, wanted: Config) -> None:
     changes |= request.code.changes_from(origin.folder, origin.stored)
 
     fixed = [name for name in changes if name.startswith(("model.", "adapter."))]
+    if branch and len(stored.init_from) <= 1:
+        fixed = [name for name in fixed if not sets_context(name, stored.model)]
     if not branch:
         fixed += [name for name in changes if name.removeprefix("data.") in ROW_SETTINGS]
         if bool(old.data.validation) != bool(new.data.validation) and not progress.untouched:
@@ -96,6 +99,8 @@ def require_same_past(origin: Origin, wanted: Config) -> None:
 def hash_decisive(stage: Config, *more: object) -> str:
     """Of the settings that decide what a step does to the weights."""
     settings = {name: value for name, value in flatten(stage).items() if name.startswith(_DECISIVE)}
+    if stage.objective == ObjectiveConfig():  # as in runs from before there was a choice
+        settings = {name: value for name, value in settings.items() if not name.startswith("objective.")}
     return hashlib.sha256(repr((settings, more)).encode()).hexdigest()[:12]
 
 

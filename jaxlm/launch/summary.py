@@ -9,11 +9,11 @@ import jax
 import yaml
 from flax import nnx
 
-from jaxlm.config import Config
+from jaxlm.config import Config, ObjectiveConfig
 from jaxlm.config.values import plain
 from jaxlm.console import duration, listing
 from jaxlm.data.tasks import AnyCorpus
-from jaxlm.data.tasks.showing import LEGEND, show_example, take_examples
+from jaxlm.data.tasks.showing import LEGEND, show_examples
 from jaxlm.models.base import LanguageModel
 from jaxlm.models.costs import count_parameters, flops_per_weight
 from jaxlm.models.own import PlainModel
@@ -47,7 +47,7 @@ def plan_rows(config: Config, plan: DevicePlan) -> dict[str, str]:
     execution, device, hosts = plan.model.execution, plan.mesh.local_devices[0], jax.process_count()
     where = f" on {hosts} hosts" if hosts > 1 else ""
     parameters = count_parameters(plan.model)
-    tokens = config.train.batch_size * config.data.seq_len
+    tokens, unit = config.step_tokens, " pairs" if config.data.task == "preference" else ""
     passes = config.train.batch_size // (plan.micro_batch_size * plan.mesh.size)
     experts = f"{execution.experts} experts, " if config.model.expert_layers else ""
     kernels = f"{execution.attention} attention, {experts}loss in chunks of {execution.loss_chunk} tokens"
@@ -60,18 +60,19 @@ def plan_rows(config: Config, plan: DevicePlan) -> dict[str, str]:
         "parameters": f"{parameters.total:,} ({parameters.total - parameters.embeddings:,} without embeddings)"
         + (f", {parameters.total - parameters.idle:,} active for a token" if parameters.idle else "")
         + (f", {parameters.trained:,} trained" if parameters.trained < parameters.total else ""),
-        "step": f"{tokens:,} tokens: {config.train.batch_size} x {config.data.seq_len:,}, "
+        "step": f"{tokens:,} tokens: {config.train.batch_size}{unit} x {config.data.seq_len:,}, "
         f"as {passes} micro-batch{'es' if passes > 1 else ''} of {plan.micro_batch_size} on each device",
     }
 
 
 def describe_stage(stage: ActiveStage, steps_left: int) -> str:
     config, plan, steps = stage.config, stage.plan, stage.stop - stage.start
-    tokens = config.train.batch_size * config.data.seq_len
+    tokens = config.step_tokens
     per_weight = flops_per_weight(plan.model)
     rows = plan_rows(config, plan) | {
         "length": f"{steps:,} steps, {steps * tokens:,} tokens",
         "optimizer": f"{stage.optimizer}, {config.schedule.kind} schedule, peak rate {config.optimizer.lr:g}",
+        **_describe_objective(config.objective),
         "data": " ".join(config.data.train),
         "validation": ", ".join(stage.validation),
         "MFU basis": f"{plan.flops_per_token / 1e9:.3g} GFLOP a token ({per_weight:.2g}N + 12LdT) "
@@ -83,11 +84,19 @@ def describe_stage(stage: ActiveStage, steps_left: int) -> str:
         rows["estimate"] = (
             f"{duration(seconds)} a step, {duration(seconds * steps_left)} for {steps_left:,} steps on this CPU"
         )
-    return listing(rows) + (_describe_example(stage.corpus) if config.data.task == "chat" else "")
+    return listing(rows) + (_describe_example(stage.corpus) if config.data.has_turns else "")
+
+
+def _describe_objective(objective: ObjectiveConfig) -> dict[str, str]:
+    if objective.kind == "dpo":
+        reference = objective.reference or "the model at its start"
+        return {"objective": f"dpo, {objective.loss} loss, beta {objective.beta:g}, against {reference}"}
+    divergence = {0.0: "forward KL", 1.0: "reverse KL"}.get(objective.mix, f"Jensen-Shannon at {objective.mix:g}")
+    return {"objective": f"distill from {objective.teacher}, {divergence}"} if objective.kind == "distill" else {}
 
 
 def _describe_example(corpus: AnyCorpus) -> str:
-    size, _, text = show_example(take_examples(corpus, 1)[0], corpus.tokenizer).partition("\n")
+    size, _, text = show_examples(corpus, 1)[0].partition("\n")
     if len(text) > 2 * _SHOWN_AT_EACH_END:
         text = (
             f"{text[:_SHOWN_AT_EACH_END]}\n[... `jaxlm prepare --show 1` has it all ...]\n{text[-_SHOWN_AT_EACH_END:]}"

@@ -11,7 +11,7 @@ from jaxlm.data.sources import Sources, read_pin
 from jaxlm.data.tasks.sample_text import sample_text
 from jaxlm.errors import UserError
 from jaxlm.files import read_lines
-from jaxlm.launch.adapters import choose_tokens
+from jaxlm.launch.adapters import choose_tokens, uses_template
 from jaxlm.launch.resolve import ResolvedRun
 from jaxlm.tokenizer.base import Tokenizer
 from jaxlm.tokenizer.bpe import train_bpe
@@ -34,7 +34,7 @@ def settle_tokenizer(resolved: ResolvedRun, sources: Sources, today: datetime.da
         tokenizer = _with_template(resolved, tokenizer, Path(config.data.chat_template))
     if "strftime_now" in "".join(tokenizer.chat_templates.values()):
         tokenizer = tokenizer.with_date(_first_day(resolved, today))
-    chats = any(stage.data.task == "chat" for stage in config.in_each_stage())
+    chats = uses_template(config, tokenizer)
     ends = (*model.eos_token_id, tokenizer.end_id, *(Chat(tokenizer).turn_ends if chats else []))
     ids = {
         "bos_token_id": tokenizer.bos_id,

@@ -67,7 +67,7 @@ def train(
         if finish_if_done(resolved):
             return request.run.path
         with session.barrier():
-            trainer = Trainer(stages, objective, optimizer, code.callbacks)
+            trainer = Trainer(stages, resolved.objective, optimizer, code.callbacks)
             run = build_run(resolved, trainer, session.interrupts)  # the first state, and the compiled step
         with session.interrupts.deferred(), open_outputs(resolved, run, session) as writer:
             trainer.train(run, writer)

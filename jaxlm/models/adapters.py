@@ -58,6 +58,19 @@ def add_adapter(model: LanguageModel, adapter: AdapterConfig) -> None:
             setattr(model, name, TokenRows(getattr(model, name), len(adapter.tokens)))
 
 
+def without_adapter(model: LanguageModel) -> LanguageModel:
+    """The base, on the same arrays. Modules that are trained whole stay as they are."""
+    base = nnx.clone(model)
+    base.prompt = None
+    for _, owner in list(nnx.iter_modules(base)):
+        for name, child in list(nnx.iter_children(owner)):
+            if isinstance(child, LoraLinear | TokenRows):
+                plain = Linear(0, 0) if isinstance(child, LoraLinear) else Embedding(0, 0)
+                plain.weight, plain.bias = child.weight, nnx.data(child.bias)  # type: ignore[union-attr]
+                setattr(owner, str(name), plain)
+    return base
+
+
 def _add_updates(model: LanguageModel, adapter: AdapterConfig, whole: set[str]) -> None:
     projections = [
         (owner, str(name), child)

@@ -16,7 +16,8 @@ from jaxlm.config import DataConfig, ModelConfig
 from jaxlm.data.batch import Batch
 from jaxlm.errors import UserError
 from jaxlm.kernels import cross_entropy
-from jaxlm.kernels.cross_entropy import PerToken, Targets
+from jaxlm.kernels.cross_entropy import PerToken, Targets, Wanted
+from jaxlm.kernels.divergence import Head
 from jaxlm.kernels.matmul import linear
 from jaxlm.models.attention import LayerCache
 from jaxlm.models.execution import Execution
@@ -111,10 +112,10 @@ class LanguageModel(nnx.Module):
         logits = logits if self.head_bias is None else logits + self.head_bias
         return cross_entropy.cap_logits(logits, self.config.logit_cap)
 
-    def log_probs(self, states: Float[Array, "tokens embed"], targets: Targets) -> PerToken:
-        """Of each target."""
+    def log_probs(self, states: Float[Array, "tokens embed"], targets: Targets, wanted: Wanted = None) -> PerToken:
+        """Of each target, or only of those that are wanted."""
         chunk, cap = self.execution.loss_chunk, self.config.logit_cap
-        return cross_entropy.log_probs(states, self.head_weight, targets, chunk, self.head_bias, cap)
+        return cross_entropy.log_probs(states, self.head_weight, targets, chunk, self.head_bias, cap, wanted)
 
     def sum_loss(self, states: Float[Array, "tokens embed"], targets: Targets, weights: PerToken) -> Float[Array, ""]:
         """The weighted sum of `-log_probs`, in three matmuls where those take four."""
@@ -139,6 +140,10 @@ class LanguageModel(nnx.Module):
     def head_bias(self) -> Float[Array, " vocab"] | None:
         bias = getattr(self.lm_head, "bias", None)
         return None if bias is None else bias[...]
+
+    @property
+    def head_arrays(self) -> Head:
+        return Head(self.head_weight, self.head_bias, self.config.logit_cap)
 
     @property
     def prompt_length(self) -> int:

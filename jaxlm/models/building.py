@@ -18,7 +18,7 @@ from jaxlm.models.decoder import Decoder
 from jaxlm.models.execution import Execution
 from jaxlm.models.families.bert import Bert
 from jaxlm.models.own import ModelBuilder, PlainModel, build_own_model
-from jaxlm.models.weights import Adapting, Weights, variables_of, weights_of, with_weights
+from jaxlm.models.weights import Adapting, Weights, role_of, variables_of, weights_of, with_weights
 
 FROZEN_MODELS = "frozen_models."
 
@@ -56,6 +56,9 @@ def with_execution(model: LanguageModel, execution: Execution) -> LanguageModel:
     model = nnx.clone(model)
     for member in (model, *model.ensemble, *model.frozen_models.values()):
         member.execution = execution
+    for variable in variables_of(model.frozen_models).values():  # they are only ever read in the step's precision
+        if role_of(variable) in ("embedding", "head", "matrix"):
+            variable.set_value(jax.ShapeDtypeStruct(variable.get_value().shape, execution.dtype))
     return model
 
 

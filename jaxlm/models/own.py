@@ -13,7 +13,8 @@ from jaxlm.config import ModelConfig
 from jaxlm.config.values import differences
 from jaxlm.data.batch import Batch
 from jaxlm.errors import UserError
-from jaxlm.kernels.cross_entropy import PerToken, Targets
+from jaxlm.kernels.cross_entropy import PerToken, Targets, Wanted
+from jaxlm.kernels.divergence import Head
 from jaxlm.models.base import Hidden, LanguageModel
 from jaxlm.models.weights import variables_of, weights_of, with_weights
 
@@ -34,11 +35,15 @@ class PlainModel(LanguageModel):
     def head(self, states: Float[Array, "*batch vocab"]) -> Float[Array, "*batch vocab"]:
         return states
 
-    def log_probs(self, states: Float[Array, "tokens vocab"], targets: Targets) -> PerToken:
+    def log_probs(self, states: Float[Array, "tokens vocab"], targets: Targets, wanted: Wanted = None) -> PerToken:
         return -optax.softmax_cross_entropy_with_integer_labels(states, targets)
 
     def sum_loss(self, states: Float[Array, "tokens vocab"], targets: Targets, weights: PerToken) -> Float[Array, ""]:
         return -(self.log_probs(states, targets) * weights).sum()
+
+    @property
+    def head_arrays(self) -> Head:
+        return Head(None)
 
     @property
     def separates_documents(self) -> bool:

@@ -29,7 +29,8 @@ Objective = Callable[..., LossSums]
 """`objective(model, batch)`, on one device's micro-batch. An object may have two further attributes.
 
 `frozen_models` maps names to paths or Hub ids. The call gets each as a keyword argument.
-`rollout(run, batch)` runs on the host before each step, and returns the batch to train on, with as many rows.
+`rollout(run, batch)` runs on the host before each step, and returns the batch to train on, with as many rows or
+a multiple of that.
 """
 
 

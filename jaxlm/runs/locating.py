@@ -27,6 +27,13 @@ def locate(ref: str, step: Step, items: Items = None) -> tuple[RunFolder, int]:
     return run, found
 
 
+def list_steps(ref: str) -> list[int]:
+    """A run's checkpoints, from the earliest."""
+    if is_remote(ref) and not ref.startswith(artifacts.SCHEME):
+        return sorted(RemoteRun(ref).probe()[1])
+    return _from_folder(ref, None, ())[0].steps()
+
+
 def _from_folder(ref: str, asked: Step, items: Items) -> tuple[RunFolder, int]:
     run = artifacts.download_artifact(ref) if is_remote(ref) else RunFolder(expand_home(ref))
     run.config()  # refuses what is no run, or one of a later release

@@ -47,7 +47,7 @@ class FindNan:
         if run.progress.skipped == before.skipped:
             return
         log.info("Looking for what made step %d not finite.", run.step)
-        first, size = stage.position(before), stage.plan.micro_batch_size
+        first, size = stage.position(before), stage.plan.micro_batch_size * stage.config.data.sides
         batch = stage.corpus.batch(first, first + stage.config.train.batch_size, stage.end)
         batch = self.rollout(dataclasses.replace(run, progress=before), batch) if self.rollout else batch
         batch = batch.with_seeds(stage.config.train.seed, before.step)

@@ -86,6 +86,9 @@ def _roll_out(rollout: Rollout, run: Run, rows: Batch) -> Batch:
     batch, count = rollout(run, rows), len(rows.tokens)
     run.forget_model()
     is_batch = isinstance(batch, Batch) and batch.weights is not None
-    if not is_batch or any(np.shape(x)[:1] != (count,) for x in jax.tree.leaves(batch)):
-        raise UserError(f"rollout must return a jaxlm.Batch with weights, in which each array has {count} rows.")
+    lengths = {len(x) if np.ndim(x) else 0 for x in jax.tree.leaves(batch)} if is_batch else {0}
+    if len(lengths) > 1 or 0 in lengths or lengths.pop() % count:
+        raise UserError(
+            f"rollout must return a jaxlm.Batch with weights, in which all arrays have {count} rows, or one multiple."
+        )
     return jax.device_get(batch)

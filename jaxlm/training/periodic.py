@@ -16,7 +16,7 @@ from flax import traverse_util
 from jaxlm.config.sampling import Sampling
 from jaxlm.data.batch import Batch
 from jaxlm.inference.generation import Completion, Conversation, complete
-from jaxlm.inference.scoring import format_metrics, score
+from jaxlm.inference.scoring import Scoring, format_metrics, score
 from jaxlm.models.weights import with_weights
 from jaxlm.objectives.base import Objective
 from jaxlm.optimizers.update import flatten_state
@@ -37,7 +37,7 @@ def _is_time(run: Run, every: int) -> bool:
 @dataclass
 class Validate:
     objective: Objective | None
-    """The user's own, which is scored beside the cross-entropy."""
+    """None if it is the cross-entropy."""
     name: str = "validate"
 
     def due(self, run: Run) -> bool:
@@ -58,8 +58,9 @@ class Validate:
                 yield stage.corpus.pack(rows[first : first + size], size)
 
         def score_sets() -> dict[str, dict[str, float]]:
+            scoring = Scoring(self.objective, stage.config.data.task == "preference")
             return {
-                name: score(model, batches(rows), stage.plan.mesh, text_bytes, self.objective)
+                name: score(model, batches(rows), stage.plan.mesh, text_bytes, scoring)
                 for name, (rows, text_bytes) in stage.validation.items()
             }
 
@@ -81,7 +82,8 @@ class Sample:
         return _is_time(run, config.sample.every) and run.step > run.records.sampled
 
     def __call__(self, run: Run) -> None:
-        config, chat = run.stage.config.sample, run.stage.config.data.task == "chat"
+        config = run.stage.config.sample
+        chat = run.stage.config.data.has_turns and bool(run.tokenizer.chat_template)
         sampling = Sampling(config.max_new_tokens, config.temperature, config.top_k, config.top_p, seed=run.step)
         first = (run.step - 1) // config.every * config.count
         turns = range(first, first + config.count) if is_leader() else ()

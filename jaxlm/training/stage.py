@@ -87,7 +87,8 @@ class ActiveStage:
 
     def place(self, rows: Batch, step: int) -> Batch:
         """This host's rows as its part of the step's batch."""
-        rows = rows.with_seeds(self.config.train.seed, step, self.local_rows.start)
+        first = self.local_rows.start * len(rows.tokens) // len(self.local_rows)
+        rows = rows.with_seeds(self.config.train.seed, step, first)
         return from_local_rows(rows, self.plan.mesh) if is_multihost() else rows
 
     def advance(self, progress: Progress) -> Progress:

@@ -114,7 +114,7 @@ class TrainStep:
 
     def _accumulate(self, weights: Weights, rows: Batch) -> tuple[Weights, StepSums]:
         """The gradients and the sums of one device's rows."""
-        size = self._plan.micro_batch_size
+        size = self._plan.micro_batch_size * self._config.data.sides
         trained = {name: weights[name] for name in self.trained}
         others = {name: weight for name, weight in weights.items() if name not in trained}
         gradient = jax.jit(jax.grad(self.loss, has_aux=True))
@@ -158,7 +158,8 @@ class TrainStep:
 
 def batch_shapes(config: Config, model: LanguageModel) -> Batch:
     row = empty_batch(config.data, config.model.causal, packed=model.separates_documents).with_seeds(0, 0)
-    return jax.tree.map(lambda x: jax.ShapeDtypeStruct((config.train.batch_size, *x.shape[1:]), x.dtype), row)
+    rows = config.train.batch_size * config.data.sides
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct((rows, *x.shape[1:]), x.dtype), row)
 
 
 def _norms_by_module(tree: Weights) -> Metrics:

@@ -8,6 +8,7 @@ from concurrent.futures import Future
 import jax
 
 from jaxlm.objectives.base import Objective
+from jaxlm.objectives.distillation import Distillation
 from jaxlm.optimizers.update import Optimizer, covers, flatten_state, unflatten_state
 from jaxlm.parallel.hosts import fail_together
 from jaxlm.parallel.memory import release_heap
@@ -34,8 +35,8 @@ class Trainer:
     ) -> None:
         self.stages, self._callbacks = stages, callbacks
         self.rollout: Rollout | None = getattr(objective, "rollout", None)
-        self.validated_objective = None if self.rollout else objective
-        """One that needs a rollout cannot score the validation rows as they are."""
+        self.validated_objective = objective if isinstance(objective, Distillation) or not self.rollout else None
+        """A user's that needs a rollout cannot score the validation rows as they are."""
         self._compiled: dict[TrainStep, Future[Step]] = {}
         self.steps: dict[int, TrainStep] = {}
         """By stage. Those that differ only in their data and their rate share one."""

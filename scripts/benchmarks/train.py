@@ -20,10 +20,11 @@ from jaxlm.errors import UserError
 
 if TYPE_CHECKING:
     from jaxlm.models.weights import Weights
+    from jaxlm.objectives.base import Objective
     from jaxlm.training.stage import DevicePlan
 
 _PEER_OPTIONS = ("eager", "compile", "hugepages", "grouped_mm", "fp32")
-_LR = 1e-4
+LR = 1e-4
 _TIMED_STEPS = 8
 
 
@@ -73,7 +74,7 @@ def time_steps(config: Config) -> tuple["DevicePlan", list[float]]:
 
     config = updated(config, {"parallel.device_count": 1})
     plan = plan_devices(config, Progress())
-    step = _stepper(config, plan, lambda shapes: fresh_weights(plan.model, config.model.initializer_range, 0, shapes))
+    step = make_step(config, plan, lambda shapes: fresh_weights(plan.model, config.model.initializer_range, 0, shapes))
     seconds = timeit.repeat(step, number=1, repeat=2 + _TIMED_STEPS)[2:]
     return plan, [config.train.batch_size * config.data.seq_len / each for each in seconds]
 
@@ -154,24 +155,30 @@ def _jaxlm(config: Config, folder: Path, machine: Machine) -> Work:
     from jaxlm.runs.progress import Progress
 
     plan = plan_devices(config, Progress(micro_batch_size=machine.micro_batch_size))
-    step = _stepper(config, plan, lambda shapes: place_weights(open_model(folder).read(), shapes))
+    step = make_step(config, plan, lambda shapes: place_weights(open_model(folder).read(), shapes))
     return Work(step, lambda: peak_memory(plan.mesh.devices.flat[0]))
 
 
-def _stepper(config: Config, plan: "DevicePlan", make_weights: Callable[["Weights"], "Weights"]) -> Callable[[], float]:
+def make_step(
+    config: Config,
+    plan: "DevicePlan",
+    make_weights: Callable[["Weights"], "Weights"],
+    batch: Batch | None = None,
+    objective: "Objective | None" = None,
+) -> Callable[[], float]:
     """A function that takes one step, and returns its loss."""
     from jaxlm.parallel.devices import enable_compilation_cache
     from jaxlm.training.step import TrainStep
     from jaxlm.training.trainer import compile_step
 
     enable_compilation_cache()
-    described, batch = TrainStep(config, plan), random_batch(config).with_seeds(0, 0)
+    described, batch = TrainStep(config, plan, objective), (batch or random_batch(config)).with_seeds(0, 0)
     state = described.make_state(make_weights(described.shapes.weights))
     train_step = compile_step(described.lower())
 
     def step() -> float:
         nonlocal state
-        state, metrics = train_step(state, batch, np.float32(_LR))
+        state, metrics = train_step(state, batch, np.float32(LR))
         return float(metrics["train/loss"])
 
     return step
@@ -181,4 +188,4 @@ def transformers_work(config: Config, folder: Path, machine: Machine, options: s
     from benchmarks.peer import Peer
 
     peer, batch = Peer(config, folder, machine, options), random_batch(config)
-    return Work(lambda: peer.step(batch, _LR), peer.peak_bytes)
+    return Work(lambda: peer.step(batch, LR), peer.peak_bytes)

@@ -59,7 +59,7 @@ def test_an_unknown_pre_tokenizer_and_what_llama_cpp_cannot_compute_are_refused(
     (folder / "tokenizer.json").write_text(json.dumps(definition | {"pre_tokenizer": {"type": "Whitespace"}}))
     with pytest.raises(UserError, match=r"other ids.*Whitespace.*gpt-2, smollm"):
         jaxlm.export(folder, tmp_path / "out.gguf", format="gguf")
-    family_models.build("smollm3").save_pretrained(folder)
+    family_models.build("smollm3", attention_bias=False, mlp_bias=False).save_pretrained(folder)
     with pytest.raises(UserError, match="smollm3 cannot have no_rope_layers other than every fourth"):
         jaxlm.export(folder, tmp_path / "out.gguf", format="gguf")
     assert [entry.name for entry in tmp_path.iterdir()] == ["in"]
@@ -93,7 +93,7 @@ KIN = [
     ("mistral", {"sliding_window": 64}),
     ("qwen2", WHOLE | {"head_dim": ...}),
     ("qwen3", WHOLE),
-    ("smollm3", WHOLE | {"no_rope_layers": ..., "num_hidden_layers": 5, "attention_bias": True}),
+    ("smollm3", WHOLE | {"no_rope_layers": ..., "num_hidden_layers": 5, "mlp_bias": False}),
     ("gemma3_text", {"attention_bias": False}),
     ("olmo2", {"attention_bias": False, "head_dim": ...}),
     ("gpt2", {}),

@@ -35,14 +35,15 @@ def open_run(ref: str, asked: Step, overrides: Mapping[str, object]) -> StoredMo
     run, step = locate(ref, asked, WEIGHTS)
     description, progress = run.description(step), run.progress(step)
     settings, code = description.config, description.code
-    config = override_config(settings.model, overrides)
+    trained = settings.in_stage(progress.stage).model
+    config = override_config(trained, overrides)
 
     def saved() -> Tensors:
         return bridge.LazyTensors(store.read_lazily(run, step, "params") | store.read_lazily(run, step, "buffers"))
 
     def read() -> Tensors:
         tensors = saved() if settings.adapter.kind == "none" else read_bases(run)[0].read()
-        if config == settings.model or "model" in code:
+        if config == trained or "model" in code:
             return tensors
         with translate_errors(ref):  # a round trip checks the tensors against the overridden config
             plain = dataclasses.asdict(config)

@@ -27,7 +27,8 @@ def check_settings(config: ModelConfig) -> None:
     is_plain_yarn = (config.rope_beta_fast, config.rope_beta_slow, config.rope_truncate) == (32, 1, True)
     stretches = config.rope_type in ("default", "linear") or (config.rope_type == "yarn" and is_plain_yarn)
     lacks = {
-        "attention_bias": config.attention_bias and kind not in ("llama", "smollm3"),
+        "attention_bias": config.attention_bias and kind != "llama",
+        "mlp_bias": config.mlp_bias and kind == "smollm3",
         "a head_dim other than the width over the heads": has_odd_heads and kind in ("qwen2", "olmo2"),
         f"this rope_type {config.rope_type}": not stretches and kind != "llama" and config.reads("rope_type"),
         "no_rope_layers other than every fourth": kind == "smollm3"

@@ -12,7 +12,7 @@ from jaxlm.convert.formats.gguf_settings import ARCHITECTURES, has_frequency_tab
 from jaxlm.convert.stored import Tensors
 from jaxlm.models.decoder import Decoder
 from jaxlm.models.families.deepseek import LATENT_EPS, score_scale
-from jaxlm.models.rope import frequencies
+from jaxlm.models.rope import amplitude, frequencies
 from jaxlm.models.weights import weights_of
 
 _NAMES = {
@@ -89,6 +89,8 @@ def _compare_scales(config: ModelConfig, index: int) -> float:
     ours = score_scale(config) if config.model_type == "deepseek_v3" else config.layer(index).scale or usual
     if config.model_type == "gemma3_text" and config.num_hidden_layers == 62:  # it takes that for the 27B model
         usual = (config.hidden_size // config.num_attention_heads) ** -0.5
+    if config.model_type == "deepseek_v3":  # there it applies YaRN's factor to the scores as well
+        usual *= amplitude(config) ** 2
     return ours / usual
 
 

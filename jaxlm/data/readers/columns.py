@@ -114,6 +114,11 @@ def _find_ids(columns: Columns) -> str | None:
 def _guess_text(columns: Columns, wanted: str | None, file: DataFile) -> str:
     names, textual, _ = columns
     chats = [name for name in names if plain(name) in CHAT_NAMES and name not in textual]
+    if not wanted and {"chosen", "rejected"} <= set(names):
+        raise UserError(
+            f"{file.location} holds preference pairs. Train on them with --data.task preference --objective.kind dpo, "
+            "or on one column as plain text with --data.column."
+        )
     if not wanted and (chats or {"instruction", "output"} <= set(names) or {"prompt", "completion"} <= set(names)):
         raise UserError(
             f"{file.location} holds chats, in {', '.join(names):.200}. Train on them with --data.task chat, or on "

@@ -49,7 +49,7 @@ def fingerprint_set(corpus: AnyCorpus, scored: ValidationSet) -> str:
 
 def empty_batch(config: DataConfig, causal: bool, packed: bool) -> Batch:
     """One row with the arrays that a corpus of these settings gives, for its shapes."""
-    masked = config.mask_documents if config.task == "text" else config.task == "chat" and packed
+    masked = config.mask_documents if config.task == "text" else config.task == "chat" and config.pack and packed
     batch = pack([np.empty(0, np.int32)], config.seq_len, 0, masked)
     if config.task != "classification":
         return batch

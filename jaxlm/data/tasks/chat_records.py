@@ -24,7 +24,8 @@ FIELDS = (
     "messages", "prompt", "input", "completion", "system", "history", "tools", "functions", "documents",
     "chat_template_kwargs",
 )  # fmt: skip
-_OTHER_FIELDS = {
+SIDES = ("chosen", "rejected")
+OTHER_FIELDS = {
     **dict.fromkeys(CHAT_NAMES, "messages"),
     **dict.fromkeys(("output", "response"), "completion"),
     "instruction": "prompt",
@@ -39,13 +40,13 @@ _RENDERERS_OWN = (
 
 
 def read_names(config: DataConfig) -> Names:
-    fields = _read_pairs(config.fields, (*FIELDS, *MESSAGE_FIELDS), "--data.fields", "question=prompt")
+    fields = _read_pairs(config.fields, (*FIELDS, *SIDES, *MESSAGE_FIELDS), "--data.fields", "question=prompt")
     return Names(fields, _read_pairs(config.roles, (*ROLES, "function_call"), "--data.roles", "bot=assistant"))
 
 
 def read_record(record: Mapping[str, Any], names: Names, notes: Notes) -> tuple[Dialogue, list[int]]:
     """The dialogue, and which of its messages the record offers for learning."""
-    fields = names.rename(record, FIELDS, _OTHER_FIELDS)
+    fields = names.rename(record, FIELDS, OTHER_FIELDS)
     if "messages" in fields:
         messages = read_messages(fields.pop("messages"), names)
         if any(fields.get("prompt") == message["content"] for message in messages[:2]):  # it only repeats that
@@ -74,7 +75,9 @@ def _read_exchange(record: Mapping[str, Any], fields: dict[str, Any], names: Nam
     """Takes its parts out of `fields`."""
     if {"role", "content"} <= record.keys():
         raise UserError('it is a single message. Put each conversation in a record, as {"messages": [...]}')
-    keys = names.rename(dict.fromkeys(record, ""), FIELDS, _OTHER_FIELDS)
+    keys = names.rename(dict.fromkeys(record, ""), FIELDS, OTHER_FIELDS)
+    if "completion" not in keys and keys.keys() >= set(SIDES):
+        raise UserError("it is a preference pair. Use --data.task preference, or --data.fields chosen=completion")
     if "completion" not in keys or not keys.keys() & {"prompt", "input"}:
         raise UserError(
             f"it has {', '.join(map(str, record)):.200}, and neither messages nor a prompt and a completion. "
@@ -86,7 +89,7 @@ def _read_exchange(record: Mapping[str, Any], fields: dict[str, Any], names: Nam
     history = [
         message
         for asked, said in pairs
-        for message in _as_turn(asked, "user", names) + _as_turn(said, "assistant", names)
+        for message in as_turn(asked, "user", names) + as_turn(said, "assistant", names)
     ]
     prompt = fields.pop("prompt", "")
     if isinstance(prompt, str) and "input" in fields:
@@ -98,11 +101,11 @@ def _read_exchange(record: Mapping[str, Any], fields: dict[str, Any], names: Nam
         prompt = "\n\n".join(text for text in [prompt, *texts] if text.strip()) if prompt else given
     if prompt in ("", []):
         raise UserError("its prompt has no content")
-    context = [message | {"weight": 0} for message in _as_turn(prompt, "user", names)]
-    return history + context + _as_turn(fields.pop("completion", ""), "assistant", names)
+    context = [message | {"weight": 0} for message in as_turn(prompt, "user", names)]
+    return history + context + as_turn(fields.pop("completion", ""), "assistant", names)
 
 
-def _as_turn(value: object, role: str, names: Names) -> list[Message]:
+def as_turn(value: object, role: str, names: Names) -> list[Message]:
     """A text is that role's turn, and a list is of messages."""
     parsed = parse_json(value)
     is_listing = isinstance(parsed, list) and parsed and all(isinstance(x, dict) and "role" in x for x in parsed)

@@ -14,8 +14,8 @@ from jaxlm.data.readers.documents import Reading
 from jaxlm.data.tasks.chat_records import read_names, read_record
 from jaxlm.data.tasks.examples import CUT, EMPTY, Notes
 from jaxlm.tokenizer.base import Tokenizer
-from jaxlm.tokenizer.chat import Chat, Encoded, Masked
-from jaxlm.tokenizer.messages import Message
+from jaxlm.tokenizer.chat import Chat, Masked
+from jaxlm.tokenizer.messages import Dialogue, Message
 from jaxlm.tokenizer.omissions import find_idle_keys, find_idle_variables, find_omissions
 from jaxlm.tokenizer.template import Template
 
@@ -32,9 +32,11 @@ class Conversations:
         self.key: object = [type(self).__name__, tokenizer.chat_templates, tokenizer.named_tokens, today, *settings]
 
     def __call__(self, record: Mapping[str, Any], reading: Reading, notes: Notes) -> list[Masked]:
-        if reading.pads_records:
-            record = _drop_nulls(record, notes)
-        dialogue, offered = read_record(record, self._names, notes)
+        record = drop_nulls(record, notes) if reading.pads_records else record
+        return self.encode(*read_record(record, self._names, notes), notes)
+
+    def encode(self, dialogue: Dialogue, offered: list[int], notes: Notes) -> list[Masked]:
+        """`offered` are the indices of the answers to learn."""
         offered = offered[-1:] if self._config.turns == "last" else offered
         learnt = [index for index in offered if index and _has_answer(dialogue.messages[index])]
         if not learnt:
@@ -65,26 +67,27 @@ class Conversations:
             notes[f"have the key {key!r:.40} in {place}, which is not used"] = level
         if len(encoded.sequences) > 1:
             notes["are learnt turn by turn, since the chat template rewrites earlier turns"] = logging.INFO
-        return self._cut(encoded, len(learnt), notes)
+        return cut(encoded.sequences, self._config.seq_len, notes, is_cut=len(encoded.turns) < len(learnt))
 
-    def _cut(self, encoded: Encoded, turns: int, notes: Notes) -> list[Masked]:
-        """Each sequence up to the last token that is learnt within `seq_len`."""
-        kept, is_cut = [], len(encoded.turns) < turns
-        for ids, mask in encoded.sequences:
-            targets = np.flatnonzero(mask[1 : self._config.seq_len + 1])
-            end = targets[-1] + 2 if targets.size else 0
-            kept += [Masked(ids[:end], mask[:end])] if end else []
-            is_cut |= bool(mask[end:].any())
-        if is_cut or not kept:
-            notes[CUT if kept else EMPTY] = logging.WARNING
-        return kept
+
+def cut(sequences: list[Masked], seq_len: int, notes: Notes, is_cut: bool = False) -> list[Masked]:
+    """Each sequence up to the last token that is learnt within `seq_len`."""
+    kept = []
+    for ids, mask in sequences:
+        targets = np.flatnonzero(mask[1 : seq_len + 1])
+        end = targets[-1] + 2 if targets.size else 0
+        kept += [Masked(ids[:end], mask[:end])] if end else []
+        is_cut |= bool(mask[end:].any())
+    if is_cut or not kept:
+        notes[CUT if kept else EMPTY] = logging.WARNING
+    return kept
 
 
 def _has_answer(message: Message) -> bool:
     return bool(message["content"].strip() or message.get("tool_calls") or message.get("reasoning_content"))
 
 
-def _drop_nulls(record: Mapping[str, Any], notes: Notes) -> dict[str, Any]:
+def drop_nulls(record: Mapping[str, Any], notes: Notes) -> dict[str, Any]:
     """Arrow gives every object in a column the keys of all, so each tool call has the arguments of all tools."""
 
     def drop(value: Any, in_arguments: bool) -> Any:

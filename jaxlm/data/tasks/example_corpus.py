@@ -24,11 +24,13 @@ from jaxlm.data.tasks.corpus import HOLDOUT_ONE_IN, Mixed, ValidationSet, prefet
 from jaxlm.data.tasks.examples import Converter, Example, ExampleReading, Examples, index_examples
 from jaxlm.data.tasks.first_release import FirstReleaseConversations
 from jaxlm.data.tasks.labelled_texts import LabelledTexts
+from jaxlm.data.tasks.pairs import Pairs
 from jaxlm.tokenizer.base import Tokenizer
 
 log = logging.getLogger(__name__)
 
 _MOST_HELD_OUT = 1000
+_WIDTH_STEP = 16
 
 Row = list[Example]
 
@@ -65,10 +67,10 @@ class ExampleCorpus(Mixed):
         self.config, self.tokenizer = config, tokenizer
         self.cache = TokenCache(config.cache_dir, tokenizer, catalog, dtype="uint32")
         self._seed, self._causal = seed, causal
-        self._packed = config.task == "chat" and packed
-        self._convert: Converter = (
-            Conversations(config, tokenizer) if config.task == "chat" else LabelledTexts(config, tokenizer, causal)
-        )
+        self._packed = config.task == "chat" and config.pack and packed
+        self._convert = _choose_converter(config, tokenizer, causal)
+        self.width = config.seq_len
+        """Of a batch. Pairs have a row for each side, so theirs is only as wide as the longest."""
         self.train: list[ExampleRows] = []
         self.validation: dict[str, ExampleRows] = {}
         self._streams: list[TokenStream] = []
@@ -82,6 +84,9 @@ class ExampleCorpus(Mixed):
                 examples = self._examples(source)
                 self.train.append(self._rows(examples if self.sources.validation else self._hold_out(source, examples)))
             on_failure.pop_all()
+        if self.config.task == "preference":
+            longest = max(int(rows.examples.lengths.max()) for rows in (*self.train, *self.validation.values()))
+            self.width = min(longest + -longest % _WIDTH_STEP, self.width)
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -103,7 +108,9 @@ class ExampleCorpus(Mixed):
 
     def pack(self, rows: list[Row], count: int) -> Batch:
         """An example's segment id counts from 1, and padding has 0."""
-        tokens, targets, positions, segment_ids = np.zeros((4, count, self.config.seq_len), np.int32)
+        if self.config.task == "preference":
+            rows, count = [[side] for pair in rows for side in pair], 2 * count
+        tokens, targets, positions, segment_ids = np.zeros((4, count, self.width), np.int32)
         weights = np.zeros(tokens.shape, np.float32)
         for row, examples in enumerate(rows):
             end = 0
@@ -155,8 +162,15 @@ class ExampleCorpus(Mixed):
         return examples.select(~is_held)
 
     def _rows(self, examples: Examples) -> ExampleRows:
-        rows = assign_rows(examples.lengths, self.config.seq_len) if self._packed else np.arange(len(examples))
+        apart = np.arange(len(examples)) // self.config.sides
+        rows = assign_rows(examples.lengths, self.config.seq_len) if self._packed else apart
         return ExampleRows(examples, np.argsort(rows, kind="stable"), np.insert(np.bincount(rows).cumsum(), 0, 0))
+
+
+def _choose_converter(config: DataConfig, tokenizer: Tokenizer, causal: bool) -> Converter:
+    if config.task == "classification":
+        return LabelledTexts(config, tokenizer, causal)
+    return Conversations(config, tokenizer) if config.task == "chat" else Pairs(config, tokenizer)
 
 
 def assign_rows(lengths: np.ndarray, seq_len: int) -> np.ndarray:

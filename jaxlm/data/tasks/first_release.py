@@ -7,7 +7,7 @@ from typing import Any
 from jaxlm.config import DataConfig
 from jaxlm.data.readers.columns import is_bookkeeping, plain
 from jaxlm.data.readers.documents import Reading
-from jaxlm.data.tasks.conversations import Conversations
+from jaxlm.data.tasks.conversations import Conversations, cut
 from jaxlm.data.tasks.examples import EMPTY, Notes
 from jaxlm.tokenizer.base import Tokenizer
 from jaxlm.tokenizer.chat import Masked
@@ -43,7 +43,8 @@ class FirstReleaseConversations(Conversations):
         ):
             notes[EMPTY] = logging.WARNING
             return []
-        return self._cut(self._chat.encode(Dialogue(messages, {}), learnt, self._config.seq_len), len(learnt), notes)
+        encoded = self._chat.encode(Dialogue(messages, {}), learnt, self._config.seq_len)
+        return cut(encoded.sequences, self._config.seq_len, notes, is_cut=len(encoded.turns) < len(learnt))
 
 
 class _FirstReleaseTemplate(Template):

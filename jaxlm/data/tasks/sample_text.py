@@ -23,7 +23,7 @@ def sample_text(sources: Sources, config: DataConfig) -> list[str]:
 
 
 def _read_texts(source: Source, config: DataConfig) -> Iterator[str]:
-    if config.task == "chat":
+    if config.has_turns:
         return (text for one in source.readings for _, record in one.records(()) for text in _find_texts(record))
     return (piece.text for piece in pieces(documents(list(source.readings), None)) if isinstance(piece, Piece))
 

@@ -13,13 +13,23 @@ LEGEND = "What stands between ⟦ and ⟧ is supervised."
 
 
 def take_examples(corpus: AnyCorpus, count: int) -> list[Example]:
-    """The first of each source in turn or, of running text, the first rows of the run."""
+    """The first of each source in turn or, of running text, the first rows of the run. A pair is two."""
+    if isinstance(corpus, ExampleCorpus) and corpus.config.task == "preference":
+        pairs = (rows[turn] for turn in range(count) for rows in corpus.train if turn < len(rows))
+        return [side for pair in itertools.islice(pairs, count) for side in pair]
     if isinstance(corpus, ExampleCorpus):
         sources = [rows.examples for rows in corpus.train]
         turns = range(min(count, max(map(len, sources))))
         return list(itertools.islice((one[turn] for turn in turns for one in sources if turn < len(one)), count))
     spans = [corpus.span(position) for position in range(count)]
     return [Example(span[:-1], span[1:], np.ones(len(span) - 1, bool)) for span in spans]
+
+
+def show_examples(corpus: AnyCorpus, count: int) -> list[str]:
+    shown = [show_example(example, corpus.tokenizer) for example in take_examples(corpus, count)]
+    if corpus.config.task != "preference":
+        return shown
+    return [f"chosen, {chosen}\nrejected, {rejected}" for chosen, rejected in zip(shown[::2], shown[1::2], strict=True)]
 
 
 def show_example(example: Example, tokenizer: Tokenizer) -> str:

@@ -1,0 +1,113 @@
+"""A step of DPO and of distillation, against TRL's."""
+
+import functools
+import os
+import tempfile
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from benchmarks import train
+from benchmarks.processes import Contender, Work, in_fresh_process, race, require_torch, steady
+from benchmarks.table import Row
+from jaxlm.config import Config, load_config, updated
+from jaxlm.data.batch import Batch
+from jaxlm.errors import UserError
+
+Kind = Literal["dpo", "distill"]
+
+_PEERS = {"dpo": ("eager", "compile"), "distill": ("compile", "eager+chunked", "compile+chunked")}
+
+
+def compare(
+    kinds: tuple[Kind, ...] = ("dpo", "distill"),
+    config: str = "smollm2_135m",
+    batch_size: int = 2,
+    seq_len: int = 512,
+    turns: int = 2,
+    peers: tuple[str, ...] | None = None,
+    precision: Literal["auto", "fp32", "bf16"] = "auto",
+) -> list[Row]:
+    """Times a step on one device. The reference or teacher has the model's sizes, and other weights.
+
+    Args:
+        kinds: Of objective.
+        config: A preset or a config file.
+        batch_size: Rows, or pairs.
+        seq_len: Tokens in a row, or in both sides of a pair. The second half of a side is its answer.
+        turns: Of each contender. A turn is one step that is not timed and two that are.
+        peers: Ways to run TRL, each of options joined by +. eager or compile. chunked: DistillationTrainer's loss, in
+            place of GKDTrainer's. hugepages: the allocator setting of `jaxlm train`. None: the usual ones.
+        precision: Of both sides.
+    """
+    require_torch()
+    os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", TRL_EXPERIMENTAL_SILENCE="1")
+    rows = []
+    for kind in kinds:
+        data = {"task": "preference", "seq_len": seq_len // 2} if kind == "dpo" else {"seq_len": seq_len}
+        settings = {"objective.kind": kind, "data": data, "parallel.device_count": 1}
+        settings |= {"train": {"batch_size": batch_size, "precision": precision}}
+        rows += _against(updated(load_config(config), settings), _PEERS[kind] if peers is None else peers, turns)
+    return rows
+
+
+def _against(config: Config, peers: tuple[str, ...], turns: int) -> list[Row]:
+    with tempfile.TemporaryDirectory() as trained, tempfile.TemporaryDirectory() as frozen:
+        in_fresh_process(train.prepare, updated(config, {"train.seed": 1}), Path(frozen))
+        machine = in_fresh_process(train.prepare, config, Path(trained))
+        shared = (config, Path(trained), Path(frozen), machine)
+        contenders = {"jaxlm": Contender(functools.partial(_jaxlm, *shared), huge_pages=True)}
+        for peer in peers:
+            contenders[f"TRL, {peer}"] = Contender(functools.partial(_trl, *shared, peer), "hugepages" in peer)
+        timings = race(contenders, turns, together=machine.on_cpu and machine.copies_that_fit > len(contenders))
+    losses = {name: laps[0].result for name, laps in timings.items()}
+    if not np.allclose(list(losses.values()), losses["jaxlm"], rtol=0.03):
+        raise UserError(f"The contenders do not do the same work. Their first losses are {losses}.")
+    speeds = {name: [config.step_tokens / lap.seconds for lap in steady(laps)] for name, laps in timings.items()}
+    memory = {name: [laps[-1].peak_bytes / 1e9] for name, laps in timings.items()}
+    work = f"{config.objective.kind}, {config.name}, {config.step_tokens:,} tokens, {machine.dtype}"
+    return [Row(work, "tokens/s", speeds, {"TRL": 1.3}), Row(f"Peak memory, {work}", "GB", memory, {"TRL": 1})]
+
+
+def _make_batch(config: Config) -> Batch:
+    if config.data.task != "preference":
+        return train.random_batch(config)
+    batch = train.random_batch(updated(config, {"train.batch_size": 2 * config.train.batch_size}))
+    half = config.data.seq_len // 2
+    batch.tokens[1::2, :half] = batch.tokens[::2, :half]
+    batch.weights[:, :half] = 0
+    batch.weights[:, -1] = 0  # TRL's rows hold their last target too
+    return batch
+
+
+def _jaxlm(config: Config, trained: Path, frozen: Path, machine: train.Machine) -> Work:
+    from jaxlm.convert.loading import place_weights
+    from jaxlm.convert.references import open_model
+    from jaxlm.launch.device_plan import plan_devices
+    from jaxlm.launch.objective import choose_objective
+    from jaxlm.launch.own_code import OwnCode
+    from jaxlm.models.building import FROZEN_MODELS, build_model
+    from jaxlm.models.weights import Weights
+    from jaxlm.parallel.memory import peak_memory
+    from jaxlm.runs.progress import Progress
+
+    model, role = build_model(config.model), "reference" if config.objective.kind == "dpo" else "teacher"
+    model.frozen_models[role] = build_model(config.model)
+    plan = plan_devices(config, Progress(micro_batch_size=machine.micro_batch_size), model)
+
+    def read(shapes: Weights) -> Weights:
+        prefix = f"{FROZEN_MODELS}{role}."
+        theirs = {name.removeprefix(prefix): like for name, like in shapes.items() if name.startswith(prefix)}
+        ours = place_weights(open_model(trained).read(), {name: shapes[name] for name in theirs})
+        return ours | {prefix + name: x for name, x in place_weights(open_model(frozen).read(), theirs).items()}
+
+    step = train.make_step(config, plan, read, _make_batch(config), choose_objective(config, OwnCode()))
+    return Work(step, lambda: peak_memory(plan.mesh.devices.flat[0]))
+
+
+def _trl(config: Config, trained: Path, frozen: Path, machine: train.Machine, options: str) -> Work:
+    from benchmarks.trl_peer import TrlPeer
+
+    peer, batch = TrlPeer(config, trained, frozen, machine, options), _make_batch(config)
+    return Work(lambda: peer.step(batch, train.LR), peer.peak_bytes)

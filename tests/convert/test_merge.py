@@ -1,0 +1,78 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+import jaxlm
+from jaxlm.cli import main
+from jaxlm.tokenizer.bpe import train_bpe
+from tests import helpers
+from tests.helpers import stored_weights
+
+
+def merge(*arguments):
+    return main(["merge", *map(str, arguments)])
+
+
+def assert_average(out, parts, shares):
+    for name, found in stored_weights(out).items():
+        helpers.assert_close(found, np.average([part[name] for part in parts], 0, shares), 1e-6)
+
+
+def test_a_weighted_average_loads_in_transformers_and_names_its_parts(hf_folder, tmp_path, said):
+    other = shutil.copytree(hf_folder, tmp_path / "other")
+    helpers.randomised(helpers.torch_llama(rope_theta=900.0), 0.1).bfloat16().save_pretrained(other)
+    assert merge(hf_folder, other, "--weights", 3, 1, "--out", tmp_path / "out") == 0
+    parts = [{name: x.astype(np.float32) for name, x in stored_weights(one).items()} for one in (hf_folder, other)]
+    assert_average(tmp_path / "out", parts, [3, 1])
+    assert helpers.load_in_transformers(tmp_path / "out").config.rope_parameters["rope_theta"] == 500
+    assert "rope_theta 900" in said()
+    assert "0.25 of `other`" in (tmp_path / "out/README.md").read_text()
+
+
+def test_what_the_models_share_keeps_its_bits(hf_folder, tmp_path):
+    assert merge(hf_folder, hf_folder, hf_folder, "--out", tmp_path / "out") == 0
+    helpers.assert_same_bits(stored_weights(tmp_path / "out"), stored_weights(hf_folder))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["lora", "gpt_rope"])
+def test_a_runs_last_checkpoints_make_a_model_to_train_on(config, hf_folder, tmp_path, kind):
+    own = {"model": {"model_type": kind, "num_key_value_heads": None, "tie_word_embeddings": False}}
+    settings = {"init_from": hf_folder, "adapter.kind": kind} if kind == "lora" else own
+    mirror = f"file://{tmp_path}/mirror"
+    run = jaxlm.train(config, settings | {"train.steps": 4, "checkpoint": {"every": 1, "keep": 4, "mirror": mirror}})
+    assert merge(mirror if kind == "lora" else run, "--last", 3, "--weights", 4, 2, 1, "--out", tmp_path / "out") == 0
+    assert_average(tmp_path / "out", [stored_weights(run, step) for step in (4, 3, 2)], [4, 2, 1])
+    again = jaxlm.train(config, {"init_from": tmp_path / "out", "run_dir": tmp_path / "again", "train.steps": 1})
+    assert helpers.logged(again, "train/loss")[1] < helpers.logged(run, "train/loss")[1]
+
+
+def test_deepseek_merges_with_its_own_export(tmp_path):
+    helpers.torch_deepseek(rope_interleave=False, tie_word_embeddings=True).save_pretrained(tmp_path / "in")
+    export = jaxlm.export(tmp_path / "in", tmp_path / "export")
+    assert merge(tmp_path / "in", export, "--out", tmp_path / "out") == 0
+    helpers.assert_same_bits(stored_weights(tmp_path / "out"), stored_weights(export))
+
+
+def test_what_has_no_average_is_refused(hf_folder, trained_run, tmp_path, capsys):
+    foreign, biased = (shutil.copytree(hf_folder, tmp_path / name) for name in ("foreign", "eps"))
+    train_bpe(["other words entirely"] * 9, 270).save(foreign)
+    (biased / "config.json").write_text(
+        json.dumps(json.loads((biased / "config.json").read_text()) | {"rms_norm_eps": 1})
+    )
+    for arguments, message in [
+        ([hf_folder], "two models or more"),
+        ([hf_folder, hf_folder, "--weights", 1], "1 number(s) for 2"),
+        ([hf_folder, hf_folder, "--weights", 0, 0], "not only zeros"),
+        ([hf_folder, hf_folder, "--weights", 1, "nan"], "numbers from 0"),
+        ([hf_folder, trained_run], "hidden_size 48"),
+        ([hf_folder, biased], "rms_norm_eps"),
+        ([hf_folder, foreign], "another tokenizer"),
+        ([trained_run, "--last", 9], "checkpoint.keep"),
+        ([hf_folder, "--last", 2], "run"),
+    ]:
+        assert merge(*arguments, "--out", tmp_path / "out") == 2
+        assert message in capsys.readouterr().err
+        assert not (tmp_path / "out").exists()

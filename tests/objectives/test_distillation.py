@@ -1,0 +1,122 @@
+import shutil
+import types
+
+import numpy as np
+import pytest
+import torch
+from trl.experimental.gkd import GKDTrainer
+
+import jaxlm
+from jaxlm import UserError
+from jaxlm.config import ObjectiveConfig, updated
+from jaxlm.data.sources import open_sources
+from jaxlm.data.tasks import open_corpus
+from jaxlm.runs.folder import RunFolder
+from jaxlm.tokenizer.bpe import train_bpe
+from jaxlm.training.on_policy import OnPolicyDistillation
+from tests import helpers
+from tests.helpers import logged
+from tests.objectives import with_trl
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+def first_batch(config, tokenizer):
+    with open_corpus(config.data, open_sources(config.data, {}), tokenizer, 0, causal=True, packed=True) as corpus:
+        return corpus.batch(0, config.train.batch_size)
+
+
+@pytest.fixture
+def chats(tmp_path):
+    records = [{"prompt": text[:5], "completion": f"a {text[5:9]}"} for text in helpers.sentences(60)]
+    return {"task": "chat", "train": [helpers.write_records(tmp_path / "chats.jsonl", records)]}
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        pytest.param({"mix": 1.0}, marks=pytest.mark.slow),
+        pytest.param({"mix": 0.3, "temperature": 2.0, "cross_entropy": 0.2}, marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_the_loss_and_its_gradient_are_trls(one_step, tuned, other, chats, settings):
+    objective = ObjectiveConfig(kind="distill", teacher=str(other), **settings)
+    data = chats | {"pack": False} if settings else {}
+    config = updated(one_step, {"objective": objective, "data": data, "kernels.loss_chunk": 3})
+    run = jaxlm.train(config)
+
+    batch, student = first_batch(config, RunFolder(run).tokenizer()), helpers.load_in_transformers(tuned)
+    labels = torch.tensor(np.where(batch.weights, batch.targets, -100)).long()
+    logits = student(torch.tensor(batch.tokens).long()).logits
+    taught = torch.tensor(helpers.torch_logits(helpers.load_in_transformers(other), batch.tokens))
+    divergence = GKDTrainer.generalized_jsd_loss(logits, taught, labels, objective.mix, objective.temperature)
+    expected = torch.lerp(divergence, torch.nn.functional.cross_entropy(logits.mT, labels), objective.cross_entropy)
+    with_trl.assert_same_step(run, expected, student)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rows", [(330, 322), (322, 340)], ids=str)
+def test_either_model_may_have_padded_rows(one_step, tuned, tmp_path, rows):
+    models = [helpers.torch_llama(vocab_size=count) for count in rows]
+    for name, model in zip(("student", "teacher"), models, strict=True):
+        model.save_pretrained(shutil.copytree(tuned, tmp_path / name))
+    objective = {"kind": "distill", "teacher": tmp_path / "teacher"}
+    run = jaxlm.train(one_step, {"init_from": tmp_path / "student", "objective": objective})
+    tokens = torch.tensor(first_batch(one_step, RunFolder(run).tokenizer()).tokens).long()
+    log_q, log_p = (
+        models[0](tokens).logits.log_softmax(-1),
+        models[1](tokens).logits[..., :322].log_softmax(-1).detach(),
+    )
+    with_trl.assert_same_step(run, (log_p.exp() * (log_p - log_q[..., :322])).sum(-1).mean(), models[0])
+
+
+def test_a_teacher_that_does_not_fit_is_refused(one_step, other, tmp_path):
+    def distil(teacher, **settings):
+        jaxlm.train(one_step, {"objective": {"kind": "distill", "teacher": teacher}, **settings})
+
+    train_bpe(["other words entirely, and more of them"] * 9, 280).save(shutil.copytree(other, tmp_path / "foreign"))
+    with pytest.raises(UserError, match="has another tokenizer"):
+        distil(tmp_path / "foreign")
+    with pytest.raises(UserError, match="context of the teacher, 64"):
+        distil(other, model={"max_position_embeddings": 99}, data={"seq_len": 99})
+    with pytest.raises(UserError, match="needs a model to learn from"):
+        distil(None)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("task", ["text", "masked", "chat"])
+def test_on_policy_rows_are_the_datas_prompts_with_the_students_answers(one_step, tuned, chats, task):
+    model, tokenizer = jaxlm.load(tuned)
+    model.lm_head.weight[...] *= 1000  # so that sampling is greedy
+    config = updated(one_step, {"data": chats if task == "chat" else {"mask_documents": task == "masked"}})
+    run = types.SimpleNamespace(stage=types.SimpleNamespace(config=config), step=3, model=model)
+    before = first_batch(config, tokenizer)
+    after = OnPolicyDistillation(ObjectiveConfig(on_policy=1, sample_tokens=5)).rollout(run, before)
+
+    sampled = after.weights > 0
+    np.testing.assert_array_equal(model.logits(after).argmax(-1)[sampled], after.targets[sampled])
+    if task == "chat":
+        assert after.segment_ids.max() > 3
+        np.testing.assert_array_equal(*(x.tokens[(x.weights == 0) & (x.segment_ids > 0)] for x in (before, after)))
+    else:
+        assert sampled.sum(1).max() == 5
+        for old, new, first in zip(before.tokens, after.tokens, sampled.argmax(1), strict=True):
+            np.testing.assert_array_equal(new[: first + 1], old[59 - first : 60])
+
+
+@pytest.mark.slow
+def test_on_policy_under_lora_resumes_exactly_without_the_teachers_folder(one_step, other, chats, tmp_path):
+    teacher = shutil.copytree(other, tmp_path / "teacher")
+    objective = {"kind": "distill", "teacher": teacher, "on_policy": 0.5, "cross_entropy": 0.1, "sample_tokens": 4}
+    config = updated(one_step, {"objective": objective, "data": chats, "adapter.kind": "lora", "train.steps": 8})
+    unbroken = jaxlm.train(config, {"run_dir": tmp_path / "unbroken"})
+    jaxlm.train(config, {"train.stop_at": 3})
+    offline = jaxlm.train(config, {"run_dir": tmp_path / "offline", "objective.on_policy": 0})
+    shutil.rmtree(teacher)
+    helpers.assert_same_run(jaxlm.train(config), unbroken)
+    steps = [np.diff([0, *logged(run, "train/tokens").values()]) for run in (unbroken, offline)]
+    assert 0 < (steps[0] != steps[1]).sum() < 8
+    divergences = logged(unbroken, "val/holdout/objective")
+    assert divergences[8] < divergences[0]

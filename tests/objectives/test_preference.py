@@ -1,0 +1,149 @@
+import math
+import shutil
+
+import datasets
+import numpy as np
+import pytest
+import transformers
+import trl
+
+import jaxlm
+from jaxlm import UserError
+from jaxlm.config import updated
+from jaxlm.runs.folder import RunFolder
+from tests import helpers
+from tests.helpers import logged
+from tests.objectives import with_trl
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+DPO = {"objective.kind": "dpo", "data.task": "preference"}
+
+
+def make_pairs(count, seed=0):
+    """The chosen answer is about a fox."""
+    prompts, starts = helpers.sentences(count, seed), helpers.sentences(count, seed + 1)
+    return [
+        {"prompt": prompt[:7], "chosen": f"{start[:3]} fox", "rejected": f"{start[:5]} stone"}
+        for prompt, start in zip(prompts, starts, strict=True)
+    ]
+
+
+@pytest.fixture
+def dpo(config, tuned, tmp_path):
+    file = helpers.write_records(tmp_path / "pairs.jsonl", make_pairs(100))
+    settings = {"init_from": tuned, "data": {"train": [file], "seq_len": 64}, "train.steps": 6}
+    return updated(config, DPO | settings | {"optimizer.lr": 3e-3})
+
+
+@pytest.mark.parametrize("loss", ["sigmoid", *(pytest.param(x, marks=pytest.mark.slow) for x in ("ipo", "apo_zero"))])
+def test_the_loss_its_gradient_and_the_rewards_are_trls(one_step, tuned, other, tmp_path, loss):
+    template = helpers.CHATML.replace("<|im_end|>\n", "<|im_end|>")  # TRL would score what trails the end token
+    (tmp_path / "chat.jinja").write_text(template)
+    roles = {"prompt": "user", "chosen": "assistant", "rejected": "assistant"}
+    pairs = [{key: [{"role": roles[key], "content": x}] for key, x in pair.items()} for pair in make_pairs(4)]
+    file, same = (helpers.write_records(tmp_path / f"{name}.jsonl", pairs) for name in ("train", "pairs"))
+    data = {"train": [file], "validation": [same], "chat_template": tmp_path / "chat.jinja"}
+    run = jaxlm.train(
+        updated(one_step, DPO), {"data": data, "objective": {"loss": loss, "beta": 0.2, "reference": other}}
+    )
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tuned, chat_template=template)
+    trainer = trl.DPOTrainer(
+        helpers.load_in_transformers(tuned),
+        helpers.load_in_transformers(other),
+        trl.DPOConfig(loss_type=[loss], beta=0.2, **with_trl.arguments(tmp_path)),
+        train_dataset=datasets.Dataset.from_list(pairs),
+        processing_class=tokenizer,
+    )
+    expected = trainer.compute_loss(trainer.model.train(), trainer.data_collator(list(trainer.train_dataset)))
+    with_trl.assert_same_step(run, expected, trainer.model)
+    assert logged(run, "val/pairs/loss")[0] == pytest.approx(expected.item(), rel=1e-4)
+    names = {"chosen_reward": "chosen", "rejected_reward": "rejected", "margin": "margins", "accuracy": "accuracies"}
+    for ours, theirs in names.items():
+        found = [logged(run, f"train/{ours}")[1], logged(run, f"val/pairs/{ours}")[0]]
+        assert found == pytest.approx(trainer._metrics["train"][f"rewards/{theirs}"] * 2, rel=1e-4, abs=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("adapter", "copies"),
+    [
+        ({}, 1),
+        ({"kind": "lora", "tokens": [" the"]}, 1),
+        ({"kind": "lora", "modules_to_save": ["norm"]}, 2),
+    ],
+    ids=str,
+)
+def test_the_reference_is_the_start_which_the_run_keeps(dpo, tuned, tmp_path, adapter, copies):
+    start = shutil.copytree(tuned, tmp_path / "start")
+    dpo = updated(dpo, {"init_from": start, "adapter": adapter})
+    unbroken = jaxlm.train(dpo, {"run_dir": tmp_path / "unbroken"})
+    named = jaxlm.train(dpo, {"run_dir": tmp_path / "named", "objective.reference": tuned})
+    assert logged(unbroken, "train/loss") == pytest.approx(logged(named, "train/loss"), rel=1e-4)
+    assert logged(unbroken, "train/loss")[1] == pytest.approx(math.log(2), abs=1e-5)
+    assert logged(unbroken, "val/holdout/accuracy")[6] == 1
+    assert len(list(unbroken.glob("base/*/"))) == copies
+
+    jaxlm.train(dpo, {"train.stop_at": 2})
+    shutil.rmtree(start)
+    with pytest.raises(UserError, match=r"(?s)objective.beta.*allow-changes"):
+        jaxlm.train(dpo, {"objective.beta": 0.3})
+    branch = jaxlm.train(None, {"run_dir": tmp_path / "branch", "branch_from": dpo.run_dir})
+    helpers.assert_same_run(jaxlm.train(None, {"run_dir": dpo.run_dir}), unbroken)
+    helpers.assert_same_bits(helpers.stored_weights(branch), helpers.stored_weights(unbroken))
+
+    out, ids = jaxlm.export(unbroken, tmp_path / "out"), helpers.random_ids(1, 9)
+    helpers.assert_close(helpers.torch_logits(helpers.load_in_transformers(out), ids), jaxlm.load(unbroken)[0](ids))
+    assert "DPO" in (out / "README.md").read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("adapter", ["none", "lora"])
+def test_a_branch_of_a_chat_run_compares_with_the_step_that_it_leaves(dpo, tmp_path, adapter):
+    chats = {"objective.kind": "cross_entropy", "data": {"task": "chat", "fields": ["chosen=completion"]}}
+    first = jaxlm.train(updated(dpo, chats), {"run_dir": tmp_path / "chat", "adapter.kind": adapter, "train.steps": 2})
+    settings = DPO | {"run_dir": dpo.run_dir, "branch_from": first, "data.fields": [], "train.steps": 4}
+    jaxlm.train(None, settings | {"train.stop_at": 3})
+    shutil.rmtree(first)
+    losses = logged(jaxlm.train(None, {"run_dir": dpo.run_dir}), "train/loss")
+    assert losses[3] == pytest.approx(math.log(2), abs=1e-5)
+    assert losses[4] < losses[3] - 0.01
+
+
+@pytest.mark.slow
+def test_experts_learn_from_plain_pairs_in_epochs_and_evaluate_counts_the_likelier(dpo, tokenizer, tmp_path):
+    helpers.torch_deepseek().save_pretrained(tmp_path / "in")
+    tokenizer.save(tmp_path / "in")
+    run = jaxlm.train(dpo, {"init_from": tmp_path / "in", "train.epochs": 1, "sample.every": 100})
+    assert RunFolder(run).progress(12).samples == 95
+    assert logged(run, "train/loss")[12] < 0.5  # of a batch that is not full
+
+    pairs, theirs = make_pairs(9, seed=5), helpers.load_in_transformers(tmp_path / "in", experts_implementation="eager")
+
+    def score(text):
+        ids = [*tokenizer.encode(text), tokenizer.eos_id]
+        logits = helpers.torch_logits(theirs, [ids])[0, :-1]
+        return (logits[range(len(logits)), ids[1:]] - np.log(np.exp(logits).sum(1))).sum()
+
+    wins = np.mean([score(x["prompt"] + x["chosen"]) > score(x["prompt"] + x["rejected"]) for x in pairs])
+    file = helpers.write_records(tmp_path / "held.jsonl", pairs)
+    scores = jaxlm.evaluate(tmp_path / "in", data=[file], task="preference")["data"]["held"]
+    assert scores["likelihood_accuracy"] == pytest.approx(wins)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"data.task": "chat"}, "needs --data.task preference"),
+        ({"objective.kind": "cross_entropy"}, "Add --objective.kind dpo"),
+        ({"from_scratch": True}, "tunes a trained model"),
+        ({"objective.teacher": "any"}, "is for --objective.kind distill"),
+        ({"objective.kind": "cross_entropy", "data.task": "text"}, "holds preference pairs"),
+        ({"objective.kind": "cross_entropy", "data.task": "chat"}, "line 1: it is a preference pair"),
+    ],
+    ids=str,
+)
+def test_settings_that_do_not_fit_are_refused(dpo, settings, message):
+    with pytest.raises(UserError, match=message):
+        jaxlm.train(dpo, settings)
