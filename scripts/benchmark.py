@@ -16,6 +16,7 @@ from benchmarks import (
     gpu,
     growth,
     learn,
+    objectives,
     overhead,
     precision,
     startup,

@@ -24,9 +24,11 @@ class Head:
     bias: Bias = None
     cap: float | None = dataclasses.field(default=None, metadata={"static": True})
 
-    def __call__(self, states: Hidden) -> Logits:
-        logits = states if self.weight is None else einsum("te,ve->tv", states, self.weight, jnp.float32)
-        return cap_logits(logits if self.bias is None else logits + self.bias, self.cap)
+    def project(self, states: Hidden) -> Logits:
+        return states if self.weight is None else einsum("te,ve->tv", states, self.weight, jnp.float32)
+
+    def finish(self, products: Logits) -> Logits:
+        return cap_logits(products if self.bias is None else products + self.bias, self.cap)
 
 
 class Side(NamedTuple):
@@ -49,9 +51,13 @@ class Settings(NamedTuple):
 
 def reference(student: Side, teacher: Side, labels: Labels, settings: Settings) -> Float[Array, ""]:
     """The weighted sum, with all logits at once."""
-    logits = student.head(student.states)
-    ours, theirs = (x / settings.temperature for x in (logits, teacher.head(teacher.states)))
-    total = (labels.divergence * _diverge(ours, theirs, settings.mix)).sum()
+    return _sum_loss(student.head.project(student.states), student.head, teacher, labels, settings)
+
+
+def _sum_loss(products: Logits, head: Head, teacher: Side, labels: Labels, settings: Settings) -> Float[Array, ""]:
+    logits, taught = head.finish(products), teacher.head.finish(teacher.head.project(teacher.states))
+    divergence = _diverge(logits / settings.temperature, taught / settings.temperature, settings.mix)
+    total = (labels.divergence * divergence).sum()
     if settings.has_cross_entropy:
         total += (labels.cross_entropy * optax.softmax_cross_entropy_with_integer_labels(logits, labels.targets)).sum()
     return total
@@ -60,16 +66,21 @@ def reference(student: Side, teacher: Side, labels: Labels, settings: Settings) 
 def _diverge(ours: Logits, theirs: Logits, mix: float) -> PerToken:
     """Over the rows that both have. Whatever the student gives to further ones counts against it."""
     shared = min(ours.shape[1], theirs.shape[1])
-    log_q, log_p = jax.nn.log_softmax(ours[:, :shared]), jax.nn.log_softmax(theirs[:, :shared])
     waste = jax.nn.logsumexp(ours, 1) - jax.nn.logsumexp(ours[:, :shared], 1) if ours.shape[1] > shared else 0
-
-    def kl(log_from: Logits, log_to: Logits) -> PerToken:
-        return (jnp.exp(log_from) * (log_from - log_to)).sum(1)
-
+    ours, theirs = ours[:, :shared], theirs[:, :shared]
     if mix in (0, 1):
-        return waste + (kl(log_q, log_p) if mix else kl(log_p, log_q))
+        return waste + (_kl(ours, theirs) if mix else _kl(theirs, ours))
+    log_q, log_p = jax.nn.log_softmax(ours), jax.nn.log_softmax(theirs)
     log_m = jnp.logaddexp(log_p + math.log(mix), log_q + math.log1p(-mix))
-    return waste + mix * kl(log_p, log_m) + (1 - mix) * kl(log_q, log_m)
+    return waste + (mix * jnp.exp(log_p) * (log_p - log_m) + (1 - mix) * jnp.exp(log_q) * (log_q - log_m)).sum(1)
+
+
+def _kl(first: Logits, second: Logits) -> PerToken:
+    """Only sums are normalised, which spares passes over the logits."""
+    first, second = (x - jax.lax.stop_gradient(x.max(1, keepdims=True)) for x in (first, second))
+    odds = jnp.exp(first)
+    total = odds.sum(1)
+    return (odds * (first - second)).sum(1) / total + jnp.log(jnp.exp(second).sum(1) / total)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(3, 4))
@@ -84,13 +95,23 @@ def _forward(student: Side, teacher: Side, labels: Labels, settings: Settings, c
     order = jnp.argsort(~counts)
     chunks = jax.tree.map(lambda x: split(x[order], chunk), (student.states, teacher.states, labels))
 
+    head, dtype = student.head, student.states.dtype
+    narrow = dataclasses.replace(head, weight=optax.tree.cast(head.weight, dtype))
+    differentiate = jax.value_and_grad(_sum_loss, argnums=(0, 1))
+
     def add_chunk(index: Array, sums: tuple[Array, Array, Head]) -> tuple[Array, Array, Head]:
         (total, d_states, d_head), (ours, theirs, some) = sums, jax.tree.map(lambda x: x[index], chunks)
-        loss, d = jax.value_and_grad(reference)(Side(ours, student.head), Side(theirs, teacher.head), some, settings)
-        return total + loss, d_states.at[index].set(d.states), optax.tree.add(d_head, d.head)
+        rest, taught = dataclasses.replace(head, weight=None), Side(theirs, teacher.head)
+        loss, (d_ours, d_rest) = differentiate(narrow.project(ours), rest, taught, some, settings)
+        if narrow.weight is not None:  # its gradient is built transposed, so that the logits' need not be
+            d_products = d_ours.astype(dtype)
+            d_ours = einsum("tv,ve->te", d_products, narrow.weight)
+            d_rest = dataclasses.replace(d_rest, weight=einsum("te,tv->ev", ours, d_products, jnp.float32))
+        return total + loss, d_states.at[index].set(d_ours), optax.tree.add(d_head, d_rest)
 
-    zeros = jnp.zeros(()), jnp.zeros_like(chunks[0]), optax.tree.zeros_like(student.head)
+    zeros = jnp.zeros(()), jnp.zeros_like(chunks[0]), jax.tree.map(lambda x: jnp.zeros(x.shape[::-1]), head)
     total, d_states, d_head = jax.lax.fori_loop(0, -(-counts.sum() // chunks[0].shape[1]), add_chunk, zeros)
+    d_head = jax.tree.map(lambda gradient, like: gradient.T.astype(like.dtype), d_head, head)
     return total, Side(join(d_states, len(order))[jnp.argsort(order)], d_head)
 
 

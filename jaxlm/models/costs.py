@@ -71,9 +71,8 @@ def step_bytes(model: LanguageModel, rows: int, seq_len: int, fsdp: int, summed:
         * (1 / fsdp + (fsdp > 1))
         * sum(count_parameters(other).total for other in model.frozen_models.values())
     )
-    # Beside a teacher's logits, each model's log-probabilities exist too.
     logits = 4 * min(rows * seq_len, execution.loss_chunk)
-    frozen += sum(2 * logits * other.config.vocab_size for other in model.frozen_models.values())
+    frozen += sum(logits * other.config.vocab_size for other in model.frozen_models.values())
     embeddings = counts.embeddings * (itemsize + 4 * (fsdp > 1) + 4 * (1 + summed) * trained_share)
     if execution.gather_by_layer:
         whole = 2 * (itemsize + 4) * in_layers / model.config.num_hidden_layers  # two layers, with their gradients

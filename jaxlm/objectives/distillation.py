@@ -26,7 +26,8 @@ class Distillation:
         theirs = jax.lax.stop_gradient(_run(teacher, batch._replace(seeds=None)))
         ours = _run(model, batch)
         with jax.named_scope("loss"):
-            loss = divergence.chunked(ours, theirs, labels, settings, model.execution.loss_chunk)
+            chunk = -(-model.execution.loss_chunk // 2)  # each token has two models' logits
+            loss = divergence.chunked(ours, theirs, labels, settings, chunk)
         return LossSums(loss, batch.weights.sum())
 
 

@@ -17,7 +17,7 @@ from jaxlm.errors import UserError
 
 Kind = Literal["dpo", "distill"]
 
-_PEERS = {"dpo": ("eager", "compile"), "distill": ("compile", "eager+chunked", "compile+chunked")}
+_PEERS = {"dpo": ("eager", "compile", "eager+fp32"), "distill": ("eager", "compile", "compile+loss")}
 
 
 def compare(
@@ -37,8 +37,9 @@ def compare(
         batch_size: Rows, or pairs.
         seq_len: Tokens in a row, or in both sides of a pair. The second half of a side is its answer.
         turns: Of each contender. A turn is one step that is not timed and two that are.
-        peers: Ways to run TRL, each of options joined by +. eager or compile. chunked: DistillationTrainer's loss, in
-            place of GKDTrainer's. hugepages: the allocator setting of `jaxlm train`. None: the usual ones.
+        peers: Ways to run TRL, each of options joined by +. eager, or compile, which is of the models as in TRL. loss:
+            compile the loss too, for which TRL has no setting. chunked: DistillationTrainer's loss, in place of
+            GKDTrainer's. fp32 and hugepages: as for `train`. None: the usual ones.
         precision: Of both sides.
     """
     require_torch()

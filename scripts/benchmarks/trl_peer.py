@@ -29,8 +29,8 @@ class TrlPeer(Peer):
             self._trainer, self._loss = self._make_trainer(trained, machine), self._prefer
         for model in (self._model, self._frozen) if "compile" in options else ():
             model.model.compile(dynamic=False)
-        if "compile" in options and self._loss == self._distil:
-            self._loss = torch.compile(self._distil, dynamic=False)
+        if "loss" in options:
+            self._loss = torch.compile(self._loss, dynamic=False)
 
     def _make_trainer(self, folder: Path, machine: Machine) -> Any:
         backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0}, "a"))
