@@ -20,6 +20,7 @@ COMMANDS = {
     "import": ("import_", "Turn a model or a PyTorch checkpoint into a run folder."),
     "merge": ("merge", "Average models, or a run's last checkpoints."),
     "plot": ("plot", "Draw the curves of one run or several."),
+    "compare": ("compare", "Set runs' settings and results side by side."),
 }
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import tyro
 
@@ -19,6 +19,8 @@ class Flags:
     """Run folders. They may still be training."""
     out: Annotated[str | None, tyro.conf.arg(metavar="FILE")] = None
     """A .png, .svg or .pdf file. None: plot.png, in the folder of a single run and otherwise here."""
+    x: Literal["steps", "tokens", "time"] = "steps"
+    """What the curves run over. time is that of the steps alone."""
 
 
 def run(arguments: list[str]) -> None:
@@ -29,5 +31,5 @@ def run(arguments: list[str]) -> None:
     from jaxlm.reporting.plot import plot
 
     out = local(flags.out) if flags.out else (folders[0] if len(folders) == 1 else Path()) / "plot.png"
-    plot(folders, out)
+    plot(folders, out, flags.x)
     print(out)

@@ -20,17 +20,21 @@ class Flags(Settings):
     smoke: bool = False
     """Take one step of each stage, validate, sample and save, all in a temporary folder."""
     dry_run: bool = False
-    """Compile the step without allocating anything, and print the memory that each device needs."""
+    """Print the run's tokens and passes over the data, and the memory that each device needs. Nothing is trained."""
+    time_steps: int = 0
+    """With --dry-run: time this many real steps, to give the run's hours."""
 
 
 def run(arguments: list[str]) -> None:
     flags, config, overrides = parse_settings(Flags, "train", arguments)
     reserve_for_training()
 
+    if flags.time_steps and not (flags.dry_run and 0 < flags.time_steps <= 10_000):
+        raise UserError(f"--time-steps {flags.time_steps} needs --dry-run, and a number of steps from 1 to 10,000.")
     if flags.dry_run:
         from jaxlm.launch.dry_run import dry_run
 
-        print(dry_run(config, overrides))
+        print(dry_run(config, overrides, flags.time_steps))
         return
 
     from jaxlm import hub

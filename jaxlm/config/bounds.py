@@ -40,6 +40,7 @@ Length = Annotated[int, Ge(1), Le(2**25), _EXPONENT]
 """In tokens."""
 Flag = Annotated[int, Ge(0), Le(1)]
 Positive = Annotated[float, Gt(0)]
+Minutes = Annotated[float, Gt(0), Le(10**7)]
 NonNegative = Annotated[float, Ge(0)]
 Fraction = Annotated[float, Ge(0), Le(1)]
 Decay = Annotated[float, Ge(0), Lt(1)]

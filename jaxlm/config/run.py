@@ -25,9 +25,10 @@ from jaxlm.config.sections import (
     ValidationConfig,
     WandbConfig,
 )
-from jaxlm.config.values import flatten_changes, updated
+from jaxlm.config.values import flatten, flatten_changes, updated
 from jaxlm.errors import UserError
 
+LENGTHS = ("train.steps", "train.epochs", "train.tokens", "train.minutes")
 _BY_STAGE = (
     "data.", "train.batch_size", "train.micro_batch_size", "train.freeze", "optimizer.", "schedule.", "router.",
     "checkpoint.every", "log.", "validation.", "sample.",
@@ -141,6 +142,8 @@ class Config:
         if self.checkpoint.mirror and "://" not in self.checkpoint.mirror:
             raise UserError(f"checkpoint.mirror {self.checkpoint.mirror} is not a URL. Start it with s3:// or file://.")
         self._check_objective()
+        if len(lengths := [name for name in LENGTHS[1:] if flatten(self)[name]]) > 1:
+            raise UserError(f"{lengths[0]} and {lengths[1]} both set the length of the run. Give one of them.")
         if not self.stages:
             self._check_one_stage()
         elif self.train.epochs:

@@ -10,6 +10,7 @@ from jaxlm.config.bounds import (
     Fraction,
     Length,
     Mass,
+    Minutes,
     Natural,
     NonNegative,
     Parts,
@@ -145,6 +146,10 @@ class TrainConfig:
     """Optimizer steps in the whole run."""
     epochs: Positive | None = None
     """Passes over the data, in place of steps. Counts the tokens first, so it is refused for a stream."""
+    tokens: Count | None = None
+    """A budget of tokens for the whole run, in place of steps. Rows count whole."""
+    minutes: Minutes | None = None
+    """A budget of time for the whole run's steps. A few are timed at the start, and a resume keeps that count."""
     stop_at: Count | None = None
     """Save and stop after this step, leaving the schedule alone. Holds for one invocation."""
     batch_size: Rows = 8

@@ -9,6 +9,7 @@ from typing import Any
 
 from jaxlm.config import Config, Stage, ValidationConfig, updated
 from jaxlm.config.context import extend_context
+from jaxlm.config.run import LENGTHS
 from jaxlm.config.values import differences, flag, flatten
 from jaxlm.convert.bases import FrozenRef
 from jaxlm.convert.stored import StoredModel
@@ -17,6 +18,7 @@ from jaxlm.data.identity import drop_pins
 from jaxlm.data.sources import Pins, make_absolute
 from jaxlm.errors import UserError
 from jaxlm.files import expand_home
+from jaxlm.launch.budget import count_steps, end_at, keep_one_length
 from jaxlm.launch.objective import choose_objective, open_frozen_models
 from jaxlm.launch.origin import Origin, find_origin
 from jaxlm.launch.request import Request
@@ -63,6 +65,12 @@ class ResolvedRun:
         return self.request.allow_changes or self.origin.folder != self.request.run or self.progress.untouched
 
     @property
+    def needs_timing(self) -> bool:
+        """Whether it has minutes that are not yet steps."""
+        stored = self.origin.stored.config if self.origin.stored else None
+        return bool(self.config.train.minutes) and count_steps(self.config, stored, self.progress) is None
+
+    @property
     def counts_epochs(self) -> bool:
         """Whether its length is known only once the data is open."""
         return any(stage.epochs for stage in self.config.all_stages[self.progress.stage :])
@@ -99,16 +107,19 @@ def resolve(request: Request, folder: RunFolder | None = None, adopted: bool = F
 
 
 def _merge(origin: Origin, overrides: Mapping[str, object]) -> tuple[Config, tuple[Stage, ...]]:
-    """The config and, if `train.steps` cuts stages off, all of them. A later and longer one brings those back."""
-    base, counted = origin.base, origin.stored.config if origin.stored else None
-    settings = {**origin.inherited, **overrides, **origin.settled}
-    if "train.steps" not in settings:
+    """The config and, if its length cuts stages off, all of them. A later and longer one brings those back."""
+    base, stored = origin.base, origin.stored.config if origin.stored else None
+    settings, counted = keep_one_length({**origin.inherited, **overrides, **origin.settled}), stored
+    steps = settings.pop("train.steps", None)
+    has_length = steps is not None or any(getattr(updated(base, settings).train, x) for x in ("tokens", "minutes"))
+    if not has_length:
         return apply_overrides(base, settings, counted), () if "stages" in settings else origin.uncut_stages
     if origin.uncut_stages and "stages" not in settings:
         base, counted = dataclasses.replace(base, stages=origin.uncut_stages), None
-    config = apply_overrides(base, settings, counted)
-    whole = apply_overrides(base, {name: x for name, x in settings.items() if name != "train.steps"}, counted).stages
-    return config, whole if len(whole) > len(config.stages) else ()
+    whole = apply_overrides(base, settings, counted)
+    typed = steps is not None and updated(whole, {"train.steps": steps}).train.steps
+    config = end_at(whole, total) if (total := typed or count_steps(whole, stored, origin.progress)) else whole
+    return config, whole.stages if len(whole.stages) > len(config.stages) else ()
 
 
 def _shorten_for_smoke(config: Config, progress: Progress) -> Config:
@@ -118,16 +129,12 @@ def _shorten_for_smoke(config: Config, progress: Progress) -> Config:
     left[0] += progress.step - sum(done)
     brief = {"validation.batches": 1, "checkpoint.every_epochs": 0}
     stages = [dataclasses.replace(stage, epochs=None, settings=stage.settings | brief) for stage in config.stages]
-    local = {"train.epochs": None, "train.stop_at": None, "checkpoint.mirror": None, "wandb.project": None}
+    local = dict.fromkeys((*LENGTHS[1:], "train.stop_at", "checkpoint.mirror", "wandb.project"))
     return updated(config, brief | local | {"stages": stages}).with_lengths(done + left)
 
 
 def apply_overrides(base: Config, overrides: Mapping[str, object], counted: Config | None = None) -> Config:
     """`counted` is an earlier config of the same run, which knows how many steps its epochs came to."""
-    if "train.steps" in overrides:
-        if overrides.get("train.epochs") is not None:
-            raise UserError("--train.epochs and --train.steps both set the length of the run. Give one of them.")
-        overrides = {**overrides, "train.epochs": None}
     if "validation.batches" in overrides:
         overrides = {**overrides, "validation.tokens": None}
     elif overrides.get("validation.tokens"):
@@ -140,8 +147,6 @@ def apply_overrides(base: Config, overrides: Mapping[str, object], counted: Conf
     lengths, known = config.lengths, counted.lengths if counted else []
     for index, (stage, steps) in enumerate(zip(config.all_stages, known, strict=False)):
         lengths[index] = steps if stage.epochs else lengths[index]
-    if config.stages and "train.steps" in overrides:
-        return _end_at(config.with_lengths(lengths), config.train.steps)
     return config.with_lengths(lengths)
 
 
@@ -183,20 +188,3 @@ def _with_absolute_paths(settings: Mapping[str, Any]) -> dict[str, Any]:
         return os.path.abspath(expand_home(value)) if is_path else value  # noqa: PTH100 - a link may be moved on
 
     return {name: anchor(name, value) for name, value in settings.items()}
-
-
-def _end_at(config: Config, total: int) -> Config:
-    """`--train.steps` is always the whole length. It stretches the last stage, or cuts the one in which it falls."""
-    stages: list[Stage] = []
-    left = total
-    for stage in config.stages:
-        if not stage.steps:
-            raise UserError(f"Stage {len(stages) + 1} is not given in steps. Use --train.stop-at, or edit the config.")
-        steps = left if len(stages) + 1 == len(config.stages) else min(left, stage.steps)
-        stages.append(stage if steps == stage.steps else dataclasses.replace(stage, steps=steps, epochs=None))
-        left -= steps
-        if not left:
-            break
-    if len(stages) < len(config.stages):
-        log.info("--train.steps %d ends the run in stage %d of %d.", total, len(stages), len(config.stages))
-    return updated(config, {"stages": stages, "train.steps": total})

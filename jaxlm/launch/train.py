@@ -13,6 +13,7 @@ from jaxlm.launch.plan import plan_stages
 from jaxlm.launch.request import make_request
 from jaxlm.launch.resolve import resolve
 from jaxlm.launch.session import open_session
+from jaxlm.launch.timing import spend_minutes
 from jaxlm.models.own import ModelBuilder
 from jaxlm.objectives.base import Objective
 from jaxlm.optimizers.update import Optimizer
@@ -60,6 +61,9 @@ def train(
     with open_session(request) as session:  # joins the hosts, locks the folder and fetches its mirror
         with session.barrier():
             resolved = resolve(request, session.folder, session.mirror.adopted)  # new, resumed or branched
+        if resolved.needs_timing:
+            with session.barrier():
+                resolved = spend_minutes(resolved, session.interrupts, session.mirror.rival)
         if not (resolved.counts_epochs or session.mirror.adopted) and finish_if_done(resolved):
             return request.run.path
         with session.barrier():

@@ -17,7 +17,7 @@ from jaxlm.errors import UserError
 
 Kind = Literal["dpo", "distill"]
 
-_PEERS = {"dpo": ("eager", "compile", "eager+fp32"), "distill": ("eager", "compile", "compile+loss")}
+_PEERS = {"dpo": ("eager", "compile"), "distill": ("eager", "compile", "compile+loss")}
 
 
 def compare(
@@ -47,7 +47,7 @@ def compare(
     rows = []
     for kind in kinds:
         data = {"task": "preference", "seq_len": seq_len // 2} if kind == "dpo" else {"seq_len": seq_len}
-        settings = {"objective.kind": kind, "data": data, "parallel.device_count": 1}
+        settings: dict[str, object] = {"objective.kind": kind, "data": data, "parallel.device_count": 1}
         settings |= {"train": {"batch_size": batch_size, "precision": precision}}
         rows += _against(updated(load_config(config), settings), _PEERS[kind] if peers is None else peers, turns)
     return rows

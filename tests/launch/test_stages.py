@@ -6,7 +6,8 @@ import jaxlm
 from jaxlm import UserError
 from jaxlm.config import load_config, updated
 from jaxlm.launch.prepare import prepare
-from jaxlm.launch.resolve import apply_overrides
+from jaxlm.launch.request import make_request
+from jaxlm.launch.resolve import resolve
 from jaxlm.runs.folder import RunFolder
 from tests import helpers
 from tests.helpers import logged
@@ -61,7 +62,8 @@ def test_a_finished_run_takes_a_further_stage_but_the_past_is_fixed(config, trai
 
 
 @pytest.mark.parametrize(("total", "lengths"), [(None, [5000, 50]), (6000, [5000, 1000]), (5000, [5000]), (20, [20])])
-def test_train_steps_is_the_whole_length_of_the_two_stage_preset(total, lengths):
-    config = apply_overrides(load_config("smollm2_135m_two_stage"), {"train.steps": total} if total else {})
+def test_train_steps_is_the_whole_length_of_the_two_stage_preset(tmp_path, total, lengths):
+    asked = make_request("smollm2_135m_two_stage", {"run_dir": tmp_path} | ({"train.steps": total} if total else {}))
+    config = resolve(asked).config
     assert (config.lengths, config.train.steps) == (lengths, sum(lengths))
     assert [config.in_stage(index).sample.every for index in range(len(lengths))] == [500, 5][: len(lengths)]

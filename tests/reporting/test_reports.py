@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -86,3 +87,44 @@ def test_the_plot_shows_each_run_under_its_own_name(trained_run, tmp_path, capsy
     assert main(["plot", str(run), str(odd), "--out", str(tmp_path / "both.svg")]) == 0
     assert capsys.readouterr().out == f"{tmp_path}/both.svg\n"
     assert "_$x^$: training" in (tmp_path / "both.svg").read_text()
+
+
+def write_curve(folder, steps, seconds):
+    """Logged every tenth step, with a night between any two lines."""
+    folder.mkdir()
+    values = {"train/loss": 1, "train/smoothed_loss": 2, "perf/step_seconds": seconds}
+    lines = [{"step": n, "time": 1e5 * n, "train/tokens": 1000 * n, **values} for n in range(10, steps + 1, 10)]
+    helpers.write_records(folder / "metrics.jsonl", [*lines[:1], {"step": 15, "val/a/loss": 3}, *lines[1:]])
+    return folder
+
+
+@pytest.mark.parametrize(("axis", "label", "ends"), [("tokens", "Thousands", (15, 40)), ("time", "Minutes", (1.5, 4))])
+def test_curves_run_over_tokens_or_the_time_in_steps(tmp_path, axis, label, ends):
+    panels = draw([write_curve(tmp_path / "run", 40, seconds=6)], axis).axes
+    training, validation = panels[0].lines
+    assert (validation.get_xdata()[0], training.get_xdata()[-1]) == pytest.approx(ends)
+    assert panels[-1].get_xlabel().startswith(label)
+
+
+def test_the_loss_is_smoothed_only_if_every_run_is_long(tmp_path):
+    long, short = write_curve(tmp_path / "long", 2000, 1), write_curve(tmp_path / "short", 100, 1)
+    assert {line.get_ydata()[0] for line in draw([long]).axes[0].lines} == {1, 2, 3}
+    assert {line.get_ydata()[0] for line in draw([long, short]).axes[0].lines} == {1, 3}
+
+
+def test_compare_lists_what_differs_and_what_came_of_it(trained_run, config, tmp_path, capsys, said):
+    first = shutil.copytree(trained_run, tmp_path / "first")
+    other = jaxlm.train(config, {"optimizer.lr": 3.0, "train.stop_at": 4, "validation": {"every": 1, "tokens": 64}})
+    capsys.readouterr()
+    assert main(["compare", str(first), str(other)]) == 0
+    settings, results = (
+        {cells[0]: cells[1:] for cells in (re.split("  +", line) for line in part.splitlines())}
+        for part in capsys.readouterr().out.split("\n\n")
+    )
+    differing = {"optimizer.lr": ["0.01", "3.0"], "validation.every": ["6", "1"], "validation.tokens": ["65536", "64"]}
+    assert settings == {"": ["first", "run"]} | differing
+    assert (results["steps"], results["tokens"]) == (["12 of 12", "4 of 12"], ["3,072", "1,024"])
+    losses = logged(other, "val/holdout/loss")
+    assert results["val/holdout/loss, last"][1] == f"{losses[4]:.4f}"
+    assert results["val/holdout/loss, best"][1] == f"{min(losses.values()):.4f} at {min(losses, key=losses.get)}"
+    assert "compare them with care" in said()
