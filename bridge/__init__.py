@@ -11,6 +11,7 @@ from bridge.files.pickles import StandIn
 from bridge.files.safetensors_files import read_safetensors, write_safetensors
 from bridge.files.torch_files import read_torch
 from bridge.folders import read_weights
+from bridge.muon import Muon
 from bridge.optimizers import AdamW
 from bridge.saving import checkpoint_to_torch
 from bridge.tensors import LazyTensors, tensors_from_hf, tensors_to_hf
@@ -21,6 +22,7 @@ __all__ = [
     "Checkpoint",
     "Layout",
     "LazyTensors",
+    "Muon",
     "StandIn",
     "adapter_from_peft",
     "adapter_to_peft",

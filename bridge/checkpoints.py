@@ -14,7 +14,9 @@ from bridge.errors import BridgeError, some
 from bridge.files.pickles import StandIn, fields_of, walk
 from bridge.files.safetensors_files import NOT_WEIGHTS, read_safetensors
 from bridge.files.torch_files import read_torch
-from bridge.optimizers import AdamW, Group, adamw_from_torch
+from bridge.groups import Group
+from bridge.muon import is_muon
+from bridge.optimizers import AdamW, adamw_from_torch
 from bridge.tensors import Tensors, is_rope_table, tensors_from_hf
 
 PLACES = {
@@ -43,6 +45,8 @@ class Layout:
     scheduler: dict[str, Any] | None = None
     updates: int = 0
     """Where the optimizer stood when the counters and the scheduler were as they are here."""
+    muon_first: bool = False
+    """In a list of Muon and AdamW. If they were not in one, `places` has the entry of `muon`."""
 
     def keys_alone(self) -> "Layout":
         """For a run that takes the file's weights, and begins anew."""
@@ -61,18 +65,20 @@ class Checkpoint:
     clip_norm: float | None
     """If a stored config names one."""
     _tensors: Tensors
-    _optimizer: Any
+    _optimizers: list[Any]
 
     def adamw(self) -> tuple[AdamW, Layout] | None:
         """The optimizer, and the layout with its groups. Raises if there is one, and it cannot be converted."""
-        stored = self._optimizer
-        if isinstance(stored, list) and len(stored) > 1:
-            raise BridgeError(f"The file has {len(stored)} optimizers, and jaxlm continues one.")
+        muons, others = ([x for x in self._optimizers if is_muon(x) == side] for side in (True, False))
+        if len(others) > 1 or len(muons) > len(others):
+            raise BridgeError(
+                f"The file has {len(self._optimizers)} optimizer(s), of which {len(muons)} are Muon. "
+                "jaxlm continues one AdamW, alone or beside one Muon."
+            )
         with _malformed("optimizer"):
-            stored = _only(stored)
-            if not stored or not stored["state"]:
+            if not others or not others[0]["state"]:
                 return None
-            adamw, groups = adamw_from_torch(stored, self._tensors, self.config)
+            adamw, groups = adamw_from_torch(others[0], self._tensors, self.config, *muons)
         return adamw, dataclasses.replace(self.layout, groups=groups, updates=adamw.updates)
 
 
@@ -86,6 +92,7 @@ def checkpoint_from(content: object, neighbour: object = None, **given: object) 
     """The same, from what such a file holds, with NumPy arrays for its tensors."""
     entries = {} if isinstance(content, StandIn) and not content.items else fields_of(content)
     places = {role: name for role, names in PLACES.items() for name in names[::-1] if _is(role, entries.get(name))}
+    places |= _place_muon(entries)
     if "model" not in places and not _is("model", entries):
         held = some(map(str, entries)) if entries else f"a {getattr(content, 'name', type(content).__name__)}"
         raise BridgeError(f"No state_dict was found. The file holds {held}. Save model.state_dict().")
@@ -95,16 +102,18 @@ def checkpoint_from(content: object, neighbour: object = None, **given: object) 
         config = infer_config(tensors, rest, neighbour, given)
     version = rest.get("pytorch-lightning_version")
     counters = {name: scalar(rest.get(name)) for name in (*_COUNTERS, "epoch")}
+    optimizers = [x for role in ("optimizer", "muon") for x in _as_list(entries.get(places.get(role)))]
     layout = Layout(
         keys=list(tensors),
         buffers={key: array for key, array in tensors.items() if is_rope_table(key)},
         places=places,
         lightning=version if isinstance(version, str) else None,
         counters={name: count for name, count in counters.items() if isinstance(count, int)},
-        scheduler=_plain(_only(entries.get(places.get("scheduler"))), [10_000]),
+        scheduler=_plain(_choose_scheduler(entries.get(places.get("scheduler")), optimizers), [10_000]),
+        muon_first=is_muon(_only(optimizers)),
     )
-    clip_norm, optimizer = setting([rest, neighbour], _CLIPPING), entries.get(places.get("optimizer"))
-    return Checkpoint(config, tensors_from_hf(tensors, config), layout, _tokenizer(rest), clip_norm, tensors, optimizer)
+    weights, clip_norm = tensors_from_hf(tensors, config), setting([rest, neighbour], _CLIPPING)
+    return Checkpoint(config, weights, layout, _tokenizer(rest), clip_norm, tensors, optimizers)
 
 
 def state_dict(content: object) -> dict[str, np.ndarray]:
@@ -121,6 +130,37 @@ def _is(role: str, value: object) -> bool:
         return any(key in fields_of(_only(value)) for key in ("param_groups", "last_epoch", "_last_lr"))
     entries = value.items if isinstance(value, StandIn) else fields_of(value)
     return any(isinstance(x, np.ndarray) and "." in str(key) for key, x in entries.items())
+
+
+def _place_muon(entries: Mapping[Any, Any]) -> dict[str, str]:
+    """There are no usual names for the entries of two optimizers, so with Muon they are known by what they hold."""
+    found = {name: value for name, value in entries.items() if isinstance(name, str) and _is("optimizer", value)}
+    with_muon = next((name for name, value in found.items() if any(map(is_muon, _as_list(value)))), None)
+    if with_muon is None:
+        return {}
+    places = {"optimizer": with_muon}
+    schedulers = [name for name, value in found.items() if "param_groups" not in fields_of(_only(value))]
+    if others := [name for name in found if name not in (with_muon, *schedulers)]:
+        places = {"optimizer": others[0], "muon": with_muon}
+    adamw = [x for x in _as_list(entries[places["optimizer"]]) if not is_muon(x)]
+    schedulers.sort(key=lambda name: not _drives(entries[name], adamw))
+    return places | dict(zip(("scheduler", "muon_scheduler"), schedulers, strict=False))
+
+
+def _choose_scheduler(stored: object, optimizers: list[Any]) -> object:
+    """AdamW's, if there are several."""
+    adamw = [x for x in optimizers if not is_muon(x)]
+    return next((x for x in _as_list(stored) if _drives(x, adamw)), _only(stored))
+
+
+def _drives(scheduler: object, optimizers: list[Any]) -> bool:
+    groups = _as_list(fields_of(_only(optimizers)).get("param_groups"))
+    rates = _as_list(fields_of(scheduler).get("_last_lr"))
+    return [*map(scalar, rates)] == [scalar(fields_of(group).get("lr")) for group in groups]
+
+
+def _as_list(value: object) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None else [value]
 
 
 def _only(value: object) -> Any:

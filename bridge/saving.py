@@ -8,7 +8,8 @@ import numpy as np
 from bridge.checkpoints import PLACES, Layout
 from bridge.configs import config_to_hf, family_of
 from bridge.families.table import Config
-from bridge.optimizers import AdamW, adamw_to_torch
+from bridge.groups import Group
+from bridge.optimizers import AdamW, optimizers_to_torch
 from bridge.tensors import HEAD, Tensors, bare, by_bare_key, is_rope_table, keyed
 
 
@@ -36,14 +37,20 @@ def checkpoint_to_torch(
     parts: dict[str, Any] = {"model": tensors}
     if adamw:
         groups = [group | {"params": [prefix + key for key in group["params"]]} for group in layout.groups]
-        parts["optimizer"] = adamw_to_torch(adamw, list(tensors), config, groups)
+        parts["optimizer"] = optimizers_to_torch(adamw, list(tensors), config, groups)
         if layout.scheduler or "optimizer" not in layout.places:
-            parts["scheduler"] = _scheduler_at(layout.scheduler, step, adamw, len(parts["optimizer"]["param_groups"]))
+            parts["scheduler"] = [_scheduler_at(layout.scheduler, step, x["param_groups"]) for x in parts["optimizer"]]
+    training = {role: x[::-1] if layout.muon_first else x for role, x in parts.items() if role != "model"}
     described = {"config": config_to_hf(config, next(iter(tensors.values())).dtype.name)}
     described |= {"tokenizer": dict(tokenizer)} if tokenizer else {}
     if not lightning:
         own = {} if layout.lightning else layout.places
-        entries = {own.get(role, PLACES[role][0]): part for role, part in parts.items()}
+        entries = {own.get("model", PLACES["model"][0]): tensors}
+        for role, states in training.items():
+            apart = own.get("muon" if role == "optimizer" else "muon_scheduler")
+            if apart and len(states) > 1:
+                states, entries[apart] = parts[role][:1], parts[role][1]
+            entries[own.get(role, PLACES[role][0])] = states if len(states) > 1 else states[0]
         return entries | (counters or {"step": step}) | described
     step = counters.get("global_step", step)
     return described | {
@@ -52,7 +59,7 @@ def checkpoint_to_torch(
         "pytorch-lightning_version": layout.lightning or "2.0.0",
         "state_dict": tensors,
         "loops": {"fit_loop": _fit_loop(step, counters.get("epoch", 0))},
-        **{PLACES[role][1]: [parts[role]] if role in parts else [] for role in ("optimizer", "scheduler") if adamw},
+        **{PLACES[role][1]: training.get(role, []) for role in ("optimizer", "scheduler") if adamw},
     }
 
 
@@ -69,18 +76,29 @@ def _laid_out(config: Config, weights: Tensors, layout: Layout) -> dict[str, np.
     return tensors | family.buffers(config)
 
 
-def _scheduler_at(stored: dict[str, Any] | None, step: int, adamw: AdamW, groups: int) -> dict[str, Any]:
+def _scheduler_at(stored: dict[str, Any] | None, step: int, groups: list[Group]) -> dict[str, Any]:
     """A scheduler's state after `step` steps. With none stored, it is what any of torch's needs to find its place."""
-    base = [adamw.extras.get("initial_lr", adamw.lr)] * groups
-    state = dict(stored or {"base_lrs": base, "lr_lambdas": [None] * groups, "_step_count": 0})
-    state |= {"last_epoch": step, "_last_lr": [adamw.lr] * groups}
+    base: list[Any] = [group.get("initial_lr", group["lr"]) for group in groups]
+    state = dict(stored or {"base_lrs": base, "lr_lambdas": [None] * len(groups), "_step_count": 0})
+    if "ns_coefficients" in groups[0]:
+        state = _at_rates(state, base)
+    state |= {"last_epoch": step, "_last_lr": [group["lr"] for group in groups]}
     if "_step_count" in state:
         state["_step_count"] = step + 1
     if milestones := state.get("_milestones"):  # a SequentialLR, of which the running part has a count of its own
         index = sum(milestone <= step for milestone in milestones)
         parts = state["_schedulers"] = list(state["_schedulers"])
-        parts[index] = _scheduler_at(parts[index], step - [0, *milestones][index], adamw, groups)
+        parts[index] = _scheduler_at(parts[index], step - [0, *milestones][index], groups)
     return state
+
+
+def _at_rates(state: dict[str, Any], base: list[float]) -> dict[str, Any]:
+    """AdamW's scheduler as Muon's, whose groups start from these rates."""
+    own: dict[str, Any] = {"base_lrs": base, "lr_lambdas": [None] * len(base)}
+    own["_schedulers"] = [_at_rates(part, base) for part in state.get("_schedulers", ())]
+    if state.get("eta_min") and state.get("base_lrs"):
+        own["eta_min"] = state["eta_min"] * base[0] / state["base_lrs"][0]
+    return {name: own.get(name, value) for name, value in state.items()}
 
 
 def _fit_loop(step: int, epoch: int) -> dict[str, Any]:

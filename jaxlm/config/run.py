@@ -72,6 +72,8 @@ class Config:
     """A run to go on from in a new folder, with its settings, step count, optimizer state and place in the data."""
     from_step: Natural | Literal["best"] | None = None
     """The checkpoint that init_from or branch_from means. None: the latest."""
+    recipe: Literal["fast"] | None = None
+    """Sets the optimizer, schedule and first weights for the model and length, over a config's. Flags win over it."""
 
     model: ModelConfig = field(default_factory=ModelConfig)
     adapter: AdapterConfig = field(default_factory=AdapterConfig)

@@ -158,6 +158,10 @@ class TrainConfig:
     """Rows that one device works on at a time. None: chosen to fit the memory."""
     seed: Seed = 0
     """Seeds the weights and the order of the data."""
+    init_std: Positive | None = None
+    """The first standard deviation of the matrices inside the layers. None: model.initializer_range."""
+    zero_init_outputs: bool = False
+    """Start each o_proj and down_proj at zero, so that a new layer passes its input through."""
     freeze: tuple[str, ...] = ()
     """Weights to leave as they start, by name or pattern, such as embed_tokens.* or layers.0.*."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
@@ -180,7 +184,7 @@ class OptimizerConfig:
     """How gradients become updates."""
 
     kind: Literal["adamw", "muon"] = "adamw"
-    """muon: Muon for the matrices inside the layers and AdamW for the rest, at one rate and one weight decay."""
+    """muon: Muon for the matrices inside the layers, and AdamW for the rest."""
     lr: Positive = 3e-4
     """The peak learning rate."""
     beta1: Decay = 0.9
@@ -199,6 +203,16 @@ class OptimizerConfig:
     """Largest global gradient norm. 0: no clipping."""
     muon_momentum: Decay = 0.95
     """Decay of Muon's Nesterov momentum."""
+    muon_lr_ratio: Positive = 1.0
+    """Muon's learning rate over AdamW's, which is lr."""
+    muon_weight_decay: NonNegative | None = None
+    """Of Muon's matrices. None: weight_decay."""
+    muon_scaling: Literal["match_rms_adamw", "original"] = "match_rms_adamw"
+    """How Muon's step grows with a matrix's shape, as torch's adjust_lr_fn. The first gives it AdamW's size."""
+
+    @property
+    def decay_of_muon(self) -> float:
+        return self.weight_decay if self.muon_weight_decay is None else self.muon_weight_decay
 
     def decays(self, name: str, axes: int) -> bool:
         """Whether a parameter gets weight decay. Norms and biases count as vectors."""

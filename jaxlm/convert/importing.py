@@ -11,13 +11,13 @@ from flax import nnx
 
 import bridge
 from jaxlm.config import Config, DataConfig, updated
-from jaxlm.console import command
+from jaxlm.console import abridge, command
 from jaxlm.convert.schedulers import schedule_settings
-from jaxlm.convert.stored import StoredModel, Tensors, Training
+from jaxlm.convert.stored import WITHOUT_OPTIMIZER, StoredModel, Tensors, Training
 from jaxlm.errors import UserError
 from jaxlm.files import atomic, require_vacant
 from jaxlm.models.building import build_model
-from jaxlm.models.weights import Weights, weights_of
+from jaxlm.models.weights import Weights, roles_of, weights_of
 from jaxlm.optimizers.schedule import schedule_of
 from jaxlm.runs.description import Description
 from jaxlm.runs.folder import RunFolder, new_id
@@ -43,8 +43,8 @@ def import_model(model: StoredModel, ref: str, run_dir: Path, weights_only: bool
     items: dict[str, Any] = {}
     training = None if weights_only or model.data else model.training()
     if training:
-        config, step = _continue_config(config, training, trainable)
-        progress, layout, adamw = Progress(step, optimizer="adamw"), training.layout, training.adamw
+        config, step = _continue_config(_with_muon(config, training.adamw.muon), training, trainable)
+        progress, layout, adamw = Progress(step, optimizer=config.optimizer.kind), training.layout, training.adamw
         updates = functools.partial(np.array, adamw.updates, np.int32)
         items["optimizer"] = {"updates": updates, "mu": _loaders(adamw.mu), "nu": _loaders(adamw.nu)}
         asked += ["--train.batch-size", "N", "--data.seq-len", "N"]
@@ -65,7 +65,8 @@ def import_model(model: StoredModel, ref: str, run_dir: Path, weights_only: bool
             raise UserError(f"Cannot write {run_dir}: {error!s:.300}. Choose another place.") from error
     if model.data and not weights_only:
         log.warning("%s is a run, and only its weights are taken. To keep the rest, use train --branch-from.", ref)
-    state = f"at step {progress.step}, with AdamW's state" if training else "at step 0, with no optimizer state"
+    whose = "Muon's and AdamW's" if progress.optimizer == "muon" else "AdamW's"
+    state = f"at step {progress.step}, with {whose} state" if training else "at step 0, with no optimizer state"
     log.info(
         "Imported %s. The data starts from its beginning, in jaxlm's own order. To train, fill in:\n  %s",
         state,
@@ -77,6 +78,21 @@ def _loaders(tensors: Tensors) -> dict[str, Any]:
     return {name: functools.partial(tensors.__getitem__, name) for name in tensors}
 
 
+def _with_muon(config: Config, muon: bridge.Muon | None) -> Config:
+    if muon is None:
+        return config
+    model = build_model(config.model)
+    roles = roles_of(model)
+    if odd := sorted(muon.names ^ {name for name in weights_of(model, nnx.Param) if roles[name] == "matrix"}):
+        raise UserError(
+            f"jaxlm gives Muon the matrices inside the layers, but for routers, and the file differs in {abridge(odd)}."
+            f"{WITHOUT_OPTIMIZER}"
+        )
+    settings = {"lr_ratio": muon.lr_ratio, "momentum": muon.momentum, "weight_decay": muon.weight_decay}
+    settings = {f"optimizer.muon_{name}": value for name, value in settings.items()}
+    return updated(config, settings | {"optimizer.kind": "muon", "optimizer.muon_scaling": muon.scaling})
+
+
 def _continue_config(config: Config, training: Training, trainable: Weights) -> tuple[Config, int]:
     """The config that goes on as the file's optimizer and scheduler would, and their step."""
     adamw, scheduler = training.adamw, training.layout.scheduler if training.layout else None
@@ -84,7 +100,7 @@ def _continue_config(config: Config, training: Training, trainable: Weights) -> 
     spared = [name for name, x in trainable.items() if name not in adamw.decayed and (vectors or x.ndim > 1)]
     optimizer = {"lr": adamw.lr or adamw.extras.get("initial_lr"), "beta1": adamw.betas[0], "beta2": adamw.betas[1]}
     optimizer |= {"eps": adamw.eps, "weight_decay": adamw.weight_decay, "clip_norm": training.clip_norm or 0}
-    spared = spared if adamw.weight_decay else []
+    spared = [x for x in spared if (adamw.muon if adamw.muon and x in adamw.muon.names else adamw).weight_decay]
     config = updated(config, {"optimizer": optimizer | {"decay_norms_and_biases": vectors, "no_decay": spared}})
     if training.clip_norm is None:
         log.warning("The file does not say whether gradients were clipped. None are, without --optimizer.clip-norm.")

@@ -18,6 +18,7 @@ from jaxlm.data.tasks.corpus import Corpus, ValidationSet
 from jaxlm.inference.generation import encode_prompts
 from jaxlm.launch.device_plan import fit_to_devices, plan_devices
 from jaxlm.launch.objective import check_frozen_models
+from jaxlm.launch.recipe import follow_recipe
 from jaxlm.launch.resolve import ResolvedRun
 from jaxlm.launch.resume import hash_decisive
 from jaxlm.launch.stage_data import StageSources, check_cache, open_stage_data, open_stage_sources
@@ -55,7 +56,8 @@ def plan_stages(resolved: ResolvedRun, stack: contextlib.ExitStack) -> tuple[Res
 
     data = open_stage_data(resolved, sources, tokenizer, plans[indices[0]].model.separates_documents, stack)
     lengths = config.lengths[: progress.stage] + [data[index].steps for index in indices]
-    resolved = dataclasses.replace(resolved, config=config.with_lengths(lengths))
+    config = follow_recipe(config.with_lengths(lengths), request, resolved.origin)  # epochs have become steps
+    resolved = dataclasses.replace(resolved, config=config)
     narrowed = {index: _narrow(_settings_of(resolved, index), data[index].corpus) for index in indices}
     if any(settings.data.task == "preference" for settings in narrowed.values()):
         plans = _plan_each(narrowed, resolved)

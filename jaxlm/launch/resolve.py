@@ -21,6 +21,7 @@ from jaxlm.files import expand_home
 from jaxlm.launch.budget import count_steps, end_at, keep_one_length
 from jaxlm.launch.objective import choose_objective, open_frozen_models
 from jaxlm.launch.origin import Origin, find_origin
+from jaxlm.launch.recipe import follow_recipe
 from jaxlm.launch.request import Request
 from jaxlm.launch.resume import check_resume, require_same_past
 from jaxlm.objectives.base import Objective
@@ -81,6 +82,7 @@ def resolve(request: Request, folder: RunFolder | None = None, adopted: bool = F
     origin = find_origin(request)
     past, progress = origin.folder, origin.progress
     config, uncut_stages = _merge(origin, request.overrides)
+    config = follow_recipe(config, request, origin)
 
     if origin.stored and past != request.run:
         longer = extend_context(origin.stored.config.model, config.model, config.data.seq_len, request.overrides)

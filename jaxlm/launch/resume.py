@@ -5,9 +5,9 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-from jaxlm.config import Config, ObjectiveConfig
+from jaxlm.config import Config
 from jaxlm.config.context import sets_context
-from jaxlm.config.values import differences, flag, flatten
+from jaxlm.config.values import differences, flag
 from jaxlm.data.identity import ROW_SETTINGS
 from jaxlm.errors import UserError
 from jaxlm.launch.origin import Origin
@@ -97,11 +97,9 @@ def require_same_past(origin: Origin, wanted: Config) -> None:
 
 
 def hash_decisive(stage: Config, *more: object) -> str:
-    """Of the settings that decide what a step does to the weights."""
-    settings = {name: value for name, value in flatten(stage).items() if name.startswith(_DECISIVE)}
-    if stage.objective == ObjectiveConfig():  # as in runs from before there was a choice
-        settings = {name: value for name, value in settings.items() if not name.startswith("objective.")}
-    return hashlib.sha256(repr((settings, more)).encode()).hexdigest()[:12]
+    """Of the settings that decide what a step does to the weights. Defaults are left out, so fields can be added."""
+    settings = {name: new for name, (_, new) in differences(Config(), stage).items() if name.startswith(_DECISIVE)}
+    return hashlib.sha256(repr((sorted(settings.items()), more)).encode()).hexdigest()[:12]
 
 
 def announce_takeover(url: str, ours: Config, theirs: Config) -> None:

@@ -71,7 +71,8 @@ def describe_stage(stage: ActiveStage, steps_left: int) -> str:
     per_weight = flops_per_weight(plan.model)
     rows = plan_rows(config, plan) | {
         "length": f"{steps:,} steps, {steps * tokens:,} tokens",
-        "optimizer": f"{stage.optimizer}, {config.schedule.kind} schedule, peak rate {config.optimizer.lr:g}",
+        "optimizer": f"{stage.optimizer}, {config.schedule.kind} schedule, peak rate {config.optimizer.lr:g}"
+        + (f", from the recipe {config.recipe}" if config.recipe else ""),
         **_describe_objective(config.objective),
         "data": " ".join(config.data.train),
         "validation": ", ".join(stage.validation),

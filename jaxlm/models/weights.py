@@ -82,7 +82,14 @@ def module_of(name: str) -> str:
     return ".".join(name.split(".")[: 2 if name.startswith("layers.") else 1])
 
 
-def fresh_weights(model: nnx.Module, std: float, seed: int, shapes: Weights | None = None) -> Weights:
+def fresh_weights(
+    model: nnx.Module,
+    std: float,
+    seed: int,
+    shapes: Weights | None = None,
+    matrix_std: float | None = None,
+    zero_outputs: bool = False,
+) -> Weights:
     """First values for all weights, or for those in `shapes`, each made where its shape's sharding says."""
     variables = variables_of(model)
 
@@ -93,10 +100,13 @@ def fresh_weights(model: nnx.Module, std: float, seed: int, shapes: Weights | No
         fill = variable.get_metadata("fill", None)
         if fill is None:
             fill = {"norm": 1, "bias": 0}.get(role_of(variable))
+        if zero_outputs and fill is None and name.endswith((".o_proj.weight", ".down_proj.weight")):
+            fill = 0
         if fill is not None:
             return jnp.full(like.shape, fill, like.dtype, device=like.sharding)
         key = jax.random.fold_in(jax.random.key(seed), zlib.crc32(name.encode()))
-        return _normal(like.shape, like.sharding)(key, std * variable.get_metadata("std_factor", 1))
+        own_std = matrix_std if matrix_std and role_of(variable) == "matrix" else std
+        return _normal(like.shape, like.sharding)(key, own_std * variable.get_metadata("std_factor", 1))
 
     return {name: make(name, like) for name, like in (weights_of(model) if shapes is None else shapes).items()}
 

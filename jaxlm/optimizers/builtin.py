@@ -36,13 +36,18 @@ def make_optimizer(config: OptimizerConfig, roles: Mapping[str, Role]) -> Optimi
     def init(params: Weights) -> AdamState:
         return AdamState(jnp.int32(0), optax.tree.zeros_like(params), optax.tree.zeros_like(split(params)[0]))
 
+    def descend(directions: Weights, params: Weights, lr: Array, weight_decay: float) -> Weights:
+        decayed = {name: is_decayed(config, name, roles[name]) for name in params}
+        step = optax.chain(optax.add_decayed_weights(weight_decay, decayed), optax.scale_by_learning_rate(lr))
+        return step.update(directions, step.init(params), params)[0]
+
     def update(lr: Array, gradients: Weights, state: AdamState, params: Weights) -> tuple[Weights, AdamState]:
         (for_adam, for_muon), (adam_mu, muon_mu) = split(gradients), split(state.mu)
+        adam_params, muon_params = split(params)
         directions, moments = adam.update(for_adam, optax.ScaleByAdamState(state.updates, adam_mu, state.nu))
-        orthogonal, muon_mu = _orthogonalize(config.muon_momentum, for_muon, muon_mu)
-        decayed = {name: is_decayed(config, name, roles[name]) for name in params}
-        finish = optax.chain(optax.add_decayed_weights(config.weight_decay, decayed), optax.scale_by_learning_rate(lr))
-        updates, _ = finish.update(directions | orthogonal, finish.init(params), params)
+        orthogonal, muon_mu = _orthogonalize(config, for_muon, muon_mu)
+        updates = descend(directions, adam_params, lr, config.weight_decay)
+        updates |= descend(orthogonal, muon_params, lr * config.muon_lr_ratio, config.decay_of_muon)
         return updates, AdamState(moments.count, moments.mu | muon_mu, moments.nu)
 
     return lambda lr: optax.GradientTransformation(init, functools.partial(update, lr))
@@ -52,10 +57,16 @@ def is_decayed(config: OptimizerConfig, name: str, role: Role) -> bool:
     return config.decays(name, axes=1 if role in ("norm", "bias") else 2)
 
 
-def _orthogonalize(beta: float, gradients: Weights, momentum: Weights) -> tuple[Weights, Weights]:
+def _orthogonalize(config: OptimizerConfig, gradients: Weights, momentum: Weights) -> tuple[Weights, Weights]:
     axes = {name: optax.contrib.MuonDimensionNumbers(x.ndim - 1, x.ndim - 2) for name, x in gradients.items()}
-    muon = optax.contrib.scale_by_muon(beta=beta, weight_dimension_numbers=axes)
+    muon = optax.contrib.scale_by_muon(beta=config.muon_momentum, weight_dimension_numbers=axes)
     # A huge count turns off optax's bias correction, which neither the published Muon nor torch's has.
     state = muon.init({})._replace(count=jnp.int32(2**30), mu=momentum)
     directions, state = muon.update(gradients, state)
-    return {name: _ADAMW_UPDATE_RMS * math.sqrt(max(x.shape[-2:])) * x for name, x in directions.items()}, state.mu
+    return {name: _scale_for(config, *x.shape[-2:]) * x for name, x in directions.items()}, state.mu
+
+
+def _scale_for(config: OptimizerConfig, outputs: int, inputs: int) -> float:
+    if config.muon_scaling == "original":
+        return math.sqrt(max(1, outputs / inputs))
+    return _ADAMW_UPDATE_RMS * math.sqrt(max(outputs, inputs))

@@ -74,6 +74,4 @@ def _warn_of_other_rows(runs: Sequence[RunFolder]) -> None:
     known = [run.progress(run.steps()[-1]).measured_on for run in runs if run.steps()]
     for name in fnmatch.filter(dict.fromkeys(name for one in known for name in one), "val/*"):
         if len({one[name] for one in known if name in one}) > 1:
-            log.warning(
-                "The runs' %s differ in their text, tokens or loss, so compare them with care.", name
-            )
+            log.warning("The runs' %s differ in their text, tokens or loss, so compare them with care.", name)

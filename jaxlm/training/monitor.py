@@ -26,6 +26,7 @@ HOST_METRICS = (
     "perf/memory_gb", "perf/peak_memory_gb",
 )  # fmt: skip
 """Logged beside the metrics that the step returns."""
+_ALWAYS = ("train/loss", "train/grad_norm")
 _SMOOTHING = 0.95
 _LONGEST_SILENCE = 30  # seconds, where there is no bar
 
@@ -136,12 +137,14 @@ class Monitor(contextlib.AbstractContextManager):
         if due:
             self.log_metrics()
         if due or (self._bar.disable and now - self._spoke > _LONGEST_SILENCE):
+            own = {name[6:]: x for name, x in metrics.items() if name.startswith("train/") and name not in _ALWAYS}
             log.info(
-                "step %d/%d  loss %.4f  smoothed %.4f  lr %.2e  %s",
+                "step %d/%d  loss %.4f  smoothed %.4f  %slr %.2e  %s",
                 progress.step,
                 self._stop,
                 loss,
                 self.progress.smoothed_loss or loss,
+                "".join(f"{name} {float(value):.4g}  " for name, value in own.items()),
                 lr,
                 pace,
                 extra={"on_bar": not self._bar.disable},

@@ -4,7 +4,7 @@ import pytest
 
 import jaxlm
 from jaxlm import UserError
-from jaxlm.config import load_config, updated
+from jaxlm.config import updated
 from jaxlm.launch.prepare import prepare
 from jaxlm.launch.request import make_request
 from jaxlm.launch.resolve import resolve

@@ -52,9 +52,8 @@ def open_run(ref: str, asked: Step, overrides: Mapping[str, object]) -> StoredMo
     def training() -> Training | None:
         if progress.optimizer is None:
             return None
-        if progress.optimizer != "adamw":
-            other = "Muon" if progress.optimizer == "muon" else "an optimizer of its own"
-            raise UserError(f"{ref} was trained with {other}, and only AdamW's state converts.{WITHOUT_OPTIMIZER}")
+        if progress.optimizer not in ("adamw", "muon"):
+            raise UserError(f"{ref} has an optimizer of its own, whose state does not convert.{WITHOUT_OPTIMIZER}")
         if settings.in_stage(progress.stage).train.freeze:
             raise UserError(f"{ref} has no optimizer state for the weights of train.freeze.{WITHOUT_OPTIMIZER}")
         whole = locate(ref, step)[0] if find_corruption(run.checkpoint(step), ["optimizer"]) else run
@@ -62,6 +61,9 @@ def open_run(ref: str, asked: Step, overrides: Mapping[str, object]) -> StoredMo
         mu, nu = (bridge.LazyTensors(store.read_lazily(whole, step, "optimizer", part)) for part in ("mu", "nu"))
         roles = roles_of(build_model(settings.model))
         decayed = frozenset(name for name in mu if is_decayed(adam, name, roles[name]))
+        muon = bridge.Muon(
+            frozenset(mu) - {*nu}, adam.muon_lr_ratio, adam.muon_momentum, adam.decay_of_muon, adam.muon_scaling
+        )
         adamw = bridge.AdamW(
             updates=store.read_updates(whole, step),
             mu=mu,
@@ -72,6 +74,7 @@ def open_run(ref: str, asked: Step, overrides: Mapping[str, object]) -> StoredMo
             weight_decay=adam.weight_decay,
             decayed=decayed,
             extras=group_extras(schedule),
+            muon=muon if muon.names else None,
         )
         if layout := run.layout():
             layout = dataclasses.replace(layout, scheduler=update_scheduler_state(layout.scheduler, schedule))

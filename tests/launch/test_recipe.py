@@ -1,0 +1,67 @@
+import dataclasses
+
+import numpy as np
+import optax
+import pytest
+
+import jaxlm
+from jaxlm import UserError
+from jaxlm.config import load_config, updated
+from jaxlm.config.loading import presets
+from jaxlm.launch.recipe import choose_fast_settings
+from jaxlm.launch.request import make_request
+from jaxlm.launch.resolve import resolve
+from jaxlm.runs.folder import RunFolder
+from tests import helpers
+
+
+def settle(config, **overrides):
+    return resolve(make_request(config, {"recipe": "fast"} | overrides)).config
+
+
+def test_flags_win_over_the_recipe_and_it_wins_over_the_config(config):
+    plain, flagged = settle(config), settle(config, optimizer={"lr": 0.123}, model={"initializer_range": 0.1})
+    assert (plain.optimizer.kind, plain.schedule.kind, plain.model) == ("muon", "wsd", config.model)
+    assert flagged.optimizer == dataclasses.replace(plain.optimizer, lr=0.123)
+    assert plain.train.init_std and flagged.train.init_std is None
+
+
+@pytest.mark.parametrize("steps", [1, 1000, 10**7])
+def test_it_gives_valid_settings_for_every_preset_and_lower_rates_to_larger_runs(steps):
+    for name in presets():
+        config = updated(load_config(name), {"train.steps": steps})
+        lr = updated(config, choose_fast_settings(config)).optimizer.lr
+        for larger in ({"train.steps": 100 * steps}, {"model.hidden_size": 2 * config.model.hidden_size}):
+            assert choose_fast_settings(updated(config, larger))["optimizer.lr"] < lr
+
+
+def test_it_refuses_trained_weights_and_another_optimizer(config, trained_run):
+    for start in ({"init_from": trained_run}, {"branch_from": trained_run}):
+        with pytest.raises(UserError, match="from scratch"):
+            settle(config, **start)
+    assert settle(config, init_from=trained_run, from_scratch=True).optimizer.kind == "muon"
+    with pytest.raises(UserError, match="both choose the optimizer"):
+        jaxlm.train(config, {"recipe": "fast"}, optimizer=optax.sgd)
+
+
+@pytest.mark.slow
+def test_a_run_keeps_its_settings_when_it_is_resumed_extended_or_started_again(config, tmp_path):
+    asked = {"recipe": "fast", "train.epochs": 0.75, "optimizer.weight_decay": 0.3}
+    whole = jaxlm.train(config, asked | {"run_dir": tmp_path / "whole"})
+    stored = RunFolder(whole).config()
+    assert stored.optimizer.lr == choose_fast_settings(stored)["optimizer.lr"] != settle(config).optimizer.lr
+    jaxlm.train(config, asked | {"train.stop_at": 3})
+    helpers.assert_same_run(jaxlm.train(config, asked), whole)
+    longer = {"recipe": "fast", "train.steps": stored.train.steps + 9}
+    assert RunFolder(jaxlm.train(config, longer)).config().optimizer == stored.optimizer
+    helpers.assert_same_run(jaxlm.train(None, {"run_dir": whole}, fresh=True), tmp_path / "whole.old-1")
+
+
+@pytest.mark.slow
+def test_the_first_weights_of_a_mixture_of_experts(config):
+    settings = {"recipe": "fast", "train.steps": 1, "train.init_std": 0.3, "train.freeze": ["*layers.*", "embed*"]}
+    weights = helpers.stored_weights(jaxlm.train(helpers.small_deepseek(config), settings))
+    outputs = {name for name in weights if "o_proj" in name or "down_proj" in name}
+    assert {name for name, x in weights.items() if x.ndim > 1 and not np.any(x)} == outputs
+    assert np.std(weights["layers.1.mlp.experts.up_proj.weight"]) == pytest.approx(0.3, rel=0.1)
+    assert np.std(weights["embed_tokens.weight"]) == pytest.approx(config.model.initializer_range, rel=0.1)
