@@ -64,6 +64,7 @@ BENCHMARKS: dict[str, Callable[..., Any]] = {
     "decode": decode.compare,
     "startup": startup.compare,
     "learn": learn.compare,
+    "recipe": learn.compare_recipes,
     "experts": experts.compare,
     "objectives": objectives.compare,
     "window": window.compare,

@@ -1,4 +1,4 @@
-"""Time to a validation loss: jaxlm's best recipe against PyTorch with AdamW and a cosine schedule."""
+"""Time to a validation loss: `--recipe fast` against the same recipe in PyTorch, and against AdamW."""
 
 import contextlib
 import functools
@@ -15,58 +15,100 @@ from benchmarks.train import against, prepare
 from jaxlm.config import Config, ScheduleConfig, load_config, updated
 from jaxlm.data.batch import Batch
 from jaxlm.errors import UserError
+from jaxlm.launch.recipe import choose_fast_settings
 
-_FRACTIONS = (0.25, 0.3, 0.35, 0.4, 0.45, 0.5, 0.6, 0.7, 0.8, 1.0, 1.25, 1.5)
+_FRACTIONS = (0.2, 0.25, 1 / 3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0, 1.05, 1.1, 1.25, 1.5)
+
+Side = Callable[[Config], float]
+"""Trains, and returns the validation loss."""
 
 
-def compare(train: str, validation: str, config: str = "small", steps: int = 100) -> list[Row]:
-    """PyTorch's best loss after `steps` is the goal, and jaxlm shortens its run for as long as it gets there.
+def compare(train: str, validation: str, config: str = "small", steps: int = 60) -> list[Row]:
+    """PyTorch's best loss after `steps` is the goal, and jaxlm finds the shortest run that gets there.
 
-    Both start from the same weights and read the same batches. Each doubles or halves its rate while that helps.
-    A run's time is its steps times what a step takes when the two alternate. Start-up has a benchmark of its own.
+    Both follow the recipe, from the same weights and on the same batches, and each doubles or halves its rate while
+    that helps. A run's time is its steps times what a step takes when the two alternate. Start-up is left out.
 
     Args:
         train: A SOURCE.
         validation: Another.
-        config: The model, and jaxlm's recipe.
+        config: The model.
         steps: Of PyTorch's run.
     """
     require_torch()
+    base = _load(config, train, validation)
+
+    def loss(side: Side, length: int, factor: float) -> float:
+        return _measure(side, _with_recipe(base, length, factor))
+
+    goal = loss(_pytorch, steps, _find_best_factor(functools.partial(loss, _pytorch, steps)))
+    factor = _find_best_factor(functools.partial(loss, _jaxlm, steps))
+    length = _find_shortest(lambda length: loss(_jaxlm, length, factor), goal, steps, first=1.0)
+
+    speeds = against(_with_recipe(base, steps), ("compile",), turns=8)[0].figures
+    tokens = base.train.batch_size * base.data.seq_len
+    lengths = {"jaxlm": length, "transformers, compile": steps}
+    figures = {f"{name}: {n} steps": [n * tokens / speed for speed in speeds[name]] for name, n in lengths.items()}
+    return [Row(f"Time to a validation loss of {goal:.3f}", "s", figures, {"transformers": 1.5})]
+
+
+def compare_recipes(train: str, validation: str, config: str = "tiny", steps: int = 200) -> list[Row]:
+    """The tokens that the untuned recipe needs for the loss of AdamW and a cosine schedule, at their best rate.
+
+    Args:
+        train: A SOURCE.
+        validation: Another.
+        config: The model, and the first rate that AdamW tries.
+        steps: Of AdamW's run.
+    """
+    base = _load(config, train, validation)
+    cosine = {"optimizer.kind": "adamw", "schedule": ScheduleConfig(warmup=0.1), "train.steps": steps}
+
+    def adamw(factor: float) -> float:
+        return _measure(_jaxlm, updated(base, cosine | {"optimizer.lr": factor * base.optimizer.lr}))
+
+    goal = adamw(_find_best_factor(adamw))
+    length = _find_shortest(lambda length: _measure(_jaxlm, _with_recipe(base, length)), goal, steps, first=1 / 3)
+    tokens = base.train.batch_size * base.data.seq_len
+    figures = {"jaxlm": [float(length * tokens)], "AdamW": [float(steps * tokens)]}
+    return [Row(f"Training to a validation loss of {goal:.3f}", "tokens", figures, {"AdamW": 3})]
+
+
+def _load(config: str, train: str, validation: str) -> Config:
     changes = {"data.train": [train], "data.validation": [validation], "validation.every": 0, "sample.every": 0}
-    ours = updated(load_config(config), changes | {"train.steps": steps, "parallel.device_count": 1})
-    theirs = updated(ours, {"optimizer.kind": "adamw", "schedule": ScheduleConfig(kind="cosine", warmup=0.1)})
+    return updated(load_config(config), changes | {"parallel.device_count": 1})
 
-    @functools.cache
-    def loss(side: Callable[[Config], float], length: int, lr: float) -> float:
-        settings = updated(ours if side is _jaxlm else theirs, {"train.steps": length, "optimizer.lr": lr})
-        found = in_fresh_process(side, settings)
-        print(f"{side.__name__[1:]}, {length} steps at {lr:g}: loss {found:.4f}", file=sys.stderr)
-        return found
 
-    lengths, at = [round(fraction * steps) for fraction in _FRACTIONS], _FRACTIONS.index(0.5)
-    our_lr = _best_rate(functools.partial(loss, _jaxlm, lengths[at]), ours.optimizer.lr)
-    their_lr = _best_rate(functools.partial(loss, _pytorch, steps), ours.optimizer.lr / 2)
-    goal = loss(_pytorch, steps, their_lr)
-    while at + 1 < len(lengths) and loss(_jaxlm, lengths[at], our_lr) > goal:
+def _with_recipe(base: Config, steps: int, factor: float = 1.0) -> Config:
+    config = updated(base, {"train.steps": steps})
+    config = updated(config, choose_fast_settings(config))
+    return updated(config, {"optimizer.lr": factor * config.optimizer.lr})
+
+
+@functools.cache
+def _measure(side: Side, config: Config) -> float:
+    loss, optimizer = in_fresh_process(side, config), config.optimizer
+    run = f"{side.__name__[1:]}, {config.train.steps} steps of {optimizer.kind} at {optimizer.lr:g}"
+    print(f"{run}: loss {loss:.4f}", file=sys.stderr)
+    return math.inf if math.isnan(loss) else loss
+
+
+def _find_best_factor(loss: Callable[[float], float]) -> float:
+    factor = 1.0
+    while (better := min((factor, factor / 2, factor * 2), key=loss)) != factor:
+        factor = better
+    return factor
+
+
+def _find_shortest(loss: Callable[[int], float], goal: float, steps: int, first: float) -> int:
+    lengths, at = [round(fraction * steps) for fraction in _FRACTIONS], _FRACTIONS.index(first)
+    while loss(lengths[at]) > goal:
         at += 1
-    while at and loss(_jaxlm, lengths[at - 1], our_lr) <= goal:
+        if at == len(lengths):
+            raise UserError(f"jaxlm has not reached the loss of {goal:.3f} in {lengths[-1]} steps.")
+    while at and loss(lengths[at - 1]) <= goal:
         at -= 1
-    if (reached := loss(_jaxlm, lengths[at], our_lr)) > goal:
-        raise UserError(f"jaxlm has not reached PyTorch's loss of {goal:.3f} in {lengths[at]} steps.")
-
-    speeds, tokens = against(ours, ("compile",), turns=8)[0].figures, ours.train.batch_size * ours.data.seq_len
-    runs = {
-        "jaxlm": (lengths[at], f"at {our_lr:g}, to {reached:.3f}"),
-        "transformers, compile": (steps, f"at {their_lr:g}"),
-    }
-    figures = {f"{name}: {n} steps {how}": [n * tokens / x for x in speeds[name]] for name, (n, how) in runs.items()}
-    return [Row(f"Time to a validation loss of {goal:.3f}", "s", figures, {"transformers": 2})]
-
-
-def _best_rate(loss: Callable[[float], float], lr: float) -> float:
-    while (better := min((lr, lr / 2, lr * 2), key=lambda x: math.inf if math.isnan(loss(x)) else loss(x))) != lr:
-        lr = better
-    return lr
+    return lengths[at]
 
 
 def _jaxlm(config: Config) -> float:

@@ -11,7 +11,7 @@ import transformers
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from benchmarks.train import Machine
-from jaxlm.config import Config
+from jaxlm.config import Config, OptimizerConfig
 from jaxlm.data.batch import Batch
 from jaxlm.errors import UserError
 
@@ -20,13 +20,13 @@ transformers.AttentionInterface.register("causal_sdpa", sdpa_attention_forward)
 
 
 class Peer:
-    """transformers with flash attention, fused AdamW and clipping."""
+    """transformers with flash attention, clipping and fused AdamW, or torch's Muon beside it."""
 
     def __init__(self, config: Config, folder: Path, machine: Machine, options: str) -> None:
         if not machine.on_cpu and not torch.cuda.is_available():
             raise UserError("jaxlm runs on a GPU that this PyTorch cannot use. Install a CUDA build of torch.")
         transformers.logging.disable_progress_bar()
-        self._device, self._adam = "cpu" if machine.on_cpu else "cuda", config.optimizer
+        self._device, self._clip_norm = "cpu" if machine.on_cpu else "cuda", config.optimizer.clip_norm
         self._bf16 = machine.dtype == "bfloat16" and "fp32" not in options
         # It holds all logits, so on a GPU a micro-batch that fills the card for jaxlm is not worth compiling.
         self._rows = machine.micro_batch_size if machine.on_cpu else max(machine.micro_batch_size // 2, 1)
@@ -34,21 +34,17 @@ class Peer:
         self._model = transformers.AutoModelForCausalLM.from_pretrained(
             folder, use_cache=False, attn_implementation="causal_sdpa", experts_implementation=experts
         ).to(self._device)
-        parameters, adam = list(self._model.train().parameters()), self._adam
-        groups = [
-            {"params": [p for p in parameters if p.ndim > 1], "weight_decay": adam.weight_decay},
-            {"params": [p for p in parameters if p.ndim == 1], "weight_decay": 0.0},
-        ]
-        self._optimizer = torch.optim.AdamW(groups, adam.lr, (adam.beta1, adam.beta2), adam.eps, fused=True)
+        self._optimizers = _make_optimizers(self._model.train(), config.optimizer)
         self._forward = torch.compile(self._summed_loss, dynamic=False) if "compile" in options else self._summed_loss
 
     def step(self, batch: Batch, lr: float) -> float:
         total = self._accumulate_what_fits(batch)
-        torch.nn.utils.clip_grad_norm_(self._model.parameters(), self._adam.clip_norm or float("inf"))
-        for group in self._optimizer.param_groups:
-            group["lr"] = lr
-        self._optimizer.step()
-        self._optimizer.zero_grad()
+        torch.nn.utils.clip_grad_norm_(self._model.parameters(), self._clip_norm or float("inf"))
+        for optimizer, ratio in self._optimizers:
+            for group in optimizer.param_groups:
+                group["lr"] = lr * ratio
+            optimizer.step()
+        self._model.zero_grad()
         return total.item()
 
     def score(self, batches: list[Batch]) -> float:
@@ -64,7 +60,7 @@ class Peer:
         while self._rows > 1:
             with contextlib.suppress(torch.OutOfMemoryError):
                 return self._accumulate(batch)
-            self._optimizer.zero_grad()
+            self._model.zero_grad()
             self._rows //= 2
             print(f"PyTorch ran out of memory, and goes on with {self._rows} row(s) at a time.", file=sys.stderr)
             torch.cuda.reset_peak_memory_stats()
@@ -86,3 +82,21 @@ class Peer:
         with torch.autocast(self._device, torch.bfloat16, enabled=self._bf16):
             logits = self._model(ids).logits.flatten(0, 1)
             return torch.nn.functional.cross_entropy(logits, labels.flatten(), reduction="sum")
+
+
+def _make_optimizers(model: Any, config: OptimizerConfig) -> list[tuple[Any, float]]:
+    """Each with its share of the rate. torch's Muon takes no stack of experts."""
+    in_layers = {p for p in model.base_model.layers.parameters() if p.ndim == 2} if config.kind == "muon" else set()
+    matrices = [p for p in model.parameters() if p in in_layers]
+    rest = [p for p in model.parameters() if p not in in_layers]
+    groups = [
+        {"params": [p for p in rest if p.ndim > 1], "weight_decay": config.weight_decay},
+        {"params": [p for p in rest if p.ndim == 1], "weight_decay": 0.0},
+    ]
+    adamw = torch.optim.AdamW(groups, config.lr, (config.beta1, config.beta2), config.eps, fused=True)
+    if not matrices:
+        return [(adamw, 1.0)]
+    muon = torch.optim.Muon(
+        matrices, weight_decay=config.decay_of_muon, momentum=config.muon_momentum, adjust_lr_fn=config.muon_scaling
+    )
+    return [(adamw, 1.0), (muon, config.muon_lr_ratio)]

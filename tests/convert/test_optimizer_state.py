@@ -209,8 +209,9 @@ def test_a_folder_of_the_trainer_or_of_accelerate_brings_its_optimizer(batches, 
     torch_models.train(*parts, batches[:2])
     model.save_pretrained(tmp_path / "checkpoint-2")
     torch.save(optimizer.state_dict(), tmp_path / "checkpoint-2" / name)
-    assert imported(tmp_path / "checkpoint-2" / ref, "llama") == 0
-    found = torch.load(jaxlm.export(tmp_path / "run", tmp_path / "out.pt", format="torch"))["optimizer_state_dict"]
+    source = tmp_path / "checkpoint-2" / ref
+    assert imported(source, "llama") == 0
+    found = torch.load(jaxlm.export(source.parent / "run", tmp_path / "out.pt", format="torch"))["optimizer_state_dict"]
     torch.testing.assert_close(found["state"], optimizer.state_dict()["state"], rtol=0, atol=0)
 
 
