@@ -1,4 +1,13 @@
-"""Reads whole PyTorch checkpoints: bare state_dicts, dicts that hold one, and Lightning's."""
+"""Reads whole PyTorch checkpoints: bare state_dicts, dicts that hold one, and Lightning's.
+
+The weights are float32, float16 or bfloat16, perhaps under `model_state_dict`, `state_dict`, `model` or the like. The
+prefixes `model.`, `module.` and `_orig_mod.`, and one attribute of any name around the whole model, are seen through.
+
+The architecture comes from `--set`, then from the tensors' shapes and stored RoPE tables, then from a config in the
+file, and then from a `config.json` or `config.yaml` beside it. A config that transformers wrote decides the family,
+since several have Llama's keys; without one, Mistral and SmolLM3 need `--set model_type=...`. A pickled SentencePiece
+processor, or a tokenizer beside the file, becomes the tokenizer.
+"""
 
 import contextlib
 import dataclasses

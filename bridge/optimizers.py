@@ -1,4 +1,10 @@
-"""The state of AdamW, and of a Muon beside it, between torch's form, by position, and jaxlm's, by name."""
+"""The state of AdamW, and of a Muon beside it, between torch's form, by position, and jaxlm's, by name.
+
+An optimizer's groups must share their rate, betas and epsilon, and have one weight decay or none. A group's members are
+taken from `param_names`, or else from the only way to deal the model's parameters out in order that fits their shapes.
+Muon has to hold the matrices inside the layers, follow AdamW's schedule, and keep torch's Nesterov momentum and
+Newton-Schulz settings.
+"""
 
 import functools
 import logging

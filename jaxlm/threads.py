@@ -1,4 +1,7 @@
-"""Work that the caller may stop waiting for."""
+"""Work that the caller may stop waiting for.
+
+Compiling, validating and sampling run here, so that a signal never waits for XLA.
+"""
 
 import collections
 import functools

@@ -1,5 +1,6 @@
-"""Rewrites docs/api.md from the docstrings, and the code in docs/extending.md from examples/."""
+"""Rewrites docs/api.md and docs/formats.md from the docstrings, and the code in docs/extending.md from examples/."""
 
+import importlib
 import inspect
 import re
 from collections.abc import Callable
@@ -18,6 +19,21 @@ _MEMBERS = {
     "model": (LanguageModel, ["__call__", "logits"]),
     "tokenizer": (Tokenizer, ["encode", "decode"]),
     "run": (Run, ["step", "model", "tokenizer", "log", "history", "stop"]),
+}
+
+_FORMATS = {
+    "Data files": ["jaxlm.data.readers.documents", "jaxlm.data.readers.text", "jaxlm.data.readers.token_files"],
+    "Remote files": ["jaxlm.data.readers.remote"],
+    "Tokenizers": ["jaxlm.tokenizer.loading"],
+    "Chats": ["jaxlm.data.tasks.chat_records", "jaxlm.tokenizer.messages", "jaxlm.tokenizer.chat"],
+    "Preferences": ["jaxlm.data.tasks.pairs"],
+    "Hugging Face": ["jaxlm.convert.formats.hf", "jaxlm.convert.formats.vllm"],
+    "PEFT": ["jaxlm.convert.adapters"],
+    "GGUF": ["jaxlm.convert.formats.gguf", "jaxlm.convert.formats.gguf_vocabulary"],
+    "PyTorch files": ["bridge.checkpoints", "bridge.files.torch_files", "jaxlm.convert.formats.to_torch"],
+    "PyTorch optimizers": ["bridge.optimizers", "jaxlm.convert.schedulers"],
+    "The run folder": ["jaxlm.runs.folder"],
+    "The token cache": ["jaxlm.data.cache", "jaxlm.data.chunks", "jaxlm.data.chunk_files"],
 }
 
 
@@ -46,6 +62,7 @@ def render_pages() -> dict[Path, str]:
     )
     return {
         api: api.read_text().partition(MARK)[0] + MARK + "".join(sections),
+        ROOT / "docs/formats.md": _describe_formats(),
         extending: re.sub(r"(?s)(\(\.\./(examples/\w+\.py)\):\n\n```python\n).*?```", _quote, extending.read_text()),
     }
 
@@ -57,6 +74,16 @@ def _describe(name: str, value: Callable | property) -> str:
     text = re.sub(r"\n {8}", " ", text)
     text = re.sub(r"(?m)^ {4}([*\w]+): ", r"- `\1`: ", text)
     return f"\n### {name}\n\n`{name}{signature}`\n\n{text}\n"
+
+
+def _describe_formats() -> str:
+    page = f"# Formats\n\nWhat jaxlm reads and writes, as the module for each format describes it.\n\n{MARK}"
+    for heading, modules in _FORMATS.items():
+        page += f"\n## {heading}\n"
+        for name in modules:
+            source = f"{name.replace('.', '/')}.py"
+            page += f"\n[`{source}`](../{source}): {inspect.getdoc(importlib.import_module(name))}\n"
+    return page
 
 
 def _quote(match: re.Match[str]) -> str:

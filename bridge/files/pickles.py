@@ -1,4 +1,7 @@
-"""Reads a pickle as data. It is a small interpreter of its own, so nothing that a file names is imported or called."""
+"""Reads a pickle as data. It is a small interpreter of its own, so nothing that a file names is imported or called.
+
+With classes replaced, the standard one can still be made to overflow the stack or to allocate without bound.
+"""
 
 import collections
 import pickletools

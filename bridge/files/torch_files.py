@@ -1,4 +1,10 @@
-"""Reads what `torch.save` writes, without torch, and without running anything that the file names."""
+"""Reads what `torch.save` writes, without torch, and without running anything that the file names.
+
+- The format is the zip of PyTorch 1.6 and later, little-endian. Every record's CRC is checked.
+- A tensor lies inside its storage, with at most 8 axes and no negative stride.
+- All tensors, as views, may take 16 times the file's size, and 256 MB.
+- The rest may take 256 MB and 20 million operations, nested 100 deep. An object becomes a record of its attributes.
+"""
 
 import io
 import math

@@ -67,6 +67,7 @@ def main(arguments: list[str] | None = None) -> int:
     for logger in ("absl", "asyncio"):  # through these, Orbax logs tracebacks of each error that it also raises
         logging.getLogger(logger).setLevel(logging.CRITICAL)
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # that it has found no PyTorch
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:

@@ -1,4 +1,12 @@
-"""Adapters on disk: PEFT's folders and `soft_prompt.pt`, and what one does to a stored model."""
+"""Adapters on disk: PEFT's folders and `soft_prompt.pt`, and what one does to a stored model.
+
+Plain and rank-stabilised LoRA are read, with patterns of rank and alpha, `modules_to_save` and
+`trainable_token_indices`. Refused are DoRA, updates of the embedding or the head, and starts that change the base
+(PiSSA, OLoRA, LoftQ and the like), which PEFT can convert on saving. An unknown option gets a warning.
+
+An export names its base if that is a Hub model, or a Hugging Face folder that still has the same config and weights. If
+the vocabulary grew, call `resize_token_embeddings` on the base before PEFT loads the adapter.
+"""
 
 import contextlib
 import dataclasses

@@ -1,4 +1,11 @@
-"""torch's learning-rate schedulers as jaxlm's schedules. A scheduler's state does not name its class."""
+"""torch's learning-rate schedulers as jaxlm's schedules. A scheduler's state does not name its class.
+
+- `OneCycleLR`, `CosineAnnealingLR` and a falling `LinearLR` keep their rates. A cycling beta1 stays at its present
+  value.
+- So does a `SequentialLR` of a linear warm-up and one of the last two, after the warm-up.
+- With none, or one whose shape is not stored, such as a `LambdaLR`, the present rate is held. Give `train` the
+  `--schedule` flags and `--train.steps`.
+"""
 
 import logging
 import math

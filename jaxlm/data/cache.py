@@ -2,6 +2,11 @@
 
 A chunk appears by a rename, and has the same bytes whoever writes it. So processes share a cache without locks,
 and a killed one leaves nothing to repair. One that is damaged or gone when it is read is made again.
+
+Its key is the tokenizer, the reading settings, and each file's path, size and change times (or its commit or ETag).
+Under `v1/KEY/`, each `NNNNNN.npy` holds the ids of about 4M characters, and `index.json` lists their lengths once all
+exist. To make a chunk again, Parquet is entered at its row group; other formats are read, but not tokenized, from the
+start of the file.
 """
 
 import collections

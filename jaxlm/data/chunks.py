@@ -1,6 +1,9 @@
 """Cuts documents into chunks and tokenizes them.
 
 Where a chunk ends depends on the text alone. So any process can tokenize any chunk, and all agree on the result.
+
+A long document is tokenized in pieces of 16,384 to 32,768 characters, cut at a space between two words, which gives the
+same ids. Where such a stretch has no space, the text is kept but a token may be split at the cut.
 """
 
 import itertools

@@ -1,4 +1,8 @@
-"""DeepSeek-V3's mixture of experts."""
+"""DeepSeek-V3's mixture of experts.
+
+The router takes sigmoid scores, adds each expert's bias, keeps the `topk_group` groups with the best two scores, and
+chooses `num_experts_per_tok` experts from them. Their weights are the scores without the bias, normalised and scaled.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple

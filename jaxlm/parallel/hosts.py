@@ -1,4 +1,7 @@
-"""The processes of a run, and how they agree. It goes through JAX's collectives, and is free for one process."""
+"""The processes of a run, and how they agree. It goes through JAX's collectives, and is free for one process.
+
+Signals and timed saves travel by one tiny collective that is read a step late, so that no device waits for a host.
+"""
 
 import atexit
 import contextlib

@@ -1,4 +1,19 @@
-"""A run folder. It describes itself and holds no path to itself, so it can be moved."""
+"""A run folder. It describes itself and holds no path to itself, so it can be moved.
+
+- `config.json`: the latest settings, `format_version`, the run's `id`, and the names of any own code.
+- `checkpoints/STEP/`: the Orbax items `params`, `buffers`, `optimizer` (`mu` and `nu` by parameter name, or an own
+  optimizer's state by key path) and `progress`; `settings/config.json` as it was at that step; `catalog/chunks.json`,
+  the cached chunks that the run has come by; and `checksums.json`.
+- `config-v1.json`: the settings of any checkpoints of version 1, which have none of their own.
+- `tokenizer/`: the tokenizer, as transformers reads it.
+- `data/`: the `builtin` text, the files and commit of each Hub data set, the training files' identity, the date for
+  chat templates, and which data jaxlm 0.1 began.
+- `base/`: the frozen models of an adapter or an objective, or their commits on the Hub.
+- `source/`: the keys, groups and RoPE tables of the PyTorch file that the run came from, for exports.
+- `imported.json`: what `jaxlm import` made the folder from.
+- `generation_config.json`: that of the model given to `--init-from`, for exports.
+- `wandb/`, `profile/`: written on request, and not mirrored.
+"""
 
 import contextlib
 import itertools

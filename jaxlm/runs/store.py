@@ -1,4 +1,8 @@
-"""Checkpoints, through Orbax. Each is separate items: trees of arrays by name, and a record of progress."""
+"""Checkpoints, through Orbax. Each is separate items: trees of arrays by name, and a record of progress.
+
+Orbax writes a checkpoint, and this commits it: checksums, a sync and a rename. Orbax's manager would show a step before
+it has checksums, and it deletes in place.
+"""
 
 import contextlib
 import dataclasses

@@ -2,6 +2,13 @@
 
 A turn is learnt after the prompt that it gets in use. Most templates only add to their text, so all turns lie in one
 sequence. Where a template rewrites what came before, each such turn gets a sequence of its own.
+
+- Qwen3's and Mistral's are such templates. They take more tokens, unless `data.turns` is `last`.
+- If a template opens a `<think>` that finished turns lack (DeepSeek), each answer is as in the finished conversation.
+- A trailer that always asks for an answer, or closes with an end token, is left out.
+- With `{% generation %}` tags, what they enclose of each turn is learnt, and its end token.
+- A template that ends a turn with no token of its own (GLM) is refused, since no model could learn to stop.
+- A special token's spelling stays text, but for `<think>` and `</think>` in an answer.
 """
 
 import contextlib

@@ -1,4 +1,9 @@
-"""Finds and opens a tokenizer."""
+"""Finds and opens a tokenizer.
+
+A `tokenizer.json` is followed, with any tokens that `tokenizer_config.json` or `added_tokens.json` add. A SentencePiece
+`.model` adds a start token if a `tokenizer_config.json` beside it sets `add_bos_token`, or names Llama's or Gemma's
+class. With added tokens, transformers converts it.
+"""
 
 import json
 import logging

@@ -1,4 +1,12 @@
-"""Messages as people store them, from OpenAI's form to ShareGPT's, in the one form that chat templates take."""
+"""Messages as people store them, from OpenAI's form to ShareGPT's, in the one form that chat templates take.
+
+- `role` is `system`, `user`, `assistant`, `tool`, or `developer`, which is `system` unless the template knows it.
+- `content` is a text, or a list of text and thinking parts. Images and sound are refused.
+- The arguments of `tool_calls` are an object or a string of JSON. In Parquet, a null argument counts as absent. A
+  record whose calls the template does not write is skipped.
+- `reasoning_content` may also be called `reasoning` or `thinking`.
+- A `weight` of 0 makes an answer context alone.
+"""
 
 import json
 import math

@@ -1,4 +1,10 @@
-"""Writes a model as GGUF, for llama.cpp and Ollama."""
+"""Writes a model as GGUF, for llama.cpp and Ollama.
+
+Vectors stay F32, and with `q8_0` a matrix whose rows do not divide by 32 is F16. From F32, llama.cpp writes jaxlm's
+greedy text if its cache is F32 too (`-ctk f32 -ctv f32 -fa off`). A setting that its code for a family lacks, such as
+Qwen3's `attention_bias`, is refused. It slides only Gemma's window, so for any other family the file's context is the
+window.
+"""
 
 import logging
 from pathlib import Path

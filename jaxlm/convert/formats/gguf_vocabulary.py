@@ -1,4 +1,8 @@
-"""A tokenizer in GGUF's terms. llama.cpp has its own code for each kind, so only those that it matches are written."""
+"""A tokenizer in GGUF's terms. llama.cpp has its own code for each kind, so only those that it matches are written.
+
+Those are byte-level BPE split as in GPT-2 (which jaxlm's `bpe` is), SmolLM, Llama 3, Qwen, OLMo 2 or Mistral's Tekken,
+and a SentencePiece BPE like Llama 2's or Gemma's. llama.cpp does not apply Qwen's NFC normalizer.
+"""
 
 import json
 import logging

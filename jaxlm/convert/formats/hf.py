@@ -1,4 +1,24 @@
-"""Opens and writes a Hugging Face folder. One that is opened may be a download from the Hub."""
+"""Opens and writes a Hugging Face folder. One that is opened may be a download from the Hub.
+
+An export holds safetensors (in shards above 2 GB), the configs, the tokenizer with its chat template, and a model card
+that names the base and the data (of a local path, only its last part).
+
+- Tensors keep their dtype, so an import comes back bit for bit, and trained weights are float32. With `--dtype`, the
+  router's bias stays float32, and a value beyond float16's range is an error.
+- RoPE is written under both its spellings, because transformers 4 ignores `rope_parameters`.
+- The tokenizer's class is `PreTrainedTokenizerFast`, since others rebuild parts of `tokenizer.json`. For `qwen2`,
+  `AutoTokenizer` takes Qwen's class regardless, so `bpe` splits as Qwen does there, and any other draws a warning.
+- A SentencePiece model is written as `tokenizer.model`, and as a `tokenizer.json` made from it.
+- Experts are written one by one. For widths that are no multiple of 16 bytes, transformers needs
+  `experts_implementation="eager"`.
+
+A folder that is read holds safetensors or `pytorch_model.bin`, whole or in shards, with experts fused or one by one.
+
+- A tensor that is missing, unexpected or of the wrong shape fails by name, as do quantised weights.
+- Multi-token-prediction layers, stored RoPE tables and BERT's pooler are skipped, with a notice.
+- `attention_dropout`, code in `auto_map` and an adapter beside the model are not applied, with a warning.
+- A tied head that differs from the embedding is refused; `--set tie_word_embeddings=false` loads it.
+"""
 
 import dataclasses
 import functools

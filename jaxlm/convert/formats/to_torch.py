@@ -1,4 +1,11 @@
-"""Writes a PyTorch or a Lightning checkpoint. It holds plain data alone, so `torch.load` takes it in its safe mode."""
+"""Writes a PyTorch or a Lightning checkpoint. It holds plain data alone, so `torch.load` takes it in its safe mode.
+
+An imported model goes back under its own keys, with its RoPE tables, entry names, groups and scheduler state. If the
+schedule has changed since, that state holds its position alone. A model begun here gets its family's keys, in a dict of
+`model_state_dict`, `optimizer_state_dict`, `scheduler_state_dict` and `step`, with the decayed parameters as the first
+group. With Muon, the optimizers are a list of AdamW and Muon. For Lightning, keys that did not come from it get the
+prefix `model.`. The file also holds `config` and `tokenizer`, so jaxlm reads it with no flags.
+"""
 
 import dataclasses
 import tempfile

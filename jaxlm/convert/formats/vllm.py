@@ -1,4 +1,9 @@
-"""vLLM's DeepSeek reads less of a config than transformers does. This is the same model in the form that it assumes."""
+"""vLLM's DeepSeek reads less of a config than transformers does. This is the same model in the form that it assumes.
+
+It never ties the head and always turns adjacent rotary channels, so the export has a head of its own and its rotary
+rows in that order. It has no `attention_bias`, and kernels only for latents of 320 or 576 channels; for the presets'
+sizes, set `VLLM_MLA_DISABLE=1`. All of this is read from its source, and has not been run.
+"""
 
 import dataclasses
 import functools

@@ -1,4 +1,21 @@
-"""Any data file as a series of documents."""
+"""Any data file as a series of documents.
+
+- `.txt`, `.md`, `.rst`, or a named file with any other suffix: the whole file, or as `data.split` or `data.separator`
+  say.
+- `.jsonl`, `.ndjson`, `.json`: a record or a bare string. `.json` may hold an array, an object around one, or JSON
+  Lines.
+- `.csv`, `.tsv`: a row. Commas, semicolons, tabs and bars are told apart, and title rows are passed over.
+- `.parquet`, `.arrow`: a row.
+- A table with `input_ids` and no text column: a row, less its padding by `attention_mask` or `data.pad_id`, and with an
+  end token.
+
+Any may be compressed with gzip or zstd, and the letter case of suffixes and column names does not matter. The text
+column is the one named `text`, or else the only one with a usual name, or else the only one that holds strings, unless
+that is an id or the records are chats. Records with no text are skipped and counted. A Git LFS pointer is refused.
+
+A line, row or JSON value may have 67,108,864 characters. A text file read as one document has no limit. Beyond 32 MB, a
+compressed file or a Parquet column may unpack to 250 times its size; text does to under 10.
+"""
 
 import dataclasses
 import itertools

@@ -1,4 +1,11 @@
-"""A file at a URL."""
+"""A file at a URL.
+
+It is read in ranges of up to 48 MB, ahead of the tokenizer, and Parquet columns that are much larger than the text are
+passed over. Proxy variables apply. A file from a server that ignores ranges is held in memory whole. After a 429, a
+5xx, a cut connection, or a 403 from a source that has answered before, a read is retried nine times, with pauses that
+grow from 1 to 128 seconds. `datasets` only resolves a Hub data set to its files, so that each format has one reader and
+a failed request repeats one range.
+"""
 
 import bisect
 import io

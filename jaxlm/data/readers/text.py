@@ -1,4 +1,8 @@
-"""Bytes to text, whatever the byte order mark and the line endings, and plain text to documents."""
+"""Bytes to text, whatever the byte order mark and the line endings, and plain text to documents.
+
+Text is UTF-8, or UTF-16 or UTF-32 with a byte order mark. A code page is never guessed: `data.encoding` names it. Every
+line ending becomes a line feed, and a text file loses the blank lines at its two ends.
+"""
 
 import codecs
 import collections

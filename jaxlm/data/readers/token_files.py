@@ -1,6 +1,10 @@
 """Files that hold ids already: `.npy`, `.bin` and `.pt`.
 
 A flat array is taken as it is. Each row of a matrix is a document: it loses its padding and gains an end token.
+
+A `.bin` file is raw, of `data.bin_dtype`. The headers of llm.c and lit-llama state their own type, and so does
+Megatron's `.idx` beside a local file. Ids of a wider type, and litdata's chunks, are refused. A `.pt` file holds a
+tensor, a list of them, or a dict with `input_ids`. Nothing in it is run.
 """
 
 import io

@@ -1,4 +1,11 @@
-"""A record of a chat file as a dialogue: OpenAI's, ShareGPT's, Alpaca's, or a prompt and a completion."""
+"""A record of a chat file as a dialogue: OpenAI's, ShareGPT's, Alpaca's, or a prompt and a completion.
+
+- OpenAI: `messages`, and perhaps `tools` (or `functions`), `documents` and `chat_template_kwargs`.
+- ShareGPT: `conversations` of `from` and `value`, with the roles `human`, `gpt`, `function_call` and `observation`;
+  perhaps `system` and `tools`.
+- Alpaca: `instruction`, `output`, and perhaps `input` (after a blank line), `system` and `history`.
+- `prompt` and `completion`, each a text or a list of messages. Only the completion is learnt.
+"""
 
 import json
 import logging

@@ -1,4 +1,13 @@
-"""A preference record as two examples: its chosen answer and its rejected one, each after the same prompt."""
+"""A preference record as two examples: its chosen answer and its rejected one, each after the same prompt.
+
+- `prompt`, `chosen` and `rejected` are each a text or a list of messages. The prompt may also be a `question`, an
+  `instruction` or `conversations`.
+- With no prompt, it is what the two conversations start with. For two texts that is up to a word's end, and they go
+  through no template.
+
+An answer is the tokens that chat tuning would supervise. If the tokenizer has no template, texts are joined as they are
+and get an end token. A pair with an empty answer, or with two alike, is skipped and named.
+"""
 
 import dataclasses
 import logging

@@ -1,4 +1,9 @@
-"""The parts in which latent_moe, a simplified DeepSeek, differs from the real one."""
+"""The parts in which latent_moe, a simplified DeepSeek, differs from the real one.
+
+Its latents have no norm. Half of each head is rotary, and one rotation of adjacent pairs spans all heads. Every layer
+has experts, the shared ones are averaged, and the router's bias is a trained parameter inside the sigmoid. Its cache
+holds keys and values.
+"""
 
 import jax
 import jax.numpy as jnp
