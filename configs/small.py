@@ -1,4 +1,4 @@
-"""5M parameters, with the recipe that learns fastest: Muon, and a rate that is held and then run down to 0."""
+"""5M parameters, with Muon, and a rate that is held and then run down to 0."""
 
 from jaxlm.config import Config, DataConfig, ModelConfig, OptimizerConfig, ScheduleConfig, TrainConfig
 

@@ -158,8 +158,6 @@ class TrainConfig:
     """Rows that one device works on at a time. None: chosen to fit the memory."""
     seed: Seed = 0
     """Seeds the weights and the order of the data."""
-    init_std: Positive | None = None
-    """The first standard deviation of the matrices inside the layers. None: model.initializer_range."""
     zero_init_outputs: bool = False
     """Start each o_proj and down_proj at zero, so that a new layer passes its input through."""
     freeze: tuple[str, ...] = ()

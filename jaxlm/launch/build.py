@@ -69,7 +69,7 @@ def _first_weights(resolved: ResolvedRun, stage: ActiveStage, shapes: TrainState
     model = stage.plan.model if build is None else build_own_model(build, config.model, seed)
     rest = {name: like for name, like in wanted.items() if name not in taken}
     std, train = config.model.initializer_range, config.train
-    return taken | fresh_weights(model, std, seed, rest, train.init_std, train.zero_init_outputs)
+    return taken | fresh_weights(model, std, seed, rest, train.zero_init_outputs)
 
 
 def _take_by_name(tensors: Tensors, wanted: Weights, ref: str) -> Weights:

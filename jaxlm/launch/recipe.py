@@ -13,20 +13,19 @@ from jaxlm.launch.request import Request
 
 
 def choose_fast_settings(config: Config) -> dict[str, object]:
-    width, steps = config.model.hidden_size, max(config.train.steps, 30)
-    memory = min(0.4 * math.sqrt(steps), 20)  # in steps: a short run's gradients go stale sooner
+    width, steps = config.model.hidden_size, config.train.steps
+    memory = min(max(0.4 * math.sqrt(steps), 4), 20)  # in steps: a short run's gradients go stale sooner
     return {
         "optimizer.kind": "muon",
-        "optimizer.lr": _round(1.8 / math.sqrt(width) / steps**0.4),
-        "optimizer.muon_lr_ratio": 0.6,
+        "optimizer.lr": _round(4 / width / (1 + steps / 200) ** 0.25),
+        "optimizer.muon_lr_ratio": 0.5,
         "optimizer.muon_momentum": _round(1 - 1 / memory),
-        "optimizer.beta1": _round(min(1 - 1.4 / memory, 0.9)),
+        "optimizer.beta1": _round(1 - 2 / memory),
         "optimizer.weight_decay": 0.1,
         "schedule.kind": "wsd",
         "schedule.warmup": 0.03,
         "schedule.decay": 0.7,
         "schedule.final_ratio": 0.0,
-        "train.init_std": _round(0.4 / math.sqrt(width)),
         "train.zero_init_outputs": config.model.family.norms == "pre",  # a norm would blow a small output up again
     }
 
@@ -47,8 +46,6 @@ def follow_recipe(config: Config, request: Request, origin: Origin) -> Config:
         )
     if request.code.optimizer:
         raise UserError("The recipe and optimizer= both choose the optimizer. Give one of them.")
-    if "model.initializer_range" in request.overrides:
-        del settings["train.init_std"]
     return updated(config, {name: value for name, value in settings.items() if name not in request.overrides})
 
 

@@ -83,12 +83,7 @@ def module_of(name: str) -> str:
 
 
 def fresh_weights(
-    model: nnx.Module,
-    std: float,
-    seed: int,
-    shapes: Weights | None = None,
-    matrix_std: float | None = None,
-    zero_outputs: bool = False,
+    model: nnx.Module, std: float, seed: int, shapes: Weights | None = None, zero_outputs: bool = False
 ) -> Weights:
     """First values for all weights, or for those in `shapes`, each made where its shape's sharding says."""
     variables = variables_of(model)
@@ -105,8 +100,7 @@ def fresh_weights(
         if fill is not None:
             return jnp.full(like.shape, fill, like.dtype, device=like.sharding)
         key = jax.random.fold_in(jax.random.key(seed), zlib.crc32(name.encode()))
-        own_std = matrix_std if matrix_std and role_of(variable) == "matrix" else std
-        return _normal(like.shape, like.sharding)(key, own_std * variable.get_metadata("std_factor", 1))
+        return _normal(like.shape, like.sharding)(key, std * variable.get_metadata("std_factor", 1))
 
     return {name: make(name, like) for name, like in (weights_of(model) if shapes is None else shapes).items()}
 

@@ -138,7 +138,7 @@ def prepare(config: Config, folder: Path) -> Machine:
 
     plan, plain, seq_len = plan_devices(config, Progress()), dataclasses.asdict(config.model), config.data.seq_len
     std, train = config.model.initializer_range, config.train
-    weights = fresh_weights(plan.model, std, train.seed, None, train.init_std, train.zero_init_outputs)
+    weights = fresh_weights(plan.model, std, train.seed, None, train.zero_init_outputs)
     bridge.write_safetensors(bridge.tensors_to_hf({name: np.asarray(x) for name, x in weights.items()}, plain), folder)
     (folder / "config.json").write_bytes(json_bytes(bridge.config_to_hf(plain, "float32")))
     device = plan.mesh.devices.flat[0]

@@ -20,10 +20,9 @@ def settle(config, **overrides):
 
 
 def test_flags_win_over_the_recipe_and_it_wins_over_the_config(config):
-    plain, flagged = settle(config), settle(config, optimizer={"lr": 0.123}, model={"initializer_range": 0.1})
+    plain, flagged = settle(config), settle(config, optimizer={"lr": 0.123})
     assert (plain.optimizer.kind, plain.schedule.kind, plain.model) == ("muon", "wsd", config.model)
     assert flagged.optimizer == dataclasses.replace(plain.optimizer, lr=0.123)
-    assert plain.train.init_std and flagged.train.init_std is None
 
 
 @pytest.mark.parametrize("steps", [1, 1000, 10**7])
@@ -59,9 +58,7 @@ def test_a_run_keeps_its_settings_when_it_is_resumed_extended_or_started_again(c
 
 @pytest.mark.slow
 def test_the_first_weights_of_a_mixture_of_experts(config):
-    settings = {"recipe": "fast", "train.steps": 1, "train.init_std": 0.3, "train.freeze": ["*layers.*", "embed*"]}
+    settings = {"recipe": "fast", "train.steps": 1, "train.freeze": ["*layers.*", "embed*"]}
     weights = helpers.stored_weights(jaxlm.train(helpers.small_deepseek(config), settings))
     outputs = {name for name in weights if "o_proj" in name or "down_proj" in name}
     assert {name for name, x in weights.items() if x.ndim > 1 and not np.any(x)} == outputs
-    assert np.std(weights["layers.1.mlp.experts.up_proj.weight"]) == pytest.approx(0.3, rel=0.1)
-    assert np.std(weights["embed_tokens.weight"]) == pytest.approx(config.model.initializer_range, rel=0.1)
