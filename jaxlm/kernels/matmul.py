@@ -1,4 +1,7 @@
-"""The one matmul, so that precision means the same on every device, and its fastest forms for a linear layer."""
+"""The one matmul, so that precision means the same on every device, and its fastest forms for a linear layer.
+
+XLA uses a CPU's bf16 instructions only for a product with an fp32 result that sums over the left operand's last axis.
+"""
 
 import functools
 import re

@@ -110,10 +110,12 @@ def _layer_width(model: LanguageModel, index: int, tokens: int) -> float:
     config, kernel = model.config, model.execution.experts
     attention = 2 * (config.num_attention_heads + config.kv_heads) * max(config.head_size, config.value_size)
     common = 4 * config.hidden_size + attention  # each half's input, and its norm or attention's copies
+    if config.family.qk_norm:  # the norms keep the whole projection
+        common += (config.num_attention_heads + 2 * config.kv_heads) * config.head_size
     if config.family.norms != "pre":  # a norm keeps the branch's output
         common += 2 * config.hidden_size
-    if not config.layer(index).mlp.endswith("experts"):
-        return common + 2 * config.intermediate_size
+    if not (mlp := config.layer(index).mlp).endswith("experts"):
+        return common + (1 if mlp == "tanh_gelu" else 2) * config.intermediate_size
     experts, k, inner = config.n_routed_experts, config.num_experts_per_tok, config.moe_intermediate_size
     if kernel == "dense":
         return common + 2 * (experts + config.n_shared_experts) * inner
