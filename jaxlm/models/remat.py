@@ -14,7 +14,8 @@ from jaxlm.parallel.fsdp import gather_shards
 
 _NOT_KEPT = {
     "add", "sub", "mul", "div", "neg", "square", "integer_pow", "logistic", "tanh", "one_minus_square",
-    "convert_element_type", "reshape", "transpose", "broadcast_in_dim", "split", "slice", "concatenate", "pad", "all_gather",
+    "convert_element_type", "reshape", "transpose", "broadcast_in_dim", "split", "slice",
+    "concatenate", "pad", "all_gather",
 }  # fmt: skip
 
 
