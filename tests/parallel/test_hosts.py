@@ -19,7 +19,7 @@ pytestmark = pytest.mark.slow
 
 # Host 1 meets its fate as it is about to take a step, so that the test does not depend on timing.
 HOST = """
-import os, signal, time
+import jax, os, signal, time
 from jaxlm.cli import launch
 from jaxlm.training.stage import ActiveStage
 
@@ -77,7 +77,9 @@ def test_a_run_loses_a_host_and_goes_on_with_one_and_then_two(config, family, tm
     )
     unbroken, run = jaxlm.train(config, {"run_dir": "unbroken"}), RunFolder(Path(config.run_dir))
     kill = (
-        f"[time.sleep(0.1) for _ in range(600) if not os.path.exists('{run.checkpoint(4)}')]; os.kill(os.getpid(), 9)"
+        f"[time.sleep(0.1) for _ in range(600) if not os.path.exists('{run.checkpoint(4)}')]\n"
+        "jax.block_until_ready(jax.live_arrays())\n"  # a death inside a collective makes Gloo abort the other host
+        "os.kill(os.getpid(), 9)"
     )
 
     statuses, outputs = two_hosts(
