@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from jaxlm.errors import UserError
 
 if TYPE_CHECKING:
+    from jaxlm.callbacks.every import every
     from jaxlm.convert.exporting import export
     from jaxlm.convert.loading import load
     from jaxlm.data.batch import Batch
@@ -14,7 +15,6 @@ if TYPE_CHECKING:
     from jaxlm.launch.train import train
     from jaxlm.objectives.base import LossSums
     from jaxlm.objectives.language_model import token_logprobs
-    from jaxlm.training.callbacks import every
 
 __all__ = [
     "Batch",
@@ -35,7 +35,7 @@ _HOMES = {
     "Batch": "jaxlm.data.batch",
     "LossSums": "jaxlm.objectives.base",
     "evaluate": "jaxlm.inference.evaluation",
-    "every": "jaxlm.training.callbacks",
+    "every": "jaxlm.callbacks.every",
     "export": "jaxlm.convert.exporting",
     "generate": "jaxlm.inference.generation",
     "generate_ids": "jaxlm.inference.generation",

@@ -23,12 +23,13 @@ from jaxlm.config import ModelConfig, load_config, updated
 from jaxlm.console import listing, show_logs
 from jaxlm.errors import UserError
 from jaxlm.hub import Unreachable
-from jaxlm.kernels import attention, selection
-from jaxlm.launch import device_plan
-from jaxlm.launch.plan import assemble_model
-from jaxlm.launch.request import make_request
-from jaxlm.launch.resolve import resolve
-from jaxlm.launch.summary import plan_rows
+from jaxlm.kernels import attention
+from jaxlm.launch.plan import devices as device_plan
+from jaxlm.launch.plan import kernels as kernel_plan
+from jaxlm.launch.plan.stages import assemble_model
+from jaxlm.launch.plan.summary import plan_rows
+from jaxlm.launch.settings.resolve import resolve
+from jaxlm.launch.start.request import make_request
 from jaxlm.parallel.memory import compiled_bytes
 from jaxlm.runs.progress import Progress
 from jaxlm.training.step import TrainStep
@@ -67,7 +68,7 @@ def main(
     model = assemble_model(resolved, stage)
     with (
         mock.patch.object(device_plan, "select_devices", return_value=describe_h100s(devices)),
-        mock.patch.object(selection, "self_check", _trace_only),
+        mock.patch.object(kernel_plan, "self_check", _trace_only),
     ):
         plan = device_plan.plan_devices(stage, Progress(), model, room=int(TRAINING_FRACTION * MEMORY_BYTES))
     print(listing(plan_rows(stage, plan)), flush=True)
@@ -110,7 +111,7 @@ def _tally(counts: collections.Counter[str]) -> str:
 
 if __name__ == "__main__":
     show_logs()
-    selection.log.setLevel(logging.WARNING)  # it would say that a check has passed
+    kernel_plan.log.setLevel(logging.WARNING)  # it would say that a check has passed
     jax.config.update("jax_enable_compilation_cache", False)  # a cached program is not dumped
     try:
         tyro.cli(main)

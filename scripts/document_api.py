@@ -10,7 +10,7 @@ import jaxlm
 from jaxlm import nn
 from jaxlm.models.base import LanguageModel
 from jaxlm.tokenizer.base import Tokenizer
-from jaxlm.training.callbacks import Run
+from jaxlm.training.run import Run
 
 ROOT = Path(__file__).parents[1]
 MARK = "<!-- scripts/document_api.py writes the rest of this page. -->\n"

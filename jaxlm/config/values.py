@@ -104,3 +104,9 @@ def _adapter(kind: Any) -> Any:
 
     strictness = pydantic.ConfigDict(allow_inf_nan=False, extra="forbid", revalidate_instances="always")
     return pydantic.TypeAdapter(kind, config=strictness)
+
+
+def list_changes(changes: Mapping[str, tuple[Any, Any]], names: list[str]) -> str:
+    return "\n".join(
+        f"  {name if name.endswith('=') else flag(name)}: {changes[name][0]} -> {changes[name][1]}" for name in names
+    )

@@ -13,11 +13,10 @@ from jaxlm.console import abridge
 from jaxlm.convert.references import open_model
 from jaxlm.convert.stored import StoredModel, Tensors
 from jaxlm.errors import UserError
-from jaxlm.kernels.selection import choose_experts
 from jaxlm.models.adapters import PROMPT, PROMPT_START
 from jaxlm.models.base import LanguageModel, Provenance
 from jaxlm.models.building import build_model
-from jaxlm.models.execution import Execution
+from jaxlm.models.execution import Execution, choose_experts
 from jaxlm.models.own import ModelBuilder
 from jaxlm.models.weights import Weights, weights_of, with_weights
 from jaxlm.parallel.devices import compute_dtype, select_devices

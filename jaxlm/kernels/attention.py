@@ -20,6 +20,8 @@ Attended = Float[Array, "batch time heads v"]
 Segments = Int[Array, "batch time"] | None
 Window = int | None
 
+DETERMINISTIC = {"xla_gpu_deterministic_ops": True}
+"""Under this option of the compiler, cuDNN takes another backward pass."""
 _PENALTY = 2**20  # far beyond any real score, and far from overflow
 _MIN_BLOCK = 128
 _MAX_BLOCKS = 8  # blocks are unrolled, so more of them cost compile time

@@ -6,15 +6,16 @@ import logging
 from flax import traverse_util
 from jaxtyping import PyTree
 
+from jaxlm.callbacks.validate import choose_scoring
 from jaxlm.console import abridge
 from jaxlm.convert.loading import place_weights, require_same_weights, require_shape
 from jaxlm.convert.stored import Tensors
 from jaxlm.errors import UserError
 from jaxlm.files import read_lines
-from jaxlm.inference.scoring import Scoring, list_metrics
+from jaxlm.inference.scoring import list_metrics
 from jaxlm.launch.adapters import first_adapter
-from jaxlm.launch.resolve import ResolvedRun
-from jaxlm.launch.resume import announce_schedule
+from jaxlm.launch.settings.resolve import ResolvedRun
+from jaxlm.launch.settings.resume import announce_schedule
 from jaxlm.models.building import FROZEN_MODELS
 from jaxlm.models.own import build_own_model
 from jaxlm.models.weights import Weights, fresh_weights
@@ -22,10 +23,10 @@ from jaxlm.optimizers.update import covers, flatten_state, unflatten_state
 from jaxlm.parallel.hosts import is_multihost
 from jaxlm.reporting.records import Records, values_of
 from jaxlm.runs.store import read_item, read_shapes
-from jaxlm.training.callbacks import Run
-from jaxlm.training.debug import explain_out_of_memory
 from jaxlm.training.interrupts import Interrupts
 from jaxlm.training.monitor import HOST_METRICS
+from jaxlm.training.out_of_memory import explain_out_of_memory
+from jaxlm.training.run import Run
 from jaxlm.training.stage import ActiveStage
 from jaxlm.training.step import TrainState, batch_shapes
 from jaxlm.training.trainer import Trainer
@@ -130,9 +131,7 @@ def _check_best_metric(resolved: ResolvedRun, trainer: Trainer) -> None:
     known = [*HOST_METRICS, *{name: None for record in records for name in values_of(record)}]
     for stage in trainer.stages:
         model, batch = stage.plan.model, batch_shapes(stage.config, stage.plan.model)
-        scored = list_metrics(
-            model, batch, Scoring(trainer.validated_objective, stage.config.data.task == "preference")
-        )
+        scored = list_metrics(model, batch, choose_scoring(trainer.objective, stage.config))
         known += [f"val/{name}/{kind}" for name in stage.validation for kind in scored]
         if metric not in known and not trainer.rollout:
             known += [name for name in trainer.steps[stage.index].lower().out_info[1] if "/" in name]

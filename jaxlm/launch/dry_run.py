@@ -13,17 +13,17 @@ from jaxtyping import PyTree
 from jaxlm.config import Config
 from jaxlm.console import duration, listing
 from jaxlm.errors import UserError
-from jaxlm.launch.budget import end_at, spend
-from jaxlm.launch.device_plan import plan_devices
-from jaxlm.launch.plan import assemble_model
-from jaxlm.launch.request import make_request
-from jaxlm.launch.resolve import ResolvedRun, resolve
-from jaxlm.launch.stage_data import open_stage_corpus, open_stage_sources
-from jaxlm.launch.summary import plan_rows
+from jaxlm.launch.plan.costs import count_parameters
+from jaxlm.launch.plan.data import open_stage_corpus, open_stage_sources
+from jaxlm.launch.plan.devices import plan_devices
+from jaxlm.launch.plan.stages import assemble_model
+from jaxlm.launch.plan.summary import plan_rows
+from jaxlm.launch.plan.tokenizer import settle_tokenizer
+from jaxlm.launch.settings.budget import end_at, spend
+from jaxlm.launch.settings.resolve import ResolvedRun, resolve
+from jaxlm.launch.start.request import make_request
 from jaxlm.launch.timing import time_steps
-from jaxlm.launch.tokenizer import settle_tokenizer
 from jaxlm.models.building import build_model
-from jaxlm.models.costs import count_parameters
 from jaxlm.objectives.base import Objective
 from jaxlm.parallel.hosts import connect
 from jaxlm.parallel.memory import compiled_bytes, free_memory

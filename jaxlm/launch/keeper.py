@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from jaxlm.convert.bases import read_frozen_models, write_bases
 from jaxlm.errors import UserError
 from jaxlm.files import write_bytes
-from jaxlm.launch.request import sweep_trial
-from jaxlm.launch.resolve import ResolvedRun
+from jaxlm.launch.settings.resolve import ResolvedRun
+from jaxlm.launch.start.request import sweep_trial
 from jaxlm.runs.description import Description, persistent_config
 from jaxlm.runs.folder import CATALOG, FIRST_RELEASE_SETTINGS, SETTINGS, new_id
 from jaxlm.tokenizer.base import Tokenizer

@@ -9,10 +9,10 @@ from jaxlm.config import Config
 from jaxlm.errors import UserError
 from jaxlm.files import append_line, is_disk_error
 from jaxlm.launch.keeper import FolderKeeper
-from jaxlm.launch.resolve import ResolvedRun
-from jaxlm.launch.restore import claim_mirror
-from jaxlm.launch.session import Session
-from jaxlm.launch.summary import describe_run
+from jaxlm.launch.plan.summary import describe_run
+from jaxlm.launch.settings.resolve import ResolvedRun
+from jaxlm.launch.start.restore import claim_mirror
+from jaxlm.launch.start.session import Session
 from jaxlm.parallel.hosts import is_leader
 from jaxlm.reporting.launches import launch
 from jaxlm.reporting.log_file import begin_log, rewind_log
@@ -23,8 +23,8 @@ from jaxlm.reporting.wandb import WeightsAndBiases
 from jaxlm.runs.folder import RunFolder
 from jaxlm.runs.mirror import Mirror
 from jaxlm.runs.store import CheckpointWriter
-from jaxlm.training.callbacks import Run
 from jaxlm.training.monitor import Diverged
+from jaxlm.training.run import Run
 from jaxlm.training.stage import ActiveStage
 
 log = logging.getLogger(__name__)

@@ -15,10 +15,10 @@ from jaxlm.data.tasks.corpus import Corpus, allowance, tokens_to_read
 from jaxlm.data.tasks.example_corpus import ExampleCorpus
 from jaxlm.data.tasks.showing import show_examples
 from jaxlm.errors import UserError
-from jaxlm.launch.request import make_request
-from jaxlm.launch.resolve import resolve
-from jaxlm.launch.stage_data import open_stage_corpus, open_stage_sources
-from jaxlm.launch.tokenizer import settle_tokenizer
+from jaxlm.launch.plan.data import open_stage_corpus, open_stage_sources
+from jaxlm.launch.plan.tokenizer import settle_tokenizer
+from jaxlm.launch.settings.resolve import resolve
+from jaxlm.launch.start.request import make_request
 
 log = logging.getLogger(__name__)
 

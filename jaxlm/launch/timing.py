@@ -13,15 +13,15 @@ import numpy as np
 
 from jaxlm.config import Config, updated
 from jaxlm.console import LOGGERS, duration
-from jaxlm.launch.budget import end_at, spend
 from jaxlm.launch.build import build_run
-from jaxlm.launch.plan import plan_stages
-from jaxlm.launch.resolve import ResolvedRun
+from jaxlm.launch.plan.stages import plan_stages
+from jaxlm.launch.settings.budget import end_at, spend
+from jaxlm.launch.settings.resolve import ResolvedRun
 from jaxlm.parallel import hosts
 from jaxlm.runs.description import Description, persistent_config
-from jaxlm.training.callbacks import Run
-from jaxlm.training.debug import explain_out_of_memory
 from jaxlm.training.interrupts import Interrupts
+from jaxlm.training.out_of_memory import explain_out_of_memory
+from jaxlm.training.run import Run
 from jaxlm.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -54,7 +54,7 @@ def time_steps(resolved: ResolvedRun, interrupts: Interrupts, count: int) -> lis
         config = updated(config, {"train.epochs": None, "train.steps": resolved.progress.step + 1})
     with contextlib.ExitStack() as stack, _say_nothing():
         trial, stages = plan_stages(dataclasses.replace(resolved, config=config, pins=dict(resolved.pins)), stack)
-        trainer = Trainer(stages, trial.objective, trial.request.code.optimizer, ())
+        trainer = Trainer(stages, trial.objective, trial.request.code.optimizer)
         run, seconds = build_run(trial, trainer, interrupts), []
         for stage in stages:
             weights, run.stage = run.state.weights, stage

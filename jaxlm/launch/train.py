@@ -3,22 +3,23 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from jaxlm.callbacks.builtin import open_callbacks
 from jaxlm.config import Config
 from jaxlm.console import show_logs
 from jaxlm.data.readers.items import Indexable
 from jaxlm.launch.build import build_run
 from jaxlm.launch.outputs import finish_if_done, open_outputs
-from jaxlm.launch.own_code import OwnCode
-from jaxlm.launch.plan import plan_stages
-from jaxlm.launch.request import make_request
-from jaxlm.launch.resolve import resolve
-from jaxlm.launch.session import open_session
+from jaxlm.launch.plan.stages import plan_stages
+from jaxlm.launch.settings.resolve import resolve
+from jaxlm.launch.start.own_code import OwnCode
+from jaxlm.launch.start.request import make_request
+from jaxlm.launch.start.session import open_session
 from jaxlm.launch.timing import spend_minutes
 from jaxlm.models.own import ModelBuilder
 from jaxlm.objectives.base import Objective
 from jaxlm.optimizers.update import Optimizer
 from jaxlm.parallel.devices import enable_compilation_cache
-from jaxlm.training.callbacks import Callback
+from jaxlm.training.run import Callback
 from jaxlm.training.trainer import Trainer
 
 
@@ -71,8 +72,12 @@ def train(
         if finish_if_done(resolved):
             return request.run.path
         with session.barrier():
-            trainer = Trainer(stages, resolved.objective, optimizer, code.callbacks)
+            trainer = Trainer(stages, resolved.objective, optimizer)
             run = build_run(resolved, trainer, session.interrupts)  # the first state, and the compiled step
-        with session.interrupts.deferred(), open_outputs(resolved, run, session) as writer:
-            trainer.train(run, writer)
+        with (
+            session.interrupts.deferred(),
+            open_outputs(resolved, run, session) as writer,  # claims the folder and its mirror
+            open_callbacks(run, trainer, writer, code.callbacks) as all_callbacks,  # validation, samples and saving
+        ):
+            trainer.train(run, all_callbacks)
     return request.run.path

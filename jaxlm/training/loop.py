@@ -1,7 +1,7 @@
 """The training loop."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import jax
 import numpy as np
@@ -9,35 +9,38 @@ import numpy as np
 from jaxlm.data.batch import Batch
 from jaxlm.errors import UserError
 from jaxlm.parallel.hosts import CollectiveError, gather, is_multihost
-from jaxlm.training.callbacks import Callback, Run
 from jaxlm.training.interrupts import Interrupted
-from jaxlm.training.monitor import Monitor
-from jaxlm.training.periodic import Save
+from jaxlm.training.run import Callback, Run
 from jaxlm.training.step import Metrics, TrainState
 
 Step = Callable[[TrainState, Batch, np.float32], tuple[TrainState, Metrics]]
 Rollout = Callable[[Run, Batch], Batch]
 
 
+class Saver(Callback, Protocol):
+    overdue: bool
+    """Clocks differ, so the loop sets this from what all hosts say to `is_late`."""
+
+    def is_late(self, run: Run) -> bool: ...
+
+
 class Callbacks(NamedTuple):
     periodic: Sequence[Callback]
     own: Sequence[Callback]
     """The user's. They come after validation, so that they know its result."""
-    save: Save
+    save: Saver
     """It comes last, so that it knows whether the step is among the best."""
 
 
-def run_steps(
-    run: Run, step: Step, batches: Iterator[Batch], rollout: Rollout | None, callbacks: Callbacks, monitor: Monitor
-) -> None:
+def run_steps(run: Run, step: Step, batches: Iterator[Batch], rollout: Rollout | None, callbacks: Callbacks) -> None:
     """Trains to the stage's last step.
 
     The host stays one step ahead: it dispatches a step, and only then waits for the metrics of the one before.
     """
-    stage, save = run.stage, callbacks.save
+    stage, monitor, save = run.stage, run.monitor, callbacks.save
     while True:
         try:
-            _call_back(run, callbacks, monitor)
+            _call_back(run, callbacks)
             monitor.check()
             if run.is_over:
                 return
@@ -48,7 +51,7 @@ def run_steps(
                 batch = _roll_out(rollout, run, batch)
         except (Exception, KeyboardInterrupt) as error:  # whatever went wrong between steps, the state is whole
             if isinstance(error, CollectiveError | Interrupted) or not is_multihost():  # a save takes every host
-                _call(save, run, monitor)
+                _call(save, run)
             raise
         lr = stage.schedule(run.step)
         run.state, metrics = step(run.state, stage.place(batch, run.step), np.float32(lr))
@@ -57,27 +60,27 @@ def run_steps(
         run.waiting = [callback for callback in callbacks.own if callback.due(run)]
 
 
-def _call_back(run: Run, callbacks: Callbacks, monitor: Monitor) -> None:
+def _call_back(run: Run, callbacks: Callbacks) -> None:
     def call_those_due(candidates: Sequence[Callback]) -> None:
         for callback in candidates:
             if callback.due(run):
-                _call(callback, run, monitor)
+                _call(callback, run)
 
     call_those_due(callbacks.periodic)
     if run.waiting:
         for callback in run.waiting:
-            _call(callback, run, monitor)
+            _call(callback, run)
         run.waiting = []
         run.stopping = any(gather(run.stopping))
         if run.stopping:  # this has become the last step
-            monitor.log_metrics()
+            run.monitor.log_metrics()
             call_those_due(callbacks.periodic)
     call_those_due([callbacks.save])
 
 
-def _call(callback: Callback, run: Run, monitor: Monitor) -> None:
-    with monitor.paused(getattr(callback, "name", "callback")):
-        run.progress = monitor.progress
+def _call(callback: Callback, run: Run) -> None:
+    with run.monitor.paused(getattr(callback, "name", "callback")):
+        run.progress = run.monitor.progress
         callback(run)
     run.forget_model()  # it may have been changed, and the next callback may need the room
 

@@ -1,19 +1,17 @@
-"""Follows the steps as they finish: the progress bar, the throughput, the logged metrics and skipped steps."""
+"""Follows the steps as they finish: the throughput, the logged metrics and skipped steps."""
 
 import contextlib
 import dataclasses
 import logging
 import time
 from collections.abc import Iterator
-from typing import Self
 
 import jax
-import rich.progress
 
-from jaxlm.console import console, duration, printable
-from jaxlm.parallel.hosts import CollectiveError, is_leader
+from jaxlm.parallel.hosts import CollectiveError
 from jaxlm.parallel.memory import peak_memory, used_memory
 from jaxlm.reporting.records import Records
+from jaxlm.reporting.step_bar import StepBar
 from jaxlm.runs.progress import Progress
 from jaxlm.training.stage import ActiveStage
 from jaxlm.training.step import Metrics
@@ -26,48 +24,25 @@ HOST_METRICS = (
     "perf/memory_gb", "perf/peak_memory_gb",
 )  # fmt: skip
 """Logged beside the metrics that the step returns."""
-_ALWAYS = ("train/loss", "train/grad_norm")
 _SMOOTHING = 0.95
-_LONGEST_SILENCE = 30  # seconds, where there is no bar
 
 
 class Diverged(CollectiveError):
     """Steps were not finite."""
 
 
-class Monitor(contextlib.AbstractContextManager):
+class Monitor:
     def __init__(self, stage: ActiveStage, records: Records, start: Progress) -> None:
         self.progress = start
         """As of the last step that has finished."""
-        self._stage, self._records, self._stop = stage, records, stage.config.train.last_step
+        self.bar = StepBar(start.step, stage.config.train.last_step)
+        self._stage, self._records = stage, records
         self._in_flight: list[tuple[Progress, float, Metrics]] = []
         self._latest: tuple[float, Metrics] = (0, {})
         self._first = self._logged = start
         self._diverged = False
         self._busy = self._logged_busy = self._waited = 0.0  # seconds spent on steps, and of those on waiting for data
-        self._clock = self._spoke = time.perf_counter()
-        self._bar = rich.progress.Progress(  # it redraws from a thread of its own, so it ticks inside a slow step
-            rich.progress.SpinnerColumn(),
-            rich.progress.TextColumn("{task.description}", markup=False),
-            rich.progress.BarColumn(bar_width=None),
-            rich.progress.MofNCompleteColumn(),
-            rich.progress.TimeElapsedColumn(),
-            rich.progress.TextColumn("{task.fields[status]}"),
-            console=console,
-            disable=not (console.is_terminal and is_leader()),
-            transient=True,
-            refresh_per_second=4,
-            redirect_stdout=False,
-        )
-        self._task = self._bar.add_task("train", total=self._stop, completed=start.step, status="")
-
-    def __enter__(self) -> Self:
-        self._bar.start()
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        if not self._bar.disable:
-            self._bar.stop()
+        self._clock = time.perf_counter()
 
     def add_step(self, progress: Progress, lr: float, metrics: Metrics) -> None:
         """Takes a step that has been started, and waits for the one before."""
@@ -78,9 +53,9 @@ class Monitor(contextlib.AbstractContextManager):
     def paused(self, activity: str) -> Iterator[None]:
         """Waits for all steps, shows another activity on the bar, and keeps its time out of the throughput."""
         self._wait(leave=0)
-        self._bar.update(self._task, description=printable(str(activity)))
+        self.bar.show_activity(str(activity))
         yield
-        self._bar.update(self._task, description="train")
+        self.bar.show_activity("train")
         self._clock = time.perf_counter()
 
     @contextlib.contextmanager
@@ -129,27 +104,11 @@ class Monitor(contextlib.AbstractContextManager):
 
         now = time.perf_counter()
         self._busy, self._clock = self._busy + now - self._clock, now
-        left = (self._stop - progress.step) * self._busy / (progress.step - self._first.step)
-        pace = f"{self._speed():,.0f} tokens/s  ETA {duration(left)}"
-        self._bar.update(self._task, completed=progress.step, status=f"loss {loss:.4f}  {pace}")
-
+        left = (config.train.last_step - progress.step) * self._busy / (progress.step - self._first.step)
         due = progress.step % config.log.every == 0 or progress.step in (1, self._stage.last_step)
+        self.bar.show_step(self.progress, lr, metrics, self._speed(), left, due)
         if due:
             self.log_metrics()
-        if due or (self._bar.disable and now - self._spoke > _LONGEST_SILENCE):
-            own = {name[6:]: x for name, x in metrics.items() if name.startswith("train/") and name not in _ALWAYS}
-            log.info(
-                "step %d/%d  loss %.4f  smoothed %.4f  %slr %.2e  %s",
-                progress.step,
-                self._stop,
-                loss,
-                self.progress.smoothed_loss or loss,
-                "".join(f"{name} {float(value):.4g}  " for name, value in own.items()),
-                lr,
-                pace,
-                extra={"on_bar": not self._bar.disable},
-            )
-            self._spoke = now
 
     def _speed(self) -> float:
         return (self.progress.tokens - self._logged.tokens) / (self._busy - self._logged_busy)

@@ -8,7 +8,7 @@ import numpy as np
 from jaxlm.data.batch import Batch
 from jaxlm.inference.generation import generate_ids
 from jaxlm.objectives.distillation import Distillation
-from jaxlm.training.callbacks import Run
+from jaxlm.training.run import Run
 
 
 class _Prompt(NamedTuple):

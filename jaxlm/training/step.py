@@ -12,7 +12,7 @@ from jaxlm.config import Config
 from jaxlm.data.batch import Batch
 from jaxlm.data.tasks import empty_batch
 from jaxlm.errors import UserError
-from jaxlm.kernels.selection import DETERMINISTIC
+from jaxlm.kernels.attention import DETERMINISTIC
 from jaxlm.models.adapters import PROMPT, PROMPT_START
 from jaxlm.models.base import LanguageModel
 from jaxlm.models.building import partition

@@ -8,17 +8,14 @@ from concurrent.futures import Future
 import jax
 
 from jaxlm.objectives.base import Objective
-from jaxlm.objectives.distillation import Distillation
 from jaxlm.optimizers.update import Optimizer, covers, flatten_state, unflatten_state
 from jaxlm.parallel.hosts import fail_together
 from jaxlm.parallel.memory import release_heap
-from jaxlm.runs.store import CheckpointWriter
 from jaxlm.threads import in_background
-from jaxlm.training.callbacks import Callback, Run
-from jaxlm.training.debug import FindNan, Profile, explain_out_of_memory
 from jaxlm.training.loop import Callbacks, Rollout, Step, run_steps
 from jaxlm.training.monitor import Monitor
-from jaxlm.training.periodic import Sample, Save, Validate
+from jaxlm.training.out_of_memory import explain_out_of_memory
+from jaxlm.training.run import Run
 from jaxlm.training.stage import ActiveStage
 from jaxlm.training.step import TrainState, TrainStep
 
@@ -26,17 +23,9 @@ log = logging.getLogger(__name__)
 
 
 class Trainer:
-    def __init__(
-        self,
-        stages: Sequence[ActiveStage],
-        objective: Objective | None,
-        optimizer: Optimizer | None,
-        callbacks: Sequence[Callback],
-    ) -> None:
-        self.stages, self._callbacks = stages, callbacks
+    def __init__(self, stages: Sequence[ActiveStage], objective: Objective | None, optimizer: Optimizer | None) -> None:
+        self.stages, self.objective = stages, objective
         self.rollout: Rollout | None = getattr(objective, "rollout", None)
-        self.validated_objective = objective if isinstance(objective, Distillation) or not self.rollout else None
-        """A user's that needs a rollout cannot score the validation rows as they are."""
         self._compiled: dict[TrainStep, Future[Step]] = {}
         self.steps: dict[int, TrainStep] = {}
         """By stage. Those that differ only in their data and their rate share one."""
@@ -56,23 +45,19 @@ class Trainer:
             self._compiled[step] = in_background(lambda: compile_step(lowered) if lowered else step.jitted)
         return self._compiled[step]
 
-    def train(self, run: Run, writer: CheckpointWriter) -> None:
+    def train(self, run: Run, callbacks: Callbacks) -> None:
         if run.progress.callbacks_waiting:
-            run.waiting = [callback for callback in self._callbacks if callback.due(run)]
-        with Profile(run.folder.path / "profile", run.stage.config.debug.profile_steps, run.step) as profile:
-            for stage in self.stages:
-                if run.stopping or (stage.index > run.progress.stage and run.step >= stage.last_step):
-                    break
-                run.stage = stage
-                with explain_out_of_memory(stage), Monitor(stage, run.records, run.progress) as monitor:
-                    with monitor.paused("compile"):
-                        step = self._enter(run)
-                    periodic: list[Callback] = [FindNan(self.steps[stage.index], run.progress, self.rollout), profile]
-                    periodic += [Sample(), Validate(self.validated_objective)]
-                    callbacks = Callbacks(periodic, self._callbacks, Save(run, writer, monitor.log_metrics))
-                    with stage.open_batches(run.progress) as batches:
-                        run_steps(run, step, fail_together(batches), self.rollout, callbacks, monitor)
-                run.progress = monitor.progress
+            run.waiting = [callback for callback in callbacks.own if callback.due(run)]
+        for stage in self.stages:
+            if run.stopping or (stage.index > run.progress.stage and run.step >= stage.last_step):
+                break
+            run.stage, run.monitor = stage, Monitor(stage, run.records, run.progress)
+            with explain_out_of_memory(stage), run.monitor.bar:
+                with run.monitor.paused("compile"):
+                    step = self._enter(run)
+                with stage.open_batches(run.progress) as batches:
+                    run_steps(run, step, fail_together(batches), self.rollout, callbacks)
+            run.progress = run.monitor.progress
 
     def _enter(self, run: Run) -> Step:
         stage, progress = run.stage, run.progress

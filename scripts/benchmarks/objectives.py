@@ -85,9 +85,9 @@ def _make_batch(config: Config) -> Batch:
 def _jaxlm(config: Config, trained: Path, frozen: Path, machine: train.Machine) -> Work:
     from jaxlm.convert.loading import place_weights
     from jaxlm.convert.references import open_model
-    from jaxlm.launch.device_plan import plan_devices
-    from jaxlm.launch.objective import choose_objective
-    from jaxlm.launch.own_code import OwnCode
+    from jaxlm.launch.plan.devices import plan_devices
+    from jaxlm.launch.settings.objective import choose_objective
+    from jaxlm.launch.start.own_code import OwnCode
     from jaxlm.models.building import FROZEN_MODELS, build_model
     from jaxlm.models.weights import Weights
     from jaxlm.parallel.memory import peak_memory

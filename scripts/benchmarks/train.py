@@ -68,7 +68,7 @@ def compare(
 
 def time_steps(config: Config) -> tuple["DevicePlan", list[float]]:
     """jaxlm alone, in this process and from fresh weights: its plan for one device, and each step's tokens/s."""
-    from jaxlm.launch.device_plan import plan_devices
+    from jaxlm.launch.plan.devices import plan_devices
     from jaxlm.models.weights import fresh_weights
     from jaxlm.runs.progress import Progress
 
@@ -130,8 +130,8 @@ def prepare(config: Config, folder: Path) -> Machine:
     """Writes the fresh model that all contenders load."""
     import bridge
     from jaxlm.files import json_bytes
-    from jaxlm.launch.device_plan import plan_devices
-    from jaxlm.models.costs import training_flops_per_token
+    from jaxlm.launch.plan.costs import training_flops_per_token
+    from jaxlm.launch.plan.devices import plan_devices
     from jaxlm.models.weights import fresh_weights
     from jaxlm.parallel.memory import free_memory
     from jaxlm.runs.progress import Progress
@@ -151,7 +151,7 @@ def prepare(config: Config, folder: Path) -> Machine:
 def _jaxlm(config: Config, folder: Path, machine: Machine) -> Work:
     from jaxlm.convert.loading import place_weights
     from jaxlm.convert.references import open_model
-    from jaxlm.launch.device_plan import plan_devices
+    from jaxlm.launch.plan.devices import plan_devices
     from jaxlm.parallel.memory import peak_memory
     from jaxlm.runs.progress import Progress
 

@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 
 from jaxlm import UserError
 from jaxlm.config import ModelConfig
-from jaxlm.kernels import attention, selection
+from jaxlm.kernels import attention
+from jaxlm.launch.plan import kernels
 from tests.helpers import assert_close
 
 MODEL = ModelConfig(
@@ -94,7 +95,7 @@ def test_a_fused_kernel_that_matches_is_chosen(fused, monkeypatch):
     """XLA stands in for cuDNN, so that the padding of heads and the mask around the call are checked too."""
     monkeypatch.setattr(jax.nn, "dot_product_attention", unfused)
     fused(attention.cudnn)
-    assert selection.choose_attention("auto", gpu(), np.dtype(jnp.bfloat16), **SHAPE) == "cudnn"
+    assert kernels.choose_attention("auto", gpu(), np.dtype(jnp.bfloat16), **SHAPE) == "cudnn"
 
 
 @pytest.mark.parametrize(
@@ -108,9 +109,9 @@ def test_a_fused_kernel_that_matches_is_chosen(fused, monkeypatch):
 )
 def test_a_faulty_fused_kernel_falls_back_or_fails(fused, kernel, reason):
     fused(kernel)
-    assert selection.choose_attention("auto", gpu(), np.dtype(jnp.bfloat16), **SHAPE) == "blockwise"
+    assert kernels.choose_attention("auto", gpu(), np.dtype(jnp.bfloat16), **SHAPE) == "blockwise"
     with pytest.raises(UserError, match=reason):
-        selection.choose_attention("cudnn", gpu(), np.dtype(jnp.bfloat16), **SHAPE)
+        kernels.choose_attention("cudnn", gpu(), np.dtype(jnp.bfloat16), **SHAPE)
 
 
 def test_a_deterministic_run_checks_the_kernel_as_it_will_be_compiled(fused, monkeypatch):
@@ -121,17 +122,17 @@ def test_a_deterministic_run_checks_the_kernel_as_it_will_be_compiled(fused, mon
         options.append(compiler_options)
         return real(function, compiler_options=compiler_options)
 
-    monkeypatch.setattr(selection, "jax", types.SimpleNamespace(**vars(jax) | {"jit": jit}))
-    assert selection.choose_attention("auto", gpu(), np.dtype(jnp.bfloat16), **SHAPE, deterministic=True) == "cudnn"
+    monkeypatch.setattr(kernels, "jax", types.SimpleNamespace(**vars(jax) | {"jit": jit}))
+    assert kernels.choose_attention("auto", gpu(), np.dtype(jnp.bfloat16), **SHAPE, deterministic=True) == "cudnn"
     assert options[0] == {"xla_gpu_deterministic_ops": True}
 
 
 def test_cudnn_is_refused_on_a_cpu_on_an_amd_gpu_and_in_fp32():
-    assert selection.choose_attention("auto", gpu("gfx942"), np.dtype(jnp.bfloat16), **SHAPE) == "blockwise"
+    assert kernels.choose_attention("auto", gpu("gfx942"), np.dtype(jnp.bfloat16), **SHAPE) == "blockwise"
     with pytest.raises(UserError, match="needs an NVIDIA GPU"):
-        selection.choose_attention("cudnn", jax.devices()[0], np.dtype(jnp.bfloat16), **SHAPE)
+        kernels.choose_attention("cudnn", jax.devices()[0], np.dtype(jnp.bfloat16), **SHAPE)
     with pytest.raises(UserError, match="needs bf16"):
-        selection.choose_attention("cudnn", gpu(), np.dtype(np.float32), **SHAPE)
+        kernels.choose_attention("cudnn", gpu(), np.dtype(np.float32), **SHAPE)
 
 
 def test_a_window_skips_the_work_outside_it():
@@ -148,4 +149,4 @@ def test_a_fused_kernel_whose_window_is_one_too_long_fails_its_check(monkeypatch
 
     monkeypatch.setitem(attention.KERNELS, "cudnn", too_long)
     model = ModelConfig(model_type="mistral", hidden_size=16, num_attention_heads=2, sliding_window=512)
-    assert "output is off" in selection.self_check("cudnn", np.dtype("float32"), model, 64, masked=False)
+    assert "output is off" in kernels.self_check("cudnn", np.dtype("float32"), model, 64, masked=False)

@@ -11,7 +11,7 @@ import jaxlm
 from jaxlm import UserError
 from jaxlm.cli import main
 from jaxlm.config import Config, updated
-from jaxlm.launch.budget import spend
+from jaxlm.launch.settings.budget import spend
 from jaxlm.runs.folder import RunFolder
 from tests import helpers
 

@@ -9,8 +9,8 @@ import pytest
 
 import jaxlm
 from jaxlm.config import updated
-from jaxlm.launch import device_plan
-from jaxlm.launch.device_plan import plan_devices
+from jaxlm.launch.plan import devices as device_plan
+from jaxlm.launch.plan.devices import plan_devices
 from jaxlm.parallel import devices
 from jaxlm.runs.progress import Progress
 from jaxlm.training.step import TrainStep

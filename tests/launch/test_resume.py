@@ -98,7 +98,7 @@ def test_a_run_moves_between_meshes_and_speed_settings(config, trained_run):
 @pytest.mark.parametrize("free_bytes", [1, 10**12])
 def test_a_resume_reuses_the_recorded_micro_batch(config, monkeypatch, free_bytes):
     jaxlm.train(config, {"train.stop_at": 2, "train.micro_batch_size": 2})
-    monkeypatch.setattr("jaxlm.launch.device_plan.free_memory", lambda devices: free_bytes)
+    monkeypatch.setattr("jaxlm.launch.plan.devices.free_memory", lambda devices: free_bytes)
     run = jaxlm.train(config, {"train.stop_at": 3})
     assert json.loads((run / "checkpoints/3/progress/progress.json").read_text())["micro_batch_size"] == 2
 

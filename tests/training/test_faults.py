@@ -14,12 +14,12 @@ import pytest
 
 import jaxlm
 from jaxlm import UserError
+from jaxlm.callbacks import sample, validate
 from jaxlm.cli import main
 from jaxlm.data.tasks.corpus import Corpus
 from jaxlm.models import layers
 from jaxlm.runs import store
 from jaxlm.runs.folder import RunFolder
-from jaxlm.training import periodic
 from tests import helpers
 from tests.helpers import logged
 
@@ -51,9 +51,9 @@ def test_a_signal_between_steps_saves_and_stops(config, trained_run, monkeypatch
     ("owner", "name", "call", "saved"),
     [
         (jax.stages.Lowered, "compile", 1, []),
-        (periodic, "score", 1, [6]),
-        (periodic, "score", 2, [6, 12]),
-        (periodic, "complete", 1, [5]),
+        (validate, "score", 1, [6]),
+        (validate, "score", 2, [6, 12]),
+        (sample, "complete", 1, [5]),
         (Corpus, "batch", 5, None),
     ],
 )

@@ -33,7 +33,7 @@ def check_kernels(job: Job) -> None:
 
 
 def _check_attention(job: Job, dtype: np.dtype, fused: bool) -> Findings:
-    from jaxlm.kernels.selection import self_check
+    from jaxlm.launch.plan.kernels import self_check
 
     dense, sparse = job.dense.model, job.sparse.model
     if fused:
@@ -45,7 +45,7 @@ def _check_attention(job: Job, dtype: np.dtype, fused: bool) -> Findings:
 
 def _check_loss(dtype: np.dtype) -> Findings:
     from jaxlm.kernels import cross_entropy
-    from jaxlm.kernels.selection import disagreement
+    from jaxlm.launch.plan.kernels import disagreement
 
     random = np.random.default_rng(0)
     rest: dict[str, Any] = {"targets": random.integers(1000, size=512), "weights": np.ones(512, np.float32)}
@@ -59,7 +59,7 @@ def _check_loss(dtype: np.dtype) -> Findings:
 def _check_experts(dtype: np.dtype) -> Findings:
     import jax.numpy as jnp
 
-    from jaxlm.kernels.selection import disagreement
+    from jaxlm.launch.plan.kernels import disagreement
     from jaxlm.models.moe import Experts
     from jaxlm.models.weights import weights_of, with_weights
 

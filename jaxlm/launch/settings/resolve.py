@@ -18,12 +18,12 @@ from jaxlm.data.identity import drop_pins
 from jaxlm.data.sources import Pins, make_absolute
 from jaxlm.errors import UserError
 from jaxlm.files import expand_home
-from jaxlm.launch.budget import count_steps, end_at, keep_one_length
-from jaxlm.launch.objective import choose_objective, open_frozen_models
-from jaxlm.launch.origin import Origin, find_origin
-from jaxlm.launch.recipe import follow_recipe
-from jaxlm.launch.request import Request
-from jaxlm.launch.resume import check_resume, require_same_past
+from jaxlm.launch.settings.budget import count_steps, end_at, keep_one_length
+from jaxlm.launch.settings.objective import choose_objective, open_frozen_models
+from jaxlm.launch.settings.origin import Origin, find_origin
+from jaxlm.launch.settings.recipe import follow_recipe
+from jaxlm.launch.settings.resume import check_resume, require_same_past
+from jaxlm.launch.start.request import Request
 from jaxlm.objectives.base import Objective
 from jaxlm.runs.folder import RunFolder
 from jaxlm.runs.progress import Progress

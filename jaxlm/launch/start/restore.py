@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from jaxlm.config import Config
+from jaxlm.config.values import differences, list_changes
 from jaxlm.errors import Outage, UserError
 from jaxlm.files import atomic, expand_home
-from jaxlm.launch.request import Request
-from jaxlm.launch.resume import announce_takeover
+from jaxlm.launch.start.request import Request
 from jaxlm.runs import artifacts
 from jaxlm.runs.checksums import find_corruption
 from jaxlm.runs.description import Description
@@ -153,7 +153,7 @@ def _catch_up(run: RunFolder, remote: RemoteRun, steps: list[int]) -> None:
         if ahead[-1] > run.steps()[-1]:
             before = run.config()
             remote.fetch_files(run)
-            announce_takeover(remote.url, before, run.config())
+            _announce_takeover(remote.url, before, run.config())
         for step in set(ahead) & set(run.steps()):
             log.warning("The checkpoint of step %d is damaged, and is now in %s.", step, run.set_step_aside(step))
         _fetch(run, remote, ahead)
@@ -163,3 +163,9 @@ def _fetch(run: RunFolder, remote: RemoteRun, steps: list[int]) -> None:
     for step in steps:
         if fault := remote.fetch_step(run, step):
             log.warning("The checkpoint of step %d at %s is damaged (%s), so it is left.", step, remote.url, fault)
+
+
+def _announce_takeover(url: str, ours: Config, theirs: Config) -> None:
+    changes = differences(ours, theirs)
+    listing = f" Its settings replace this folder's:\n{list_changes(changes, list(changes))}" if changes else ""
+    log.warning("The run has gone on elsewhere, and is taken over from %s.%s", url, listing)

@@ -13,7 +13,7 @@ from jaxlm.config.values import flatten_changes
 from jaxlm.data.readers.items import OWN_DATA
 from jaxlm.errors import UserError
 from jaxlm.files import local
-from jaxlm.launch.own_code import OwnCode
+from jaxlm.launch.start.own_code import OwnCode
 from jaxlm.runs import artifacts
 from jaxlm.runs.folder import RunFolder
 from jaxlm.runs.locating import is_remote

@@ -16,14 +16,14 @@ from jaxlm.data.room import Stretch
 from jaxlm.data.tasks import AnyCorpus, fingerprint_set
 from jaxlm.data.tasks.corpus import Corpus, ValidationSet
 from jaxlm.inference.generation import encode_prompts
-from jaxlm.launch.device_plan import fit_to_devices, plan_devices
-from jaxlm.launch.objective import check_frozen_models
-from jaxlm.launch.recipe import follow_recipe
-from jaxlm.launch.resolve import ResolvedRun
-from jaxlm.launch.resume import hash_decisive
-from jaxlm.launch.stage_data import StageSources, check_cache, open_stage_data, open_stage_sources
-from jaxlm.launch.summary import describe_stage
-from jaxlm.launch.tokenizer import settle_tokenizer
+from jaxlm.launch.plan.data import StageSources, check_cache, open_stage_data, open_stage_sources
+from jaxlm.launch.plan.devices import fit_to_devices, plan_devices
+from jaxlm.launch.plan.summary import describe_stage
+from jaxlm.launch.plan.tokenizer import settle_tokenizer
+from jaxlm.launch.settings.objective import check_frozen_models
+from jaxlm.launch.settings.recipe import follow_recipe
+from jaxlm.launch.settings.resolve import ResolvedRun
+from jaxlm.launch.settings.resume import hash_decisive
 from jaxlm.models.base import LanguageModel, Provenance
 from jaxlm.models.building import build_model
 from jaxlm.optimizers.schedule import schedule_of

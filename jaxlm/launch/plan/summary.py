@@ -14,8 +14,8 @@ from jaxlm.config.values import plain
 from jaxlm.console import duration, listing
 from jaxlm.data.tasks import AnyCorpus
 from jaxlm.data.tasks.showing import LEGEND, show_examples
+from jaxlm.launch.plan.costs import count_parameters, flops_per_weight
 from jaxlm.models.base import LanguageModel
-from jaxlm.models.costs import count_parameters, flops_per_weight
 from jaxlm.models.own import PlainModel
 from jaxlm.models.weights import weights_of
 from jaxlm.runs.description import persistent_config

@@ -12,7 +12,7 @@ from jaxlm.data.tasks.sample_text import sample_text
 from jaxlm.errors import UserError
 from jaxlm.files import read_lines
 from jaxlm.launch.adapters import choose_tokens, uses_template
-from jaxlm.launch.resolve import ResolvedRun
+from jaxlm.launch.settings.resolve import ResolvedRun
 from jaxlm.tokenizer.base import Tokenizer
 from jaxlm.tokenizer.bpe import train_bpe
 from jaxlm.tokenizer.chat import Chat

@@ -5,8 +5,8 @@ from jaxlm.convert.bases import FrozenRef, read_frozen_models
 from jaxlm.convert.references import open_model
 from jaxlm.convert.stored import StoredModel
 from jaxlm.errors import UserError
-from jaxlm.launch.origin import Origin
-from jaxlm.launch.own_code import OwnCode
+from jaxlm.launch.settings.origin import Origin
+from jaxlm.launch.start.own_code import OwnCode
 from jaxlm.objectives.base import Objective
 from jaxlm.objectives.distillation import Distillation
 from jaxlm.objectives.preference import Preference

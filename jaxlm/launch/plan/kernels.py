@@ -1,4 +1,4 @@
-"""Chooses the kernels. A fused kernel has to match the reference on this device before it is used."""
+"""Chooses the attention kernel. A fused kernel has to match the reference on this device before it is used."""
 
 import functools
 import logging
@@ -12,23 +12,13 @@ import numpy as np
 from jaxlm.config import ModelConfig
 from jaxlm.errors import UserError
 from jaxlm.kernels import attention
+from jaxlm.kernels.attention import DETERMINISTIC
 from jaxlm.parallel.devices import Device, cuda_capability
 
 log = logging.getLogger(__name__)
 
-DETERMINISTIC = {"xla_gpu_deterministic_ops": True}
-"""Under this option of the compiler, cuDNN takes another backward pass."""
 _SHORT_WINDOW = 8  # so that one position more or less shows
 _TOLERANCE = 0.03  # of the largest value; bf16 rounding gives about 0.005, and a wrong mask about 1
-
-
-def choose_experts(wanted: str, device: Device, model: ModelConfig) -> str:
-    """All the paths are plain XLA, so they need no check."""
-    if wanted != "auto":
-        return wanted
-    if device.platform == "cpu":
-        return "loop"
-    return "dense" if model.n_routed_experts <= 2 * model.num_experts_per_tok else "batched"
 
 
 def choose_attention(

@@ -17,7 +17,7 @@ from jaxlm.data.sources import Sources, open_sources, read_pin
 from jaxlm.data.stream import ALL
 from jaxlm.data.tasks import AnyCorpus, open_corpus
 from jaxlm.errors import UserError
-from jaxlm.launch.resolve import ResolvedRun
+from jaxlm.launch.settings.resolve import ResolvedRun
 from jaxlm.parallel.hosts import is_multihost
 from jaxlm.tokenizer.base import Tokenizer
 

@@ -10,12 +10,12 @@ from flax import nnx
 
 from jaxlm.config import Config, Stage, TrainConfig, updated
 from jaxlm.errors import UserError
-from jaxlm.kernels.selection import choose_attention, choose_experts
+from jaxlm.launch.plan.costs import count_parameters, step_bytes, training_flops_per_token
+from jaxlm.launch.plan.kernels import choose_attention
 from jaxlm.models.base import LanguageModel
 from jaxlm.models.building import build_model, freeze, with_execution
-from jaxlm.models.costs import count_parameters, step_bytes, training_flops_per_token
 from jaxlm.models.decoder import Decoder
-from jaxlm.models.execution import Execution
+from jaxlm.models.execution import Execution, choose_experts
 from jaxlm.models.own import PlainModel
 from jaxlm.parallel.devices import Device, compute_dtype, has_bf16, select_devices
 from jaxlm.parallel.hosts import gather

@@ -7,11 +7,11 @@ from typing import Any
 
 from jaxlm.config import Config
 from jaxlm.config.context import sets_context
-from jaxlm.config.values import differences, flag
+from jaxlm.config.values import differences, list_changes
 from jaxlm.data.identity import ROW_SETTINGS
 from jaxlm.errors import UserError
-from jaxlm.launch.origin import Origin
-from jaxlm.launch.request import Request
+from jaxlm.launch.settings.origin import Origin
+from jaxlm.launch.start.request import Request
 from jaxlm.optimizers.schedule import schedule_of
 from jaxlm.runs.description import persistent_config
 from jaxlm.runs.progress import Progress
@@ -59,21 +59,21 @@ def check_resume(request: Request, origin: Origin, wanted: Config) -> None:
         fixed.append("data.tokenizer")
     if fixed and branch:
         raise UserError(
-            f"A branch of {folder} cannot have another model or tokenizer:\n{_list_changes(changes, fixed)}\n"
+            f"A branch of {folder} cannot have another model or tokenizer:\n{list_changes(changes, fixed)}\n"
             "Leave out --config and these flags, or take only the weights, with --init-from."
         )
     if fixed:
         raise UserError(
-            f"{folder} cannot resume with another model, tokenizer or data:\n{_list_changes(changes, fixed)}\n"
+            f"{folder} cannot resume with another model, tokenizer or data:\n{list_changes(changes, fixed)}\n"
             "Leave these as they were, choose another --run-dir, or start again with --fresh."
         )
     guarded = [name for name in changes if name.startswith(_GUARDED) or name.endswith("=")]
     if guarded and not allow_changes:
         raise UserError(
-            f"{folder} was trained with other settings:\n{_list_changes(changes, guarded)}\n"
+            f"{folder} was trained with other settings:\n{list_changes(changes, guarded)}\n"
             "Add --allow-changes to go on with the new ones, or give --run-dir alone to keep the old."
         )
-    lines = [_list_changes(changes, list(changes))] if changes else []
+    lines = [list_changes(changes, list(changes))] if changes else []
     before, after = (dict(enumerate(config.stages)) for config in (stored, wanted))
     for index in sorted(before.keys() | after.keys()):
         if index > stage and before.get(index) != after.get(index):
@@ -91,7 +91,7 @@ def require_same_past(origin: Origin, wanted: Config) -> None:
         if decisive := [name for name in changes if name.startswith(_DECISIVE)]:
             raise UserError(
                 f"{wanted.checkpoint.mirror} holds another run, with other settings:\n"
-                f"{_list_changes(changes, decisive)}\n"
+                f"{list_changes(changes, decisive)}\n"
                 "Choose another --checkpoint.mirror or, to go on with that run, add --allow-changes."
             )
 
@@ -100,12 +100,6 @@ def hash_decisive(stage: Config, *more: object) -> str:
     """Of the settings that decide what a step does to the weights. Defaults are left out, so fields can be added."""
     settings = {name: new for name, (_, new) in differences(Config(), stage).items() if name.startswith(_DECISIVE)}
     return hashlib.sha256(repr((sorted(settings.items()), more)).encode()).hexdigest()[:12]
-
-
-def announce_takeover(url: str, ours: Config, theirs: Config) -> None:
-    changes = differences(ours, theirs)
-    listing = f" Its settings replace this folder's:\n{_list_changes(changes, list(changes))}" if changes else ""
-    log.warning("The run has gone on elsewhere, and is taken over from %s.%s", url, listing)
 
 
 def announce_schedule(stored: Config, wanted: Config, progress: Progress) -> None:
@@ -128,9 +122,3 @@ def announce_schedule(stored: Config, wanted: Config, progress: Progress) -> Non
 
 def _refers_to(ref: str, tokenizer: Tokenizer) -> bool:
     return ref != "bpe" and load_tokenizer(ref).fingerprint == tokenizer.fingerprint
-
-
-def _list_changes(changes: Changes, names: list[str]) -> str:
-    return "\n".join(
-        f"  {name if name.endswith('=') else flag(name)}: {changes[name][0]} -> {changes[name][1]}" for name in names
-    )

@@ -1,9 +1,8 @@
-"""What happens between steps, and the view of the run that it is given. jaxlm's own periodic work is no different."""
+"""What a callback is, and the view of the run that it is given."""
 
 import dataclasses
 import json
-import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Protocol, SupportsFloat
 
@@ -20,6 +19,7 @@ from jaxlm.runs.folder import RunFolder
 from jaxlm.runs.progress import Progress
 from jaxlm.tokenizer.base import Tokenizer
 from jaxlm.training.interrupts import Interrupts
+from jaxlm.training.monitor import Monitor
 from jaxlm.training.stage import ActiveStage
 from jaxlm.training.step import TrainState
 
@@ -29,25 +29,6 @@ class Callback(Protocol):
         """Asked after every step, without waiting for the device. All hosts must give the same answer."""
 
     def __call__(self, run: "Run") -> object: ...
-
-
-@dataclass(frozen=True)
-class _Every:
-    steps: int
-    function: Callable[["Run"], object]
-
-    def due(self, run: "Run") -> bool:
-        return run.step % self.steps == 0
-
-    def __call__(self, run: "Run") -> None:
-        self.function(run)
-
-
-def every(steps: int, function: Callable[["Run"], object]) -> Callback:
-    """A callback that calls `function(run)` after the steps `steps`, `2 * steps` and so on."""
-    if not isinstance(steps, numbers.Integral) or steps < 1 or not callable(function):
-        raise UserError(f"jaxlm.every takes a number of steps from 1 and a function, not {steps!r} and {function!r}.")
-    return _Every(steps, function)
 
 
 @dataclass
@@ -60,6 +41,8 @@ class Run:
     progress: Progress
     records: Records
     interrupts: Interrupts
+    monitor: Monitor = field(init=False, repr=False)
+    """The current stage's."""
     waiting: list[Callback] = field(default_factory=list)
     """The user's callbacks that are due at this step, and have yet to return."""
     stopping: bool = False
@@ -107,6 +90,10 @@ class Run:
     def is_over(self) -> bool:
         """Whether this invocation takes no further step in this stage."""
         return self.stopping or self.step >= self.stage.last_step
+
+    def is_time(self, every: int) -> bool:
+        """For work that is done every so many steps, or never if 0, and after the last."""
+        return self.step > self.stage.start and (self.is_over or (every > 0 and self.step % every == 0))
 
     def forget_model(self) -> None:
         self._model = None

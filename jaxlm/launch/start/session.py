@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from jaxlm.errors import UserError
-from jaxlm.launch.request import Request
-from jaxlm.launch.restore import MirrorState, restore
+from jaxlm.launch.start.request import Request
+from jaxlm.launch.start.restore import MirrorState, restore
 from jaxlm.parallel import hosts
 from jaxlm.reporting.log_file import hold_log
 from jaxlm.runs.folder import RunFolder

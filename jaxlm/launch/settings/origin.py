@@ -14,8 +14,8 @@ from jaxlm.convert.bases import read_bases
 from jaxlm.convert.stored import StoredModel
 from jaxlm.errors import UserError
 from jaxlm.files import expand_home
-from jaxlm.launch.init_from import open_starting_point
-from jaxlm.launch.request import Request
+from jaxlm.launch.settings.init_from import open_starting_point
+from jaxlm.launch.start.request import Request
 from jaxlm.runs.checksums import CHECKSUMS
 from jaxlm.runs.description import Description
 from jaxlm.runs.folder import RunFolder

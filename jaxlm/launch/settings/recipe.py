@@ -8,8 +8,8 @@ import math
 from jaxlm.config import Config, updated
 from jaxlm.config.values import flatten
 from jaxlm.errors import UserError
-from jaxlm.launch.origin import Origin
-from jaxlm.launch.request import Request
+from jaxlm.launch.settings.origin import Origin
+from jaxlm.launch.start.request import Request
 
 
 def choose_fast_settings(config: Config) -> dict[str, object]:

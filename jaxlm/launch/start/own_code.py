@@ -18,7 +18,7 @@ from jaxlm.objectives.base import Objective
 from jaxlm.optimizers.update import Optimizer
 from jaxlm.runs.description import Description
 from jaxlm.runs.folder import RunFolder
-from jaxlm.training.callbacks import Callback
+from jaxlm.training.run import Callback
 
 
 @dataclass(frozen=True)

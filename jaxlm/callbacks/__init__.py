@@ -1,0 +1,1 @@
+"""What happens between steps. jaxlm's own callbacks are given to the trainer as a user's are."""

@@ -1,0 +1,1 @@
+"""From a request to one config. `resolve.py` is the way in."""
