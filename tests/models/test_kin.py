@@ -98,7 +98,8 @@ def test_a_sparse_config_in_older_spellings_means_what_it_does_to_transformers(f
     theirs = helpers.randomised(transformers.AutoModelForCausalLM.from_config(config), 0.5)
     theirs.save_pretrained(tmp_path)
     (tmp_path / "config.json").write_text(written)
-    assert_close(jaxlm.load(tmp_path)[0](IDS), torch_logits(theirs, IDS))
+    # Over six layers of such weights, torch's own rounding in fp32 would take up half the tolerance.
+    assert_close(jaxlm.load(tmp_path)[0](IDS), torch_logits(theirs.double(), IDS))
 
 
 @pytest.mark.slow
