@@ -144,6 +144,26 @@ def test_ids_and_their_mask_are_read_from_text_and_from_torch(tokenizer, tmp_pat
     assert tokens(tmp_path, tokenizer) == [5, 6, 0] * 3
 
 
+@pytest.mark.parametrize("mask", [[1, None, 0], ["1", "n/a", "0"], [1, 1], [1, -100, 1], 1, "n/a", [[1, 1, 0]]])
+def test_a_broken_mask_is_refused_with_its_line(tokenizer, tmp_path, mask):
+    rows = [{"input_ids": [5, 6, 7], "attention_mask": each} for each in ([1, 1, 0], mask)]
+    with pytest.raises(UserError, match="line 2: its attention_mask must have a 0 or a 1 for each of its 3 ids"):
+        tokens(write_table(tmp_path / "a.jsonl", rows), tokenizer)
+
+
+def test_a_mask_from_torch_is_used_or_refused_in_every_shape(tokenizer, tmp_path):
+    def read(ids, mask):
+        torch.save({"input_ids": ids, "attention_mask": mask}, tmp_path / "a.pt")
+        return tokens(tmp_path / "a.pt", tokenizer)
+
+    ids, mask = torch.tensor([5, 6, 7]), torch.tensor([True, True, False])
+    assert read(ids, mask) == [5, 6]
+    assert read([ids, ids[1:]], [mask, mask[1:]]) == [5, 6, 0, 6, 0]
+    for wrong in (mask[None, :2], torch.stack([mask, mask]), mask[0]):
+        with pytest.raises(UserError, match="its attention_mask must have"):
+            read(ids[None], wrong)
+
+
 def write_kinds(file, header, first):
     kinds = ("prose", "verse", "code", "text")
     index = "{}," * header.startswith(",")

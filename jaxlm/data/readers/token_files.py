@@ -7,10 +7,11 @@ Megatron's `.idx` beside a local file. Ids of a wider type, and litdata's chunks
 tensor, a list of them, or a dict with `input_ids`. Nothing in it is run.
 """
 
+import contextlib
 import io
 import mmap
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import BinaryIO
 
 import numpy as np
@@ -53,9 +54,9 @@ def read_row(row: IdRow, tokenizer: Tokenizer, pad_id: int | None, place: str) -
     """From a table's column of ids, as a row of a matrix. None if it is empty."""
     try:
         ids = _as_array(row.ids)
-        ids = ids if row.mask is None else ids[_as_array(row.mask).astype(bool)]
-    except (ValueError, IndexError, OverflowError):
-        raise UserError(f"{place}: its ids are no flat list, or its {MASK} has another length.") from None
+    except (ValueError, OverflowError):
+        raise UserError(f"{place}: expected a flat list of ids, not {row.ids!r:.60}.") from None
+    ids = ids if row.mask is None else _apply_mask(ids, row.mask, place)
     if not ids.size:
         return None
     if ids.ndim != 1 or ids.dtype.kind not in "iu":
@@ -64,6 +65,14 @@ def read_row(row: IdRow, tokenizer: Tokenizer, pad_id: int | None, place: str) -
     ids = _strip_padding(ids[None], pad_id if row.mask is None else None, tokenizer.end_id)
     require_in_vocabulary(ids, tokenizer, place)
     return ids
+
+
+def _apply_mask(ids: np.ndarray, mask: object, place: str) -> np.ndarray:
+    with contextlib.suppress(ValueError, OverflowError):
+        kept = _as_array(mask)
+        if kept.shape == ids.shape and kept.dtype.kind in "biuf" and (kept >= 0).all():
+            return ids[kept > 0]
+    raise UserError(f"{place}: its {MASK} must have a 0 or a 1 for each of its {ids.size} ids, not {mask!r:.60}.")
 
 
 def _as_array(value: object) -> np.ndarray:
@@ -131,14 +140,23 @@ def _pt(stream: BinaryIO, file: DataFile) -> Iterator[np.ndarray]:
         content = content.state.get("data", content) if isinstance(content.state, dict) else content
     if isinstance(content, bridge.StandIn):
         raise UserError(f"{file.location} holds a {content.name}. Save plain tensors, alone or in a list or a dict.")
+    mask = None
     if isinstance(content, dict):
         warn_of_labels(content)
-        mask, content = content.get(MASK, ()), content.get("input_ids", content.get("tokens"))
-        has_mask = isinstance(mask, np.ndarray) and mask.ndim == 2 and not file.as_first_release
-        if has_mask and isinstance(content, np.ndarray) and mask.shape == content.shape:
-            content = [row[kept > 0] for row, kept in zip(content, mask, strict=True)]
-    if isinstance(content, list | tuple) and all(isinstance(row, np.ndarray) for row in content):
-        return (row[None] for row in content)
-    if not isinstance(content, np.ndarray) or not content.ndim:
+        mask = None if file.as_first_release else content.get(MASK)
+        content = content.get("input_ids", content.get("tokens"))
+    is_list = isinstance(content, list | tuple) and all(isinstance(row, np.ndarray) for row in content)
+    if not is_list and not (isinstance(content, np.ndarray) and content.ndim):
         raise UserError(f"{file.location} must hold a tensor of ids, a list of them, or a dict with input_ids.")
+    if mask is not None and (is_list or content.ndim > 1):
+        return (row[None] for row in _mask_rows(content, mask, file.location))
+    if is_list:
+        return (row[None] for row in content)
+    content = content if mask is None else _apply_mask(content, mask, file.location)
     return iter(np.array_split(content, min(content.size // _BLOCK_TOKENS, len(content)) or 1))
+
+
+def _mask_rows(rows: Sequence[np.ndarray], masks: object, place: str) -> list[np.ndarray]:
+    if not np.iterable(masks) or len(list(masks)) != len(rows):
+        raise UserError(f"{place}: its {MASK} must have a row for each of its {len(rows)} rows of ids.")
+    return [_apply_mask(row, mask, place) for row, mask in zip(rows, masks, strict=True)]
