@@ -9,7 +9,7 @@ import hashlib
 import itertools
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -145,7 +145,11 @@ class Tokenizer:
 
     def encode_plain(self, texts: list[str]) -> list[list[int]]:
         """The ids of each text, on all cores, with nothing added: a special token's spelling stays text."""
-        return [encoding.ids for encoding in self._plain.encode_batch_fast(texts, add_special_tokens=False)]
+        return list(self.encode_lazily(texts))
+
+    def encode_lazily(self, texts: list[str]) -> Iterator[list[int]]:
+        """As `encode_plain`, one list at a time: a million Python integers at once take 40 MB of fresh memory."""
+        return (encoding.ids for encoding in self._plain.encode_batch_fast(texts, add_special_tokens=False))
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text, special tokens included. Ids beyond the vocabulary give nothing."""

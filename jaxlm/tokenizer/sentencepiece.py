@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -55,8 +55,8 @@ class SentencePieceTokenizer(Tokenizer):
             ids += [self._processor.piece_to_id(part)] if index % 2 else self._processor.encode(part)
         return ids
 
-    def encode_plain(self, texts: list[str]) -> list[list[int]]:
-        return self._processor.encode(texts, num_threads=-1)
+    def encode_lazily(self, texts: list[str]) -> Iterator[list[int]]:
+        return iter(self._processor.encode(texts, num_threads=-1))
 
     def save(self, folder: Path) -> None:
         super().save(folder)

@@ -1,7 +1,6 @@
 """A Hub data set through a stand-in on loopback, which has the real one's latency and its limit on requests."""
 
 import contextlib
-import functools
 import itertools
 import os
 import statistics
@@ -29,6 +28,7 @@ from jaxlm.tokenizer.loading import load_tokenizer
 _SOURCE = "hf:HuggingFaceTB/smollm-corpus:cosmopedia-v2"
 _ROW_GROUP = 1000  # as in that data set
 _SEQ_LEN, _WINDOW = 2048, 2**21
+_TURNS = 3
 
 
 def measure(
@@ -52,12 +52,15 @@ def measure(
             pyarrow.parquet.write_table(table, file, row_group_size=_ROW_GROUP, use_dictionary=False)
         with _serve(folder) as count_requests:
             pins = in_fresh_process(_list)
-            bare = functools.partial(in_fresh_process, _time_bare, folder, texts)
-            before, listed = bare(), count_requests()
-            tokens, seconds, catalog = in_fresh_process(_stream, folder, pins)
-            requests, own = count_requests() - listed, statistics.mean([before, bare()])
-            print(f"tokenizers alone: {own / 1e6:.2f}M tokens/s")
-            print(f"The stream: {tokens / seconds / 1e6:.2f}M tokens/s, {tokens / seconds / own:.0%}")
+            bare, shares = [in_fresh_process(_time_bare, folder, texts)], []
+            for _ in range(_TURNS):
+                earlier = count_requests()
+                tokens, seconds, catalog = in_fresh_process(_stream, folder, pins)
+                requests = count_requests() - earlier
+                bare.append(in_fresh_process(_time_bare, folder, texts))
+                shares.append(tokens / seconds / statistics.mean(bare[-2:]))
+            print(f"tokenizers alone: {statistics.median(bare) / 1e6:.2f}M tokens/s")
+            print(f"The stream: {statistics.median(shares):.0%} of that ({min(shares):.0%} to {max(shares):.0%})")
             print(f"Requests: {requests} for {shards * -(-len(texts) // _ROW_GROUP)} row groups and {tokens:,} tokens")
             for part in (0.1, 0.4, 0.9):
                 row, earlier = int(part * tokens / _SEQ_LEN), count_requests()
@@ -94,7 +97,8 @@ def _time_bare(folder: str, texts: list[str]) -> float:
 
 def _stream(folder: str, pins: Pins) -> tuple[int, float, bytes]:
     (source,) = open_sources(DataConfig(train=(_SOURCE,)), pins).train
-    cache, start = TokenCache(f"{folder}/cache", load_tokenizer(f"{folder}/tokenizer")), time.perf_counter()
+    cache = TokenCache(tempfile.mkdtemp(dir=folder), load_tokenizer(f"{folder}/tokenizer"))
+    start = time.perf_counter()
     tokens = prefill(source.name, parts(source), cache, None, 0, 1)["tokens"]
     return tokens, time.perf_counter() - start, cache.catalog.to_bytes()
 
