@@ -6,8 +6,8 @@ import runpy
 import traceback
 from pathlib import Path
 
-from jaxlm.config.run import Config
-from jaxlm.config.values import updated
+from jaxlm.config.run import LENGTHS, Config
+from jaxlm.config.values import flatten_changes, updated
 from jaxlm.errors import UserError
 from jaxlm.files import NESTING_LIMIT, expand_home, too_deep
 
@@ -62,6 +62,8 @@ def _from_settings(path: Path, loading: tuple[Path, ...]) -> Config:
     values = read_settings(path)
     if "format_version" in values and values.get("code"):
         log.warning("%s is of a run with code of its own, which settings do not bring: %s.", path, values["code"])
+    if "format_version" in values:  # it holds what the recipe chose, and the flags that won over that
+        values.pop("recipe", None)
     for key in RUN_KEYS:  # a run folder's config.json serves as a config too
         values.pop(key, None)
     config = Config()
@@ -71,6 +73,8 @@ def _from_settings(path: Path, loading: tuple[Path, ...]) -> Config:
     sections = {field.name for field in dataclasses.fields(Config) if dataclasses.is_dataclass(field.type)}
     values = {key: value for key, value in values.items() if value is not None or key not in sections}
     try:
+        has_length = any(flatten_changes(values).get(name) for name in LENGTHS)  # in the place of its base's
+        config = updated(config, dict.fromkeys(LENGTHS[1:])) if has_length else config
         return updated(config, {"name": Config.name} | values)
     except UserError as error:
         raise UserError(f"{path}: {error}") from None

@@ -1,5 +1,6 @@
 """Makes the state that an invocation starts with: restored, taken from a model, or fresh. It writes nothing."""
 
+import dataclasses
 import difflib
 import logging
 
@@ -14,6 +15,7 @@ from jaxlm.errors import UserError
 from jaxlm.files import read_lines
 from jaxlm.inference.scoring import list_metrics
 from jaxlm.launch.adapters import first_adapter
+from jaxlm.launch.settings.budget import count_spent
 from jaxlm.launch.settings.resolve import ResolvedRun
 from jaxlm.launch.settings.resume import announce_schedule
 from jaxlm.models.building import FROZEN_MODELS
@@ -47,6 +49,8 @@ def build_run(resolved: ResolvedRun, trainer: Trainer, interrupts: Interrupts) -
     with explain_out_of_memory(stage):
         weights = _first_weights(resolved, stage, step.shapes) | _frozen_weights(resolved, step.shapes)
         state = step.make_state(weights, _restore_optimizer(resolved, stage, step.shapes.optimizer))
+    past = resolved.origin.stored.config if resolved.origin.stored and not progress.untouched else resolved.config
+    progress = dataclasses.replace(progress, spent_tokens=count_spent(past, progress))
     return Run(resolved.run, stage, state, progress, Records(resolved.run), interrupts)
 
 

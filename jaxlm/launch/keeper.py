@@ -2,9 +2,11 @@
 
 from collections.abc import Mapping
 
-from jaxlm.convert.bases import read_frozen_models, write_bases
+from jaxlm.convert.bases import FrozenRef, write_bases
+from jaxlm.convert.stored import StoredModel
 from jaxlm.errors import UserError
 from jaxlm.files import write_bytes
+from jaxlm.launch.settings.objective import read_kept_models
 from jaxlm.launch.settings.resolve import ResolvedRun
 from jaxlm.launch.start.request import sweep_trial
 from jaxlm.runs.description import Description, persistent_config
@@ -24,10 +26,14 @@ class FolderKeeper:
     def begin(self) -> None:
         run, origin = self._resolved.run, self._resolved.origin
         if self._resolved.is_resume:
+            kept = read_kept_models(run)
+            if self._resolved.frozen_models.keys() - kept.keys():  # now, as its source may be gone by the first save
+                self._write_bases(kept | self._resolved.frozen_models)
             return
         if run.is_run():
             run.clear()
         self._write()
+        self._write_bases(self._resolved.frozen_models)
         if origin.generation_config:
             run.write_generation_config(origin.generation_config)
         layout = origin.models[0].layout if origin.models else None
@@ -54,9 +60,11 @@ class FolderKeeper:
         run.write_pins(resolved.pins)
         if is_new or origin.tokenizer is None or origin.tokenizer.chat_template != tokenizer.chat_template:
             run.write_tokenizer(tokenizer)
-        if is_new or read_frozen_models(run).keys() != resolved.frozen_models.keys():
-            write_bases(run, origin.models if resolved.config.adapter.kind != "none" else (), resolved.frozen_models)
         self._is_written = True
+
+    def _write_bases(self, frozen: Mapping[FrozenRef, StoredModel]) -> None:
+        resolved = self._resolved
+        write_bases(resolved.run, resolved.origin.models if resolved.config.adapter.kind != "none" else (), frozen)
 
 
 def _describe_resume(resolved: ResolvedRun) -> Description:

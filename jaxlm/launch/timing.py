@@ -15,11 +15,13 @@ from jaxlm.config import Config, updated
 from jaxlm.console import LOGGERS, duration
 from jaxlm.launch.build import build_run
 from jaxlm.launch.plan.stages import plan_stages
-from jaxlm.launch.settings.budget import end_at, spend
+from jaxlm.launch.settings.budget import end_at, estimate_seconds_spent, spend
 from jaxlm.launch.settings.resolve import ResolvedRun
 from jaxlm.parallel import hosts
 from jaxlm.runs.description import Description, persistent_config
 from jaxlm.training.interrupts import Interrupts
+from jaxlm.training.loop import Rollout
+from jaxlm.training.on_policy import OnPolicyDistillation
 from jaxlm.training.out_of_memory import explain_out_of_memory
 from jaxlm.training.run import Run
 from jaxlm.training.trainer import Trainer
@@ -39,7 +41,10 @@ def spend_minutes(resolved: ResolvedRun, interrupts: Interrupts, rival: Descript
     if not (total := hosts.broadcast(recorded)):
         seconds = time_steps(resolved, interrupts, _TIMED_STEPS)
         first = progress.step if progress.untouched else 0  # an import's steps were not this run's
-        total = spend(config, 60 * minutes, seconds[:1] * progress.stage + seconds, first)
+        budget, stored = 60 * minutes, resolved.origin.stored
+        if stored and stored.config.train.minutes and not progress.untouched:  # its steps so far had other costs
+            budget, first = budget - estimate_seconds_spent(stored.config, progress), progress.step
+        total = spend(config, budget, seconds[:1] * progress.stage + seconds, first)
         log.info("A step takes %s, so %s are %s steps.", duration(seconds[0]), duration(60 * minutes), f"{total:,}")
     cut = end_at(config, total)
     uncut = config.stages if len(cut.stages) < len(config.stages) else ()
@@ -62,20 +67,33 @@ def time_steps(resolved: ResolvedRun, interrupts: Interrupts, count: int) -> lis
                 moment.delete()
             with explain_out_of_memory(stage):
                 run.state = trainer.steps[stage.index].make_state(weights)
-                laps = list(itertools.islice(_take_steps(run, trainer), _WARM_STEPS, _WARM_STEPS + count))
-            # A rollout may take its time on some steps only.
-            seconds.append((statistics.mean if trainer.rollout else statistics.median)(laps))
+                kinds = _list_kinds_of_step(trainer)
+                seconds.append(sum(share * _time_step(run, trainer, rollout, count) for share, rollout in kinds))
     return [hosts.broadcast(max(round(1e5 * each), 1)) / 1e5 for each in seconds]
 
 
-def _take_steps(run: Run, trainer: Trainer) -> Iterator[float]:
+def _list_kinds_of_step(trainer: Trainer) -> list[tuple[float, Rollout | None]]:
+    """Each with its share of the steps. A few steps in a row may all sample, or none."""
+    if not isinstance(trainer.objective, OnPolicyDistillation):
+        return [(1, trainer.rollout)]
+    settings = trainer.objective.config
+    always, never = (OnPolicyDistillation(dataclasses.replace(settings, on_policy=x)).rollout for x in (1, 0))
+    return [(settings.on_policy, always), (1 - settings.on_policy, never)]
+
+
+def _time_step(run: Run, trainer: Trainer, rollout: Rollout | None, count: int) -> float:
+    laps = itertools.islice(_take_steps(run, trainer, rollout), _WARM_STEPS, _WARM_STEPS + count)
+    return (statistics.mean if rollout else statistics.median)(laps)  # a rollout may take its time on some steps only
+
+
+def _take_steps(run: Run, trainer: Trainer, rollout: Rollout | None) -> Iterator[float]:
     """Yields the seconds of each. They are all on the stage's next batch, at a rate of 0."""
     stage = run.stage
     step, position = run.interrupts.wait_for(trainer.compile(stage).result), stage.position(run.progress)
     rows = stage.corpus.batch(position + stage.local_rows.start, position + stage.local_rows.stop)
     while True:
         began = time.perf_counter()
-        batch = jax.device_get(trainer.rollout(run, rows)) if trainer.rollout else rows
+        batch = jax.device_get(rollout(run, rows)) if rollout else rows
         run.forget_model()
         run.state, metrics = step(run.state, stage.place(batch, run.step), np.float32(0))
         jax.block_until_ready(metrics)

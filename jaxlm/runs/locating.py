@@ -6,7 +6,7 @@ import shutil
 from jaxlm.errors import UserError
 from jaxlm.files import cache_root, expand_home
 from jaxlm.runs import artifacts
-from jaxlm.runs.checksums import Items, find_corruption
+from jaxlm.runs.checksums import CHECKSUMS, Items, find_corruption
 from jaxlm.runs.folder import ENTRIES, RunFolder
 from jaxlm.runs.remote import RemoteRun
 from jaxlm.runs.retention import Step, Survey, choose, survey
@@ -49,6 +49,7 @@ def _from_mirror(remote: RemoteRun, asked: Step, items: Items) -> tuple[RunFolde
     if run_id is None:
         raise UserError(f"There is no run at {remote.url}. Give the URL that was its --checkpoint.mirror.")
     run = RunFolder(cache_root() / "runs" / hashlib.sha256(f"{remote.url} {run_id}".encode()).hexdigest()[:16])
+    remote.fetch_files(run, (f"base/{CHECKSUMS}",))  # which tell whether a copy from an earlier day still holds
     spared = ("tensorboard",) if find_corruption(run.path / "base") else ("tensorboard", "base")
     remote.fetch_files(run, tuple(entry for entry in ENTRIES if entry not in spared))
     run.config()

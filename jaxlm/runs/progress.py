@@ -13,6 +13,8 @@ class Progress:
     """Steps done, skipped ones included."""
     tokens: int = 0
     """Tokens trained on."""
+    spent_tokens: int = 0
+    """The same with padding, as a budget counts them. 0 in checkpoints of jaxlm 0.1."""
     positions: dict[str, int] = field(default_factory=dict)
     """The rows used of each training data, by its fingerprint. Stages with the same data read on in it."""
     stage: int = 0

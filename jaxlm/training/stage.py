@@ -55,6 +55,8 @@ class ActiveStage:
     """The fingerprint under which `Progress` keeps the position."""
     end: int
     """The position at which the data ends, if the stage is given in epochs."""
+    step_tokens: int
+    """What a step takes of a budget."""
     corpus: AnyCorpus
     validation: dict[str, ValidationSet]
     plan: DevicePlan
@@ -96,6 +98,7 @@ class ActiveStage:
         return dataclasses.replace(
             progress,
             step=progress.step + 1,
+            spent_tokens=progress.spent_tokens + self.step_tokens,
             positions=progress.positions | {self.data: self.position(progress) + rows},
             stage=self.index,
             stage_rows=rows + (progress.stage_rows if progress.stage == self.index else 0),

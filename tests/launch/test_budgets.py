@@ -10,7 +10,7 @@ import pytest
 import jaxlm
 from jaxlm import UserError
 from jaxlm.cli import main
-from jaxlm.config import Config, updated
+from jaxlm.config import Config, load_config, updated
 from jaxlm.launch.settings.budget import spend
 from jaxlm.runs.folder import RunFolder
 from tests import helpers
@@ -98,3 +98,50 @@ def test_a_dry_run_gives_tokens_passes_and_hours(config_file, trained_run, base_
     tokens = len(helpers.tokens_of(base_config.data.train[0], RunFolder(trained_run).tokenizer()))
     assert float(re.search(r"passes +(\S+)", said)[1]) == pytest.approx(256000 / (0.95 * tokens), rel=0.03)
     assert not Path("runs").exists()
+
+
+@pytest.mark.slow
+def test_a_raised_budget_counts_each_past_step_at_its_own_size(config):
+    jaxlm.train(config, {"train.tokens": 8 * 256, "train.stop_at": 4})
+    run = jaxlm.train(None, {"run_dir": config.run_dir, "train.batch_size": 16}, allow_changes=True)
+    assert length_of(run) == [6]
+    assert length_of(jaxlm.train(None, {"run_dir": run, "train.tokens": 12 * 256})) == [8]
+
+
+@pytest.mark.slow
+def test_padding_counts_in_the_spent_part_of_a_budget_as_in_the_rest(config, tokenizer, tmp_path):
+    helpers.chat_tokenizer(tokenizer, tmp_path / "chat")
+    chats = helpers.write_records(tmp_path / "a.jsonl", [{"prompt": "a", "completion": "b"}] * 200)
+    data = {"task": "chat", "train": [chats], "tokenizer": tmp_path / "chat", "pack": False}
+    jaxlm.train(config, {"data": data, "model.vocab_size": 322, "train": {"tokens": 6 * 256, "stop_at": 4}})
+    assert length_of(jaxlm.train(None, {"run_dir": config.run_dir, "train.batch_size": 16}, allow_changes=True)) == [5]
+
+
+@pytest.mark.slow
+def test_further_minutes_are_spent_at_the_present_cost_of_a_step(config, step_takes):
+    step_takes(10)
+    run = jaxlm.train(updated(config, {"stages": [{"steps": 4}, {"steps": 1}], "train.minutes": 1}))
+    step_takes(30)
+    assert length_of(jaxlm.train(None, {"run_dir": run, "train.minutes": 2})) == [4, 4]
+
+
+@pytest.mark.slow
+def test_steps_that_sample_are_timed_at_their_share(config, trained_run, monkeypatch):
+    now = [0]
+
+    def sample(model, prompts, **options):
+        now[0] += 40
+        return [[5]] * len(prompts)
+
+    monkeypatch.setattr("jaxlm.training.on_policy.generate_ids", sample)
+    monkeypatch.setattr("jaxlm.launch.timing.time", types.SimpleNamespace(perf_counter=lambda: now[0]))
+    objective = {"kind": "distill", "teacher": trained_run, "on_policy": 0.25}
+    run = jaxlm.train(config, {"init_from": trained_run, "objective": objective, "train.minutes": 0.99})
+    assert length_of(run) == [6]
+
+
+@pytest.mark.parametrize("length", ["tokens", "epochs", "minutes"])
+def test_a_files_length_takes_the_place_of_its_bases(tmp_path, length):
+    (tmp_path / "a.yaml").write_text(f"base: tiny\ntrain.{length}: 5")
+    (tmp_path / "b.yaml").write_text("base: a.yaml\ntrain: {steps: 3}")
+    assert load_config(tmp_path / "b.yaml").train == updated(load_config("tiny"), {"train.steps": 3}).train

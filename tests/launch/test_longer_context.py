@@ -4,6 +4,8 @@ import torch
 import jaxlm
 from jaxlm import UserError
 from jaxlm.config import updated
+from jaxlm.launch.settings.resolve import resolve
+from jaxlm.launch.start.request import make_request
 from jaxlm.runs.folder import RunFolder
 from tests import helpers
 
@@ -65,3 +67,19 @@ def test_a_branch_may_take_a_longer_context_and_a_resume_may_not(config, hf_fold
     assert theirs.config.rope_parameters["original_max_position_embeddings"] == (64 if adapter == "lora" else 32)
     assert theirs.config.max_position_embeddings == 128
     helpers.assert_close(jaxlm.load(run)[0](ids), helpers.torch_logits(theirs, ids))
+
+
+@pytest.mark.slow
+def test_a_branch_names_a_context_that_it_does_not_take(config, hf_folder, tmp_path, said):
+    tuned = jaxlm.train(config, {"init_from": hf_folder, "train.stop_at": 1})
+    file = updated(config, {"data.seq_len": 128, "model.max_position_embeddings": 128})
+    branch = {"branch_from": tuned, "run_dir": tmp_path / "branch"}
+    said()
+    assert resolve(make_request(file, branch)).config.data.seq_len == 64
+    assert "max_position_embeddings 64, and not the config's 128. Only a flag" in said()
+    assert resolve(make_request(file, branch | {"model.max_position_embeddings": 128})).config.data.seq_len == 128
+
+    stages = [{"steps": 1, "settings": {"model.rope_theta": 9e4}}]
+    staged = jaxlm.train(config, {"stages": stages, "run_dir": tmp_path / "staged"})
+    with pytest.raises(UserError, match="to a further stage"):
+        jaxlm.train(None, YARN | branch | {"branch_from": staged, "train.steps": 2})

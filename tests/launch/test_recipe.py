@@ -62,3 +62,12 @@ def test_the_first_weights_of_a_mixture_of_experts(config):
     weights = helpers.stored_weights(jaxlm.train(helpers.small_deepseek(config), settings))
     outputs = {name for name in weights if "o_proj" in name or "down_proj" in name}
     assert {name for name, x in weights.items() if x.ndim > 1 and not np.any(x)} == outputs
+
+
+def test_a_start_at_other_sizes_chooses_anew_and_a_runs_config_repeats_it(config):
+    flag, larger = {"optimizer.weight_decay": 0.3}, {"model.hidden_size": 64, "train.steps": 900}
+    helpers.train_and_die(config, flag | {"recipe": "fast"}, step=1)
+    corrected = resolve(make_request(None, larger | {"run_dir": config.run_dir})).config
+    assert corrected.optimizer == settle(config, **flag, **larger).optimizer
+    copied = resolve(make_request(f"{config.run_dir}/config.json", {"run_dir": "other"})).config
+    assert copied.optimizer == settle(config, **flag).optimizer

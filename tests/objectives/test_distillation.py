@@ -120,3 +120,22 @@ def test_on_policy_under_lora_resumes_exactly_without_the_teachers_folder(one_st
     assert 0 < (steps[0] != steps[1]).sum() < 8
     divergences = logged(unbroken, "val/holdout/objective")
     assert divergences[8] < divergences[0]
+
+
+@pytest.mark.slow
+def test_a_resume_copies_a_new_teacher_at_once_and_inherits_none_from_a_failed_one(one_step, tuned, other, tmp_path):
+    run, teacher = jaxlm.train(one_step), shutil.copytree(tuned, tmp_path / "teacher")
+    distill = {"objective": {"kind": "distill", "teacher": teacher}, "train.steps": 3}
+    expected = jaxlm.train(None, distill | {"branch_from": run, "run_dir": tmp_path / "b", "objective.teacher": other})
+    helpers.train_and_die(one_step, distill, step=2, allow_changes=True)
+    shutil.rmtree(teacher)
+    shutil.copytree(other, teacher)
+    remove = jaxlm.every(2, lambda run: shutil.rmtree(teacher))
+    jaxlm.train(one_step, distill, allow_changes=True, callbacks=[remove])
+    helpers.assert_same_bits(helpers.stored_weights(run), helpers.stored_weights(expected))
+
+
+def test_a_run_is_not_set_aside_while_it_is_to_be_the_teacher(config, trained_run):
+    run = shutil.copytree(trained_run, config.run_dir)
+    with pytest.raises(UserError, match="cannot replace its own teacher"):
+        jaxlm.train(config, {"objective": {"kind": "distill", "teacher": run}}, fresh=True)

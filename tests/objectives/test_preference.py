@@ -147,3 +147,16 @@ def test_experts_learn_from_plain_pairs_in_epochs_and_evaluate_counts_the_likeli
 def test_settings_that_do_not_fit_are_refused(dpo, settings, message):
     with pytest.raises(UserError, match=message):
         jaxlm.train(dpo, settings)
+
+
+@pytest.mark.slow
+def test_each_checkpoint_keeps_its_reference_when_the_run_takes_another(dpo, other, tmp_path):
+    unbroken = jaxlm.train(dpo, {"run_dir": tmp_path / "unbroken"})
+    run = jaxlm.train(dpo, {"train.stop_at": 2})
+    jaxlm.train(dpo, {"objective.reference": other}, allow_changes=True)
+    branch = {"branch_from": run, "from_step": 2}
+    helpers.assert_same_run(jaxlm.train(None, branch | {"run_dir": tmp_path / "branch"}), unbroken)
+
+    shutil.rmtree(run / "base")
+    with pytest.raises(UserError, match="lacks the reference of step 2"):
+        jaxlm.train(None, branch | {"run_dir": tmp_path / "lost"})

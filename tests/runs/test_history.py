@@ -161,3 +161,11 @@ def test_the_rows_that_are_scored_do_not_depend_on_the_batch_size(config, traine
     by_batches = first_loss("batches", {"train.batch_size": 2, "validation.batches": 2})
     assert by_tokens == pytest.approx([by_batches] * 2, rel=1e-5)
     assert by_batches != pytest.approx(logged(trained_run, "val/holdout/loss")[12], rel=1e-4)
+
+
+@pytest.mark.slow
+def test_a_branch_with_another_optimizer_resumes_before_its_first_checkpoint(trained_run, tmp_path):
+    branch = {"branch_from": trained_run, "optimizer.kind": "muon", "train.steps": 14}
+    unbroken = jaxlm.train(None, branch | {"run_dir": tmp_path / "unbroken"})
+    helpers.train_and_die(None, branch | {"run_dir": tmp_path / "killed"}, step=13)
+    helpers.assert_same_run(jaxlm.train(None, {"run_dir": tmp_path / "killed"}), unbroken)

@@ -73,6 +73,7 @@ def plan_stages(resolved: ResolvedRun, stack: contextlib.ExitStack) -> tuple[Res
             stop=sum(lengths[: index + 1]),
             data=sources[index].fingerprint,
             end=data[index].end,
+            step_tokens=config.in_stage(index).step_tokens,
             corpus=corpus,
             validation=_choose_validation(resolved.config, index, corpus),
             plan=plans[index],

@@ -35,9 +35,21 @@ def count_steps(config: Config, stored: Config | None, progress: Progress) -> in
         return None
     if stored and tokens == stored.train.tokens and is_alike and len(sizes) == len(stored.all_stages):
         return stored.train.steps
-    if stored and not is_alike and not progress.untouched:  # the steps so far were of another size
-        return spend(config, tokens - progress.tokens, sizes, progress.step)
+    if stored and not progress.untouched:
+        return spend(config, tokens - count_spent(stored, progress), sizes, progress.step)
     return spend(config, tokens, sizes)
+
+
+def count_spent(config: Config, progress: Progress) -> int:
+    """The tokens that a budget has paid for so far. `config` tells them where a checkpoint does not."""
+    return progress.spent_tokens or _count_tokens(config, progress.step)
+
+
+def estimate_seconds_spent(stored: Config, progress: Progress) -> float:
+    """Of a run's minutes, by the share of its tokens that is done."""
+    spent = count_spent(stored, progress)
+    left = _count_tokens(stored, stored.train.steps) - _count_tokens(stored, progress.step)
+    return 60 * (stored.train.minutes or 0) * spent / (spent + max(left, 0))
 
 
 def spend(config: Config, budget: float, costs: Sequence[float], done: int = 0) -> int:
@@ -50,6 +62,15 @@ def spend(config: Config, budget: float, costs: Sequence[float], done: int = 0) 
             break
         budget, done = budget - left * cost, done + left
     return max(done + steps, 1)
+
+
+def _count_tokens(config: Config, steps: int) -> int:
+    """Those of the first steps."""
+    total = 0
+    for length, size in zip([*config.lengths[:-1], steps], _list_sizes(config), strict=True):
+        total += min(length, steps) * size
+        steps -= min(length, steps)
+    return total
 
 
 def _list_sizes(config: Config) -> list[int]:

@@ -64,12 +64,12 @@ def open_starting_point(
     if own_tokenizer and wanted.from_scratch:
         inherited["model.eos_token_id"] = ()  # these are ids of the source's tokenizer
     if base.init_from == refs and not earlier:
-        _report_unused(base.model, models[0].config, {*overrides, *settled})
+        report_unused(base.model, models[0].config, {*overrides, *settled})
     return StartingPoint(models, tokenizer, inherited, settled)
 
 
-def _report_unused(said: ModelConfig, used: ModelConfig, overridden: Collection[str]) -> None:
-    """For a config file that names a model to start from, and has settings for the model as well."""
+def report_unused(said: ModelConfig, used: ModelConfig, overridden: Collection[str]) -> None:
+    """For a config file that has settings for a model which comes from `init_from`."""
     own = differences(ModelConfig(), said).keys() - set(TOKEN_IDS)
     for name, (old, new) in differences(said, used).items():
         if name in own and f"model.{name}" not in overridden:

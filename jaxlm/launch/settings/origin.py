@@ -14,7 +14,7 @@ from jaxlm.convert.bases import read_bases
 from jaxlm.convert.stored import StoredModel
 from jaxlm.errors import UserError
 from jaxlm.files import expand_home
-from jaxlm.launch.settings.init_from import open_starting_point
+from jaxlm.launch.settings.init_from import open_starting_point, report_unused
 from jaxlm.launch.start.request import Request
 from jaxlm.runs.checksums import CHECKSUMS
 from jaxlm.runs.description import Description
@@ -148,8 +148,11 @@ def _continue(
     if stored.branch_from and folder == request.run:  # the branch may have filled these in
         inherited |= {name: flatten(stored)[name] for name in (CONTEXT, ORIGINAL_CONTEXT)}
     if stored.init_from:  # it is spent, but what it settled stays settled
+        if folder != request.run and request.config:
+            report_unused(base.model, stored.model, request.overrides)
         base = dataclasses.replace(base, model=stored.model)
-        context = min(model.max_position_embeddings for model in (stored.model, *(one.config for one in bases[1:])))
+        models = (request.preview(base).model, *(one.config for one in bases[1:]))
+        context = min(model.max_position_embeddings for model in models)
         seq_len = min(base.data.seq_len, context - stored.adapter.prompt_length)
         inherited |= {"data.tokenizer": stored.data.tokenizer, "data.seq_len": seq_len}
     settled = {**spent, "name": stored.name, "init_from": stored.init_from, "from_scratch": stored.from_scratch}

@@ -36,8 +36,11 @@ def follow_recipe(config: Config, request: Request, origin: Origin) -> Config:
         return config
     settings, stored = choose_fast_settings(config), origin.stored.config if origin.stored else None
     if request.config is None and origin.base.recipe:  # the stored settings, with the flags of that time
-        return config
-    if stored and stored.recipe:
+        if origin.folder:
+            return config
+        then, chosen = flatten(origin.base), choose_fast_settings(origin.base)  # it starts anew, perhaps at other sizes
+        settings = {name: value for name, value in settings.items() if then[name] == chosen[name]}
+    elif stored and stored.recipe:
         settings = {name: flatten(stored)[name] for name in settings}
     elif stored or (config.init_from and not config.from_scratch):
         raise UserError(

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from jaxlm.config import Config, Stage, ValidationConfig, updated
-from jaxlm.config.context import extend_context
+from jaxlm.config.context import extend_context, sets_context
 from jaxlm.config.run import LENGTHS
 from jaxlm.config.values import differences, flag, flatten
 from jaxlm.convert.bases import FrozenRef
@@ -62,8 +62,10 @@ class ResolvedRun:
 
     @property
     def may_change(self) -> bool:
-        """Whether it may go on otherwise than it has come."""
-        return self.request.allow_changes or self.origin.folder != self.request.run or self.progress.untouched
+        """Whether it may go on otherwise than it has come. A branch's first checkpoint is its origin's."""
+        stored = self.origin.stored
+        branches = self.origin.folder != self.request.run or (stored and stored.borrowed_step == self.progress.step)
+        return bool(self.request.allow_changes or branches or self.progress.untouched)
 
     @property
     def needs_timing(self) -> bool:
@@ -85,8 +87,7 @@ def resolve(request: Request, folder: RunFolder | None = None, adopted: bool = F
     config = follow_recipe(config, request, origin)
 
     if origin.stored and past != request.run:
-        longer = extend_context(origin.stored.config.model, config.model, config.data.seq_len, request.overrides)
-        config = dataclasses.replace(config, model=longer)
+        config = _extend_branch(origin.stored.config, config, progress.stage, request.overrides)
     config.check()
     for model in origin.models[1:]:
         dataclasses.replace(config, model=model.config).check()
@@ -100,10 +101,8 @@ def resolve(request: Request, folder: RunFolder | None = None, adopted: bool = F
     warn_of_idle_settings(request, config, progress.stage)
     if request.smoke:
         config = _shorten_for_smoke(config, progress)
-    frozen, catalog = (
-        open_frozen_models(config, origin, request.code),
-        past.catalog(progress.step) if past else Catalog(),
-    )
+    frozen = open_frozen_models(config, origin, request)
+    catalog = past.catalog(progress.step) if past else Catalog()
     objective = choose_objective(config, request.code)
     return ResolvedRun(request, config, folder or request.run, origin, frozen, objective, pins, catalog, uncut_stages)
 
@@ -122,6 +121,13 @@ def _merge(origin: Origin, overrides: Mapping[str, object]) -> tuple[Config, tup
     typed = steps is not None and updated(whole, {"train.steps": steps}).train.steps
     config = end_at(whole, total) if (total := typed or count_steps(whole, stored, origin.progress)) else whole
     return config, whole.stages if len(whole.stages) > len(config.stages) else ()
+
+
+def _extend_branch(stored: Config, config: Config, stage: int, overrides: Mapping[str, object]) -> Config:
+    named = [name for name in differences(stored, config) if sets_context(name, stored.model)]
+    if named and stored.in_stage(stage).model != stored.model:
+        raise UserError(f"A stage of that run has set its context, so give {named[0]} to a further stage instead.")
+    return dataclasses.replace(config, model=extend_context(stored.model, config.model, config.data.seq_len, overrides))
 
 
 def _shorten_for_smoke(config: Config, progress: Progress) -> Config:
