@@ -95,7 +95,8 @@ def adapter_from_peft(peft: Config, tensors: Tensors, config: Config) -> tuple[d
             f"The adapter is {peft.get('peft_type')} of {some(tensors)}. Plain LORA and PROMPT_TUNING are read."
         )
     _check_options(peft)
-    entries, scale = _entries(config), _read_scale(peft, "")[1]
+    _warn_of_other_targets(peft, tensors)
+    entries, scale = _entries(config), _read_scale(peft, "")[1] or 1.0
     keys = {bare(key.removeprefix(_PREFIX)): key for key in tensors}
     unread = dict(keys)
 
@@ -144,6 +145,29 @@ def _check_options(peft: Config) -> None:
         )
     if unknown := [option for option, value in peft.items() if value and option not in _UNDERSTOOD]:
         log.warning("The adapter's config sets %s, which is not used. Compare its logits with PEFT's.", some(unknown))
+
+
+def _warn_of_other_targets(peft: Config, tensors: Tensors) -> None:
+    """For a config that was narrowed after training."""
+
+    def matches(names: Any, module: str) -> bool:
+        if isinstance(names, str):
+            return names == "all-linear" or re.fullmatch(names, module) is not None
+        return any(f".{module}".endswith(f".{name}") for name in names or ())
+
+    def is_target(module: str) -> bool:
+        layer, layers = re.search(r"\.(\d+)\.", module), peft.get("layers_to_transform")
+        in_layers = layers in (None, []) or not layer or int(layer[1]) in np.ravel(layers)
+        is_named = matches(peft.get("target_modules") or "all-linear", module)
+        return in_layers and is_named and not matches(peft.get("exclude_modules"), module)
+
+    modules = [key.removeprefix(_PREFIX).partition(".lora_A.")[0] for key in tensors if ".lora_A." in key]
+    try:
+        others = [module for module in modules if not is_target(module)]
+    except (re.error, TypeError) as error:
+        raise BridgeError(f"The adapter's target_modules or exclude_modules are not usable ({error}).") from error
+    if others:
+        log.warning("The adapter's config leaves out %s. PEFT would skip those, and here they count.", some(others))
 
 
 def _read_scale(peft: Config, module: str) -> tuple[int, float]:

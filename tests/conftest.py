@@ -50,7 +50,7 @@ def said(caplog, monkeypatch):
         monkeypatch.setattr(logger, "handlers", [caplog.handler])
         monkeypatch.setattr(logger, "propagate", False)
         caplog.set_level("INFO", logger.name)
-    columns._say_once.cache_clear()
+    columns.say_once.cache_clear()
     return lambda: "\n".join(f"{record.levelname}: {record.getMessage()}" for record in caplog.records)
 
 

@@ -23,8 +23,9 @@ from jaxlm.convert.stored import Adapter, StoredModel, Tensors, grow_vocabulary,
 from jaxlm.errors import UserError
 from jaxlm.files import json_bytes, read_json, read_json_if_any
 from jaxlm.models.adapters import PROMPT, PROMPT_START
+from jaxlm.tokenizer.base import name_templates
 from jaxlm.tokenizer.chat import Chat
-from jaxlm.tokenizer.loading import tokenizer_in
+from jaxlm.tokenizer.loading import read_settings, tokenizer_in
 
 log = logging.getLogger(__name__)
 
@@ -42,8 +43,8 @@ def read_adapter(path: Path, config: ModelConfig) -> Adapter:
             weights, scale = bridge.adapter_from_peft(
                 read_json(path / PEFT_CONFIG), tensors, dataclasses.asdict(config)
             )
-        file, ends = path / "chat_template.jinja", read_json_if_any(path / "generation_config.json").get("eos_token_id")
-        template = file.read_text("utf-8-sig") if file.is_file() else None
+        ends = read_json_if_any(path / "generation_config.json").get("eos_token_id")
+        template = name_templates(read_settings(path).get("chat_template")).get("default")
         end_ids = updated(ModelConfig(), {"eos_token_id": ends}).eos_token_id
         return Adapter(weights, scale, tokenizer=tokenizer_in(path), chat_template=template, end_ids=end_ids)
     if path.is_file() and path.with_name(PEFT_CONFIG).is_file():

@@ -88,10 +88,7 @@ class Tokenizer:
     @property
     def chat_templates(self) -> dict[str, str]:
         """By name. `tool_use` serves conversations with tools, and `default` all others."""
-        template = self._settings.get("chat_template")
-        if isinstance(template, list):
-            return {entry["name"]: entry["template"] for entry in template}
-        return {"default": template} if template else {}
+        return name_templates(self._settings.get("chat_template"))
 
     @property
     def chat_template(self) -> str | None:
@@ -200,3 +197,12 @@ def _without_special_spellings(definition: str) -> str:
     if "merges" in model:
         model["merges"] = [pair for pair in model["merges"] if renamed.keys().isdisjoint((*pair, "".join(pair)))]
     return json.dumps(parsed)
+
+
+def name_templates(setting: Any) -> dict[str, str]:
+    """From any form that `chat_template` has in tokenizer_config.json."""
+    if isinstance(setting, list):
+        return {entry["name"]: entry["template"] for entry in setting}
+    if isinstance(setting, dict):
+        return setting
+    return {"default": setting} if setting else {}

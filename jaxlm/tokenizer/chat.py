@@ -135,7 +135,7 @@ class Chat:
         finished, tagged = self.template.render(messages, variables, ask=False)
         finished = finished.rstrip().removesuffix(self.template.trailer).rstrip()
         if finished.startswith(asked.rstrip()):
-            return _make_turn(finished, len(asked), tagged)
+            return _make_turn(finished, _skip_prompt(finished, asked), tagged)
 
         def render(messages: list[Message], ask: bool) -> str:
             return self.template.render(messages, variables, ask).text
@@ -160,6 +160,12 @@ def _make_turn(text: str, start: int, tagged: Sequence[Span]) -> _Turn:
         raise UserError("The chat template writes nothing for the assistant's turn.")
     within = [(max(first, start), min(last, end)) for first, last in tagged if first < end and last > start]
     return _Turn(text, start, end, [*within, (end - 1, end)] if within else [(start, end)])
+
+
+def _skip_prompt(text: str, prompt: str) -> int:
+    """Where the answer starts in a text that may lack the white space at the prompt's end."""
+    start = len(prompt.rstrip())
+    return start + len(_share_start(text[start : len(prompt)], prompt[start:]))
 
 
 def _align(prompt: str, header: str) -> int:

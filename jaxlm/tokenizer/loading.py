@@ -40,7 +40,7 @@ def load_tokenizer(ref: str) -> Tokenizer:
 
 def tokenizer_in(folder: Path, of_a_run: bool = False) -> Tokenizer | None:
     """A run's is taken to the letter. Any other gains the tokens that the files beside it add."""
-    if (folder / MODEL_FILE).is_file() and _settings(folder).get(SOURCE_KEY) == MODEL_FILE:
+    if (folder / MODEL_FILE).is_file() and read_settings(folder).get(SOURCE_KEY) == MODEL_FILE:
         return _from_sentencepiece(folder / MODEL_FILE)
     if (folder / "tokenizer.json").is_file():
         return _from_json(folder / "tokenizer.json", of_a_run)
@@ -67,7 +67,7 @@ def _from_json(file: Path, of_a_run: bool = False) -> Tokenizer:
         backend = tokenizers.Tokenizer.from_buffer(content.decode(json.detect_encoding(content)).encode())
     except (OSError, ValueError) as error:
         raise UserError(f"{file} is not a usable tokenizer.json: {error}. Restore it, or name another.") from error
-    settings = _settings(file.parent)
+    settings = read_settings(file.parent)
     if of_a_run:
         return Tokenizer(backend, settings)
     is_folders_own = file.name == "tokenizer.json"
@@ -134,7 +134,7 @@ def _keep_known(spellings: list[str], find: Callable[[str], int | None], file: P
 
 
 def _from_sentencepiece(file: Path) -> Tokenizer:
-    settings = _settings(file.parent)
+    settings = read_settings(file.parent)
     adds_start = str(settings.get("tokenizer_class")).removesuffix("Fast") in _START_TOKEN_CLASSES
     try:
         if not (model := file.read_bytes()):
@@ -164,14 +164,14 @@ def _through_transformers(folder: Path, detail: str = "") -> Tokenizer:
 
     try:
         loaded = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        return Tokenizer(loaded.backend_tokenizer, loaded.special_tokens_map | _settings(folder))
+        return Tokenizer(loaded.backend_tokenizer, loaded.special_tokens_map | read_settings(folder))
     except (OSError, ValueError, AttributeError) as error:
         raise UserError(
             f"Cannot build a tokenizer {detail}from {folder}: {error}\nAdd a tokenizer.json to it."
         ) from error
 
 
-def _settings(folder: Path) -> dict[str, Any]:
+def read_settings(folder: Path) -> dict[str, Any]:
     settings: dict[str, Any] = {}
     for name in ("special_tokens_map.json", "chat_template.json", "tokenizer_config.json"):
         settings |= read_json_if_any(folder / name)
@@ -180,7 +180,10 @@ def _settings(folder: Path) -> dict[str, Any]:
     files = {file.stem: file for file in sorted(folder.glob("additional_chat_templates/*.jinja"))}
     default = folder / "chat_template.jinja"
     if default.is_file():
-        texts = {name: file.read_text("utf-8-sig") for name, file in (files | {"default": default}).items()}
+        try:
+            texts = {name: file.read_text("utf-8-sig") for name, file in (files | {"default": default}).items()}
+        except UnicodeDecodeError as error:
+            raise UserError(f"A chat template in {folder} is not UTF-8 ({error}). Save it as that.") from error
         named = [{"name": name, "template": text} for name, text in texts.items()]
         settings["chat_template"] = named if files else texts["default"]
     return settings

@@ -76,6 +76,14 @@ def read_messages(value: object, names: Names | None = None) -> list[Message]:
     return [_read_message(entry, names or Names()) for entry in entries]
 
 
+def list_roles(value: object, names: Names) -> list[str]:
+    """Those of a list of messages. Anything else has none, such as records with a `role` of another meaning."""
+    if not isinstance(value, list) or not all(isinstance(entry, dict) for entry in value):
+        return []
+    roles = [_read_role(names.rename(entry, MESSAGE_FIELDS, _OTHER_FIELDS), names) for entry in value]
+    return roles if any(role in (*ROLES, "function_call") for role in roles) else []
+
+
 def read_tools(value: object) -> list[dict[str, Any]]:
     tools = _list_objects(value)
     if tools is None:
@@ -97,11 +105,11 @@ def _is_nan(value: object) -> bool:
 
 
 def _read_message(entry: Mapping[str, Any], names: Names) -> Message:
-    message = names.rename(entry, MESSAGE_FIELDS, _OTHER_FIELDS)
+    given = {key: value for key, value in entry.items() if (key, value) != ("tool_calls", [])}
+    message = names.rename(given, MESSAGE_FIELDS, _OTHER_FIELDS)
     if "role" not in message:
         raise UserError(f"a message has {_list_keys(entry)}, and no role. Name its key with --data.fields KEY=role")
-    speaker = str(message["role"]).strip().casefold()
-    role = names.roles.get(speaker) or _OTHER_ROLES.get(speaker, speaker)
+    role = _read_role(message, names)
     if role == "function_call":  # ShareGPT has a call as a turn of its own
         role, message["tool_calls"] = "assistant", message.pop("content", None)
     if role not in ROLES:
@@ -122,6 +130,11 @@ def _read_message(entry: Mapping[str, Any], names: Names) -> Message:
     reasoning = _read_content(message.pop("reasoning_content", ""), role)["content"] + texts["reasoning_content"]
     message |= {"role": role, "content": texts["content"]}
     return message | {key: value for key, value in (("tool_calls", calls), ("reasoning_content", reasoning)) if value}
+
+
+def _read_role(message: Message, names: Names) -> str:
+    speaker = str(message.get("role")).strip().casefold()
+    return names.roles.get(speaker) or _OTHER_ROLES.get(speaker, speaker)
 
 
 def _read_content(content: object, role: str) -> dict[str, str]:

@@ -20,7 +20,7 @@ ANSWER: Message = {"role": "assistant", "content": "jaxlm0answer"}
 
 _ARGUMENTS = {"jaxlm0key": "jaxlm0value"}
 _PARAMETERS = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}, "required": ["x"]}
-_TOOLS = [{"type": "function", "function": {"name": "f", "description": "f", "parameters": _PARAMETERS}}]
+_TOOLS: list[Any] = [{"type": "function", "function": {"name": "f", "description": "f", "parameters": _PARAMETERS}}]
 _GENERATION_TAG = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
 _DATE_CALL = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _THINK_TAGS = ("<think>", "</think>")
@@ -58,7 +58,10 @@ class Template:
 
     def fit(self, dialogue: Dialogue) -> Dialogue:
         """In the form that this template takes, with each special token's spelling kept as text."""
-        return Dialogue([self._fit_message(message) for message in dialogue.messages], self._escape(dialogue.variables))
+        variables = self._escape(dialogue.variables)
+        if isinstance(variables.get("tools"), list) and not self._takes_bare_tools:
+            variables["tools"] = [_wrap_tool(tool) for tool in variables["tools"]]
+        return Dialogue([self._fit_message(message) for message in dialogue.messages], variables)
 
     def render(self, messages: Sequence[Message], variables: Mapping[str, Any], ask: bool) -> Rendering:
         """Of what `fit` gave. `ask` adds the generation prompt."""
@@ -118,6 +121,15 @@ class Template:
                     written[form] = text
         return [form for form, text in written.items() if text == next(iter(written.values()))]
 
+    @functools.cached_property
+    def _takes_bare_tools(self) -> bool:
+        """Whether it writes a schema that is not under `function`, as ShareGPT has them."""
+        try:
+            tools = [_TOOLS[0]["function"] | {"name": "jaxlm0tool"}]
+            return "jaxlm0tool" in self.render([QUESTION], {"tools": tools}, ask=True).text
+        except UserError:
+            return False
+
     def _writes_answers(self) -> bool:
         try:
             return ANSWER["content"] in self.render([QUESTION, ANSWER], {}, ask=False).text
@@ -146,10 +158,10 @@ class Template:
     def _fit_call(self, call: Mapping[str, Any]) -> dict[str, Any]:
         arguments = call["function"]["arguments"]
         takes = {form.as_string for form in self._call_forms if form.no_content == self._call_forms[0].no_content}
+        if not isinstance(parse_json(arguments), Mapping):
+            raise UserError(f"the arguments of a tool call are not a JSON object: {arguments!r:.60}")
         if isinstance(arguments, str) and True not in takes:
             arguments = parse_json(arguments)
-            if not isinstance(arguments, dict):
-                raise UserError(f"the arguments of a tool call are not a JSON object: {arguments!r:.60}")
         elif not isinstance(arguments, str) and False not in takes:
             arguments = json.dumps(arguments, ensure_ascii=False, default=str)
         return {**call, "function": call["function"] | {"arguments": arguments}}
@@ -160,6 +172,10 @@ class Template:
         if isinstance(value, list | tuple):
             return [self._escape(inner) for inner in value]
         return self.tokenizer.escape_special(value) if isinstance(value, str) else value
+
+
+def _wrap_tool(tool: Any) -> Any:
+    return {"type": "function", "function": tool} if isinstance(tool, dict) and "name" in tool else tool
 
 
 def _fix_date(source: str, today: datetime.date | None) -> str:

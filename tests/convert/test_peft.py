@@ -159,3 +159,29 @@ def test_an_adapter_brings_a_template_and_end_tokens_without_a_tokenizer(tokeniz
     (tmp_path / "adapter/generation_config.json").write_text('{"eos_token_id": 77}')
     model, found = jaxlm.load(tmp_path / "adapter")
     assert (found.chat_template, model.config.eos_token_id) == (helpers.PLAIN_TEMPLATE, (0, 77))
+
+
+@pytest.mark.parametrize(
+    "edit", [{"target_modules": ["q_proj"]}, {"exclude_modules": ".*v_proj"}, {"layers_to_transform": 0}]
+)
+def test_tensors_that_an_edited_config_leaves_out_are_named(tmp_path, said, edit):
+    save_adapter(tmp_path, False, target_modules=["q_proj", "v_proj"])
+    file = tmp_path / "adapter" / "adapter_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | edit))
+    jaxlm.load(tmp_path / "adapter")
+    assert "model.layers.1.self_attn.v_proj. PEFT would skip those" in said()
+
+
+def test_an_alpha_of_zero_leaves_the_patterns_their_own(tmp_path):
+    expected = save_adapter(tmp_path, False, lora_alpha=0, alpha_pattern={"1.self_attn.q_proj": 8})
+    helpers.assert_close(jaxlm.load(tmp_path / "adapter")[0](IDS), expected)
+
+
+def test_an_adapters_template_is_found_in_its_tokenizer_config(tokenizer, tmp_path):
+    save_adapter(tmp_path, False)
+    tokenizer.save(tmp_path / "base")
+    (tmp_path / "adapter/tokenizer_config.json").write_text(json.dumps({"chat_template": {"default": helpers.CHATML}}))
+    assert jaxlm.load(tmp_path / "adapter")[1].chat_template == helpers.CHATML
+    (tmp_path / "adapter/chat_template.jinja").write_text(helpers.CHATML, "utf-16")
+    with pytest.raises(UserError, match="not UTF-8"):
+        jaxlm.load(tmp_path / "adapter")

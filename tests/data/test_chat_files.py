@@ -289,3 +289,54 @@ def test_a_run_of_the_first_release_keeps_its_reading_and_says_so(read, said):
     assert all(
         f"have '{key}', which this run goes on reading as jaxlm 0.1 did" in said() for key in ("tools", "weight")
     )
+
+
+@pytest.mark.parametrize("arguments", ["{'port': 'Brest'}", '{"port": "Br}', json.dumps('{"a": 1}'), [["a", 1]]])
+def test_broken_arguments_are_refused_also_by_a_template_that_takes_strings(read, arguments):
+    written = "{{ c.function.arguments if c.function.arguments is string else c.function.arguments | tojson }}"
+    calls = "{% for c in m.tool_calls or [] %}{{ c.function.name }}" + written + "{% endfor %}"
+    template = "{% for m in messages %}{{ m.content }}" + calls + END + "{% endfor %}"
+    answer = {"role": "assistant", "tool_calls": [{"name": "tide", "arguments": arguments}]}
+    with pytest.raises(UserError, match="line 1: the arguments of a tool call are not a JSON object"):
+        read([{"messages": [say("user", "when"), answer]}], template)
+
+
+def test_a_call_is_found_in_a_parquet_map_and_beside_an_empty_list(read, tmp_path):
+    function = {"name": "tide", "arguments": {"port": "Brest"}}
+    record = {"messages": [say("user", "when"), {"role": "assistant", "tool_calls": [function]}]}
+    calls = pyarrow.list_(pyarrow.struct({"name": "string", "arguments": pyarrow.map_("string", "string")}))
+    messages = pyarrow.list_(pyarrow.struct({"role": "string", "content": "string", "tool_calls": calls}))
+    table = pyarrow.Table.from_pylist([record], pyarrow.schema({"messages": messages}))
+    pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
+    older = {"messages": [say("user", "when"), {"role": "assistant", "tool_calls": [], "function_call": function}]}
+    assert read(tmp_path / "a.parquet") == read([older]) == read([record])
+
+
+def test_tools_are_given_as_the_template_takes_them_also_from_beside_the_records(read, tmp_path):
+    template = "{% for tool in tools or [] %}{{ tool.function.name }}{% endfor %}" + helpers.CHATML
+    record = {"messages": turns("a", "b")}
+    (tmp_path / "a.json").write_text(json.dumps({"tools": [{"name": "tide"}], "data": [record]}))
+    assert read(tmp_path / "a.json", template) == ["tide" + read([record], template)[0]]
+    with pytest.raises(UserError, match="others in its chat_template_kwargs"):
+        read([record | {"tools": [{"name": "a"}], "chat_template_kwargs": {"tools": [{"name": "b"}]}}])
+
+
+@pytest.mark.parametrize("answer", [json.dumps(turns("a", "b")), '[{"name": "A", "role": "pilot"}]', "    return 1"])
+def test_an_answer_stays_the_text_that_it_is(read, expect, tmp_path, answer):
+    record = {"prompt": "write", "completion": answer}
+    with (tmp_path / "a.csv").open("w", newline="") as stream:
+        csv.writer(stream).writerows([record, record.values()])
+    assert read([record]) == read(tmp_path / "a.csv") == [expect(turns("write", answer), 1)]
+
+
+def test_a_table_with_spaces_after_its_commas_loses_them_and_a_second_column_is_named(read, expect, tmp_path, said):
+    (tmp_path / "a.csv").write_text('prompt, completion, completion\nwrite, "a, b", c\n')
+    assert read(tmp_path / "a.csv") == [expect(turns("write", "a, b"), 1)]
+    assert "'completion (second)', which is not used" in said()
+
+
+def test_an_object_as_input_keeps_its_letters_and_templated_text_is_named(read, said):
+    assert "Zürich" in read([{"instruction": "where", "input": {"city": "Zürich"}, "output": "here"}])[0]
+    assert "special token" not in said()
+    read([{"prompt": "a", "completion": f"b{END}"}])
+    assert "1 record(s) spell a special token" in said()

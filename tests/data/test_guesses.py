@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 import struct
 
 import numpy as np
@@ -162,6 +163,23 @@ def test_a_mask_from_torch_is_used_or_refused_in_every_shape(tokenizer, tmp_path
     for wrong in (mask[None, :2], torch.stack([mask, mask]), mask[0]):
         with pytest.raises(UserError, match="its attention_mask must have"):
             read(ids[None], wrong)
+
+
+def test_every_column_beside_ids_is_named(tokenizer, tmp_path, said):
+    write_table(tmp_path / "a.jsonl", [{"input_ids": [5, 6], "loss_weights": [0.5, 1]}])
+    (tmp_path / "b.csv").write_text('input_ids,label_mask\n"[5, 6]","[0, 1]"\n')
+    torch.save({"input_ids": torch.tensor([[5, 6]]), "target_ids": torch.tensor([[6, 7]])}, tmp_path / "c.pt")
+    assert tokens(tmp_path, tokenizer) == [5, 6, 0] * 3
+    assert set(re.findall(r"The column (\w+) is not used", said())) == {"loss_weights", "label_mask", "target_ids"}
+
+
+def test_a_mask_that_is_read_as_ids_gets_a_warning(tokenizer, tmp_path, said):
+    torch.save([torch.arange(5, 45)], tmp_path / "a.pt")
+    tokens(tmp_path / "a.pt", tokenizer)
+    assert "as padding or a mask does" not in said()
+    torch.save((torch.arange(5, 45), torch.ones(40, dtype=int)), tmp_path / "a.pt")
+    tokens(tmp_path / "a.pt", tokenizer)
+    assert "as padding or a mask does" in said()
 
 
 def write_kinds(file, header, first):

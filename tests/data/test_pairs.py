@@ -110,3 +110,24 @@ def test_a_batch_has_whole_pairs_and_is_as_wide_as_the_longest_side(tokenizer, t
     found = sorted((int(good.split()[0]), good, bad) for good, bad in zip(texts[::2], texts[1::2], strict=True))
     assert found == [(n, f"{n} a fox", f"{n} a the dog") for n in range(45) if n % 20 != 19]
     assert not batch.weights[86:].any()
+
+
+def test_conversations_may_open_with_a_greeting_and_an_answer_may_be_json(chatty, tmp_path):
+    hello, money = turn("assistant", "hello"), '{"from": "EUR", "value": "5"}'
+    greeted = {"prompt": "a dog?", "chosen": [hello, ASKED, GOOD], "rejected": [hello, ASKED, BAD]}
+    shown = show(helpers.write_records(tmp_path / "pairs.jsonl", [greeted, PAIR | {"chosen": money}]), chatty[0])
+    assert shown[:2] == [f"<|im_start|>assistant\nhello<|im_end|>\n{side}" for side in SHOWN]
+    assert shown[2] == SHOWN[0].replace("the fox", money)
+
+
+def test_a_plain_pair_with_an_empty_answer_is_skipped(tokenizer, tmp_path, said):
+    assert len(show(helpers.write_records(tmp_path / "pairs.jsonl", [PAIR, PAIR | {"chosen": ""}]), tokenizer)) == 2
+    assert "nothing to supervise, and are skipped, at line 2" in said()
+
+
+def test_last_answers_that_are_alike_or_follow_other_prompts_are_named(chatty, tmp_path, said):
+    records = [{"chosen": [ASKED, GOOD, ASKED, GOOD], "rejected": [ASKED, BAD, ASKED, last]} for last in (GOOD, BAD)]
+    assert len(show(helpers.write_records(tmp_path / "pairs.jsonl", records), chatty[0], turns="last")) == 2
+    notes = said()
+    assert "and are skipped, at line 1" in notes
+    assert "follow different prompts, at line 2" in notes

@@ -158,3 +158,8 @@ def test_a_template_sees_the_day_that_it_is_given(chatty):
     assert show(dated, turns("a", "b"), template) == ["03 Feb 2001<user/a>/<assistant/⟦b>⟧"]
     with pytest.raises(UserError, match="strftime_now with a format that is not written out"):
         show(dated, turns("a", "b"), "{{ strftime_now(format) }}" + helpers.CHATML)
+
+
+def test_an_answer_that_lacks_the_prompts_last_line_break_is_learnt_whole(chatty):
+    template = "{% for m in messages %}{{ m.content }}" + END + "{% endfor %}{{ '日\n' * add_generation_prompt }}"
+    assert show(chatty[0], turns("a", "日I see"), template) == ["a>日⟦I see>⟧"]

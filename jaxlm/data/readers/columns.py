@@ -4,7 +4,7 @@ import functools
 import itertools
 import logging
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jaxlm.data.readers.files import DataFile
@@ -89,19 +89,23 @@ def choose_column(columns: Columns, wanted: str | None, file: DataFile) -> str:
         return text_column(names, textual, wanted, file.location)
     ids = _find_ids(columns)
     chosen = named_column(names, wanted) or (None if wanted else ids) or _guess_text(columns, wanted, file)
-    rivals = [name for name in (textual if chosen == ids else of_ids) if name != chosen and not is_bookkeeping(name)]
-    if rivals := [name for name in rivals if plain(name) not in (MASK, *_LABELS) and not wanted]:
-        _say_once(
-            logging.WARNING, f"The column {chosen:.40} is read, and {rivals[0]:.40} is not used. See --data.column."
-        )
-    if chosen in of_ids or chosen == ids:
-        warn_of_labels(names)
+    warn_of_unused(columns._replace(of_ids=[*of_ids, *filter(None, [ids])]), chosen, wanted)
     return chosen
 
 
-def warn_of_labels(names: Iterable[object]) -> None:
-    for name in filter(lambda name: plain(str(name)) in _LABELS, names):
-        _say_once(logging.WARNING, f"The column {name} is not used: every id is learnt.")
+def warn_of_unused(columns: Columns, chosen: str, wanted: str | None) -> None:
+    """Of those that could have been meant and, beside ids, of any that could be their labels or their mask."""
+    others = [
+        name for name in columns.names if plain(name) not in (plain(chosen), MASK, "") and not is_bookkeeping(name)
+    ]
+    rivals = columns.textual if chosen in columns.of_ids else columns.of_ids
+    if rivals := [name for name in others if name in rivals and plain(name) not in _LABELS and not wanted]:
+        say_once(
+            logging.WARNING, f"The column {chosen:.40} is read, and {rivals[0]:.40} is not used. See --data.column."
+        )
+    for name in others if chosen in columns.of_ids else ():
+        if name not in columns.textual:
+            say_once(logging.WARNING, f"The column {name:.40} is not used: every id is learnt.")
 
 
 def _find_ids(columns: Columns) -> str | None:
@@ -127,7 +131,7 @@ def _guess_text(columns: Columns, wanted: str | None, file: DataFile) -> str:
     is_only_an_id = len(names) > len(textual) and any(map(is_bookkeeping, textual))
     chosen = text_column(names, [] if is_only_an_id else textual, wanted, file.location)
     if len(names) > 1 and file.format not in ("csv", "tsv"):
-        _say_once(logging.INFO, f"The text is taken from the column {chosen!r:.40}, the only one with strings.")
+        say_once(logging.INFO, f"The text is taken from the column {chosen!r:.40}, the only one with strings.")
     return chosen
 
 
@@ -154,6 +158,6 @@ def _look_up(record: Mapping[str, Any], column: str) -> Any:
 
 
 @functools.cache
-def _say_once(level: int, text: str) -> None:
+def say_once(level: int, text: str) -> None:
     """A data set may have a thousand files of one form."""
     log.log(level, "%s", text)

@@ -7,7 +7,16 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from jaxlm.data.readers import text
-from jaxlm.data.readers.columns import MASK, Columns, IdRow, choose_column, is_named_for_ids, named_column, plain
+from jaxlm.data.readers.columns import (
+    MASK,
+    Columns,
+    IdRow,
+    choose_column,
+    is_named_for_ids,
+    named_column,
+    plain,
+    warn_of_unused,
+)
 from jaxlm.data.readers.files import DataFile
 from jaxlm.errors import UserError
 
@@ -31,7 +40,10 @@ class _Layout(NamedTuple):
 
 def values(file: DataFile, column: str | None, encoding: str | None) -> Iterator[tuple[int, Any]]:
     """Each row's first line, and what it has in the text column."""
-    for line, row, layout in _rows(file, column, encoding):
+    for index, (line, row, layout) in enumerate(_rows(file, column, encoding)):
+        if layout.names and not index:
+            of_ids = [name for name in layout.names if is_named_for_ids(name, file)]
+            warn_of_unused(Columns(layout.names, (), of_ids), layout.names[layout.column], column)
         if layout.names and is_named_for_ids(layout.names[layout.column], file):
             mask = named_column(layout.names, MASK)
             yield line, IdRow(row[layout.column], mask and row[layout.names.index(mask)])
@@ -41,19 +53,28 @@ def values(file: DataFile, column: str | None, encoding: str | None) -> Iterator
 
 def records(file: DataFile, column: Wanted, encoding: str | None) -> Iterator[tuple[int, Any]]:
     """Each row's first line, and its cells: by name, or else by number from 1."""
-    for line, row, layout in _rows(file, column, encoding):
+    for line, row, layout in _rows(file, column, encoding, keeps_spaces=not file.as_first_release):
         names = layout.names or [str(number + 1) for number in range(max(_count_cells(row), 2))]
-        yield line, {name.strip(): cell for name, cell in zip(names, row, strict=False) if name.strip()}
+        record: dict[str, Any] = {}
+        for name, cell in zip(map(str.strip, names), row, strict=False):
+            record[f"{name} (second)" if name and name in record and not file.as_first_release else name] = cell
+        record.pop("", None)
+        yield line, record
 
 
-def _rows(file: DataFile, column: Wanted, encoding: str | None) -> Iterator[tuple[int, list[Any], _Layout]]:
+def _rows(
+    file: DataFile, column: Wanted, encoding: str | None, keeps_spaces: bool = False
+) -> Iterator[tuple[int, list[Any], _Layout]]:
+    """`keeps_spaces`: those that begin a cell, unless the header has one after its delimiters too."""
     csv.field_size_limit(max(csv.field_size_limit(), text.RECORD_LIMIT))
     lines = (line + "\n" for _, line in text.lines(file, encoding))
     head = list(itertools.islice(lines, _LINES_TO_FIND_LAYOUT))
     if not "".join(head).strip():
         return
     layout = _layout(file, head, column)
-    reader = _reader(itertools.chain(head[layout.skip :], lines), layout.delimiter, layout.quoted, strict=True)
+    rest = itertools.chain(head[layout.skip :], lines)
+    keeps_spaces = keeps_spaces and bool(layout.names) and f"{layout.delimiter} " not in head[layout.skip - 1]
+    reader = _reader(rest, layout.delimiter, layout.quoted, strict=True, strips=not keeps_spaces)
     line = layout.skip + 1
     try:
         for row in reader:
@@ -72,9 +93,12 @@ def _rows(file: DataFile, column: Wanted, encoding: str | None) -> Iterator[tupl
         ) from None
 
 
-def _reader(lines: Iterable[str], delimiter: str, quoted: bool = True, strict: bool = False) -> Any:
+def _reader(
+    lines: Iterable[str], delimiter: str, quoted: bool = True, strict: bool = False, strips: bool = True
+) -> Any:
     quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
-    return csv.reader(lines, delimiter=delimiter, quoting=quoting, strict=strict, skipinitialspace=delimiter != "\t")
+    strips = strips and delimiter != "\t"
+    return csv.reader(lines, delimiter=delimiter, quoting=quoting, strict=strict, skipinitialspace=strips)
 
 
 def _layout(file: DataFile, head: list[str], wanted: Wanted) -> _Layout:

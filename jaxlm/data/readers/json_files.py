@@ -26,10 +26,12 @@ def records(file: DataFile, encoding: str | None) -> Iterator[tuple[int, Any]]:
 
 def _unwrap_examples(wrapper: object, file: DataFile) -> list[Any]:
     """A system text or tools beside the records hold for each."""
-    found = _unwrap(wrapper, None)
-    if not isinstance(wrapper, dict) or found == [wrapper]:
-        return found
+    if not isinstance(wrapper, dict):
+        return [wrapper]
     shared = {key: value for key, value in wrapper.items() if plain(key) in ("system", "system_prompt", "tools")}
+    rest = {key: value for key, value in wrapper.items() if key not in shared}
+    if (found := _unwrap(rest, None)) == [rest]:
+        return [wrapper]
     if unused := [key for key, value in wrapper.items() if key not in shared and not isinstance(value, list)]:
         log.info("%s has %s beside its records, which is not used.", file.location, f"{', '.join(unused):.200}")
     return [shared | record if isinstance(record, dict) else record for record in found]

@@ -9,6 +9,7 @@ tensor, a list of them, or a dict with `input_ids`. Nothing in it is run.
 
 import contextlib
 import io
+import logging
 import mmap
 import re
 from collections.abc import Iterator, Sequence
@@ -18,7 +19,7 @@ import numpy as np
 
 import bridge
 from jaxlm.data.readers import bin_files
-from jaxlm.data.readers.columns import MASK, IdRow, warn_of_labels
+from jaxlm.data.readers.columns import MASK, Columns, IdRow, say_once, warn_of_unused
 from jaxlm.data.readers.files import DataFile
 from jaxlm.errors import UserError
 from jaxlm.tokenizer.base import Tokenizer
@@ -47,6 +48,7 @@ def arrays(file: DataFile, tokenizer: Tokenizer, pad_id: int | None, bin_dtype: 
                 )
             ids = block if block.ndim == 1 else _strip_padding(block, pad_id, tokenizer.end_id)
             require_in_vocabulary(ids, tokenizer, file.location)
+            _warn_of_filler(ids)
             yield ids
 
 
@@ -64,7 +66,17 @@ def read_row(row: IdRow, tokenizer: Tokenizer, pad_id: int | None, place: str) -
     pad_id = tokenizer.pad_id if pad_id is None else pad_id
     ids = _strip_padding(ids[None], pad_id if row.mask is None else None, tokenizer.end_id)
     require_in_vocabulary(ids, tokenizer, place)
+    _warn_of_filler(ids)
     return ids
+
+
+def _warn_of_filler(ids: np.ndarray) -> None:
+    if np.count_nonzero(ids[1:] == ids[:-1]) > max(len(ids) // 4, 16):
+        say_once(
+            logging.WARNING,
+            "Some ids repeat over long stretches, as padding or a mask does, and are learnt. "
+            "Name padding with --data.pad-id, and keep masks out of the data.",
+        )
 
 
 def _apply_mask(ids: np.ndarray, mask: object, place: str) -> np.ndarray:
@@ -142,9 +154,10 @@ def _pt(stream: BinaryIO, file: DataFile) -> Iterator[np.ndarray]:
         raise UserError(f"{file.location} holds a {content.name}. Save plain tensors, alone or in a list or a dict.")
     mask = None
     if isinstance(content, dict):
-        warn_of_labels(content)
+        name = "input_ids" if "input_ids" in content else "tokens"
+        warn_of_unused(Columns(list(map(str, content)), (), [name]), name, None)
         mask = None if file.as_first_release else content.get(MASK)
-        content = content.get("input_ids", content.get("tokens"))
+        content = content.get(name)
     is_list = isinstance(content, list | tuple) and all(isinstance(row, np.ndarray) for row in content)
     if not is_list and not (isinstance(content, np.ndarray) and content.ndim):
         raise UserError(f"{file.location} must hold a tensor of ids, a list of them, or a dict with input_ids.")

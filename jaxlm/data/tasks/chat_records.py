@@ -22,6 +22,7 @@ from jaxlm.tokenizer.messages import (
     Dialogue,
     Message,
     Names,
+    list_roles,
     parse_json,
     read_messages,
     read_tools,
@@ -102,7 +103,7 @@ def _read_exchange(record: Mapping[str, Any], fields: dict[str, Any], names: Nam
     if isinstance(prompt, str) and "input" in fields:
         given = fields.pop("input")
         texts = [
-            x if isinstance(x, str) else json.dumps(x, default=str)
+            x if isinstance(x, str) else json.dumps(x, ensure_ascii=False, default=str)
             for x in (given if isinstance(given, list) else [given])
         ]
         prompt = "\n\n".join(text for text in [prompt, *texts] if text.strip()) if prompt else given
@@ -113,9 +114,10 @@ def _read_exchange(record: Mapping[str, Any], fields: dict[str, Any], names: Nam
 
 
 def as_turn(value: object, role: str, names: Names) -> list[Message]:
-    """A text is that role's turn, and a list is of messages."""
+    """A text is that role's turn, and a list is of messages. So is a list's JSON, unless it could be no answer."""
     parsed = parse_json(value)
-    is_listing = isinstance(parsed, list) and parsed and all(isinstance(x, dict) and "role" in x for x in parsed)
+    roles = list_roles(parsed, names)
+    is_listing = roles and (role != "assistant" or roles[0] in ("assistant", "function_call"))
     if is_listing or isinstance(value, list | dict):
         return read_messages(parsed if isinstance(parsed, list) else [parsed], names)
     return read_messages([{"role": role, "content": value}])
@@ -131,6 +133,8 @@ def _read_variables(fields: dict[str, Any]) -> dict[str, Any]:
     tools = read_tools(fields.pop("tools", []))
     tools += [{"type": "function", "function": function} for function in read_tools(fields.pop("functions", []))]
     given = {"tools": tools, "documents": parse_json(fields.pop("documents", None))}
+    if twice := [name for name, value in given.items() if value and variables.get(name, value) != value]:
+        raise UserError(f"it has {twice[0]}, and others in its chat_template_kwargs. Keep one of the two")
     return variables | {name: value for name, value in given.items() if value}
 
 

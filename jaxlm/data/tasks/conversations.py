@@ -20,6 +20,7 @@ from jaxlm.tokenizer.omissions import find_idle_keys, find_idle_variables, find_
 from jaxlm.tokenizer.template import Template
 
 _LEFT_OUT = "that the chat template leaves out"
+_SPELT = "spell a special token, as if a chat template had been applied already, and keep it as text"
 
 
 class Conversations:
@@ -47,6 +48,8 @@ class Conversations:
         if learnt[-1] + 1 < len(dialogue.messages):
             notes["have messages after the last answer to learn, which are not used"] = logging.INFO
         dialogue = dialogue._replace(messages=dialogue.messages[: learnt[-1] + 1])
+        if any(map(self._spells_special_token, dialogue.messages)):
+            notes[_SPELT] = logging.WARNING
 
         encoded = self._chat.encode(dialogue, learnt, self._config.seq_len)
         omissions = find_omissions(self._chat, dialogue, set(encoded.turns)) if encoded.turns else set()
@@ -68,6 +71,10 @@ class Conversations:
         if len(encoded.sequences) > 1:
             notes["are learnt turn by turn, since the chat template rewrites earlier turns"] = logging.INFO
         return cut(encoded.sequences, self._config.seq_len, notes, is_cut=len(encoded.turns) < len(learnt))
+
+    def _spells_special_token(self, message: Message) -> bool:
+        text = message["content"].replace("<think>", "").replace("</think>", "")
+        return self._chat.template.tokenizer.escape_special(text) != text
 
 
 def cut(sequences: list[Masked], seq_len: int, notes: Notes, is_cut: bool = False) -> list[Masked]:
@@ -91,6 +98,8 @@ def drop_nulls(record: Mapping[str, Any], notes: Notes) -> dict[str, Any]:
     """Arrow gives every object in a column the keys of all, so each tool call has the arguments of all tools."""
 
     def drop(value: Any, in_arguments: bool) -> Any:
+        if isinstance(value, list) and value and all(isinstance(entry, tuple) for entry in value):  # Arrow's map
+            value = dict(value)
         if isinstance(value, list):
             return [drop(inner, in_arguments) for inner in value]
         if not isinstance(value, dict):

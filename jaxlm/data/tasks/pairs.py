@@ -23,11 +23,11 @@ from jaxlm.data.readers.csv_files import Wanted
 from jaxlm.data.readers.documents import Reading
 from jaxlm.data.tasks.chat_records import FIELDS, OTHER_FIELDS, SIDES, as_turn, read_names, read_record
 from jaxlm.data.tasks.conversations import Conversations, cut, drop_nulls
-from jaxlm.data.tasks.examples import Notes
+from jaxlm.data.tasks.examples import EMPTY, Notes
 from jaxlm.errors import UserError
 from jaxlm.tokenizer.base import Tokenizer
 from jaxlm.tokenizer.chat import Masked
-from jaxlm.tokenizer.messages import Names, parse_json
+from jaxlm.tokenizer.messages import Names, list_roles, parse_json
 
 _OTHER_FIELDS = OTHER_FIELDS | {"question": "prompt", "chosen_response": "chosen", "rejected_response": "rejected"}
 _ALIKE = "have two answers that are the same, or are up to data.seq_len, and are skipped"
@@ -52,9 +52,9 @@ class Pairs:
                 f"it has {', '.join(fields):.200}, and a pair needs both chosen and rejected. "
                 "Say which is which with --data.fields, as in question=prompt good=chosen bad=rejected"
             )
-        sides = [_parse_messages(fields.pop(name)) for name in SIDES]
+        sides = [_parse_messages(fields.pop(name), self._names) for name in SIDES]
         fields = _set_aside(fields, "completion")
-        prompt = _parse_messages(fields.get("prompt", ""))
+        prompt = _parse_messages(fields.get("prompt", ""), self._names)
         has_prompt = any(fields.get(name) for name in ("prompt", "input", "messages"))
         if (self._chats and has_prompt) or not all(isinstance(x, str) for x in [*sides, prompt]):
             encoded = self._encode_chats(fields, sides, has_prompt, notes)
@@ -65,9 +65,11 @@ class Pairs:
         if any(len(side) != 1 for side in encoded):
             return []
         (chosen,), (rejected,) = encoded
-        if np.array_equal(chosen.ids, rejected.ids):
+        if np.array_equal(chosen.ids[chosen.mask], rejected.ids[rejected.mask]):
             notes[_ALIKE] = logging.WARNING
             return []
+        if not np.array_equal(chosen.ids[: chosen.mask.argmax()], rejected.ids[: rejected.mask.argmax()]):
+            notes["have two answers that follow different prompts"] = logging.WARNING
         return [chosen, rejected]
 
     def _encode_chats(
@@ -76,7 +78,8 @@ class Pairs:
         chats = self._chats or Conversations(self._config, self._tokenizer)  # that says what is missing
         turns = [as_turn(side, "assistant", self._names) for side in sides]
         names = self._names_of_messages()
-        are_whole = [bool(side) and side[0]["role"] != "assistant" for side in turns]
+        greet = turns[0][:1] == turns[1][:1] and any(message["role"] == "user" for message in turns[0])
+        are_whole = [greet or (bool(side) and side[0]["role"] != "assistant") for side in turns]
         if are_whole[0] != are_whole[1] and all(turns):
             raise UserError("one of chosen and rejected is a whole conversation, and the other only an answer")
         if not any(are_whole):
@@ -117,6 +120,9 @@ class Pairs:
             if texts or not prompt.strip():
                 raise UserError("it has two answers and no prompt. Name its key with --data.fields KEY=prompt")
             sides = [side.removeprefix(prompt) for side in sides]
+        if not all(side.strip() for side in sides):
+            notes[EMPTY] = logging.WARNING
+            return [[], []]
         notes["are plain text, which goes through no chat template"] = logging.INFO
         for key in (key for key, value in fields.items() if value not in ("", [], {})):
             level = logging.INFO if is_bookkeeping(key) else logging.WARNING
@@ -130,14 +136,10 @@ class Pairs:
         return encoded
 
 
-def _parse_messages(value: Any) -> Any:
+def _parse_messages(value: Any, names: Names) -> Any:
     """A table holds messages as their JSON. Any other text stays one."""
     parsed = parse_json(value)
-    entries = parsed if isinstance(parsed, list) and parsed else [parsed]
-    are_messages = all(
-        isinstance(x, dict) and ({*x} >= {"role", "content"} or {*x} >= {"from", "value"}) for x in entries
-    )
-    return parsed if are_messages else value
+    return parsed if list_roles(parsed if isinstance(parsed, list) else [parsed], names) else value
 
 
 def _count_shared(*lists: list[Any]) -> int:
