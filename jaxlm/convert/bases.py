@@ -1,6 +1,7 @@
 """The frozen models of a run: those under its adapter, and those that its objective asks for.
 
-Each is stored once in `base/`, or pinned on the Hub.
+Each is stored once in `base/`, or pinned on the Hub. A resume with another objective adds to them, since earlier
+checkpoints go on with theirs.
 """
 
 import dataclasses

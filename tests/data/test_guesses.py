@@ -154,7 +154,7 @@ def test_a_broken_mask_is_refused_with_its_line(tokenizer, tmp_path, mask):
 
 def test_a_mask_from_torch_is_used_or_refused_in_every_shape(tokenizer, tmp_path):
     def read(ids, mask):
-        torch.save({"input_ids": ids, "attention_mask": mask}, tmp_path / "a.pt")
+        torch.save({"input_ids": ids, "Attention_Mask": mask}, tmp_path / "a.pt")
         return tokens(tmp_path / "a.pt", tokenizer)
 
     ids, mask = torch.tensor([5, 6, 7]), torch.tensor([True, True, False])

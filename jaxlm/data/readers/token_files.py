@@ -19,7 +19,7 @@ import numpy as np
 
 import bridge
 from jaxlm.data.readers import bin_files
-from jaxlm.data.readers.columns import MASK, Columns, IdRow, say_once, warn_of_unused
+from jaxlm.data.readers.columns import MASK, Columns, IdRow, named_column, say_once, warn_of_unused
 from jaxlm.data.readers.files import DataFile
 from jaxlm.errors import UserError
 from jaxlm.tokenizer.base import Tokenizer
@@ -154,9 +154,9 @@ def _pt(stream: BinaryIO, file: DataFile) -> Iterator[np.ndarray]:
         raise UserError(f"{file.location} holds a {content.name}. Save plain tensors, alone or in a list or a dict.")
     mask = None
     if isinstance(content, dict):
-        name = "input_ids" if "input_ids" in content else "tokens"
-        warn_of_unused(Columns(list(map(str, content)), (), [name]), name, None)
-        mask = None if file.as_first_release else content.get(MASK)
+        names, name = list(map(str, content)), "input_ids" if "input_ids" in content else "tokens"
+        warn_of_unused(Columns(names, (), [name]), name, None)
+        mask = None if file.as_first_release else content.get(named_column(names, MASK))
         content = content.get(name)
     is_list = isinstance(content, list | tuple) and all(isinstance(row, np.ndarray) for row in content)
     if not is_list and not (isinstance(content, np.ndarray) and content.ndim):

@@ -5,6 +5,9 @@
   perhaps `system` and `tools`.
 - Alpaca: `instruction`, `output`, and perhaps `input` (after a blank line), `system` and `history`.
 - `prompt` and `completion`, each a text or a list of messages. Only the completion is learnt.
+
+A list of messages may be given as its JSON, but an answer whose JSON does not open with the assistant is a text. A cell
+of a CSV file keeps its leading spaces, unless the header has one after its commas.
 """
 
 import json
