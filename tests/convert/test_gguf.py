@@ -106,7 +106,7 @@ KIN = [
 @needs_llama_cpp
 @pytest.mark.slow
 @pytest.mark.parametrize(("family", "changes"), KIN, ids=str)
-def test_llama_cpp_writes_transformers_greedy_text_for_each_family(tokenizer, tmp_path, family, changes):
+def test_llama_cpp_writes_transformers_greedy_ids_for_each_family(tokenizer, tmp_path, family, changes):
     changes = changes | {"vocab_size": 320}
     model = helpers.torch_deepseek(**changes) if family == "deepseek_v3" else family_models.build(family, **changes)
     model.set_experts_implementation("eager")
@@ -116,9 +116,12 @@ def test_llama_cpp_writes_transformers_greedy_text_for_each_family(tokenizer, tm
     ids = torch.tensor([tokenizer.encode(prompt)])
     expected = model.generate(ids, do_sample=False, max_new_tokens=20, repetition_penalty=1.5)[0].tolist()
     exact = ["-ctk", "f32", "-ctv", "f32", "-fa", "off", "-no-cnv", "--temp", 0, "--repeat-penalty", 1.5]
-    theirs = llama_cpp("completion", "-m", file, "-n", 20, "-p", prompt, *exact)
+    # On a busy machine llama-completion drops or repeats pieces of what it prints, so the ids come from its cache.
+    saving = ["--prompt-cache", tmp_path / "cache", "--prompt-cache-all"]
+    llama_cpp("completion", "-m", file, "-n", 21, "-p", prompt, *exact, *saving)  # the last token is not saved
+    _magic, _version, count = np.fromfile(tmp_path / "cache", np.int32, count=3)
     assert len(set(expected[ids.shape[1] :])) > 5
-    assert theirs.rstrip() == tokenizer.decode(expected).rstrip()
+    assert np.fromfile(tmp_path / "cache", np.int32, count=count, offset=12).tolist() == expected
 
 
 @needs_llama_cpp
