@@ -6,7 +6,8 @@ that names the base and the data (of a local path, only its last part).
 - Tensors keep their dtype, and trained weights are float32. So an import comes back bit for bit, except that DeepSeek
   takes the form that vLLM assumes. With `--dtype`, the router's bias stays float32, and a value beyond float16's range
   is an error.
-- RoPE is written under both its spellings, because transformers 4 ignores `rope_parameters`.
+- RoPE is written under both its spellings, because transformers 4 ignores `rope_parameters`. OLMo 2 with scaled RoPE
+  needs transformers 5.
 - The tokenizer's class is `PreTrainedTokenizerFast`, since others rebuild parts of `tokenizer.json`. For `qwen2`,
   `AutoTokenizer` takes Qwen's class regardless, so `bpe` splits as Qwen does there, and any other draws a warning.
 - A SentencePiece model is written as `tokenizer.model`, and as a `tokenizer.json` made from it.
