@@ -185,3 +185,22 @@ def test_an_adapters_template_is_found_in_its_tokenizer_config(tokenizer, tmp_pa
     (tmp_path / "adapter/chat_template.jinja").write_text(helpers.CHATML, "utf-16")
     with pytest.raises(UserError, match="not UTF-8"):
         jaxlm.load(tmp_path / "adapter")
+
+
+@pytest.mark.parametrize(
+    ("options", "is_named"),
+    [
+        ({}, True),
+        ({"target_modules": ".*_proj"}, True),
+        ({"layers_to_transform": [0]}, False),
+        ({"target_modules": r".*\.0\..*q_proj"}, False),
+    ],
+    ids=str,
+)
+def test_an_adapter_for_fewer_layers_is_named_unless_it_chose_its_layers(tmp_path, said, options, is_named):
+    save_adapter(tmp_path, False, **options)
+    jaxlm.load(tmp_path / "base", adapter=tmp_path / "adapter")
+    assert "fewer layers" not in said()
+    helpers.torch_llama(num_hidden_layers=3).save_pretrained(tmp_path / "deeper")
+    jaxlm.load(tmp_path / "deeper", adapter=tmp_path / "adapter")
+    assert ("fewer layers" in said()) == is_named
