@@ -95,7 +95,7 @@ def adapter_from_peft(peft: Config, tensors: Tensors, config: Config) -> tuple[d
             f"The adapter is {peft.get('peft_type')} of {some(tensors)}. Plain LORA and PROMPT_TUNING are read."
         )
     _check_options(peft)
-    _warn_of_other_targets(peft, tensors, config["num_hidden_layers"])
+    _warn_of_other_targets(peft, tensors, config)
     entries, scale = _entries(config), _read_scale(peft, "")[1] or 1.0
     keys = {bare(key.removeprefix(_PREFIX)): key for key in tensors}
     unread = dict(keys)
@@ -147,7 +147,7 @@ def _check_options(peft: Config) -> None:
         log.warning("The adapter's config sets %s, which is not used. Compare its logits with PEFT's.", some(unknown))
 
 
-def _warn_of_other_targets(peft: Config, tensors: Tensors, depth: int) -> None:
+def _warn_of_other_targets(peft: Config, tensors: Tensors, config: Config) -> None:
     """For a config that was narrowed after training, and an adapter that was trained on fewer layers."""
 
     def matches(names: Any, module: str) -> bool:
@@ -162,10 +162,13 @@ def _warn_of_other_targets(peft: Config, tensors: Tensors, depth: int) -> None:
         return in_layers and is_named and not matches(peft.get("exclude_modules"), module)
 
     modules = [key.removeprefix(_PREFIX).partition(".lora_A.")[0] for key in tensors if ".lora_A." in key]
-    in_last_layer = {re.sub(r"\.\d+\.", f".{depth - 1}.", module, count=1) for module in modules}
+    last = config["num_hidden_layers"] - 1
+    in_last_layer = {re.sub(r"\.\d+\.", f".{last}.", module, count=1) for module in modules}
+    in_model = {bare(_name_module(entry)) for entry in _entries(config).values()}
+    untrained = [module for module in sorted(in_last_layer - set(modules)) if bare(module) in in_model]
     try:
         others = [module for module in modules if not is_target(module)]
-        missing = [module for module in sorted(in_last_layer - set(modules)) if is_target(module)]
+        missing = [module for module in untrained if is_target(module)]
     except (re.error, TypeError) as error:
         raise BridgeError(f"The adapter's target_modules or exclude_modules are not usable ({error}).") from error
     if others:

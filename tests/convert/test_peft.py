@@ -204,3 +204,12 @@ def test_an_adapter_for_fewer_layers_is_named_unless_it_chose_its_layers(tmp_pat
     helpers.torch_llama(num_hidden_layers=3).save_pretrained(tmp_path / "deeper")
     jaxlm.load(tmp_path / "deeper", adapter=tmp_path / "adapter")
     assert ("fewer layers" in said()) == is_named
+
+
+def test_a_dense_layers_target_is_not_asked_of_a_layer_of_experts(tmp_path, said):
+    base = helpers.torch_deepseek()
+    base.save_pretrained(tmp_path / "base")
+    config = peft.LoraConfig(r=2, target_modules=["mlp.down_proj"])
+    peft.get_peft_model(base, config).save_pretrained(tmp_path / "adapter")
+    jaxlm.load(tmp_path / "base", adapter=tmp_path / "adapter")
+    assert "fewer layers" not in said()
