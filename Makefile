@@ -1,17 +1,22 @@
 PYTHON ?= python3
 INSTALL := install --quiet --constraint constraints.txt --editable
 
-# CUDA 13 needs driver 580 and compute capability 7.5. With no NVIDIA GPU this is empty.
+# The oldest cards that jaxlm supports are Turing's, of compute capability 7.5. CUDA 13 needs that and driver 580.
+# With no NVIDIA GPU this is empty.
 CUDA := $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null \
 	| awk -F, 'NR == 1 && $$1 + 0 > 0 { print ($$1 + 0 >= 580 && $$2 + 0 >= 7.5) ? "cuda13" : "cuda12" }')
 
 # The tests need torch, whose NVIDIA libraries would replace JAX's. So beside those, they get their own environment.
 DEV := $(if $(CUDA)$(wildcard .venv/lib/*/site-packages/jax_cuda*),.venv-dev,.venv)
 
-# Compiling for a GPU that is not there takes this JAX, and with it Python 3.12.
-H100_JAX := jax[cuda13]==0.11.2
+# Compiling for a GPU that is not there. Later versions of cuDNN refuse XLA's description of a card.
+GPU_PACKAGES := 'jax[cuda13]' nvidia-cudnn-cu13==9.26.1.1
+# cuDNN needs a libcuda to answer. Under root, that would create /dev/nvidiactl, which makes JAX warn of a GPU for ever.
+# XLA's own warnings are about what it would tune on a real card.
+GPU_PYTHON := TF_CPP_MIN_LOG_LEVEL=2 LD_LIBRARY_PATH=$(CURDIR)/.venv-gpu/cuda-compat \
+	$(if $(filter 0,$(shell id -u)),setpriv --bounding-set=-mknod --inh-caps=-mknod) .venv-gpu/bin/python
 
-.PHONY: demo install test test-slow lint docs llama.cpp compile-h100
+.PHONY: demo install test test-slow lint docs llama.cpp compile-gpu compile-matrix
 
 demo: install
 	.venv/bin/jaxlm train --config tiny
@@ -46,8 +51,11 @@ lint: $(DEV)/installed-dev
 	$(DEV)/bin/mypy
 	$(DEV)/bin/lint-imports
 
-compile-h100: .venv-h100/installed
-	.venv-h100/bin/python scripts/compile_h100.py $(ARGS)
+compile-gpu: .venv-gpu/installed
+	@$(GPU_PYTHON) scripts/compile_gpu.py $(ARGS)
+
+compile-matrix: .venv-gpu/installed
+	@$(GPU_PYTHON) scripts/compile_matrix.py $(ARGS)
 
 .venv/bin/pip .venv-dev/bin/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("jaxlm needs Python 3.11 or later: make PYTHON=python3.11")'
@@ -61,14 +69,10 @@ $(DEV)/installed-dev: pyproject.toml constraints.txt | $(DEV)/bin/pip
 	$(DEV)/bin/pip $(INSTALL) '.[dev]'
 	touch $@
 
-.venv-h100/bin/pip:
-	@for python in $(PYTHON) python3.13 python3.12; do \
-		$$python -c 'import sys; sys.exit(sys.version_info < (3, 12))' 2>/dev/null && exec $$python -m venv .venv-h100; \
-	done; \
-	command -v micromamba >/dev/null && exec micromamba create --yes --quiet --prefix ./.venv-h100 --channel conda-forge python=3.12 pip; \
-	echo "This needs Python 3.12 or later, or micromamba to fetch it: make compile-h100 PYTHON=/path/to/python3.12" >&2; exit 2
+.venv-gpu/cuda-compat:
+	@command -v micromamba >/dev/null || { echo "This needs micromamba, to fetch Python 3.12 and libcuda." >&2; exit 2; }
+	micromamba create --yes --quiet --prefix ./.venv-gpu --channel conda-forge python=3.12 pip cuda-compat
 
-.venv-h100/installed: pyproject.toml constraints.txt | .venv-h100/bin/pip
-	grep -Ev '^jax(lib)?==' constraints.txt > .venv-h100/constraints.txt
-	.venv-h100/bin/pip install --quiet --constraint .venv-h100/constraints.txt '$(H100_JAX)' --editable .
+.venv-gpu/installed: pyproject.toml constraints.txt | .venv-gpu/cuda-compat
+	.venv-gpu/bin/pip $(INSTALL) . $(GPU_PACKAGES)
 	touch $@

@@ -6,11 +6,13 @@ import random
 import re
 import socket
 import struct
+import types
 import warnings
 from pathlib import Path
 
 import datasets
 import huggingface_hub
+import jax
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
@@ -287,6 +289,18 @@ def bert_folder(folder, seed=0, **changes):
     (folder / "vocab.txt").write_text("\n".join(words))
     transformers.AutoTokenizer.from_pretrained(folder).save_pretrained(folder)
     return model
+
+
+def accelerator(capability=None):
+    """What jaxlm asks of a device: an NVIDIA card of this compute capability, or with none a TPU."""
+    if capability is None:
+        return types.SimpleNamespace(platform="tpu", device_kind="chip", process_index=0)
+    return types.SimpleNamespace(platform="gpu", device_kind="card", process_index=0, compute_capability=capability)
+
+
+def unfused_attention(*qkv, implementation, real=jax.nn.dot_product_attention, **options):
+    """XLA's plain attention, to stand in for cuDNN's."""
+    return real(*qkv, **options)
 
 
 def write_records(path, records):

@@ -13,9 +13,12 @@ import jax.numpy as jnp
 from jax.experimental import checkify
 
 from jaxlm.data.batch import Batch
+from jaxlm.kernels import attention, grouped_matmul
+from jaxlm.models.building import with_execution
 from jaxlm.models.weights import Weights
 from jaxlm.parallel.mesh import copy_to_one_device
 from jaxlm.runs.progress import Progress
+from jaxlm.training.loss_scale import SMALLEST_SCALE
 from jaxlm.training.monitor import Diverged
 from jaxlm.training.run import Run
 from jaxlm.training.step import TrainStep
@@ -42,7 +45,7 @@ class FindNan:
         stage, before, self.before = run.stage, self.before, run.progress
         if run.progress.skipped == before.skipped:
             return
-        step, rollout = self.trainer.steps[stage.index], self.trainer.rollout
+        step, rollout = _with_plain_kernels(self.trainer.steps[stage.index]), self.trainer.rollout
         log.info("Looking for what made step %d not finite.", run.step)
         first, size = stage.position(before), stage.plan.micro_batch_size * stage.config.data.sides
         batch = stage.corpus.batch(first, first + stage.config.train.batch_size, stage.end)
@@ -56,9 +59,19 @@ class FindNan:
         raise Diverged(f"Step {run.step} is not finite. {fault}")
 
 
+def _with_plain_kernels(step: TrainStep) -> TrainStep:
+    """No check can look inside a fused kernel. The plain ones need more memory, which remat makes up for."""
+    execution = step.plan.model.execution
+    if attention.KERNELS[execution.attention].fused:
+        execution = dataclasses.replace(execution, attention="blockwise", remat=True)
+    if grouped_matmul.KERNELS[execution.experts].fused:
+        execution = dataclasses.replace(execution, experts="batched", remat=True)
+    return step.with_plan(dataclasses.replace(step.plan, model=with_execution(step.plan.model, execution)))
+
+
 def _find_fault(step: TrainStep, params: Weights, others: Weights, batch: Batch) -> str | None:
     def loss(params: Weights) -> jax.Array:
-        return step.loss(params, others, batch)[0]
+        return step.loss(params, others, batch, SMALLEST_SCALE if step.shapes.loss_scale else 1)[0]
 
     error, gradients = jax.jit(checkify.checkify(jax.grad(loss), checkify.nan_checks))(params)
     largest = max(params, key=lambda name: jnp.nan_to_num(abs(params[name]).max(), nan=jnp.inf))

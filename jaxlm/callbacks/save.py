@@ -62,8 +62,13 @@ class Save:
         log.info("step %d  saving", run.step)
         optimizer = traverse_util.unflatten_dict(flatten_state(state.optimizer))
         items = {"params": state.params, "buffers": state.buffers, "optimizer": optimizer}
-        progress = dataclasses.replace(run.progress, callbacks_waiting=bool(run.waiting))
-        self._writer.save(dataclasses.replace(progress, metrics=run.records.values_at(run.step)), items, config)
+        progress = dataclasses.replace(
+            run.progress,
+            callbacks_waiting=bool(run.waiting),
+            metrics=run.records.values_at(run.step),
+            loss_scale=jax.tree.map(lambda number: number.item(), state.loss_scale),
+        )
+        self._writer.save(progress, items, config)
 
     def _is_among_the_best(self, run: Run) -> bool:
         self._writer.wait()

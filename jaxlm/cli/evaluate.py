@@ -71,7 +71,7 @@ def run(arguments: list[str]) -> None:
     settings = {name: getattr(flags, name) for name in DATA_SETTINGS if getattr(flags, name) is not None}
     data = check_evaluation(stored, flags.data, flags.tasks, flags.limit, settings, flags.chat)
     with busy("Loading the weights"):
-        model = instantiate(stored, flags.model, flags.precision)
+        model = instantiate(stored, flags.model, flags.precision, keep_values=False)
     results = run_evaluation(model, tokenizer, data, flags.tasks, flags.limit, flags.shots, flags.chat)
     lines = (f"{name}: {format_metrics(metrics)}" for part in results.values() for name, metrics in part.items())
     print(json.dumps(results) if flags.json else printable("\n".join(lines)))

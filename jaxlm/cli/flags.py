@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 
 import tyro
 
-from jaxlm.cli.gpu_memory import allocate_on_demand
 from jaxlm.config.bounds import read_count
 from jaxlm.errors import UserError
+from jaxlm.parallel.environment import allocate_on_demand
 
 if TYPE_CHECKING:
     from jaxlm.convert.stored import StoredModel
@@ -48,8 +48,8 @@ class ModelFlags:
 class RunningModelFlags(ModelFlags):
     device: Literal["auto", "cpu", "gpu", "tpu"] = "auto"
     """The kind of device. auto: the best that JAX finds. cpu leaves a GPU to the run that is training on it."""
-    precision: Literal["auto", "fp32", "bf16"] = "fp32"
-    """Precision of the compute. auto: bf16 on an accelerator that has it."""
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """Of the compute. auto: fp32 on a CPU, bf16 on an accelerator, and fp16 on a GPU without bf16."""
 
     def start_jax(self) -> None:
         """Comes before any other use of JAX."""

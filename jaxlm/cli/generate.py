@@ -53,7 +53,7 @@ def run(arguments: list[str]) -> None:
     tokenizer = stored.require_tokenizer(flags.model)
     encode_prompts(stored.config, tokenizer, prompts)  # refuses a long prompt before the weights are read
     with busy("Loading the weights"):
-        model = instantiate(stored, flags.model, flags.precision)
+        model = instantiate(stored, flags.model, flags.precision, keep_values=False)
 
     if flags.chat:
         conversation = Conversation(model, tokenizer, flags.system)

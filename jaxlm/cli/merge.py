@@ -6,8 +6,8 @@ from typing import Annotated, Literal
 import tyro
 
 from jaxlm.cli.flags import parse
-from jaxlm.cli.gpu_memory import allocate_on_demand
 from jaxlm.console import busy
+from jaxlm.parallel.environment import allocate_on_demand
 
 
 @dataclass(frozen=True, kw_only=True)

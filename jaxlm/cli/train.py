@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from jaxlm.cli.gpu_memory import reserve_for_training
 from jaxlm.cli.settings import Settings, parse_settings
 from jaxlm.config import Config
 from jaxlm.errors import UserError
+from jaxlm.parallel.environment import configure_for_training
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Flags(Settings):
 
 def run(arguments: list[str]) -> None:
     flags, config, overrides = parse_settings(Flags, "train", arguments)
-    reserve_for_training()
+    configure_for_training()
 
     if flags.time_steps and not (flags.dry_run and 0 < flags.time_steps <= 10_000):
         raise UserError(f"--time-steps {flags.time_steps} needs --dry-run, and a number of steps from 1 to 10,000.")

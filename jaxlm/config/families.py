@@ -39,6 +39,8 @@ class Family(NamedTuple):
     learned_positions: bool = False
     scaled_init: bool = False
     """Whether the projections into the residual stream start smaller, by the root of how many there are."""
+    overflows_fp16: bool = False
+    """Whether its released models have activations beyond 65,504, so that `auto` must not choose fp16."""
 
 
 COMMON_FIELDS = (
@@ -118,6 +120,7 @@ FAMILIES = {
         norms="both",
         qk_norm="head",
         scaled_embedding=True,
+        overflows_fp16=True,
     ),
     "olmo2": Family(
         layer=lambda config, index: LayerSpec("grouped", "swiglu"),

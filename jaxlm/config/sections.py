@@ -162,8 +162,8 @@ class TrainConfig:
     """Start each o_proj and down_proj at zero, so that a new layer passes its input through."""
     freeze: tuple[str, ...] = ()
     """Weights to leave as they start, by name or pattern, such as embed_tokens.* or layers.0.*."""
-    precision: Literal["auto", "fp32", "bf16"] = "auto"
-    """Precision of the compute. auto: bf16 where it is faster; a resume keeps the run's. Weights stay fp32."""
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """Of the compute. auto: bf16 where it is faster, and fp16 on a GPU without it. A resume keeps the run's."""
     remat: Literal["auto", "none", "full"] = "auto"
     """full: recompute each layer in the backward pass, to save memory. auto: only if one row would not fit."""
     max_skipped_steps: Natural = 10
@@ -280,12 +280,12 @@ class ParallelConfig:
 class KernelConfig:
     """Implementations that change the speed and not the model."""
 
-    attention: Literal["auto", "reference", "blockwise", "cudnn"] = "auto"
-    """auto: cudnn on a GPU where it passes its self-check, otherwise blockwise."""
-    experts: Literal["auto", "reference", "loop", "batched", "dense"] = "auto"
-    """auto: loop on a CPU. On a GPU batched, or dense, which runs every expert, if a token uses half of them."""
+    attention: str = "auto"
+    """cudnn, cudnn_mask, splash, blockwise or reference. auto: the first of these that works on the device."""
+    experts: str = "auto"
+    """dense, triton, ragged, batched, loop or reference. auto: the first of these that suits the model and device."""
     loss_chunk: Length | None = None
-    """Tokens whose logits exist at one time. None: 512 on a CPU. 8,192 on a GPU, or 4,096 above 131,072 ids."""
+    """Tokens whose logits exist at one time. None: 512 on a CPU. 8,192 elsewhere, or 4,096 above 131,072 ids."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -29,7 +29,7 @@ def compare(source: StoredModel, export: Path, format: str) -> Comparison:
     ids = np.random.default_rng(0).integers(config.vocab_size, size=(2, min(64, config.max_position_embeddings)))
     with torch.no_grad():
         theirs = _load(export, format, config.causal).eval()(torch.tensor(ids)).logits.numpy()
-    ours = np.asarray(instantiate(source, export)(ids))
+    ours = np.asarray(instantiate(source, export, "fp32")(ids))
     same_ids = None
     if format == "hf" and source.tokenizer:
         same_ids = transformers.AutoTokenizer.from_pretrained(export)(_TEXT).input_ids == source.tokenizer.encode(_TEXT)

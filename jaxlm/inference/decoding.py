@@ -19,6 +19,7 @@ from jaxlm.data.batch import Batch
 from jaxlm.inference.sampling import penalize, sample
 from jaxlm.models.attention import LayerCache, size_cache
 from jaxlm.models.base import LanguageModel
+from jaxlm.models.building import cast_for_inference
 
 Logits = Float[Array, "batch vocab"]
 
@@ -31,7 +32,7 @@ def decode(
 ) -> Iterator[dict[int, int]]:
     """Yields the next token of each unfinished row, by row. A row's stop id is its last token."""
     context = model.context
-    arrays, structure = jax.tree.flatten(model)  # once: walking the modules costs as much as a small model's step
+    arrays, structure = jax.tree.flatten(cast_for_inference(model))  # once: a walk of the modules costs a small step
     windows = [list(prompt) for prompt in prompts]
     width = _bucket(max(map(len, windows)), _SHORTEST_PROMPT, context)
     capacity = _bucket(width + sampling.max_new_tokens - 1, _SHORTEST_CACHE, context)
@@ -47,12 +48,14 @@ def decode(
         if sampling.repetition_penalty != 1:
             logits = penalize(logits, seen.copy(), sampling.repetition_penalty)
         drawn = sample(logits, np.array(seeds, np.uint32), index, **filters)
+        witness = logits[:, 0] if model.execution.dtype == "float16" else 0  # an overflow spoils all of a row's logits
         last = index + 1 == sampling.max_new_tokens
         anew = any(layer is None for layer in cache) or any(len(windows[row]) == context for row in active)
         if not (last or anew):  # the next step starts before the host has seen this token
             positions = np.array([min(len(window), capacity - 1) for window in windows], np.int32)
             logits, cache = _step(structure, arrays, drawn, positions, cache)
         tokens = np.asarray(drawn).tolist()
+        model.require_no_overflow(witness)
         yield {row: tokens[row] for row in active}
         active = [row for row in active if tokens[row] not in stop_ids]
         if last or not active:

@@ -21,6 +21,7 @@ from jaxlm.data.tasks import open_corpus
 from jaxlm.errors import UserError, require_extra
 from jaxlm.inference.scoring import Scoring, rows_at_a_time, score
 from jaxlm.models.base import LanguageModel
+from jaxlm.models.building import cast_for_inference
 from jaxlm.models.weights import weights_of
 from jaxlm.parallel.mesh import make_mesh
 from jaxlm.tokenizer.base import Tokenizer
@@ -44,6 +45,7 @@ def evaluate(
     limit: int | None = None,
     shots: int | None = None,
     chat: bool = False,
+    precision: str = "auto",
     **data_settings: object,
 ) -> dict[str, Scores]:
     """Returns what `jaxlm evaluate --json` prints: under `data` and `tasks`, the metrics of each by its name.
@@ -56,6 +58,7 @@ def evaluate(
         limit: The most rows of each source, and examples of each task.
         shots: Examples in each of a task's prompts. None: as the task says.
         chat: Put the tasks' prompts through the chat template.
+        precision: As for `jaxlm.load`. A model in memory keeps its own.
         **data_settings: Fields of `DataConfig`, such as `seq_len` or `task`. A run's own are the defaults.
     """
     tasks = [tasks] if isinstance(tasks, str) else tasks
@@ -63,8 +66,10 @@ def evaluate(
     config = check_evaluation(stored, data, tasks, limit, data_settings, chat)
     tokenizer = stored.require_tokenizer(IN_MEMORY if isinstance(model, LanguageModel) else model)
     if not isinstance(model, LanguageModel):
-        model = instantiate(stored, model)
-    return run_evaluation(model, tokenizer, config, tasks, limit, shots, chat)
+        model = instantiate(stored, model, precision, keep_values=False)
+    elif precision != "auto":
+        raise UserError(f"precision={precision!r} cannot change a model in memory. Give it to jaxlm.load.")
+    return run_evaluation(cast_for_inference(model), tokenizer, config, tasks, limit, shots, chat)
 
 
 def check_evaluation(
@@ -131,5 +136,6 @@ def evaluate_data(model: LanguageModel, tokenizer: Tokenizer, data: DataConfig, 
             counts: list[int] = []
             scoring = Scoring(paired=data.task == "preference")
             results[name] = score(model, batches(name, rows, counts), mesh, text_bytes, scoring)
+            model.require_no_overflow(results[name]["loss"])
             results[name]["targets"] = sum(counts)
     return results

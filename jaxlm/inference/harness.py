@@ -138,6 +138,7 @@ class Harnessed(lm_eval.api.model.TemplateLM):
             for line, index in zip(grid, indices, strict=False):
                 line[: len(rows[index])] = rows[index]
             log_probs, greedy = jax.device_get(_token_scores(self._model, grid[:, :-1], grid[:, 1:]))
+            self._model.require_no_overflow(log_probs)
             for row, index in enumerate(indices):
                 end = len(rows[index]) - 1
                 span = np.s_[row, end - len(requests[index][2]) : end]

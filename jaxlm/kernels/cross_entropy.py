@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxlm.kernels.matmul import einsum
+from jaxlm.kernels.matmul import einsum, scale_into_fp16
 
 Hidden = Float[Array, "tokens embed"]
 Head = Float[Array, "vocab embed"]
@@ -80,7 +80,7 @@ def chunked(
 
     Under differentiation it is three matmuls and no other pass over the logits. A softmax subtracts the largest
     logit, which takes a pass to find. This subtracts the target's, which is known beforehand, and starts again in
-    the rare case that an exponent then comes near overflow.
+    the rare case that an exponent then comes near overflow. fp16 lacks the range for that, and takes a plain softmax.
     """
     return -(log_probs(hidden, head, targets, chunk, bias) * weights).sum()
 
@@ -88,14 +88,8 @@ def chunked(
 def _forward(
     hidden: Hidden, head: Head, targets: Targets, weights: PerToken, chunk: int, bias: Bias
 ) -> tuple[Array, _Gradients]:
-    differentiate = functools.partial(_differentiate, hidden, head, bias, targets, weights, chunk)
-    target_logits = _target_logits(hidden, head, bias, targets)
-    first_try, in_range = differentiate(shifts=target_logits)
-    gradients = jax.lax.cond(
-        in_range,
-        lambda: first_try,
-        lambda: differentiate(shifts=target_logits - log_probs(hidden, head, targets, chunk, bias))[0],
-    )
+    differentiate = _differentiate_softmax if hidden.dtype == jnp.float16 else _differentiate_odds
+    gradients = differentiate(hidden, head, bias, targets, weights, chunk)
     return (gradients.weights * weights).sum(), gradients
 
 
@@ -107,7 +101,45 @@ def _backward(chunk: int, gradients: _Gradients, d_loss: Array) -> tuple[Array |
 chunked.defvjp(_forward, _backward)
 
 
-def _differentiate(
+def _differentiate_softmax(
+    hidden: Hidden, head: Head, bias: Bias, targets: Targets, weights: PerToken, chunk: int
+) -> _Gradients:
+    """The loss scale comes too late for the logits' gradients, so they have a factor of their own."""
+    factor, narrow_head = scale_into_fp16(abs(weights).max()), head.astype(hidden.dtype)
+
+    def add_chunk(sums: tuple[Head, Bias], tokens: tuple[Array, ...]) -> tuple[tuple[Head, Bias], tuple[Array, ...]]:
+        (d_head, d_bias), (x, target, weight) = sums, tokens
+        logits = einsum("te,ve->tv", x, narrow_head, jnp.float32) + (0 if bias is None else bias)
+        log_probs = jax.nn.log_softmax(logits)
+        is_target = jnp.arange(len(head)) == target[:, None]
+        d_logits = ((jnp.exp(log_probs) - is_target) * (factor * weight[:, None])).astype(x.dtype)
+        d_x = einsum("tv,ve->te", d_logits, narrow_head, jnp.float32) / factor
+        d_head += einsum("tv,te->ve", d_logits, x, jnp.float32)
+        if d_bias is not None:
+            d_bias += d_logits.sum(0, dtype=jnp.float32)
+        return (d_head, d_bias), (d_x.astype(x.dtype), -jnp.where(is_target, log_probs, 0).sum(1))
+
+    zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, jnp.float32), (head, bias))
+    sums, by_chunk = jax.lax.scan(add_chunk, zeros, tuple(split(x, chunk) for x in (hidden, targets, weights)))
+    d_head, d_bias = jax.tree.map(lambda total: total / factor, sums)
+    d_hidden, losses = (join(x, len(targets)) for x in by_chunk)
+    return _Gradients(d_hidden, d_head.astype(head.dtype), losses, d_bias)
+
+
+def _differentiate_odds(
+    hidden: Hidden, head: Head, bias: Bias, targets: Targets, weights: PerToken, chunk: int
+) -> _Gradients:
+    differentiate = functools.partial(_differentiate_shifted, hidden, head, bias, targets, weights, chunk)
+    target_logits = _target_logits(hidden, head, bias, targets)
+    first_try, in_range = differentiate(shifts=target_logits)
+    return jax.lax.cond(
+        in_range,
+        lambda: first_try,
+        lambda: differentiate(shifts=target_logits - log_probs(hidden, head, targets, chunk, bias))[0],
+    )
+
+
+def _differentiate_shifted(
     hidden: Hidden, head: Head, bias: Bias, targets: Targets, weights: PerToken, chunk: int, shifts: PerToken
 ) -> tuple[_Gradients, Bool[Array, ""]]:
     """The gradients, from the odds `exp(logit - shift)`, and whether those of every token that counts were in range."""

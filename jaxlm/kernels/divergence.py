@@ -11,7 +11,7 @@ import optax
 from jaxtyping import Array, Float
 
 from jaxlm.kernels.cross_entropy import Bias, Hidden, PerToken, Targets, cap_logits, join, split
-from jaxlm.kernels.matmul import einsum
+from jaxlm.kernels.matmul import einsum, scale_into_fp16
 
 Logits = Float[Array, "tokens vocab"]
 
@@ -104,9 +104,10 @@ def _forward(student: Side, teacher: Side, labels: Labels, settings: Settings, c
         rest, taught = dataclasses.replace(head, weight=None), Side(theirs, teacher.head)
         loss, (d_ours, d_rest) = differentiate(narrow.project(ours), rest, taught, some, settings)
         if narrow.weight is not None:  # its gradient is built transposed, so that the logits' need not be
-            d_products = d_ours.astype(dtype)
-            d_ours = einsum("tv,ve->te", d_products, narrow.weight)
-            d_rest = dataclasses.replace(d_rest, weight=einsum("te,tv->ev", ours, d_products, jnp.float32))
+            factor = scale_into_fp16(abs(d_ours).max()) if dtype == jnp.float16 else 1
+            d_products = (factor * d_ours).astype(dtype)
+            d_ours = (einsum("tv,ve->te", d_products, narrow.weight, jnp.float32) / factor).astype(dtype)
+            d_rest = dataclasses.replace(d_rest, weight=einsum("te,tv->ev", ours, d_products, jnp.float32) / factor)
         return total + loss, d_states.at[index].set(d_ours), optax.tree.add(d_head, d_rest)
 
     zeros = jnp.zeros(()), jnp.zeros_like(chunks[0]), jax.tree.map(lambda x: jnp.zeros(x.shape[::-1]), head)

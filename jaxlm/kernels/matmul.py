@@ -20,7 +20,7 @@ def einsum(spec: str, left: Array, right: Array, dtype: DTypeLike | None = None)
     """An einsum in the dtype of `left`, with a result in `dtype`. fp32 stays fp32, where a GPU would take TF32."""
     if left.dtype == jnp.float32:
         return jnp.einsum(spec, left, right.astype(left.dtype), precision="highest", preferred_element_type=dtype)
-    return _einsum_bf16(spec, jnp.dtype(dtype or left.dtype), left, right)
+    return _einsum_16_bits(spec, jnp.dtype(dtype or left.dtype), left, right)
 
 
 def linear(
@@ -37,9 +37,14 @@ def linear(
     return out.reshape(*x.shape[:-1], -1)
 
 
+def scale_into_fp16(largest: Float[Array, ""]) -> Float[Array, ""]:
+    """A factor that takes values of up to `largest` to the top of fp16's range, so that the small ones survive."""
+    return 2**14 / jnp.maximum(largest, 1e-20)
+
+
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _einsum_bf16(spec: str, dtype: DTypeLike, left: Array, right: Array) -> Array:
-    """Its gradients are bf16 matmuls too. Autodiff would multiply by the fp32 cotangent of an fp32 result."""
+def _einsum_16_bits(spec: str, dtype: DTypeLike, left: Array, right: Array) -> Array:
+    """Its gradients are 16-bit matmuls too. Autodiff would multiply by the fp32 cotangent of an fp32 result."""
     return _multiply(spec, dtype, left, right.astype(left.dtype))
 
 
@@ -56,7 +61,7 @@ def _backward(spec: str, dtype: DTypeLike, operands: tuple[Array, Array], d_out:
     return d_left, d_right
 
 
-_einsum_bf16.defvjp(_forward, _backward)
+_einsum_16_bits.defvjp(_forward, _backward)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

@@ -45,10 +45,11 @@ def build_run(resolved: ResolvedRun, trainer: Trainer, interrupts: Interrupts) -
     position, rows = stage.position(progress), stage.local_rows
     stage.corpus.batch(position + rows.start, position + rows.stop, stage.end)  # a fault in the data shows here
     if progress.step < stage.last_step and not is_multihost():  # hosts have to compile in one order
-        trainer.compile(stage)  # while the weights are read or drawn
-    with explain_out_of_memory(stage):
+        trainer.start_compiling(stage)  # while the weights are read or drawn
+    with explain_out_of_memory(lambda: stage):
         weights = _first_weights(resolved, stage, step.shapes) | _frozen_weights(resolved, step.shapes)
-        state = step.make_state(weights, _restore_optimizer(resolved, stage, step.shapes.optimizer))
+        optimizer_state = _restore_optimizer(resolved, stage, step.shapes.optimizer)
+        state = step.make_state(weights, optimizer_state, progress.loss_scale)
     past = resolved.origin.stored.config if resolved.origin.stored and not progress.untouched else resolved.config
     progress = dataclasses.replace(progress, spent_tokens=count_spent(past, progress))
     return Run(resolved.run, stage, state, progress, Records(resolved.run), interrupts)

@@ -29,6 +29,7 @@ from jaxlm.parallel.hosts import connect
 from jaxlm.parallel.memory import compiled_bytes, free_memory
 from jaxlm.runs.progress import Progress
 from jaxlm.training.interrupts import Interrupts
+from jaxlm.training.out_of_memory import compile_to_fit
 from jaxlm.training.stage import DevicePlan
 from jaxlm.training.step import TrainStep
 
@@ -110,8 +111,8 @@ def _count_rows(resolved: ResolvedRun) -> list[int | str]:
 
 def _report(config: Config, plan: DevicePlan, objective: Objective | None) -> str:
     log.info("Compiling the step.")
-    step = TrainStep(config, plan, objective)
-    total = compiled_bytes(step.lower().compile())
+    step, program = compile_to_fit(TrainStep(config, plan, objective), lambda step: step.lower().compile())
+    plan, total = step.plan, compiled_bytes(program)
 
     def share(tree: PyTree) -> int:
         return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(tree))

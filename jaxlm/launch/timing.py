@@ -65,7 +65,7 @@ def time_steps(resolved: ResolvedRun, interrupts: Interrupts, count: int) -> lis
             weights, run.stage = run.state.weights, stage
             for moment in jax.tree.leaves(run.state.optimizer):  # to make room for the stage's own
                 moment.delete()
-            with explain_out_of_memory(stage):
+            with explain_out_of_memory(lambda: run.stage):
                 run.state = trainer.steps[stage.index].make_state(weights)
                 kinds = _list_kinds_of_step(trainer)
                 seconds.append(sum(share * _time_step(run, trainer, rollout, count) for share, rollout in kinds))
@@ -89,13 +89,14 @@ def _time_step(run: Run, trainer: Trainer, rollout: Rollout | None, count: int) 
 def _take_steps(run: Run, trainer: Trainer, rollout: Rollout | None) -> Iterator[float]:
     """Yields the seconds of each. They are all on the stage's next batch, at a rate of 0."""
     stage = run.stage
-    step, position = run.interrupts.wait_for(trainer.compile(stage).result), stage.position(run.progress)
+    position = stage.position(run.progress)
     rows = stage.corpus.batch(position + stage.local_rows.start, position + stage.local_rows.stop)
     while True:
         began = time.perf_counter()
         batch = jax.device_get(rollout(run, rows)) if rollout else rows
         run.forget_model()
-        run.state, metrics = step(run.state, stage.place(batch, run.step), np.float32(0))
+        batch = stage.place(batch, run.step)
+        run.state, metrics = trainer.step_for(run, batch)(run.state, batch, np.float32(0))
         jax.block_until_ready(metrics)
         run.progress = dataclasses.replace(run.progress, step=run.step + 1)
         yield time.perf_counter() - began

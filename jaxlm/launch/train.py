@@ -19,6 +19,7 @@ from jaxlm.models.own import ModelBuilder
 from jaxlm.objectives.base import Objective
 from jaxlm.optimizers.update import Optimizer
 from jaxlm.parallel.devices import enable_compilation_cache
+from jaxlm.parallel.environment import configure_for_training
 from jaxlm.training.run import Callback
 from jaxlm.training.trainer import Trainer
 
@@ -51,9 +52,11 @@ def train(
         fresh: Rename an existing run folder and start again.
         allow_changes: Let a resume change the optimizer, the objective, the schedule, the batch size or the seed.
         smoke: Take one step of each stage, validate, sample and save, all in a temporary folder.
-        configure_process: Print jaxlm's log and turn on JAX's compilation cache, both for the whole process.
+        configure_process: For the whole process: print jaxlm's log, turn on JAX's compilation cache and, if JAX has
+            yet to start, take 90% of a GPU as `jaxlm train` does.
     """
     if configure_process:
+        configure_for_training()
         show_logs()
         enable_compilation_cache()
     code = OwnCode(model, objective, optimizer, data, callbacks)

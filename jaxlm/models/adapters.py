@@ -42,7 +42,7 @@ class TokenRows(Embedding):
 
     @property
     def matrix(self) -> Float[Array, "vocab embed"]:
-        return self.weight[...].at[self.ids[...]].set(self.rows[...])
+        return self.weight[...].at[self.ids[...]].set(self.rows[...].astype(self.weight.dtype))
 
 
 def add_adapter(model: LanguageModel, adapter: AdapterConfig) -> None:

@@ -68,10 +68,10 @@ def size_cache(
 
 
 def attend_rows(q: Queries, k: Keys, v: Values, inputs: AttentionInputs, scale: float) -> Attended:
-    kernel = inputs.execution.attention
-    if kernel == "cudnn":  # it reads them as they are. The others make copies, which XLA would then keep as well
+    kernel = attention.KERNELS[inputs.execution.attention]
+    if not kernel.copies_inputs:  # otherwise XLA would keep both these and the copies
         q, k, v = keep(q), keep(k), keep(v)
-    return attention.KERNELS[kernel](q, k, v, inputs.segment_ids, scale, inputs.window)
+    return kernel.call(q, k, v, inputs.segment_ids, scale, inputs.window)
 
 
 def attend(

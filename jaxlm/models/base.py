@@ -94,7 +94,8 @@ class LanguageModel(nnx.Module):
             _SHARED_PASS.reset(token)
 
     def embed(self, input_ids: Int[Array, "batch time"]) -> Float[Array, "batch time embed"]:
-        return (self.embed_tokens(input_ids) * self.config.embedding_scale).astype(self.execution.dtype)
+        rows = self.embed_tokens(input_ids).astype(jnp.float32)
+        return (rows * self.config.embedding_scale).astype(self.execution.dtype)
 
     def hidden(
         self,
@@ -123,6 +124,14 @@ class LanguageModel(nnx.Module):
             return -(self.log_probs(states, targets) * weights).sum()
         chunk = self.execution.loss_chunk
         return cross_entropy.chunked(states, self.head_weight, targets, weights, chunk, self.head_bias)
+
+    def require_no_overflow(self, results: ArrayLike) -> None:
+        """Only the values show whether a model's activations are too large for fp16."""
+        if self.execution.dtype == "float16" and not np.isfinite(results).all():
+            raise UserError(
+                "The model's results are not finite in fp16, whose largest number is 65,504. "
+                "Add --precision fp32, or precision='fp32' in Python."
+            )
 
     def members(self) -> list["LanguageModel"]:
         """This model, and the rest of its ensemble behind the same prompt."""

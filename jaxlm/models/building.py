@@ -2,6 +2,7 @@
 
 import difflib
 import fnmatch
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -18,7 +19,16 @@ from jaxlm.models.decoder import Decoder
 from jaxlm.models.execution import Execution
 from jaxlm.models.families.bert import Bert
 from jaxlm.models.own import ModelBuilder, PlainModel, build_own_model
-from jaxlm.models.weights import Adapting, Weights, role_of, variables_of, weights_of, with_weights
+from jaxlm.models.weights import (
+    MULTIPLIED,
+    Adapting,
+    Weights,
+    role_of,
+    roles_of,
+    variables_of,
+    weights_of,
+    with_weights,
+)
 
 FROZEN_MODELS = "frozen_models."
 
@@ -56,10 +66,20 @@ def with_execution(model: LanguageModel, execution: Execution) -> LanguageModel:
     model = nnx.clone(model)
     for member in (model, *model.ensemble, *model.frozen_models.values()):
         member.execution = execution
-    for variable in variables_of(model.frozen_models).values():  # they are only ever read in the step's precision
-        if role_of(variable) in ("embedding", "head", "matrix"):
+    for variable in variables_of(model.frozen_models).values():
+        if role_of(variable) in MULTIPLIED:
             variable.set_value(jax.ShapeDtypeStruct(variable.get_value().shape, execution.dtype))
     return model
+
+
+def cast_for_inference(model: LanguageModel) -> LanguageModel:
+    """With its matrices in the dtype of the compute, so that no token or batch has to cast them again."""
+    dtype = model.execution.dtype
+    if dtype == "float32":
+        return model
+    weights, roles = weights_of(model), roles_of(model)
+    wide = {name: weight for name, weight in weights.items() if roles[name] in MULTIPLIED and weight.dtype != dtype}
+    return with_weights(model, weights | _cast(wide, dtype)) if wide else model
 
 
 def freeze(model: LanguageModel, patterns: Sequence[str]) -> None:
@@ -98,3 +118,8 @@ def _without_values(model: LanguageModel) -> LanguageModel:
         for name, x in weights_of(model).items()
     }
     return with_weights(model, shapes)
+
+
+@functools.partial(jax.jit, static_argnames="dtype")
+def _cast(weights: Weights, dtype: str) -> Weights:
+    return {name: weight.astype(dtype) for name, weight in weights.items()}

@@ -61,7 +61,7 @@ class GroupedLinear(nnx.Module):
         self.weight = parameter(experts, outputs, inputs, role="matrix")
 
     def __call__(self, rows: grouped_matmul.Rows, layout: grouped_matmul.Tiling, kernel: str) -> grouped_matmul.Rows:
-        return keep(grouped_matmul.KERNELS[kernel](rows, self.weight[...], layout))
+        return keep(grouped_matmul.KERNELS[kernel].call(rows, self.weight[...], layout))
 
 
 class Experts(nnx.Module):
@@ -80,11 +80,10 @@ class Experts(nnx.Module):
         weights: Float[Array, "tokens k"],
         kernel: str,
     ) -> Float[Array, "tokens embed"]:
-        if kernel == "dense" and len(x) > FEW_ROWS:
+        record = grouped_matmul.KERNELS[kernel]
+        if record.runs_all and len(x) > FEW_ROWS:  # the few rows of decoding should read few weights
             return self._run_all(x, (jax.nn.one_hot(chosen, self.count) * weights[..., None]).sum(1))
-        kernel = "batched" if kernel == "dense" else kernel  # the few rows of decoding should read few weights
-        tile = grouped_matmul.tile_size(chosen.size, self.count, kernel)
-        layout = grouped_matmul.tiling(chosen, self.count, tile)
+        layout = grouped_matmul.tiling(chosen, self.count, record.tile_size(chosen.size / self.count))
         rows = grouped_matmul.dispatch(x, layout)
         inner = swiglu(self.gate_proj(rows, layout, kernel), self.up_proj(rows, layout, kernel))
         return grouped_matmul.combine(self.down_proj(inner, layout, kernel), weights, layout)

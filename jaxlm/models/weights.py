@@ -20,6 +20,8 @@ Weights = dict[str, Any]
 """Arrays, or their shapes."""
 Role = Literal["embedding", "head", "matrix", "router", "norm", "bias", "table"]
 """What a weight is for. A table is any other array that is looked up or added, such as learned positions."""
+MULTIPLIED: tuple[Role, ...] = ("embedding", "head", "matrix")
+"""The roles of the weights that are only ever read in the precision of the compute."""
 
 _IS_WEIGHT = nnx.All(nnx.Variable, nnx.Not(nnx.RngState))
 

@@ -1,19 +1,18 @@
 """AdamW and Muon, as optax transformations over weights by name."""
 
 import functools
-import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import optax
+from jax.sharding import Mesh
 from jaxtyping import Array, Int
 
 from jaxlm.config import OptimizerConfig
 from jaxlm.models.weights import Role, Weights
+from jaxlm.optimizers.muon import muon_directions
 from jaxlm.optimizers.update import Optimizer
-
-_ADAMW_UPDATE_RMS = 0.2  # Muon's updates are scaled to this, so that one rate serves both (arXiv 2502.16982)
 
 
 class AdamState(NamedTuple):
@@ -25,8 +24,13 @@ class AdamState(NamedTuple):
     """Of the parameters that AdamW updates. Muon has no second moment."""
 
 
-def make_optimizer(config: OptimizerConfig, roles: Mapping[str, Role]) -> Optimizer:
-    """Muon takes the matrices inside the layers, each expert's by itself, and AdamW all else."""
+def make_optimizer(
+    config: OptimizerConfig, roles: Mapping[str, Role], dtype: str = "float32", mesh: Mesh | None = None
+) -> Optimizer:
+    """Muon takes the matrices inside the layers, each expert's by itself, and AdamW all else.
+
+    Muon's matmuls are in `dtype`, and are shared out among the devices of `mesh`.
+    """
     adam = optax.scale_by_adam(config.beta1, config.beta2, config.eps)
 
     def split(tree: Weights) -> tuple[Weights, Weights]:
@@ -45,7 +49,7 @@ def make_optimizer(config: OptimizerConfig, roles: Mapping[str, Role]) -> Optimi
         (for_adam, for_muon), (adam_mu, muon_mu) = split(gradients), split(state.mu)
         adam_params, muon_params = split(params)
         directions, moments = adam.update(for_adam, optax.ScaleByAdamState(state.updates, adam_mu, state.nu))
-        orthogonal, muon_mu = _orthogonalize(config, for_muon, muon_mu)
+        orthogonal, muon_mu = muon_directions(config, for_muon, muon_mu, dtype, mesh)
         updates = descend(directions, adam_params, lr, config.weight_decay)
         updates |= descend(orthogonal, muon_params, lr * config.muon_lr_ratio, config.decay_of_muon)
         return updates, AdamState(moments.count, moments.mu | muon_mu, moments.nu)
@@ -55,18 +59,3 @@ def make_optimizer(config: OptimizerConfig, roles: Mapping[str, Role]) -> Optimi
 
 def is_decayed(config: OptimizerConfig, name: str, role: Role) -> bool:
     return config.decays(name, axes=1 if role in ("norm", "bias") else 2)
-
-
-def _orthogonalize(config: OptimizerConfig, gradients: Weights, momentum: Weights) -> tuple[Weights, Weights]:
-    axes = {name: optax.contrib.MuonDimensionNumbers(x.ndim - 1, x.ndim - 2) for name, x in gradients.items()}
-    muon = optax.contrib.scale_by_muon(beta=config.muon_momentum, weight_dimension_numbers=axes)
-    # A huge count turns off optax's bias correction, which neither the published Muon nor torch's has.
-    state = muon.init({})._replace(count=jnp.int32(2**30), mu=momentum)
-    directions, state = muon.update(gradients, state)
-    return {name: _scale_for(config, *x.shape[-2:]) * x for name, x in directions.items()}, state.mu
-
-
-def _scale_for(config: OptimizerConfig, outputs: int, inputs: int) -> float:
-    if config.muon_scaling == "original":
-        return math.sqrt(max(1, outputs / inputs))
-    return _ADAMW_UPDATE_RMS * math.sqrt(max(outputs, inputs))

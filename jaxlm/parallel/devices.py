@@ -6,20 +6,23 @@ import shlex
 import shutil
 import subprocess
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Literal
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 
-from jaxlm.config import ParallelConfig
+from jaxlm.config import ModelConfig, ParallelConfig
 from jaxlm.errors import UserError
 from jaxlm.files import cache_root
+from jaxlm.parallel.launchers import ONE_TPU_HOST
 
 log = logging.getLogger(__name__)
 
 Device = Any  # jax.Device, which is not a class to a type checker
+
+DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+"""By precision."""
 
 _CUDA_REMEDY = f"Run {shlex.quote(sys.executable)} -m pip install 'jax[cuda13]', or 'jax[cuda12]' before driver 580."
 _TPU_REMEDY = f"On a TPU host, run {shlex.quote(sys.executable)} -m pip install 'jax[tpu]', which brings libtpu."
@@ -33,6 +36,13 @@ def select_devices(config: ParallelConfig) -> list[Device]:
         remedy = _CUDA_REMEDY if _nvidia_gpus() else "This machine shows no NVIDIA GPU; ask for cpu or auto."
         remedy = _TPU_REMEDY if config.device == "tpu" else remedy
         raise UserError(f"The device asked for is {config.device}, but JAX finds no such device. {remedy}") from error
+    if devices[0].platform == "tpu" and len({device.process_index for device in devices}) > 1:
+        raise UserError(ONE_TPU_HOST)
+    if 0 < (cuda_capability(devices[0]) or 0) < 7.5:
+        log.warning(
+            "The %s is older than Turing (the T4), and NVIDIA's current libraries may refuse it.",
+            devices[0].device_kind,
+        )
     unused = _nvidia_gpus() if devices[0].platform == "cpu" else []
     if unused:
         asked = config.device == "cpu" or jax.config.jax_platforms == "cpu"  # type: ignore[attr-defined]
@@ -76,18 +86,20 @@ def has_bf16(device: Device) -> bool:
     return capability is None or capability >= 8
 
 
-def compute_dtype(precision: str, device: Device) -> np.dtype:
-    """The dtype of activations. `auto` is fp32 on every CPU, where bf16 slows decoding down.
+def accelerator_precision(with_bf16: bool, models: Iterable[ModelConfig]) -> str:
+    """What `auto` means on a GPU or a TPU, for models that run together."""
+    if with_bf16:
+        return "bf16"
+    return "fp32" if any(model.family.overflows_fp16 for model in models) else "fp16"
 
-    A CPU without bf16 emulates it when asked, but a GPU before Ampere cannot compile it.
-    """
-    if precision == "auto":
-        precision = "bf16" if device.platform != "cpu" and has_bf16(device) else "fp32"
+
+def compute_dtype(precision: str, device: Device) -> str:
+    """The dtype of activations. A CPU without bf16 emulates it when asked, but a GPU before Ampere cannot."""
     if precision == "bf16" and not has_bf16(device):
         if device.platform != "cpu":
-            raise UserError(f"train.precision is bf16, which the {device.device_kind} lacks. Use fp32 or auto.")
+            raise UserError(f"The precision asked for is bf16, which the {device.device_kind} lacks. Use auto.")
         log.warning("This CPU lacks avx512_bf16, so bf16 may be slower than fp32.")
-    return np.dtype(jnp.bfloat16 if precision == "bf16" else jnp.float32)
+    return DTYPES[precision]
 
 
 def enable_compilation_cache() -> None:

@@ -10,15 +10,34 @@ import numpy as np
 
 from jaxlm.parallel.devices import Device
 
-# Dense bf16 TFLOP/s from NVIDIA's data sheets. The first name that is whole words of the device's kind counts.
-_BF16_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "GH200": 989, "A100": 312}
+# Dense 16-bit TFLOP/s with fp32 sums, from the makers' data sheets.
+# The first name that is whole words of the device's kind counts.
+_TFLOPS = {
+    "T4": 65,
+    "L4": 121,
+    "A100": 312,
+    "H100 PCIe": 756,
+    "H100 NVL": 835,
+    "H200 NVL": 835,
+    "H100": 989,
+    "H200": 989,
+    "GH200": 989,
+    "B200": 2250,
+    "RTX 3090$": 71,  # a Ti or a laptop's card of the same number has another rate
+    "RTX 4090$": 165,
+    "RTX 5090$": 209.5,
+    "TPU v5 lite": 197,
+    "TPU v5e": 197,
+    "TPU v6 lite": 918,
+    "TPU v6e": 918,
+}
 
 
 def peak_flops(devices: list[Device], dtype: np.dtype) -> float:
     """FLOP/s of all the devices together: from the data sheet where known, otherwise of a large matmul, measured."""
     device = next(device for device in devices if device.process_index == jax.process_index())
-    listed = [tflops for name, tflops in _BF16_TFLOPS.items() if re.search(rf"\b{name}\b", device.device_kind)]
-    each = listed[0] * 1e12 if listed and dtype == jnp.bfloat16 else _matmul_flops_once(device, dtype)
+    listed = [tflops for name, tflops in _TFLOPS.items() if re.search(rf"\b{name}\b", device.device_kind)]
+    each = listed[0] * 1e12 if listed and dtype != jnp.float32 else _matmul_flops_once(device, dtype)
     # Virtual CPU devices share their host's cores.
     return each * (jax.process_count() if device.platform == "cpu" else len(devices))
 

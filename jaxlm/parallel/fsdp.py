@@ -91,6 +91,27 @@ def sum_over_devices(
     return jax.shard_map(local, mesh=mesh, in_specs=(specs, ROWS), out_specs=out_specs, check_vma=False)(weights, batch)
 
 
+def share_out_matrices(function: Callable[[Array], Array], stack: Array, mesh: Mesh | None) -> Array:
+    """`function(stack)`, for a function of each whole matrix by itself. Every device works on a share of them."""
+    if mesh is None or mesh.size == 1:
+        return function(stack)
+    axis = split_axis(stack.shape, mesh)
+    replicas, count = mesh.shape["replica"], len(stack)
+
+    def local(parts: Array) -> Array:
+        parts = jnp.pad(parts, ((0, -count % mesh.size), (0, 0), (0, 0)))
+        if axis is None:
+            own = parts.reshape(mesh.size, -1, *parts.shape[1:])[jax.lax.axis_index(AXES)]
+            return jax.lax.all_gather(function(own), AXES, tiled=True)[:count]
+        of_replica = parts.reshape(replicas, -1, *parts.shape[1:])[jax.lax.axis_index("replica")]
+        own = jax.lax.all_to_all(of_replica, "fsdp", split_axis=0, concat_axis=axis, tiled=True)
+        of_replica = jax.lax.all_to_all(function(own), "fsdp", split_axis=axis, concat_axis=0, tiled=True)
+        return jax.lax.all_gather(of_replica, "replica", tiled=True)[:count]
+
+    spec = with_shardings(stack, mesh).sharding.spec
+    return jax.shard_map(local, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False)(stack)
+
+
 def _all_gather(part: Array, axis: int, dtype: str) -> Array:
     return jax.lax.all_gather(part.astype(dtype), "fsdp", axis=axis, tiled=True)
 

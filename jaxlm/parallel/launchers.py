@@ -10,6 +10,11 @@ from jaxlm.errors import UserError
 # Above Linux's own range. The job's number chooses one, so that jobs can share a node.
 _FIRST_PORT, _PORTS = 61440, 4096
 
+ONE_TPU_HOST = (
+    "This TPU slice has several hosts, and jaxlm runs on one TPU host only: a slice's hosts share no disk for "
+    "checkpoints. Use a slice with one host, such as a v5e-8 or a v6e-8."
+)
+
 
 class Cluster(NamedTuple):
     coordinator: str
@@ -21,6 +26,9 @@ class Cluster(NamedTuple):
 
 def find_cluster(config: ParallelConfig, variables: Mapping[str, str]) -> Cluster | None:
     """None for a single process. Flags win over the launcher's variables."""
+    # Started on one host of a slice, JAX would wait for the others without a word.
+    if "," in variables.get("TPU_WORKER_HOSTNAMES", "") and variables.get("TPU_PROCESS_BOUNDS") != "1,1,1":
+        raise UserError(ONE_TPU_HOST)
     found = _slurm(variables) or _open_mpi(variables) or Cluster("", 1, -1, None)
     count = config.host_count or found.size
     if count == 1:

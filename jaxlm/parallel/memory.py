@@ -41,7 +41,7 @@ def used_memory(device: Device) -> int:
 def peak_memory(device: Device) -> int:
     """The most bytes in use so far: on an accelerator its own, on a CPU the process's."""
     if stats := device.memory_stats():
-        return stats["peak_bytes_in_use"]
+        return stats["peak_bytes_in_use"] + stats.get("peak_bytes_reserved", 0)  # a TPU reserves a program's scratch
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if psutil.MACOS else 1024)
 
 

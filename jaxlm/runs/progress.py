@@ -28,9 +28,11 @@ class Progress:
     skipped_in_a_row: int = 0
     micro_batch_size: int | None = None
     remat: bool | None = None
-    """The two speed settings that depend on the free memory. A resume reuses them, to give the same bits."""
+    """The two speed settings that depend on the free memory. A resume reuses them if they fit, for the same bits."""
     precision: str | None = None
-    """Of the last step: fp32 or bf16. None before the first, and in checkpoints of jaxlm 0.1."""
+    """Of the last step: fp32, bf16 or fp16. None before the first, and in checkpoints of jaxlm 0.1."""
+    loss_scale: tuple[float, int] | None = None
+    """In a checkpoint of an fp16 step: the scale, and the steps since it changed."""
     callbacks_waiting: bool = False
     """Whether the run was interrupted before its user's callbacks for this step had returned."""
     mixtures: dict[str, list[Any]] = field(default_factory=dict)

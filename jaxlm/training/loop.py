@@ -32,12 +32,14 @@ class Callbacks(NamedTuple):
     """It comes last, so that it knows whether the step is among the best."""
 
 
-def run_steps(run: Run, step: Step, batches: Iterator[Batch], rollout: Rollout | None, callbacks: Callbacks) -> None:
+def run_steps(
+    run: Run, step_for: Callable[[Batch], Step], batches: Iterator[Batch], rollout: Rollout | None, callbacks: Callbacks
+) -> None:
     """Trains to the stage's last step.
 
     The host stays one step ahead: it dispatches a step, and only then waits for the metrics of the one before.
     """
-    stage, monitor, save = run.stage, run.monitor, callbacks.save
+    monitor, save = run.monitor, callbacks.save
     while True:
         try:
             _call_back(run, callbacks)
@@ -49,13 +51,15 @@ def run_steps(run: Run, step: Step, batches: Iterator[Batch], rollout: Rollout |
                 batch = next(batches)
             if rollout:
                 batch = _roll_out(rollout, run, batch)
+            batch = run.stage.place(batch, run.step)
+            step = step_for(batch)
         except (Exception, KeyboardInterrupt) as error:  # whatever went wrong between steps, the state is whole
             if isinstance(error, CollectiveError | Interrupted) or not is_multihost():  # a save takes every host
                 _call(save, run)
             raise
-        lr = stage.schedule(run.step)
-        run.state, metrics = step(run.state, stage.place(batch, run.step), np.float32(lr))
-        run.progress = stage.advance(run.progress)
+        lr = run.stage.schedule(run.step)
+        run.state, metrics = step(run.state, batch, np.float32(lr))
+        run.progress = run.stage.advance(run.progress)
         monitor.add_step(run.progress, lr, metrics)
         run.waiting = [callback for callback in callbacks.own if callback.due(run)]
 

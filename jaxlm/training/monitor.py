@@ -66,11 +66,13 @@ class Monitor:
 
     def check(self) -> None:
         if self._diverged:
+            in_fp16 = self._stage.plan.precision == "fp16"
             raise Diverged(
                 f"Training diverged: more than {self._stage.config.train.max_skipped_steps} steps in a row had a loss "
                 "or a gradient that was not finite. They changed nothing, and the last good state is saved.\n"
                 "--debug.nans finds the operation at fault. To go on, lower --optimizer.lr with --allow-changes, or "
                 "use --branch-from with an earlier --step."
+                + (" If the model's activations overflow fp16, --train.precision fp32 helps." if in_fp16 else "")
             )
 
     def log_metrics(self) -> None:

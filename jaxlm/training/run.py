@@ -1,6 +1,5 @@
 """What a callback is, and the view of the run that it is given."""
 
-import dataclasses
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -102,10 +101,7 @@ class Run:
 def _copy_model(stage: ActiveStage, state: TrainState) -> LanguageModel:
     """The state's own arrays are donated to the next step."""
     shapes = stage.plan.model
-    # The self-check vouches for a fused kernel on training's shapes alone, and a CPU decodes ten times slower in bf16.
-    dtype = "float32" if shapes.execution.on_cpu else shapes.execution.dtype
-    execution = dataclasses.replace(shapes.execution, dtype=dtype, attention="blockwise", gather_by_layer=False)
-    model = with_execution(shapes, execution)
+    model = with_execution(shapes, stage.plan.inference_execution)
     model.frozen_models = nnx.Dict()
     model.provenance = shapes.provenance._replace(data=stage.config.data)
     weights = state.weights

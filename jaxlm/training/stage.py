@@ -2,20 +2,24 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+import functools
+import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from jaxlm.config import Config
+from jaxlm.config import Config, KernelConfig
 from jaxlm.data.batch import Batch
 from jaxlm.data.tasks import AnyCorpus
 from jaxlm.data.tasks.corpus import ValidationSet
 from jaxlm.models.base import LanguageModel
+from jaxlm.models.execution import Execution, choose_execution, inference_workloads
 from jaxlm.optimizers.schedule import Schedule
 from jaxlm.parallel import flops
+from jaxlm.parallel.devices import DTYPES
 from jaxlm.parallel.hosts import is_multihost
 from jaxlm.parallel.mesh import from_local_rows, local_rows
 from jaxlm.runs.progress import Progress
@@ -32,10 +36,30 @@ class DevicePlan:
     flops_per_token: int = 0
     step_bytes: int = 0
     """An estimate, for each device."""
+    free_bytes: float = math.inf
+    """What each device had free when the plan was made."""
+    smaller: Callable[[], "DevicePlan | None"] = lambda: None
+    """Gives the plan to try next if the compiled step does not fit."""
+    kernels: KernelConfig = dataclasses.field(default_factory=KernelConfig)
+    """Those that were asked for."""
 
     @property
     def precision(self) -> str:
-        return "bf16" if self.model.execution.dtype == "bfloat16" else "fp32"
+        return next(name for name, dtype in DTYPES.items() if dtype == self.model.execution.dtype)
+
+    @property
+    def stamp(self) -> dict[str, Any]:
+        """What `Progress` records of it."""
+        remat = self.model.execution.remat
+        return {"micro_batch_size": self.micro_batch_size, "remat": remat, "precision": self.precision}
+
+    @functools.cached_property
+    def inference_execution(self) -> Execution:
+        """For samples and callbacks, whose rows are not training's. A CPU decodes ten times slower in 16 bits."""
+        training, device = self.model.execution, self.mesh.local_devices[0]
+        dtype = "float32" if training.on_cpu else training.dtype
+        configs = [member.config for member in (self.model, *self.model.ensemble)]
+        return choose_execution(configs, inference_workloads(self.model.config), self.kernels, dtype, device)
 
     @property
     def peak_flops(self) -> float:
@@ -65,7 +89,7 @@ class ActiveStage:
     """Its kind, or the name of the user's own."""
     reset_optimizer: bool
     stamp: dict[str, Any]
-    """The fields of `Progress` that are the same after each of its steps."""
+    """The fields of `Progress` that are the same after each of its steps, besides the plan's."""
     description: str = ""
     """For the log, as the stage begins."""
 
@@ -104,4 +128,5 @@ class ActiveStage:
             stage_rows=rows + (progress.stage_rows if progress.stage == self.index else 0),
             ends_stage=progress.step + 1 == self.stop,
             **self.stamp,
+            **self.plan.stamp,
         )

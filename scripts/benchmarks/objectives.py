@@ -103,7 +103,7 @@ def _jaxlm(config: Config, trained: Path, frozen: Path, machine: train.Machine) 
         ours = place_weights(open_model(trained).read(), {name: shapes[name] for name in theirs})
         return ours | {prefix + name: x for name, x in place_weights(open_model(frozen).read(), theirs).items()}
 
-    step = train.make_step(config, plan, read, _make_batch(config), choose_objective(config, OwnCode()))
+    plan, step = train.make_step(config, plan, read, _make_batch(config), choose_objective(config, OwnCode()))
     return Work(step, lambda: peak_memory(plan.mesh.devices.flat[0]))
 
 

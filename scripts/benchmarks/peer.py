@@ -27,7 +27,8 @@ class Peer:
             raise UserError("jaxlm runs on a GPU that this PyTorch cannot use. Install a CUDA build of torch.")
         transformers.logging.disable_progress_bar()
         self._device, self._clip_norm = "cpu" if machine.on_cpu else "cuda", config.optimizer.clip_norm
-        self._bf16 = machine.dtype == "bfloat16" and "fp32" not in options
+        self._dtype = torch.float32 if "fp32" in options else getattr(torch, machine.dtype)
+        self._scaler = torch.amp.GradScaler(self._device, enabled=self._dtype == torch.float16)
         # It holds all logits, so on a GPU a micro-batch that fills the card for jaxlm is not worth compiling.
         self._rows = machine.micro_batch_size if machine.on_cpu else max(machine.micro_batch_size // 2, 1)
         experts = "grouped_mm" if "grouped_mm" in options else "eager"
@@ -39,11 +40,14 @@ class Peer:
 
     def step(self, batch: Batch, lr: float) -> float:
         total = self._accumulate_what_fits(batch)
+        for optimizer, _ in self._optimizers:
+            self._scaler.unscale_(optimizer)
         torch.nn.utils.clip_grad_norm_(self._model.parameters(), self._clip_norm or float("inf"))
         for optimizer, ratio in self._optimizers:
             for group in optimizer.param_groups:
                 group["lr"] = lr * ratio
-            optimizer.step()
+            self._scaler.step(optimizer)
+        self._scaler.update()
         self._model.zero_grad()
         return total.item()
 
@@ -70,7 +74,7 @@ class Peer:
         total, count = torch.zeros((), device=self._device), float(batch.weights.sum())
         for ids, labels in zip(*(x.split(self._rows) for x in self._tensors(batch)), strict=True):
             loss = self._forward(ids, labels) / count
-            loss.backward()
+            self._scaler.scale(loss).backward()
             total += loss.detach()
         return total
 
@@ -78,8 +82,11 @@ class Peer:
         ids, targets, weights = (torch.tensor(x, device=self._device) for x in batch[:3])
         return ids.long(), targets.long().masked_fill(weights == 0, -100)
 
+    def _autocast(self) -> Any:
+        return torch.autocast(self._device, self._dtype, enabled=self._dtype != torch.float32)
+
     def _summed_loss(self, ids: Any, labels: Any) -> Any:
-        with torch.autocast(self._device, torch.bfloat16, enabled=self._bf16):
+        with self._autocast():
             logits = self._model(ids).logits.flatten(0, 1)
             return torch.nn.functional.cross_entropy(logits, labels.flatten(), reduction="sum")
 

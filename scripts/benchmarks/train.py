@@ -45,7 +45,7 @@ def compare(
     seq_len: int = 512,
     turns: int = 2,
     peers: tuple[str, ...] | None = None,
-    precision: Literal["auto", "fp32", "bf16"] = "auto",
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto",
 ) -> list[Row]:
     """Times jaxlm's training step and transformers', with fused AdamW and clipping, on one device.
 
@@ -56,7 +56,7 @@ def compare(
         turns: Of each contender. A turn is one step that is not timed and two that are.
         peers: Ways to run transformers, each of options joined by +. eager or compile. hugepages: the allocator
             setting of `jaxlm train`. grouped_mm: that path for experts, in place of the loop. fp32: no autocast,
-            although jaxlm runs in bf16. None: the usual ones.
+            although jaxlm runs in 16 bits. None: the usual ones.
         precision: Of both sides.
     """
     settings = updated(load_config(config), {"train.batch_size": batch_size, "data.seq_len": seq_len})
@@ -73,8 +73,8 @@ def time_steps(config: Config) -> tuple["DevicePlan", list[float]]:
     from jaxlm.runs.progress import Progress
 
     config = updated(config, {"parallel.device_count": 1})
-    plan = plan_devices(config, Progress())
-    step = make_step(config, plan, lambda shapes: fresh_weights(plan.model, config.model.initializer_range, 0, shapes))
+    first, std = plan_devices(config, Progress()), config.model.initializer_range
+    plan, step = make_step(config, first, lambda shapes: fresh_weights(first.model, std, 0, shapes))
     seconds = timeit.repeat(step, number=1, repeat=2 + _TIMED_STEPS)[2:]
     return plan, [config.train.batch_size * config.data.seq_len / each for each in seconds]
 
@@ -156,7 +156,7 @@ def _jaxlm(config: Config, folder: Path, machine: Machine) -> Work:
     from jaxlm.runs.progress import Progress
 
     plan = plan_devices(config, Progress(micro_batch_size=machine.micro_batch_size))
-    step = make_step(config, plan, lambda shapes: place_weights(open_model(folder).read(), shapes))
+    plan, step = make_step(config, plan, lambda shapes: place_weights(open_model(folder).read(), shapes))
     return Work(step, lambda: peak_memory(plan.mesh.devices.flat[0]))
 
 
@@ -166,23 +166,24 @@ def make_step(
     make_weights: Callable[["Weights"], "Weights"],
     batch: Batch | None = None,
     objective: "Objective | None" = None,
-) -> Callable[[], float]:
-    """A function that takes one step, and returns its loss."""
+) -> tuple["DevicePlan", Callable[[], float]]:
+    """The plan, stepped down as a run's would be, and a function that takes one step and returns its loss."""
     from jaxlm.parallel.devices import enable_compilation_cache
+    from jaxlm.training.out_of_memory import compile_to_fit
     from jaxlm.training.step import TrainStep
     from jaxlm.training.trainer import compile_step
 
     enable_compilation_cache()
     described, batch = TrainStep(config, plan, objective), (batch or random_batch(config)).with_seeds(0, 0)
     state = described.make_state(make_weights(described.shapes.weights))
-    train_step = compile_step(described.lower())
+    described, train_step = compile_to_fit(described, lambda attempt: compile_step(attempt.lower()))
 
     def step() -> float:
         nonlocal state
         state, metrics = train_step(state, batch, np.float32(LR))
         return float(metrics["train/loss"])
 
-    return step
+    return described.plan, step
 
 
 def transformers_work(config: Config, folder: Path, machine: Machine, options: str) -> Work:

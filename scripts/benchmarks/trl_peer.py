@@ -20,9 +20,8 @@ from jaxlm.data.batch import Batch
 class TrlPeer(Peer):
     def __init__(self, config: Config, trained: Path, frozen: Path, machine: Machine, options: str) -> None:
         super().__init__(config, trained, machine, options.replace("compile", ""))
-        dtype = torch.bfloat16 if self._bf16 else torch.float32
         self._frozen = transformers.AutoModelForCausalLM.from_pretrained(
-            frozen, use_cache=False, attn_implementation="causal_sdpa", dtype=dtype
+            frozen, use_cache=False, attn_implementation="causal_sdpa", dtype=self._dtype
         ).to(self._device)
         self._loss = self._distil_in_chunks if "chunked" in options else self._distil
         if config.objective.kind == "dpo":
@@ -43,9 +42,9 @@ class TrlPeer(Peer):
 
     def _accumulate(self, batch: Batch) -> Any:
         ids, weights = (torch.tensor(x, device=self._device).long() for x in (batch.tokens, batch.weights))
-        with torch.autocast(self._device, torch.bfloat16, enabled=self._bf16):
+        with self._autocast():
             loss = self._loss(ids, weights)
-        loss.backward()
+        self._scaler.scale(loss).backward()
         return loss.detach()
 
     def _prefer(self, ids: Any, weights: Any) -> Any:

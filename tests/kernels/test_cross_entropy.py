@@ -68,6 +68,25 @@ def test_bf16_costs_no_more_than_a_rounding_of_the_gradients(case):
         assert_close(actual, expected, 2**-7)
 
 
+@pytest.mark.parametrize("size", [0.5, 3], ids=["ordinary", "overflowing"])
+@pytest.mark.parametrize("weight", [1, 1e-2], ids=["plain", "small weights"])
+def test_fp16_costs_no_more_than_a_rounding_of_the_gradients(size, weight):
+    hidden, head = (size * HIDDEN).astype(np.float16), (size * HEAD).astype(np.float16).astype(np.float32)
+    arrays = (hidden, head, weight * WEIGHTS, BIAS)
+    found = with_gradients(functools.partial(cross_entropy.chunked, chunk=16), *arrays)
+    for actual, expected in zip(found, in_torch(*arrays), strict=True):
+        assert_close(actual, expected, 2**-9)
+
+
+def test_fp16_keeps_the_gradients_of_unlikely_words():
+    """Their probabilities are below fp16's smallest number, but Adam would still move their rows at the full rate."""
+    hidden, head = (HIDDEN / 8).astype(np.float16), HEAD.astype(np.float16).astype(np.float32)
+    unlikely = ~np.isin(np.arange(97), TARGETS)
+    arrays = (hidden, head, WEIGHTS, np.where(unlikely, -14, 0).astype(np.float32))
+    d_head = with_gradients(functools.partial(cross_entropy.chunked, chunk=16), *arrays)[2]
+    assert_close(d_head[unlikely], in_torch(*arrays)[2][unlikely], 2**-8)
+
+
 def test_all_logits_never_exist_at_once():
     def scratch_bytes(kernel):
         hidden, head = jax.ShapeDtypeStruct((4096, 8), np.float32), jax.ShapeDtypeStruct((2000, 8), np.float32)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxlm
-from jaxlm.config import updated
+from jaxlm.config import load_config, updated
 from jaxlm.launch.plan import devices as device_plan
 from jaxlm.launch.plan.devices import plan_devices
 from jaxlm.parallel import devices
@@ -17,7 +17,7 @@ from jaxlm.training.step import TrainStep
 from tests import helpers
 
 CPU = types.SimpleNamespace(platform="cpu")
-T4, H100 = (types.SimpleNamespace(platform="gpu", compute_capability=x, device_kind="card") for x in ("7.5", "9.0"))
+T4, H100, TPU = helpers.accelerator("7.5"), helpers.accelerator("9.0"), helpers.accelerator()
 BEGUN = Progress(step=3, positions={"data": 24})
 
 
@@ -34,13 +34,16 @@ def cpu_flags(tmp_path, monkeypatch):
         (CPU, "avx512_bf16", 96, Progress(), "fp32"),
         (CPU, "avx512f", 576, Progress(), "fp32"),
         (H100, "", 96, Progress(), "bf16"),
-        (T4, "avx512_bf16", 576, Progress(), "fp32"),
+        (TPU, "", 96, Progress(), "bf16"),
+        (T4, "avx512_bf16", 576, Progress(), "fp16"),
         (CPU, "avx512_bf16", 576, Progress(step=3), "bf16"),  # imported
         (CPU, "avx512_bf16", 576, BEGUN, "fp32"),  # by a release that kept no record
         (H100, "", 576, BEGUN, "bf16"),
         (H100, "", 576, dataclasses.replace(BEGUN, precision="fp32"), "fp32"),
         (CPU, "avx512f", 576, dataclasses.replace(BEGUN, precision="bf16"), "bf16"),
-        (T4, "", 576, dataclasses.replace(BEGUN, precision="bf16"), "fp32"),
+        (T4, "", 576, dataclasses.replace(BEGUN, precision="bf16"), "fp16"),
+        (T4, "", 576, dataclasses.replace(BEGUN, precision="fp32"), "fp32"),
+        (H100, "", 576, dataclasses.replace(BEGUN, precision="fp16"), "fp16"),
     ],
 )
 def test_auto_is_the_runs_own_precision_or_else_the_faster(
@@ -48,8 +51,15 @@ def test_auto_is_the_runs_own_precision_or_else_the_faster(
 ):
     cpu_flags(flags)
     config = updated(base_config, {"model.hidden_size": width})
-    assert device_plan.choose_precision(config, progress, device) == expected
-    assert device_plan.choose_precision(updated(config, {"train.precision": "fp32"}), progress, device) == "fp32"
+    assert device_plan.choose_precision(config, progress, device, [config.model]) == expected
+    typed = updated(config, {"train.precision": "fp32"})
+    assert device_plan.choose_precision(typed, progress, device, [config.model]) == "fp32"
+
+
+def test_gemma_stays_in_fp32_without_bf16_even_as_a_teacher(base_config):
+    gemma = load_config("gemma3_270m").model
+    assert device_plan.choose_precision(base_config, Progress(), T4, [base_config.model, gemma]) == "fp32"
+    assert device_plan.choose_precision(base_config, Progress(), H100, [gemma]) == "bf16"
 
 
 @pytest.mark.slow

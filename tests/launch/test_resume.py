@@ -1,4 +1,3 @@
-import json
 import shutil
 from pathlib import Path
 
@@ -92,15 +91,6 @@ def test_a_run_moves_between_meshes_and_speed_settings(config, trained_run):
         assert {step: logged(run, key)[step] for step in (6, 12)} == pytest.approx(
             {step: logged(trained_run, key)[step] for step in (6, 12)}, rel=1e-4
         )
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("free_bytes", [1, 10**12])
-def test_a_resume_reuses_the_recorded_micro_batch(config, monkeypatch, free_bytes):
-    jaxlm.train(config, {"train.stop_at": 2, "train.micro_batch_size": 2})
-    monkeypatch.setattr("jaxlm.launch.plan.devices.free_memory", lambda devices: free_bytes)
-    run = jaxlm.train(config, {"train.stop_at": 3})
-    assert json.loads((run / "checkpoints/3/progress/progress.json").read_text())["micro_batch_size"] == 2
 
 
 @pytest.mark.slow

@@ -9,10 +9,8 @@ import pytest
 import jaxlm
 from jaxlm import UserError
 from jaxlm.cli import main
-from jaxlm.config import DebugConfig, load_config, updated
-from jaxlm.launch.plan import devices as device_plan
+from jaxlm.config import DebugConfig
 from jaxlm.runs.folder import RunFolder
-from jaxlm.runs.progress import Progress
 from tests import helpers
 from tests.helpers import logged, tensorboard_values
 
@@ -149,14 +147,3 @@ def test_a_smoke_run_tries_every_stage_and_leaves_nothing(config, tmp_path, caps
     shown = capsys.readouterr().err
     assert all(part in shown for part in ("step 1  validation", "step 2  sample", "Finished at step 2 of 2"))
     assert not any(tmp_path.iterdir())
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("gigabytes", "rows", "remat"), [(100, 4, False), (5, 2, False), (3.95, 4, True), (0.1, 1, True)]
-)
-def test_the_micro_batch_shrinks_to_fit_before_remat_is_used(monkeypatch, gigabytes, rows, remat):
-    monkeypatch.setattr(device_plan, "free_memory", lambda devices: gigabytes * 1e9)
-    settings = {"data.seq_len": 512, "parallel.device_count": 1, "train.precision": "fp32"}
-    chosen = device_plan.plan_devices(updated(load_config("smollm2_135m"), settings), Progress())
-    assert (chosen.micro_batch_size, chosen.model.execution.remat) == (rows, remat)

@@ -2,6 +2,7 @@ import os
 import types
 from unittest import mock
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -9,30 +10,59 @@ from jaxlib.xla_client import generate_pjrt_gpu_plugin_options
 
 from jaxlm import UserError
 from jaxlm.cli import main
-from jaxlm.cli.gpu_memory import reserve_for_training
 from jaxlm.config import ParallelConfig
 from jaxlm.console import show_logs
-from jaxlm.parallel import flops
-from jaxlm.parallel.devices import compute_dtype, select_devices
-from jaxlm.parallel.memory import free_memory
+from jaxlm.parallel import environment, flops
+from jaxlm.parallel.devices import compute_dtype, has_bf16, select_devices
+from jaxlm.parallel.environment import configure_for_training
+from jaxlm.parallel.launchers import find_cluster
+from jaxlm.parallel.memory import free_memory, peak_memory
+from tests.helpers import accelerator
 
 
-def gpu(capability):
-    return types.SimpleNamespace(platform="gpu", compute_capability=capability, device_kind="card")
-
-
-def test_bf16_is_used_from_ampere_on():
-    assert [compute_dtype("auto", gpu(x)).name for x in ("7.5", "8.0", "12.0")] == ["float32", "bfloat16", "bfloat16"]
-    assert compute_dtype("auto", gpu("gfx942")).name == "bfloat16"
-    assert compute_dtype("fp32", gpu("9.0")).name == "float32"
-    assert compute_dtype("auto", select_devices(ParallelConfig())[0]).name == "float32"
+def test_bf16_is_known_from_ampere_on():
+    assert [has_bf16(accelerator(x)) for x in ("7.5", "8.0", "12.0", "gfx942", None)] == [False, True, True, True, True]
     with pytest.raises(UserError, match="which the card lacks"):
-        compute_dtype("bf16", gpu("7.5"))
+        compute_dtype("bf16", accelerator("7.5"))
+
+
+@pytest.mark.parametrize(("capability", "warns"), [("6.0", True), ("7.0", True), ("7.5", False), ("gfx942", False)])
+def test_a_card_before_turing_gets_a_warning(capability, warns, monkeypatch, said):
+    monkeypatch.setattr(jax, "devices", lambda *_: [accelerator(capability)])
+    select_devices(ParallelConfig())
+    assert ("older than Turing" in said()) == warns
+
+
+def test_a_tpu_slice_of_several_hosts_is_refused(monkeypatch):
+    with pytest.raises(UserError, match="one TPU host only"):
+        find_cluster(ParallelConfig(), {"TPU_WORKER_HOSTNAMES": "first,second"})
+    assert find_cluster(ParallelConfig(), {"TPU_WORKER_HOSTNAMES": "localhost"}) is None
+
+    chips = [accelerator(), accelerator()]
+    chips[1].process_index = 1
+    monkeypatch.setattr(jax, "devices", lambda *_: chips)
+    with pytest.raises(UserError, match="one TPU host only"):
+        select_devices(ParallelConfig())
+
+
+def test_a_tpus_peak_includes_what_programs_reserve():
+    stats = {"peak_bytes_in_use": 3, "peak_bytes_reserved": 4}
+    assert peak_memory(types.SimpleNamespace(memory_stats=lambda: stats)) == 7
 
 
 @pytest.mark.parametrize(
     ("kind", "tflops"),
-    [("NVIDIA A100-SXM4-80GB", 312), ("NVIDIA H100 PCIe", 756), ("NVIDIA GH200 480GB", 989), ("NVIDIA RTX A1000", 7)],
+    [
+        ("NVIDIA A100-SXM4-80GB", 312),
+        ("NVIDIA H100 PCIe", 756),
+        ("NVIDIA GH200 480GB", 989),
+        ("NVIDIA GeForce RTX 4090", 165),
+        ("NVIDIA L4", 121),
+        ("TPU v5 lite", 197),
+        ("NVIDIA RTX A1000", 7),
+        ("NVIDIA L40S", 7),
+        ("NVIDIA GeForce RTX 4090 Laptop GPU", 7),
+    ],
 )
 def test_a_card_is_known_by_whole_words_or_else_timed(kind, tflops, monkeypatch):
     monkeypatch.setattr(flops, "_matmul_flops_once", lambda *_: 7e12)
@@ -50,8 +80,27 @@ def test_free_memory_is_the_pool_that_jax_got_or_may_grow(preallocate, pool, fre
 @pytest.mark.parametrize("own", [{}, {"XLA_CLIENT_MEM_FRACTION": "0.5"}, {"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.5"}])
 def test_training_takes_most_of_a_card_unless_told_otherwise(own):
     with mock.patch.dict(os.environ, own, clear=True):
-        reserve_for_training()
+        configure_for_training()
         assert generate_pjrt_gpu_plugin_options()["memory_fraction"] == (0.5 if own else 0.9)
+
+
+@pytest.mark.parametrize(
+    ("version", "has_cuda", "own", "expected"),
+    [
+        ("0.10.2", True, "--own", "--own --xla_backend_extra_options=-nvptx-allow-ftz-atomics"),
+        ("0.10.2", True, "--xla_backend_extra_options=-own", "--xla_backend_extra_options=-own"),
+        ("0.10.2", False, "--own", "--own"),
+        ("0.11.2", True, "--own", "--own"),
+    ],
+)
+def test_a_jax_with_a_slow_scatter_gets_its_atomic_add_back(version, has_cuda, own, expected):
+    with (
+        mock.patch.dict(os.environ, {"XLA_FLAGS": own}),
+        mock.patch.object(environment.importlib.util, "find_spec", return_value=has_cuda),
+        mock.patch.object(environment.importlib.metadata, "version", return_value=version),
+    ):
+        configure_for_training()
+        assert os.environ["XLA_FLAGS"] == expected
 
 
 def test_a_missing_tpu_names_what_to_install():

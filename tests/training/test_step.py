@@ -11,7 +11,7 @@ from jaxlm.data.batch import Batch
 from jaxlm.launch.plan.costs import count_parameters, step_bytes
 from jaxlm.launch.plan.devices import plan_devices
 from jaxlm.models.decoder import Decoder
-from jaxlm.models.execution import Execution
+from jaxlm.models.execution import Execution, Workload
 from jaxlm.models.layers import dropout
 from jaxlm.models.weights import fresh_weights, roles_of
 from jaxlm.optimizers.builtin import is_decayed
@@ -99,6 +99,15 @@ def test_bf16_follows_fp32_and_keeps_fp32_state(architecture, plain, settings):
     assert {x.dtype.name for x in jax.tree.leaves((state.params, state.optimizer.mu))} == {"float32"}
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("settings", [{}, {"devices": 2, "fsdp": 2, "gather_by_layer": True, "remat": True}])
+def test_fp16_follows_fp32_and_keeps_fp32_state(architecture, plain, settings):
+    history, _, state = run(architecture, 4, dtype="float16", **settings)
+    np.testing.assert_allclose(history[0], plain[0], rtol=2**-10)  # from equal weights, within an fp16 rounding
+    np.testing.assert_allclose(history[:3, 0], plain[:3, 0], rtol=2**-10)
+    assert {x.dtype.name for x in jax.tree.leaves((state.params, state.optimizer.mu))} == {"float32"}
+
+
 def test_norms_and_biases_are_not_decayed_unless_asked(base_config):
     roles = roles_of(Decoder(dataclasses.replace(base_config.model, attention_bias=True)))
     spared = {name for name, role in roles.items() if not is_decayed(OptimizerConfig(), name, role)}
@@ -121,7 +130,7 @@ def test_the_memory_estimate_bounds_the_compiled_step_and_remat_lowers_both(arch
     for remat in (False, True):
         model = Decoder(config, Execution(remat=remat))
         found[remat] = compiled_bytes(model, rows=2, length=512)
-        assert found[remat] <= step_bytes(model, 2, 512, fsdp=1, summed=True) < 2 * found[remat]
+        assert found[remat] <= step_bytes(model, 2, Workload(512, masked=False), fsdp=1, summed=True) < 2 * found[remat]
     assert found[True] < 0.8 * found[False]
 
 

@@ -7,9 +7,10 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxlm.kernels.grouped_matmul import tile_size
+from jaxlm.kernels import attention, grouped_matmul
 from jaxlm.models.base import LanguageModel
 from jaxlm.models.building import FROZEN_MODELS, partition
+from jaxlm.models.execution import Workload, attention_shape, experts_shape
 from jaxlm.models.own import PlainModel
 from jaxlm.models.weights import Adapting, role_of, variables_of, weights_of
 
@@ -54,12 +55,12 @@ def training_flops_per_token(model: LanguageModel, seq_len: int) -> int:
     config, counts, members = model.config, count_parameters(model), 1 + len(model.ensemble)
     active = counts.total - counts.idle - counts.embeddings + members * config.vocab_size * config.hidden_size
     keys = sum(min(layer.window or seq_len, seq_len) for layer in config.layers)
-    attention = 6 * members * config.num_attention_heads * (config.head_size + config.value_size) * keys
+    attending = 6 * members * config.num_attention_heads * (config.head_size + config.value_size) * keys
     frozen = sum(training_flops_per_token(other, seq_len) // 3 for other in model.frozen_models.values())
-    return round(flops_per_weight(model) * active) + attention + frozen
+    return round(flops_per_weight(model) * active) + attending + frozen
 
 
-def step_bytes(model: LanguageModel, rows: int, seq_len: int, fsdp: int, summed: bool) -> int:
+def step_bytes(model: LanguageModel, rows: int, workload: Workload, fsdp: int, summed: bool) -> int:
     """An estimate of one device's memory during a step. Gradients may be `summed`, over micro-batches or devices."""
     counts, execution = count_parameters(model), model.execution
     itemsize, in_layers = jnp.dtype(execution.dtype).itemsize, counts.total - counts.embeddings
@@ -71,7 +72,7 @@ def step_bytes(model: LanguageModel, rows: int, seq_len: int, fsdp: int, summed:
         * (1 / fsdp + (fsdp > 1))
         * sum(count_parameters(other).total for other in model.frozen_models.values())
     )
-    logits = 4 * min(rows * seq_len, execution.loss_chunk)
+    logits = 4 * min(rows * workload.time, execution.loss_chunk)
     frozen += sum(logits * other.config.vocab_size for other in model.frozen_models.values())
     embeddings = counts.embeddings * (itemsize + 4 * (fsdp > 1) + 4 * (1 + summed) * trained_share)
     if execution.gather_by_layer:
@@ -80,25 +81,29 @@ def step_bytes(model: LanguageModel, rows: int, seq_len: int, fsdp: int, summed:
     else:  # XLA's CPU compiler holds a sum and its term in full
         gradients = 4 + 4 * summed if execution.on_cpu else max(itemsize, 4 * summed)
         layers = in_layers * (copies + gradients * trained_share)
-    return int(state + frozen + embeddings + layers) + activation_bytes(model, rows, seq_len)
+    return int(state + frozen + embeddings + layers) + activation_bytes(model, rows, workload)
 
 
-def activation_bytes(model: LanguageModel, rows: int, seq_len: int) -> int:
+def activation_bytes(model: LanguageModel, rows: int, workload: Workload) -> int:
     """An estimate of what a forward and backward pass holds besides weights and gradients."""
     config, execution = model.config, model.execution
-    tokens, itemsize = rows * (seq_len + model.prompt_length), jnp.dtype(execution.dtype).itemsize
-    layers = [_layer_width(model, index, tokens) * itemsize for index in range(config.num_hidden_layers)]
-    scores = 4 * config.num_attention_heads * seq_len  # bytes a token, in fp32
+    tokens, itemsize = rows * workload.time, jnp.dtype(execution.dtype).itemsize
     plain = isinstance(model, PlainModel)  # it is taken to have the config's sizes, and to hold all scores and logits
-    if execution.attention == "reference" or not config.causal or plain:
-        layers = [layer + 2 * scores for layer in layers]
+    kernel = attention.KERNELS["reference" if plain or not config.causal else execution.attention]
+    shape = attention_shape(config, workload, execution.dtype)
+
+    # In bytes for each token.
+    widths = [_layer_width(model, index, tokens) for index in range(config.num_hidden_layers)]
+    layers = [width * itemsize + kernel.kept_bytes(shape) for width in widths]
     kept = len(layers) * config.hidden_size * itemsize if execution.remat else sum(layers)
+    scratch = kernel.scratch_bytes(shape)
+
     logits = 4 * (tokens if plain else min(tokens, execution.loss_chunk)) * config.vocab_size
-    if execution.attention == "cudnn":  # it holds no scores, and the layers' backward pass comes after the logits
-        working = max(tokens * (2 + execution.remat) * max(layers), logits)
+    if kernel.fused:  # the layers' backward pass comes after the logits, and takes their place
+        working = max(tokens * ((2 + execution.remat) * max(layers) + scratch), logits)
     else:
-        working = tokens * 3 * (max(layers) + scores) + 2 * logits
-    return int(tokens * kept + working) + sum(activation_bytes(other, rows, seq_len) for other in model.ensemble)
+        working = tokens * (3 * max(layers) + scratch) + 2 * logits
+    return int(tokens * kept + working) + sum(activation_bytes(other, rows, workload) for other in model.ensemble)
 
 
 def _count(shapes: Iterable[tuple[int, ...]]) -> int:
@@ -107,17 +112,14 @@ def _count(shapes: Iterable[tuple[int, ...]]) -> int:
 
 def _layer_width(model: LanguageModel, index: int, tokens: int) -> float:
     """How many numbers a layer keeps of each token for the backward pass."""
-    config, kernel = model.config, model.execution.experts
-    attention = 2 * (config.num_attention_heads + config.kv_heads) * max(config.head_size, config.value_size)
-    common = 4 * config.hidden_size + attention  # each half's input, and its norm or attention's copies
+    config, execution = model.config, model.execution
+    heads = 2 * (config.num_attention_heads + config.kv_heads) * max(config.head_size, config.value_size)
+    common = 4 * config.hidden_size + heads  # each half's input, and its norm or attention's copies
     if config.family.qk_norm:  # the norms keep the whole projection
         common += (config.num_attention_heads + 2 * config.kv_heads) * config.head_size
     if config.family.norms != "pre":  # a norm keeps the branch's output
         common += 2 * config.hidden_size
     if not (mlp := config.layer(index).mlp).endswith("experts"):
         return common + (1 if mlp == "tanh_gelu" else 2) * config.intermediate_size
-    experts, k, inner = config.n_routed_experts, config.num_experts_per_tok, config.moe_intermediate_size
-    if kernel == "dense":
-        return common + 2 * (experts + config.n_shared_experts) * inner
-    slots = k + experts * tile_size(tokens * k, experts, kernel) / tokens
-    return common + 2 * slots * config.hidden_size + 2 * (slots + config.n_shared_experts) * inner
+    routed = grouped_matmul.KERNELS[execution.experts].kept_numbers(experts_shape(config, execution.dtype), tokens)
+    return common + routed + 2 * config.n_shared_experts * config.moe_intermediate_size

@@ -3,21 +3,20 @@
 import dataclasses
 import logging
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from flax import nnx
 
-from jaxlm.config import Config, Stage, TrainConfig, updated
+from jaxlm.config import Config, ModelConfig, Stage, TrainConfig, updated
+from jaxlm.data.tasks import empty_batch
 from jaxlm.errors import UserError
 from jaxlm.launch.plan.costs import count_parameters, step_bytes, training_flops_per_token
-from jaxlm.launch.plan.kernels import choose_attention
 from jaxlm.models.base import LanguageModel
 from jaxlm.models.building import build_model, freeze, with_execution
-from jaxlm.models.decoder import Decoder
-from jaxlm.models.execution import Execution, choose_experts
+from jaxlm.models.execution import Execution, Workload, choose_execution
 from jaxlm.models.own import PlainModel
-from jaxlm.parallel.devices import Device, compute_dtype, has_bf16, select_devices
+from jaxlm.parallel.devices import Device, accelerator_precision, compute_dtype, has_bf16, select_devices
 from jaxlm.parallel.hosts import gather
 from jaxlm.parallel.memory import free_memory, total_memory
 from jaxlm.parallel.mesh import make_mesh
@@ -34,44 +33,62 @@ _SAVING_WORTH_GATHERING = 1 / 3
 _CPU_MICRO_BATCH_TOKENS = 2048  # matmuls on a CPU gain nothing from more
 
 
-class _Candidate(NamedTuple):
-    model: LanguageModel
+class _Footprint(NamedTuple):
+    """The settings that trade speed for memory."""
+
     micro_batch_size: int
-    bytes: int
+    remat: bool
 
 
 def plan_devices(
-    config: Config, progress: Progress, model: LanguageModel | None = None, room: int | None = None
+    config: Config, progress: Progress, model: LanguageModel | None = None, room: float | None = None
 ) -> DevicePlan:
     """`model` is the config's own by default. `room` is the bytes to plan for on each device, if not those free."""
     model = nnx.clone(model) if model else build_model(config.model, config.adapter)
     freeze(model, config.train.freeze)
     devices = select_devices(config.parallel)
     mesh = make_mesh(devices, config.parallel.fsdp)
+    device = mesh.local_devices[0]
     if room is None:
-        _require_room_for(model, mesh.local_devices[0], config.parallel.fsdp)
-    execution, seq_len = _choose_execution(config, progress, model, mesh.local_devices[0]), config.data.seq_len
-    sizes = _micro_batch_sizes(config.train, len(devices))
-    remats = {"auto": [False, True], "none": [False], "full": [True]}[config.train.remat]
-    if progress.micro_batch_size in sizes:  # however much memory is free today, so that the rounding stays the same
-        sizes = [size for size in sizes if size == progress.micro_batch_size]
-        remats = [remat for remat in remats if remat == progress.remat] or remats
-    elif execution.on_cpu:
-        sizes = [size for size in sizes if size * config.data.sides * seq_len <= _CPU_MICRO_BATCH_TOKENS] or sizes[-1:]
-
-    megabytes = int((room or free_memory(mesh.local_devices)) / 1e6)
-    free = 1e6 * min(gather(megabytes))  # all hosts must come to the same plan
-    executions = [dataclasses.replace(execution, remat=remat) for remat in remats]
-    candidates = (_choose_gathering(model, one, size, config) for one in executions for size in sizes)
-    model, size, needed = _first_that_fits(candidates, free)
-    if progress.micro_batch_size not in (None, size):
-        log.info(
-            "The micro-batch changes from %s to %d rows, which changes the rounding.", progress.micro_batch_size, size
-        )
-    flops = training_flops_per_token(model, seq_len)
+        _require_room_for(model, device, config.parallel.fsdp)
+    kernels = config.kernels
+    if isinstance(model, PlainModel):  # it has attention of its own
+        kernels = dataclasses.replace(kernels, attention="blockwise")
+    members = [member.config for member in (model, *model.ensemble, *model.frozen_models.values())]
+    dtype = compute_dtype(choose_precision(config, progress, device, members), device)
+    execution = choose_execution(members, [_workload(config, model)], kernels, dtype, device)
+    footprints = _list_footprints(config, progress, len(devices), execution.on_cpu)
+    free = _least_of_hosts(room or free_memory(mesh.local_devices))
+    total = _least_of_hosts(room or total_memory(device))
+    flops = training_flops_per_token(model, config.data.seq_len)
     if config.objective.kind == "dpo" and not model.frozen_models:  # the base runs once more, as the reference
-        flops += training_flops_per_token(build_model(config.model), seq_len) // 3
-    return DevicePlan(model, mesh, size, flops, needed)
+        flops += training_flops_per_token(build_model(config.model), config.data.seq_len) // 3
+
+    def plan_for(footprint: _Footprint) -> DevicePlan:
+        size = footprint.micro_batch_size
+        planned, needed = _choose_gathering(model, dataclasses.replace(execution, remat=footprint.remat), size, config)
+
+        def smaller() -> DevicePlan | None:
+            later = map(plan_for, footprints[footprints.index(footprint) + 1 :])
+            return next((plan for plan in later if plan.step_bytes < needed), None)
+
+        return DevicePlan(planned, mesh, size, flops, needed, free, smaller, kernels)
+
+    # A resume tries what it had, however much is free today, so that its rounding stays the same.
+    had = _Footprint(progress.micro_batch_size or 0, bool(progress.remat))
+    same_size = [footprint for footprint in footprints if footprint.micro_batch_size == had.micro_batch_size]
+    if same_size and (plan := plan_for(had if had in footprints else same_size[0])).step_bytes <= total:
+        return plan
+    for plan in map(plan_for, footprints):
+        if plan.step_bytes <= _USABLE_MEMORY * free:
+            break
+    if progress.micro_batch_size not in (None, plan.micro_batch_size):
+        log.info(
+            "The micro-batch changes from %d to %d rows, which changes the rounding.",
+            progress.micro_batch_size,
+            plan.micro_batch_size,
+        )
+    return plan
 
 
 def fit_to_devices(config: Config, typed: Collection[str]) -> Config:
@@ -113,31 +130,25 @@ def _require_room_for(model: LanguageModel, device: Device, fsdp: int) -> None:
         )
 
 
-def _choose_execution(config: Config, progress: Progress, model: LanguageModel, device: Device) -> Execution:
-    dtype, kernels = compute_dtype(choose_precision(config, progress, device), device), config.kernels
-    # A fused kernel is checked on one model's heads, and BERT and a plain module have attention of their own.
-    heads = {
-        (
-            x.config.num_attention_heads,
-            x.config.kv_heads,
-            x.config.head_size,
-            x.config.value_size,
-            x.config.sliding_window,
-        )
-        for x in (model, *model.ensemble, *model.frozen_models.values())
-    }
-    fusable = isinstance(model, Decoder) and len(heads) == 1
-    wanted = "blockwise" if kernels.attention == "auto" and not fusable else kernels.attention
-    time = config.data.seq_len + config.adapter.prompt_length
-    masked = config.data.mask_documents or (config.data.task == "chat" and config.data.pack)
-    on_cpu = device.platform == "cpu"
-    return Execution(
-        dtype=dtype.name,
-        attention=choose_attention(wanted, device, dtype, config.model, time, masked, config.train.deterministic),
-        experts=choose_experts(kernels.experts, device, config.model),
-        loss_chunk=kernels.loss_chunk or (512 if on_cpu else 8192 if config.model.vocab_size <= 2**17 else 4096),
-        on_cpu=on_cpu,
-    )
+def _workload(config: Config, model: LanguageModel) -> Workload:
+    row = empty_batch(config.data, config.model.causal, packed=model.separates_documents)
+    time = config.data.seq_len + model.prompt_length
+    return Workload(time, masked=row.segment_ids is not None, deterministic=config.train.deterministic)
+
+
+def _least_of_hosts(count: float) -> float:
+    """All hosts must come to the same plan. They exchange 32-bit numbers, so this counts in units of 1,024."""
+    return 1024 * min(gather(min(int(count / 1024), 2**31 - 1)))
+
+
+def _list_footprints(config: Config, progress: Progress, devices: int, on_cpu: bool) -> list[_Footprint]:
+    """Those that the settings allow, fastest first."""
+    sizes = _micro_batch_sizes(config.train, devices)
+    if on_cpu:
+        useful = _CPU_MICRO_BATCH_TOKENS // (config.data.sides * config.data.seq_len)
+        sizes = [size for size in sizes if size <= useful or size == progress.micro_batch_size] or sizes[-1:]
+    remats = {"auto": [False, True], "none": [False], "full": [True]}[config.train.remat]
+    return [_Footprint(size, remat) for remat in remats for size in sizes]
 
 
 def _micro_batch_sizes(train: TrainConfig, devices: int) -> list[int]:
@@ -155,18 +166,20 @@ def _micro_batch_sizes(train: TrainConfig, devices: int) -> list[int]:
     return sizes if train.micro_batch_size is None else [train.micro_batch_size]
 
 
-def _choose_gathering(model: LanguageModel, execution: Execution, size: int, config: Config) -> _Candidate:
-    """Gathering by layer moves the weights in every micro-batch, so it has to save a good part of the memory.
+def _choose_gathering(
+    model: LanguageModel, execution: Execution, size: int, config: Config
+) -> tuple[LanguageModel, int]:
+    """The model with its execution, and an estimate of the step's bytes.
 
+    Gathering by layer moves the weights in every micro-batch, so it has to save a good part of the memory.
     The choice does not depend on what is free, so a resume makes it again and gets the same bits.
     """
-    parallel = config.parallel
+    parallel, workload = config.parallel, _workload(config, model)
 
-    def candidate(by_layer: bool) -> _Candidate:
+    def candidate(by_layer: bool) -> tuple[LanguageModel, int]:
         planned = with_execution(model, dataclasses.replace(execution, gather_by_layer=by_layer))
         summed = size < config.train.batch_size
-        rows = size * config.data.sides
-        return _Candidate(planned, size, step_bytes(planned, rows, config.data.seq_len, parallel.fsdp, summed))
+        return planned, step_bytes(planned, size * config.data.sides, workload, parallel.fsdp, summed)
 
     if isinstance(model, PlainModel):
         if parallel.fsdp_gather == "layer":
@@ -175,36 +188,26 @@ def _choose_gathering(model: LanguageModel, execution: Execution, size: int, con
     if parallel.fsdp == 1 or parallel.fsdp_gather != "auto":
         return candidate(parallel.fsdp > 1 and parallel.fsdp_gather == "layer")
     at_once, by_layer = candidate(False), candidate(True)
-    return by_layer if by_layer.bytes <= (1 - _SAVING_WORTH_GATHERING) * at_once.bytes else at_once
+    return by_layer if by_layer[1] <= (1 - _SAVING_WORTH_GATHERING) * at_once[1] else at_once
 
 
-def _first_that_fits(candidates: Iterable[_Candidate], free: float) -> _Candidate:
-    for candidate in candidates:
-        if candidate.bytes <= _USABLE_MEMORY * free:
-            return candidate
-    log.warning(
-        "A step may need %.1f GB on each device, and %.1f GB are free. If it runs out of memory, lower --data.seq-len "
-        "or --train.micro-batch-size, set --train.remat full, or raise --parallel.fsdp.",
-        candidate.bytes / 1e9,
-        free / 1e9,
-    )
-    return candidate
-
-
-def choose_precision(config: Config, progress: Progress, device: Device) -> str:
-    """fp32 or bf16: the one that is set, or else the one that the run has had so far, or else the faster."""
+def choose_precision(config: Config, progress: Progress, device: Device, models: Sequence[ModelConfig]) -> str:
+    """The one that is set, or else the one that the run has had so far, or else the fastest for all these models."""
     native = all(gather(int(has_bf16(device))))  # every host takes part, whatever its settings
     if config.train.precision != "auto":
         return config.train.precision
     on_cpu = device.platform == "cpu"
-    faster = "bf16" if native and (not on_cpu or config.model.hidden_size >= CPU_BF16_WIDTH) else "fp32"
+    if on_cpu:
+        fastest = "bf16" if native and config.model.hidden_size >= CPU_BF16_WIDTH else "fp32"
+    else:
+        fastest = accelerator_precision(native, models)
     so_far = progress.precision
     if so_far is None and on_cpu and not progress.untouched:  # jaxlm 0.1 kept no record, and took fp32 on every CPU
         so_far = "fp32"
-    if so_far in (None, faster):
-        return faster
+    if so_far in (None, fastest):
+        return fastest
     if so_far == "bf16" and not native and not on_cpu:
-        log.warning("The run has been in bf16, which the %s lacks, so it goes on in fp32.", device.device_kind)
-        return "fp32"
-    log.info("The run goes on in %s, as it began. A new one here would take --train.precision %s.", so_far, faster)
+        log.info("The run has been in bf16, which the %s lacks, so it goes on in %s.", device.device_kind, fastest)
+        return fastest
+    log.info("The run goes on in %s, as it began. A new one here would take --train.precision %s.", so_far, fastest)
     return so_far

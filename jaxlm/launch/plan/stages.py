@@ -142,9 +142,6 @@ def _make_stamp(
     scored = {name: rows + by * (objective.kind == "dpo") for name, rows in scored.items()}
     return {
         "optimizer": stage.optimizer,
-        "micro_batch_size": stage.plan.micro_batch_size,
-        "remat": stage.plan.model.execution.remat,
-        "precision": stage.plan.precision,
         "mixtures": sources.mixtures,
         "history": [*history, (first, decisive)] if is_new else history,
         "metrics": {},

@@ -24,6 +24,7 @@ from jaxlm.launch.settings.origin import Origin, find_origin
 from jaxlm.launch.settings.recipe import follow_recipe
 from jaxlm.launch.settings.resume import check_resume, require_same_past
 from jaxlm.launch.start.request import Request
+from jaxlm.models.execution import check_kernel_names
 from jaxlm.objectives.base import Objective
 from jaxlm.runs.folder import RunFolder
 from jaxlm.runs.progress import Progress
@@ -89,6 +90,7 @@ def resolve(request: Request, folder: RunFolder | None = None, adopted: bool = F
     if origin.stored and past != request.run:
         config = _extend_branch(origin.stored.config, config, progress.stage, request.overrides)
     config.check()
+    check_kernel_names(config.kernels)
     for model in origin.models[1:]:
         dataclasses.replace(config, model=model.config).check()
     pins: Pins = {}

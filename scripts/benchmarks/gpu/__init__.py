@@ -16,10 +16,10 @@ from typing import Literal
 from benchmarks.gpu import kernels, real_run, speed
 from benchmarks.gpu.job import Job
 from benchmarks.processes import in_fresh_process
-from jaxlm.cli.gpu_memory import reserve_for_training
 from jaxlm.config import load_config
 from jaxlm.errors import UserError
 from jaxlm.files import cache_root
+from jaxlm.parallel.environment import configure_for_training
 
 Part = Literal["kernels", "run", "speed", "peer", "sweeps"]
 
@@ -65,7 +65,7 @@ def measure(
         raise UserError(f"--minutes {minutes:g} leaves no time. Give more than 0.")
     if missing := [path for path in (text, tokenizer) if path and not path.exists()]:
         raise UserError(f"{missing[0]} does not exist. --text and --tokenizer take local paths.")
-    reserve_for_training()
+    configure_for_training()
     models = load_config(config), load_config(experts_config)
     job = Job(out, *models, config, str(text or "builtin"), str(tokenizer or "bpe"), sweep_layers, peers)
     job.write(f"\n# {in_fresh_process(_describe_device, allow_cpu)}, {datetime.datetime.now():%Y-%m-%d %H:%M}")

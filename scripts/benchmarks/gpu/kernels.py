@@ -16,15 +16,14 @@ Findings = Iterator[tuple[str, str | None]]
 def check_kernels(job: Job) -> None:
     import jax
 
-    from jaxlm.parallel.devices import compute_dtype, cuda_capability
+    from jaxlm.parallel.devices import has_bf16
 
     device = jax.devices()[0]
-    dtype = compute_dtype("bf16" if device.platform == "cpu" else "auto", device)
-    fused = cuda_capability(device) is not None and dtype != np.float32
+    dtype = "bfloat16" if has_bf16(device) else "float16"
     faults = 0
-    for findings in (_check_attention(job, dtype, fused), _check_loss(dtype), _check_experts(dtype)):
+    for findings in (_check_attention(job, device, dtype), _check_loss(dtype), _check_experts(job, device, dtype)):
         for subject, fault in findings:
-            job.note(f"{subject} in {dtype}", fault or "matches its reference")
+            job.note(subject, fault or "matches its reference")
             faults += fault is not None
     if faults:
         raise UserError(
@@ -32,47 +31,67 @@ def check_kernels(job: Job) -> None:
         )
 
 
-def _check_attention(job: Job, dtype: np.dtype, fused: bool) -> Findings:
-    from jaxlm.launch.plan.kernels import self_check
+def _check_attention(job: Job, device: Any, dtype: str) -> Findings:
+    from jaxlm.kernels.attention import KERNELS, self_check
+    from jaxlm.models.execution import Workload, attention_shape
 
-    dense, sparse = job.dense.model, job.sparse.model
-    if fused:
-        yield "cuDNN's attention", self_check("cudnn", dtype, dense, 256, masked=False)
-        yield "cuDNN's attention with documents and an odd length", self_check("cudnn", dtype, dense, 257, masked=True)
-        yield f"cuDNN's attention for {sparse.model_type}", self_check("cudnn", dtype, sparse, 256, masked=False)
-    yield "blockwise attention with documents", self_check("blockwise", dtype, dense, 256, masked=True)
+    time = job.dense.data.seq_len
+    plain = attention_shape(job.dense.model, Workload(time, masked=False), dtype)
+    latent = attention_shape(job.sparse.model, Workload(time, masked=False), dtype)
+    packed = plain._replace(masked=True)
+    cases = [
+        ("cudnn", "whole rows", plain),
+        ("cudnn", "documents and an odd length", packed._replace(time=time + 1)),
+        ("cudnn", job.sparse.model.model_type, latent),
+        ("cudnn_mask", "documents and heads of 128", packed._replace(qk=128, v=128)),
+        ("blockwise", "documents", packed._replace(time=256)),
+    ]
+    for name, case, shape in cases:
+        subject = f"{name} attention in {dtype}, {case}"
+        if obstacle := KERNELS[name].obstacle(device, shape):
+            job.note(subject, f"not checked, as it {obstacle}")
+        else:
+            yield subject, self_check(name, shape)
 
 
-def _check_loss(dtype: np.dtype) -> Findings:
+def _check_loss(dtype: str) -> Findings:
+    """fp16 has a form of its own, so it is checked on every card."""
     from jaxlm.kernels import cross_entropy
-    from jaxlm.launch.plan.kernels import disagreement
+    from jaxlm.kernels.choice import disagreement
 
     random = np.random.default_rng(0)
     rest: dict[str, Any] = {"targets": random.integers(1000, size=512), "weights": np.ones(512, np.float32)}
     chunked = functools.partial(cross_entropy.chunked, **rest, chunk=128)
-    for subject, spread in {"the loss": 0.1, "the loss with overflowing odds": 3}.items():
-        inputs = {"input": random.normal(size=(512, 64)), "head": random.normal(0, spread, (1000, 64))}
-        narrow = {name: value.astype(dtype) for name, value in inputs.items()}
-        yield subject, disagreement(chunked, functools.partial(cross_entropy.reference, **rest), narrow)
+    reference = functools.partial(cross_entropy.reference, **rest)
+    for narrow in dict.fromkeys([dtype, "float16"]):
+        for case, spread in {"small logits": 0.1, "large logits": 3}.items():
+            hidden, head = random.normal(size=(512, 64)), random.normal(0, spread, (1000, 64))
+            inputs = {"input": hidden.astype(narrow), "head": head.astype(narrow)}
+            yield f"the loss in {narrow}, {case}", disagreement(chunked, reference, inputs)
 
 
-def _check_experts(dtype: np.dtype) -> Findings:
+def _check_experts(job: Job, device: Any, dtype: str) -> Findings:
     import jax.numpy as jnp
 
-    from jaxlm.launch.plan.kernels import disagreement
+    from jaxlm.kernels.choice import disagreement
+    from jaxlm.kernels.grouped_matmul import KERNELS, Shape
     from jaxlm.models.moe import Experts
     from jaxlm.models.weights import weights_of, with_weights
 
-    random = np.random.default_rng(0)
-    chosen, shares = random.random((256, 4)).argsort(1)[:, :2], random.random((256, 2), np.float32)
-    shapes = weights_of(Experts(4, 64, 96))
-    inputs = {"input": random.normal(size=(256, 64))} | {x: random.normal(0, 0.1, shapes[x].shape) for x in shapes}
-    narrow = {name: value.astype(dtype) for name, value in inputs.items()}
+    shape, random = Shape(experts=4, per_token=2, width=128, inner=256, dtype=dtype), np.random.default_rng(0)
+    chosen = random.random((256, shape.experts)).argsort(1)[:, : shape.per_token]
+    shares = random.random(chosen.shape, np.float32)
+    layer = Experts(shape.experts, shape.width, shape.inner)
+    matrices = {name: random.normal(0, 0.1, like.shape).astype(dtype) for name, like in weights_of(layer).items()}
+    inputs = {"input": random.normal(size=(256, shape.width)).astype(dtype)} | matrices
 
-    def run(kernel: str, x: Any, *matrices: Any) -> Any:
-        layer = with_weights(Experts(4, 64, 96), dict(zip(shapes, matrices, strict=True)))
-        return layer(x, jnp.asarray(chosen), jnp.asarray(shares), kernel)
+    def run(kernel: str, x: Any, *values: Any) -> Any:
+        filled = with_weights(layer, dict(zip(matrices, values, strict=True)))
+        return filled(x, jnp.asarray(chosen), jnp.asarray(shares), kernel)
 
-    for kernel in ("dense", "batched"):
-        fault = disagreement(functools.partial(run, kernel), functools.partial(run, "reference"), narrow)
-        yield f"{kernel} experts", fault
+    for name in (name for name, kernel in KERNELS.items() if "gpu" in kernel.platforms):
+        subject = f"{name} experts in {dtype}"
+        if obstacle := KERNELS[name].obstacle(device, shape):
+            job.note(subject, f"not checked, as it {obstacle}")
+        else:
+            yield subject, disagreement(functools.partial(run, name), functools.partial(run, "reference"), inputs)

@@ -7,6 +7,7 @@ from benchmarks import train
 from benchmarks.gpu.job import Job
 from benchmarks.table import table
 from jaxlm.config import Config, updated
+from jaxlm.errors import UserError
 
 
 def measure_step(job: Job) -> None:
@@ -35,12 +36,15 @@ def sweep_settings(job: Job) -> None:
     smaller = [size for size in range(planned - 1, 0, -1) if job.dense.train.batch_size % size == 0][:2]
     dense = updated(job.dense, {"model.num_hidden_layers": job.sweep_layers, "train.micro_batch_size": planned})
     sparse = updated(job.sparse, {"model.num_hidden_layers": job.sweep_layers})
+    packed = {"data.mask_documents": True}
     trials: list[tuple[Config, dict[str, Any]]] = [
         (dense, {}),
+        *((dense, packed | {"kernels.attention": kernel}) for kernel in ("cudnn", "cudnn_mask")),
+        *((sparse, {"kernels.experts": kernel}) for kernel in ("dense", "triton", "batched")),
+        (dense, {"optimizer.kind": "muon"}),
+        (dense, {"train.precision": "fp16"}),
         *((dense, {"train.micro_batch_size": size}) for size in smaller),
         *((dense, {"kernels.loss_chunk": chunk}) for chunk in (4096, 16384)),
-        *((sparse, {"kernels.experts": kernel}) for kernel in ("dense", "batched")),
-        (dense, {"data.mask_documents": True}),
         (dense, {"train.remat": "full"}),
         (dense, {"train.deterministic": True}),
     ]
@@ -52,6 +56,8 @@ def sweep_settings(job: Job) -> None:
 def _describe_speed(config: Config) -> str:
     try:
         return f"{statistics.median(train.time_steps(config)[1]):,.0f} tokens/s"
+    except UserError as error:  # such as a kernel that this card lacks
+        return str(error)
     except RuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise

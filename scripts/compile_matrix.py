@@ -1,0 +1,140 @@
+"""Compiles every preset, a packed chat, LoRA and DPO for several cards. `make compile-matrix` runs it."""
+
+import dataclasses
+import logging
+import multiprocessing
+import os
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any, NamedTuple
+
+import jax
+import tyro
+from gpu_targets.cards import Card, find_card
+from gpu_targets.compiling import compile_step, plan_step, resolve_config, set_up_process
+from gpu_targets.programs import count_operations
+
+from jaxlm.config import ModelConfig, updated
+from jaxlm.config.loading import presets
+from jaxlm.errors import UserError
+from jaxlm.launch.settings.resolve import ResolvedRun
+from jaxlm.parallel.memory import compiled_bytes
+from jaxlm.training.stage import DevicePlan
+
+_CHAT = {"data.task": "chat"}
+JOBS: dict[str, tuple[str, dict[str, Any]]] = {
+    **{name: (name, {}) for name in presets()},
+    "qwen3_0_6b, packed chats": ("qwen3_0_6b", _CHAT),
+    "qwen3_0_6b, LoRA on packed chats": ("qwen3_0_6b", _CHAT | {"adapter.kind": "lora"}),
+    "gemma3_270m, packed chats": ("gemma3_270m", _CHAT),
+    "smollm2_135m_chat, DPO": ("smollm2_135m_chat", {"data.task": "preference", "objective.kind": "dpo"}),
+    "smollm2_135m, recipe fast": ("smollm2_135m", {"recipe": "fast"}),
+}
+"""Each with its preset and further settings."""
+
+_SURE_TO_FIT = 0.85  # of the free memory. Above it, few layers do not suffice, and all are compiled
+
+
+class Outcome(NamedTuple):
+    cell: str
+    faults: list[str]
+
+
+def main(targets: tuple[str, ...] = ("t4", "4090", "a100", "h100"), jobs: tuple[str, ...] = tuple(JOBS)) -> None:
+    """Prints a table, and fails if a step does not compile, does not fit, or lacks a fast kernel that the card has.
+
+    A cell has the micro-batch and the peak memory in GB, and then whatever is not bf16 with cuDNN and no remat.
+    A ~ marks a peak that was compiled with few layers, to which the planner's figure for the others is added.
+
+    Args:
+        targets: The cards.
+        jobs: Rows of the table.
+    """
+    cards = [find_card(target) for target in targets]
+    if unknown := [job for job in jobs if job not in JOBS]:
+        raise UserError(f"There is no job {unknown[0]!r}. There are: {'; '.join(JOBS)}.")
+    print(f"| Job | {' | '.join(target.upper() for target in targets)} |\n|---|{'---|' * len(cards)}", flush=True)
+    faults = []
+    # JAX keeps what it has traced for one card, so each cell gets a new process.
+    spawn = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(min(os.cpu_count() or 1, 8), spawn, max_tasks_per_child=1) as pool:
+        rows = {job: [pool.submit(check_job, job, card) for card in cards] for job in jobs}
+        for job, cells in rows.items():
+            outcomes = [cell.result() for cell in cells]
+            preset, comma, variant = job.partition(",")
+            print(f"| `{preset}`{comma}{variant} | {' | '.join(one.cell for one in outcomes)} |", flush=True)
+            for card, outcome in zip(cards, outcomes, strict=True):
+                faults += [f"{job} on the {card.name}: {fault}" for fault in outcome.faults]
+    if faults:
+        raise UserError("\n  ".join([f"{len(faults)} check(s) failed:", *faults]))
+
+
+def check_job(job: str, card: Card) -> Outcome:
+    set_up_process()
+    logging.getLogger("jaxlm").setLevel(logging.WARNING)
+    preset, settings = JOBS[job]
+    try:
+        plan, program, peak = _compile_enough(resolve_config(preset, settings | {"parallel.device_count": 1}), card)
+    except (jax.errors.JaxRuntimeError, UserError) as error:
+        return Outcome("**failed**", [f"it does not compile: {error}"])
+
+    faults = find_slow_paths(plan, card, count_operations(program.as_text() or "")[0])
+    if peak > plan.free_bytes:
+        faults.append(f"it needs {peak / 1e9:.1f} GB of {plan.free_bytes / 1e9:.1f}")
+    execution, model = plan.model.execution, plan.model.config
+    notes = [f"{plan.micro_batch_size}: {'' if peak == compiled_bytes(program) else '~'}{peak / 1e9:.1f}"]
+    if plan.precision != "bf16":
+        notes.append(plan.precision)
+    if model.causal and execution.attention != "cudnn":
+        notes.append(execution.attention)
+    if execution.remat:
+        notes.append("remat")
+    return Outcome(", ".join(notes) + (" **failed**" if faults else ""), faults)
+
+
+def find_slow_paths(plan: DevicePlan, card: Card, kernels: dict[str, int]) -> list[str]:
+    """What each card is known to offer, stated apart from the planner's own rules and held against the program."""
+    model, faults = plan.model.config, []
+    from_ampere_on = card.capability >= 8
+    if plan.precision == "fp32" and (from_ampere_on or model.model_type != "gemma3_text"):
+        faults.append("it computes in fp32")
+    has_flash_attention = from_ampere_on and (model.head_size <= 128 or card.capability == 9)
+    if model.causal and has_flash_attention and not kernels.get("cuDNN attention"):
+        faults.append("its attention is not cuDNN's")
+    is_sparse = model.expert_layers and model.n_routed_experts > 2 * model.num_experts_per_tok
+    if is_sparse and from_ampere_on and not kernels.get("grouped matmul"):
+        faults.append("its experts have no grouped matmul")
+    return faults
+
+
+def _compile_enough(resolved: ResolvedRun, card: Card) -> tuple[DevicePlan, jax.stages.Compiled, int]:
+    """The plan for the whole model, a program with as many layers as it takes to judge that, and the whole's peak."""
+    _, whole = plan_step(resolved, card)
+    shallow, program = compile_step(plan_step(_with_few_layers(resolved, whole.plan), card)[1])
+    peak = compiled_bytes(program) + whole.plan.step_bytes - shallow.plan.step_bytes
+    if peak > _SURE_TO_FIT * whole.plan.free_bytes:
+        whole, program = compile_step(whole)
+        peak = compiled_bytes(program)
+    return whole.plan, program, peak
+
+
+def _with_few_layers(resolved: ResolvedRun, plan: DevicePlan) -> ResolvedRun:
+    """With at least two layers and one of each kind, and the micro-batch and remat of the whole model."""
+
+    def shorten(model: ModelConfig) -> ModelConfig:
+        last_new_kind = max(model.layers.index(layer) for layer in model.layers)
+        return dataclasses.replace(model, num_hidden_layers=max(last_new_kind + 1, 2))
+
+    remat = "full" if plan.model.execution.remat else "none"
+    config = updated(resolved.config, {"train.micro_batch_size": plan.micro_batch_size, "train.remat": remat})
+    frozen = {key: dataclasses.replace(x, config=shorten(x.config)) for key, x in resolved.frozen_models.items()}
+    config = dataclasses.replace(config, model=shorten(config.model))
+    return dataclasses.replace(resolved, config=config, frozen_models=frozen)
+
+
+if __name__ == "__main__":
+    try:
+        tyro.cli(main)
+    except UserError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,96 @@
+"""Plans and compiles a config's step for a described card, by the code that `jaxlm train` runs."""
+
+import contextlib
+import logging
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import jax
+
+from gpu_targets.cards import Card, make_devices
+from jaxlm.config import Config, ModelConfig, load_config, updated
+from jaxlm.console import show_logs
+from jaxlm.hub import Unreachable
+from jaxlm.kernels import choice
+from jaxlm.launch.plan import devices as device_plan
+from jaxlm.launch.plan.stages import assemble_model
+from jaxlm.launch.settings.resolve import ResolvedRun, resolve
+from jaxlm.launch.start.request import make_request
+from jaxlm.parallel.environment import TRAINING_FRACTION
+from jaxlm.parallel.mesh import make_mesh, replicated
+from jaxlm.runs.progress import Progress
+from jaxlm.training.out_of_memory import compile_to_fit
+from jaxlm.training.step import TrainStep
+
+log = logging.getLogger("jaxlm")
+
+# With this, cuDNN builds its plans for the described card or refuses, and its workspace counts in the peak.
+_ASK_CUDNN = {"xla_gpu_cudnn_deviceless_compilation_mode": "CUDNN_DEVICELESS_COMPILATION_AUTO"}
+
+
+def set_up_process() -> None:
+    jax.config.update("jax_platforms", "cpu")  # the CUDA plugin only compiles
+    jax.config.update("jax_enable_compilation_cache", False)  # a cached program is not dumped
+    show_logs()
+
+
+def resolve_config(name: str, changes: Mapping[str, Any]) -> ResolvedRun:
+    """Only a model's settings are needed, so a config that spells them out does without the Hub."""
+    config = updated(load_config(name), changes)
+    with tempfile.TemporaryDirectory() as scratch:  # nothing is written; this is only where no run is
+        changes = {**changes, "run_dir": scratch}
+        try:
+            return resolve(make_request(config, changes))
+        except Unreachable:
+            if config.model == ModelConfig():
+                raise
+            log.info("%s is out of reach, so the model is the config's own.", config.init_from[0])
+            return resolve(make_request(config, changes | {"from_scratch": False, "init_from": ()}))
+
+
+def plan_step(resolved: ResolvedRun, card: Card) -> tuple[Config, TrainStep]:
+    """The first stage's settings, and its step as planned for the share of the card that `jaxlm train` takes."""
+    stage = resolved.config.in_stage(0)
+    with _pretend_to_have(card, stage.parallel.device_count or 1):
+        model, room = assemble_model(resolved, stage), TRAINING_FRACTION * card.memory_bytes
+        plan = device_plan.plan_devices(stage, Progress(), model, room)
+    return stage, TrainStep(stage, plan, resolved.objective)
+
+
+def compile_step(step: TrainStep, dump: Path | None = None) -> tuple[TrainStep, jax.stages.Compiled]:
+    """Steps down as a run would. `dump` gets XLA's dump of the last step compiled."""
+    return compile_to_fit(step, lambda attempt: attempt.lower().compile(_ASK_CUDNN | _dump_options(dump)))
+
+
+@contextlib.contextmanager
+def _pretend_to_have(card: Card, count: int) -> Iterator[None]:
+    """The self-checks then compile their kernels for the card, and compare no values."""
+    devices = make_devices(card, count)
+    mesh, compile_error = make_mesh(devices[:1]), choice.compile_error
+
+    def compile_for_card(kernel: Callable, inputs: Any, options: dict[str, Any] | None = None) -> str | None:
+        shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=replicated(mesh)) for x in inputs]
+        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):  # Pallas asks it for the kind of device
+            return compile_error(kernel, shapes, _ASK_CUDNN | (options or {}))
+
+    def only_compile(kernel: Callable, _: Callable, inputs: dict[str, Any], *options: Any) -> str | None:
+        return compile_for_card(kernel, inputs.values(), *options)
+
+    with (
+        mock.patch.object(device_plan, "select_devices", return_value=devices),
+        mock.patch.object(choice, "compile_error", compile_for_card),
+        mock.patch.object(choice, "disagreement", only_compile),
+    ):
+        yield
+
+
+def _dump_options(folder: Path | None) -> dict[str, Any]:
+    if folder is None:
+        return {}
+    folder.mkdir(parents=True, exist_ok=True)
+    for earlier in folder.glob("module_*.jit_train_step.*"):
+        earlier.unlink()
+    return {"xla_dump_to": str(folder.resolve()), "xla_dump_hlo_as_text": True}
