@@ -87,14 +87,15 @@ def chunked(
 
 def _forward(
     hidden: Hidden, head: Head, targets: Targets, weights: PerToken, chunk: int, bias: Bias
-) -> tuple[Array, _Gradients]:
+) -> tuple[Array, tuple]:
     differentiate = _differentiate_softmax if hidden.dtype == jnp.float16 else _differentiate_odds
     gradients = differentiate(hidden, head, bias, targets, weights, chunk)
-    return (gradients.weights * weights).sum(), gradients
+    return (gradients.weights * weights).sum(), (gradients, _Gradients(hidden, head, weights, bias))
 
 
-def _backward(chunk: int, gradients: _Gradients, d_loss: Array) -> tuple[Array | None, ...]:
-    scaled = jax.tree.map(lambda gradient: (d_loss * gradient).astype(gradient.dtype), gradients)
+def _backward(chunk: int, saved: tuple, d_loss: Array) -> tuple[Array | None, ...]:
+    gradients, inputs = saved
+    scaled = jax.tree.map(lambda gradient, like: (d_loss * gradient).astype(like.dtype), gradients, inputs)
     return scaled.hidden, scaled.head, None, scaled.weights, scaled.bias
 
 
@@ -104,7 +105,7 @@ chunked.defvjp(_forward, _backward)
 def _differentiate_softmax(
     hidden: Hidden, head: Head, bias: Bias, targets: Targets, weights: PerToken, chunk: int
 ) -> _Gradients:
-    """The loss scale comes too late for the logits' gradients, so they have a factor of their own."""
+    """The loss scale is not known yet. So the logits' gradients have a factor of their own, and results are fp32."""
     factor, narrow_head = scale_into_fp16(abs(weights).max()), head.astype(hidden.dtype)
 
     def add_chunk(sums: tuple[Head, Bias], tokens: tuple[Array, ...]) -> tuple[tuple[Head, Bias], tuple[Array, ...]]:
@@ -117,13 +118,13 @@ def _differentiate_softmax(
         d_head += einsum("tv,te->ve", d_logits, x, jnp.float32)
         if d_bias is not None:
             d_bias += d_logits.sum(0, dtype=jnp.float32)
-        return (d_head, d_bias), (d_x.astype(x.dtype), -jnp.where(is_target, log_probs, 0).sum(1))
+        return (d_head, d_bias), (d_x, -jnp.where(is_target, log_probs, 0).sum(1))
 
     zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, jnp.float32), (head, bias))
     sums, by_chunk = jax.lax.scan(add_chunk, zeros, tuple(split(x, chunk) for x in (hidden, targets, weights)))
     d_head, d_bias = jax.tree.map(lambda total: total / factor, sums)
     d_hidden, losses = (join(x, len(targets)) for x in by_chunk)
-    return _Gradients(d_hidden, d_head.astype(head.dtype), losses, d_bias)
+    return _Gradients(d_hidden, d_head, losses, d_bias)
 
 
 def _differentiate_odds(

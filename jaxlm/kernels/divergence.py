@@ -89,13 +89,14 @@ def chunked(student: Side, teacher: Side, labels: Labels, settings: Settings, ch
     return _forward(student, teacher, labels, settings, chunk)[0]  # XLA drops the gradients
 
 
-def _forward(student: Side, teacher: Side, labels: Labels, settings: Settings, chunk: int) -> tuple[Array, Side]:
+def _forward(student: Side, teacher: Side, labels: Labels, settings: Settings, chunk: int) -> tuple[Array, tuple]:
     """Finishes each chunk's gradients while its logits exist."""
     counts = (labels.divergence != 0) | (labels.cross_entropy != 0)
     order = jnp.argsort(~counts)
     chunks = jax.tree.map(lambda x: split(x[order], chunk), (student.states, teacher.states, labels))
 
     head, dtype = student.head, student.states.dtype
+    unscaled_dtype = jnp.float32 if dtype == jnp.float16 else dtype  # the loss scale is not known yet
     narrow = dataclasses.replace(head, weight=optax.tree.cast(head.weight, dtype))
     differentiate = jax.value_and_grad(_sum_loss, argnums=(0, 1))
 
@@ -106,18 +107,20 @@ def _forward(student: Side, teacher: Side, labels: Labels, settings: Settings, c
         if narrow.weight is not None:  # its gradient is built transposed, so that the logits' need not be
             factor = scale_into_fp16(abs(d_ours).max()) if dtype == jnp.float16 else 1
             d_products = (factor * d_ours).astype(dtype)
-            d_ours = (einsum("tv,ve->te", d_products, narrow.weight, jnp.float32) / factor).astype(dtype)
+            d_ours = einsum("tv,ve->te", d_products, narrow.weight, unscaled_dtype) / factor
             d_rest = dataclasses.replace(d_rest, weight=einsum("te,tv->ev", ours, d_products, jnp.float32) / factor)
-        return total + loss, d_states.at[index].set(d_ours), optax.tree.add(d_head, d_rest)
+        return total + loss, d_states.at[index].set(d_ours.astype(unscaled_dtype)), optax.tree.add(d_head, d_rest)
 
-    zeros = jnp.zeros(()), jnp.zeros_like(chunks[0]), jax.tree.map(lambda x: jnp.zeros(x.shape[::-1]), head)
+    no_states = jnp.zeros_like(chunks[0], unscaled_dtype)
+    zeros = jnp.zeros(()), no_states, jax.tree.map(lambda x: jnp.zeros(x.shape[::-1]), head)
     total, d_states, d_head = jax.lax.fori_loop(0, -(-counts.sum() // chunks[0].shape[1]), add_chunk, zeros)
-    d_head = jax.tree.map(lambda gradient, like: gradient.T.astype(like.dtype), d_head, head)
-    return total, Side(join(d_states, len(order))[jnp.argsort(order)], d_head)
+    gradients = Side(join(d_states, len(order))[jnp.argsort(order)], jax.tree.map(jnp.transpose, d_head))
+    return total, (gradients, student)
 
 
-def _backward(settings: Settings, chunk: int, gradients: Side, d_loss: Array) -> tuple[Side, None, None]:
-    return jax.tree.map(lambda gradient: (d_loss * gradient).astype(gradient.dtype), gradients), None, None
+def _backward(settings: Settings, chunk: int, saved: tuple, d_loss: Array) -> tuple[Side, None, None]:
+    gradients, student = saved
+    return jax.tree.map(lambda gradient, like: (d_loss * gradient).astype(like.dtype), gradients, student), None, None
 
 
 chunked.defvjp(_forward, _backward)

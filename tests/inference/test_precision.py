@@ -59,12 +59,13 @@ def test_decoding_reads_only_16_bit_matrices(hf_folder, monkeypatch):
 @pytest.mark.slow
 def test_evaluation_takes_a_precision(hf_folder, corpus_file):
     def loss(model, **options):
-        (scores,) = jaxlm.evaluate(model, str(corpus_file), limit=4, **options)["data"].values()
+        (scores,) = jaxlm.evaluate(model, data=str(corpus_file), limit=4, **options)["data"].values()
         return scores["loss"]
 
     exact, narrow = loss(hf_folder), loss(hf_folder, precision="bf16")
     assert 0 < np.abs(narrow - exact) < 2**-7 * exact
-    assert loss(jaxlm.load(hf_folder, precision="bf16")[0]) == narrow
+    model, tokenizer = jaxlm.load(hf_folder, precision="bf16")
+    assert loss(model, tokenizer=tokenizer) == narrow
     with pytest.raises(UserError, match="cannot change a model in memory"):
-        loss(jaxlm.load(hf_folder)[0], precision="bf16")
+        loss(model, tokenizer=tokenizer, precision="fp32")
     assert main(["generate", str(hf_folder), "--prompt", "the", "--max-new-tokens", "2", "--precision", "fp16"]) == 0

@@ -15,6 +15,7 @@ import jaxlm.config
 from jaxlm.cli import COMMANDS, main
 from jaxlm.config.loading import presets
 from jaxlm.config.sampling import Sampling
+from jaxlm.kernels import attention, grouped_matmul
 from jaxlm.models.base import LanguageModel
 from jaxlm.tokenizer.base import Tokenizer
 
@@ -37,6 +38,8 @@ def promises():
     public |= {"tokenizer.encode": Tokenizer.encode, "tokenizer.decode": Tokenizer.decode}
     lines = [f"jaxlm {command} {flag}" for command, own in flags().items() for flag in own]
     lines += [f"preset {name}" for name in presets()]
+    for field, kernels in (("attention", attention.KERNELS), ("experts", grouped_matmul.KERNELS)):
+        lines += [f"jaxlm.config.KernelConfig {field} may be {name}" for name in ("auto", *kernels)]
     for name, value in public.items():
         lines.append(name)
         if not (isinstance(value, type) and issubclass(value, Exception)):

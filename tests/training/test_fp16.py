@@ -146,6 +146,6 @@ def test_activations_that_overflow_give_an_error_and_no_wrong_text_or_score(over
     with pytest.raises(UserError, match="not finite in fp16"):
         jaxlm.generate(*jaxlm.load(overflowing, precision="fp16"), "the")
     with pytest.raises(UserError, match="not finite in fp16"):
-        jaxlm.evaluate(overflowing, str(corpus_file), limit=2, precision="fp16")
-    (scores,) = jaxlm.evaluate(overflowing, str(corpus_file), limit=2)["data"].values()
+        jaxlm.evaluate(overflowing, data=str(corpus_file), limit=2, precision="fp16")
+    (scores,) = jaxlm.evaluate(overflowing, data=str(corpus_file), limit=2)["data"].values()
     assert np.isfinite(scores["loss"])
