@@ -8,6 +8,7 @@ import sys
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any, NamedTuple
 
+import huggingface_hub
 import jax
 import tyro
 from gpu_targets.cards import Card, find_card
@@ -71,6 +72,7 @@ def main(targets: tuple[str, ...] = ("t4", "4090", "a100", "h100"), jobs: tuple[
 
 def check_job(job: str, card: Card) -> Outcome:
     set_up_process()
+    huggingface_hub.utils.disable_progress_bars()  # they would break the table up
     logging.getLogger("jaxlm").setLevel(logging.WARNING)
     preset, settings = JOBS[job]
     try:

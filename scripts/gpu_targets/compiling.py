@@ -1,6 +1,7 @@
 """Plans and compiles a config's step for a described card, by the code that `jaxlm train` runs."""
 
 import contextlib
+import dataclasses
 import logging
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
@@ -48,7 +49,9 @@ def resolve_config(name: str, changes: Mapping[str, Any]) -> ResolvedRun:
             if config.model == ModelConfig():
                 raise
             log.info("%s is out of reach, so the model is the config's own.", config.init_from[0])
-            return resolve(make_request(config, changes | {"from_scratch": False, "init_from": ()}))
+            alone = changes | {"from_scratch": False, "init_from": (), "adapter.kind": "none"}
+            resolved = resolve(make_request(config, alone))
+            return dataclasses.replace(resolved, config=dataclasses.replace(resolved.config, adapter=config.adapter))
 
 
 def plan_step(resolved: ResolvedRun, card: Card) -> tuple[Config, TrainStep]:
