@@ -27,6 +27,6 @@ def config() -> Config:
         ),
         data=replace(load_config("smollm2_135m").data, seq_len=512),
         train=TrainConfig(steps=60_000, batch_size=8),
-        optimizer=OptimizerConfig(lr=3e-4, beta1=0.9, beta2=0.95, weight_decay=0.15),
+        optimizer=OptimizerConfig(lr=3e-4, beta1=0.9, beta2=0.95, weight_decay=0.04),
         schedule=ScheduleConfig(warmup=3000, final_ratio=0.05),
     )

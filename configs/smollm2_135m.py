@@ -20,6 +20,6 @@ def config() -> Config:
             seq_len=2048,
         ),
         train=TrainConfig(steps=20_000, batch_size=64),
-        optimizer=OptimizerConfig(lr=1e-3),
+        optimizer=OptimizerConfig(lr=1e-3, weight_decay=0.22),  # for this length and batch; see docs/training.md
         schedule=ScheduleConfig(warmup=1000),
     )

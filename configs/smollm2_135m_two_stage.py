@@ -5,6 +5,5 @@ from jaxlm.config import Config, Stage, load_config, updated
 
 def config() -> Config:
     stages = [Stage(steps=5000), Stage(steps=50, settings={"sample.every": 5, "log.every": 5})]
-    return updated(
-        load_config("smollm2_135m"), {"name": "smollm2_135m_two_stage", "schedule.warmup": 0.05, "stages": stages}
-    )
+    settings = {"name": "smollm2_135m_two_stage", "schedule.warmup": 0.05, "optimizer.weight_decay": 0.43}
+    return updated(load_config("smollm2_135m"), settings | {"stages": stages})

@@ -13,8 +13,9 @@ def config() -> Config:
             "model.num_hidden_layers": 32,
             "model.num_attention_heads": 15,
             "model.num_key_value_heads": 5,
-            "model.initializer_range": 0.02,
+            "model.initializer_range": 0.03227,
             "train.steps": 55_000,
             "optimizer.lr": 8e-4,
+            "optimizer.weight_decay": 0.1,
         },
     )

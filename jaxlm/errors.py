@@ -5,12 +5,17 @@ import re
 import shlex
 import sys
 
+from jaxlm.urls import redact
+
 
 class UserError(Exception):
     """Something that the user can put right. The message names the value, the cause and the remedy."""
 
     status = 2
     """With which a command exits."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(redact(message))
 
 
 class Outage(UserError):
@@ -20,8 +25,8 @@ class Outage(UserError):
 
 
 def reason(error: BaseException) -> str:
-    """As a clause of one line."""
-    return " ".join(str(error).split())[:400].rstrip(".") or type(error).__name__
+    """As a clause of one line. A client library's message may quote a URL with its secret."""
+    return " ".join(redact(str(error)).split())[:400].rstrip(".") or type(error).__name__
 
 
 _MODULES = {"eval": "lm_eval", "s3": "s3fs"}

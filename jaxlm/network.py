@@ -9,6 +9,7 @@ import fsspec
 
 from jaxlm.errors import Outage, UserError, reason, require_extra
 from jaxlm.files import is_disk_error
+from jaxlm.urls import reveal
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -18,7 +19,19 @@ START_UP_PAUSES: Sequence[float] = (0.25, 0.5, 1, 2)  # a mistyped address shoul
 _FAILED_REFRESHES = ("NonRetryableError", "RefreshError")
 
 
+def with_secrets(url: str) -> str:
+    """The URL as it was given, for a request and for nothing else."""
+    try:
+        return reveal(url)
+    except KeyError:
+        raise UserError(
+            f"{url} had a password or a signature, which jaxlm never stores. Give the whole URL again, with the flag "
+            "that first named it."
+        ) from None
+
+
 def require_back_end(url: str) -> None:
+    with_secrets(url)
     protocol = url.partition("://")[0].rpartition("::")[2]
     if protocol in ("s3", "s3a"):
         require_extra("s3", url)
@@ -32,7 +45,7 @@ def open_file_system(url: str, **options: object) -> tuple[fsspec.AbstractFileSy
     """With the path in it. Left alone, aiohttp ignores proxy variables, and asks for ranges of a compressed form."""
     if url.startswith(("http://", "https://")):
         options |= {"headers": {"Accept-Encoding": "identity"}, "client_kwargs": {"trust_env": True}}
-    return fsspec.url_to_fs(url, **options)
+    return fsspec.url_to_fs(with_secrets(url), **options)
 
 
 def retry(request: Callable[[], T], pauses: Sequence[float], should_retry: Callable[[Exception, float], bool]) -> T:

@@ -65,6 +65,7 @@ BENCHMARKS: dict[str, Callable[..., Any]] = {
     "startup": startup.compare,
     "learn": learn.compare,
     "recipe": learn.compare_recipes,
+    "batch": learn.compare_batches,
     "experts": experts.compare,
     "objectives": objectives.compare,
     "window": window.compare,

@@ -25,7 +25,9 @@ import jaxlm
 from jaxlm.config import Config, DataConfig, updated
 from jaxlm.convert.references import open_model
 from jaxlm.data import chunks
+from jaxlm.data.parts import parts
 from jaxlm.data.sources import open_sources
+from jaxlm.data.stream import TokenStream
 from jaxlm.data.tasks.corpus import Corpus
 from jaxlm.training.monitor import Monitor
 
@@ -233,8 +235,8 @@ def tokens_of(source, tokenizer, **settings):
 
 
 def read_whole(corpus):
-    held_out = [rows.stream.read(0, rows.stop) for name, rows in corpus.validation.items() if name == "holdout"]
-    return np.concatenate([*held_out, corpus.train[0].rows.stream.read(0, 10**9)]).tolist()
+    """With what is held out."""
+    return TokenStream(parts(corpus.sources.train[0]), corpus.cache).read(0, 10**9).tolist()
 
 
 def tokenize_in_pieces(blocks, tokenizer):

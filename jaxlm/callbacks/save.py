@@ -63,7 +63,7 @@ class Save:
         optimizer = traverse_util.unflatten_dict(flatten_state(state.optimizer))
         items = {"params": state.params, "buffers": state.buffers, "optimizer": optimizer}
         progress = dataclasses.replace(
-            run.progress,
+            run.stage.note_places(run.progress),
             callbacks_waiting=bool(run.waiting),
             metrics=run.records.values_at(run.step),
             loss_scale=jax.tree.map(lambda number: number.item(), state.loss_scale),

@@ -25,7 +25,7 @@ from jaxlm.config.sections import (
     ValidationConfig,
     WandbConfig,
 )
-from jaxlm.config.values import flatten, flatten_changes, updated
+from jaxlm.config.values import flatten, flatten_changes, updated, without_secrets
 from jaxlm.errors import UserError
 
 LENGTHS = ("train.steps", "train.epochs", "train.tokens", "train.minutes")
@@ -33,7 +33,7 @@ _BY_STAGE = (
     "data.", "train.batch_size", "train.micro_batch_size", "train.freeze", "optimizer.", "schedule.", "router.",
     "checkpoint.every", "log.", "validation.", "sample.",
 )  # fmt: skip
-_TASKS = {"dpo": ("preference",), "distill": ("text", "chat")}
+_TASKS = {"dpo": ("preference",), "distill": ("text", "chat", "tokenized")}
 _MOST_TOKENS_IN_A_STEP = 2**28
 
 
@@ -53,7 +53,7 @@ class Stage:
     def __post_init__(self) -> None:
         if isinstance(self.settings, Mapping):  # one spelling, so that a stage equals itself after a trip through JSON
             plain = {name: tuple(x) if isinstance(x, list) else x for name, x in flatten_changes(self.settings).items()}
-            object.__setattr__(self, "settings", plain)
+            object.__setattr__(self, "settings", {name: without_secrets(name, x) for name, x in plain.items()})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,7 +73,7 @@ class Config:
     from_step: Natural | Literal["best"] | None = None
     """The checkpoint that init_from or branch_from means. None: the latest."""
     recipe: Literal["fast"] | None = None
-    """Sets the optimizer, schedule and first weights for the model and length, over a config's. Flags win over it."""
+    """Sets the batch, optimizer, schedule and first weights for the model and length. Flags win over it."""
 
     model: ModelConfig = field(default_factory=ModelConfig)
     adapter: AdapterConfig = field(default_factory=AdapterConfig)

@@ -30,9 +30,10 @@ class DataConfig:
     train: tuple[str, ...] = ()
     """Sources: builtin, a path, glob or URL, or hf:NAME[:CONFIG[:SPLIT]], each with an optional @WEIGHT."""
     validation: tuple[str, ...] = ()
-    """Sources to validate on. With none, the start of the training data is held out."""
-    task: Literal["text", "chat", "classification", "preference"] = "text"
-    """text: every token. chat: the assistant's turns. classification: a label's word. preference: pairs of answers."""
+    """Sources to validate on. With none, a sample of the training data is held out."""
+    task: Literal["text", "chat", "classification", "preference", "tokenized"] = "text"
+    """What is learnt. text: every token. chat: the assistant's turns. classification: a label's word. preference: pairs
+    of answers. tokenized: the input_ids whose labels are not -100."""
     labels: tuple[str, ...] = ()
     """classification: each label with its word, as in 0=bad 1=good. A label that is a word may stand alone."""
     label_column: str | None = None
@@ -46,7 +47,7 @@ class DataConfig:
     turns: Literal["all", "last"] = "all"
     """chat, preference: which of the assistant's turns are learnt."""
     pack: bool = True
-    """chat: let conversations share a row."""
+    """chat, tokenized: let examples share a row."""
     tokenizer: str = "bpe"
     """A Hub id, a folder or a tokenizer file; or bpe, to train one of model.vocab_size tokens on the data."""
     seq_len: Length = 1024
@@ -74,6 +75,10 @@ class DataConfig:
     def sides(self) -> int:
         """The rows of a batch for each that `train.batch_size` counts. A pair is its chosen row, then its rejected."""
         return 2 if self.task == "preference" else 1
+
+    @property
+    def packs_examples(self) -> bool:
+        return self.task in ("chat", "tokenized") and self.pack
 
     @property
     def has_turns(self) -> bool:

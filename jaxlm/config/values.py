@@ -9,8 +9,14 @@ from collections.abc import Mapping
 from typing import Any, TypeVar, get_args, get_origin
 
 from jaxlm.errors import UserError
+from jaxlm.urls import hide_secrets
 
 Section = TypeVar("Section")
+
+_MAY_BE_URLS = (
+    "run_dir", "init_from", "branch_from", "data.train", "data.validation", "data.tokenizer", "data.chat_template",
+    "checkpoint.mirror", "objective.reference", "objective.teacher", "adapter.init_models", "adapter.init_prompt",
+)  # fmt: skip
 
 
 def flatten(config: Any, prefix: str = "") -> dict[str, Any]:
@@ -35,6 +41,15 @@ def flatten_changes(changes: Mapping[str, object]) -> dict[str, Any]:
     return flat
 
 
+def without_secrets(name: str, value: Any) -> Any:
+    """A setting's value, with each URL in its clean form."""
+    if name not in _MAY_BE_URLS:
+        return value
+    if isinstance(value, list | tuple):
+        return type(value)(without_secrets(name, inner) for inner in value)
+    return hide_secrets(value) if isinstance(value, str) else value
+
+
 def updated(config: Section, changes: Mapping[str, Any], prefix: str = "") -> Section:
     """A checked copy of a config or a section, with `changes` applied by dotted name or as nested mappings."""
     kinds = {field.name: field.type for field in dataclasses.fields(config)}  # type: ignore[arg-type]
@@ -53,7 +68,7 @@ def updated(config: Section, changes: Mapping[str, Any], prefix: str = "") -> Se
             raise UserError(f"There is no setting {prefix}{key}. {hint}")
     for name, kind in kinds.items():
         if name not in nested:
-            values[name] = _convert(prefix + name, values[name], kind)
+            values[name] = _convert(prefix + name, without_secrets(prefix + name, values[name]), kind)
         elif isinstance(values[name], kind):  # type: ignore[arg-type]
             values[name] = updated(values[name], nested[name], f"{prefix}{name}.")
         else:

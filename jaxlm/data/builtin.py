@@ -43,7 +43,7 @@ def _collected() -> bytes:
             texts.append("\n\n".join(paragraphs))
     if not texts:
         raise UserError("This Python installation has no documentation to read. Give --data.train a text file.")
-    # In the order of their hashes, the held-out start is a fair sample of the rest.
+    # In the order of their hashes, any stretch is a fair sample of the rest.
     lines = (json.dumps({"text": text.encode(errors="replace").decode()}).encode() + b"\n" for text in texts)
     return b"".join(sorted(lines, key=lambda line: hashlib.sha256(line).digest()))
 

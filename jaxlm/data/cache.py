@@ -25,9 +25,8 @@ from jaxlm.data import chunks
 from jaxlm.data.catalog import Catalog
 from jaxlm.data.chunk_files import Chunk, OpenChunk, describe_chunk, find_chunk, write_chunk
 from jaxlm.data.chunks import Cursor, Piece
-from jaxlm.data.order import key_of, permute
-from jaxlm.data.readers.documents import Document, Reading
-from jaxlm.data.sources import Source
+from jaxlm.data.parts import Part
+from jaxlm.data.readers.documents import Document
 from jaxlm.errors import UserError
 from jaxlm.files import cache_root, json_bytes, local, write_bytes
 from jaxlm.threads import Lookahead
@@ -36,12 +35,9 @@ from jaxlm.tokenizer.base import Tokenizer
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-PART_BYTES = 2**26
 _READ_AHEAD = 3  # chunks of text, which outlast the opening of the next shard
 _NEIGHBOURS = 20  # a shuffle window's worth of chunks
 
-Part = list[Reading]
-"""Files that are read in one go: a large or remote one alone, small ones together."""
 Mine = Callable[[Path, int], bool]
 """Whether this process is to tokenize a chunk, given its folder and its number."""
 
@@ -58,27 +54,6 @@ class _Text(NamedTuple):
 class _EndOfPart(NamedTuple):
     folder: Path
     chunk_count: int
-
-
-def parts(source: Source) -> list[Part]:
-    grouped: list[Part] = []
-    filled = PART_BYTES
-    for reading in source.readings:
-        size = PART_BYTES if reading.file.remote else reading.file.size or 0
-        if filled + size > PART_BYTES or not grouped:
-            grouped.append([])
-            filled = 0
-        grouped[-1].append(reading)
-        filled += size
-    return grouped
-
-
-def parts_in_order(source: Source) -> list[Part]:
-    """As training reads them. Shards are often sorted by topic or by date, and a short run would see only the first."""
-    every, seed = parts(source), source.order.shard_seed
-    if seed is None:
-        return every
-    return [every[permute(index, len(every), key_of(seed, source.order.number))] for index in range(len(every))]
 
 
 def documents(part: Part, tokenizer: Tokenizer | None) -> Iterator[Document]:
@@ -113,6 +88,9 @@ class TokenCache:
         if was_first_release != wants_it and any(one.differs_from_first_release(self.tokenizer) for one in part):
             return folder.with_name(f"{folder.name}-{'old' if wants_it else 'new'}")
         return folder
+
+    def part_of(self, chunk: Chunk) -> Part:
+        return self._parts[chunk.folder]
 
     def chunks(self, part: Part) -> Iterator[Chunk]:
         return self.chunks_of([part])

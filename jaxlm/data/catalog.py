@@ -9,7 +9,7 @@ from jaxlm.data.chunks import Cursor
 
 
 class Catalog:
-    """For each part, by its folder's name: its first chunks, and whether those are all."""
+    """For each part, by its folder's name: its first chunks, whether those are all, and their held-out tokens."""
 
     def __init__(self, stored: bytes = b"{}") -> None:
         self._parts = json.loads(stored)
@@ -36,6 +36,15 @@ class Catalog:
             part = self._parts.setdefault(folder.name, {"chunks": []})
             part["complete"] = len(part["chunks"]) == count
             return part["complete"]
+
+    def count_held_out(self, chunk: Chunk, holdout: str) -> int | None:
+        """The chunk's tokens that belong to the holdout with this fingerprint, if those have been counted."""
+        return self._parts.get(chunk.folder.name, {}).get(holdout, {}).get(str(chunk.number))
+
+    def note_held_out(self, chunk: Chunk, holdout: str, count: int) -> None:
+        with self._lock:
+            part = self._parts.setdefault(chunk.folder.name, {"chunks": []})
+            part.setdefault(holdout, {})[str(chunk.number)] = count
 
     def to_bytes(self) -> bytes:
         with self._lock:

@@ -7,6 +7,7 @@ same ids. Where such a stretch has no space, the text is kept but a token may be
 """
 
 import array
+import functools
 import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,6 +16,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxlm.data.readers.documents import Document, Reading
+from jaxlm.data.readers.end_tokens import EndTokens
+from jaxlm.errors import UserError
 from jaxlm.tokenizer.base import Tokenizer
 
 CHUNK_CHARACTERS = 2**22
@@ -69,19 +72,45 @@ def chunks(
     for file in range(start.file, len(readings)):
         first = start.document if file == start.file else 0
         last = stop.document if stop and file == stop.file else None
-        for number, document in readings[file].numbered_documents(tokenizer, first, last):
-            for count, piece in enumerate(pieces([document]), start=1):
-                if (file, number, count) <= start:
-                    continue
-                chunk.append(piece)
-                # A piece has a cost of its own, which bounds a chunk of very short ones.
-                size += 32 + (len(piece.text) if isinstance(piece, Piece) else 4 * len(piece))
-                end = Cursor(file, number, count)
-                if size >= CHUNK_CHARACTERS:
-                    yield chunk, end
-                    chunk, size = [], 0
+        for number, count, piece in _number_pieces(readings[file], tokenizer, first, last):
+            if (file, number, count) <= start:
+                continue
+            chunk.append(piece)
+            # A piece has a cost of its own, which bounds a chunk of very short ones.
+            size += 32 + (len(piece.text) if isinstance(piece, Piece) else 4 * len(piece))
+            end = Cursor(file, number, count)
+            if size >= CHUNK_CHARACTERS:
+                yield chunk, end
+                chunk, size = [], 0
     if chunk:
         yield chunk, end
+
+
+def _number_pieces(
+    reading: Reading, tokenizer: Tokenizer, first: int, last: int | None
+) -> Iterator[tuple[int, int, Piece | np.ndarray]]:
+    """Each with the number of its document, and its own within that. Spelled-out special tokens are marked."""
+    end_tokens, templated = None, False
+    try:
+        for number, document in reading.numbered_documents(tokenizer, first, last):
+            for count, piece in enumerate(pieces([document]), start=1):
+                if isinstance(piece, Piece) and reading.file.rules >= 3:
+                    end_tokens = end_tokens or _find_end_tokens(tokenizer)
+                    templated = end_tokens.is_templated(piece.text) if piece.first else templated
+                    piece = piece._replace(text=end_tokens.mark(*piece, templated))
+                    if piece == ("", True, True):
+                        continue
+                yield number, count, piece
+    except UserError as error:
+        section = reading.file.section
+        if not (section and section.boundaries and section.start):
+            raise
+        raise UserError(
+            f"{error} Lines are counted from the first that begins after byte {section.start:,}."
+        ) from error
+
+
+_find_end_tokens = functools.lru_cache(maxsize=1)(EndTokens)
 
 
 def tokenize(chunk: list[Piece | np.ndarray], tokenizer: Tokenizer, dtype: np.dtype | None = None) -> np.ndarray:
@@ -96,7 +125,7 @@ def _encode(chunk: list[Piece], tokenizer: Tokenizer) -> np.ndarray:
     """Each document opens as the tokenizer opens a prompt, and closes with the end token."""
     # Many tokenizers treat the start of a text specially. So a piece that continues one is encoded after a word,
     # whose ids are then dropped.
-    led = [not piece.first and piece.text[0].isspace() for piece in chunk]
+    led = [not piece.first and piece.text[:1].isspace() for piece in chunk]
     texts = [_LEAD + piece.text if lead else piece.text for piece, lead in zip(chunk, led, strict=True)]
     encoded = tokenizer.encode_lazily([_LEAD, *texts])
     lead_ids = next(encoded)

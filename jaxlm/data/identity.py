@@ -1,18 +1,27 @@
 """Notices when a run is resumed on other data. Only content counts, so files can be copied and moved."""
 
+import dataclasses
+import functools
 import hashlib
 import itertools
 from pathlib import Path
 from typing import Any
 
 from jaxlm.config import DataConfig
+from jaxlm.data.readers.documents import Reading
 from jaxlm.data.readers.files import DataFile
 from jaxlm.data.sources import Pins, Source, read_pin
 from jaxlm.errors import UserError
 from jaxlm.files import json_bytes
+from jaxlm.urls import hide_secrets
 
-_HASHED_BYTES = 2**27  # shared among the files; beyond a file's share, its size stands for the rest
+# A fingerprint names the data. It takes the start of each file, up to the file's share of these bytes, and its size.
+_HASHED_BYTES = 2**27
 _HASHED_BYTES_OF_A_SOURCE = 2**24
+_HASHED_BYTES_OF_A_FILE = 2**16
+# A digest guards against edits. It takes the files whole, smallest first, and evenly spaced blocks of any beyond this.
+_DIGESTED_BYTES = 2**31
+_DIGEST_BLOCK = 2**16
 
 _FIRST_ROW_SETTINGS = (
     "seq_len", "column", "split", "encoding", "shuffle_window", "pad_id", "bin_dtype", "task", "labels", "label_column",
@@ -23,6 +32,23 @@ ROW_SETTINGS = (*_FIRST_ROW_SETTINGS, *_LATER_ROW_SETTINGS)
 
 They are hashed in this order into that position's key, so the later ones count only when they are off their default.
 """
+
+
+class OtherData(UserError):
+    """The files are not those that a run has trained on."""
+
+
+@functools.lru_cache(maxsize=2**16)
+def identify_reading(reading: Reading) -> str:
+    """A file by its content and by how it is read, whatever source holds it."""
+    file = dataclasses.replace(reading.file, section=None)
+    described = [_identify_file(file), reading.column, reading.split, reading.separator]
+    return hashlib.sha256(repr(described).encode()).hexdigest()[:16]
+
+
+@functools.lru_cache(maxsize=16)
+def _identify_file(file: DataFile) -> str:
+    return _content(file, _HASHED_BYTES_OF_A_FILE) + (file.name.name if file.remote else "")
 
 
 def fingerprint_rows(files: object, config: DataConfig) -> str:
@@ -42,11 +68,14 @@ def pin_training_files(sources: list[Source], pins: Pins, stage: int = 0) -> str
     """Records a stage's training files on the first start, refuses different ones after that, and returns a hash."""
     files = [(source.weight, reading.file) for source in sources for reading in source.readings]
     share = _HASHED_BYTES // len(files)
-    now = [{"file": file.location, "weight": weight, "content": _content(file, share)} for weight, file in files]
+    now = [
+        {"file": file.location, "weight": weight, "content": _content(file, share), "digest": digest}
+        for (weight, file), digest in zip(files, _digest_files([file for _, file in files]), strict=True)
+    ]
     before = read_pin(pins, _pin(stage), now)
     for old, new in itertools.zip_longest(before, now):
-        if old is None or new is None or (old["weight"], old["content"]) != (new["weight"], new["content"]):
-            raise UserError(
+        if old is None or new is None or any(old[key] != new[key] for key in old if key != "file"):
+            raise OtherData(
                 f"The training data is not what this run began with.\n"
                 f"  then: {_describe(old)}\n  now:  {_describe(new)}\n"
                 "Restore it, or go on with the new data in another --run-dir, with --branch-from."
@@ -58,6 +87,10 @@ def drop_pins(pins: Pins, first_stage: int) -> Pins:
     """The pins, less the training files of this stage and all later ones."""
     earlier = {_pin(stage) for stage in range(first_stage)}
     return {name: content for name, content in pins.items() if name in earlier or not name.startswith("files")}
+
+
+def has_pin(pins: Pins, stage: int) -> bool:
+    return _pin(stage) in pins
 
 
 def _pin(stage: int) -> str:
@@ -76,7 +109,34 @@ def _content(file: DataFile, limit: int) -> str:
         raise UserError(f"Cannot read {file.location}: {error.strerror}.") from error
 
 
+def _digest_files(files: list[DataFile]) -> list[str | None]:
+    """None for a file that is not on this machine."""
+    digests: list[str | None] = [None] * len(files)
+    local = [index for index, file in enumerate(files) if not file.remote and file.content is None]
+    left = _DIGESTED_BYTES
+    for done, index in enumerate(sorted(local, key=lambda index: files[index].size or 0)):
+        share = min(files[index].size or 0, left // (len(local) - done))
+        digests[index] = _digest(files[index], share)
+        left -= share
+    return digests
+
+
+@functools.lru_cache(maxsize=2**16)
+def _digest(file: DataFile, most_bytes: int) -> str:
+    digest, blocks = hashlib.sha256(), -(-(file.size or 0) // _DIGEST_BLOCK)
+    stride = -(-(file.size or 1) // max(most_bytes, _DIGEST_BLOCK))
+    with Path(file.location).open("rb") as stream:
+        for block in range(0, blocks, stride):
+            stream.seek(block * _DIGEST_BLOCK)
+            digest.update(stream.read(_DIGEST_BLOCK))
+    return digest.hexdigest()[:16]
+
+
 def _describe(entry: dict[str, Any] | None) -> str:
     if entry is None:
         return "no further file"
-    return f"{entry['file']}{'' if entry['weight'] is None else '@' + str(entry['weight'])} ({entry['content']})"
+    weight = "" if entry["weight"] is None else f"@{entry['weight']}"
+    content = entry["content"]
+    if entry.get("digest"):
+        content = f"{content.partition(',')[0]}, sha256 {entry['digest']}"
+    return f"{hide_secrets(entry['file'])}{weight} ({content})"

@@ -5,19 +5,27 @@ import glob
 import itertools
 import logging
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from jaxlm.console import abridge
 from jaxlm.data.readers.files import FORMATS, DataFile
 from jaxlm.errors import UserError
 from jaxlm.files import expand_home, read_json
 from jaxlm.network import START_UP_PAUSES, fetch, open_file_system, require_back_end
+from jaxlm.urls import hide_secrets
 
 log = logging.getLogger(__name__)
 
 _PAPERWORK = ("readme", "license", "licence", "dataset_info", "dataset_infos")
 _LITTER = ("thumbs.db", "desktop.ini", "__macosx", "__pycache__")
+_OTHER_COMPRESSIONS = (".bz2", ".xz", ".lz4", ".lzma", ".zip", ".7z")
+_SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test", "eval": "test"}
+_SPLITS |= dict.fromkeys(("validation", "valid", "val", "dev"), "validation")
+_SPLIT_IN_A_PATH = re.compile(rf"(?<![a-z])({'|'.join(_SPLITS)})(?![a-z])", re.IGNORECASE)
+_SHARD_NUMBER = re.compile(r"[-_.]?(?:[0-9a-f]{8,}|\d+|of(?=[-_]))", re.IGNORECASE)
 _VERSION_KEYS = ("size", "etag", "mtime", "last-modified", "lastmodified", "last_modified", "updated", "blob_id")
 
 
@@ -34,10 +42,38 @@ def find_files(location: str) -> list[DataFile]:
     files = [file for file in files if file.name.stem.lower() not in _PAPERWORK] or files
     if not files:
         raise UserError(f"{location} holds no data files. The suffixes looked for: {' '.join(FORMATS)}.")
+    for file in set(found) - set(files):
+        if file.name.suffix.lower() in _OTHER_COMPRESSIONS and PurePosixPath(file.name.stem).suffix.lower() in FORMATS:
+            unpacked = file.location.removesuffix(file.name.suffix)
+            if not any(other.location == unpacked for other in files):
+                raise UserError(f"{file.location} is data in a compression that jaxlm cannot read. Unpack it first.")
     indices = {file.location.removesuffix(".bin") + ".idx" for file in files if not file.remote}  # Megatron's
     if skipped := sorted(file.name.name for file in set(found) - set(files) if file.location not in indices):
         log.warning("Skipping %d file(s) in %s that are not data: %s", len(skipped), location, ", ".join(skipped[:5]))
     return sorted(files, key=lambda file: file.location)
+
+
+def choose_split(files: list[DataFile], splits: tuple[str, ...], location: str) -> list[DataFile]:
+    """Where names such as train-00000.parquet and test-00000.parquet show a data set, only the first of `splits`.
+
+    Files are splits of one data set if their paths differ only in such a word, and in the shard's number.
+    """
+    root = os.path.commonprefix([file.location for file in files]).rpartition("/")[0]  # noqa: RUF071
+    data_sets: dict[tuple[str, str], dict[str, list[DataFile]]] = {}
+    for file in files:
+        before, *found = _SPLIT_IN_A_PATH.split(file.location.removeprefix(root), maxsplit=1)
+        if found:
+            word, after = found
+            rest = "/" if "/" in after else _SHARD_NUMBER.sub("", after.partition(".")[0])
+            data_sets.setdefault((before, rest), {}).setdefault(_SPLITS[word.lower()], []).append(file)
+    left_out: set[DataFile] = set()
+    for by_split in data_sets.values():
+        if chosen := next((split for split in splits if split in by_split), None):
+            left_out.update(file for split, members in by_split.items() if split != chosen for file in members)
+    if left_out:
+        names = abridge(sorted(file.location.removeprefix(f"{root}/") for file in left_out))
+        log.info("Leaving the other splits of %s out: %s. To read such a file, name it.", location, names)
+    return [file for file in files if file not in left_out]
 
 
 def saved_data_set(location: str, splits: tuple[str, ...]) -> list[DataFile] | None:
@@ -110,7 +146,7 @@ def _remote_files(url: str) -> tuple[list[DataFile], bool]:
         entries = fs.glob(path, detail=True) if "*" in path else fs.find(path, detail=True)
         root = path.partition("*")[0].rpartition("/")[0] if "*" in path else path
         return [
-            _remote_file(fs.unstrip_protocol(name), fs.info(name) if info.get("size") is None else info)
+            _remote_file(hide_secrets(fs.unstrip_protocol(name)), fs.info(name) if info.get("size") is None else info)
             for name, info in entries.items()
             if info["type"] == "file"
             and not name.endswith("/")  # how S3's console marks a folder

@@ -11,20 +11,13 @@ from jaxlm.data.sources import Sources
 
 
 class Mixtures:
-    """The sources of each training data that a run has had, by that data's fingerprint.
+    """The sources of each training data that a run has had, by that data's fingerprint."""
 
-    A run that jaxlm 0.1 began has positions and no mixtures. It keeps that release's order for good: files come by
-    name, and each mixture starts its sources anew.
-    """
-
-    def __init__(self, stored: Mapping[str, Sequence[Sequence[Any]]], positions: Mapping[str, int]) -> None:
+    def __init__(self, stored: Mapping[str, Sequence[Sequence[Any]]]) -> None:
         self.orders = {data: [SourceOrder(*order) for order in orders] for data, orders in stored.items()}
-        self.is_of_first_release = bool(positions) and not stored
 
     def add(self, data: str, sources: Sources, config: DataConfig, seed: int) -> Sources:
         """Returns the sources in the run's order."""
-        if self.is_of_first_release:
-            return sources
         if data not in self.orders:
             known = {order.fingerprint: order for orders in self.orders.values() for order in orders}
             copies: collections.Counter[str] = collections.Counter()

@@ -2,11 +2,12 @@
 
 import hashlib
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 _MIXTURE_PERIOD = 10_000
+_64_BITS = 2**64 - 1
 
 
 class SourceOrder(NamedTuple):
@@ -18,7 +19,7 @@ class SourceOrder(NamedTuple):
     number: int = 0
     """Gives it a shuffle of its own."""
     share: float = 1
-    """Of the shuffle window, and of the held-out tokens."""
+    """Of the shuffle window."""
     shard_seed: int | None = None
     """None: its files come in the order of their names."""
 
@@ -30,16 +31,30 @@ def key_of(*parts: int) -> int:
 def permute(index: int, count: int, key: int) -> int:
     """Item `index` of a random permutation of `range(count)`: a Feistel network, applied until it lands in range."""
     bits = max(((count - 1).bit_length() + 1) // 2, 2)
-    mask = (1 << bits) - 1
     while True:
-        left, right = index >> bits, index & mask
-        for turn in range(6):
-            mixed = (key ^ (right << 3 | turn)) * 0x9E3779B97F4A7C15 % 2**64
-            mixed = (mixed ^ mixed >> 32) * 0xBF58476D1CE4E5B9 % 2**64
-            left, right = right, left ^ mixed >> (64 - bits)
-        index = left << bits | right
+        index = _feistel(index, bits, key)
         if index < count:
             return index
+
+
+def permute_many(indices: np.ndarray, count: int, key: int) -> np.ndarray:
+    """`permute` of each."""
+    bits = max(((count - 1).bit_length() + 1) // 2, 2)
+    result, waiting = indices.astype(np.uint64), np.arange(len(indices))
+    while waiting.size:
+        result[waiting] = _feistel(result[waiting], bits, key)
+        waiting = waiting[result[waiting] >= count]
+    return result.astype(np.int64)
+
+
+def _feistel(index: Any, bits: int, key: int) -> Any:
+    """For an integer, or an array of uint64."""
+    left, right = index >> bits, index & (1 << bits) - 1
+    for turn in range(6):
+        mixed = (key ^ (right << 3 | turn)) * 0x9E3779B97F4A7C15 & _64_BITS
+        mixed = (mixed ^ mixed >> 32) * 0xBF58476D1CE4E5B9 & _64_BITS
+        left, right = right, left ^ mixed >> (64 - bits)
+    return left << bits | right
 
 
 class Mixture:

@@ -10,8 +10,9 @@ import numpy as np
 
 from jaxlm.console import console, make_bar, printable
 from jaxlm.data import chunks
-from jaxlm.data.cache import Part, TokenCache
+from jaxlm.data.cache import TokenCache
 from jaxlm.data.chunk_files import Chunk
+from jaxlm.data.parts import Part
 
 log = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from jaxlm.data.cache import parts
+from jaxlm.data.parts import find_unseekable, parts
 from jaxlm.data.sources import Source
 from jaxlm.data.tasks.corpus import Corpus, tokens_to_read
 from jaxlm.errors import UserError
@@ -51,5 +51,7 @@ def _count_for_source(corpus: Corpus, source: Source, first: int, last: int) -> 
     text = sum(_SHARD_BYTES if x.file.remote and x.file.size is None else x.file.size or 0 for x in source.readings)
     in_all = min(tokens_to_read(config, source, last), text // _BYTES_PER_TOKEN) * cache.dtype.itemsize
     to_come = tokens_to_read(config, source, last - first) * cache.dtype.itemsize
+    whole = sum(reading.file.size or 0 for reading in find_unseekable(source)) // _BYTES_PER_TOKEN
+    in_all, to_come = (max(size, whole * cache.dtype.itemsize) for size in (in_all, to_come))
     cached = sum(file.stat().st_size for part in parts(source) for file in cache.folder_of(part).glob("*.npy"))
     return max(min(in_all - cached, to_come), 0)

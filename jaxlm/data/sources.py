@@ -16,14 +16,15 @@ from typing import Any
 from jaxlm import hub
 from jaxlm.config import DataConfig
 from jaxlm.data.builtin import builtin_jsonl
-from jaxlm.data.listing import find_files, saved_data_set
+from jaxlm.data.listing import choose_split, find_files, saved_data_set
 from jaxlm.data.order import SourceOrder
 from jaxlm.data.readers.documents import Reading
-from jaxlm.data.readers.files import DataFile
+from jaxlm.data.readers.files import RULES, DataFile
 from jaxlm.data.readers.items import OWN_DATA, ItemReading, Items
 from jaxlm.errors import UserError
 from jaxlm.files import expand_home, json_bytes
 from jaxlm.network import fetch
+from jaxlm.urls import hide_secrets
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +46,10 @@ class Source:
     def is_stream(self) -> bool:
         return any(reading.file.remote for reading in self.readings)
 
+    @property
+    def rules(self) -> int:
+        return self.readings[0].file.rules if self.readings else RULES
+
 
 @dataclass(frozen=True)
 class Sources:
@@ -57,11 +62,11 @@ class Sources:
         train = [dataclasses.replace(source, order=order) for source, order in zip(self.train, orders, strict=True)]
         return Sources(train, self.validation)
 
-    def as_first_release(self) -> "Sources":
-        """With the files read as jaxlm 0.1 read them."""
+    def with_rules(self, rules: int) -> "Sources":
+        """With the files read by the rules of this format version."""
 
         def change(source: Source) -> Source:
-            files = [dataclasses.replace(reading.file, as_first_release=True) for reading in source.readings]
+            files = [dataclasses.replace(reading.file, rules=rules) for reading in source.readings]
             readings = (dataclasses.replace(one, file=file) for one, file in zip(source.readings, files, strict=True))
             return dataclasses.replace(source, readings=tuple(readings))
 
@@ -75,7 +80,7 @@ class Sources:
             )
 
 
-def open_sources(config: DataConfig, pins: Pins, items: Items | None = None) -> Sources:
+def open_sources(config: DataConfig, pins: Pins, items: Items | None = None, rules: int = RULES) -> Sources:
     """Finds every file, and reads none. `items` is the data that was passed in Python."""
     try:
         codecs.lookup(config.encoding or "utf-8")
@@ -84,12 +89,12 @@ def open_sources(config: DataConfig, pins: Pins, items: Items | None = None) -> 
     if config.separator and config.split != "file":
         raise UserError(f"data.separator and data.split {config.split} both say where a document ends. Give one.")
     train = [
-        _open_items(items, config) if spec == OWN_DATA else _open(spec, config, pins, ("train",))
+        _open_items(items, config) if spec == OWN_DATA else _open(spec, config, pins, ("train",), rules)
         for spec in config.train
     ]
     validation = []
     for spec in config.validation:
-        source = _open(spec, config, pins, ("validation", "test", "train"))
+        source = _open(spec, config, pins, ("validation", "test", "train"), rules)
         if source.weight is not None:
             raise UserError(f"The validation source {spec} has a weight, but each set is scored alone. Remove it.")
         by_file = [Source(reading.file.name.stem, (reading,)) for reading in source.readings]
@@ -100,7 +105,8 @@ def open_sources(config: DataConfig, pins: Pins, items: Items | None = None) -> 
         train = [Source(" ".join(source.name for source in train), pool)]
     weights = [source.weight or 1 for source in train]
     orders = [SourceOrder(weight=x, number=number, share=x / sum(weights)) for number, x in enumerate(weights)]
-    return Sources(_name_apart(train), _name_apart(validation)).in_order(orders)
+    sources = Sources(_name_apart(train), _name_apart(validation)).in_order(orders)
+    return sources if rules == RULES else sources.with_rules(rules)
 
 
 def read_pin(pins: Pins, name: str, first: object) -> Any:
@@ -118,8 +124,8 @@ def make_absolute(spec: str) -> str:
     return os.path.abspath(expand_home(spec))  # noqa: PTH100 - resolving links would change suffixes
 
 
-def _open(spec: str, config: DataConfig, pins: Pins, splits: tuple[str, ...]) -> Source:
-    location, weight = _split_weight(spec)
+def _open(spec: str, config: DataConfig, pins: Pins, splits: tuple[str, ...], rules: int) -> Source:
+    location, weight = _split_weight(hide_secrets(spec))
     if location == "builtin":
         content = pins.get("builtin.jsonl") or pins.setdefault("builtin.jsonl", builtin_jsonl())
         file = DataFile("builtin.jsonl", hashlib.sha256(content).hexdigest(), len(content), content)
@@ -127,7 +133,10 @@ def _open(spec: str, config: DataConfig, pins: Pins, splits: tuple[str, ...]) ->
     if location.startswith("hf:") and not location.startswith("hf://"):
         return dataclasses.replace(_open_data_set(location, config, pins, splits), weight=weight)
     saved = saved_data_set(location, splits)
-    readings = tuple(_reading(file, config) for file in saved or find_files(location))
+    files = saved or find_files(location)
+    if rules >= 3 and not saved:
+        files = choose_split(files, splits, location)
+    readings = tuple(_reading(file, config, location) for file in files)
     return Source(DataFile(location.rstrip("/"), "").name.stem, readings, weight, is_data_set=bool(saved))
 
 
@@ -137,9 +146,9 @@ def _open_items(items: Items | None, config: DataConfig) -> Source:
     return Source("data", (ItemReading(items.file, config.column, items=items),))
 
 
-def _reading(file: DataFile, config: DataConfig) -> Reading:
+def _reading(file: DataFile, config: DataConfig, listed_as: str) -> Reading:
     return Reading(
-        file, config.column, config.split, config.encoding, config.pad_id, config.bin_dtype, config.separator
+        file, config.column, config.split, config.encoding, config.pad_id, config.bin_dtype, config.separator, listed_as
     )
 
 
@@ -158,7 +167,7 @@ def _open_data_set(location: str, config: DataConfig, pins: Pins, splits: tuple[
     if known[key]["by_line"]:
         config = dataclasses.replace(config, split="line")
     files = (DataFile(url, "") for url in known[key]["urls"])  # the commit in the URL is the version
-    readings = tuple(_reading(file, config) for file in files)
+    readings = tuple(_reading(file, config, location) for file in files)
     return Source("-".join(filter(None, (subset or PurePosixPath(name).name, split))), readings, is_data_set=True)
 
 

@@ -40,8 +40,9 @@ def build_run(resolved: ResolvedRun, trainer: Trainer, interrupts: Interrupts) -
     stage, progress = trainer.stages[0], resolved.progress
     step = trainer.steps[stage.index]
     if resolved.origin.stored:
-        announce_schedule(resolved.origin.stored.config, resolved.config, progress)
+        announce_schedule(resolved.origin.stored.config, stage.schedule, progress)
     _check_best_metric(resolved, trainer)
+    stage.read_on(progress)
     position, rows = stage.position(progress), stage.local_rows
     stage.corpus.batch(position + rows.start, position + rows.stop, stage.end)  # a fault in the data shows here
     if progress.step < stage.last_step and not is_multihost():  # hosts have to compile in one order

@@ -102,7 +102,9 @@ def _count_rows(resolved: ResolvedRun) -> list[int | str]:
         tokenizer = settle_tokenizer(resolved, opened[0], datetime.date.today())[1]
         rows: list[int | str] = []
         for stage, sources in zip(stages, opened, strict=True):
-            with open_stage_corpus(stage, sources, tokenizer, packed=stage.adapter.kind != "prompt") as corpus:
+            corpus = open_stage_corpus(stage, sources, tokenizer, packed=stage.adapter.kind != "prompt")
+            corpus.draw_holdout(stage.validation, stage.train.batch_size)
+            with corpus:
                 rows.append(corpus.epoch_rows())
     except UserError as error:  # the memory is worth knowing before the data is there
         return [f"not counted: {error}"] * len(stages)

@@ -9,6 +9,7 @@ from jaxlm.config import Config
 from jaxlm.errors import UserError
 from jaxlm.files import append_line, is_disk_error
 from jaxlm.launch.keeper import FolderKeeper
+from jaxlm.launch.plan.data import require_same_data
 from jaxlm.launch.plan.summary import describe_run
 from jaxlm.launch.settings.resolve import ResolvedRun
 from jaxlm.launch.start.restore import claim_mirror
@@ -72,9 +73,16 @@ def finish_if_done(resolved: ResolvedRun) -> bool:
         raise UserError(f"{run.path} was imported at step {step}. Say where it ends, with --train.steps.")
     if step < train.last_step:
         return False
+    stored = resolved.origin.stored
+    if stored and step > train.steps and train.steps != stored.config.train.steps:
+        raise UserError(
+            f"{run.path} is at step {step}, beyond the {train.steps} steps of this command. For a run of that length, "
+            "choose another --run-dir, or branch from an earlier --step."
+        )
     owes_callbacks = progress.callbacks_waiting and resolved.request.code.callbacks
     if step == train.last_step and (last_validated(run) < step or owes_callbacks):
         return False
+    require_same_data(resolved, range(progress.stage + 1))
     reached = "is finished" if step >= train.steps else "has reached --train.stop-at"
     log.info("%s %s, at step %d. There is nothing to do.", run.path, reached, step)
     if is_leader() and not (run.path / "summary.txt").exists():

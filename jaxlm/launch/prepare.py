@@ -7,11 +7,11 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from jaxlm.config import Config
-from jaxlm.data.cache import parts, parts_in_order
 from jaxlm.data.mixtures import count_rows_elsewhere
+from jaxlm.data.parts import choose_samples, parts, parts_in_order
 from jaxlm.data.prefill import prefill
 from jaxlm.data.room import Stretch, require_room
-from jaxlm.data.tasks.corpus import Corpus, allowance, tokens_to_read
+from jaxlm.data.tasks.corpus import Corpus, tokens_to_read
 from jaxlm.data.tasks.example_corpus import ExampleCorpus
 from jaxlm.data.tasks.showing import show_examples
 from jaxlm.errors import UserError
@@ -49,6 +49,7 @@ def prepare(config: Config | None, overrides: Mapping[str, object], shard: int, 
         positions[opened[index].fingerprint] += resolved.config.lengths[index] * stage.train.batch_size
     mixtures = opened[len(stages) - 1].mixtures
     result = Prepared({}, [])
+    reached: collections.Counter[object] = collections.Counter()  # the tokens of some files that earlier stages read
     for index, (sources, data, _) in opened.items():
         stage = stages[index]
         if any(earlier.data == stage.data for earlier in stages[:index]):
@@ -57,8 +58,9 @@ def prepare(config: Config | None, overrides: Mapping[str, object], shard: int, 
         counts = {}
         if isinstance(corpus, Corpus):
             corpus = corpus.after(count_rows_elsewhere(mixtures, data, positions))
-            counts = _fill(stage, corpus, positions[data], shard, shards)
+            counts = _fill(stage, corpus, positions[data], reached, shard, shards)
         if show or isinstance(corpus, ExampleCorpus):
+            corpus.draw_holdout(stage.validation, stage.train.batch_size)
             with corpus:
                 if isinstance(corpus, ExampleCorpus):
                     counts = _count(corpus, supervised=bool(show))
@@ -78,15 +80,18 @@ def _count(corpus: ExampleCorpus, supervised: bool) -> Counts:
     return counts
 
 
-def _fill(config: Config, corpus: Corpus, end: int, shard: int, shards: int) -> Counts:
+def _fill(
+    config: Config, corpus: Corpus, end: int, reached: collections.Counter[object], shard: int, shards: int
+) -> Counts:
     data, sources, cache = config.data, corpus.sources, corpus.cache
     log.info("The token cache is %s.", cache.folder)
     require_room([Stretch(corpus, 0, end)])
     totals = collections.Counter(documents=0, tokens=0)
     for source, rows in zip(sources.train, corpus.counts(end), strict=True):
-        enough = tokens_to_read(data, source, rows) if source.is_stream and data.shuffle_window else None
-        if enough and not sources.validation:  # the held-out slice is in the first shard, wherever that comes
-            prefill(source.name, parts(source), cache, allowance(data, source)[1], shard, shards)
+        reached[source.readings] += tokens_to_read(data, source, rows)
+        enough = reached[source.readings] if source.is_stream and data.shuffle_window else None
+        for part in choose_samples(parts(source)) if enough and not sources.validation else ():
+            prefill(source.name, [part], cache, 1, shard, shards)  # the holdout is drawn from these first chunks
         totals.update(prefill(source.name, parts_in_order(source), cache, enough, shard, shards))
     if shards == 1 and not totals["tokens"]:
         raise UserError(f"The training data ({' '.join(data.train)}) holds no text. Give it some.")

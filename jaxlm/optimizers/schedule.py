@@ -3,7 +3,7 @@
 import functools
 import logging
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import jax
 import numpy as np
@@ -23,6 +23,8 @@ class Schedule:
     steps: int
     start: int = 0
     """The steps of the run that come before this schedule."""
+    rewarm: tuple[int, float] | None = field(default=None, repr=False, compare=False)
+    """For a run that was extended: the steps done by then, and the rate from which it warms up again."""
 
     @property
     def warmup(self) -> int:
@@ -32,9 +34,27 @@ class Schedule:
     def __call__(self, done: int) -> float:
         """The rate of the update that follows `done` steps of the run. The last step of the warm-up has the peak."""
         if self.config.kind == "one_cycle":
-            return self._one_cycle(done - self.start)
-        block, offset = divmod(done - self.start, _BLOCK)
-        return float(_compute_block(self, block)[offset])
+            rate = self._one_cycle(done - self.start)
+        else:
+            block, offset = divmod(done - self.start, _BLOCK)
+            rate = float(_compute_block(self, block)[offset])
+        if self.rewarm is None or not self.start < self.rewarm[0] <= done:
+            return rate
+        since, lowest = self.rewarm
+        share = (done - since + 1) / self.count_rewarm_steps(since)
+        return rate if share >= 1 else min(rate, lowest + share * (rate - lowest))
+
+    def count_rewarm_steps(self, done: int) -> int:
+        """As many as the warm-up has or, without one, a tenth of what is left. At most half of what is left."""
+        left = self.start + self.steps - done
+        return max(min(self.warmup or min(left // 10, int(ScheduleConfig.warmup)), left // 2), 1)
+
+    def after(self, old: "Schedule", done: int) -> "Schedule":
+        """For a run that has followed `old` so far. Where a new length would make the rate jump, it warms up again."""
+        is_extended = self.start == old.start < done < self.start + self.steps and self.steps != old.steps
+        if is_extended and self(done) - old(done - 1) > self.peak / max(self.warmup, 10):
+            return replace(self, rewarm=(done, old(done - 1)))
+        return replace(self, rewarm=old.rewarm)
 
     def as_optax(self) -> optax.Schedule:
         """Of the steps since its start. optax's warm-up would begin at 0, and waste a step."""
@@ -78,7 +98,7 @@ def _compute_block(schedule: Schedule, block: int) -> np.ndarray:
         return np.asarray(schedule.as_optax()(np.arange(block * _BLOCK, (block + 1) * _BLOCK, dtype=np.float64)))
 
 
-def schedule_of(config: Config, stage: int) -> Schedule:
+def schedule_of(config: Config, stage: int, rewarm: tuple[int, float] | None = None) -> Schedule:
     """Neighbouring stages share one schedule, unless its settings or the rate differ, or the optimizer is reset."""
     stages = config.in_each_stage()
     settings = [(one.schedule, one.optimizer.lr) for one in stages]
@@ -89,7 +109,7 @@ def schedule_of(config: Config, stage: int) -> Schedule:
     ]
     first = max((index for index in breaks if index <= stage), default=0)
     end = min((index for index in breaks if index > stage), default=len(stages))
-    return Schedule(*settings[stage], sum(config.lengths[first:end]), sum(config.lengths[:first]))
+    return Schedule(*settings[stage], sum(config.lengths[first:end]), sum(config.lengths[:first]), rewarm)
 
 
 def _steps(span: float, whole: int) -> int:

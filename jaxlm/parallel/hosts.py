@@ -6,9 +6,11 @@ Signals and timed saves travel by one tiny collective that is read a step late, 
 import atexit
 import contextlib
 import functools
+import ipaddress
 import logging
 import os
 import re
+import socket
 import threading
 import time
 from collections.abc import Iterator, Sequence
@@ -55,20 +57,37 @@ def is_multihost() -> bool:
     return jax.process_count() > 1
 
 
+def choose_bind_address(coordinator: str) -> str:
+    """The coordinator asks for no password, so it listens only on the address that the other hosts were given."""
+    host, _, port = coordinator.rpartition(":")
+    host = host.strip("[]")
+    try:
+        addresses = [str(entry[4][0]) for entry in socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)]
+    except OSError as error:
+        raise UserError(f"The coordinator's name, {host}, is unknown here ({error}). Give its IP address.") from error
+    outward = [address for address in addresses if not ipaddress.ip_address(address).is_loopback]
+    if not outward and "127.0.1.1" in addresses and host != "127.0.1.1":  # Debian's stand-in for a machine's own name
+        raise UserError(
+            f"On the coordinator, {host} means 127.0.1.1, which other hosts cannot reach. "
+            f"Give its address on their network, with --parallel.coordinator IP:{port}."
+        )
+    address = min(outward or addresses, key=lambda address: ":" in address)
+    return f"[{address}]:{port}" if ":" in address else f"{address}:{port}"
+
+
 @contextlib.contextmanager
 def connect(config: ParallelConfig) -> Iterator[None]:
     """Joins the other hosts, if there are any. This has to come before any other use of JAX."""
     cluster = find_cluster(config, os.environ)
     if cluster and not jax.distributed.is_initialized():
         log.info("Host %d of %d is waiting for the others at %s.", cluster.rank, cluster.size, cluster.coordinator)
-        on_loopback = cluster.coordinator.startswith(("127.", "localhost:", "[::1]"))
         jax.config.update("jax_enable_preemption_service", False)  # it would take SIGTERM for itself
         # Only host 0 fills the cache, and a cached program can wait for ever on a peer's freshly compiled one.
         jax.config.update("jax_enable_compilation_cache", False)
         jax.distributed.initialize(
             *cluster,
             cluster_detection_method="deactivate",
-            coordinator_bind_address=cluster.coordinator if on_loopback else None,
+            coordinator_bind_address=choose_bind_address(cluster.coordinator) if cluster.rank == 0 else None,
             initialization_timeout=config.timeout_seconds,
             heartbeat_timeout_seconds=min(_HEARTBEAT_SECONDS, config.timeout_seconds),
         )

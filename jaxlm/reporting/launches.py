@@ -11,6 +11,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from jaxlm.urls import hide_secrets
+
 _PACKAGES = (
     "jaxlm", "jax", "jaxlib", "jax-cuda12-plugin", "jax-cuda13-plugin", "flax", "optax", "orbax-checkpoint",
     "grain", "numpy", "datasets", "tokenizers", "transformers",
@@ -27,7 +29,7 @@ def launch(step: int) -> dict[str, Any]:
     return {
         "step": step,
         "time": datetime.datetime.now().astimezone().isoformat(timespec="seconds"),
-        "command": shlex.join(sys.orig_argv),
+        "command": shlex.join(map(hide_secrets, sys.orig_argv)),
         "directory": str(Path.cwd()),
         "host": platform.node(),
         "commit": _commit(Path.cwd()),

@@ -21,6 +21,7 @@ from jaxlm.runs.artifacts import as_artifact
 from jaxlm.runs.folder import RunFolder
 from jaxlm.runs.retention import rank, survey
 from jaxlm.threads import in_background
+from jaxlm.urls import hide_secrets, redact
 
 log = logging.getLogger(__name__)
 
@@ -106,6 +107,8 @@ class WeightsAndBiases(contextlib.AbstractContextManager):
             "reinit": "create_new",
             "settings": {"silent": True, "console": "off"},
         }
+        if any(hide_secrets(argument) != argument for argument in sys.argv):  # these two record the command line
+            options["settings"] |= {"x_disable_meta": True, "disable_job_creation": True}
         own = wandb.setup().settings  # from the variables, and from `wandb offline` and `wandb disabled`
         if not settings.offline and own.mode not in ("offline", "dryrun", "disabled"):
             try:
@@ -150,5 +153,6 @@ class WeightsAndBiases(contextlib.AbstractContextManager):
         arguments = [part for argument in sys.argv for part in argument.split("=", 1)]
         named = (value for option, value in itertools.pairwise(arguments) if option == "--config")
         for file in {Path(name) for name in (sys.argv[0], *named) if Path(name).suffix and Path(name).is_file()}:
-            artifact.add_file(str(file), name=file.name)
+            with artifact.new_file(file.name, "wb") as copy:
+                copy.write(redact(file.read_bytes().decode("latin-1")).encode("latin-1"))
         self._client.log_artifact(artifact)

@@ -9,9 +9,7 @@ from jaxlm.config import Config, DebugConfig, Stage, updated
 from jaxlm.config.loading import RUN_KEYS
 from jaxlm.errors import UserError
 from jaxlm.files import json_bytes
-
-FORMAT_VERSION = 2
-"""Version 2 only adds fields and files, each with a default that stands for what version 1 did."""
+from jaxlm.runs.migration import FORMAT_VERSION, migrate_settings
 
 
 @dataclass(frozen=True)
@@ -49,9 +47,8 @@ class Description:
 def parse_description(values: Mapping[str, Any], place: object) -> Description:
     require_known_version(values, place)
     settings = {key: value for key, value in values.items() if key not in RUN_KEYS}
-    first_release = {"validation.tokens": None} if values.get("format_version") == 1 else {}
     return Description(
-        config=updated(Config(), settings | first_release),
+        config=updated(Config(), migrate_settings(settings, values.get("format_version"))),
         id=values["id"],
         code=values.get("code", {}),
         uncut_stages=updated(Config(), {"stages": values["uncut_stages"]}).stages if values.get("uncut_stages") else (),

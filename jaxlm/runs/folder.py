@@ -6,8 +6,8 @@
   the cached chunks that the run has come by; and `checksums.json`.
 - `config-v1.json`: the settings of any checkpoints of version 1, which have none of their own.
 - `tokenizer/`: the tokenizer, as transformers reads it.
-- `data/`: the `builtin` text, the files and commit of each Hub data set, the training files' identity, the date for
-  chat templates, and which data jaxlm 0.1 began.
+- `data/`: the `builtin` text, the files and commit of each Hub data set, the training files' identity, the holdout,
+  the date for chat templates, and which data jaxlm 0.1 began.
 - `base/`: the frozen models of an adapter or an objective, or their commits on the Hub.
 - `source/`: the keys, groups and RoPE tables of the PyTorch file that the run came from, for exports.
 - `imported.json`: what `jaxlm import` made the folder from.

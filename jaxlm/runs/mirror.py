@@ -7,7 +7,7 @@ import threading
 import time
 from typing import IO, Self
 
-from jaxlm.errors import UserError, reason
+from jaxlm.errors import Outage, UserError, reason
 from jaxlm.runs.checksums import CHECKSUMS, parse_checksums
 from jaxlm.runs.folder import ENTRIES, RunFolder
 from jaxlm.runs.progress import Progress
@@ -31,6 +31,7 @@ class Mirror(contextlib.AbstractContextManager):
         self._confirmed: set[int] = set()
         self._wake, self._closing, self._abandoned = threading.Event(), False, False
         self._progressed, self._failure = time.monotonic(), "no answer"
+        self._has_turn = self._is_refused = False
         self._thread = threading.Thread(target=self._follow, name="mirror", daemon=True)
 
     def __enter__(self) -> Self:
@@ -40,8 +41,8 @@ class Mirror(contextlib.AbstractContextManager):
     def saved(self, step: int) -> None:
         self._wake.set()
 
-    def __exit__(self, *exception: object) -> None:
-        """Waits for the last upload, for as long as that keeps moving."""
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        """Waits for the last upload, for as long as that keeps moving. Without it, the command has not succeeded."""
         self._closing = True
         self._note_progress()
         self._wake.set()
@@ -50,14 +51,16 @@ class Mirror(contextlib.AbstractContextManager):
             log.info("Waiting for the upload to %s.", self._remote.url)
         while self._thread.is_alive() and time.monotonic() - self._progressed < CLOSING_PATIENCE_SECONDS:
             self._thread.join(0.1)
-        if self._thread.is_alive() or self._abandoned:
-            self._abandoned = True
-            log.warning(
-                "The mirror %s is behind (%s). Everything is in %s, and the same command tries again.",
-                self._remote.url,
-                self._failure,
-                self._run.path,
-            )
+        if not (self._thread.is_alive() or self._abandoned):
+            return
+        self._abandoned = True
+        behind = f"The mirror {self._remote.url} is behind ({self._failure}). Everything is in {self._run.path}."
+        if failure:  # that is what the command ends with
+            log.warning("%s", behind)
+        elif self._is_refused:
+            raise UserError(f"{behind} To keep a copy, run the command again with another --checkpoint.mirror.")
+        else:
+            raise Outage(f"{behind} Run the same command to upload the rest.")
 
     def _note_progress(self) -> None:
         self._progressed = time.monotonic()
@@ -71,7 +74,8 @@ class Mirror(contextlib.AbstractContextManager):
                 self._update()
             except Exception as error:  # noqa: BLE001 - whatever the back end raises, training goes on
                 self._failure = reason(error)
-                self._abandoned |= last and isinstance(error, UserError)  # no wait would change that
+                self._is_refused = isinstance(error, UserError) and not isinstance(error, Outage)
+                self._abandoned |= last and self._is_refused  # no wait would change that
                 if time.monotonic() - warned > _REMINDER_SECONDS and not self._abandoned:
                     log.warning("Mirroring to %s failed, and will be tried again: %s.", self._remote.url, reason(error))
                     warned = time.monotonic()
@@ -94,6 +98,10 @@ class Mirror(contextlib.AbstractContextManager):
             raise UserError(f"it has step {theirs[-1]}, which is ahead of this folder")
         if theirs and theirs[-1] not in self._confirmed and has_forked(run, remote.progress(theirs[-1])):
             raise UserError("it holds a copy of this run that was trained otherwise")
+        if not self._has_turn:
+            remote.take_turn()
+            self._has_turn = True
+        remote.require_turn()
         self._send_files()
         missing = [step for step in reversed(ours) if step not in self._confirmed or step not in theirs]
         if all([self._send_step(step) for step in missing]):  # noqa: C419 - each is sent, whatever befalls the others

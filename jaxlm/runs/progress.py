@@ -4,7 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from jaxlm.data.readers.files import RULES
 from jaxlm.errors import UserError
+from jaxlm.runs.migration import migrate_progress
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,13 @@ class Progress:
     """Whether the run was interrupted before its user's callbacks for this step had returned."""
     mixtures: dict[str, list[Any]] = field(default_factory=dict)
     """The `SourceOrder`s of each training data, by its fingerprint."""
+    data_rules: int = RULES
+    """The format version by whose rules the run reads, holds out and orders its data."""
+    bookmarks: dict[str, dict[str, Any]] = field(default_factory=dict)
+    restarts: dict[str, Any] = field(default_factory=dict)
+    """In a checkpoint or between stages, the two halves of `Places`: how much of each file has been read."""
+    rewarm: tuple[int, float] | None = None
+    """If the run was extended: the step at which, and the rate from which, it warms up again."""
     history: list[tuple[int, str]] = field(default_factory=list)
     """A hash of the data and the settings that decide the weights, with each step from which it was another."""
     metrics: dict[str, float] = field(default_factory=dict)
@@ -67,6 +76,6 @@ class Progress:
 
 def parse_progress(values: Mapping[str, Any], checkpoint: object) -> Progress:
     try:
-        return Progress(**values)
+        return Progress(**migrate_progress(values))
     except TypeError as error:
         raise UserError(f"The progress in {checkpoint} cannot be read: {error}.") from error

@@ -14,12 +14,13 @@ import fsspec
 
 from jaxlm.errors import Outage, UserError, reason
 from jaxlm.files import atomic
-from jaxlm.network import fetch, is_denied, may_pass, require_back_end
+from jaxlm.network import fetch, is_denied, may_pass, require_back_end, with_secrets
 from jaxlm.runs.checksums import CHECKSUMS, Items, find_corruption, parse_checksums
 from jaxlm.runs.description import Description, parse_description
 from jaxlm.runs.folder import ENTRIES, PROGRESS, RunFolder
 from jaxlm.runs.progress import Progress, parse_progress
 from jaxlm.threads import in_background
+from jaxlm.urls import hide_secrets
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -28,16 +29,19 @@ PATIENCE_SECONDS = 10.0
 _DOWNLOAD_PAUSES: tuple[float, ...] = (1, 2, 4, 8)
 _BUCKETS = ("s3", "s3a", "gs", "gcs", "az", "abfs")  # they need no folders, and asking for one would make a bucket
 _BLOCK = 2**24
+_WRITER = ".writer"
 
 
 class RemoteRun:
     def __init__(self, url: str, on_progress: Callable[[], object] = lambda: None) -> None:
+        url = hide_secrets(url)
         self.url, self._on_progress = url.rstrip("/"), on_progress
         self._protocol = url.partition("://")[0]
         require_back_end(url)
         if glob.has_magic(url):  # fsspec would move and delete whatever matches
             raise UserError(f"{url} would be taken for a pattern. Choose a URL without *, ? or [.")
         self._connection: tuple[fsspec.AbstractFileSystem, str] | None = None
+        self._turn = b""
 
     def probe(self) -> tuple[str | None, list[int]]:
         return self.ask(self.look)
@@ -89,6 +93,17 @@ class RemoteRun:
         with contextlib.suppress(FileExistsError):
             self._fs.pipe_file(self._at("config.json"), description.to_bytes(), mode="create")
         return self.look()[0]
+
+    def take_turn(self) -> None:
+        """Makes this the one process that may write. Two machines could otherwise mix the files of one step."""
+        self._turn = uuid.uuid4().hex.encode()
+        self._fs.pipe_file(self._at(_WRITER), self._turn)
+
+    def require_turn(self) -> None:
+        self._fs.invalidate_cache()
+        with contextlib.suppress(FileNotFoundError):
+            if self._turn and self._fs.cat_file(self._at(_WRITER)) != self._turn:
+                raise UserError("another process has taken this run over")
 
     def fetch_files(self, run: RunFolder, entries: tuple[str, ...] = ENTRIES) -> None:
         """Downloads these entries of the run folder, which are all but the checkpoints by default."""
@@ -142,9 +157,11 @@ class RemoteRun:
         for name, content in files.items():
             if name != CHECKSUMS:
                 self._upload(f"checkpoints/{step}/{name}", content)
+                self.require_turn()
         self.put_file(f"checkpoints/{step}/{CHECKSUMS}", files[CHECKSUMS])
 
     def remove_step(self, step: int) -> None:
+        self.require_turn()
         self.remove(f"checkpoints/{step}/{CHECKSUMS}")
         self.remove(f"checkpoints/{step}")
 
@@ -159,11 +176,11 @@ class RemoteRun:
 
     @property
     def _fs(self) -> fsspec.AbstractFileSystem:
-        self._connection = self._connection or fsspec.url_to_fs(self.url, skip_instance_cache=True)
+        self._connection = self._connection or fsspec.url_to_fs(with_secrets(self.url), skip_instance_cache=True)
         return self._connection[0]
 
     def _at(self, name: str) -> str:
-        return f"{self._fs._strip_protocol(self.url).rstrip('/')}/{name}"
+        return f"{self._fs._strip_protocol(with_secrets(self.url)).rstrip('/')}/{name}"
 
     def _names(self, folder: str) -> list[str]:
         try:

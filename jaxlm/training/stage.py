@@ -14,7 +14,7 @@ from jax.sharding import Mesh
 from jaxlm.config import Config, KernelConfig
 from jaxlm.data.batch import Batch
 from jaxlm.data.tasks import AnyCorpus
-from jaxlm.data.tasks.corpus import ValidationSet
+from jaxlm.data.tasks.mixed import Places, ValidationSet
 from jaxlm.models.base import LanguageModel
 from jaxlm.models.execution import Execution, choose_execution, inference_workloads
 from jaxlm.optimizers.schedule import Schedule
@@ -104,6 +104,15 @@ class ActiveStage:
 
     def position(self, progress: Progress) -> int:
         return progress.positions.get(self.data, 0)
+
+    def read_on(self, progress: Progress) -> None:
+        """Has the data go on from where the run stands in it."""
+        self.corpus.read_on(Places(progress.bookmarks, progress.restarts), self.position(progress))
+
+    def note_places(self, progress: Progress) -> Progress:
+        """For a checkpoint, or for the next stage."""
+        places = self.corpus.places_at(self.position(progress))
+        return dataclasses.replace(progress, bookmarks=places.bookmarks, restarts=places.restarts)
 
     def open_batches(self, progress: Progress) -> contextlib.AbstractContextManager[Iterator[Batch]]:
         """This host's rows of each step that is left."""

@@ -77,9 +77,12 @@ class Trainer:
                 with stage.open_batches(run.progress) as batches:
                     run_steps(run, step_for, fail_together(batches), self.rollout, callbacks)
             run.progress = run.monitor.progress
+            if stage is not self.stages[-1]:
+                run.progress = stage.note_places(run.progress)
 
     def _enter(self, run: Run) -> None:
         stage, progress = run.stage, run.progress
+        stage.read_on(progress)
         if run.is_over:  # only its last validation is left
             return
         count = self.stages[-1].index + 1
@@ -87,8 +90,6 @@ class Trainer:
         verb = "Resuming" if run.step > stage.start else "Training"
         log.info("%s %s%s\n%s", verb, run.folder.path, which, stage.description)
         stage.schedule.announce()
-        if progress.samples and not any(stage.corpus.counts(stage.position(progress))):
-            log.info("This data, or this way to cut it into rows, is new to the run, so it is read from its start.")
         if stage.index > progress.stage:
             run.state = self._carry_over(run.state, stage, progress.optimizer)
         if not self.rollout:

@@ -16,6 +16,8 @@ from jaxlm.config import Config, ScheduleConfig, load_config, updated
 from jaxlm.data.batch import Batch
 from jaxlm.errors import UserError
 from jaxlm.launch.settings.recipe import choose_fast_settings
+from jaxlm.launch.settings.resolve import resolve
+from jaxlm.launch.start.request import make_request
 
 _FRACTIONS = (0.2, 0.25, 1 / 3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0, 1.05, 1.1, 1.25, 1.5)
 
@@ -72,6 +74,33 @@ def compare_recipes(train: str, validation: str, config: str = "tiny", steps: in
     tokens = base.train.batch_size * base.data.seq_len
     figures = {"jaxlm": [float(length * tokens)], "AdamW": [float(steps * tokens)]}
     return [Row(f"Training to a validation loss of {goal:.3f}", "tokens", figures, {"AdamW": 3})]
+
+
+def compare_batches(
+    train: str, validation: str, config: str = "tiny", tokens: int = 400_000, sizes: tuple[int, ...] = (2, 4, 8, 16, 32)
+) -> None:
+    """The recipe's loss after one budget of tokens: at each batch size, and at its own with a weight decay of 0.1.
+
+    Args:
+        train: A SOURCE.
+        validation: Another.
+        config: The model.
+        tokens: Of each run.
+        sizes: Rows in a step.
+    """
+    base = updated(_load(config, train, validation), {"recipe": "fast", "train.tokens": tokens})
+    trials: list[dict[str, object]] = [{}, {"optimizer.weight_decay": 0.1}, *({"train.batch_size": n} for n in sizes)]
+    settled = [in_fresh_process(_settle, base, changes) for changes in trials]
+    for one in dict.fromkeys(settled):
+        row = f"batch {one.train.batch_size}, weight decay {one.optimizer.weight_decay:g}: {_measure(_jaxlm, one):.3f}"
+        print(row + (", the recipe's choice" if one == settled[0] else ""), flush=True)
+
+
+def _settle(config: Config, overrides: dict[str, object]) -> Config:
+    """With what the recipe chooses written out."""
+    with tempfile.TemporaryDirectory() as folder:
+        settled = resolve(make_request(config, overrides | {"run_dir": folder})).config
+    return updated(settled, {"recipe": None, "run_dir": None})
 
 
 def _load(config: str, train: str, validation: str) -> Config:
@@ -136,8 +165,6 @@ def _pytorch(config: Config) -> float:
 def _batches(config: Config, run: Path) -> tuple[list[tuple[Batch, float]], list[Batch]]:
     """Those that jaxlm would train on, each with its rate, and those that it would validate on."""
     from jaxlm.launch.plan.stages import plan_stages
-    from jaxlm.launch.settings.resolve import resolve
-    from jaxlm.launch.start.request import make_request
 
     logging.disable(logging.WARNING)
     with contextlib.ExitStack() as stack:

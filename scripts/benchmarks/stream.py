@@ -18,8 +18,9 @@ import pyarrow.parquet
 from benchmarks.data import cut_documents, tokenize_bare
 from benchmarks.processes import in_fresh_process
 from jaxlm.config import DataConfig
-from jaxlm.data.cache import TokenCache, parts
+from jaxlm.data.cache import TokenCache
 from jaxlm.data.catalog import Catalog
+from jaxlm.data.parts import parts
 from jaxlm.data.prefill import prefill
 from jaxlm.data.sources import Pins, open_sources
 from jaxlm.data.tasks.corpus import Corpus

@@ -65,7 +65,8 @@ def plan_step(resolved: ResolvedRun, card: Card) -> tuple[Config, TrainStep]:
 
 def compile_step(step: TrainStep, dump: Path | None = None) -> tuple[TrainStep, jax.stages.Compiled]:
     """Steps down as a run would. `dump` gets XLA's dump of the last step compiled."""
-    return compile_to_fit(step, lambda attempt: attempt.lower().compile(_ASK_CUDNN | _dump_options(dump)))
+    with jax.default_device(step.plan.mesh.devices.flat[0]):  # Pallas asks it about a card that it has no entry for
+        return compile_to_fit(step, lambda attempt: attempt.lower().compile(_ASK_CUDNN | _dump_options(dump)))
 
 
 @contextlib.contextmanager

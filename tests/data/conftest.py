@@ -1,6 +1,6 @@
 import pytest
 
-from jaxlm.data import cache, chunks
+from jaxlm.data import chunks, parts
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -9,5 +9,5 @@ def small_chunks():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(chunks, "PIECE_CHARACTERS", 100)
         patch.setattr(chunks, "CHUNK_CHARACTERS", 1500)
-        patch.setattr(cache, "PART_BYTES", 8000)
+        patch.setattr(parts, "PART_BYTES", 8000)
         yield

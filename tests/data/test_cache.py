@@ -169,9 +169,9 @@ def test_a_process_killed_while_writing_is_continued_and_starts_no_back_end(
 import os, pathlib, signal
 from jax._src import xla_bridge
 from jaxlm.cli import main
-from jaxlm.data import cache, chunks
+from jaxlm.data import chunks, parts
 chunks.PIECE_CHARACTERS, chunks.CHUNK_CHARACTERS = {chunks.PIECE_CHARACTERS}, {chunks.CHUNK_CHARACTERS}
-cache.PART_BYTES = 8000
+parts.PART_BYTES = 8000
 def write_bytes(file, content, real=pathlib.Path.write_bytes, calls=[]):
     if ".npy" in file.name:
         calls.append(file)

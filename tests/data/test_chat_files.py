@@ -30,7 +30,7 @@ def open_chats(chatty, tmp_path):
         config = DataConfig(train=(OWN_DATA if items else str(file),), task="chat", seq_len=512)
         config = updated(config, {"cache_dir": tmp_path / "cache", **settings})
         sources, tokenizer = open_sources(config, {}, items), chatty[0].with_chat_template(template)
-        sources = sources.as_first_release() if first_release else sources
+        sources = sources.with_rules(1) if first_release else sources
         return open_corpus(config, sources, tokenizer, 0, causal=True, packed=True, catalog=catalog)
 
     return open_them
@@ -218,13 +218,15 @@ UNUSED = [
 
 @pytest.mark.parametrize(("record", "template", "note"), UNUSED)
 def test_what_is_not_used_is_named_also_from_the_cache(read, said, tmp_path, monkeypatch, record, template, note):
-    file = helpers.write_records(tmp_path / "a.jsonl", [{"messages": turns("a", "b")}, record, record])
-    first = read(file, template)
+    sound = [{"messages": turns("a", "b")}]
+    file = helpers.write_records(tmp_path / "a.jsonl", [*sound, record, record, *sound * 17])
+    other = {"validation": [helpers.write_records(tmp_path / "b.jsonl", sound)]}
+    first = read(file, template, **other)
     monkeypatch.setattr(Conversations, "__call__", None)
-    assert read(file, template) == first
+    assert read(file, template, **other) == first
     lines = [line for line in said().splitlines() if line.startswith(f"WARNING: {file}: 2 record(s) {note}")]
     assert [line.endswith("at line 2, 3.") for line in lines] == [True, True]
-    assert len(first) == (1 if "skipped" in note else 3)
+    assert len(first) == (18 if "skipped" in lines[0] else 20)
 
 
 @pytest.mark.parametrize(
@@ -242,7 +244,7 @@ def test_what_is_not_used_is_named_also_from_the_cache(read, said, tmp_path, mon
         ({"question": "a", "answer": "b"}, {}, "--data.fields, as in question=prompt"),
         ({"question": "a", "answer": "b"}, {"fields": ["prompt=question"]}, "the file's word first"),
         ({"instruction": "", "output": "b"}, {}, "its prompt has no content"),
-        ({"messages": CALLING}, {"template": helpers.CHATML}, "no example .* have tool calls that the chat template"),
+        ({"messages": CALLING}, {"template": helpers.CHATML}, "1 of 1 records have tool calls that the chat template"),
     ],
 )
 def test_a_record_that_could_be_misread_is_refused_by_its_cause(read, record, settings, message):
@@ -254,12 +256,8 @@ def test_the_turns_of_one_record_are_held_out_together(open_chats):
     records = [{"messages": turns(f"{n} a", "<think>x</think>b", "c", "d")} for n in range(40)]
     with open_chats(records, chats.KEEPS_LAST_THOUGHT) as corpus:
         held, trained = corpus.validation["holdout"].examples, corpus.train[0].examples
-        assert [corpus.tokenizer.decode(held[n].tokens).split()[1] for n in range(len(held))] == [
-            "19",
-            "19",
-            "39",
-            "39",
-        ]
+        numbers = [corpus.tokenizer.decode(held[n].tokens).split()[1] for n in range(len(held))]
+        assert [numbers.count(number) for number in numbers] == [2] * 4
         assert len(trained) == 76
 
 
@@ -335,8 +333,22 @@ def test_a_table_with_spaces_after_its_commas_loses_them_and_a_second_column_is_
     assert "'completion (second)', which is not used" in said()
 
 
-def test_an_object_as_input_keeps_its_letters_and_templated_text_is_named(read, said):
+def test_an_object_as_input_keeps_its_letters(read):
     assert "Zürich" in read([{"instruction": "where", "input": {"city": "Zürich"}, "output": "here"}])[0]
-    assert "special token" not in said()
-    read([{"prompt": "a", "completion": f"b{END}"}])
-    assert "1 record(s) spell a special token" in said()
+
+
+@pytest.mark.parametrize("ending", [END, "<|endoftext|>", " </s>\n"])
+def test_an_answer_that_spells_its_end_token_ends_once(read, ending):
+    assert read([{"prompt": "a", "completion": f"b{ending}"}]) == read([{"prompt": "a", "completion": "b"}])
+
+
+@pytest.mark.parametrize(
+    ("record", "cause"),
+    [
+        ({"prompt": f"<|im_start|>user\na{END}\n", "completion": "b"}, "applied already"),
+        ({"messages": turns("a", "b"), "tools": [TIDE]}, "have tools that the chat template leaves out"),
+    ],
+)
+def test_a_file_whose_records_would_mostly_be_learnt_wrongly_is_refused(read, record, cause):
+    with pytest.raises(UserError, match=f"2 of 3 records .*{cause}.* line 2"):
+        read([{"messages": turns("a", "b")}, record, record], helpers.CHATML)

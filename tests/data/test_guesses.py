@@ -15,8 +15,9 @@ from hypothesis import strategies as st
 
 from jaxlm import UserError
 from jaxlm.config import DataConfig
-from jaxlm.data.cache import TokenCache, parts
+from jaxlm.data.cache import TokenCache
 from jaxlm.data.chunk_files import write_chunk
+from jaxlm.data.parts import parts
 from jaxlm.data.readers import text
 from jaxlm.data.readers.files import DataFile
 from jaxlm.data.sources import open_sources
@@ -41,12 +42,10 @@ def test_a_text_is_split_at_its_separator_wherever_a_block_ends(stories, separat
     assert list(filter(None, found)) == list(filter(None, (story.strip("\n") for story in stories)))
 
 
-def test_a_text_full_of_separators_says_so_until_it_is_split(tokenizer, tmp_path, said):
+def test_a_text_full_of_separators_is_split_at_them(tokenizer, tmp_path):
     (file := tmp_path / "stories.txt").write_text("".join(f"{story}\n<|endoftext|>\n" for story in TEXTS))
-    assert tokens(file, tokenizer, separator="<|endoftext|>") == helpers.expected_tokens(TEXTS, tokenizer)
-    assert "--data.separator" not in said()
-    assert tokens(file, tokenizer) == tokens(file, tokenizer)
-    assert said().count("30 times in its first megabyte") == said().count("--data.separator '<|endoftext|>'") == 2
+    expected = helpers.expected_tokens(TEXTS, tokenizer)
+    assert tokens(file, tokenizer) == tokens(file, tokenizer, separator="<|endoftext|>") == expected
 
 
 @pytest.mark.parametrize("name", ["a.txt", "a.jsonl", "a.parquet", "a.bin", "a.csv.gz"])
@@ -105,9 +104,11 @@ def write_table(file, records):
 @pytest.mark.parametrize("name", ["a.parquet", "a.jsonl", "a.json"])
 def test_a_column_of_ids_is_read_as_ids(tokenizer, tmp_path, said, name):
     rows = [{"input_ids": [7, 8, 9], "attention_mask": [1, 1, 0]}, {"input_ids": [5, 0], "attention_mask": [1, 1]}]
-    file = write_table(tmp_path / name, [row | {"source": "web", "labels": [-100]} for row in rows])
+    file = write_table(tmp_path / name, [row | {"source": "web", "labels": row["input_ids"]} for row in rows])
     assert tokens(file, tokenizer) == [7, 8, 0, 5, 0]
-    assert "WARNING: The column labels is not used" in said()
+    assert "WARNING" not in said()
+    with pytest.raises(UserError, match=r"--data\.task tokenized"):
+        tokens(write_table(tmp_path / name, [{"input_ids": [7, 8, 9], "labels": [-100, -100, 9]}]), tokenizer)
 
     file = write_table(tmp_path / name, [{"text": "the fox", "input_ids": [7, 8]}])
     assert tokens(file, tokenizer) == helpers.expected_tokens(["the fox"], tokenizer)
@@ -173,13 +174,10 @@ def test_every_column_beside_ids_is_named(tokenizer, tmp_path, said):
     assert set(re.findall(r"The column (\w+) is not used", said())) == {"loss_weights", "label_mask", "target_ids"}
 
 
-def test_a_mask_that_is_read_as_ids_gets_a_warning(tokenizer, tmp_path, said):
-    torch.save([torch.arange(5, 45)], tmp_path / "a.pt")
-    tokens(tmp_path / "a.pt", tokenizer)
-    assert "as padding or a mask does" not in said()
+def test_a_mask_that_would_be_read_as_ids_is_refused(tokenizer, tmp_path):
     torch.save((torch.arange(5, 45), torch.ones(40, dtype=int)), tmp_path / "a.pt")
-    tokens(tmp_path / "a.pt", tokenizer)
-    assert "as padding or a mask does" in said()
+    with pytest.raises(UserError, match="long runs of the id 1"):
+        tokens(tmp_path / "a.pt", tokenizer)
 
 
 def write_kinds(file, header, first):
@@ -208,7 +206,7 @@ def test_the_first_releases_misreading_serves_its_own_runs_and_no_others(tokeniz
     IDS.astype("int64").tofile(tmp_path / "a.bin")
     (tmp_path / "a.idx").write_bytes(b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, 5, 1, 2))
     sources = open_sources(DataConfig(train=(str(tmp_path / "a.bin"),)), {})
-    (new,), (old,) = (parts(one.train[0]) for one in (sources, sources.as_first_release()))
+    (new,), (old,) = (parts(one.train[0]) for one in (sources.with_rules(2), sources.with_rules(1)))
 
     def read(part):
         return [x for chunk in TokenCache(str(tmp_path / "cache"), tokenizer).chunks(part) for x in np.load(chunk.path)]

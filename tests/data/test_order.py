@@ -5,13 +5,18 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxlm.data.order import Mixture, key_of, permute
+from jaxlm.data.order import Mixture, key_of, permute, permute_many
 from tests.helpers import expected_tokens, open_corpus, sentences, write_jsonl
 
 
 @given(st.integers(1, 700), st.integers(0, 2**64 - 1))
 def test_a_permutation_holds_every_index_once(count, key):
     assert sorted(permute(index, count, key) for index in range(count)) == list(range(count))
+
+
+@given(st.integers(1, 700), st.integers(0, 2**64 - 1))
+def test_many_are_permuted_as_each_is(count, key):
+    assert permute_many(np.arange(count), count, key).tolist() == [permute(index, count, key) for index in range(count)]
 
 
 def test_a_permutation_is_well_mixed():
@@ -46,16 +51,20 @@ def targets(batch):
 def test_each_epoch_holds_every_token_once_and_none_that_is_held_out(
     tokenizer, tmp_path_factory, lengths, seq_len, window, seed
 ):
-    texts = [" ".join(sentences(length, seed=index)) for index, length in enumerate(lengths)]
+    texts = [" ".join(sentences(length, seed=100 + index)) for index, length in enumerate(lengths)]
     file = write_jsonl(tmp_path_factory.mktemp("data") / "texts.jsonl", texts)
     ids = expected_tokens(texts, tokenizer)
-    held_out, rest = ids[: len(ids) // 20], ids[len(ids) // 20 :]
-    rows = [tuple(rest[start : start + seq_len]) for start in range(0, len(rest), seq_len)]
     with open_corpus(tokenizer, seed, train=[file], seq_len=seq_len, shuffle_window=window) as corpus:
+        rest = corpus.train[0].rows.stream.read(0, 10**9).tolist()
+        rows = [tuple(rest[start : start + seq_len]) for start in range(0, len(rest), seq_len)]
         for epoch in range(3):
             assert sorted(targets(corpus.batch(epoch * len(rows), (epoch + 1) * len(rows)))) == sorted(rows)
-        spans = corpus.validation_sets(None)["holdout"].rows
-    assert [token for span in spans for token in span[1:]] == held_out
+        passages = [list(passage.ids) for passage in corpus.holdout.passages]
+    expected = np.ones(len(ids), bool)
+    for passage in passages:
+        for start in (n for n in range(len(ids)) if ids[n : n + len(passage)] == passage):
+            expected[start : start + len(passage)] = False
+    assert rest == np.array(ids)[expected].tolist()
 
 
 def test_each_seed_and_each_epoch_has_an_order_of_its_own(tokenizer, corpus_file):
@@ -67,11 +76,11 @@ def test_each_seed_and_each_epoch_has_an_order_of_its_own(tokenizer, corpus_file
     assert len(set(orders)) == 6
 
 
-def test_weighted_sources_give_their_share_of_the_rows_and_hold_out_their_own(tokenizer, tmp_path):
+def test_weighted_sources_give_their_share_of_the_rows_and_are_scored_apart(tokenizer, tmp_path):
     foxes, dogs = (write_jsonl(tmp_path / f"{word}.jsonl", [f"{word} " * 30] * 20) for word in ("fox", "dog"))
     with open_corpus(tokenizer, train=[f"{foxes}@3", dogs]) as corpus:
         rows = [tokenizer.decode(row) for row in corpus.batch(0, 400).targets]
-        assert list(corpus.validation) == ["holdout-fox", "holdout-dog"]
+        assert [name.partition("-")[2] for name in corpus.validation] == ["fox", "dog"]
     assert (sum("f" in row and "g" not in row for row in rows), sum("g" in row for row in rows)) == (300, 100)
 
 

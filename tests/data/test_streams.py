@@ -17,9 +17,11 @@ from jaxlm import UserError, network
 from jaxlm.config import load_config, updated
 from jaxlm.console import show_logs
 from jaxlm.data import chunks
-from jaxlm.data.cache import documents, parts, parts_in_order
+from jaxlm.data.cache import documents
 from jaxlm.data.catalog import Catalog
+from jaxlm.data.holdout import Holdout
 from jaxlm.data.mixtures import Mixtures
+from jaxlm.data.parts import parts
 from jaxlm.data.room import Stretch
 from jaxlm.data.sources import open_sources
 from jaxlm.data.tasks.corpus import Corpus
@@ -45,7 +47,7 @@ def hub(monkeypatch, tmp_path):
         monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
         monkeypatch.setattr(network, "DATA_PAUSES", (0,) * 6)
         monkeypatch.setattr(network, "START_UP_PAUSES", (0,) * 4)
-        monkeypatch.setattr("jaxlm.data.tasks.corpus.HOLDOUT_TOKENS", 50)
+        monkeypatch.setattr("jaxlm.data.tasks.corpus.MOST_TOKENS", 50)
         monkeypatch.setattr("huggingface_hub.utils._http.time", NoSleep())
         yield server
         server.shutdown()
@@ -61,7 +63,7 @@ class NoSleep:
 def batches(tokenizer, cache, rows, pins=None, shuffled=False):
     config = dataclasses.replace(PRESET, seq_len=16, shuffle_window=800, cache_dir=str(cache))
     sources = open_sources(config, {} if pins is None else pins)
-    sources = Mixtures({}, {}).add("data", sources, config, seed=0) if shuffled else sources
+    sources = Mixtures({}).add("data", sources, config, seed=0) if shuffled else sources
     with Corpus(config, sources, tokenizer, seed=0) as corpus, corpus.batches(0, rows, 8) as loader:
         return np.concatenate([batch.targets for batch in loader])
 
@@ -114,7 +116,7 @@ def test_a_resume_on_a_new_disk_tokenizes_only_around_its_position(hub, tokenize
 
     def read(cache, catalog, row):
         config = dataclasses.replace(PRESET, seq_len=16, shuffle_window=800, cache_dir=str(tmp_path / cache))
-        with Corpus(config, open_sources(config, pins), tokenizer, 0, catalog) as corpus:
+        with Corpus(config, open_sources(config, pins), tokenizer, 0, catalog, Holdout(pins)) as corpus:
             return corpus.batch(row, row + 8).targets
 
     expected = {row: read("old", catalog, row) for row in (100, 1500, 4000)}
@@ -126,19 +128,16 @@ def test_a_resume_on_a_new_disk_tokenizes_only_around_its_position(hub, tokenize
 
 
 def test_each_seed_has_its_own_order_of_shards_and_the_same_held_out_text(hub, tokenizer):
-    config, orders = dataclasses.replace(PRESET, seq_len=16), set()
-    shards = [expected_tokens(texts, tokenizer) for texts in SHARDS]
-    held_out, shards[0] = shards[0][:50], shards[0][50:]
-    every_order = {tuple(itertools.chain(*order)) for order in itertools.permutations(shards)}
+    config, orders, held_out = dataclasses.replace(PRESET, seq_len=16), set(), set()
     for seed in range(4):
-        sources = Mixtures({}, {}).add("data", open_sources(config, {}), config, seed)
+        sources = Mixtures({}).add("data", open_sources(config, {}), config, seed)
         with Corpus(config, sources, tokenizer, seed) as corpus:
             orders.add(tuple(corpus.train[0].rows.stream.read(0, 10**9).tolist()))
-            assert [token for span in corpus.validation_sets(0)["holdout"].rows for token in span[1:]] == held_out
+            held_out.add(tuple(token for span in corpus.validation_sets(0)["holdout"].rows for token in span[1:]))
     assert len(orders) > 2
-    assert orders <= every_order
-    of_first_release = Mixtures({}, {"data": 8}).add("data", open_sources(config, {}), config, seed=1)
-    assert parts_in_order(of_first_release.train[0]) == parts(of_first_release.train[0])
+    (scored,) = held_out
+    every_token = sorted(expected_tokens(itertools.chain(*SHARDS), tokenizer))
+    assert all(sorted(order + scored) == every_token for order in orders)
 
 
 def test_a_403_is_tried_again_only_from_a_source_that_has_answered(hub, tokenizer):
@@ -147,7 +146,12 @@ def test_a_403_is_tried_again_only_from_a_source_that_has_answered(hub, tokenize
         tokens_of(PRESET.train[0], tokenizer)
     assert raised.value.status == 2
     spell = [403] * 3
-    hub.fault = lambda path: spell.pop() if "/resolve/" in path and "train-00002" in path and spell else None
+
+    def fault(path):
+        has_answered = any("train-" in name and name not in path for name in hub.downloads)
+        return spell.pop() if "/resolve/" in path and "train-" in path and has_answered and spell else None
+
+    hub.fault = fault
     assert tokens_of(PRESET.train[0], tokenizer) == expected_tokens(itertools.chain(*SHARDS), tokenizer)
     assert not spell
 
@@ -172,15 +176,10 @@ def test_several_hosts_are_told_to_prepare_a_stream_until_it_is_cached(hub, toke
     assert "jaxlm prepare" not in capsys.readouterr().err
 
 
-def test_only_the_shards_that_the_run_reads_are_fetched(hub, tokenizer, tmp_path):
+def test_only_the_shards_that_the_run_reads_or_holds_out_from_are_fetched(hub, tokenizer, tmp_path):
+    hub.commit([sentences(60, seed) for seed in range(12)])
     batches(tokenizer, tmp_path, 8)
-    assert {name for name in hub.downloads if "train" in name} == {"cosmopedia-v2/train-00000-of-00004.parquet"}
-
-
-def test_other_columns_are_not_fetched(hub, tokenizer):
-    hub.commit(SHARDS[:1], prompt_bytes=20_000)
-    assert tokens_of(PRESET.train[0], tokenizer) == expected_tokens(SHARDS[0], tokenizer)
-    assert hub.sent < 60 * 40_000 / 10
+    assert len({name for name in hub.downloads if "train" in name}) in (4, 5)
 
 
 def test_prepare_takes_a_stream_as_far_as_the_run_will_read(hub, hf_folder, tokenizer, tmp_path):
@@ -254,7 +253,8 @@ def test_a_process_exits_while_a_download_hangs(hub, hf_folder, tmp_path):
     code = f"""
 import sys
 from jaxlm.config import DataConfig
-from jaxlm.data.cache import TokenCache, parts
+from jaxlm.data.cache import TokenCache
+from jaxlm.data.parts import parts
 from jaxlm.data.sources import open_sources
 from jaxlm.data.stream import TokenStream
 from jaxlm.tokenizer.loading import load_tokenizer

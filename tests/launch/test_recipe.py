@@ -22,7 +22,9 @@ def settle(config, **overrides):
 def test_flags_win_over_the_recipe_and_it_wins_over_the_config(config):
     plain, flagged = settle(config), settle(config, optimizer={"lr": 0.123})
     assert (plain.optimizer.kind, plain.schedule.kind, plain.model) == ("muon", "wsd", config.model)
-    assert flagged.optimizer == dataclasses.replace(plain.optimizer, lr=0.123)
+    assert flagged.optimizer == dataclasses.replace(
+        plain.optimizer, lr=0.123, weight_decay=flagged.optimizer.weight_decay
+    )
 
 
 @pytest.mark.parametrize("steps", [1, 1000, 10**7])
@@ -32,6 +34,25 @@ def test_it_gives_valid_settings_for_every_preset_and_lower_rates_to_larger_runs
         lr = updated(config, choose_fast_settings(config)).optimizer.lr
         for larger in ({"train.steps": 100 * steps}, {"model.hidden_size": 2 * config.model.hidden_size}):
             assert choose_fast_settings(updated(config, larger))["optimizer.lr"] < lr
+
+
+@pytest.mark.parametrize(("name", "size"), [("smollm2_135m", 134_515_008), ("smollm2_360m", 361_821_120)])
+def test_the_weights_remember_a_fifth_of_a_run_of_20_tokens_a_parameter(name, size):
+    """That is Power Lines' best, and within a factor of two of the tuned Muon runs of Marin."""
+    preset = load_config(name)
+    assert preset.train.steps * preset.step_tokens / size == pytest.approx(20, rel=0.05)
+    fast = updated(preset, choose_fast_settings(preset)).optimizer
+    for optimizer, lr in ((preset.optimizer, preset.optimizer.lr), (fast, fast.lr * fast.muon_lr_ratio)):
+        assert 1 / (lr * optimizer.weight_decay * preset.train.steps) == pytest.approx(0.22, rel=0.05)
+
+
+@pytest.mark.parametrize(("tokens", "devices", "rows"), [(10**6, 1, 64), (10**9, 1, 2048), (10**6, 3, 48), (100, 8, 8)])
+def test_the_batch_grows_with_the_budget_and_divides_among_the_devices(config, tokens, devices, rows):
+    budget = {"train.tokens": tokens, "parallel.device_count": devices}
+    train = settle(config, **budget).train
+    assert (train.batch_size, train.steps) == (rows, -(-tokens // (32 * rows)))
+    assert settle(config, **budget, **{"train.batch_size": 24}).train.batch_size == 24
+    assert settle(config, **{"train.steps": tokens}).train.batch_size == config.train.batch_size
 
 
 def test_it_refuses_trained_weights_and_another_optimizer(config, trained_run):

@@ -1,3 +1,4 @@
+import math
 import shutil
 from pathlib import Path
 
@@ -46,8 +47,10 @@ def test_a_longer_run_goes_on_and_says_what_becomes_of_the_rate(trained_run, tmp
     run = shutil.copytree(trained_run, tmp_path / "run")
     assert main(["train", "--run-dir", str(run), "--train.steps", "20", "--checkpoint.keep", "1"]) == 0
     rates = logged(run, "train/lr")
-    assert rates[13] == pytest.approx(0.0055)  # halfway down the cosine of the 16 steps after the warm-up
-    said = f"over 12 steps, and is now cosine over 20. So the rate goes from {rates[12]:.3g} at step 12 to 0.0055"
+    # The new cosine has 16 steps after the warm-up, and is at 0.0055 halfway. The way back to it takes 4 steps.
+    assert rates[13] == pytest.approx(rates[12] + (0.0055 - rates[12]) / 4)
+    assert rates[16] == pytest.approx(0.001 + 0.009 * (1 + math.cos(math.pi * 11 / 16)) / 2)
+    said = f"is now cosine over 20. So the rate goes from {rates[12]:.3g} at step 12 to {rates[16]:.3g} at step 16"
     assert said in capsys.readouterr().err
     assert {12, 20} <= set(RunFolder(run).steps())  # the finished model is not lost
 
@@ -109,6 +112,40 @@ def test_a_smoke_run_goes_on_from_the_folders_checkpoint_and_leaves_it_alone(sto
     jaxlm.train(None, {"run_dir": str(stopped)}, smoke=True)
     assert "Finished at step 6 of 6" in capsys.readouterr().err
     assert helpers.snapshot(stopped.parent) == before
+
+
+@pytest.mark.slow
+def test_a_resume_within_the_second_warm_up_keeps_to_it(trained_run, tmp_path):
+    unbroken, run = (shutil.copytree(trained_run, tmp_path / name) for name in ("unbroken", "run"))
+    jaxlm.train(None, {"run_dir": unbroken, "train.steps": 20})
+    jaxlm.train(None, {"run_dir": run, "train.steps": 20, "train.stop_at": 14})
+    helpers.assert_same_run(jaxlm.train(None, {"run_dir": run}), unbroken)
+
+
+def test_a_finished_run_is_no_answer_to_other_data_another_start_or_fewer_steps(trained_run, hf_folder, tmp_path):
+    other = helpers.write_jsonl(tmp_path / "other.jsonl", helpers.sentences(400, seed=1))
+    before = helpers.snapshot(trained_run)
+    for change, cause in [
+        ({"data.train": [other]}, "not what this run began with"),
+        ({"data.train": [tmp_path / "typo.jsonl"]}, "does not exist"),
+        ({"init_from": hf_folder}, "began from fresh weights"),
+        ({"train.steps": 6}, "beyond the 6 steps"),
+    ]:
+        with pytest.raises(UserError, match=cause):
+            jaxlm.train(None, change | {"run_dir": trained_run})
+    assert helpers.snapshot(trained_run) == before
+
+
+@pytest.mark.slow
+def test_a_finished_run_notices_an_edit_of_its_data_and_does_without_deleted_data(config, tmp_path):
+    file = helpers.write_jsonl(tmp_path / "own.jsonl", helpers.sentences(99))
+    config = updated(config, {"data.train": [file], "train.steps": 1})
+    jaxlm.train(config)
+    helpers.write_jsonl(file, helpers.sentences(99, seed=1))
+    with pytest.raises(UserError, match="not what this run began with"):
+        jaxlm.train(config)
+    file.unlink()
+    assert RunFolder(jaxlm.train(config)).steps() == [1]
 
 
 def test_a_finished_run_says_so_and_changes_nothing(trained_run, capsys):

@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 import torch
 import transformers
@@ -62,3 +64,25 @@ def test_warm_up_shrinks_in_a_run_too_short_for_it(steps, warmup):
 @given(st.integers(1, 12), st.sampled_from(["cosine", "wsd", "one_cycle"]), st.sampled_from([0.1, 0.25, 0.5, 0.99]))
 def test_the_shortest_runs_have_a_usable_rate(steps, kind, fraction):
     assert all(0 < rate <= 0.5 for rate in ours(steps, kind=kind, warmup=fraction, decay=fraction, pct_start=fraction))
+
+
+@given(
+    kind=st.sampled_from(["cosine", "linear", "wsd"]),
+    warmup=st.sampled_from([0, 0.05, 20]),
+    more=st.integers(400, 2000),
+    again=st.integers(1, 30),
+)
+def test_an_extended_run_warms_up_again_and_joins_the_new_schedule(kind, warmup, more, again):
+    settings = ScheduleConfig(kind=kind, warmup=warmup, final_ratio=0)
+    first, plain = Schedule(settings, 0.5, 100), Schedule(settings, 0.5, 100 + more)
+    longer = plain.after(first, 100)
+    found = [first(99), *map(longer, range(100, 100 + more))]
+    assert max(after - before for before, after in itertools.pairwise(found)) <= 0.5 / 20
+    assert found[-more // 2 :] == [plain(step) for step in range(100, 100 + more)][-more // 2 :]
+    resumed = plain.after(longer, 100 + again)
+    assert [resumed(step) for step in range(100 + again, 300)] == [longer(step) for step in range(100 + again, 300)]
+
+
+def test_a_run_that_is_extended_at_its_peak_needs_no_warm_up():
+    settings = ScheduleConfig(kind="wsd", warmup=10)
+    assert Schedule(settings, 0.5, 400).after(Schedule(settings, 0.5, 100), 50).rewarm is None

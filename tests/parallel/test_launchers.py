@@ -1,4 +1,5 @@
 import os
+import socket
 import subprocess
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import pytest
 from jaxlm import UserError
 from jaxlm.config import ParallelConfig
 from jaxlm.parallel import hosts
+from jaxlm.parallel.hosts import choose_bind_address
 from jaxlm.parallel.launchers import find_cluster
 
 SLURM = {"SLURM_JOB_ID": "4099", "SLURM_STEP_NODELIST": "gpu[007-009,012],other", "SLURM_STEP_NUM_NODES": "5"}
@@ -84,3 +86,19 @@ def test_the_slurm_script_requeues_what_is_worth_resuming(tmp_path, srun, restar
 )
 def test_only_a_broken_connection_counts_as_a_lost_host(message, lost):
     assert hosts._is_lost_connection(RuntimeError(message)) == lost
+
+
+@pytest.mark.parametrize(
+    ("addresses", "expected"),
+    [
+        (["127.0.0.1"], "127.0.0.1:7"),
+        (["127.0.1.1", "fd00::5", "10.0.0.5"], "10.0.0.5:7"),
+        (["fd00::5"], "[fd00::5]:7"),
+    ],
+)
+def test_the_coordinator_listens_on_its_own_address_alone(monkeypatch, addresses, expected):
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: [(0, 0, 0, "", (x, 0)) for x in addresses])
+    assert choose_bind_address("node0:7") == expected
+    addresses[:] = ["127.0.1.1"]
+    with pytest.raises(UserError, match="other hosts cannot reach"):
+        choose_bind_address("node0:7")

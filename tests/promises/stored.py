@@ -17,16 +17,16 @@ from jaxlm.data.readers.documents import Reading
 from jaxlm.data.readers.files import DataFile
 from jaxlm.files import cache_root
 from jaxlm.runs.checksums import CHECKSUMS, write_checksums
-from jaxlm.runs.description import FORMAT_VERSION
+from jaxlm.runs.migration import FORMAT_VERSION
 from tests import helpers
 
 IDS = [[5, 250, 17, 99, 3, 270, 41, 8]]
 STOP = 3
 
 
-def cached_tokens(folder, tokenizer, content):
+def cached_tokens(folder, tokenizer, content, version=FORMAT_VERSION):
     """A real file's key holds its change time, which no checkout keeps, so this one lives in memory."""
-    part = [Reading(DataFile("text.txt", "unchanged", content=content))]
+    part = [Reading(DataFile("text.txt", "unchanged", content=content, rules=max(version, 2)))]
     return [int(token) for chunk in TokenCache(str(folder), tokenizer).chunks(part) for token in np.load(chunk.path)]
 
 

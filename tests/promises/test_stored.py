@@ -8,7 +8,7 @@ import pytest
 
 import jaxlm
 from jaxlm.cli import main
-from jaxlm.runs.description import FORMAT_VERSION
+from jaxlm.runs.migration import FORMAT_VERSION
 from tests import helpers
 from tests.promises.stored import IDS, cached_tokens
 
@@ -16,6 +16,7 @@ from tests.promises.stored import IDS, cached_tokens
 @pytest.fixture(params=range(1, FORMAT_VERSION + 1), ids="v{}".format, autouse=True)
 def copy(request, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(Path(__file__).with_name(f"v{request.param}"), tmp_path / "copy"))
+    return request.param
 
 
 @pytest.mark.parametrize("name", ["llama", "deepseek", "lora"])
@@ -27,10 +28,10 @@ def test_a_stored_run_exports_and_resumes_as_it_did_then(name):
     assert list(helpers.logged(Path(name), "train/loss").values()) == pytest.approx(expected["losses"], rel=1e-5)
 
 
-def test_a_stored_token_cache_is_found_and_read():
+def test_a_stored_token_cache_is_found_and_read(copy):
     tokenizer = jaxlm.load("llama")[1]
     expected = helpers.expected_tokens([Path("text.txt").read_text()], tokenizer)
-    assert cached_tokens("tokens", tokenizer, content=b"not read") == expected
+    assert cached_tokens("tokens", tokenizer, content=b"not read", version=copy) == expected
 
 
 @pytest.mark.parametrize(

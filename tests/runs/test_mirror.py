@@ -1,5 +1,6 @@
 """Remote copies, against moto's S3 server on loopback."""
 
+import io
 import itertools
 import logging
 import shutil
@@ -208,3 +209,21 @@ def test_settings_that_come_from_a_mirror_are_shown(config, tmp_path, capsys):
     capsys.readouterr()
     jaxlm.train(None, {"run_dir": run, "train.stop_at": 2})
     assert "replace this folder's:\n  --optimizer.lr: 0.01 -> 0.1" in capsys.readouterr().err
+
+
+def test_a_new_machine_starts_nothing_while_its_mirror_is_silent(config, s3):
+    s3.gate = lambda method, path: False
+    with pytest.raises(UserError, match="nothing was started") as raised:
+        jaxlm.train(config, {"checkpoint.mirror": s3.url})
+    assert raised.value.status == 75
+    assert not RunFolder(Path(config.run_dir)).is_run()
+
+
+def test_only_the_latest_of_two_processes_writes_a_step(tmp_path):
+    first, second = (remote.RemoteRun(f"file://{tmp_path}") for _ in range(2))
+    first.take_turn()
+    second.take_turn()
+    second.put_step(1, {"a": io.BytesIO(b"second"), "checksums.json": io.BytesIO(b"{}")})
+    with pytest.raises(UserError, match="taken this run over"):
+        first.put_step(1, {"a": io.BytesIO(b"first"), "checksums.json": io.BytesIO(b"{}")})
+    assert (tmp_path / "checkpoints/1/a").read_bytes() == b"second"

@@ -7,7 +7,16 @@ import re
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from jaxlm.data.readers.columns import MASK, Columns, IdRow, choose_column, is_named_for_ids, named_column
+from jaxlm.data.readers.columns import (
+    LABELS,
+    MASK,
+    Columns,
+    choose_column,
+    is_named_for_ids,
+    list_other_texts,
+    make_id_row,
+    plain,
+)
 from jaxlm.data.readers.files import DataFile, require_plausible
 from jaxlm.data.readers.remote import RemoteFile
 from jaxlm.errors import UserError
@@ -25,11 +34,35 @@ Batches = Iterator[tuple[int, "pyarrow.RecordBatch"]]
 
 def values(file: DataFile, column: str | None, first: int = 1, last: int | None = None) -> Iterator[tuple[int, Any]]:
     """Each row's number, and what it has in the text column. Row groups outside `first` to `last` are not read."""
+    if file.section:
+        first, last = max(first, file.section.start), min(last or file.section.stop, file.section.stop - 1)
     for start, batch in _batches(file, lambda schema: _choose_columns(schema, column, file), first, last):
-        found, *masks = (one[max(first - start, 0) :].to_pylist() for one in batch.columns)
-        if _is_of_ids(batch.schema[0]) or is_named_for_ids(batch.schema[0].name, file):
-            found = list(map(IdRow, found, masks[0] if masks else itertools.repeat(None)))
+        batch, chosen = batch[max(first - start, 0) :], batch.schema[0]
+        if _is_of_ids(chosen) or is_named_for_ids(chosen.name, file):
+            found = [make_id_row(record, chosen.name) for record in batch.to_pylist()]
+        else:
+            found = batch.column(0).to_pylist()
+            for other in batch.columns[1:] if None in found else ():
+                found = [other[row].as_py() if text is None else text for row, text in enumerate(found)]
         yield from enumerate(found, max(start, first))
+
+
+def group_rows(file: DataFile, size: int) -> list[range]:
+    """The numbers of a Parquet file's rows, in runs of whole row groups that unpack to about `size` bytes."""
+    import pyarrow.parquet
+
+    try:
+        metadata = pyarrow.parquet.read_metadata(file.location)
+    except pyarrow.ArrowException:  # it is compressed as a whole or damaged, and its reader will tell which
+        return []
+    runs: list[range] = []
+    start, stop, filled = 1, 1, 0
+    for group in map(metadata.row_group, range(metadata.num_row_groups)):
+        stop, filled = stop + group.num_rows, filled + group.total_byte_size
+        if filled >= size or stop > metadata.num_rows:
+            runs.append(range(start, stop))
+            start, filled = stop, 0
+    return [rows for rows in runs if rows]
 
 
 def records(file: DataFile) -> Iterator[tuple[int, Any]]:
@@ -102,12 +135,13 @@ def _seekable(stream: Any) -> Any:
 
 
 def _choose_columns(schema: "pyarrow.Schema", wanted: str | None, file: DataFile) -> list[str]:
-    """That of the text, or that of the ids with their mask."""
+    """That of the text and any that stand in for it, or that of the ids with their mask and labels."""
     textual = [field.name for field in schema if str(field.type) in ("string", "large_string", "string_view")]
     of_ids = [field.name for field in schema if _is_of_ids(field)]
     chosen = choose_column(Columns(schema.names, textual, of_ids), wanted, file)
-    mask = named_column(schema.names, MASK) if chosen in of_ids or is_named_for_ids(chosen, file) else None
-    return [chosen, mask] if mask and mask != chosen else [chosen]
+    if chosen in of_ids or is_named_for_ids(chosen, file):
+        return [chosen, *(name for name in schema.names if plain(name) in (MASK, *LABELS) and name != chosen)]
+    return [chosen] if file.remote else [chosen, *list_other_texts(textual, chosen, wanted, file)]
 
 
 def _is_of_ids(field: "pyarrow.Field") -> bool:

@@ -16,9 +16,11 @@ CHAT_NAMES = ("messages", "conversations", "conversation", "chat", "dialog", "di
 SURE_ID_NAMES = ("input_ids", "token_ids")
 ID_NAMES = (*SURE_ID_NAMES, "tokens", "ids")
 MASK = "attention_mask"
+LABELS = ("labels", "loss_mask", "completion_mask", "assistant_masks", "assistant_tokens_mask")
+"""The columns that say which ids are to be learnt."""
 
 _ROWS_TO_FIND_COLUMN = 100
-_LABELS = ("labels", "loss_mask", "completion_mask", "assistant_masks")
+_WORDS_IN_A_TITLE = 3
 _USUAL_NAMES = ("content", "document", "body", "article", "story", "sentence", "raw_content", "markdown", "code")
 _BOOKKEEPING = re.compile(
     r"(.*[_ -])?(id|uid|uuid|idx|index|hash|url|path|date|time|timestamp)|source|split|subset|dataset|lang|language"
@@ -29,6 +31,8 @@ _BOOKKEEPING = re.compile(
 class IdRow(NamedTuple):
     ids: Any
     mask: Any
+    labels: Mapping[str, Any]
+    """Its values under the names of `LABELS`."""
 
 
 class Columns(NamedTuple):
@@ -65,6 +69,18 @@ def named_column(names: Sequence[str], wanted: str | None) -> str | None:
     return None
 
 
+def make_id_row(record: Mapping[str, Any], column: str) -> IdRow:
+    labels = {plain(name): value for name, value in record.items() if plain(name) in LABELS and value is not None}
+    return IdRow(_look_up(record, column), _look_up(record, MASK), labels)
+
+
+def list_other_texts(names: Sequence[str], chosen: str, wanted: str | None, file: DataFile) -> list[str]:
+    """The columns that hold a record's text where the chosen one is empty, as in two exports that were joined."""
+    if wanted or file.rules < 3:
+        return []
+    return [name for name in names if plain(name) in ("text", *_USUAL_NAMES) and plain(name) != plain(chosen)]
+
+
 def text_values(found: Iterator[tuple[int, object]], column: str | None, file: DataFile) -> Iterator[tuple[int, Any]]:
     """Each record's number, and what it has in the text column. A bare string is its own text."""
     head = list(itertools.islice(found, _ROWS_TO_FIND_COLUMN))
@@ -72,14 +88,32 @@ def text_values(found: Iterator[tuple[int, object]], column: str | None, file: D
     names = list(dict.fromkeys(key for record in objects for key in record))
     textual = [name for name in names if any(isinstance(record.get(name), str) for record in objects)]
     of_ids = [name for name in names if any(_holds_ids(record.get(name)) for record in objects)]
-    column = choose_column(Columns(names, textual, of_ids), column, file) if objects else column or "text"
+    chosen = choose_column(Columns(names, textual, of_ids), column, file) if objects else column or "text"
+    is_ids = chosen in of_ids or is_named_for_ids(chosen, file)
     for number, record in itertools.chain(head, found):
         if not isinstance(record, dict):
             yield number, record
+        elif is_ids:
+            yield number, make_id_row(record, chosen)
+        elif (value := _look_up(record, chosen)) is not None or file.rules < 3:
+            yield number, value
         else:
-            value = _look_up(record, column)
-            is_ids = column in of_ids or is_named_for_ids(column, file)
-            yield number, IdRow(value, _look_up(record, MASK)) if is_ids else value
+            yield number, _find_text_elsewhere(record, chosen, column, file, number)
+
+
+def _find_text_elsewhere(record: Mapping[str, Any], chosen: str, wanted: str | None, file: DataFile, at: int) -> Any:
+    """For a record with nothing in the text column. None if it has no text."""
+    texts = [name for name, value in record.items() if isinstance(value, str | list) and value]
+    if others := list_other_texts(texts, chosen, wanted, file):
+        return record[others[0]]
+    has_column = any(plain(name) == plain(chosen) for name in record)
+    unread = [name for name in texts if not is_bookkeeping(name) and len(str(record[name]).split()) > _WORDS_IN_A_TITLE]
+    if unread and not has_column and not wanted:
+        raise UserError(
+            f"{file.location}, record {at}: it has {unread[0]!r:.40}, where the others have {chosen!r:.40}. "
+            f"Give all one key, or skip such records with --data.column {chosen:.40}."
+        )
+    return None
 
 
 def choose_column(columns: Columns, wanted: str | None, file: DataFile) -> str:
@@ -94,12 +128,11 @@ def choose_column(columns: Columns, wanted: str | None, file: DataFile) -> str:
 
 
 def warn_of_unused(columns: Columns, chosen: str, wanted: str | None) -> None:
-    """Of those that could have been meant and, beside ids, of any that could be their labels or their mask."""
-    others = [
-        name for name in columns.names if plain(name) not in (plain(chosen), MASK, "") and not is_bookkeeping(name)
-    ]
+    """Of those that could have been meant and, beside ids, of any other numbers."""
+    known = (plain(chosen), MASK, *LABELS, "")
+    others = [name for name in columns.names if plain(name) not in known and not is_bookkeeping(name)]
     rivals = columns.textual if chosen in columns.of_ids else columns.of_ids
-    if rivals := [name for name in others if name in rivals and plain(name) not in _LABELS and not wanted]:
+    if rivals := [name for name in others if name in rivals and not wanted]:
         say_once(
             logging.WARNING, f"The column {chosen:.40} is read, and {rivals[0]:.40} is not used. See --data.column."
         )

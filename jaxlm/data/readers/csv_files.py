@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 from jaxlm.data.readers import text
 from jaxlm.data.readers.columns import (
-    MASK,
     Columns,
-    IdRow,
     choose_column,
     is_named_for_ids,
+    list_other_texts,
+    make_id_row,
     named_column,
     plain,
     warn_of_unused,
@@ -40,15 +40,20 @@ class _Layout(NamedTuple):
 
 def values(file: DataFile, column: str | None, encoding: str | None) -> Iterator[tuple[int, Any]]:
     """Each row's first line, and what it has in the text column."""
-    for index, (line, row, layout) in enumerate(_rows(file, column, encoding)):
-        if layout.names and not index:
-            of_ids = [name for name in layout.names if is_named_for_ids(name, file)]
-            warn_of_unused(Columns(layout.names, (), of_ids), layout.names[layout.column], column)
-        if layout.names and is_named_for_ids(layout.names[layout.column], file):
-            mask = named_column(layout.names, MASK)
-            yield line, IdRow(row[layout.column], mask and row[layout.names.index(mask)])
-        else:
-            yield line, row[layout.column]
+    for index, (line, row, layout) in enumerate(_rows(file, column, encoding, keeps_spaces=file.rules >= 3)):
+        names, cell = layout.names, row[layout.column]
+        if not names:
+            yield line, cell
+            continue
+        chosen = names[layout.column]
+        if not index:
+            warn_of_unused(Columns(names, (), [name for name in names if is_named_for_ids(name, file)]), chosen, column)
+        if is_named_for_ids(chosen, file):
+            cell = make_id_row(dict(zip(names, row, strict=False)), chosen)
+        elif not cell:
+            others = (row[names.index(name)] for name in list_other_texts(names, chosen, column, file))
+            cell = next(filter(None, others), cell)
+        yield line, cell
 
 
 def records(file: DataFile, column: Wanted, encoding: str | None) -> Iterator[tuple[int, Any]]:
@@ -65,7 +70,7 @@ def records(file: DataFile, column: Wanted, encoding: str | None) -> Iterator[tu
 def _rows(
     file: DataFile, column: Wanted, encoding: str | None, keeps_spaces: bool = False
 ) -> Iterator[tuple[int, list[Any], _Layout]]:
-    """`keeps_spaces`: those that begin a cell, unless the header has one after its delimiters too."""
+    """`keeps_spaces`: those that begin a cell, unless the file has one after every delimiter."""
     csv.field_size_limit(max(csv.field_size_limit(), text.RECORD_LIMIT))
     lines = (line + "\n" for _, line in text.lines(file, encoding))
     head = list(itertools.islice(lines, _LINES_TO_FIND_LAYOUT))
@@ -73,7 +78,11 @@ def _rows(
         return
     layout = _layout(file, head, column)
     rest = itertools.chain(head[layout.skip :], lines)
-    keeps_spaces = keeps_spaces and bool(layout.names) and f"{layout.delimiter} " not in head[layout.skip - 1]
+    if layout.names:
+        keeps_spaces = keeps_spaces and f"{layout.delimiter} " not in head[layout.skip - 1]
+    else:
+        later_cells = [cell for row in _reader(head, layout.delimiter, strips=False) for cell in row[1:2]]
+        keeps_spaces = keeps_spaces and file.rules >= 3 and not all(cell.startswith(" ") for cell in later_cells)
     reader = _reader(rest, layout.delimiter, layout.quoted, strict=True, strips=not keeps_spaces)
     line = layout.skip + 1
     try:

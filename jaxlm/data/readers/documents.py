@@ -11,7 +11,8 @@
 
 Any may be compressed with gzip or zstd, and the letter case of suffixes and column names does not matter. The text
 column is the one named `text`, or else the only one with a usual name, or else the only one that holds strings, unless
-that is an id or the records are chats. Records with no text are skipped and counted. A Git LFS pointer is refused.
+that is an id or the records are chats. A record that lacks it is read under another usual name, and one with no text
+is skipped and counted. A Git LFS pointer is refused.
 
 A line, row or JSON value may have 67,108,864 characters. A text file read as one document has no limit. Beyond 32 MB, a
 compressed file or a Parquet column may unpack to 250 times its size; text does to under 10.
@@ -30,6 +31,7 @@ from jaxlm.data.readers import arrow_files, csv_files, json_files, text, token_f
 from jaxlm.data.readers.columns import IdRow
 from jaxlm.data.readers.files import ID_FORMATS, DataFile
 from jaxlm.errors import UserError
+from jaxlm.network import with_secrets
 from jaxlm.tokenizer.base import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -51,12 +53,18 @@ class Reading:
     pad_id: int | None = None
     bin_dtype: str = "auto"
     separator: str | None = None
+    listed_as: str = dataclasses.field(default="", compare=False)
+    """The entry of `data.train` that it was found under."""
 
     @property
     def key(self) -> list[object]:
         """By which the token cache knows it."""
         settings = [self.column, self.split, self.encoding, self.pad_id, self.bin_dtype]
-        return [self.file.location, self.file.version, *settings, *filter(None, [self.separator])]
+        settings += filter(None, [self.separator])
+        if self.file.rules < 3:
+            return [with_secrets(self.file.location), self.file.version, *settings]
+        section = self.file.section[:2] if self.file.section else None
+        return [self.file.location, self.file.version, *settings, self.file.rules, section]
 
     @property
     def seeks(self) -> bool:
@@ -80,8 +88,6 @@ class Reading:
                 return self._check_texts(csv_files.values(self.file, self.column, self.encoding), tokenizer)
             case "parquet" | "arrow":
                 return self._check_texts(arrow_files.values(self.file, self.column), tokenizer)
-        if self.file.remote:  # a local one is looked at when the corpus opens
-            text.warn_of_separators(self.file, self.encoding, self.separator)
         return text.documents(self.file, self.split, self.encoding, self.separator)
 
     def numbered_documents(self, tokenizer: Tokenizer, first: int, last: int | None) -> Iterator[tuple[int, Document]]:
@@ -90,21 +96,17 @@ class Reading:
             return self._number_texts(arrow_files.values(self.file, self.column, first, last), tokenizer)
         return itertools.islice(enumerate(self.documents(tokenizer)), first, None)
 
-    def warn_of_separators(self) -> bool:
-        is_local_text = self.file.format in ("text", None) and not self.file.remote
-        return is_local_text and text.warn_of_separators(self.file, self.encoding, self.separator)
-
     def differs_from_first_release(self, tokenizer: Tokenizer) -> bool:
         """Whether jaxlm 0.1 began the file with another document. A remote one is not fetched for this."""
 
-        def read_start(as_first_release: bool) -> object:
-            reading = dataclasses.replace(self, file=dataclasses.replace(self.file, as_first_release=as_first_release))
+        def read_start(rules: int) -> object:
+            reading = dataclasses.replace(self, file=dataclasses.replace(self.file, rules=rules))
             try:
                 return list(itertools.islice(next(reading.documents(tokenizer), ()), _COMPARED))
             except UserError:
                 return None
 
-        return not self.file.remote and read_start(True) != read_start(False)
+        return not self.file.remote and read_start(1) != read_start(2)
 
     def records(self, csv_column: csv_files.Wanted) -> Iterator[tuple[int, Any]]:
         """Each record whole, with its number."""
@@ -127,11 +129,14 @@ class Reading:
 
     def _number_texts(self, values: _Values, tokenizer: Tokenizer | None) -> Iterator[tuple[int, Document]]:
         empty, first_empty = 0, 0
+        filler = token_files.FillerCheck(self.file, self.pad_id)
         for number, value in values:
             place = f"{self.file.location}, {self.unit} {number}"
             if isinstance(value, IdRow):
-                value = token_files.read_row(value, token_files.require_tokenizer(tokenizer, place), self.pad_id, place)
+                tokenizer = token_files.require_tokenizer(tokenizer, place)
+                value = token_files.read_row(value, tokenizer, self.pad_id, self.file, place)
             if isinstance(value, np.ndarray):
+                filler.add(value)
                 yield number, value
                 continue
             if value is None or value != value or (isinstance(value, str) and not value.strip()):  # NaN is pandas' null
@@ -145,6 +150,7 @@ class Reading:
             except UnicodeEncodeError as error:
                 raise UserError(f"{place}: {value[error.start]!r} is half of a surrogate pair. Remove it.") from None
             yield number, (value,)
+        filler.finish()
         if empty:
             log.warning(
                 "%s: skipped %d record(s) with no text, the first at %s %d.",

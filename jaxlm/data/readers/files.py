@@ -3,12 +3,14 @@
 import contextlib
 import gzip
 import io
+import mmap
+import re
 import sys
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from jaxlm.data.readers.remote import RemoteFile
@@ -32,16 +34,46 @@ UNPACKED_RATIO = 250
 """Beyond that many bytes, a file may unpack to this many times its size. Text does to under 10, and logs to 50."""
 
 
+RULES = 3
+"""The format version whose rules a new run follows to read, hold out and order its data."""
+
+
+class Section(NamedTuple):
+    """Some rows of a Parquet file, or about these bytes of a text file."""
+
+    start: int
+    stop: int
+    boundaries: tuple[bytes, ...] = ()
+    """Each end moves on to just after the first of these patterns that is near."""
+
+    def read(self, path: str) -> bytes:
+        with Path(path).open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+            return content[self._align(content, self.start) : self._align(content, self.stop)]
+
+    def _align(self, content: mmap.mmap, offset: int) -> int:
+        if offset == 0:
+            return 0
+        reach = len(content) if len(self.boundaries) == 1 else offset + (self.stop - self.start) // 2
+        matches = (re.compile(pattern).search(content, offset, reach) for pattern in self.boundaries)
+        return next((match.end() for match in matches if match), len(content))
+
+
 @dataclass(frozen=True)
 class DataFile:
     location: str
-    """An absolute path, a URL, or the name of a file in memory."""
+    """An absolute path, a URL in its clean form, or the name of a file in memory."""
     version: str
     """Changes whenever the content may have."""
     size: int | None = None
     content: bytes | None = field(default=None, repr=False)
-    as_first_release: bool = False
-    """Read it with the guesses of jaxlm 0.1, right or wrong, for a run that has begun on it that way."""
+    rules: int = RULES
+    """Lower for a run that an earlier release began, whose position holds only if the file is read as it was then."""
+    section: Section | None = None
+    """None: all of it."""
+
+    @property
+    def as_first_release(self) -> bool:
+        return self.rules == 1
 
     @property
     def remote(self) -> bool:
@@ -81,6 +113,8 @@ class DataFile:
     def _open_raw(self) -> io.BufferedReader | RemoteFile:
         if self.content is not None:
             return io.BufferedReader(io.BytesIO(self.content))
+        if self.section and self.section.boundaries:
+            return io.BufferedReader(io.BytesIO(self.section.read(self.location)))
         if not self.remote:
             return Path(self.location).open("rb")
         file = RemoteFile(self.location)

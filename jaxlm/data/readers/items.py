@@ -76,9 +76,6 @@ class ItemReading(Reading):
     def pads_records(self) -> bool:
         return self.items.is_arrow
 
-    def warn_of_separators(self) -> bool:
-        return False
-
     def records(self, csv_column: Wanted) -> Iterator[tuple[int, Any]]:
         return iter(self.items)
 

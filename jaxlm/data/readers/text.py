@@ -5,26 +5,17 @@ line ending becomes a line feed, and a text file loses the blank lines at its tw
 """
 
 import codecs
-import collections
 import io
 import itertools
-import logging
-import re
-import shlex
 from collections.abc import Iterable, Iterator
 
 from jaxlm.data.readers.files import DataFile
 from jaxlm.errors import UserError
 
-log = logging.getLogger(__name__)
-
 RECORD_LIMIT = 2**26
 """Most characters in one line, row or JSON value: about twenty times War and Peace."""
 
 _BLOCK_BYTES = 2**20
-_END_TOKEN = re.compile(
-    r"<[|\uff5c](?:\w*(?:end|eo[st]|sep)[\w\u2581]*)[|\uff5c]>|</s>|<eo[sd]>|\[EOS\]", re.IGNORECASE
-)
 _MARKS = {  # UTF-32's marks begin with UTF-16's, so they come first
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
@@ -88,20 +79,6 @@ def documents(file: DataFile, split: str, encoding: str | None, separator: str |
         for filled, group in itertools.groupby(lines(file, encoding), key=lambda line: bool(line[1].strip())):
             if filled:
                 yield (f"\n{line}" if index else line for index, (_, line) in enumerate(group))
-
-
-def warn_of_separators(file: DataFile, encoding: str | None, separator: str | None) -> bool:
-    """Returns whether the file's start is full of an end token's spelling, which would be learnt letter by letter."""
-    found = collections.Counter(_END_TOKEN.findall(next(blocks(file, encoding))))
-    for spelling, count in found.most_common():
-        if count > 1 and spelling not in (separator or ""):
-            log.warning(
-                "%s has %s in its text, %s times in its first megabyte, and that is learnt as plain text. If it stands "
-                "between documents, give --data.separator %s.",
-                *(file.location, spelling, f"{count:,}", shlex.quote(spelling)),
-            )
-            return True
-    return False
 
 
 def require_within_limit(length: int, place: str) -> None:

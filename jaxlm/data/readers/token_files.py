@@ -1,6 +1,8 @@
 """Files that hold ids already: `.npy`, `.bin` and `.pt`.
 
-A flat array is taken as it is. Each row of a matrix is a document: it loses its padding and gains an end token.
+Each row of a matrix is a document: it loses its padding and ends with one end token. A flat array is taken as it is,
+but for runs of padding or of end tokens. Rows whose labels mask some ids are refused here, and are for the task
+`tokenized`.
 
 A `.bin` file is raw, of `data.bin_dtype`. The headers of llm.c and lit-llama state their own type, and so does
 Megatron's `.idx` beside a local file. Ids of a wider type, and litdata's chunks, are refused. A `.pt` file holds a
@@ -9,27 +11,29 @@ tensor, a list of them, or a dict with `input_ids`. Nothing in it is run.
 
 import contextlib
 import io
-import logging
 import mmap
 import re
 from collections.abc import Iterator, Sequence
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 
 import bridge
 from jaxlm.data.readers import bin_files
-from jaxlm.data.readers.columns import MASK, Columns, IdRow, named_column, say_once, warn_of_unused
+from jaxlm.data.readers.columns import LABELS, MASK, Columns, IdRow, named_column, plain, warn_of_unused
 from jaxlm.data.readers.files import DataFile
 from jaxlm.errors import UserError
 from jaxlm.tokenizer.base import Tokenizer
 
 _BLOCK_TOKENS = 2**18
+_IGNORED_LABEL = -100
+_ENOUGH_TO_JUDGE = 64  # ids
 _MAGIC = {"npy": b"\x93NUMPY", "pt": b"PK\x03\x04"}
 
 
 def arrays(file: DataFile, tokenizer: Tokenizer, pad_id: int | None, bin_dtype: str) -> Iterator[np.ndarray]:
     """The file's ids, in runs that are ready to be put end to end."""
+    check = FillerCheck(file, pad_id)
     pad_id = tokenizer.pad_id if pad_id is None else pad_id
     with file.open() as stream:
         format = file.format
@@ -47,44 +51,133 @@ def arrays(file: DataFile, tokenizer: Tokenizer, pad_id: int | None, bin_dtype: 
                     f"{file.location} holds {block.dtype} in {block.ndim} axes. Ids are integers in 1 or 2."
                 )
             ids = block if block.ndim == 1 else _strip_padding(block, pad_id, tokenizer.end_id)
+            if file.rules >= 3:
+                ids = _drop_runs(ids, pad_id, tokenizer.end_id, is_flat=block.ndim == 1)
             require_in_vocabulary(ids, tokenizer, file.location)
-            _warn_of_filler(ids)
-            yield ids
+            check.add(ids)
+            if ids.size:
+                yield ids
+    check.finish()
 
 
-def read_row(row: IdRow, tokenizer: Tokenizer, pad_id: int | None, place: str) -> np.ndarray | None:
+def read_row(row: IdRow, tokenizer: Tokenizer, pad_id: int | None, file: DataFile, place: str) -> np.ndarray | None:
     """From a table's column of ids, as a row of a matrix. None if it is empty."""
-    try:
-        ids = _as_array(row.ids)
-    except (ValueError, OverflowError):
-        raise UserError(f"{place}: expected a flat list of ids, not {row.ids!r:.60}.") from None
-    ids = ids if row.mask is None else _apply_mask(ids, row.mask, place)
-    if not ids.size:
-        return None
-    if ids.ndim != 1 or ids.dtype.kind not in "iu":
-        raise UserError(f"{place}: expected a flat list of ids, not {row.ids!r:.60}.")
     pad_id = tokenizer.pad_id if pad_id is None else pad_id
-    ids = _strip_padding(ids[None], pad_id if row.mask is None else None, tokenizer.end_id)
+    try:
+        ids, is_real = _read_ids(row)
+        if file.rules >= 3:
+            _require_all_learnt(row, ids, is_real & (ids != pad_id) & (ids != tokenizer.end_id))
+    except UserError as error:
+        raise UserError(f"{place}: {error}.") from None
+    if not is_real.any():
+        return None
+    ids = _strip_padding(ids[is_real][None], pad_id if row.mask is None else None, tokenizer.end_id)
+    if file.rules >= 3:
+        ids = _drop_runs(ids, None, tokenizer.end_id, is_flat=False)
     require_in_vocabulary(ids, tokenizer, place)
-    _warn_of_filler(ids)
     return ids
 
 
-def _warn_of_filler(ids: np.ndarray) -> None:
-    if np.count_nonzero(ids[1:] == ids[:-1]) > max(len(ids) // 4, 16):
-        say_once(
-            logging.WARNING,
-            "Some ids repeat over long stretches, as padding or a mask does, and are learnt. "
-            "Name padding with --data.pad-id, and keep masks out of the data.",
-        )
+def read_example(row: IdRow, tokenizer: Tokenizer, pad_id: int | None) -> tuple[np.ndarray, np.ndarray]:
+    """Its ids without their padding, and which of them are to be learnt."""
+    ids, is_real = _read_ids(row)
+    is_learnt = np.ones(len(ids), bool)
+    for name, value in row.labels.items():
+        is_learnt &= _read_labels(name, value, ids)
+    if row.mask is None:
+        pad_id = tokenizer.pad_id if pad_id is None else pad_id
+        text = np.flatnonzero((ids != pad_id) & (ids != tokenizer.end_id))
+        start, stop = (text[0], text[-1] + 1) if text.size else (0, 0)
+        stop += tokenizer.end_id in ids[stop : stop + 1]
+        is_real[:start] = is_real[stop:] = False
+    require_in_vocabulary(ids[is_real], tokenizer, "it")
+    return ids[is_real].astype(np.int32), is_learnt[is_real]
 
 
-def _apply_mask(ids: np.ndarray, mask: object, place: str) -> np.ndarray:
+class FillerCheck:
+    """Refuses a file that begins with long runs of one id. That is padding, but nothing says so."""
+
+    def __init__(self, file: DataFile, pad_id: int | None) -> None:
+        self._file, self._is_done = file, pad_id is not None or file.rules < 3
+        self._ids: list[np.ndarray] = []
+
+    def add(self, ids: np.ndarray) -> None:
+        if not self._is_done:
+            self._ids.append(ids)
+            if sum(map(len, self._ids)) >= _BLOCK_TOKENS or len(self._ids) == 100:
+                self.finish()
+
+    def finish(self) -> None:
+        ids = np.concatenate([np.empty(0, np.int64), *self._ids])
+        self._is_done, self._ids = True, []
+        values, counts = np.unique(ids[2:][(ids[2:] == ids[1:-1]) & (ids[2:] == ids[:-2])], return_counts=True)
+        if len(ids) >= _ENOUGH_TO_JUDGE and counts.max(initial=0) > len(ids) // 4:
+            filler = values[counts.argmax()]
+            raise UserError(
+                f"{self._file.location} has long runs of the id {filler}, which is not the tokenizer's padding. "
+                f"If it is padding, add --data.pad-id {filler}. If it is text, add --data.pad-id=-1."
+            )
+
+
+def _read_ids(row: IdRow) -> tuple[np.ndarray, np.ndarray]:
+    """With which of them the attention mask keeps."""
+    try:
+        ids = _as_array(row.ids)
+        if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
+            raise ValueError
+    except (ValueError, OverflowError):
+        raise UserError(f"expected a flat list of ids, not {row.ids!r:.60}") from None
+    return ids, np.ones(len(ids), bool) if row.mask is None else _read_mask(MASK, row.mask, ids)
+
+
+def _read_mask(name: str, mask: object, ids: np.ndarray) -> np.ndarray:
     with contextlib.suppress(ValueError, OverflowError):
         kept = _as_array(mask)
         if kept.shape == ids.shape and kept.dtype.kind in "biuf" and (kept >= 0).all():
-            return ids[kept > 0]
-    raise UserError(f"{place}: its {MASK} must have a 0 or a 1 for each of its {ids.size} ids, not {mask!r:.60}.")
+            return kept > 0
+    raise UserError(f"its {name} must have a 0 or a 1 for each of its {ids.size} ids, not {mask!r:.60}")
+
+
+def _read_labels(name: str, value: object, ids: np.ndarray) -> np.ndarray:
+    """Which of the ids they ask to be learnt."""
+    if name != "labels":
+        return _read_mask(name, value, ids)
+    with contextlib.suppress(ValueError, OverflowError):
+        labels = _as_array(value)
+        if labels.shape == ids.shape:
+            is_given = labels != _IGNORED_LABEL
+            if np.array_equal(labels[is_given], ids[is_given]):
+                return is_given
+            if np.array_equal(labels[:-1][is_given[:-1]], ids[1:][is_given[:-1]]):  # they are shifted already
+                return np.insert(is_given[:-1], 0, False)
+    raise UserError(
+        f"its labels must repeat its {ids.size} ids, with -100 for those not to learn, and are {value!r:.60}"
+    )
+
+
+def _require_all_learnt(row: IdRow, ids: np.ndarray, is_text: np.ndarray) -> None:
+    """Running text has no mask. The first id of a row is nobody's target, and one label for a row is its class."""
+    for name, value in row.labels.items():
+        is_a_class = np.isscalar(value) and len(str(value).replace(",", " ").split()) < 2
+        if not is_a_class and (is_text & ~_read_labels(name, value, ids))[1:].any():
+            raise UserError(f"its {name} leave some ids out of the loss. Train on such rows with --data.task tokenized")
+
+
+def _drop_runs(ids: np.ndarray, pad_id: int | None, end_id: int, is_flat: bool) -> np.ndarray:
+    """A run of end tokens is padding, and one of them stays. A row never begins with one."""
+    if is_flat and pad_id is not None and pad_id != end_id:
+        is_pad = ids == pad_id
+        in_a_run = is_pad & (np.roll(is_pad, 1) | np.roll(is_pad, -1))
+        ids = np.where(in_a_run, np.int64(end_id), ids) if in_a_run.any() else ids
+    is_end = ids == end_id
+    return ids[~(is_end & np.insert(is_end[:-1], 0, not is_flat)[: len(ids)])]
+
+
+def _apply_mask(ids: np.ndarray, mask: object, place: str) -> np.ndarray:
+    try:
+        return ids[_read_mask(MASK, mask, ids)]
+    except UserError as error:
+        raise UserError(f"{place}: {error}.") from None
 
 
 def _as_array(value: object) -> np.ndarray:
@@ -157,6 +250,8 @@ def _pt(stream: BinaryIO, file: DataFile) -> Iterator[np.ndarray]:
         names, name = list(map(str, content)), "input_ids" if "input_ids" in content else "tokens"
         warn_of_unused(Columns(names, (), [name]), name, None)
         mask = None if file.as_first_release else content.get(named_column(names, MASK))
+        if file.rules >= 3:
+            _require_no_labels(content, name, mask, file.location)
         content = content.get(name)
     is_list = isinstance(content, list | tuple) and all(isinstance(row, np.ndarray) for row in content)
     if not is_list and not (isinstance(content, np.ndarray) and content.ndim):
@@ -167,6 +262,19 @@ def _pt(stream: BinaryIO, file: DataFile) -> Iterator[np.ndarray]:
         return (row[None] for row in content)
     content = content if mask is None else _apply_mask(content, mask, file.location)
     return iter(np.array_split(content, min(content.size // _BLOCK_TOKENS, len(content)) or 1))
+
+
+def _require_no_labels(content: dict, column: str, masks: Any, place: str) -> None:
+    for name in (name for name in content if plain(str(name)) in LABELS and np.iterable(content[name])):
+        for index, labels in enumerate(map(np.atleast_1d, content[name])):
+            is_masked = labels == (_IGNORED_LABEL if plain(name) == "labels" else 0)
+            if masks is not None and np.shape(masks[index]) == labels.shape:
+                is_masked &= np.asarray(masks[index]) > 0
+            if is_masked[1:].any() and not is_masked[is_masked.argmax() :].all():  # at the end, it is only padding
+                raise UserError(
+                    f"{place}: its {name} leave some of its {column} out of the loss. Save the rows as Parquet or "
+                    "JSON Lines, and train on them with --data.task tokenized."
+                )
 
 
 def _mask_rows(rows: Sequence[np.ndarray], masks: object, place: str) -> list[np.ndarray]:

@@ -7,9 +7,11 @@ import numpy as np
 from jaxlm.config import DataConfig
 from jaxlm.data.batch import Batch, pack
 from jaxlm.data.catalog import Catalog
+from jaxlm.data.holdout import Holdout
 from jaxlm.data.sources import Sources
-from jaxlm.data.tasks.corpus import Corpus, ValidationSet
+from jaxlm.data.tasks.corpus import Corpus
 from jaxlm.data.tasks.example_corpus import ExampleCorpus
+from jaxlm.data.tasks.mixed import ValidationSet
 from jaxlm.errors import UserError
 from jaxlm.tokenizer.base import Tokenizer
 
@@ -25,6 +27,7 @@ def open_corpus(
     causal: bool,
     packed: bool,
     catalog: Catalog | None = None,
+    holdout: Holdout | None = None,
 ) -> AnyCorpus:
     """`packed`: whether conversations may share a row."""
     if not causal and config.task != "classification":
@@ -32,10 +35,10 @@ def open_corpus(
             f"BERT does not predict the next token, so the task {config.task} is not for it. Use classification."
         )
     if config.task == "text":
-        return Corpus(config, sources, tokenizer, seed, catalog)
+        return Corpus(config, sources, tokenizer, seed, catalog, holdout)
     if config.task == "classification" and len(config.labels) < 2:
         raise UserError("Classification needs a word for each of two labels or more, as in --data.labels 0=bad 1=good.")
-    return ExampleCorpus(config, sources, tokenizer, seed, causal, packed, catalog)
+    return ExampleCorpus(config, sources, tokenizer, seed, causal, packed, catalog, holdout)
 
 
 def fingerprint_set(corpus: AnyCorpus, scored: ValidationSet) -> str:
@@ -49,7 +52,7 @@ def fingerprint_set(corpus: AnyCorpus, scored: ValidationSet) -> str:
 
 def empty_batch(config: DataConfig, causal: bool, packed: bool) -> Batch:
     """One row with the arrays that a corpus of these settings gives, for its shapes."""
-    masked = config.mask_documents if config.task == "text" else config.task == "chat" and config.pack and packed
+    masked = config.mask_documents if config.task == "text" else config.packs_examples and packed
     batch = pack([np.empty(0, np.int32)], config.seq_len, 0, masked)
     if config.task != "classification":
         return batch

@@ -11,8 +11,10 @@ from jaxlm.config import DataConfig
 from jaxlm.data.readers.columns import CHAT_NAMES, is_bookkeeping
 from jaxlm.data.readers.csv_files import Wanted
 from jaxlm.data.readers.documents import Reading
+from jaxlm.data.readers.end_tokens import EndTokens
+from jaxlm.data.readers.files import RULES
 from jaxlm.data.tasks.chat_records import read_names, read_record
-from jaxlm.data.tasks.examples import CUT, EMPTY, Notes
+from jaxlm.data.tasks.examples import CUT, EMPTY, LOSSY, Notes
 from jaxlm.tokenizer.base import Tokenizer
 from jaxlm.tokenizer.chat import Chat, Masked
 from jaxlm.tokenizer.messages import Dialogue, Message
@@ -20,11 +22,19 @@ from jaxlm.tokenizer.omissions import find_idle_keys, find_idle_variables, find_
 from jaxlm.tokenizer.template import Template
 
 _LEFT_OUT = "that the chat template leaves out"
-_SPELT = "spell a special token, as if a chat template had been applied already, and keep it as text"
+_OTHER_TEMPLATE = "Give a --data.chat-template that writes that, or take it out of the data"
+_SPELT = "spell a special token, and keep it as text"
+_TEMPLATED = (
+    "begin with a special token, as if a chat template had been applied already. "
+    "Give the messages without it, or train on the whole texts with --data.task text"
+)
 
 
 class Conversations:
-    def __init__(self, config: DataConfig, tokenizer: Tokenizer, template: Template | None = None) -> None:
+    def __init__(
+        self, config: DataConfig, tokenizer: Tokenizer, template: Template | None = None, rules: int = RULES
+    ) -> None:
+        self._rules, self._end_tokens = rules, EndTokens(tokenizer)
         self._chat, self._config, self._names = Chat(tokenizer, template), config, read_names(config)
         self.csv_column: Wanted = ("prompt", "instruction", "input", *CHAT_NAMES, *self._names.fields)
         source = self._chat.template.source
@@ -36,8 +46,15 @@ class Conversations:
         record = drop_nulls(record, notes) if reading.pads_records else record
         return self.encode(*read_record(record, self._names, notes), notes)
 
+    def identify(self, record: Mapping[str, Any], reading: Reading) -> object:
+        record = drop_nulls(record, {}) if reading.pads_records else record
+        dialogue, _ = read_record(record, self._names, {})
+        return [(message["role"], message["content"]) for message in dialogue.messages]
+
     def encode(self, dialogue: Dialogue, offered: list[int], notes: Notes) -> list[Masked]:
         """`offered` are the indices of the answers to learn."""
+        if self._rules >= 3:
+            dialogue = dialogue._replace(messages=list(map(self._strip_end_token, dialogue.messages)))
         offered = offered[-1:] if self._config.turns == "last" else offered
         learnt = [index for index in offered if index and _has_answer(dialogue.messages[index])]
         if not learnt:
@@ -48,22 +65,32 @@ class Conversations:
         if learnt[-1] + 1 < len(dialogue.messages):
             notes["have messages after the last answer to learn, which are not used"] = logging.INFO
         dialogue = dialogue._replace(messages=dialogue.messages[: learnt[-1] + 1])
-        if any(map(self._spells_special_token, dialogue.messages)):
-            notes[_SPELT] = logging.WARNING
+        if spelling := [message["content"] for message in dialogue.messages if self._spells_special_token(message)]:
+            is_templated = any(self._end_tokens.is_templated(text.replace("<think>", "")) for text in spelling)
+            notes[_TEMPLATED if is_templated else _SPELT] = LOSSY if is_templated else logging.WARNING
 
         encoded = self._chat.encode(dialogue, learnt, self._config.seq_len)
         omissions = find_omissions(self._chat, dialogue, set(encoded.turns)) if encoded.turns else set()
         if any(part == "tool calls" and index in encoded.turns for index, part in omissions):
-            notes[f"have tool calls {_LEFT_OUT}, and are skipped"] = logging.WARNING
+            notes[f"have tool calls {_LEFT_OUT}, and are skipped. {_OTHER_TEMPLATE}"] = LOSSY
             return []
+        lost = []  # what the answers may depend on
         for index, part in sorted(omissions):
-            if part == "reasoning" and index not in encoded.turns:
-                notes[f"have reasoning in their context {_LEFT_OUT}"] = logging.INFO
+            if part != "reasoning":
+                lost.append(f"{dialogue.messages[index]['role']} text" if part == "text" else part)
+            elif index in encoded.turns:
+                notes[f"have reasoning {_LEFT_OUT}"] = logging.WARNING
             else:
-                what = f"{dialogue.messages[index]['role']} text" if part == "text" else part
-                notes[f"have {what} {_LEFT_OUT}"] = logging.WARNING
+                notes[f"have reasoning in their context {_LEFT_OUT}"] = logging.INFO
         for name in find_idle_variables(self._chat, dialogue):
-            notes[f"have {name:.40} {_LEFT_OUT}"] = logging.WARNING
+            if name in ("tools", "documents"):
+                lost.append(name)
+            else:
+                notes[f"have {name:.40} {_LEFT_OUT}"] = logging.WARNING
+        if lost and self._rules >= 3:
+            notes |= {f"have {what} {_LEFT_OUT}, and are skipped. {_OTHER_TEMPLATE}": LOSSY for what in lost}
+            return []
+        notes |= {f"have {what} {_LEFT_OUT}": logging.WARNING for what in lost}
         for place, key in find_idle_keys(self._chat, dialogue):
             is_minor = is_bookkeeping(key) or (place, key) == ("tool messages", "name")
             level = logging.INFO if is_minor else logging.WARNING
@@ -71,6 +98,15 @@ class Conversations:
         if len(encoded.sequences) > 1:
             notes["are learnt turn by turn, since the chat template rewrites earlier turns"] = logging.INFO
         return cut(encoded.sequences, self._config.seq_len, notes, is_cut=len(encoded.turns) < len(learnt))
+
+    def _strip_end_token(self, message: Message) -> Message:
+        """An answer may end as `text + tokenizer.eos_token` leaves it, and the template ends the turn itself."""
+        if message["role"] != "assistant":
+            return message
+        content = message["content"]
+        for spelling in map(self._chat.template.tokenizer.spell, self._chat.turn_ends):
+            content = content.rstrip().removesuffix(spelling) if content.rstrip().endswith(spelling) else content
+        return message | {"content": self._end_tokens.strip(content)}
 
     def _spells_special_token(self, message: Message) -> bool:
         text = message["content"].replace("<think>", "").replace("</think>", "")

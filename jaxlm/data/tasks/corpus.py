@@ -1,95 +1,72 @@
 """A run's data: the training batch at any position, and the validation sets."""
 
 import contextlib
-import copy
 import dataclasses
 import logging
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable, Iterator, Sequence
+from typing import Self
 
-import grain
 import numpy as np
 
-from jaxlm.config import DataConfig
+from jaxlm.config import DataConfig, TrainConfig, ValidationConfig
 from jaxlm.data.batch import Batch, pack
-from jaxlm.data.cache import Part, TokenCache, parts, parts_in_order
+from jaxlm.data.cache import TokenCache
 from jaxlm.data.catalog import Catalog
-from jaxlm.data.order import Mixture
+from jaxlm.data.holdout import MOST_TOKENS, ONE_IN, CopySearch, Holdout, draw_from_text
+from jaxlm.data.identity import identify_reading
+from jaxlm.data.order import key_of
+from jaxlm.data.parts import Part, find_unseekable, identify_part, parts, parts_in_order
 from jaxlm.data.sources import Source, Sources
-from jaxlm.data.stream import ALL, Rows, Shuffled, TokenStream
+from jaxlm.data.stream import ALL, Arrangement, Rows, Shuffled, TokenStream
+from jaxlm.data.tasks.mixed import Bookmarks, Mixed, ValidationSet, prefetch
 from jaxlm.errors import UserError
 from jaxlm.tokenizer.base import Tokenizer
 
 log = logging.getLogger(__name__)
 
 MANY_EPOCHS = 8
-HOLDOUT_TOKENS = 2**19
-HOLDOUT_ONE_IN = 20
-_FILES_TO_PEEK_AT = 16
-
-
-class ValidationSet(NamedTuple):
-    rows: list[Any]
-    """For the corpus to pack."""
-    text_bytes: int
-    """The UTF-8 length of the text that the targets spell, for bits per byte."""
-
-
-class Mixed(contextlib.AbstractContextManager):
-    """Knows which row of which source stands at a position."""
-
-    def __init__(self, sources: Sources) -> None:
-        self.sources = sources
-        self.mixture = Mixture([source.order.weight for source in sources.train])
-        self.offsets = [0] * len(sources.train)
-
-    def after(self, rows: Mapping[str, int]) -> Self:
-        """The same open corpus, with each source read on after its rows, which are given by fingerprint."""
-        later = copy.copy(self)
-        later.offsets = [rows.get(source.order.fingerprint, 0) for source in self.sources.train]
-        return later
-
-    def locate(self, position: int) -> tuple[int, int]:
-        source, index = self.mixture.locate(position)
-        return source, self.offsets[source] + index
-
-    def counts(self, position: int) -> list[int]:
-        """The rows that each source has given before this position."""
-        return [offset + count for offset, count in zip(self.offsets, self.mixture.counts(position), strict=True)]
 
 
 class Corpus(Mixed):
-    """A batch is a pure function of the data, the seed and the position."""
+    """Running text. A batch is a pure function of the data, the seed, the position and the run's places."""
+
+    train: list[Shuffled]
 
     def __init__(
-        self, config: DataConfig, sources: Sources, tokenizer: Tokenizer, seed: int, catalog: Catalog | None = None
+        self,
+        config: DataConfig,
+        sources: Sources,
+        tokenizer: Tokenizer,
+        seed: int,
+        catalog: Catalog | None = None,
+        holdout: Holdout | None = None,
     ) -> None:
-        super().__init__(sources)
+        super().__init__(sources, holdout)
         self.config, self.tokenizer, self._seed = config, tokenizer, seed
         self.cache = TokenCache(config.cache_dir, tokenizer, catalog)
-        self.train: list[Shuffled] = []
-        self.validation: dict[str, Rows] = {}
+        self.validation: dict[str, Rows | np.ndarray] = {}
+        self._arrangements: list[Arrangement] = []
         self._streams: list[TokenStream] = []
         formats = {one.file.format for source in (*sources.train, *sources.validation) for one in source.readings}
         if config.separator and not formats & {"text", None}:
             log.warning("data.separator splits plain text files, and there are none.")
-        for source in (*sources.train, *sources.validation):  # here, since what is cached is not read
-            any(reading.warn_of_separators() for reading in source.readings[:_FILES_TO_PEEK_AT])
+
+    def draw_holdout(self, validation: ValidationConfig, batch_size: int) -> None:
+        if not self._has_drawn:
+            log.info("Reading the data. The token cache is %s.", self.cache.folder)
+        super().draw_holdout(validation, batch_size)
 
     def __enter__(self) -> Self:
         """Waits for the first tokens of each source."""
         with contextlib.ExitStack() as on_failure:
             on_failure.push(self)
-            log.info("Reading the data. The token cache is %s.", self.cache.folder)
+            self.draw_holdout(ValidationConfig(), TrainConfig.batch_size)
             for source in self.sources.validation:
                 self.validation[source.name] = self._open_rows(source, parts(source))
-            for source in self.sources.train:
-                window, most_held_out = allowance(self.config, source)
-                rows = self._open_rows(source, parts_in_order(source), 1 if self.sources.validation else HOLDOUT_ONE_IN)
-                if not self.sources.validation:
-                    self._hold_out(source, rows.stream, most_held_out)
-                self.train.append(Shuffled(rows, (self._seed, source.order.number), window))
+            for index, source in enumerate(self.sources.train):
+                self._arrangements.append(self._arrange(source) if source.rules >= 3 else self._withhold_start(source))
+                self.train.append(self._restart(index, 0, {}))
             on_failure.pop_all()
         return self
 
@@ -137,20 +114,27 @@ class Corpus(Mixed):
 
         return prefetch(load, start, end, batch_size)
 
-    def validation_sets(self, most_rows: int | None) -> dict[str, ValidationSet]:
-        sets = {}
-        for name, rows in self.validation.items():
+    def _list_validation(self) -> list[str]:
+        return list(self.validation)
+
+    def _take_validation(self, name: str, most_rows: int | None) -> ValidationSet:
+        rows, seq_len = self.validation[name], self.config.seq_len
+        if isinstance(rows, Rows):
             spans = [rows.span(row) for row in range(rows.count(most_rows or ALL))]
-            sets[name] = ValidationSet(spans, self._text_bytes(np.concatenate([span[1:] for span in spans])))
-        return sets
+        else:
+            ids = np.insert(rows, 0, self.tokenizer.end_id)
+            spans = [ids[start : start + seq_len + 1] for start in range(0, len(rows), seq_len)][: most_rows or None]
+        return ValidationSet(spans, self._text_bytes(np.concatenate([span[1:] for span in spans])))
 
     def _text_bytes(self, ids: np.ndarray) -> int:
         by_document = np.split(ids, np.flatnonzero(ids == self.tokenizer.end_id))
         markers = [self.tokenizer.end_id, *self.tokenizer.opening]
         return sum(len(self.tokenizer.decode(x[~np.isin(x, markers)].tolist()).encode()) for x in by_document)
 
-    def _open_rows(self, source: Source, in_order: Sequence[Part], least: int = 1) -> Rows:
-        stream = TokenStream(in_order, self.cache)
+    def _open_rows(
+        self, source: Source, in_order: Sequence[Part], arrangement: Arrangement | None = None, least: int = 1
+    ) -> Rows:
+        stream = TokenStream(in_order, self.cache, arrangement)
         self._streams.append(stream)
         found = stream.length(least)
         if found < least:
@@ -159,30 +143,59 @@ class Corpus(Mixed):
             raise UserError(f"The source {source.name} ({files}) holds {amount}. Give it more text.")
         return Rows(stream, self.config.seq_len, self.tokenizer.end_id)
 
-    def _hold_out(self, source: Source, training: TokenStream, most: int) -> None:
-        """The start of the first files by name, so that runs with different seeds are scored on the same text."""
-        count = training.length(most * HOLDOUT_ONE_IN) // HOLDOUT_ONE_IN
+    def _list_bookmark_keys(self, index: int) -> list[str]:
+        return [identify_part(part) for part in parts(self.sources.train[index])]
+
+    def _restart(self, index: int, first_row: int, read: Bookmarks) -> Shuffled:
+        source = self.sources.train[index]
+        rows = self._open_rows(
+            source, parts_in_order(source), dataclasses.replace(self._arrangements[index], read=read)
+        )
+        return Shuffled(rows, (self._seed, source.order.number), count_window_rows(self.config, source), first_row)
+
+    def _mark(self, index: int, rows: int) -> Bookmarks | None:
+        """A window that is begun counts as read. What is left of it lies in scraps, which would make poor long rows."""
+        return self.train[index].count_read(rows)
+
+    def _draw(self, index: int, most_rows: Callable[[int], int]) -> bool:
+        seq_len = self.config.seq_len
+        most_tokens = most_rows(seq_len) * seq_len or MOST_TOKENS
+        return draw_from_text(self.holdout, self.sources.train[index], self.cache, most_tokens)
+
+    def _arrange(self, source: Source) -> Arrangement:
+        """Also adds the source's validation set, if the run was given none."""
+        passages, _ = self.holdout.left_out_of(source.order.fingerprint)
+        if not self.sources.validation:
+            files = {identify_reading(reading) for reading in source.readings}
+            if own := [passage.ids for passage in passages if passage.file in files]:
+                self._held_out.add(name := self._name_validation("holdout", source))
+                self.validation[name] = np.concatenate(own, dtype=np.int32)
+            else:
+                rows = self._open_rows(source, parts(source), least=ONE_IN)
+                log.warning("%s has no text to spare, so validation scores text that is trained on.", source.name)
+                self.validation[self._name_validation("train", source)] = rows
+        seed = source.order.shard_seed
+        shuffled = {} if seed is None else dict.fromkeys(find_unseekable(source), key_of(seed, source.order.number))
+        return Arrangement(CopySearch(passages, self.tokenizer.end_id) if passages else None, shuffled=shuffled)
+
+    def _withhold_start(self, source: Source) -> Arrangement:
+        """The holdout of format versions 1 and 2: the start of the first files by name."""
+        if self.sources.validation:
+            return Arrangement()
+        training = self._open_rows(source, parts_in_order(source), least=ONE_IN).stream
+        count = training.length(math.ceil(source.order.share * MOST_TOKENS) * ONE_IN) // ONE_IN
+        training.close()
         rows = self._open_rows(source, parts(source))
-        training.withhold(rows.stream.keep_only(count))
-        name = "holdout" if len(self.sources.train) == 1 else f"holdout-{source.name}"
-        self.validation[name] = dataclasses.replace(rows, stop=count)
+        self.validation[self._name_validation("holdout", source)] = dataclasses.replace(rows, stop=count)
+        return Arrangement(withheld=rows.stream.keep_only(count))
 
 
-@contextlib.contextmanager
-def prefetch(load: Callable[[int], Batch], start: int, end: int, batch_size: int) -> Iterator[Iterator[Batch]]:
-    positions = grain.MapDataset.range(start, end, batch_size)
-    loader = iter(positions.map(load).to_iter_dataset(grain.ReadOptions(num_threads=1, prefetch_buffer_size=4)))
-    with contextlib.closing(loader):
-        yield loader
-
-
-def allowance(config: DataConfig, source: Source) -> tuple[int, int]:
-    """A source's rows in a shuffle window, and its most held-out tokens. The sources of a mixture share both."""
-    share = source.order.share
-    return math.ceil(share * config.shuffle_window / config.seq_len) or ALL, math.ceil(share * HOLDOUT_TOKENS)
+def count_window_rows(config: DataConfig, source: Source) -> int:
+    """The rows in a source's shuffle window. The sources of a mixture share `data.shuffle_window`."""
+    return math.ceil(source.order.share * config.shuffle_window / config.seq_len) or ALL
 
 
 def tokens_to_read(config: DataConfig, source: Source, rows: int) -> int:
-    """At most, for its first `rows`: whole shuffle windows, and what it takes to hold out a slice."""
-    window, held_out = allowance(config, source)
-    return max(held_out + math.ceil(rows / window) * window * config.seq_len, held_out * HOLDOUT_ONE_IN)
+    """At most, for its first `rows`: whole shuffle windows, and what is held out of them."""
+    window = count_window_rows(config, source)
+    return math.ceil(source.order.share * MOST_TOKENS) + math.ceil(rows / window) * window * config.seq_len

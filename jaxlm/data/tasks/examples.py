@@ -6,6 +6,7 @@ record is a frame too, so that a run which finds everything cached still says it
 
 import array
 import dataclasses
+import hashlib
 import itertools
 import json
 import logging
@@ -28,12 +29,16 @@ log = logging.getLogger(__name__)
 CUT = "are cut to data.seq_len"
 EMPTY = "have nothing to supervise, and are skipped"
 
-_NEW_FILE, _EXAMPLE, _FURTHER_EXAMPLE = range(3)  # any other kind is a note, and the level at which it is logged
+LOSSY = logging.ERROR
+"""The level of a note on records that cannot be learnt as they are meant. Too many of them are refused."""
+
+_NEW_FILE, _EXAMPLE, _FURTHER_EXAMPLE, _RECORD = range(4)  # any other kind is a note, and its level in the log
 _HEADER = 3
 _LEARNT = 2**30  # added to an id
 _BLOCK = 2**20
 _MOST_REPORTED = 10
 _MOST_NOTES = 40
+_MOST_LOSSY = 0.1  # of the records
 
 Notes = dict[str, int]
 """What some records "have" or "are", with the level at which that is logged."""
@@ -52,6 +57,9 @@ class Converter(Protocol):
     """All that decides its result, besides the record and the tokenizer's ids."""
 
     def __call__(self, record: Mapping[str, Any], reading: Reading, notes: Notes) -> list[Masked]: ...
+
+    def identify(self, record: Mapping[str, Any], reading: Reading) -> object:
+        """What the record says, as JSON's values: the same for its copies, in any file format and at any row length."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,17 +97,21 @@ class ExampleReading(Reading):
             if re.search("[\ud800-\udfff]", json.dumps(record, ensure_ascii=False, default=str)):
                 raise UnicodeError
             sequences = self.convert(record, self.records_of, notes)
+            content = self.convert.identify(record, self.records_of) if sequences and self.file.rules >= 3 else None
         except UnicodeError:
             raise UserError("it holds half of a surrogate pair. Remove that") from None
         except RecursionError:
             raise UserError("it is nested too deeply") from None
-        frames = [
+        digest = hashlib.blake2b(json.dumps(content, default=str).encode(), digest_size=8).digest()
+        frames = [_make_frame(_RECORD, number, np.frombuffer(digest, "<u4") >> 1)] if self.file.rules >= 3 else []
+        frames += [
             _make_frame(_FURTHER_EXAMPLE if index else _EXAMPLE, number, ids + _LEARNT * mask)
             for index, (ids, mask) in enumerate(sequences)
         ]
         for text, level in notes.items():
-            content = text.encode()
-            frames.append(_make_frame(level, number, np.frombuffer(content + b" " * (-len(content) % 4), "<u4")))
+            words = text.encode()
+            level = level if self.file.rules >= 3 else min(level, logging.WARNING)
+            frames.append(_make_frame(level, number, np.frombuffer(words + b" " * (-len(words) % 4), "<u4")))
         return np.concatenate(frames)
 
 
@@ -113,7 +125,7 @@ class Examples:
 
     stream: TokenStream
     places: np.ndarray
-    """[examples, 4]: each one's start, its tokens, how many of those are supervised, and its record's index."""
+    """A row for each example: its start in the stream, and then the columns that the properties name."""
 
     def __len__(self) -> int:
         return len(self.places)
@@ -135,6 +147,21 @@ class Examples:
     def records(self) -> np.ndarray:
         return self.places[:, 3]
 
+    @property
+    def files(self) -> np.ndarray:
+        """By their index in the source."""
+        return self.places[:, 4]
+
+    @property
+    def numbers(self) -> np.ndarray:
+        """Of the records within their files. Skipped records count, so these hold at any row length."""
+        return self.places[:, 5]
+
+    @property
+    def hashes(self) -> np.ndarray:
+        """Of what the records say."""
+        return self.places[:, 6]
+
     def select(self, which: np.ndarray) -> "Examples":
         return dataclasses.replace(self, places=self.places[which])
 
@@ -154,14 +181,18 @@ class _Tally:
 def index_examples(stream: TokenStream, readings: Sequence[Reading], name: str) -> Examples:
     """Waits until all are tokenized, and logs their notes."""
     places, records = array.array("q"), 0
-    files, reading = iter(readings), readings[0]
+    file, in_file, in_all, digest = -1, 0, 0, 0
     tallies: dict[bytes, _Tally] = {}
     for kind, number, start, payload in _walk_frames(stream):
         if kind == _NEW_FILE:
-            reading = next(files)
+            file, in_file = file + 1, 0
+            reading = readings[file]
+        elif kind == _RECORD:
+            in_file, in_all, digest = in_file + 1, in_all + 1, int(payload[0]) << 31 | int(payload[1])
         elif kind in (_EXAMPLE, _FURTHER_EXAMPLE):
             records += kind == _EXAMPLE
-            places.extend((start, len(payload) - 1, int(np.count_nonzero(payload[1:] >= _LEARNT)), records - 1))
+            supervised = int(np.count_nonzero(payload[1:] >= _LEARNT))
+            places.extend((start, len(payload) - 1, supervised, records - 1, file, in_file, digest))
         else:
             tally = tallies.setdefault(payload.astype("<i4").tobytes(), _Tally(kind, reading))
             if tally.reading is not reading:
@@ -169,6 +200,7 @@ def index_examples(stream: TokenStream, readings: Sequence[Reading], name: str) 
                 continue
             tally.count += 1
             tally.numbers += [number] * (tally.count <= _MOST_REPORTED)
+    _refuse_lossy(tallies, in_all)
     _report(tallies)
     if not places:
         where = ", ".join(reading.file.location for reading in readings[:3])
@@ -177,7 +209,7 @@ def index_examples(stream: TokenStream, readings: Sequence[Reading], name: str) 
             f"The source {name} ({where}) has no example with anything to supervise."
             + (f" Its records {causes}." if causes else "")
         )
-    return Examples(stream, np.frombuffer(places, np.int64).reshape(-1, 4))
+    return Examples(stream, np.frombuffer(places, np.int64).reshape(-1, 7))
 
 
 def _walk_frames(stream: TokenStream) -> Iterator[tuple[int, int, int, np.ndarray]]:
@@ -197,14 +229,23 @@ def _walk_frames(stream: TokenStream) -> Iterator[tuple[int, int, int, np.ndarra
         at += _HEADER + length
 
 
+def _refuse_lossy(tallies: Mapping[bytes, _Tally], records: int) -> None:
+    for text, tally in tallies.items():
+        count = tally.count + tally.elsewhere
+        if tally.level == LOSSY and count > _MOST_LOSSY * records:
+            what, _, remedy = text.decode().rstrip().replace(", and are skipped", "").partition(". ")
+            place = f"{tally.reading.file.location}, {tally.reading.unit} {tally.numbers[0]}"
+            raise UserError(f"{count:,} of {records:,} records {what}; the first is at {place}. {remedy}.")
+
+
 def _report(tallies: Mapping[bytes, _Tally]) -> None:
     gravest = sorted(tallies.items(), key=lambda entry: (b"skipped" not in entry[0], -entry[1].level))
     for text, tally in gravest[:_MOST_NOTES]:
         listing = ", ".join(map(str, tally.numbers)) + (" and more" if tally.count > len(tally.numbers) else "")
         others = f" So do {tally.elsewhere} in later files." if tally.elsewhere else ""
-        place, what = tally.reading.file.location, text.decode().rstrip()
+        place, what = tally.reading.file.location, text.decode().rstrip().partition(". ")[0]
         log.log(
-            tally.level,
+            min(tally.level, logging.WARNING),
             "%s: %d record(s) %s, at %s %s.%s",
             place,
             tally.count,

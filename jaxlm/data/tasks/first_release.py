@@ -19,7 +19,7 @@ class FirstReleaseConversations(Conversations):
     """That release has accepted every record, so none is checked."""
 
     def __init__(self, config: DataConfig, tokenizer: Tokenizer) -> None:
-        super().__init__(config, tokenizer, _FirstReleaseTemplate(tokenizer))
+        super().__init__(config, tokenizer, _FirstReleaseTemplate(tokenizer), rules=1)
         self.csv_column = "prompt"
 
     def __call__(self, record: Mapping[str, Any], reading: Reading, notes: Notes) -> list[Masked]:

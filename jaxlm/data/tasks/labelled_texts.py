@@ -44,7 +44,8 @@ class LabelledTexts:
             words[token], self.tokens[_spell(label or word)] = word, token
         self.key: object = [config.seq_len, config.label_column, self.tokens, self._before, self._after]
 
-    def __call__(self, record: Mapping[str, Any], reading: Reading, notes: Notes) -> list[Masked]:
+    def _find_columns(self, record: Mapping[str, Any], reading: Reading) -> tuple[str, str]:
+        """That of the text, and that of the label."""
         names = list(record)
         wanted = [self._config.label_column] if self._config.label_column else _LABEL_NAMES
         label = next(filter(None, (_column(names, name) for name in wanted)), None)
@@ -54,9 +55,15 @@ class LabelledTexts:
         text = _column(others, reading.column) or text_column(others, textual, reading.column, "it")
         if label is None and (self._config.label_column or len(names) != 2):
             raise UserError(f"it has {', '.join(names)}. Name the one with the labels with --data.label-column")
-        label = label or next(name for name in names if name != text)
+        return text, label or next(name for name in names if name != text)
+
+    def identify(self, record: Mapping[str, Any], reading: Reading) -> object:
+        return record[self._find_columns(record, reading)[0]].strip()
+
+    def __call__(self, record: Mapping[str, Any], reading: Reading, notes: Notes) -> list[Masked]:
+        text, label = self._find_columns(record, reading)
         value = record[label]
-        if unused := [name for name in names if name not in (text, label)]:
+        if unused := [name for name in record if name not in (text, label)]:
             notes[f"have columns that are not used ({', '.join(unused):.200})"] = logging.INFO
         if not isinstance(record[text], str | None):
             raise UserError(f"expected text, not {record[text]!r:.60}")

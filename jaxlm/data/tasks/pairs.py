@@ -21,15 +21,18 @@ from jaxlm.config import DataConfig
 from jaxlm.data.readers.columns import is_bookkeeping
 from jaxlm.data.readers.csv_files import Wanted
 from jaxlm.data.readers.documents import Reading
+from jaxlm.data.readers.end_tokens import EndTokens
+from jaxlm.data.readers.files import RULES
 from jaxlm.data.tasks.chat_records import FIELDS, OTHER_FIELDS, SIDES, as_turn, read_names, read_record
 from jaxlm.data.tasks.conversations import Conversations, cut, drop_nulls
-from jaxlm.data.tasks.examples import EMPTY, Notes
+from jaxlm.data.tasks.examples import EMPTY, LOSSY, Notes
 from jaxlm.errors import UserError
 from jaxlm.tokenizer.base import Tokenizer
 from jaxlm.tokenizer.chat import Masked
 from jaxlm.tokenizer.messages import Names, list_roles, parse_json
 
 _OTHER_FIELDS = OTHER_FIELDS | {"question": "prompt", "chosen_response": "chosen", "rejected_response": "rejected"}
+_SEVERAL_TURNS = "have an answer of several turns, which the template rewrites, and are skipped. Add --data.turns last"
 _ALIKE = "have two answers that are the same, or are up to data.seq_len, and are skipped"
 
 
@@ -38,9 +41,10 @@ class Pairs:
 
     csv_column: Wanted
 
-    def __init__(self, config: DataConfig, tokenizer: Tokenizer) -> None:
+    def __init__(self, config: DataConfig, tokenizer: Tokenizer, rules: int = RULES) -> None:
+        self._end_tokens = EndTokens(tokenizer) if rules >= 3 else None
         self._config, self._tokenizer, self._names = config, tokenizer, read_names(config)
-        self._chats = Conversations(config, tokenizer) if tokenizer.chat_template else None
+        self._chats = Conversations(config, tokenizer, rules=rules) if tokenizer.chat_template else None
         self.csv_column = (*SIDES, "prompt", *self._names.fields)
         self.key: object = ["Pairs", self._chats.key if self._chats else [config.seq_len, config.fields]]
 
@@ -61,7 +65,7 @@ class Pairs:
         else:
             encoded = self._encode_texts(fields, sides, notes)
         if any(len(side) > 1 for side in encoded):
-            notes["have an answer of several turns, which the template rewrites, and are skipped"] = logging.WARNING
+            notes[_SEVERAL_TURNS] = LOSSY
         if any(len(side) != 1 for side in encoded):
             return []
         (chosen,), (rejected,) = encoded
@@ -71,6 +75,16 @@ class Pairs:
         if not np.array_equal(chosen.ids[: chosen.mask.argmax()], rejected.ids[: rejected.mask.argmax()]):
             notes["have two answers that follow different prompts"] = logging.WARNING
         return [chosen, rejected]
+
+    def identify(self, record: Mapping[str, Any], reading: Reading) -> object:
+        """Its texts, whichever keys and lists hold them."""
+        fields = self._names.rename(record, (*FIELDS, *SIDES), _OTHER_FIELDS)
+        parts = [fields.get(name) for name in ("system", "messages", "prompt", "input", *SIDES)]
+        texts = []
+        for part in (_parse_messages(part, self._names) for part in parts if part):
+            is_listed = list_roles(part if isinstance(part, list) else [part], self._names)
+            texts += [x["content"] for x in as_turn(part, "user", self._names)] if is_listed else [part]
+        return texts
 
     def _encode_chats(
         self, fields: dict[str, Any], sides: list[Any], has_prompt: bool, notes: Notes
@@ -113,6 +127,8 @@ class Pairs:
 
     def _encode_texts(self, fields: dict[str, Any], sides: list[str], notes: Notes) -> list[list[Masked]]:
         prompt = fields.pop("prompt", "")
+        if self._end_tokens:
+            sides = [self._end_tokens.strip(side) for side in sides]
         texts = [key for key, x in fields.items() if x and isinstance(x, str | list) and not is_bookkeeping(key)]
         if not prompt:
             shared = commonprefix(sides)  # noqa: RUF071 - by characters is what is wanted

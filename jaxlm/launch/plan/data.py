@@ -10,8 +10,10 @@ from typing import Any, NamedTuple
 
 from jaxlm.config import Config, DataConfig
 from jaxlm.data.catalog import Catalog
-from jaxlm.data.identity import fingerprint_rows, pin_training_files
+from jaxlm.data.holdout import Holdout
+from jaxlm.data.identity import OtherData, fingerprint_rows, has_pin, pin_training_files
 from jaxlm.data.mixtures import Mixtures, count_rows_elsewhere
+from jaxlm.data.order import SourceOrder
 from jaxlm.data.room import Stretch, count_missing_bytes, require_room
 from jaxlm.data.sources import Sources, open_sources, read_pin
 from jaxlm.data.stream import ALL
@@ -44,14 +46,14 @@ class StageData:
 
 
 def open_stage_sources(resolved: ResolvedRun, indices: Sequence[int]) -> dict[int, StageSources]:
-    mixtures = Mixtures(resolved.progress.mixtures, resolved.progress.positions)
+    mixtures, rules = Mixtures(resolved.progress.mixtures), resolved.progress.data_rules
     begun = list(resolved.progress.positions)
-    old_data = read_pin(resolved.pins, "first-release.json", begun) if mixtures.is_of_first_release else []
+    first_release_data = read_pin(resolved.pins, "first-release.json", begun) if rules == 1 else []
     opened = {}
     for index in indices:
         config = resolved.config.in_stage(index)
         try:
-            sources = open_sources(config.data, resolved.pins, resolved.request.code.items)
+            sources = open_sources(config.data, resolved.pins, resolved.request.code.items, max(rules, 2))
             if config.train.epochs and config.data.task == "text":
                 sources.require_finite("--train.epochs")
             if config.checkpoint.every_epochs and config.data.task == "text":
@@ -59,21 +61,46 @@ def open_stage_sources(resolved: ResolvedRun, indices: Sequence[int]) -> dict[in
             fingerprint = fingerprint_rows(pin_training_files(sources.train, resolved.pins, index), config.data)
         except UserError as error:
             raise type(error)(f"Stage {index + 1}: {error}" if resolved.config.stages else str(error)) from error
-        sources = mixtures.add(fingerprint, sources, config.data, config.train.seed)
-        if fingerprint in old_data:
+        if rules > 1:  # format version 1 took files by name, and started each mixture's sources anew
+            sources = mixtures.add(fingerprint, sources, config.data, config.train.seed)
+        if fingerprint in first_release_data:
             log.info("jaxlm 0.1 began on this data, so it is read as that release read it.")
-            sources = sources.as_first_release()
+            sources = sources.with_rules(1)
         opened[index] = StageSources(sources, fingerprint, dict(mixtures.orders))
     return opened
 
 
+def require_same_data(resolved: ResolvedRun, stages: Sequence[int]) -> None:
+    """For stages that have nothing left to train. Their files may be gone, but they may not be others."""
+    assert resolved.origin.stored is not None
+    for index in (index for index in stages if has_pin(resolved.pins, index)):
+        data, pins = resolved.config.in_stage(index).data, dict(resolved.pins)
+        is_same_setting = data.train == resolved.origin.stored.config.in_stage(index).data.train
+        is_over = index < resolved.progress.stage
+        if is_same_setting and (is_over or any("://" in spec for spec in data.train)):
+            continue
+        try:
+            sources = open_sources(data, pins, resolved.request.code.items, max(resolved.progress.data_rules, 2))
+            pin_training_files(sources.train, pins, index)
+        except UserError as error:
+            if isinstance(error, OtherData) or not (is_same_setting or is_over):
+                raise
+
+
 def open_stage_corpus(
-    stage: Config, sources: Sources, tokenizer: Tokenizer, packed: bool, catalog: Catalog | None = None
+    stage: Config,
+    sources: Sources,
+    tokenizer: Tokenizer,
+    packed: bool,
+    catalog: Catalog | None = None,
+    holdout: Holdout | None = None,
 ) -> AnyCorpus:
     if stage.data.mask_documents and not packed:
         raise UserError("A model that is given only ids cannot keep documents apart. Turn data.mask_documents off.")
-    causal = stage.model.causal
-    return open_corpus(stage.data, sources, tokenizer, stage.train.seed, causal=causal, packed=packed, catalog=catalog)
+    seed, causal = stage.train.seed, stage.model.causal
+    return open_corpus(
+        stage.data, sources, tokenizer, seed, causal=causal, packed=packed, catalog=catalog, holdout=holdout
+    )
 
 
 def open_stage_data(
@@ -85,13 +112,21 @@ def open_stage_data(
 ) -> dict[int, StageData]:
     progress, lengths = resolved.progress, resolved.config.lengths
     positions = collections.Counter(progress.positions)
+    begun_sources = {SourceOrder(*order).fingerprint for orders in progress.mixtures.values() for order in orders}
+    holdout = Holdout(resolved.pins, begun_sources)
     corpora: dict[DataConfig, AnyCorpus] = {}
-    placed = {}
-    for index, (sources, data, mixtures) in opened.items():
+    for index, (sources, _, _) in opened.items():
         stage = resolved.config.in_stage(index)
         if stage.data not in corpora:
-            corpus = open_stage_corpus(stage, sources, tokenizer, packed, resolved.catalog)
-            corpora[stage.data] = stack.enter_context(corpus)
+            corpora[stage.data] = open_stage_corpus(stage, sources, tokenizer, packed, resolved.catalog, holdout)
+            stack.push(corpora[stage.data])
+            corpora[stage.data].draw_holdout(stage.validation, stage.train.batch_size)
+    for corpus in corpora.values():  # only now, since each stage leaves out what any of them holds out
+        stack.enter_context(corpus)
+
+    placed = {}
+    for index, (_, data, mixtures) in opened.items():
+        stage = resolved.config.in_stage(index)
         corpus = corpora[stage.data].after(count_rows_elsewhere(mixtures, data, positions))
         begun, batch_size, end = index == progress.stage, stage.train.batch_size, ALL
         done = progress.step - sum(lengths[:index]) if begun else 0

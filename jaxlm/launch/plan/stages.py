@@ -14,16 +14,17 @@ from typing import Any
 from jaxlm.config import Config, updated
 from jaxlm.data.room import Stretch
 from jaxlm.data.tasks import AnyCorpus, fingerprint_set
-from jaxlm.data.tasks.corpus import Corpus, ValidationSet
+from jaxlm.data.tasks.corpus import Corpus
+from jaxlm.data.tasks.mixed import ValidationSet
 from jaxlm.inference.generation import encode_prompts
-from jaxlm.launch.plan.data import StageSources, check_cache, open_stage_data, open_stage_sources
+from jaxlm.launch.plan.data import StageSources, check_cache, open_stage_data, open_stage_sources, require_same_data
 from jaxlm.launch.plan.devices import fit_to_devices, plan_devices
 from jaxlm.launch.plan.summary import describe_stage
 from jaxlm.launch.plan.tokenizer import settle_tokenizer
 from jaxlm.launch.settings.objective import check_frozen_models
 from jaxlm.launch.settings.recipe import follow_recipe
 from jaxlm.launch.settings.resolve import ResolvedRun
-from jaxlm.launch.settings.resume import hash_decisive
+from jaxlm.launch.settings.resume import choose_rewarm, hash_decisive
 from jaxlm.models.base import LanguageModel, Provenance
 from jaxlm.models.building import build_model
 from jaxlm.optimizers.schedule import schedule_of
@@ -42,6 +43,8 @@ def plan_stages(resolved: ResolvedRun, stack: contextlib.ExitStack) -> tuple[Res
     if resolved.origin.folder or request.config is None:
         config = fit_to_devices(config, request.overrides)
     indices = range(progress.stage, len(config.all_stages))
+    if progress.stage:
+        require_same_data(resolved, range(progress.stage))
     sources = open_stage_sources(resolved, indices)
     today = datetime.date.fromordinal(hosts.broadcast(datetime.date.today().toordinal()))
     config, tokenizer = settle_tokenizer(
@@ -63,7 +66,7 @@ def plan_stages(resolved: ResolvedRun, stack: contextlib.ExitStack) -> tuple[Res
         plans = _plan_each(narrowed, resolved)
 
     stages: list[ActiveStage] = []
-    stretches = []
+    stretches, rewarm = [], choose_rewarm(resolved.origin, config)
     for index in indices:
         settings, corpus = narrowed[index], data[index].corpus
         stage = ActiveStage(
@@ -77,7 +80,7 @@ def plan_stages(resolved: ResolvedRun, stack: contextlib.ExitStack) -> tuple[Res
             corpus=corpus,
             validation=_choose_validation(resolved.config, index, corpus),
             plan=plans[index],
-            schedule=schedule_of(resolved.config, index),
+            schedule=schedule_of(resolved.config, index, rewarm),
             optimizer=request.code.optimizer_kind(settings),
             reset_optimizer=config.all_stages[index].reset_optimizer,
             stamp={},
@@ -124,7 +127,8 @@ def _narrow(settings: Config, corpus: AnyCorpus) -> Config:
 def _choose_validation(config: Config, index: int, corpus: AnyCorpus) -> dict[str, ValidationSet]:
     stage = config.in_stage(index)
     width = _narrow(stage, corpus).data.seq_len * stage.data.sides
-    sets = corpus.validation_sets(stage.validation.most_rows(stage.train.batch_size, width))
+    most_rows = stage.validation.most_rows(stage.train.batch_size, width)
+    sets = corpus.validation_sets(most_rows, whole_holdout=corpus.holdout.was_sized_for(stage.validation))
     if stage.data.validation or stage.data.train == config.in_stage(0).data.train:
         return sets
     return {f"{name}-stage{index + 1}": one for name, one in sets.items()}  # other text, so another curve
@@ -142,6 +146,7 @@ def _make_stamp(
     scored = {name: rows + by * (objective.kind == "dpo") for name, rows in scored.items()}
     return {
         "optimizer": stage.optimizer,
+        "rewarm": stage.schedule.rewarm,
         "mixtures": sources.mixtures,
         "history": [*history, (first, decisive)] if is_new else history,
         "metrics": {},

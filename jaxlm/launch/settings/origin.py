@@ -16,6 +16,7 @@ from jaxlm.errors import UserError
 from jaxlm.files import expand_home
 from jaxlm.launch.settings.init_from import open_starting_point, report_unused
 from jaxlm.launch.start.request import Request
+from jaxlm.launch.start.restore import describe_start
 from jaxlm.runs.checksums import CHECKSUMS
 from jaxlm.runs.description import Description
 from jaxlm.runs.folder import RunFolder
@@ -84,8 +85,11 @@ def _branch_again(request: Request, stored: Description) -> Origin | None:
 
 def _resume(request: Request, latest: Description) -> Origin:
     run, asked, stored = request.run, request.asked, latest.config
-    if asked.init_from and asked.init_from != stored.init_from:
-        log.warning("%s exists, so it resumes and --init-from is not used. For a new run, set --run-dir.", run.path)
+    if asked.init_from and _identify_start(asked) != _identify_start(stored):
+        raise UserError(
+            f"{run.path} holds a run that began from {describe_start(stored)}, and this command names "
+            f"{describe_start(asked)}. Choose another --run-dir or, to resume that run, give its --run-dir alone."
+        )
     spent_best = asked.from_step == "best" and (asked.init_from or asked.branch_from)  # it is stored as a number
     other_step = asked.from_step not in (None, stored.from_step) and not spent_best
     if other_step or asked.branch_from not in (None, stored.branch_from):
@@ -95,6 +99,11 @@ def _resume(request: Request, latest: Description) -> Origin:
     then = latest if latest.since <= step else folder.description(step)  # later checkpoints may be lost
     origin = _continue(request, folder, step, then, request.config or stored, spent)
     return dataclasses.replace(origin, uncut_stages=() if request.config else latest.uncut_stages)
+
+
+def _identify_start(config: Config) -> object:
+    """A folder is the same however its path is spelled."""
+    return [str(expand_home(ref).resolve()) for ref in config.init_from], config.from_scratch
 
 
 def _restart(request: Request, description: Description) -> Origin:
@@ -136,8 +145,9 @@ def _continue(
     if tokenizer is None and named_tokenizer is None:
         raise UserError(f"{folder.path} holds no tokenizer. Name the one that its weights belong to, with --tokenizer.")
     if tokenizer is None and named_tokenizer == "bpe":
-        log.warning(
-            "The weights of %s mean nothing with a new tokenizer, so training all but starts again.", folder.path
+        raise UserError(
+            f"The weights of {folder.path} mean nothing with a new tokenizer. Name theirs with --tokenizer, or take "
+            "only the architecture, with --init-from and --from-scratch."
         )
     bases = read_bases(folder) if stored.adapter.kind != "none" else []
     inherited = {f"model.{name}": getattr(stored.model, name) for name in TOKEN_IDS}

@@ -21,7 +21,7 @@ from jaxlm.files import expand_home
 from jaxlm.launch.settings.budget import count_steps, end_at, keep_one_length
 from jaxlm.launch.settings.objective import choose_objective, open_frozen_models
 from jaxlm.launch.settings.origin import Origin, find_origin
-from jaxlm.launch.settings.recipe import follow_recipe
+from jaxlm.launch.settings.recipe import choose_batch_size, follow_recipe
 from jaxlm.launch.settings.resume import check_resume, require_same_past
 from jaxlm.launch.start.request import Request
 from jaxlm.models.execution import check_kernel_names
@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 
 _SOURCES = ("data.train", "data.validation")
 _PATHS = ("data.chat_template", "data.cache_dir")
-_FOR_TASKS: dict[str, tuple[str, ...]] = {"data.pack": ("chat",), "data.separator": ("text",)}
+_FOR_TASKS: dict[str, tuple[str, ...]] = {"data.pack": ("chat", "tokenized"), "data.separator": ("text",)}
 _FOR_TASKS |= dict.fromkeys(("data.fields", "data.roles", "data.turns"), ("chat", "preference"))
 _FOR_DPO = ("objective.loss", "objective.beta", "objective.reference")
 _FOR_ANY_OPTIMIZER = ("optimizer.lr", "optimizer.clip_norm")
@@ -85,6 +85,8 @@ def resolve(request: Request, folder: RunFolder | None = None, adopted: bool = F
     origin = find_origin(request)
     past, progress = origin.folder, origin.progress
     config, uncut_stages = _merge(origin, request.overrides)
+    if batch_size := choose_batch_size(config, request, origin):
+        config, uncut_stages = _merge(origin, request.overrides | {"train.batch_size": batch_size})
     config = follow_recipe(config, request, origin)
 
     if origin.stored and past != request.run:
@@ -100,7 +102,7 @@ def resolve(request: Request, folder: RunFolder | None = None, adopted: bool = F
         check_resume(request, origin, config)
         if not progress.untouched:
             pins = drop_pins(past.pins(), progress.stage + (past == request.run))
-    warn_of_idle_settings(request, config, progress.stage)
+    check_idle_settings(request, config, progress.stage)
     if request.smoke:
         config = _shorten_for_smoke(config, progress)
     frozen = open_frozen_models(config, origin, request)
@@ -160,13 +162,15 @@ def apply_overrides(base: Config, overrides: Mapping[str, object], counted: Conf
     return config.with_lengths(lengths)
 
 
-def warn_of_idle_settings(request: Request, config: Config, first_stage: int) -> None:
-    """Points out what was set, and would change nothing."""
+def check_idle_settings(request: Request, config: Config, first_stage: int) -> None:
+    """Refuses a flag that would not give what it asks for, and points out other settings that change nothing."""
     for name in request.overrides:
         if name.startswith("adapter.") and name != "adapter.kind" and config.adapter.kind == "none":
             raise UserError(f"{flag(name)} is for an adapter, and there is none. Add --adapter.kind lora or prompt.")
         if request.code.optimizer and name.startswith("optimizer.") and name not in _FOR_ANY_OPTIMIZER:
-            log.warning("%s is a setting of jaxlm's own optimizers, and does not reach the one that you pass.", name)
+            raise UserError(f"{name} is for jaxlm's own optimizers, and would not reach yours. Set it in optimizer=.")
+        if config.stages and all(name in stage.settings for stage in config.stages):
+            raise UserError(f"Every stage sets its own {name}, so {flag(name)} would do nothing. Edit the stages.")
         for index, stage in enumerate(config.stages):
             if index >= first_stage and name in stage.settings:
                 log.warning("Stage %d sets its own %s, so %s does not apply there.", index + 1, name, flag(name))
@@ -187,6 +191,8 @@ def warn_of_idle_settings(request: Request, config: Config, first_stage: int) ->
         section, _, field = name.partition(".")
         for_experts = section == "router" or name == "kernels.experts"
         if (section == "model" and not config.model.reads(field)) or (for_experts and not config.model.expert_layers):
+            if section == "model" and name in request.overrides and name in changed:
+                raise UserError(f"{flag(name)} does nothing for a {config.model.model_type} model. Leave it out.")
             log.warning("%s does nothing for this %s model.", name, config.model.model_type)
 
 

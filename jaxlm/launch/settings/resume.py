@@ -12,7 +12,7 @@ from jaxlm.data.identity import ROW_SETTINGS
 from jaxlm.errors import UserError
 from jaxlm.launch.settings.origin import Origin
 from jaxlm.launch.start.request import Request
-from jaxlm.optimizers.schedule import schedule_of
+from jaxlm.optimizers.schedule import Schedule, schedule_of
 from jaxlm.runs.description import persistent_config
 from jaxlm.runs.progress import Progress
 from jaxlm.tokenizer.base import Tokenizer
@@ -54,7 +54,7 @@ def check_resume(request: Request, origin: Origin, wanted: Config) -> None:
     if not branch:
         fixed += [name for name in changes if name.removeprefix("data.") in ROW_SETTINGS]
         if bool(old.data.validation) != bool(new.data.validation) and not progress.untouched:
-            fixed.append("data.validation")  # it decides whether the start of the data is held out
+            fixed.append("data.validation")  # it decides whether a part of the data is held out
     if "data.tokenizer" in changes and tokenizer is not None and not _refers_to(new.data.tokenizer, tokenizer):
         fixed.append("data.tokenizer")
     if fixed and branch:
@@ -102,22 +102,27 @@ def hash_decisive(stage: Config, *more: object) -> str:
     return hashlib.sha256(repr((sorted(settings.items()), more)).encode()).hexdigest()[:12]
 
 
-def announce_schedule(stored: Config, wanted: Config, progress: Progress) -> None:
+def choose_rewarm(origin: Origin, wanted: Config) -> tuple[int, float] | None:
+    """Where a run that is or was extended warms up again. An import's length is the one that it had all along."""
+    progress = origin.progress
+    if origin.stored is None or progress.untouched:
+        return None
+    old = schedule_of(origin.stored.config, progress.stage, progress.rewarm)
+    return schedule_of(wanted, progress.stage).after(old, progress.step).rewarm
+
+
+def announce_schedule(stored: Config, new: Schedule, progress: Progress) -> None:
     """Says what a new length or a new schedule does to the rate."""
-    old, new = (schedule_of(config, progress.stage) for config in (stored, wanted))
-    if old != new and 0 < progress.step < new.start + new.steps:
-        log.info(
-            "The schedule was %s over %d steps, and is now %s over %d. So the rate goes from %.3g at step %d to %.3g "
-            "at the next, and ends at %.3g.",
-            old.config.kind,
-            old.steps,
-            new.config.kind,
-            new.steps,
-            old(progress.step - 1),
-            progress.step,
-            new(progress.step),
-            new(new.start + new.steps - 1),
-        )
+    old, step = schedule_of(stored, progress.stage, progress.rewarm), progress.step
+    if old == new or not 0 < step < new.start + new.steps:
+        return
+    steps = new.count_rewarm_steps(step) if new.rewarm and new.rewarm[0] == step else 1
+    log.info(
+        "The schedule was %s over %d steps, and is now %s over %d. So the rate goes from %.3g at step %d to %.3g "
+        "at step %d, and ends at %.3g.",
+        *(old.config.kind, old.steps, new.config.kind, new.steps),
+        *(old(step - 1), step, new(step + steps - 1), step + steps, new(new.start + new.steps - 1)),
+    )
 
 
 def _refers_to(ref: str, tokenizer: Tokenizer) -> bool:

@@ -1,7 +1,6 @@
 """What was asked for, and the folder that it is to happen in."""
 
 import functools
-import logging
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxlm.config import Config, load_config, updated
-from jaxlm.config.values import flatten_changes
+from jaxlm.config.values import flatten_changes, without_secrets
 from jaxlm.data.readers.items import OWN_DATA
 from jaxlm.errors import UserError
 from jaxlm.files import local
@@ -17,8 +16,6 @@ from jaxlm.launch.start.own_code import OwnCode
 from jaxlm.runs import artifacts
 from jaxlm.runs.folder import RunFolder
 from jaxlm.runs.locating import is_remote
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -55,10 +52,11 @@ def make_request(
             f"config is a Config, a file or a preset, and not a {type(config).__name__}. Settings go second."
         )
     config = load_config(config) if isinstance(config, str | Path) else config
-    code, overrides = code or OwnCode(), flatten_changes(overrides or {})
+    config, code = config and updated(config, {}), code or OwnCode()
+    overrides = {name: without_secrets(name, value) for name, value in flatten_changes(overrides or {}).items()}
     if code.items is not None:
         if overrides.get("data.train"):
-            log.warning("data= takes the place of data.train, so %s is not used.", overrides["data.train"])
+            raise UserError("data= and data.train both say what to train on. Give one of them.")
         overrides["data.train"] = (OWN_DATA,)
     folder, implied = _choose_folder(updated(config or Config(), overrides), has_config=config is not None)
     return Request(config, overrides | implied, RunFolder(local(folder)), code, fresh, allow_changes, smoke)

@@ -49,12 +49,12 @@ def restore(request: Request) -> MirrorState:
     try:
         their_id, steps = remote.probe()
     except Outage as error:
-        if _has_other_url(request, asked, remote.url) or not (
-            run.steps() or (can_begin and not is_remote(asked.run_dir))
-        ):
-            raise
-        anew = "This run starts from the beginning. If one is there already, stop now: it will not be overwritten."
-        log.warning("%s %s", error, "Training goes on from this folder's checkpoint." if run.steps() else anew)
+        # With no checkpoint here, only the mirror can tell a new run from one that is to go on.
+        if _has_other_url(request, asked, remote.url) or not run.steps():
+            raise Outage(
+                f"{error} It may hold this run, so nothing was started. Run the same command again."
+            ) from error
+        log.warning("%s Training goes on from this folder's checkpoint.", error)
         return MirrorState()
     if _has_other_url(request, asked, remote.url) and their_id != run.id():
         mirror = run.config().checkpoint.mirror
@@ -116,9 +116,9 @@ def _download(run: RunFolder, remote: RemoteRun, steps: list[int], asked: Config
         remote.fetch_files(copy)
         theirs = copy.config()
         says_no_more = not (asked.init_from or asked.branch_from) and (is_remote(asked.run_dir) or copy.imported_from())
-        if is_doubtful and not says_no_more and _start_of(asked) != _start_of(theirs):
+        if is_doubtful and not says_no_more and describe_start(asked) != describe_start(theirs):
             raise UserError(
-                f"{remote.url} holds another run, which began from {_start_of(theirs)}. {_ELSEWHERE} "
+                f"{remote.url} holds another run, which began from {describe_start(theirs)}. {_ELSEWHERE} "
                 "To go on with that run, give its URL alone, as --run-dir."
             )
         _fetch(copy, remote, steps)
@@ -126,7 +126,7 @@ def _download(run: RunFolder, remote: RemoteRun, steps: list[int], asked: Config
             raise UserError(f"Every checkpoint at {remote.url} is damaged. To start again, choose another mirror.")
 
 
-def _start_of(config: Config) -> str:
+def describe_start(config: Config) -> str:
     models = " ".join(config.init_from) + (", without its weights" if config.from_scratch else "")
     return config.branch_from or models or "fresh weights"
 

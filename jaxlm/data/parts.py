@@ -1,0 +1,100 @@
+"""Divides a source into parts. A part is read in one go, has one folder in the token cache, and is shuffled as a whole.
+
+A part is a file, a section of a large file, or many small files of one folder. So it stays the same part when its
+folder is named in another source, and a run can tell how much of it has been read.
+"""
+
+import collections
+import hashlib
+import itertools
+from collections.abc import Sequence
+
+from jaxlm.data.identity import identify_reading
+from jaxlm.data.order import key_of, permute
+from jaxlm.data.readers.documents import Reading
+from jaxlm.data.readers.sections import cut_into_sections
+from jaxlm.data.sources import Source
+
+PART_BYTES = 2**26
+_MOST_FILES_APART = 64  # in one folder. More are joined, since each part takes a few files in the cache
+_LARGE_SHARE = 0.1
+SAMPLED_PARTS, _SAMPLED_DOWNLOADS = 8, 4
+_SECTIONS_IN_A_PART = 8  # so that a shuffle window mixes several
+
+Part = list[Reading]
+
+
+def parts(source: Source) -> list[Part]:
+    if source.rules < 3:
+        return join_small_files(source.readings)
+    large = _find_large_files(source)
+    by_folder = collections.defaultdict(list)
+    for reading in source.readings:
+        by_folder[reading.file.location.rpartition("/")[0]].append(reading)
+    found: list[Part] = []
+    for readings in by_folder.values():
+        apart = [[reading] for reading in readings]
+        for part in join_small_files(readings) if len(readings) > _MOST_FILES_APART else apart:
+            sections = cut_into_sections(part[0], PART_BYTES // _SECTIONS_IN_A_PART) if part[0] in large else []
+            found += [[section] for section in sections] or [part]
+    return found
+
+
+def parts_in_order(source: Source) -> list[Part]:
+    """As training reads them. Data is often sorted by topic or by date, and a short run would see only its start."""
+    every, seed = parts(source), source.order.shard_seed
+    if seed is None:
+        return every
+    return [every[permute(index, len(every), key_of(seed, source.order.number))] for index in range(len(every))]
+
+
+def find_unseekable(source: Source) -> set[Reading]:
+    """The large files that have no sections, such as compressed ones. Those are tokenized whole, and then shuffled."""
+    return _find_large_files(source) & {part[0] for part in parts(source)}
+
+
+def choose_samples(candidates: list[Part]) -> list[Part]:
+    """As many as can be looked into before the first step, from each entry of `data.train` in turn."""
+    by_entry = collections.defaultdict(list)
+    for part in sorted(candidates, key=identify_part):
+        by_entry[part[0].listed_as].append(part)
+    chosen, room = [], PART_BYTES
+    for part in filter(None, itertools.chain.from_iterable(itertools.zip_longest(*by_entry.values()))):
+        size = sum(reading.file.size or 0 for reading in part)
+        cost = PART_BYTES // _SAMPLED_DOWNLOADS if part[0].file.remote else min(size, PART_BYTES // SAMPLED_PARTS)
+        if cost <= room:
+            chosen.append(part)
+            room -= cost
+    return chosen
+
+
+def is_small(source: Source) -> bool:
+    """Whether it is about one shuffle window or less, and so is tokenized whole before the first step."""
+    return not source.is_stream and sum(reading.file.size or 0 for reading in source.readings) <= PART_BYTES
+
+
+def identify_part(part: Part) -> str:
+    """By its content, so that it holds when the files move."""
+    described = [(identify_reading(reading), reading.file.section) for reading in part]
+    return hashlib.sha256(repr(described).encode()).hexdigest()[:16]
+
+
+def _find_large_files(source: Source) -> set[Reading]:
+    """The local files that are so much of the source that its order would be theirs."""
+    if source.rules < 3:
+        return set()
+    least = max(PART_BYTES, _LARGE_SHARE * sum(reading.file.size or 0 for reading in source.readings))
+    return {reading for reading in source.readings if not reading.file.remote and (reading.file.size or 0) > least}
+
+
+def join_small_files(readings: Sequence[Reading]) -> list[Part]:
+    joined: list[Part] = []
+    filled = PART_BYTES
+    for reading in readings:
+        size = PART_BYTES if reading.file.remote else reading.file.size or 0
+        if filled + size > PART_BYTES or not joined:
+            joined.append([])
+            filled = 0
+        joined[-1].append(reading)
+        filled += size
+    return joined
