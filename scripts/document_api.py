@@ -22,7 +22,12 @@ _MEMBERS = {
 }
 
 _FORMATS = {
-    "Data files": ["jaxlm.data.readers.documents", "jaxlm.data.readers.text", "jaxlm.data.readers.token_files"],
+    "Data files": [
+        "jaxlm.data.readers.documents",
+        "jaxlm.data.readers.text",
+        "jaxlm.data.readers.end_tokens",
+        "jaxlm.data.readers.token_files",
+    ],
     "Remote files": ["jaxlm.data.readers.remote"],
     "Tokenizers": ["jaxlm.tokenizer.loading"],
     "Chats": ["jaxlm.data.tasks.chat_records", "jaxlm.tokenizer.messages", "jaxlm.tokenizer.chat"],
