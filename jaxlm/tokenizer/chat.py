@@ -8,6 +8,8 @@ sequence. Where a template rewrites what came before, each such turn gets a sequ
 - A trailer that always asks for an answer, or closes with an end token, is left out.
 - With `{% generation %}` tags, what they enclose of each turn is learnt, and its end token.
 - A template that ends a turn with no token of its own (GLM) is refused, since no model could learn to stop.
+- A template runs in Jinja's sandbox, in a process of its own. It is refused if one conversation takes it more than
+  5 seconds or 1 GB, or becomes a text of over a million characters and eight times its own size.
 - A special token's spelling stays text, but for `<think>` and `</think>` in an answer.
 """
 

@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jaxlm.errors import UserError
+from jaxlm.tokenizer import renderer
 from jaxlm.tokenizer.base import Tokenizer
 from jaxlm.tokenizer.messages import Dialogue, Message, parse_json
 
@@ -51,6 +52,7 @@ class Template:
         self._sources = {name: _fix_date(text, tokenizer.today) for name, text in tokenizer.chat_templates.items()}
         self.source = "".join(tokenizer.chat_templates.values())
         self.has_tags = bool(_GENERATION_TAG.search(self.source))
+        self._exceeded: str | None = None
         self._takes_parts = False
         if not self._writes_answers():  # those of models that see pictures take a content only as a list of parts
             self._takes_parts = True
@@ -65,24 +67,19 @@ class Template:
 
     def render(self, messages: Sequence[Message], variables: Mapping[str, Any], ask: bool) -> Rendering:
         """Of what `fit` gave. `ask` adds the generation prompt."""
-        import jinja2
-        from transformers.utils.chat_template_utils import render_jinja_template
-
         tokenizer = self.tokenizer
         if self._takes_parts:
             messages = [one | {"content": [{"type": "text", "text": one["content"] or ""}]} for one in messages]
         source = (variables.get("tools") and self._sources.get("tool_use")) or self._sources["default"]
-        try:
-            (text,), tags = render_jinja_template(
-                [list(messages)],
-                chat_template=source,
-                add_generation_prompt=ask,
-                return_assistant_tokens_mask=self.has_tags and bool(_GENERATION_TAG.search(source)),
-                **{**tokenizer.named_tokens, **variables},
-            )
-        except (jinja2.TemplateError, TypeError, ValueError, LookupError, ArithmeticError, RecursionError) as error:
-            raise UserError(f"The chat template fails: {error}") from error
-        cuts = sorted(cut for spans in tags for span in spans for cut in span)
+        options = {
+            **tokenizer.named_tokens,
+            **variables,
+            "chat_template": source,
+            "add_generation_prompt": ask,
+            "return_assistant_tokens_mask": self.has_tags and bool(_GENERATION_TAG.search(source)),
+        }
+        text, spans = self._render_within_limits(list(messages), options)
+        cuts = sorted(cut for span in spans for cut in span)
         pieces = [tokenizer.mark_special(text[start:end]) for start, end in itertools.pairwise([0, *cuts, len(text)])]
         ends = list(itertools.accumulate(map(len, pieces[:-1])))
         return Rendering("".join(pieces), list(zip(ends[::2], ends[1::2], strict=True)))
@@ -129,6 +126,20 @@ class Template:
             return "jaxlm0tool" in self.render([QUESTION], {"tools": tools}, ask=True).text
         except UserError:
             return False
+
+    def _render_within_limits(self, messages: list[Message], options: dict[str, Any]) -> tuple[str, list[Span]]:
+        """A template that has exceeded a limit is not run again, as each probe of its habits would take as long."""
+        if self._exceeded is None:
+            try:
+                return renderer.render(messages, options)
+            except renderer.TemplateFailed as error:
+                raise UserError(f"The chat template fails: {error}") from error
+            except renderer.LimitExceeded as error:
+                self._exceeded = str(error)
+        raise UserError(
+            f"The chat template is refused, as {self._exceeded} for one conversation. Name another tokenizer with "
+            "--tokenizer or, to train, another template with --data.chat-template."
+        )
 
     def _writes_answers(self) -> bool:
         try:

@@ -1,0 +1,47 @@
+import concurrent.futures
+
+import pytest
+
+from jaxlm import UserError
+from jaxlm.tokenizer.chat import Chat
+from jaxlm.tokenizer.messages import Dialogue
+from tests import helpers
+from tests.chats import turns
+
+
+def assert_prompt_is_transformers(chatty, text):
+    ours, theirs = chatty
+    expected = theirs.apply_chat_template(turns(text), add_generation_prompt=True)["input_ids"]
+    assert Chat(ours).prompt(Dialogue(turns(text), {})) == expected
+
+
+@pytest.mark.parametrize(
+    ("template", "limit"),
+    [
+        ("{{ messages[0].content * 10**10 }}", "MB of memory"),
+        ("{{ messages[0].content | center(2 * 10**9) }}", "MB of memory"),
+        ("{% for n in range(99999) %}{{ messages[0].content }}{% endfor %}", "characters"),
+        pytest.param(
+            "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
+            "5 seconds",
+            marks=pytest.mark.slow,
+        ),
+        pytest.param("{{ 9 ** (9 ** 9) > 1 }}", "5 seconds", marks=pytest.mark.slow),
+    ],
+)
+def test_a_template_beyond_a_limit_is_refused_and_others_still_render(chatty, template, limit):
+    with pytest.raises(UserError, match=f"chat template is refused, as .*{limit}"):
+        Chat(chatty[0].with_chat_template(template + helpers.CHATML)).prompt(Dialogue(turns("a"), {}))
+    assert_prompt_is_transformers(chatty, "a dog")
+
+
+def test_a_long_conversation_is_within_the_limits(chatty):
+    text = "the quick fox " * 200_000
+    assert text in Chat(chatty[0]).template.render(turns(text), {}, ask=True).text
+
+
+def test_each_thread_gets_its_own_text(chatty):
+    template, texts = Chat(chatty[0]).template, [f"number {n}." for n in range(200)]
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        rendered = list(pool.map(lambda text: template.render(turns(text), {}, ask=True).text, texts))
+    assert all(text in one for text, one in zip(texts, rendered, strict=True))
