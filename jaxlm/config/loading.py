@@ -1,7 +1,6 @@
 """Config files and presets."""
 
 import dataclasses
-import logging
 import runpy
 import traceback
 from pathlib import Path
@@ -11,10 +10,9 @@ from jaxlm.config.values import flatten_changes, updated
 from jaxlm.errors import UserError
 from jaxlm.files import NESTING_LIMIT, expand_home, too_deep
 
-log = logging.getLogger(__name__)
-
 RUN_KEYS = ("format_version", "id", "code", "uncut_stages", "since", "failed_starts", "hub_base")
 """What a run folder's config.json holds besides settings."""
+_SETTINGS_SUFFIXES = (".yaml", ".yml", ".json")
 
 
 def presets() -> dict[str, Path]:
@@ -24,21 +22,29 @@ def presets() -> dict[str, Path]:
 
 
 def load_config(file_or_preset: str | Path) -> Config:
-    """Loads a preset by its name, a Python file with a function `config()`, or settings in YAML or JSON."""
+    """Loads a preset by its name, a `.py` file with a function `config()`, or settings in YAML or JSON."""
     return _load(file_or_preset, ())
 
 
 def _load(file_or_preset: str | Path, loading: tuple[Path, ...]) -> Config:
     path = expand_home(file_or_preset)
-    if not path.is_file():
-        if str(file_or_preset) not in presets():
-            raise UserError(f"{file_or_preset} is neither a file nor a preset. The presets: {', '.join(presets())}.")
+    if str(file_or_preset) in presets():
         path = presets()[str(file_or_preset)]
+    elif not path.is_file():
+        raise UserError(f"{file_or_preset} is neither a file nor a preset. The presets: {', '.join(presets())}.")
     if path.resolve() in loading:
         raise UserError(f"{path} is its own base. Give `base` a preset or another file.")
     if len(loading) > NESTING_LIMIT:
         raise too_deep(loading[0])
-    config = _from_settings(path, loading) if path.suffix.lower() in (".yaml", ".yml", ".json") else _from_python(path)
+    if path.suffix.lower() in _SETTINGS_SUFFIXES:
+        config = _from_settings(path, loading)
+    elif path.suffix.lower() == ".py":
+        config = _from_python(path)
+    else:
+        raise UserError(
+            f"{path} is not named like a config, so it is not read. Name it .yaml or .json if it holds settings, and "
+            ".py if it is Python that you want to run."
+        )
     if config.name == Config.name:
         config = dataclasses.replace(config, name=path.stem)
     return updated(config, {})
@@ -56,12 +62,24 @@ def _from_python(path: Path) -> Config:
     return config
 
 
+def _is_of_a_run(path: Path, values: dict[str, object]) -> bool:
+    return "format_version" in values or (path.name == "config.json" and path.with_name("checkpoints").is_dir())
+
+
 def _from_settings(path: Path, loading: tuple[Path, ...]) -> Config:
     from jaxlm.config.settings_files import read_settings  # late, to keep --help quick
 
     values = read_settings(path)
     if "format_version" in values and values.get("code"):
-        log.warning("%s is of a run with code of its own, which settings do not bring: %s.", path, values["code"])
+        raise UserError(
+            f"{path} is of a run with code of its own, which settings do not bring: {values['code']}. Remove `code` "
+            "from a copy of the file, and pass those objects to jaxlm.train."
+        )
+    if values.get("base") and _is_of_a_run(path, values):
+        raise UserError(
+            f"{path} is a run's, and has the base {values['base']!s:.100}. jaxlm never writes one there, and it could "
+            "name code to run. Remove `base` from the file."
+        )
     if "format_version" in values:  # it holds what the recipe chose, and the flags that won over that
         values.pop("recipe", None)
     for key in RUN_KEYS:  # a run folder's config.json serves as a config too
@@ -69,7 +87,7 @@ def _from_settings(path: Path, loading: tuple[Path, ...]) -> Config:
     config = Config()
     if base := str(values.pop("base", None) or ""):
         beside = path.parent / base
-        config = _load(beside if beside.is_file() else base, (*loading, path.resolve()))
+        config = _load(beside if base not in presets() and beside.is_file() else base, (*loading, path.resolve()))
     sections = {field.name for field in dataclasses.fields(Config) if dataclasses.is_dataclass(field.type)}
     values = {key: value for key, value in values.items() if value is not None or key not in sections}
     try:

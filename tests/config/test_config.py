@@ -70,7 +70,7 @@ def test_text_values_take_the_type_of_their_field():
         ({"train.steps": 0}, "train.steps cannot be 0"),
         ({"train.steps": 1.5}, "train.steps cannot be 1.5"),
         ({"optimizer.lr": float("nan")}, "optimizer.lr cannot be nan"),
-        ({"train.precision": "fp8"}, "'auto', 'fp32' or 'bf16'"),
+        ({"train.precision": "fp8"}, "'auto', 'fp32', 'bf16' or 'fp16'"),
         ({"model.num_attention_heads": 7}, "7 does not divide model.hidden_size 576.*4, 6, 8|6, 8, 9"),
         ({"model.num_key_value_heads": 2}, "2 does not divide model.num_attention_heads 9"),
         ({"model.head_dim": 7}, "even"),
