@@ -11,7 +11,7 @@ import tyro
 
 from jaxlm.cli.flags import RunningModelFlags, parse
 from jaxlm.config import updated
-from jaxlm.config.sampling import Sampling
+from jaxlm.config.sampling import Sampling, stated_sampling
 from jaxlm.console import busy, printable
 from jaxlm.errors import UserError
 
@@ -26,6 +26,16 @@ class Flags(Sampling, RunningModelFlags):
     """The text to continue. Give several, or repeat the flag."""
     stop: _Texts = dataclasses.field(default_factory=list)  # type: ignore[assignment]
     """End the text before the first of these. Give several, or repeat the flag."""
+    temperature: float | None = None  # type: ignore[assignment]
+    """0 is greedy. None: as the model's generation_config.json says, or else 0.8."""
+    top_k: int | None = None  # type: ignore[assignment]
+    """Draw from this many of the likeliest tokens, and with 0 from all. None: as the model says, or else 0."""
+    top_p: float | None = None  # type: ignore[assignment]
+    """Draw from the likeliest tokens that together have this probability. None: as the model says, or else 1."""
+    min_p: float | None = None  # type: ignore[assignment]
+    """Draw from the tokens that are this fraction as likely as the likeliest. None: as the model says, or else 0."""
+    repetition_penalty: float | None = None  # type: ignore[assignment]
+    """Above 1, makes each token that the text has had less likely. None: as the model says, or else 1."""
     chat: bool = False
     """Hold a conversation: each prompt is a turn of yours, and with none, so is each line that you type."""
     system: str | None = None
@@ -37,7 +47,9 @@ class Flags(Sampling, RunningModelFlags):
 def run(arguments: list[str]) -> None:
     flags = parse(Flags, "generate", arguments)
     settings = {field.name: getattr(flags, field.name) for field in dataclasses.fields(Sampling)}
-    sampling = updated(Sampling(), settings | {"stop": [stop for group in flags.stop for stop in group]})
+    settings = {name: value for name, value in settings.items() if value is not None}
+    settings["stop"] = [stop for group in flags.stop for stop in group]
+    updated(Sampling(), settings)  # refuses a wrong value before the model is opened
     prompts = [prompt for group in flags.prompt for prompt in group]
     if flags.system and not flags.chat:
         raise UserError("--system is a message in a conversation. Add --chat.")
@@ -50,6 +62,7 @@ def run(arguments: list[str]) -> None:
     from jaxlm.inference.generation import Conversation, complete, encode_prompts
 
     stored = flags.open()
+    sampling = updated(Sampling(), stated_sampling(stored.generation_config) | settings)
     tokenizer = stored.require_tokenizer(flags.model)
     encode_prompts(stored.config, tokenizer, prompts)  # refuses a long prompt before the weights are read
     with busy("Loading the weights"):

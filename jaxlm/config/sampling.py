@@ -1,8 +1,14 @@
 """The settings of a generation."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from jaxlm.config.bounds import Count, Fraction, Mass, Natural, NonNegative, Positive, Seed
+from jaxlm.config.values import updated
+from jaxlm.errors import UserError
+
+_IN_GENERATION_CONFIG = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
 @dataclass(frozen=True)
@@ -23,3 +29,21 @@ class Sampling:
     """Above 1, makes each token that the prompt or the text has had less likely, as in transformers."""
     stop: tuple[str, ...] = ()
     """End the text before the first of these."""
+
+
+def stated_sampling(generation_config: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields of `Sampling` that a model's generation_config.json states."""
+    stated = {
+        name: generation_config[name] for name in _IN_GENERATION_CONFIG if generation_config.get(name) is not None
+    }
+    if generation_config.get("do_sample") is False:
+        stated["temperature"] = 0
+    elif generation_config.get("do_sample"):
+        stated.setdefault("temperature", 1)
+    if stated.get("top_k") == -1:  # vLLM's word for all tokens
+        stated["top_k"] = 0
+    try:
+        checked = updated(Sampling(), stated)
+    except UserError as error:
+        raise UserError(f"In the model's generation_config.json, {error}") from None
+    return {name: getattr(checked, name) for name in stated}

@@ -93,7 +93,10 @@ def check_evaluation(
         raise UserError("There is nothing to evaluate on. Give --data a source, or --tasks a task.")
     context = stored.config.max_position_embeddings - (0 if stored.prompt is None else len(stored.prompt))
     if "seq_len" in settings and data.seq_len > context:
-        raise UserError(f"--seq-len {data.seq_len} is beyond the model's context of {context}. Lower it.")
+        raise UserError(
+            f"--seq-len {data.seq_len} is beyond the model's context of {context}. Lower it or, if the model was made "
+            "for more, raise max_position_embeddings with --set."
+        )
     return dataclasses.replace(data, seq_len=min(data.seq_len, context))
 
 

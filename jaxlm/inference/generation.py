@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from jaxlm.config import ModelConfig, updated
-from jaxlm.config.sampling import Sampling
+from jaxlm.config.sampling import Sampling, stated_sampling
 from jaxlm.errors import UserError
 from jaxlm.inference.decoding import decode
 from jaxlm.models.base import LanguageModel
@@ -18,6 +18,7 @@ from jaxlm.tokenizer.chat import Chat
 from jaxlm.tokenizer.loading import require_fit
 from jaxlm.tokenizer.messages import Dialogue, read_messages, read_tools
 from jaxlm.tokenizer.omissions import find_omissions
+from jaxlm.tokenizer.template import QUESTION
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +56,8 @@ def generate(
         on_text: Called with a prompt's index and each new piece of its text, as soon as that is certain.
         tools: JSON schemas, which the chat template is given with the messages.
         **sampling: `max_new_tokens` (100), `temperature` (0.8; 0 is greedy), `top_k` (0: off), `top_p` (1),
-            `min_p` (0), `repetition_penalty` (1), `stop` (strings to end before) and `seed` (0).
+            `min_p` (0), `repetition_penalty` (1), `stop` (strings to end before) and `seed` (0). What the model's
+            `generation_config.json` states takes the place of these defaults.
     """
     if tokenizer is None:
         raise UserError("The model has no tokenizer. Name one with jaxlm.load(ref, tokenizer=...).")
@@ -64,7 +66,7 @@ def generate(
     batch: list[Any] = [prompts] if isinstance(prompts, str) else list(prompts)
     is_single = isinstance(prompts, str) or any(isinstance(prompt, Mapping) for prompt in batch)
     batch = [prompts if isinstance(prompts, str) else batch] if is_single else batch
-    settings = updated(Sampling(), sampling)
+    settings = updated(Sampling(), sampling_of(model) | sampling)
     if all(isinstance(prompt, str) for prompt in batch):
         if tools and batch:
             raise UserError("tools are for the chat template. Give the prompt as a list of messages.")
@@ -83,7 +85,7 @@ def generate_ids(model: LanguageModel, prompts: Sequence[Sequence[int]], **sampl
     Args:
         model: From `jaxlm.load`, or `run.model`. It stops at its `config.eos_token_id`.
         prompts: Any number, of any lengths.
-        **sampling: As for `generate`, but for `stop`.
+        **sampling: As for `generate`, but without `stop` and the model's `generation_config.json`.
     """
     settings, rows = updated(Sampling(), sampling), [[int(token) for token in prompt] for prompt in prompts]
     if settings.stop:
@@ -106,6 +108,24 @@ def generate_ids(model: LanguageModel, prompts: Sequence[Sequence[int]], **sampl
     return drawn
 
 
+def sampling_of(model: LanguageModel) -> dict[str, Any]:
+    """The settings that the model's generation_config.json states."""
+    return stated_sampling(json.loads(model.provenance.generation_config))
+
+
+def _require_all_written(chat: Chat, dialogue: Dialogue) -> None:
+    """Templates drop the reasoning of earlier turns on purpose. The model would never see anything else they drop."""
+    omissions = sorted(omission for omission in find_omissions(chat, dialogue) if omission.part != "reasoning")
+    lost = [f"the {part} of a {dialogue.messages[index]['role']} message" for index, part in omissions]
+    if dialogue.variables.get("tools") and "tools" not in chat.template.source:
+        lost.append("tools")
+    if lost:
+        raise UserError(
+            f"The chat template leaves out {lost[0]}, so the model would not be told. Write that into a user message, "
+            "or name a tokenizer whose template has it."
+        )
+
+
 def _answer(
     model: LanguageModel,
     tokenizer: Tokenizer,
@@ -125,9 +145,8 @@ def _answer(
     if re.search("[\ud800-\udfff]", json.dumps([conversations, variables], ensure_ascii=False, default=str)):
         raise UserError("A message is not valid UTF-8: it holds half of a surrogate pair. Remove that.")
     dialogues = [Dialogue(read_messages(messages), variables) for messages in conversations]
-    lost = {part for dialogue in dialogues for _, part in find_omissions(chat, dialogue) if part != "reasoning"}
-    if lost := lost | ({"tools"} if tools and "tools" not in chat.template.source else set()):
-        log.warning("The chat template leaves out %s, so the model is not told of those.", " and ".join(sorted(lost)))
+    for dialogue in dialogues:
+        _require_all_written(chat, dialogue)
     prompt_ids = [chat.prompt(dialogue) for dialogue in dialogues]
     return continue_ids(model, tokenizer, prompt_ids, sampling, on_text, end_ids=chat.turn_ends)
 
@@ -202,7 +221,8 @@ def encode_prompts(config: ModelConfig, tokenizer: Tokenizer, prompts: Sequence[
         if len(encoded[-1]) > config.max_position_embeddings:
             raise UserError(
                 f"The prompt {prompt[:40]!r}... has {len(encoded[-1])} tokens, beyond the model's context of "
-                f"{config.max_position_embeddings}. Shorten it."
+                f"{config.max_position_embeddings}. Shorten it or, if the model was made for more, raise "
+                "max_position_embeddings with --set."
             )
     return encoded
 
@@ -212,6 +232,8 @@ class Conversation:
         self._model, self._tokenizer, self._chat = model, tokenizer, Chat(tokenizer)
         self._opening = [{"role": "system", "content": system}] if system else []
         self._turns: list[dict[str, str]] = []
+        if system:
+            _require_all_written(self._chat, Dialogue([*self._opening, QUESTION], {}))
 
     def reply(self, text: str, sampling: Sampling, on_text: OnText | None = None) -> Completion:
         turns = [*self._turns, {"role": "user", "content": text}]

@@ -25,7 +25,7 @@ from jaxlm.config.sampling import Sampling
 from jaxlm.console import track
 from jaxlm.data.batch import Batch
 from jaxlm.errors import UserError
-from jaxlm.inference.generation import continue_ids
+from jaxlm.inference.generation import continue_ids, sampling_of
 from jaxlm.inference.scoring import rows_at_a_time
 from jaxlm.models.base import LanguageModel
 from jaxlm.tokenizer.base import Tokenizer
@@ -112,10 +112,14 @@ class Harnessed(lm_eval.api.model.TemplateLM):
         return self.eot_token_id if self._tokenizer.bos_id is None else self._tokenizer.bos_id
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: object) -> list[int]:
-        if self._chat:  # the template writes any start token
-            return self._tokenizer.encode_marked(string)[0]
-        ids = self._tokenizer.encode(string)
-        return ids[len(self._tokenizer.opening) :] if add_special_tokens is False else ids
+        opening = self._tokenizer.opening
+        if self._chat is None:
+            ids = self._tokenizer.encode(string)[len(opening) :]
+        else:
+            ids = self._tokenizer.encode_marked(string)[0]
+        if add_special_tokens is False or ids[: len(opening)] == opening:  # a template may write the start token
+            return ids
+        return opening + ids
 
     def _loglikelihood_tokens(
         self, requests: list[tuple[object, list[int], list[int]]], **_: object
@@ -167,9 +171,10 @@ class Harnessed(lm_eval.api.model.TemplateLM):
         for chunk in _track(chunks, "generation"):
             asked = chunk[0].args[1]
             length = next((asked[name] for name in _LENGTHS if asked.get(name) is not None), 256)
-            temperature = asked.get("temperature", 1.0 if asked.get("do_sample") else 0)
+            settings = sampling_of(self._model)  # as in `--model hf`, where a task says nothing else
+            temperature = asked.get("temperature", (settings.get("temperature") or 1) if asked.get("do_sample") else 0)
             temperature = temperature if asked.get("do_sample", True) else 0
-            settings = {name: asked[name] for name in _FILTERS if name in asked}
+            settings |= {name: asked[name] for name in _FILTERS if name in asked}
             settings |= {"max_new_tokens": length, "temperature": temperature, "seed": len(texts)}
             sampling = updated(Sampling(), settings | {"stop": asked.get("until")})
             room = max(self._model.context - length, self._model.context // 2)

@@ -12,7 +12,9 @@ from lm_eval.models.huggingface import HFLM
 import jaxlm
 from jaxlm.cli import main
 from jaxlm.inference.harness import Harnessed
+from jaxlm.tokenizer.chat import Chat
 from tests import helpers
+from tests.chats import turns
 
 
 def evaluated(capsys, *arguments):
@@ -93,3 +95,16 @@ def test_a_local_task_file_runs_with_and_without_the_chat_template(tokenizer, tm
     expected = lm_eval.simple_evaluate(theirs, tasks=[str(file)], num_fewshot=1, **options)["results"]["mine"]
     assert (found["acc"], found["acc_norm"]) == (expected["acc,none"], expected["acc_norm,none"])
     assert found["brier_score"] == pytest.approx(expected["brier_score,none"], rel=1e-4)
+
+
+@pytest.mark.parametrize("start", ["", "{{ bos_token }}"])
+def test_a_chat_has_one_start_token_as_in_the_harnesss_own_model(tokenizer, tmp_path, start):
+    helpers.torch_llama(vocab_size=322).save_pretrained(tmp_path)
+    chatty = helpers.chat_tokenizer(tokenizer, tmp_path)
+    chatty.add_bos_token, chatty.chat_template = True, start + helpers.CHATML
+    chatty.save_pretrained(tmp_path)
+    model, loaded = jaxlm.load(tmp_path)
+    ours, theirs = Harnessed(model, loaded, Chat(loaded)), HFLM(str(tmp_path), device="cpu", dtype="float32")
+    found, expected = (one.tok_encode(one.apply_chat_template(turns("a dog"))) for one in (ours, theirs))
+    assert found == expected
+    assert found.count(0) == 1
