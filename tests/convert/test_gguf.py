@@ -124,9 +124,15 @@ def test_llama_cpp_writes_transformers_greedy_ids_for_each_family(tokenizer, tmp
     assert np.fromfile(tmp_path / "cache", np.int32, count=count, offset=12).tolist() == expected
 
 
+@pytest.fixture(scope="module")
+def weights_alone(tmp_path_factory):
+    helpers.torch_llama().save_pretrained(folder := tmp_path_factory.mktemp("weights"))
+    return folder
+
+
 @needs_llama_cpp
 @pytest.mark.parametrize("name", ["qwen2", "dbrx", "tekken", "llama-bpe"])
-def test_llama_cpp_splits_text_as_each_kind_of_tokenizer_does(hf_folder, tmp_path, name):
+def test_llama_cpp_splits_text_as_each_kind_of_tokenizer_does(weights_alone, tmp_path, name):
     text = "The fox's 12345 McDogs,\n\n  don't/\n naïve 日本語!"
     (split, _), takes_words_whole = gguf_vocabulary._PRE_TOKENIZERS[name]
     backend = tokenizers.Tokenizer(tokenizers.models.BPE(ignore_merges=takes_words_whole))
@@ -140,7 +146,7 @@ def test_llama_cpp_splits_text_as_each_kind_of_tokenizer_does(hf_folder, tmp_pat
     )
     backend.normalizer = tokenizers.normalizers.NFC() if name == "qwen2" else None
     backend.save(str(tmp_path / "tokenizer.json"))
-    file = jaxlm.export(hf_folder, tmp_path / "out.gguf", format="gguf", tokenizer=str(tmp_path))
+    file = jaxlm.export(weights_alone, tmp_path / "out.gguf", format="gguf", tokenizer=str(tmp_path))
     assert gguf.GGUFReader(file).fields["tokenizer.ggml.pre"].contents() == name
     assert json.loads(llama_cpp("tokenize", "-m", file, "-p", text, "--ids")) == backend.encode(text).ids
 
@@ -153,9 +159,9 @@ def llama2(tmp_path):
     return tmp_path
 
 
-def test_a_tokenizer_json_of_llama_2s_kind_is_written_as_its_sentencepiece_model(hf_folder, llama2):
+def test_a_tokenizer_json_of_llama_2s_kind_is_written_as_its_sentencepiece_model(weights_alone, llama2):
     def export(name):
-        file = jaxlm.export(hf_folder, llama2 / f"{name}.gguf", format="gguf", tokenizer=str(llama2 / name))
+        file = jaxlm.export(weights_alone, llama2 / f"{name}.gguf", format="gguf", tokenizer=str(llama2 / name))
         return {key.removeprefix("tokenizer.ggml."): x.contents() for key, x in gguf.GGUFReader(file).fields.items()}
 
     original, converted = export("tokenizer.model"), export("converted.json")
@@ -167,8 +173,35 @@ def test_a_tokenizer_json_of_llama_2s_kind_is_written_as_its_sentencepiece_model
 
 @needs_llama_cpp
 @pytest.mark.parametrize("name", ["tokenizer.model", "converted.json"])
-def test_llama_cpp_gives_sentencepieces_ids(hf_folder, llama2, name):
-    file = jaxlm.export(hf_folder, llama2 / "out.gguf", format="gguf", tokenizer=str(llama2 / name))
+def test_llama_cpp_gives_sentencepieces_ids(weights_alone, llama2, name):
+    file = jaxlm.export(weights_alone, llama2 / "out.gguf", format="gguf", tokenizer=str(llama2 / name))
     text = "the  quick fox\n12 naïve Ω"
     expected = sentencepiece.SentencePieceProcessor(model_file=str(llama2 / "tokenizer.model")).encode(text)
     np.testing.assert_array_equal(json.loads(llama_cpp("tokenize", "-m", file, "-p", text, "--ids")), expected)
+
+
+def test_the_models_sampling_settings_and_all_its_end_tokens_are_written(hf_folder, tmp_path):
+    folder = shutil.copytree(hf_folder, tmp_path / "in")
+    settings = {"do_sample": True, "temperature": 0.5, "top_k": 20, "repetition_penalty": 1.25}
+    (folder / "generation_config.json").write_text(json.dumps(settings | {"eos_token_id": [0, 7, 8, 9]}))
+    fields = gguf.GGUFReader(jaxlm.export(folder, tmp_path / "out.gguf", format="gguf")).fields
+    keys = gguf.Keys.General
+    written = [
+        fields[key].contents() for key in (keys.SAMPLING_TEMP, keys.SAMPLING_TOP_K, keys.SAMPLING_PENALTY_REPEAT)
+    ]
+    assert written == [0.5, 20, 1.25]
+    assert fields["tokenizer.ggml.eos_token_ids"].contents() == [0, 7, 8, 9]
+    with pytest.raises(UserError, match="7 end tokens"):
+        jaxlm.export(folder, tmp_path / "more.gguf", format="gguf", eos_token_id=list(range(7)))
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize("place", [3, 4, 5])
+def test_llama_cpp_stops_at_a_fourth_end_token_and_later_ones(tokenizer, tmp_path, place):
+    model, prompt = source(tmp_path / "in", tokenizer, vocab_size=320), "the quick fox"
+    ids = torch.tensor([tokenizer.encode(prompt)])
+    written = model.generate(ids, do_sample=False, max_new_tokens=4)[0, ids.shape[1] :].tolist()
+    ends = [*[token for token in range(20) if token not in written][:place], written[3]]
+    file = jaxlm.export(tmp_path / "in", tmp_path / "out.gguf", format="gguf", eos_token_id=ends)
+    expected = prompt + tokenizer.decode(written[: written.index(written[3])])
+    assert llama_cpp("simple", "-m", file, "-n", 12, prompt).rstrip() == expected.rstrip()

@@ -48,7 +48,7 @@ def add_settings(writer: gguf.GGUFWriter, config: ModelConfig) -> None:
     context = config.max_position_embeddings
     if 0 < window < context and kind != "gemma3":
         context = window
-        log.warning("llama.cpp's %s has no sliding window, so the file's context is the window, %d.", kind, window)
+        log.info("llama.cpp's %s has no sliding window, so the file's context is the window, %d.", kind, window)
     writer.add_vocab_size(config.vocab_size)
     writer.add_context_length(context)
     writer.add_embedding_length(config.hidden_size)

@@ -2,6 +2,7 @@
 
 Those are byte-level BPE split as in GPT-2 (which jaxlm's `bpe` is), SmolLM, Llama 3, Qwen, OLMo 2 or Mistral's Tekken,
 and a SentencePiece BPE like Llama 2's or Gemma's. llama.cpp does not apply Qwen's NFC normalizer.
+It stops at up to six end tokens, and a model with more is refused.
 """
 
 import json
@@ -23,6 +24,8 @@ log = logging.getLogger(__name__)
 
 _BYTES = {"type": "ByteLevel", "add_prefix_space": False, "use_regex": True}
 _LLAMA3_PATTERN = QWEN_SPLIT.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
+# llama.cpp ends a text at the token of each of these keys. The last three are named for filling in code.
+_END_KEYS = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 _UNKNOWN = "<unk>"
 _PREFIX = {"type": "Prepend", "prepend": "▁"}
 _SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
@@ -56,9 +59,10 @@ def add_vocabulary(writer: gguf.GGUFWriter, tokenizer: Tokenizer, config: ModelC
         settings = json.loads((folder / "tokenizer_config.json").read_bytes())
         definition = json.loads((folder / "tokenizer.json").read_bytes())
         if (folder / MODEL_FILE).exists():
-            tokens = _sentencepiece(writer, (folder / MODEL_FILE).read_bytes(), config.vocab_size)
+            tokens = _with_spaces(_sentencepiece(writer, (folder / MODEL_FILE).read_bytes(), config.vocab_size))
         elif definition["model"].get("byte_fallback") and definition["model"]["type"] == "BPE":
-            tokens = _converted_sentencepiece(writer, definition, config.vocab_size) | _list_added(definition)
+            tokens = _converted_sentencepiece(writer, definition, config.vocab_size)
+            tokens = _with_spaces(tokens | _list_added(definition))
         else:
             tokens = _byte_level(writer, definition) | _list_added(definition)
     rows = [tokens.get(index, (f"[PAD{index}]", gguf.TokenType.UNUSED)) for index in range(config.vocab_size)]
@@ -66,15 +70,31 @@ def add_vocabulary(writer: gguf.GGUFWriter, tokenizer: Tokenizer, config: ModelC
     writer.add_token_types([kind for _, kind in rows])
     writer.add_add_bos_token(bool(tokenizer.opening))
     writer.add_add_eos_token(False)
-    writer.add_eos_token_id(tokenizer.end_id)
+    _add_end_tokens(writer, list(dict.fromkeys((tokenizer.end_id, *config.eos_token_id))))
     writer.add_bos_token_id(next(x for x in (*tokenizer.opening, tokenizer.bos_id, tokenizer.end_id) if x is not None))
     if tokenizer.pad_id is not None:
         writer.add_pad_token_id(tokenizer.pad_id)
-    others = [index for index in config.eos_token_id if index != tokenizer.end_id]
-    for add, index in zip((writer.add_eot_token_id, writer.add_eom_token_id), others, strict=False):
-        add(index)
     if settings.get("chat_template"):
         writer.add_chat_template(settings["chat_template"])
+
+
+def _add_end_tokens(writer: gguf.GGUFWriter, ends: list[int]) -> None:
+    if len(ends) > len(_END_KEYS):
+        raise UserError(
+            f"The model has {len(ends)} end tokens, and llama.cpp stops at {len(_END_KEYS)} at most. Choose among "
+            f"{ends} with --set eos_token_id=..."
+        )
+    for key, token in zip(_END_KEYS, ends, strict=False):
+        writer.add_uint32(f"tokenizer.ggml.{key}_token_id", token)
+    writer.add_array("tokenizer.ggml.eos_token_ids", ends)  # Ollama's own code reads these, and not the keys above
+
+
+def _with_spaces(tokens: dict[int, tuple[str, int]]) -> dict[int, tuple[str, int]]:
+    """llama.cpp finds and prints a user-defined token as it is spelled, and Gemma's indentation is such tokens."""
+    return {
+        index: (text.replace("▁", " ") if kind == gguf.TokenType.USER_DEFINED else text, kind)
+        for index, (text, kind) in tokens.items()
+    }
 
 
 def _byte_level(writer: gguf.GGUFWriter, definition: dict[str, Any]) -> dict[int, tuple[str, int]]:
