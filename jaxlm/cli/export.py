@@ -45,7 +45,7 @@ def run(arguments: list[str]) -> None:
     if flags.verify:
         require_extra("torch", "--verify")
     if flags.push_to_hub:
-        publishing.require_access(flags.push_to_hub)
+        publishing.check_repository(flags.push_to_hub, flags.format)
     model = flags.open()
     loadable = model.config.model_type in exporting.IN_TRANSFORMERS and model.prompt is None
     if flags.verify and (flags.format in ("gguf", "peft") or not loadable):
