@@ -1,8 +1,9 @@
 """LoRA and soft prompts, to and from PEFT's config and tensors.
 
-A soft prompt is `prompt.weight`. LoRA is each projection's `lora_A` and `lora_B`, any tensors of the model that it
-replaces whole, and `rows` to put at `ids` in `embed_tokens` or `lm_head`. In a tied model the head follows the
-embedding, unless the adapter has something for `lm_head`.
+A soft prompt is `prompt.weight`. LoRA is each matrix's `lora_A` and `lora_B`, any tensors of the model that it replaces
+whole, and `rows` to put at `ids` in `embed_tokens` or `lm_head`. DoRA adds a `magnitude`: the norms that the updated
+matrix is scaled to, along the axis on which it has a length of 1. In a tied model the head follows the embedding,
+unless the adapter has something for `lm_head`.
 """
 
 import logging
@@ -23,10 +24,11 @@ PROMPT = "prompt.weight"
 _EMBEDDING = "embed_tokens.weight"
 _PREFIX = "base_model.model."
 _ROWS = "token_adapter.trainable_tokens_delta"
+_EMBEDDING_MODULES = ("embed_tokens", "word_embeddings", "wte")
 _LEAVE_THE_BASE = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
 _UNSUPPORTED = (
-    "use_dora", "layer_replication", "alora_invocation_tokens", "lora_bias", "target_parameters", "use_qalora",
-    "use_bdlora", "arrow_config", "kasa_config",
+    "layer_replication", "alora_invocation_tokens", "lora_bias", "target_parameters", "use_qalora", "use_bdlora",
+    "arrow_config", "kasa_config",
 )  # fmt: skip
 # Those that are read, those that the tensors show, and those that matter only to training.
 _UNDERSTOOD = (
@@ -35,7 +37,7 @@ _UNDERSTOOD = (
     "layers_to_transform", "layers_pattern", "modules_to_tie", "peft_version", "inference_mode", "auto_mapping",
     "lora_dropout", "megatron_core", "megatron_config", "qalora_group_size", "runtime_config", "eva_config",
     "loftq_config", "corda_config", "astra_config", "lora_ga_config", "velora_config", "rank_pattern", "alpha_pattern",
-    "fan_in_fan_out",
+    "fan_in_fan_out", "use_dora", "target_modules_to_tie",
 )  # fmt: skip
 
 
@@ -51,6 +53,8 @@ def adapter_to_peft(weights: Tensors, scale: float, config: Config, base: str | 
         peft |= {"num_virtual_tokens": length, "token_dim": width, "num_transformer_submodules": 1}
         return peft, {"prompt_embeddings": weights[PROMPT]}
 
+    if any(name.endswith(".magnitude") or (name.endswith(".lora_A") and "layers." not in name) for name in weights):
+        raise BridgeError("DoRA, and LoRA outside the layers, are read from PEFT but not written. Use its own folder.")
     entries, is_tied = _entries(config), config["tie_word_embeddings"]
     if is_tied and _EMBEDDING in weights and not causal:
         raise BridgeError("PEFT would leave BERT's head as it was, and not tied to the trained embedding.")
@@ -95,7 +99,7 @@ def adapter_from_peft(peft: Config, tensors: Tensors, config: Config) -> tuple[d
             f"The adapter is {peft.get('peft_type')} of {some(tensors)}. Plain LORA and PROMPT_TUNING are read."
         )
     _check_options(peft)
-    _warn_of_other_targets(peft, tensors, config)
+    tensors = _keep_targets(peft, tensors, config)
     entries, scale = _entries(config), _read_scale(peft, "")[1] or 1.0
     keys = {bare(key.removeprefix(_PREFIX)): key for key in tensors}
     unread = dict(keys)
@@ -116,21 +120,33 @@ def adapter_from_peft(peft: Config, tensors: Tensors, config: Config) -> tuple[d
         if name in (_EMBEDDING, HEAD):
             weights[f"{module}.rows"] = rows = take(f"{theirs}.{_ROWS}")
             weights[f"{module}.ids"] = None if rows is None else _read_ids(peft, theirs, len(rows))
-        elif len(entry.shape) == 2 and name.startswith("layers."):
-            a, b = (take(f"{theirs}.lora_{side}.weight") for side in "AB")
-            if a is None and b is None:
-                continue
-            (rank, own_scale), (outputs, inputs) = _read_scale(peft, theirs), entry.shape
-            outputs *= 1 if entry.keys or not entry.fused else entry.fused.parts
-            if a is None or b is None or (a.shape, b.shape) != ((rank, inputs), (outputs, rank)):
-                raise BridgeError(
-                    f"The adapter's {theirs} does not fit this model's {outputs} x {inputs}, at rank {rank}."
-                )
-            b = b if own_scale == scale else b.astype(np.float32) * np.float32(own_scale / scale)
-            weights[f"{module}.lora_A"], weights[f"{module}.lora_B"] = a, _narrow(b, entry)
+        if len(entry.shape) != 2:
+            continue
+        a, b = (take(f"{theirs}.lora_{side}.weight") for side in "AB")
+        by_id, by_channel = (take(f"{theirs}.lora_embedding_{side}") for side in "AB")
+        is_embedding = by_id is not None and by_channel is not None
+        if by_id is not None and by_channel is not None:  # PEFT updates an embedding as a transposed matrix
+            a, b = by_channel.T, by_id.T
+        if a is None and b is None:
+            continue
+        (rank, own_scale), (outputs, inputs) = _read_scale(peft, theirs), entry.shape
+        outputs *= 1 if entry.keys or not entry.fused else entry.fused.parts
+        if name in (_EMBEDDING, HEAD) and whole is not None:  # the vocabulary may have grown
+            outputs = len(whole)
+        if a is None or b is None or (a.shape, b.shape) != ((rank, inputs), (outputs, rank)):
+            raise BridgeError(f"The adapter's {theirs} does not fit this model's {outputs} x {inputs}, at rank {rank}.")
+        b = b if own_scale == scale else b.astype(np.float32) * np.float32(own_scale / scale)
+        weights[f"{module}.lora_A"], weights[f"{module}.lora_B"] = a, _narrow(b, entry)
+        if peft.get("use_dora"):
+            norms = take(f"{theirs}.lora_magnitude_vector", f"{theirs}.lora_magnitude_vector.weight")
+            if norms is None or norms.shape != (inputs if is_embedding else outputs,):
+                raise BridgeError(f"The adapter sets use_dora, but has no magnitudes that fit its {theirs}.")
+            weights[f"{module}.magnitude"] = norms[None] if is_embedding else _narrow(norms[:, None], entry)
     found = {name: array for name, array in weights.items() if array is not None}
-    if unread or not any(name.endswith("lora_A") for name in found):
-        raise BridgeError(f"The adapter has tensors for no projection in this model's layers: {some(unread.values())}.")
+    if unread:
+        raise BridgeError(f"The adapter has tensors that this model has no place for: {some(unread.values())}.")
+    if not any(name.endswith("lora_A") for name in found):
+        raise BridgeError("The adapter has no LoRA for any module that its target_modules name.")
     return _settle_tying(found, peft, config) if config["tie_word_embeddings"] else found, scale
 
 
@@ -144,37 +160,53 @@ def _check_options(peft: Config) -> None:
             "it with path_initial_model_for_weight_conversion, which makes it plain LoRA, or merge it with PEFT first."
         )
     if unknown := [option for option, value in peft.items() if value and option not in _UNDERSTOOD]:
-        log.warning("The adapter's config sets %s, which is not used. Compare its logits with PEFT's.", some(unknown))
+        raise BridgeError(
+            f"The adapter's config sets {some(unknown)}, which is not known here and may change the model. Merge it "
+            "with PEFT first or, if that matters only to training, remove it from adapter_config.json."
+        )
 
 
-def _warn_of_other_targets(peft: Config, tensors: Tensors, config: Config) -> None:
-    """For a config that was narrowed after training, and an adapter that was trained on fewer layers."""
-
-    def matches(names: Any, module: str) -> bool:
-        if isinstance(names, str):
-            return names == "all-linear" or re.fullmatch(names, module) is not None
-        return any(f".{module}".endswith(f".{name}") for name in names or ())
-
-    def is_target(module: str) -> bool:
-        layer, layers = re.search(r"\.(\d+)\.", module), peft.get("layers_to_transform")
-        in_layers = layers in (None, []) or not layer or int(layer[1]) in np.ravel(layers)
-        is_named = matches(peft.get("target_modules") or "all-linear", module)
-        return in_layers and is_named and not matches(peft.get("exclude_modules"), module)
-
-    modules = [key.removeprefix(_PREFIX).partition(".lora_A.")[0] for key in tensors if ".lora_A." in key]
+def _keep_targets(peft: Config, tensors: Tensors, config: Config) -> Tensors:
+    """As in PEFT, a module that was taken out of the config after training stays as the base has it."""
+    modules = {key.removeprefix(_PREFIX).partition(".lora_")[0] for key in tensors if ".lora_" in key}
     last = config["num_hidden_layers"] - 1
     in_last_layer = {re.sub(r"\.\d+\.", f".{last}.", module, count=1) for module in modules}
     in_model = {bare(_name_module(entry)) for entry in _entries(config).values()}
-    untrained = [module for module in sorted(in_last_layer - set(modules)) if bare(module) in in_model]
+    untrained = [module for module in in_last_layer - modules if bare(module) in in_model]
     try:
-        others = [module for module in modules if not is_target(module)]
-        missing = [module for module in untrained if is_target(module)]
+        skipped = {module for module in modules if not _is_target(peft, module)}
+        missing = [module for module in untrained if _is_target(peft, module)]
     except (re.error, TypeError) as error:
         raise BridgeError(f"The adapter's target_modules or exclude_modules are not usable ({error}).") from error
-    if others:
-        log.warning("The adapter's config leaves out %s. PEFT would skip those, and here they count.", some(others))
     if missing:
-        log.warning("The adapter has no weights for its target %s. Is it for a model of fewer layers?", some(missing))
+        raise BridgeError(
+            f"The adapter has no weights for its target {some(missing)}, so it was made for a model of fewer layers. "
+            "Give it that model, or list its layers as layers_to_transform in adapter_config.json."
+        )
+    if peft.get("ensure_weight_tying") and config["tie_word_embeddings"]:  # the two are adapted if either is named
+        tied = {module for module in modules if module.rpartition(".")[2] in (*_EMBEDDING_MODULES, "lm_head")}
+        skipped -= tied if tied - skipped else set()
+    if skipped:
+        log.info("The adapter's config leaves out %s, so those are skipped, as in PEFT.", some(skipped))
+    prefixes = tuple(f"{module}." for module in skipped)
+    return {key: tensors[key] for key in tensors if not key.removeprefix(_PREFIX).startswith(prefixes)}
+
+
+def _is_target(peft: Config, module: str) -> bool:
+    """By PEFT's rules: a text is a regular expression, and a list has the ends of names."""
+
+    def matches(names: Any) -> bool:
+        if isinstance(names, str):
+            return names.lower() == "all-linear" or re.fullmatch(names, module) is not None
+        return any(f".{module}".endswith(f".{name}") for name in names or ())
+
+    targets, layers = peft.get("target_modules") or "all-linear", peft.get("layers_to_transform")
+    if matches(peft.get("exclude_modules")) or not matches(targets):
+        return False
+    if layers in (None, []) or (isinstance(targets, list) and module in targets):
+        return True
+    layer = re.search(r"\.(\d+)\.", module)
+    return layer is not None and int(layer[1]) in np.ravel(layers)
 
 
 def _read_scale(peft: Config, module: str) -> tuple[int, float]:
@@ -221,15 +253,34 @@ def _read_ids(peft: Config, module: str, count: int) -> np.ndarray:
 def _settle_tying(weights: dict[str, np.ndarray], peft: Config, config: Config) -> dict[str, np.ndarray]:
     """PEFT unties an embedding that it trains whole, unless it is told not to."""
     trained = [name.rpartition(".")[2] for name in peft.get("modules_to_save") or ()]
+    if "embed_tokens.lora_A" in weights or "lm_head.lora_A" in weights:
+        return _untie_for_lora(weights, config)
     if _EMBEDDING not in weights:
         return weights
     if HEAD in weights:
         is_same = np.array_equal(weights[HEAD], weights[_EMBEDDING]) and "lm_head.rows" not in weights
         return {name: x for name, x in weights.items() if name != HEAD} if is_same else weights
-    if peft.get("ensure_weight_tying") or not {"embed_tokens", "word_embeddings", "wte"} & set(trained):
+    if peft.get("ensure_weight_tying") or set(trained).isdisjoint(_EMBEDDING_MODULES):
         return weights
     if not family_of(config).causal:
         raise BridgeError("The adapter trains BERT's embedding apart from its head. Merge it with PEFT first.")
+    return _with_own_head(weights, config)
+
+
+def _untie_for_lora(weights: dict[str, np.ndarray], config: Config) -> dict[str, np.ndarray]:
+    """LoRA updates each of the two apart. The frozen matrix that PEFT saves under it is that of both."""
+    if not family_of(config).causal or "embed_tokens.rows" in weights or "lm_head.rows" in weights:
+        raise BridgeError(
+            "The adapter has LoRA on a tied embedding or head, in BERT or together with trainable_token_indices, "
+            "which is not supported. Merge it with PEFT first."
+        )
+    frozen = weights.get(_EMBEDDING if "embed_tokens.lora_A" in weights else HEAD)
+    shared = {} if frozen is None else {_EMBEDDING: frozen, HEAD: frozen}
+    return _with_own_head(shared | weights, config)
+
+
+def _with_own_head(weights: dict[str, np.ndarray], config: Config) -> dict[str, np.ndarray]:
+    """An empty list of the head's rows changes none, but keeps the head from following the embedding."""
     no_rows = {"lm_head.rows": np.empty((0, config["hidden_size"]), np.float32), "lm_head.ids": np.empty(0, np.int32)}
     return no_rows | weights
 

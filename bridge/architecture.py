@@ -38,6 +38,9 @@ def infer_config(tensors: Tensors, stored: object, neighbour: object, given: Con
     keys = by_bare_key(tensors)
     shapes = {name: tensors[key].shape for name, key in keys.items()}
     named = None if "model_type" in given else _find_config_of_transformers(stored, neighbour, shapes)
+    if named and named["model_type"] in _ALSO_FROM_SCRIPTS:
+        _require_usual_activation(named)
+        named = None
     name, family = _family(keys, named or given)
 
     embedding = keys.get("embed_tokens.weight")
@@ -55,7 +58,7 @@ def infer_config(tensors: Tensors, stored: object, neighbour: object, given: Con
 
     told, beside = _search(stored, family), _search(neighbour, family)
     if any(beside.get(size, value) != value for size, value in sizes(given).items() if size == "hidden_size"):
-        log.warning("The config beside the file has another hidden_size, so it is not used.")
+        log.info("The config beside the file has another hidden_size, so it is not used.")
         beside = {}
     told = beside | told
     activation = told.pop("hidden_act", None)
@@ -65,16 +68,21 @@ def infer_config(tensors: Tensors, stored: object, neighbour: object, given: Con
 
     found = sizes(told | dict(given))
     for size in (size for size in found if told.get(size) not in (None, found[size]) and size not in given):
-        log.warning("The config's %s is %s, but the tensors make it %s.", size, told[size], found[size])
+        log.info("The config's %s is %s, but the tensors make it %s.", size, told[size], found[size])
     values = _from_rope_tables(tensors, keys, needs_theta=not any("rope" in key for key in (*told, *given)))
     values |= told | found | dict(given) | {"model_type": name}
-    if unknown := [field for field in family.required if values.get(field) is None]:
+    ropes = {**fields_of(values.get("rope_parameters")), **fields_of(values.get("rope_scaling"))}
+    said = {field for field, value in (ropes | values).items() if value is not None}
+    said |= given.keys() & {"sliding_window"}  # there, None says that no layer slides
+    if unknown := [field for field in family.required if field not in said]:
         asked = " ".join(f"{field}=N" for field in unknown)
-        raise BridgeError(f"The file does not say its {' or '.join(unknown)}. Supply that with --set {asked}")
-    said = {*values, *fields_of(values.get("rope_parameters"))}
+        raise BridgeError(
+            f"The file does not say its {' or '.join(unknown)}, and a guess could give another model. Put the model's "
+            f"config.json beside it, or supply what it was trained with: --set {asked}"
+        )
     if assumed := {field: value for field, value in family.assumed.items() if field not in said}:
         listing = " ".join(f"{field}={value}" for field, value in assumed.items())
-        log.warning("The file does not say, so this is assumed: %s. --set changes it.", listing)
+        log.info("The file does not say, so this is assumed: %s. --set changes it.", listing)
     config = config_from_hf(assumed | values)
     known = {bare(key) for entry in family.table(config) for key in stored_as(entry, keys)} | {HEAD}
     if strange := [
@@ -93,8 +101,18 @@ def _find_config_of_transformers(stored: object, neighbour: object, shapes: Shap
             continue
         if width is None or width in widths:
             family_of({"model_type": kind[:100]})
-            return None if kind in _ALSO_FROM_SCRIPTS else {str(key): value for key, value in entries.items()}
+            return {str(key): value for key, value in entries.items()}
     return None
+
+
+def _require_usual_activation(config: Config) -> None:
+    """transformers follows its config's `hidden_act`. A script that borrows the config may not."""
+    family, activation = family_of(config), config.get("hidden_act")
+    if activation not in (None, *family.activations):
+        raise BridgeError(
+            f"The config's hidden_act is {activation!s:.20}, and only {family.activations[0]} is supported. If the "
+            f"model computes that whatever its config says, add --set model_type={config['model_type']}"
+        )
 
 
 def _family(keys: Mapping[str, str], given: Config) -> tuple[str, Family]:

@@ -7,6 +7,9 @@ The architecture comes from `--set`, then from the tensors' shapes and stored Ro
 file, and then from a `config.json` or `config.yaml` beside it. A config that transformers wrote decides the family,
 since several have Llama's keys; without one, Mistral and SmolLM3 need `--set model_type=...`. A pickled SentencePiece
 processor, or a tokenizer beside the file, becomes the tokenizer.
+
+A setting that changes the logits is never guessed. If no file states the count of heads, `rope_theta` or
+`rms_norm_eps`, the refusal asks for them.
 """
 
 import contextlib
@@ -56,6 +59,8 @@ class Layout:
     """Where the optimizer stood when the counters and the scheduler were as they are here."""
     muon_first: bool = False
     """In a list of Muon and AdamW. If they were not in one, `places` has the entry of `muon`."""
+    lacks_schedule: bool = False
+    """Whether the file had a scheduler whose further rates could not be told from it."""
 
     def keys_alone(self) -> "Layout":
         """For a run that takes the file's weights, and begins anew."""

@@ -56,7 +56,7 @@ def tensors_from_hf(tensors: Tensors, config: Config) -> LazyTensors:
 
     for index in _prediction_layers(keys, config):
         skipped = [keys.pop(name) for name in list(keys) if name.startswith(f"layers.{index}.")]
-        log.warning("Skipping layer %d (%d tensors), which serves multi-token prediction only.", index, len(skipped))
+        log.info("Skipping layer %d (%d tensors), which serves multi-token prediction only.", index, len(skipped))
 
     table = list(family_of(config).table(config))
     expected = {bare(key): key for entry in table for key in stored_as(entry, keys)}

@@ -110,8 +110,7 @@ DEEPSEEK_V3 = Family(
     },
     table=lambda config: decoder(config, _layer),
     sizes=_sizes,
-    required=("num_experts_per_tok", "n_group", "topk_group", "routed_scaling_factor"),
-    assumed={"rms_norm_eps": 1e-6, "rope_theta": 10000.0, "max_position_embeddings": 4096}
-    | {"rope_interleave": True, "norm_topk_prob": True},
+    required=("num_experts_per_tok", "n_group", "topk_group", "routed_scaling_factor", "rope_theta", "rms_norm_eps"),
+    assumed={"max_position_embeddings": 4096} | {"rope_interleave": True, "norm_topk_prob": True},
     implied=_implied,
 )

@@ -60,6 +60,6 @@ LLAMA = Family(
     },
     table=lambda config: decoder(config, layer),
     sizes=_sizes,
-    required=("num_attention_heads",),
-    assumed={"rms_norm_eps": 1e-5, "rope_theta": 10000.0, "max_position_embeddings": 2048},
+    required=("num_attention_heads", "rope_theta", "rms_norm_eps"),
+    assumed={"max_position_embeddings": 2048},
 )

@@ -56,6 +56,7 @@ MISTRAL = LLAMA._replace(
     architecture="MistralForCausalLM",
     defaults=_NO_BIASES
     | {"intermediate_size": 14336, "num_key_value_heads": 8, "max_position_embeddings": 131072, "sliding_window": 4096},
+    required=(*LLAMA.required, "sliding_window"),
     implied=_spell_heads,
     read=_read_mistral,
 )
@@ -82,7 +83,7 @@ QWEN2 = LLAMA._replace(
     | {"vocab_size": 151936, "intermediate_size": 22016, "num_key_value_heads": 32, "max_position_embeddings": 32768}
     | {"sliding_window": 4096, "layer_types": ()},
     table=lambda config: decoder(config, functools.partial(layer, qkv_bias=True)),
-    assumed={"rms_norm_eps": 1e-6, "rope_theta": 1e6, "max_position_embeddings": 32768},
+    assumed={"max_position_embeddings": 32768},
     implied=_spell_qwen,
     read=_read_qwen,
 )
@@ -123,7 +124,7 @@ SMOLLM3 = LLAMA._replace(
     | {"num_key_value_heads": 4, "max_position_embeddings": 32768, "tie_word_embeddings": True}
     | _WINDOWS
     | {"no_rope_layers": ()},
-    assumed={"rms_norm_eps": 1e-6, "rope_theta": 2e6, "max_position_embeddings": 32768},
+    assumed={"max_position_embeddings": 32768},
     implied=_spell_smollm3,
     read=_read_smollm3,
 )
@@ -136,7 +137,7 @@ OLMO2 = LLAMA._replace(
     table=lambda config: decoder(
         config, functools.partial(layer, qk_norm="width"), ("post_attention", "post_feedforward")
     ),
-    assumed={"rms_norm_eps": 1e-6, "rope_theta": 5e5, "max_position_embeddings": 4096},
+    assumed={"max_position_embeddings": 4096},
 )
 
 
@@ -182,9 +183,8 @@ GEMMA3 = LLAMA._replace(
         functools.partial(layer, qk_norm="head"),
         ("input", "post_attention", "pre_feedforward", "post_feedforward"),
     ),
-    required=("num_attention_heads", "sliding_window"),
-    assumed={"rms_norm_eps": 1e-6, "rope_theta": 1e6, "max_position_embeddings": 32768}
-    | {"rope_local_base_freq": 1e4, "query_pre_attn_scalar": 256},
+    required=(*LLAMA.required, "sliding_window", "rope_local_base_freq", "query_pre_attn_scalar"),
+    assumed={"max_position_embeddings": 32768},
     activations=("gelu_pytorch_tanh", "gelu_new"),
     spellings={"hidden_act": "hidden_activation"},
     implied=_spell_gemma3,

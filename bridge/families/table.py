@@ -46,9 +46,9 @@ class Family(NamedTuple):
     sizes: Callable[[Shapes, Config], dict[str, Any]]
     """The fields that follow from the shapes, and from those known so far."""
     required: tuple[str, ...]
-    """Fields that the shapes may not give, and that have no usual value."""
+    """Fields that the shapes may not give, and that differ among the family's models, so they are never guessed."""
     assumed: dict[str, Any]
-    """Such fields that have one."""
+    """Such fields that all its models share, or that do not change the logits."""
     implied: Callable[[Config], dict[str, Any]] = lambda config: {}
     """What a config.json spells out besides."""
     buffers: Callable[[Config], dict[str, np.ndarray]] = lambda config: {}

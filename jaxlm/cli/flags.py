@@ -30,7 +30,7 @@ class ModelFlags:
     step: int | Literal["best"] | None = None
     """MODEL's checkpoint, if it is a run. None: the latest."""
     tokenizer: str | None = None
-    """A tokenizer to use in place of the model's own."""
+    """A tokenizer to use in place of the model's own. The model's rows follow their tokens."""
     set: Annotated[tuple[str, ...], tyro.conf.arg(metavar="FIELD=VALUE ...")] = ()
     """Fields of the model's config to supply or change."""
     adapter: Annotated[str | None, tyro.conf.arg(metavar="REF")] = None

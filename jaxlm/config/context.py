@@ -20,6 +20,11 @@ def extend_context(before: ModelConfig, after: ModelConfig, seq_len: int, named:
     """Fills in what is not `named`: under a new RoPE the context grows to the rows, and a stretch is of the old one."""
     if CONTEXT not in named and any(name.startswith("rope_") for name in differences(before, after)):
         after = dataclasses.replace(after, max_position_embeddings=max(after.max_position_embeddings, seq_len))
+    return keep_original_context(before, after)
+
+
+def keep_original_context(before: ModelConfig, after: ModelConfig) -> ModelConfig:
+    """YaRN and Llama 3's RoPE stretch the context that the model was trained with, and not the new one."""
     has_grown = after.max_position_embeddings != before.max_position_embeddings
     if has_grown and after.rope_type in ("llama3", "yarn") and not after.rope_original_max_position_embeddings:
         after = dataclasses.replace(after, rope_original_max_position_embeddings=before.original_context)

@@ -1,11 +1,17 @@
 """Adapters on disk: PEFT's folders and `soft_prompt.pt`, and what one does to a stored model.
 
-Plain and rank-stabilised LoRA are read, with patterns of rank and alpha, `modules_to_save` and
-`trainable_token_indices`. Refused are DoRA, updates of the embedding or the head, and starts that change the base
-(PiSSA, OLoRA, LoftQ and the like), which PEFT can convert on saving. An unknown option gets a warning.
+LoRA, rank-stabilised LoRA and DoRA are read, on any matrix, the embedding and the head among them. So are patterns of
+rank and alpha, `modules_to_save` and `trainable_token_indices`. Tensors that the config does not target are skipped, as
+in PEFT. These are refused:
 
-An export names its base if that is a Hub model, or a Hugging Face folder that still has the same config and weights. If
-the vocabulary grew, call `resize_token_embeddings` on the base before PEFT loads the adapter.
+- an unknown option, and starts that change the base (PiSSA, OLoRA, LoftQ), which PEFT can convert on saving;
+- an adapter that was trained on fewer layers, or with other ids for the model's tokens;
+- a second adapter on a model that has one.
+
+An export holds the tokenizer, and a `generation_config.json` with the tokens that end a turn. It names its base if that
+is a Hub model, or a Hugging Face folder that still has the same weights. If the vocabulary grew, load it with
+`AutoPeftModelForCausalLM`, which resizes the base. PEFT cannot change its base's RoPE or move its rows, so a run that
+did is refused, and exports merged.
 """
 
 import contextlib
@@ -13,17 +19,29 @@ import dataclasses
 import functools
 import logging
 import shutil
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
 import bridge
 from jaxlm.config import ModelConfig, updated
-from jaxlm.convert.stored import Adapter, StoredModel, Tensors, grow_vocabulary, translate_errors, untie_head
+from jaxlm.console import abridge
+from jaxlm.convert.formats.hf import write_generation_config
+from jaxlm.convert.stored import (
+    Adapter,
+    StoredModel,
+    Tensors,
+    grow_vocabulary,
+    list_changes,
+    override_config,
+    translate_errors,
+    untie_head,
+)
 from jaxlm.errors import UserError
 from jaxlm.files import json_bytes, read_json, read_json_if_any
 from jaxlm.models.adapters import PROMPT, PROMPT_START
-from jaxlm.tokenizer.base import name_templates
+from jaxlm.tokenizer.base import Tokenizer, name_templates
 from jaxlm.tokenizer.chat import Chat
 from jaxlm.tokenizer.loading import read_settings, tokenizer_in
 
@@ -85,6 +103,9 @@ def apply_adapter(model: StoredModel, adapter: Adapter, ref: object) -> StoredMo
             raise UserError(f"The adapter {ref} was made for a model of other sizes: its {module} does not fit.")
         if a is not None and b is not None:
             weight += np.float32(adapter.scale) * (b.astype(np.float32) @ a.astype(np.float32))
+        if part == "weight" and (magnitude := weights.get(f"{module}.magnitude")) is not None:
+            axis = 0 if len(magnitude) == 1 else 1
+            weight *= magnitude.astype(np.float32) / np.linalg.norm(weight, axis=axis, keepdims=True)
         if rows is not None:
             weight[weights[f"{module}.ids"]] = rows
         return weight
@@ -111,17 +132,35 @@ def _count_rows(weights: Tensors) -> int:
     )
 
 
-def with_adapter_settings(model: StoredModel, adapter: Adapter) -> StoredModel:
+def with_trained_config(
+    model: StoredModel, adapter: Adapter, ref: object, overrides: Mapping[str, object]
+) -> StoredModel:
+    """With what the adapter's run changed in its base's config, such as the RoPE of a longer context."""
+    trained = adapter.config
+    if trained is None:
+        return model
+    taken = {name: getattr(trained, name) for name in adapter.changes if name != "tokenizer"}
+    if any(name.startswith("rope_") for name in taken):
+        taken |= {name: value for name, value in vars(trained).items() if name.startswith("rope_")}
+        taken["max_position_embeddings"] = trained.max_position_embeddings
+    config = override_config(model.config, {name: value for name, value in taken.items() if name not in overrides})
+    others = [name for name in list_changes(trained, config) if name.startswith("rope_") and name not in overrides]
+    if others and PROMPT not in adapter.weights:  # a prompt is meant to go before other models too
+        name = others[0]
+        raise UserError(
+            f"The adapter {ref} was trained with {name} {getattr(trained, name)}, and this model has "
+            f"{getattr(config, name)}. Say which holds, with --set {name}=VALUE."
+        )
+    return dataclasses.replace(model, config=config, changes=(*model.changes, *list_changes(model.config, config)))
+
+
+def with_adapter_settings(model: StoredModel, adapter: Adapter, ref: object) -> StoredModel:
     """With the data settings that the adapter was trained with, its chat template, and the token that ends a turn."""
     model, tokenizer = dataclasses.replace(model, data=adapter.data or model.data), adapter.tokenizer
-    if tokenizer and model.tokenizer and not tokenizer.extends(model.tokenizer):
-        log.warning("The adapter was trained with another tokenizer than the model's, so it is unlikely to fit.")
-        return model
+    if tokenizer:
+        tokenizer = _fit_tokenizer(tokenizer, model, adapter, ref)
     template = (tokenizer and tokenizer.chat_template) or adapter.chat_template
-    if tokenizer and tokenizer.vocab_size > model.config.vocab_size:
-        log.warning("The adapter's tokenizer has tokens that the model has no rows for, so only its template is used.")
-        tokenizer = None
-    if not (tokenizer and (template or not model.tokenizer or tokenizer.vocab_size > model.tokenizer.vocab_size)):
+    if tokenizer is None or (not template and model.tokenizer and model.tokenizer.extends(tokenizer)):
         tokenizer = model.tokenizer.with_chat_template(template) if model.tokenizer and template else model.tokenizer
     ends = (*model.config.eos_token_id, *adapter.end_ids)
     with contextlib.suppress(UserError):  # a template may end a turn with no token
@@ -130,8 +169,40 @@ def with_adapter_settings(model: StoredModel, adapter: Adapter) -> StoredModel:
     return dataclasses.replace(model, tokenizer=tokenizer, config=dataclasses.replace(model.config, eos_token_id=ends))
 
 
+def _fit_tokenizer(tokenizer: Tokenizer, model: StoredModel, adapter: Adapter, ref: object) -> Tokenizer:
+    """The adapter's tokenizer may add tokens and rename added ones. Any other row has to mean what it did."""
+    rows, own = model.config.vocab_size, model.tokenizer
+    tokenizer = tokenizer.cut_to(rows)
+    head = "embed_tokens.weight" if model.config.tie_word_embeddings else "lm_head.weight"
+    brings_all_rows = "embed_tokens.weight" in adapter.weights and head in adapter.weights
+    if own and not brings_all_rows:
+        replaced = set(adapter.weights.get("embed_tokens.ids", np.empty(0)).tolist())
+        for spelling, token in own.vocabulary.items():
+            if tokenizer.spell(token) not in (spelling, "") and not own.is_added(token) and token not in replaced:
+                raise UserError(
+                    f"The adapter {ref} was trained with another tokenizer than the model's: its id {token} is "
+                    f"{tokenizer.spell(token)!r}, and not {spelling!r}. Give it the model that it was trained on."
+                )
+    if tokenizer.vocab_size > rows:
+        raise UserError(
+            f"The tokenizer of the adapter {ref} has {tokenizer.vocab_size} tokens, but neither it nor the model has "
+            f"rows beyond {rows}. Give it the resized model that it was trained on."
+        )
+    return tokenizer
+
+
+def require_unchanged(changes: Sequence[str]) -> None:
+    """For an export to PEFT, which puts an adapter on its base as transformers loads that."""
+    if changes:
+        raise UserError(
+            f"This adapter's model has another {abridge(list(dict.fromkeys(changes)))} than its base. A PEFT folder "
+            "cannot say so, and would give another model. Export it merged, with --format hf."
+        )
+
+
 def write_peft(model: StoredModel, folder: Path) -> None:
     assert model.adapter is not None
+    require_unchanged([*model.changes, *model.adapter.changes])
     weights, scale, base = model.adapter.weights, model.adapter.scale, model.adapter.base()
     name, _, revision = base.partition("@") if base and not Path(base).is_absolute() else (base, "", "")
     if name is None:
@@ -146,6 +217,7 @@ def write_peft(model: StoredModel, folder: Path) -> None:
     (scratch / "model.safetensors").rename(folder / "adapter_model.safetensors")
     shutil.rmtree(scratch)
     (folder / PEFT_CONFIG).write_bytes(json_bytes(peft))
+    write_generation_config(model, folder)
     if model.tokenizer is not None:
         model.tokenizer.save(folder)
 

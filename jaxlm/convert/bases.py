@@ -13,10 +13,9 @@ import numpy as np
 
 import bridge
 from jaxlm.config import ModelConfig, updated
-from jaxlm.config.model import TOKEN_IDS
-from jaxlm.config.values import differences
+from jaxlm.convert.adapters import PEFT_CONFIG, require_unchanged
 from jaxlm.convert.formats.hf import DESCRIPTION, open_hugging_face
-from jaxlm.convert.stored import StoredModel, Tensors, translate_errors
+from jaxlm.convert.stored import BY_TOKEN, StoredModel, Tensors, list_changes, translate_errors
 from jaxlm.errors import UserError
 from jaxlm.files import json_bytes, read_json
 from jaxlm.hub import folder_of
@@ -39,7 +38,13 @@ def write_bases(run: RunFolder, bases: Sequence[StoredModel], frozen: Mapping[Fr
     with run.replacing_base() as folder:
         folder.mkdir()
         listing = [
-            {"hub": model.pinned, "path": model.path, "config": dataclasses.asdict(model.config), "objective": key}
+            {
+                "hub": model.pinned,
+                "path": model.path,
+                "config": dataclasses.asdict(model.config),
+                "changes": model.changes,
+                "objective": key,
+            }
             for model, key in zip(models, keys, strict=True)
         ]
         (folder / "models.json").write_bytes(json_bytes({"models": listing}))
@@ -75,28 +80,42 @@ def _read_models(run: RunFolder) -> list[tuple[list[str] | None, StoredModel]]:
             with translate_errors(folder):
                 return bridge.read_safetensors(folder / str(index))
 
-        return StoredModel(config, None, read, pinned=pinned, path=entry.get("path"))
+        changes = tuple(entry.get("changes", ()))
+        return StoredModel(config, None, read, pinned=pinned, path=entry.get("path"), changes=changes)
 
     require_whole("models.json")
     listing = enumerate(read_json(folder / "models.json")["models"])
     return [(entry.get("objective"), base(index, entry)) for index, entry in listing]
 
 
-def name_for_peft(model: StoredModel) -> str | None:
-    """The name under which transformers finds this very model, if there is one.
+def name_for_peft(model: StoredModel, adapter: Tensors) -> str | None:
+    """The name under which transformers finds this very model, but for the rows that the adapter replaces.
 
-    The folder may have been replaced since the adapter was trained, and `--set` may have changed the config.
+    None if there is no such name. The folder may have been replaced since the adapter was trained.
     """
     if (name := model.pinned or model.path) is None:
         return None
     try:
-        folder = folder_of(name, DESCRIPTION)
+        folder = folder_of(name, (*DESCRIPTION, PEFT_CONFIG))
         found = open_hugging_face(name, folder, {})
-        if differences(found.config, model.config).keys() - set(TOKEN_IDS):
+        if (folder / PEFT_CONFIG).is_file() or not (model.pinned or _has_same_weights(found, model, adapter)):
             return None
-        if model.pinned:
-            return name
-        theirs, ours = found.read(), model.read()
-        return name if all(np.array_equal(theirs[key], ours[key]) for key in ours) else None
     except UserError:
         return None
+    require_unchanged([change for change in list_changes(found.config, model.config) if change != "vocab_size"])
+    return name
+
+
+def _has_same_weights(found: StoredModel, model: StoredModel, adapter: Tensors) -> bool:
+    theirs, ours = found.read(), model.read()
+
+    def is_same(name: str) -> bool:
+        if name not in BY_TOKEN:
+            return np.array_equal(theirs[name], ours[name])
+        if name in adapter:
+            return True
+        replaced = adapter.get(f"{name.rpartition('.')[0]}.ids", np.empty(0, np.int32))
+        kept = np.setdiff1d(np.arange(model.config.vocab_size), replaced)
+        return kept.max(initial=0) < found.config.vocab_size and np.array_equal(theirs[name][kept], ours[name][kept])
+
+    return theirs.keys() == ours.keys() and all(map(is_same, ours))

@@ -54,7 +54,7 @@ def export(
         format: `hf`, `torch`, `lightning`, `gguf` or `peft`. All but the last merge LoRA into the weights.
         dtype: `float32`, `bfloat16`, `float16` or, for `gguf`, `q8_0`. The default keeps each tensor as it is stored.
         step: A run's checkpoint, by number or as `best`. The default is the latest.
-        tokenizer: A tokenizer to write in place of the model's own. A model in memory has none.
+        tokenizer: A tokenizer to write in place of the model's own, whose rows follow. A model in memory has none.
         adapter: A soft prompt or LoRA to apply first.
         weights_only: Leave the optimizer's state out of `torch` and `lightning`.
         **config_overrides: Fields of `ModelConfig` to change.

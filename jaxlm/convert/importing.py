@@ -1,8 +1,10 @@
 """Turns any model into a run folder: at the step where its optimizer stands, or else at step 0."""
 
+import dataclasses
 import functools
 import logging
 import math
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -43,8 +45,13 @@ def import_model(model: StoredModel, ref: str, run_dir: Path, weights_only: bool
     items: dict[str, Any] = {}
     training = None if weights_only or model.data else model.training()
     if training:
-        config, step = _continue_config(_with_muon(config, training.adamw.muon), training, trainable)
+        config = _continue_optimizer(_with_muon(config, training.adamw.muon), training, trainable)
+        config, step, lacks_schedule = _continue_schedule(config, training)
         progress, layout, adamw = Progress(step, optimizer=config.optimizer.kind), training.layout, training.adamw
+        if layout and lacks_schedule:
+            layout = dataclasses.replace(layout, lacks_schedule=True)
+            peak = adamw.extras.get("initial_lr") or config.optimizer.lr
+            asked += ["--schedule.kind", "KIND", "--schedule.warmup", "N", "--optimizer.lr", f"{peak:g}"]
         updates = functools.partial(np.array, adamw.updates, np.int32)
         items["optimizer"] = {"updates": updates, "mu": _loaders(adamw.mu), "nu": _loaders(adamw.nu)}
         asked += ["--train.batch-size", "N", "--data.seq-len", "N"]
@@ -93,9 +100,8 @@ def _with_muon(config: Config, muon: bridge.Muon | None) -> Config:
     return updated(config, settings | {"optimizer.kind": "muon", "optimizer.muon_scaling": muon.scaling})
 
 
-def _continue_config(config: Config, training: Training, trainable: Weights) -> tuple[Config, int]:
-    """The config that goes on as the file's optimizer and scheduler would, and their step."""
-    adamw, scheduler = training.adamw, training.layout.scheduler if training.layout else None
+def _continue_optimizer(config: Config, training: Training, trainable: Weights) -> Config:
+    adamw = training.adamw
     vectors = any(trainable[name].ndim == 1 for name in adamw.decayed)
     spared = [name for name, x in trainable.items() if name not in adamw.decayed and (vectors or x.ndim > 1)]
     optimizer = {"lr": adamw.lr or adamw.extras.get("initial_lr"), "beta1": adamw.betas[0], "beta2": adamw.betas[1]}
@@ -104,23 +110,32 @@ def _continue_config(config: Config, training: Training, trainable: Weights) -> 
     config = updated(config, {"optimizer": optimizer | {"decay_norms_and_biases": vectors, "no_decay": spared}})
     if training.clip_norm is None:
         log.warning("The file does not say whether gradients were clipped. None are, without --optimizer.clip-norm.")
+    return config
 
+
+def _continue_schedule(config: Config, training: Training) -> tuple[Config, int, bool]:
+    """The config that goes on as the file's scheduler would, its step, and whether the user has to give the shape."""
+    adamw, scheduler = training.adamw, training.layout.scheduler if training.layout else None
     step = scheduler.get("last_epoch") if scheduler else None
     in_step = isinstance(step, int) and abs(step - adamw.updates) <= _DRIFT * adamw.updates
     step = step if in_step and step else adamw.updates
-    settings = schedule_settings(scheduler, adamw.extras)
-    if in_step and settings:
-        config = updated(config, settings)
-        _report_rates(config, step, adamw, scheduler or {})
-        return config, step
+    settings = schedule_settings(scheduler, adamw.extras) or training.schedule
+    if in_step and settings and _has_same_rate(continued := updated(config, settings), step, adamw.lr):
+        _report_rates(continued, step, adamw, scheduler or {})
+        return continued, step, False
     if scheduler:
-        log.warning(
-            "The file does not hold its schedule's shape, so the rate stays where it is. To go on as before, give "
-            "train --schedule.kind, --schedule.warmup, --schedule.final-ratio and --optimizer.lr %g.",
-            adamw.extras.get("initial_lr") or config.optimizer.lr,
-        )
-    log.info("The last learning rate in the file is %.6g, and the next is %.6g.", adamw.lr, config.optimizer.lr)
-    return updated(config, {"schedule": {"kind": "constant", "warmup": 0}, "train.steps": max(step, 1)}), step
+        log.info("The file does not hold its schedule's shape. Its next learning rate is %.6g.", adamw.lr)
+    else:
+        log.info("The file has no scheduler, so the learning rate stays at %.6g.", config.optimizer.lr)
+    held = {"schedule": {"kind": "constant", "warmup": 0}, "train.steps": max(step, 1)}
+    return updated(config, held), step, bool(scheduler)
+
+
+def _has_same_rate(config: Config, step: int, rate: float) -> bool:
+    """Whether the schedule was understood. Within a warm-up, jaxlm's may differ: it never starts from 0."""
+    schedule = schedule_of(config, 0)
+    is_warming_up = config.schedule.kind != "one_cycle" and step < schedule.warmup
+    return is_warming_up or math.isclose(schedule.next_rate(step), rate, abs_tol=1e-3 * schedule.peak)
 
 
 def _report_rates(config: Config, step: int, adamw: bridge.AdamW, scheduler: dict[str, object]) -> None:
@@ -132,7 +147,15 @@ def _report_rates(config: Config, step: int, adamw: bridge.AdamW, scheduler: dic
         schedule.next_rate(step - 1),
         schedule.next_rate(step),
     )
-    if not math.isclose(schedule.next_rate(step), adamw.lr, rel_tol=1e-6):
-        log.warning("PyTorch's next rate would be %.6g. --schedule flags to train change jaxlm's.", adamw.lr)
     if scheduler.get("cycle_momentum"):
         log.warning("The scheduler also cycles beta1, which stays at %.4g here.", adamw.betas[0])
+
+
+def require_schedule(run: RunFolder, overrides: Collection[str]) -> None:
+    """For the first training of an imported run. Nobody chose to hold the rate at which its file stood."""
+    layout = run.layout()
+    if layout and layout.lacks_schedule and "schedule.kind" not in overrides:
+        raise UserError(
+            f"{run.path} was imported from a file that does not hold its schedule's shape. Give --schedule.kind, "
+            "--schedule.warmup and the peak as --optimizer.lr or, to hold the present rate, --schedule.kind constant."
+        )

@@ -40,7 +40,7 @@ def load(
     Args:
         ref: Where the model is.
         step: A run's checkpoint, by number or as `best`. The default is the latest.
-        tokenizer: A tokenizer to use in place of the model's own.
+        tokenizer: A tokenizer to use in place of the model's own. The model's rows follow their tokens.
         adapter: A soft prompt or LoRA to apply: a run, a PEFT folder or Hub id, or a `soft_prompt.pt`.
         precision: Of the compute: `fp32`, `bf16` or `fp16`. `auto` is fp32 on a CPU, and on an accelerator what
             training takes. The weights keep their stored values, so the model exports without loss.

@@ -12,21 +12,17 @@ import numpy as np
 
 import bridge
 from jaxlm.config.context import sets_context
-from jaxlm.config.model import TOKEN_IDS
-from jaxlm.config.values import differences
 from jaxlm.convert import exporting
 from jaxlm.convert.cards import quote_source
 from jaxlm.convert.formats.vllm import interleave_rope
 from jaxlm.convert.importing import import_model
 from jaxlm.convert.references import open_model
-from jaxlm.convert.stored import Lineage, StoredModel, Tensors, untie_head
+from jaxlm.convert.stored import Lineage, StoredModel, Tensors, list_changes, untie_head
 from jaxlm.errors import UserError
 from jaxlm.files import local, require_vacant
 from jaxlm.runs.locating import list_steps
 
 log = logging.getLogger(__name__)
-
-_OF_TRAINING_ALONE = (*TOKEN_IDS, "initializer_range", "dropout", "embd_pdrop")
 
 
 def merge(refs: Sequence[str], out: str, weights: Sequence[float], last: int | None, dtype: str | None) -> Path:
@@ -41,6 +37,8 @@ def merge(refs: Sequence[str], out: str, weights: Sequence[float], last: int | N
             raise UserError(f"{ref} is a soft prompt, which is not part of a model's weights. Leave it out.")
     # An export has DeepSeek's weights in another arrangement than its run has.
     models = [untie_head(interleave_rope(x)) if x.config.model_type == "deepseek_v3" else x for x in models]
+    if not all(model.config.tie_word_embeddings for model in models):  # a tied model's embedding is its head too
+        models = [untie_head(model) if model.config.causal else model for model in models]
     for (ref, _), model in zip(parts[1:], models[1:], strict=True):
         _require_alike(refs[0], models[0], ref, model)
 
@@ -86,18 +84,14 @@ def _normalise(weights: Sequence[float], count: int) -> list[float]:
 
 
 def _require_alike(first_ref: str, first: StoredModel, ref: str, model: StoredModel) -> None:
-    ours, theirs = (
-        dataclasses.replace(x, num_key_value_heads=x.kv_heads, head_dim=x.head_size)
-        for x in (first.config, model.config)
-    )
-    for name, (kept, other) in differences(ours, theirs).items():
-        if name in _OF_TRAINING_ALONE or not (ours.reads(name) or theirs.reads(name)):
-            continue
-        if name in ("layer_types", "no_rope_layers") and ours.layers == theirs.layers:
-            continue
-        if not sets_context(f"model.{name}", ours):
-            raise UserError(f"{first_ref} has {name} {kept}, and {ref} has {other}. Only like models can be averaged.")
-        log.warning("%s has %s %s. The average takes the first model's, %s.", ref, name, other, kept)
+    for name in list_changes(first.config, model.config):
+        kept, other = getattr(first.config, name), getattr(model.config, name)
+        if name == "rope_original_max_position_embeddings":
+            kept, other = first.config.original_context, model.config.original_context
+        remedy = "Only like models can be averaged."
+        if sets_context(f"model.{name}", first.config):
+            remedy = f"An average has one RoPE. Choose it by exporting one of them with --set {name}=VALUE first."
+        raise UserError(f"{first_ref} has {name} {kept}, and {ref} has {other}. {remedy}")
     one, two = first.tokenizer, model.tokenizer
     if one and two and not (one.extends(two) or two.extends(one)):
         raise UserError(f"{ref} has another tokenizer than {first_ref}, so their rows mean other tokens. Leave it out.")

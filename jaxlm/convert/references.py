@@ -6,8 +6,10 @@ import logging
 from collections.abc import Mapping
 from pathlib import Path
 
+import numpy as np
+
 from jaxlm.config import Config, ModelConfig, updated
-from jaxlm.convert.adapters import PEFT_CONFIG, apply_adapter, read_adapter, with_adapter_settings
+from jaxlm.convert.adapters import PEFT_CONFIG, apply_adapter, read_adapter, with_adapter_settings, with_trained_config
 from jaxlm.convert.bases import name_for_peft
 from jaxlm.convert.cards import quote_source
 from jaxlm.convert.formats.from_run import open_run
@@ -15,6 +17,7 @@ from jaxlm.convert.formats.from_torch import open_file
 from jaxlm.convert.formats.hf import DESCRIPTION, open_hugging_face
 from jaxlm.convert.formats.live import open_live
 from jaxlm.convert.stored import Adapter, StoredModel
+from jaxlm.convert.token_rows import with_tokenizer
 from jaxlm.errors import UserError
 from jaxlm.files import expand_home, read_json, read_json_if_any
 from jaxlm.hub import folder_of
@@ -23,7 +26,7 @@ from jaxlm.runs.folder import RunFolder
 from jaxlm.runs.locating import is_remote
 from jaxlm.runs.retention import Step
 from jaxlm.tokenizer.base import Tokenizer
-from jaxlm.tokenizer.loading import load_tokenizer, require_fit, tokenizer_in
+from jaxlm.tokenizer.loading import load_tokenizer, require_fit
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +47,7 @@ def open_model(
     """`warn`: whether to name the overrides that do nothing. A run does that itself, for all its settings."""
     overrides = {name.removeprefix("model.").replace("-", "_"): value for name, value in (overrides or {}).items()}
     if isinstance(ref, str | Path):
-        model = _open(str(ref), updated(Config(), {"from_step": step}).from_step, overrides, tokenizer is None)
+        model = _open(str(ref), updated(Config(), {"from_step": step}).from_step, overrides)
     elif not isinstance(ref, LanguageModel):
         raise UserError(f"A model is a path, a URL, a Hub id or what jaxlm.load gives, and not a {type(ref).__name__}.")
     elif step is not None:
@@ -55,10 +58,12 @@ def open_model(
         if not (model.config.reads(name) or model.own_model):
             log.warning("model.%s does nothing for this %s model.", name, model.config.model_type)
     if adapter is not None:
-        model = _with_adapter(model, str(ref), str(adapter))
+        model = _with_adapter(model, str(ref), str(adapter), overrides)
+    if model.tokenizer is not None:
+        model = dataclasses.replace(model, tokenizer=model.tokenizer.cut_to(model.config.vocab_size))
     if tokenizer is not None:
-        own = tokenizer if isinstance(tokenizer, Tokenizer) else load_tokenizer(str(tokenizer))
-        model = dataclasses.replace(model, tokenizer=own)
+        named = tokenizer if isinstance(tokenizer, Tokenizer) else load_tokenizer(str(tokenizer))
+        model = with_tokenizer(model, named, ref)
     if model.tokenizer is not None:
         require_fit(model.tokenizer, model.config.vocab_size)
     return model
@@ -73,7 +78,7 @@ def open_adapter(ref: str, config: ModelConfig) -> Adapter:
     return adapter
 
 
-def _open(ref: str, step: Step, overrides: Mapping[str, object], wants_tokenizer: bool) -> StoredModel:
+def _open(ref: str, step: Step, overrides: Mapping[str, object]) -> StoredModel:
     path = None if is_remote(ref) else folder_of(ref, (*DESCRIPTION, PEFT_CONFIG))
     if path is None or RunFolder(path).is_run():
         return open_run(str(path or ref), step, overrides)
@@ -83,20 +88,26 @@ def _open(ref: str, step: Step, overrides: Mapping[str, object], wants_tokenizer
         raise UserError(f"{ref} is GGUF, which jaxlm writes but does not read. Give the model that it was made from.")
     if path.is_file():
         if not _is_of_transformers(path.parent):
-            return open_file(path, overrides, wants_tokenizer)
+            return open_file(path, overrides)
         if path.name not in _FOLDERS_WEIGHTS:
-            return _with_generation_config(open_file(path, overrides, wants_tokenizer), path.parent, overrides)
-        ref, path = str(path.parent), path.parent
-    if (path / "config.json").is_file():
-        if (path / PEFT_CONFIG).is_file():
-            log.warning("%s holds an adapter beside the model, which is not applied. --adapter applies it.", ref)
-        return open_hugging_face(ref, path, overrides)
+            return _with_generation_config(open_file(path, overrides), path.parent, overrides)
+        return open_hugging_face(str(path.parent), path.parent, overrides)
     if (path / PEFT_CONFIG).is_file():
-        return _open_peft(ref, path, overrides)
+        # transformers takes the base from the folder itself only if that is local and holds a model.
+        if not (expand_home(ref).exists() and (path / "config.json").is_file() and _has_weights(path)):
+            return _open_peft(ref, path, overrides)
+        log.info("%s holds an adapter beside the model, which is applied, as in transformers.", ref)
+        return _with_adapter(open_hugging_face(ref, path, overrides), ref, ref, overrides)
+    if (path / "config.json").is_file():
+        return open_hugging_face(ref, path, overrides)
     run = path.parent.parent
     if path.parent.name == "checkpoints" and RunFolder(run).is_run():
         raise UserError(f"{ref} is one checkpoint of a run. Give the run, as {run} --step {path.name}.")
     raise UserError(f"{ref} has no config.json. Give a run folder, a Hugging Face model, or a PyTorch file itself.")
+
+
+def _has_weights(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in (*_FOLDERS_WEIGHTS, "pytorch_model.bin"))
 
 
 def _with_generation_config(model: StoredModel, folder: Path, overrides: Mapping[str, object]) -> StoredModel:
@@ -120,18 +131,31 @@ def _open_peft(ref: str, folder: Path, overrides: Mapping[str, object]) -> Store
         raise UserError(f"{ref} is an adapter that names no base. {remedy}")
     base += f"@{peft['revision']}" if peft.get("revision") and not expand_home(base).exists() else ""
     try:
-        model = _open(base, None, overrides, wants_tokenizer=True)
+        model = _open(base, None, overrides)
     except UserError as error:
         raise UserError(f"{ref} is an adapter whose base cannot be opened. {error}\n{remedy}") from error
-    return _with_adapter(dataclasses.replace(model, tokenizer=tokenizer_in(folder) or model.tokenizer), base, ref)
+    return _with_adapter(model, base, ref, overrides)
 
 
-def _with_adapter(model: StoredModel, ref: str, adapter_ref: str) -> StoredModel:
+def _with_adapter(model: StoredModel, ref: str, adapter_ref: str, overrides: Mapping[str, object]) -> StoredModel:
     if model.prompt is not None:
         raise UserError(f"{ref} has a soft prompt, and takes no second adapter. Give its base as the MODEL.")
+    adapter = open_adapter(adapter_ref, model.config)
     if model.adapter is not None:
-        log.warning("%s includes LoRA of its own, and %s goes on top of that.", ref, adapter_ref)
-    adapter = open_adapter(adapter_ref, model.config)._replace(base=functools.partial(name_for_peft, model))
-    model = with_adapter_settings(apply_adapter(model, adapter, adapter_ref), adapter)
+        if _is_same_adapter(model.adapter, adapter):
+            return model
+        raise UserError(
+            f"{ref} includes LoRA of its own, which {adapter_ref} could replace or go on top of. To replace it, give "
+            "its base as the MODEL. To keep both, export it merged first, and give that."
+        )
+    model = with_trained_config(model, adapter, adapter_ref, overrides)
+    adapter = adapter._replace(base=functools.partial(name_for_peft, model, adapter.weights), changes=())
+    model = with_adapter_settings(apply_adapter(model, adapter, adapter_ref), adapter, adapter_ref)
     added = f"It includes the adapter {quote_source(adapter_ref)}."
     return dataclasses.replace(model, lineage=model.lineage._replace(sentences=(*model.lineage.sentences, added)))
+
+
+def _is_same_adapter(one: Adapter, other: Adapter) -> bool:
+    if one.scale != other.scale or one.weights.keys() != other.weights.keys():
+        return False
+    return all(np.array_equal(array, other.weights[name]) for name, array in one.weights.items())

@@ -3,8 +3,10 @@
 - `OneCycleLR`, `CosineAnnealingLR` and a falling `LinearLR` keep their rates. A cycling beta1 stays at its present
   value.
 - So does a `SequentialLR` of a linear warm-up and one of the last two, after the warm-up.
-- With none, or one whose shape is not stored, such as a `LambdaLR`, the present rate is held. Give `train` the
-  `--schedule` flags and `--train.steps`.
+- A checkpoint of transformers' Trainer keeps its linear, cosine or constant schedule, from `training_args.bin` and
+  `trainer_state.json`.
+- With no scheduler, the present rate is held.
+- If the shape is not stored, as for a `LambdaLR`, `train` asks for the `--schedule` flags.
 """
 
 import logging
@@ -12,12 +14,21 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+import bridge
+from bridge.files.pickles import fields_of
 from jaxlm.config import Config, updated
 from jaxlm.optimizers.schedule import Schedule, schedule_of
 
 log = logging.getLogger(__name__)
 
 _POSITION = ("last_epoch", "_step_count", "_last_lr", "lr_lambdas", "_milestones")
+_TRAINER_KINDS = {
+    "linear": "linear",
+    "cosine": "cosine",
+    "cosine_with_min_lr": "cosine",
+    "constant": "constant",
+    "constant_with_warmup": "constant",
+}
 
 
 def schedule_settings(state: Mapping[str, object] | None, extras: Mapping[str, float]) -> dict[str, Any] | None:
@@ -26,6 +37,29 @@ def schedule_settings(state: Mapping[str, object] | None, extras: Mapping[str, f
         return _settings(state or {}, extras)
     except (LookupError, TypeError, ValueError, ZeroDivisionError):
         return None
+
+
+def trainer_settings(arguments: object, state: Mapping[str, Any]) -> dict[str, Any] | None:
+    """The same for the Trainer's `LambdaLR`, from its `TrainingArguments` and its trainer_state.json."""
+    try:
+        return _trainer_settings(fields_of(arguments), state["max_steps"])
+    except (LookupError, TypeError, ValueError, ZeroDivisionError):
+        return None
+
+
+def _trainer_settings(arguments: Mapping[str, Any], steps: int) -> dict[str, Any] | None:
+    name, peak = arguments["lr_scheduler_type"], arguments["learning_rate"]
+    if isinstance(name, bridge.StandIn):  # a member of an enum, which is pickled by its value or by its name
+        name = name.arguments[-1].lower()
+    options = dict(arguments.get("lr_scheduler_kwargs") or {})
+    lowest = options.pop("min_lr_rate", None) or (options.pop("min_lr", None) or 0) / peak
+    if name not in _TRAINER_KINDS or any(options.values()):
+        return None
+    warmup = arguments.get("warmup_steps") or arguments.get("warmup_ratio") or 0
+    warmup = 0 if name == "constant" else math.ceil(warmup * steps if warmup < 1 else warmup)
+    span = warmup if warmup <= steps / 2 else warmup / steps  # as a fraction, it is never shrunk to fit
+    schedule = {"kind": _TRAINER_KINDS[name], "warmup": span, "final_ratio": lowest}
+    return {"optimizer.lr": peak, "train.steps": steps, "schedule": schedule}
 
 
 def group_extras(schedule: Schedule) -> dict[str, float]:

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import logging
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -12,11 +11,12 @@ import numpy as np
 
 import bridge
 from jaxlm.config import DataConfig, ModelConfig, updated
+from jaxlm.config.context import ORIGINAL_CONTEXT, keep_original_context
+from jaxlm.config.model import TOKEN_IDS
+from jaxlm.config.values import differences
 from jaxlm.errors import UserError
 from jaxlm.models.adapters import PROMPT
 from jaxlm.tokenizer.base import Tokenizer
-
-log = logging.getLogger(__name__)
 
 Tensors = Mapping[str, np.ndarray]
 
@@ -31,6 +31,8 @@ class Training(NamedTuple):
     step: int | None = None
     """The schedule's position. None: wherever the layout's scheduler stands."""
     clip_norm: float | None = None
+    schedule: dict[str, Any] | None = None
+    """The settings of its schedule, by dotted name, if the files beside it state them."""
 
 
 class Lineage(NamedTuple):
@@ -56,6 +58,9 @@ class Adapter(NamedTuple):
     chat_template: str | None = None
     end_ids: tuple[int, ...] = ()
     """From the files beside it."""
+    config: ModelConfig | None = None
+    changes: tuple[str, ...] = ()
+    """If it comes from a run, the model that it was trained on, and that model's `changes`."""
 
 
 @dataclass(frozen=True)
@@ -75,11 +80,17 @@ class StoredModel:
     pinned: str | None = None
     """ID@COMMIT, if the Hub has just these weights."""
     path: str | None = None
-    """The absolute path of the Hugging Face folder that it was opened from."""
+    """The absolute path of the Hugging Face folder that it was opened from, or ID@COMMIT once it is not `pinned`."""
     step: int | None = None
     """The checkpoint of the run that it was opened from."""
     own_model: str | None = None
     """If the user's own code computes it, that code's name."""
+    changes: tuple[str, ...] = ()
+    """What makes it compute otherwise than the model that was opened: fields of the config, and `tokenizer`."""
+    new_tokens: tuple[int, ...] = ()
+    """The ids that another tokenizer has brought. Their rows have never been trained."""
+    is_tokenizer_guessed: bool = False
+    """Whether its tokenizer was only found beside its file."""
 
     @property
     def prompt(self) -> np.ndarray | None:
@@ -113,9 +124,33 @@ def translate_errors(ref: object, remedy: str = "") -> Iterator[None]:
 
 
 def override_config(config: ModelConfig, overrides: Mapping[str, object]) -> ModelConfig:
-    config = updated(config, overrides, "model.")
-    config.check()
-    return config
+    """For a model that has been trained with `config`. Under a longer context, RoPE stretches the one that it had."""
+    changed = updated(config, overrides, "model.")
+    if ORIGINAL_CONTEXT.removeprefix("model.") not in overrides:
+        changed = keep_original_context(config, changed)
+    changed.check()
+    return changed
+
+
+def list_changes(before: ModelConfig, after: ModelConfig) -> tuple[str, ...]:
+    """The fields by which the same weights give other logits."""
+
+    def spell_out(config: ModelConfig) -> ModelConfig:
+        original = config.original_context if config.rope_type in ("llama3", "yarn") else None
+        return dataclasses.replace(
+            config,
+            num_key_value_heads=config.kv_heads,
+            head_dim=config.head_size,
+            rope_original_max_position_embeddings=original,
+        )
+
+    idle = {*TOKEN_IDS, "initializer_range", "dropout", "embd_pdrop"}
+    if before.reads("rope_theta"):  # no weight has that length
+        idle.add("max_position_embeddings")
+    if before.layers == after.layers:
+        idle |= {"layer_types", "no_rope_layers"}
+    names = differences(spell_out(before), spell_out(after))
+    return tuple(name for name in names if name not in idle and (before.reads(name) or after.reads(name)))
 
 
 def guard_tensors(tensors: Tensors, ref: object) -> Tensors:
@@ -123,17 +158,7 @@ def guard_tensors(tensors: Tensors, ref: object) -> Tensors:
     return bridge.LazyTensors({name: translate_errors(ref)(lambda name=name: tensors[name]) for name in tensors})
 
 
-_BY_TOKEN = ("embed_tokens.weight", "lm_head.weight", "lm_head.bias")
-
-
-def resize_embeddings(model: StoredModel, tokenizer: Tokenizer, frozen: bool) -> StoredModel:
-    """With a row for each token."""
-    rows = model.config.vocab_size
-    if tokenizer.vocab_size > rows:
-        caveat = " A soft prompt cannot train the new ones." if frozen else ""
-        size = tokenizer.vocab_size
-        log.warning("The tokenizer has %d tokens, so the embedding grows from %d rows.%s", size, rows, caveat)
-    return grow_vocabulary(model, tokenizer.vocab_size)
+BY_TOKEN = ("embed_tokens.weight", "lm_head.weight", "lm_head.bias")
 
 
 def grow_vocabulary(model: StoredModel, size: int) -> StoredModel:
@@ -144,7 +169,7 @@ def grow_vocabulary(model: StoredModel, size: int) -> StoredModel:
 
     def pad(tensors: Tensors, name: str) -> np.ndarray:
         array = tensors[name]
-        if name not in _BY_TOKEN:
+        if name not in BY_TOKEN:
             return array
         mean = array.mean(0, dtype=np.float32, keepdims=True).astype(array.dtype)
         return np.concatenate([array, mean.repeat(more, 0)])
@@ -154,7 +179,7 @@ def grow_vocabulary(model: StoredModel, size: int) -> StoredModel:
         return bridge.LazyTensors({name: functools.partial(pad, tensors, name) for name in tensors})
 
     config = dataclasses.replace(model.config, vocab_size=size)
-    return dataclasses.replace(model, config=config, read=read, pinned=None)
+    return dataclasses.replace(model, config=config, read=read, pinned=None, path=model.path or model.pinned)
 
 
 def untie_head(model: StoredModel) -> StoredModel:

@@ -63,6 +63,11 @@ def choose_tokens(config: Config, base: StoredModel, tokenizer: Tokenizer, is_ne
             log.info("The base has not learnt %s, so their rows are trained too.", abridge(spellings, 8))
         return tuple(spellings)
     trained = find_tokens(adapter.tokens or (), tokenizer)
+    if left := [tokenizer.spell(token) for token in sorted(set(base.new_tokens) - set(trained))]:
+        raise UserError(
+            f"The base has no trained rows for {abridge(left)}, and adapter.tokens leaves them out. Add them, or "
+            "leave out --adapter.tokens."
+        )
     if left := [tokenizer.spell(token) for token in sorted(set(unlearnt) - set(trained))]:
         log.warning(
             "The base has not learnt %s, and this adapter cannot: the model may never end its turn. Start a run with "
@@ -95,12 +100,13 @@ def _find_unlearnt(config: Config, base: StoredModel, tokenizer: Tokenizer) -> l
 
     A base model's vocabulary often has a template's tokens, and even the template, but it stops at none of them.
     """
-    own = base.tokenizer or tokenizer
-    unlearnt = {token for token in range(own.vocab_size, tokenizer.vocab_size) if tokenizer.spell(token)}
+    own, unlearnt = base.tokenizer or tokenizer, set(base.new_tokens)
     if uses_template(config, tokenizer):
-        chat, ends = Chat(tokenizer), {*base.config.eos_token_id, own.eos_id if base.tokenizer else None}
+        chat, ends = Chat(tokenizer), set(base.config.eos_token_id)
+        if base.tokenizer and own.eos_id is not None:  # its id may be another in `tokenizer`
+            ends.add(tokenizer.vocabulary.get(own.spell(own.eos_id), -1))
         if not (chat.turn_ends[0] in ends and own.chat_templates == tokenizer.chat_templates):
-            unlearnt |= set(chat.added_tokens) - ends - set(own.opening)
+            unlearnt |= set(chat.added_tokens) - ends - set(tokenizer.opening)
     return sorted(unlearnt)
 
 

@@ -36,9 +36,11 @@ class Tokenizer:
         opening: The ids that `encode` puts before every text: a start token, or nothing.
         fingerprint: Equal for two tokenizers only if they turn documents into the same ids.
         today: The date that the chat template sees. None: the clock's.
+        dropped: The spellings of the tokens that `cut_to` has removed.
     """
 
     today: datetime.date | None = None
+    dropped: frozenset[str] = frozenset()
 
     def __init__(self, backend: tokenizers.Tokenizer, settings: Mapping[str, object]) -> None:
         """`settings` is a `tokenizer_config.json`, of which nothing that could change the ids is kept."""
@@ -94,9 +96,45 @@ class Tokenizer:
     def chat_template(self) -> str | None:
         return self.chat_templates.get("default")
 
+    @property
+    def vocabulary(self) -> dict[str, int]:
+        """Each token's id by its spelling, added tokens included."""
+        return self._backend.get_vocab()
+
+    @property
+    def definition(self) -> dict[str, Any]:
+        """What its tokenizer.json holds."""
+        return json.loads(self._backend.to_str())
+
     def extends(self, other: "Tokenizer") -> bool:
         """Whether it has each of the other's tokens, under the same id."""
-        return self._backend.get_vocab().items() >= other._backend.get_vocab().items()
+        return self.vocabulary.items() >= other.vocabulary.items()
+
+    def cut_to(self, rows: int) -> "Tokenizer":
+        """Without the tokens beyond an embedding of `rows`, if all are added tokens that nothing needs. Else itself.
+
+        Gemma 3's small models have no row for `<image_soft_token>`, and many adapters bring a padding token.
+        """
+        beyond = range(rows, self.vocab_size)
+        if not beyond or not all(map(self.is_added, beyond)):
+            return self
+        dropped = frozenset(map(self.spell, beyond))
+        named = {token for role, token in self.named_tokens.items() if role != "pad_token"}
+        templates = "".join(self.chat_templates.values())
+        if any(token in named or token in templates for token in dropped) or max(self.opening, default=0) >= rows:
+            return self
+        definition = self.definition
+        definition["added_tokens"] = [token for token in definition["added_tokens"] if token["id"] < rows]
+        model = definition["model"]
+        if isinstance(model["vocab"], dict):
+            model["vocab"] = {text: token for text, token in model["vocab"].items() if token < rows}
+        else:
+            model["vocab"] = model["vocab"][:rows]
+        if "merges" in model:
+            model["merges"] = [pair for pair in model["merges"] if dropped.isdisjoint((*pair, "".join(pair)))]
+        cut = Tokenizer(tokenizers.Tokenizer.from_str(json.dumps(definition)), self._settings)
+        cut.dropped = dropped
+        return cut
 
     def with_chat_template(self, template: str) -> "Tokenizer":
         changed = copy.copy(self)
@@ -115,6 +153,13 @@ class Tokenizer:
 
     def is_added(self, token: int) -> bool:
         return token in self._added
+
+    def is_special(self, token: int) -> bool:
+        return token in self._added and self._added[token].special
+
+    def split_word(self, spelling: str) -> list[int]:
+        """The ids of a part of a text, spelled as the vocabulary spells it. Nothing is normalised or added."""
+        return [token.id for token in self._plain.model.tokenize(spelling)]
 
     def spell(self, token: int) -> str:
         return self._backend.id_to_token(token) or ""

@@ -34,3 +34,12 @@ def train_bpe(texts: Iterable[str], vocab_size: int, as_qwen: bool = False) -> T
     )
     backend.train_from_iterator(texts, trainer)
     return Tokenizer(backend, {"bos_token": END_OF_TEXT, "eos_token": END_OF_TEXT})
+
+
+def splits_as_qwen(tokenizer: Tokenizer) -> bool:
+    """Whether transformers' `Qwen2Tokenizer`, which keeps only the vocabulary and the merges, gives the same ids."""
+    definition = tokenizer.definition
+    steps = (definition["pre_tokenizer"] or {}).get("pretokenizers", [])
+    has_split = [step.get("pattern") for step in steps] == [{"Regex": QWEN_SPLIT}, None]
+    normalizer = definition["normalizer"] or {}
+    return has_split and normalizer.get("normalizers", [normalizer]) == [{"type": "NFC"}]

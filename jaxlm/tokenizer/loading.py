@@ -2,7 +2,11 @@
 
 A `tokenizer.json` is followed, with any tokens that `tokenizer_config.json` or `added_tokens.json` add. A SentencePiece
 `.model` adds a start token if a `tokenizer_config.json` beside it sets `add_bos_token`, or names Llama's or Gemma's
-class. With added tokens, transformers converts it.
+class. With added tokens, transformers converts it. Files that contradict each other on an id, on the end token or on
+`add_prefix_space` are refused. As in transformers 5, `add_bos_token` does not change a `tokenizer.json`.
+
+Added tokens beyond the model's embedding are left out, unless the chat template or a role such as `eos_token`
+needs them.
 """
 
 import json
@@ -74,8 +78,12 @@ def _from_json(file: Path, of_a_run: bool = False) -> Tokenizer:
     _add_tokens(backend, _list_added_tokens(file.parent, settings) if is_folders_own else {}, file)
     _mark_named_tokens(backend, settings, file)
     tokenizer = Tokenizer(backend, settings)
-    if settings.get("add_prefix_space") and getattr(backend.pre_tokenizer, "add_prefix_space", True) is False:
-        log.warning("%s puts no space before a text, so tokenizer_config.json's add_prefix_space is not used.", file)
+    adds_no_space = getattr(backend.pre_tokenizer, "add_prefix_space", True) is False
+    if is_folders_own and settings.get("add_prefix_space") and adds_no_space:
+        raise UserError(
+            f"{file} puts no space before a text, but the tokenizer_config.json beside it sets add_prefix_space. "
+            "Make both say what the model was trained with."
+        )
     if settings.get("add_bos_token") and tokenizer.bos_id is not None and not tokenizer.opening:
         log.warning(
             "%s adds no start token, though tokenizer_config.json sets add_bos_token. As in transformers 5, none is "
@@ -113,7 +121,7 @@ def _add_tokens(backend: tokenizers.Tokenizer, listed: dict[int, dict[str, Any]]
 def _mark_named_tokens(backend: tokenizers.Tokenizer, settings: dict[str, Any], file: Path) -> None:
     """transformers takes a token that the config names for a special one, whatever tokenizer.json says."""
     added = {token.content for token in backend.get_added_tokens_decoder().values()}
-    known = _keep_known(_list_named_tokens(settings), backend.token_to_id, file)
+    known = _keep_known(settings, backend.token_to_id, file)
     backend.add_special_tokens([spelling for spelling in known if spelling not in added])
 
 
@@ -125,9 +133,18 @@ def _list_named_tokens(settings: dict[str, Any]) -> list[str]:
     return list(dict.fromkeys(spelling for spelling in spellings if spelling and isinstance(spelling, str)))
 
 
-def _keep_known(spellings: list[str], find: Callable[[str], int | None], file: Path) -> list[str]:
-    if unknown := [spelling for spelling in spellings if find(spelling) is None]:
-        log.warning(
+def _keep_known(settings: dict[str, Any], find: Callable[[str], int | None], file: Path) -> list[str]:
+    """Of the tokens that the config names. Any but the end token can be done without."""
+    spellings = _list_named_tokens(settings)
+    unknown = [spelling for spelling in spellings if find(spelling) is None]
+    for end in _list_named_tokens({"eos_token": settings.get("eos_token")}):
+        if end in unknown:
+            raise UserError(
+                f"The config beside {file} has the eos_token {end!r}, which that vocabulary lacks. Name the token "
+                "that ends a text as eos_token in tokenizer_config.json."
+            )
+    if unknown:
+        log.info(
             "The config beside %s names the token %s, which it lacks, so that is not used.", file, abridge(unknown)
         )
     return [spelling for spelling in spellings if spelling not in unknown]
@@ -149,7 +166,7 @@ def _from_sentencepiece(file: Path) -> Tokenizer:
     if settings.get("add_prefix_space") is False and not added:
         return _through_transformers(file.parent, "with no space before a text ")
     if not added:
-        _keep_known(_list_named_tokens(settings), tokenizer.find_token, file)
+        _keep_known(settings, tokenizer.find_token, file)
         return tokenizer
     # Only transformers can have added them, and it has its own rules for the spaces around them.
     tokenizer = _through_transformers(file.parent, f"with its added tokens, such as {next(iter(added.values()))}, ")

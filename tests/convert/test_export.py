@@ -145,3 +145,17 @@ def test_a_card_says_what_the_model_came_from_and_was_trained_on(config, hf_fold
     assert "Up to step 1 it is the run `run`" in text
     assert "From there it was trained on text from `` my `best` <b>.jsonl ``." in text
     assert str(tmp_path) not in card.text + text
+
+
+def test_a_model_with_code_of_its_own_is_refused_and_the_code_is_not_run(hf_folder, tmp_path):
+    folder = shutil.copytree(hf_folder, tmp_path / "in")
+    (folder / "mine.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    stored = json.loads((folder / "config.json").read_text()) | {"auto_map": {"AutoModelForCausalLM": "mine.Mine"}}
+    (folder / "config.json").write_text(json.dumps(stored))
+    with pytest.raises(jaxlm.UserError, match=r"mine\.Mine in auto_map.*--set model_type=llama"):
+        jaxlm.load(folder)
+    ids = helpers.random_ids(1, 9)
+    helpers.assert_close(
+        jaxlm.load(folder, model_type="llama")[0](ids), helpers.torch_logits(helpers.torch_llama(), ids)
+    )
+    assert not (tmp_path / "ran").exists()

@@ -20,15 +20,26 @@ def assert_average(out, parts, shares):
         helpers.assert_close(found, np.average([part[name] for part in parts], 0, shares), 1e-6)
 
 
-def test_a_weighted_average_loads_in_transformers_and_names_its_parts(hf_folder, tmp_path, said):
+def test_a_weighted_average_loads_in_transformers_and_names_its_parts(hf_folder, tmp_path):
     other = shutil.copytree(hf_folder, tmp_path / "other")
-    helpers.randomised(helpers.torch_llama(rope_theta=900.0), 0.1).bfloat16().save_pretrained(other)
+    helpers.randomised(helpers.torch_llama(), 0.1).bfloat16().save_pretrained(other)
     assert merge(hf_folder, other, "--weights", 3, 1, "--out", tmp_path / "out") == 0
     parts = [{name: x.astype(np.float32) for name, x in stored_weights(one).items()} for one in (hf_folder, other)]
     assert_average(tmp_path / "out", parts, [3, 1])
     assert helpers.load_in_transformers(tmp_path / "out").config.rope_parameters["rope_theta"] == 500
-    assert "rope_theta 900" in said()
     assert "0.25 of `other`" in (tmp_path / "out/README.md").read_text()
+
+
+@pytest.mark.parametrize("tied_first", [True, False])
+def test_a_tied_models_embedding_counts_as_its_head(tmp_path, tied_first):
+    models = [helpers.torch_llama(tie_word_embeddings=tied) for tied in (tied_first, not tied_first)]
+    helpers.randomised(models[1], 0.1)
+    for name, model in zip("ab", models, strict=True):
+        model.save_pretrained(tmp_path / name)
+    assert merge(tmp_path / "a", tmp_path / "b", "--out", tmp_path / "out") == 0
+    one, two = (model.state_dict() for model in models)
+    for name, tensor in helpers.load_in_transformers(tmp_path / "out").state_dict().items():
+        helpers.assert_close(tensor, (one[name] + two[name]) / 2, 1e-6)
 
 
 def test_what_the_models_share_keeps_its_bits(hf_folder, tmp_path):
@@ -62,7 +73,9 @@ def test_what_has_no_average_is_refused(hf_folder, trained_run, tmp_path, capsys
     (biased / "config.json").write_text(
         json.dumps(json.loads((biased / "config.json").read_text()) | {"rms_norm_eps": 1})
     )
+    helpers.torch_llama(rope_theta=900.0).save_pretrained(tmp_path / "rope")
     for arguments, message in [
+        ([hf_folder, tmp_path / "rope"], "--set rope_theta=VALUE"),
         ([hf_folder], "two models or more"),
         ([hf_folder, hf_folder, "--weights", 1], "1 number(s) for 2"),
         ([hf_folder, hf_folder, "--weights", 0, 0], "not only zeros"),

@@ -7,10 +7,13 @@ import lightning
 import numpy as np
 import pytest
 import torch
+import transformers
 from torch.optim import lr_scheduler
 
 import jaxlm
 from jaxlm.cli import main
+from jaxlm.convert.importing import require_schedule
+from jaxlm.optimizers.schedule import schedule_of
 from jaxlm.runs.folder import RunFolder
 from tests import helpers, torch_models
 from tests.torch_models import FAMILIES
@@ -171,11 +174,47 @@ def test_what_the_file_lacks_is_asked_for(batches, ten_steps, tmp_path, capsys):
     torch_models.train(*parts, batches[:3])
     assert imported(save(parts, tmp_path / "in.pt"), "llama") == 0
     said = capsys.readouterr().err
-    assert all(
-        part in said for part in ("--schedule.kind", "--optimizer.lr 0.001", "next is 0.00025", "--train.steps N")
-    )
+    assert all(part in said for part in ("--schedule.kind", "--optimizer.lr 0.001", "is 0.00025", "--train.steps N"))
+    with pytest.raises(jaxlm.UserError, match=r"does not hold its schedule's shape\. Give --schedule\.kind"):
+        require_schedule(RunFolder(tmp_path / "run"), {"train.steps"})
     with pytest.raises(jaxlm.UserError, match=r"imported at step 3.*--train\.steps"):
-        ten_steps()
+        ten_steps(**{"schedule.kind": "constant"})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"lr_scheduler_type": "cosine", "warmup_steps": 0.15},
+        {"lr_scheduler_type": "cosine_with_min_lr", "lr_scheduler_kwargs": {"min_lr": 2e-4}, "warmup_steps": 2},
+        {"lr_scheduler_type": "constant_with_warmup", "warmup_steps": 2},
+        {"lr_scheduler_type": "inverse_sqrt", "warmup_steps": 2},
+    ],
+    ids=str,
+)
+def test_a_checkpoint_of_the_trainer_goes_on_at_the_trainers_rates(tmp_path, options):
+    quiet = {"use_cpu": True, "report_to": [], "disable_tqdm": True, "logging_steps": 1}
+    arguments = transformers.TrainingArguments(
+        tmp_path, max_steps=10, save_steps=4, learning_rate=1e-3, **quiet | options
+    )
+    rows = [{"input_ids": row, "labels": row} for row in helpers.random_ids(80, 4).tolist()]
+    trainer = transformers.Trainer(helpers.torch_llama(), arguments, train_dataset=rows)
+    trainer.train()
+    assert main(["import", str(tmp_path / "checkpoint-4"), str(tmp_path / "run")]) == 0
+    run = RunFolder(tmp_path / "run")
+    assert run.layout().lacks_schedule == (options.get("lr_scheduler_type") == "inverse_sqrt")
+    if not run.layout().lacks_schedule:
+        rates = [entry["learning_rate"] for entry in trainer.state.log_history if "learning_rate" in entry]
+        assert [schedule_of(run.config(), 0)(step) for step in range(4, 10)] == pytest.approx(rates[4:])
+
+
+def test_optimizer_state_in_shards_is_not_dropped_unasked(tmp_path, capsys):
+    helpers.torch_llama().save_pretrained(tmp_path / "checkpoint-2")
+    (tmp_path / "checkpoint-2/global_step2").mkdir()
+    assert imported(tmp_path / "checkpoint-2", "llama") == 2
+    assert "cannot be read: global_step2" in capsys.readouterr().err
+    assert imported(tmp_path / "checkpoint-2", "llama", "--weights-only") == 0
 
 
 @pytest.mark.slow
@@ -199,6 +238,7 @@ def test_a_schedule_that_was_lengthened_here_goes_on_in_pytorch(batches, ten_ste
 def test_a_run_that_only_starts_from_a_file_counts_its_own_steps(config, hf_folder, tmp_path):
     torch.save({"model": helpers.torch_llama().state_dict(), "step": 700}, tmp_path / "in.pt")
     start = {"init_from": str(tmp_path / "in.pt"), "model.num_attention_heads": 6, "data.tokenizer": str(hf_folder)}
+    start |= {"model.rope_theta": 500, "model.rms_norm_eps": 1e-2}
     stored = torch.load(jaxlm.export(jaxlm.train(config, start | {"train.steps": 2}), tmp_path, format="torch"))
     assert (stored["step"], stored["scheduler_state_dict"]["last_epoch"], "model" in stored) == (2, 2, True)
 

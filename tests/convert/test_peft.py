@@ -1,16 +1,18 @@
 """LoRA with whole modules and tokens' rows, to and from PEFT."""
 
 import json
+import shutil
 
 import numpy as np
 import peft
 import pytest
 import torch
+import transformers
 
 import jaxlm
 from jaxlm import UserError
 from jaxlm.runs.folder import RunFolder
-from tests import helpers
+from tests import family_models, helpers
 from tests.chats import turns
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -47,6 +49,14 @@ def save_adapter(folder, tied, vocab_size=320, **options):
         {"trainable_token_indices": [7, 321], "vocab_size": 322},
         {"vocab_size": 322},
         {"target_modules": "all-linear", "alpha_pattern": {"v_proj": 64}, "rank_pattern": {"1.mlp.*": 3}},
+        {"target_modules": ["q_proj", "lm_head"]},
+        {"target_modules": ["embed_tokens"]},
+        {"target_modules": ["embed_tokens", "lm_head"], "vocab_size": 322},
+        {"target_modules": ["q_proj", "embed_tokens"], "ensure_weight_tying": True},
+        {"target_modules": ["lm_head"], "modules_to_save": ["embed_tokens"]},
+        {"target_modules": ["embed_tokens"], "modules_to_save": ["lm_head"]},
+        {"target_modules": "all-linear", "use_dora": True, "use_rslora": True},
+        {"target_modules": ["v_proj", "embed_tokens", "lm_head"], "use_dora": True},
     ],
     ids=str,
 )
@@ -67,8 +77,7 @@ def test_a_start_that_leaves_the_base_alone_is_read(tmp_path, start, said):
     [
         ({"init_lora_weights": "pissa"}, "init_lora_weights pissa"),
         ({"init_lora_weights": "olora"}, "init_lora_weights olora"),
-        ({"use_dora": True}, "use_dora"),
-        ({"target_modules": ["q_proj", "lm_head"]}, "lm_head.lora_A"),
+        ({"lora_bias": True}, "lora_bias"),
     ],
 )
 def test_an_adapter_that_would_give_other_logits_is_refused(tmp_path, options, message):
@@ -77,12 +86,69 @@ def test_an_adapter_that_would_give_other_logits_is_refused(tmp_path, options, m
         jaxlm.load(tmp_path / "adapter")
 
 
-def test_an_unknown_option_is_named(tmp_path, said):
+def edit_config(folder, **changes):
+    file = folder / "adapter_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+
+
+def test_an_unknown_option_is_refused_unless_it_is_off(tmp_path):
+    expected = save_adapter(tmp_path, False)
+    edit_config(tmp_path / "adapter", idle_idea=None)
+    helpers.assert_close(jaxlm.load(tmp_path / "adapter")[0](IDS), expected)
+    edit_config(tmp_path / "adapter", use_later_idea=True)
+    with pytest.raises(UserError, match="sets use_later_idea, which is not known"):
+        jaxlm.load(tmp_path / "adapter")
+
+
+@pytest.mark.parametrize(
+    ("family", "targets"), [("gpt2", ["c_attn", "c_fc", "wpe", "wte"]), ("gemma3_text", ["embed_tokens", "up_proj"])]
+)
+@pytest.mark.parametrize("use_dora", [False, True])
+def test_fused_transposed_and_scaled_matrices_are_adapted_as_in_peft(tmp_path, family, targets, use_dora):
+    (base := family_models.build(family)).save_pretrained(tmp_path / "base")
+    model = peft.get_peft_model(base, peft.LoraConfig(r=2, target_modules=targets, use_dora=use_dora)).eval()
+    for tensor in model.parameters():
+        tensor.data += 0.1 * torch.randn_like(tensor) * tensor.requires_grad
+    model.save_pretrained(tmp_path / "adapter")
+    ours = jaxlm.load(tmp_path / "base", adapter=tmp_path / "adapter")[0]
+    helpers.assert_close(ours(IDS), helpers.torch_logits(model, IDS))
+    with pytest.raises(UserError, match="read from PEFT but not written"):
+        jaxlm.export(tmp_path / "base", tmp_path / "out", adapter=tmp_path / "adapter", format="peft")
+
+
+def test_an_adapter_beside_a_model_is_applied_once_as_in_transformers(tmp_path):
     save_adapter(tmp_path, False)
-    file = tmp_path / "adapter/adapter_config.json"
-    file.write_text(json.dumps(json.loads(file.read_text()) | {"use_later_idea": True, "idle_idea": None}))
-    jaxlm.load(tmp_path / "adapter")
-    assert "WARNING: The adapter's config sets use_later_idea, which is not used" in said()
+    both = shutil.copytree(tmp_path / "adapter", tmp_path / "base", dirs_exist_ok=True)
+    expected = helpers.torch_logits(transformers.AutoModelForCausalLM.from_pretrained(both), IDS)
+    bare = helpers.torch_logits(helpers.torch_llama(), IDS)
+    assert np.abs(expected - bare).max() > 0.1
+    helpers.assert_close(jaxlm.load(both)[0](IDS), expected)
+    helpers.assert_close(jaxlm.load(both, adapter=both)[0](IDS), expected)
+    helpers.assert_close(jaxlm.load(both / "model.safetensors")[0](IDS), bare)
+    save_adapter(tmp_path / "second", False, r=3)
+    with pytest.raises(UserError, match="could replace or go on top of"):
+        jaxlm.load(both, adapter=tmp_path / "second/adapter")
+
+
+def test_an_adapter_whose_template_has_tokens_without_rows_is_refused(tokenizer, tmp_path):
+    save_adapter(tmp_path, False)
+    helpers.chat_tokenizer(tokenizer, tmp_path / "adapter")
+    with pytest.raises(UserError, match="has 322 tokens, but neither it nor the model has rows beyond 320"):
+        jaxlm.load(tmp_path / "adapter")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("when", ["start", "stage"])
+def test_a_runs_new_rope_goes_with_its_adapter_and_peft_is_refused(config, hf_folder, tmp_path, when):
+    longer = {"data.seq_len": 128, "model.rope_theta": 5e4}
+    settings = {"stages": [{"steps": 1, "settings": longer}]} if when == "stage" else longer | {"train.steps": 1}
+    run = jaxlm.train(config, settings | {"init_from": hf_folder, "adapter.kind": "lora"})
+    merged = helpers.load_in_transformers(jaxlm.export(run, tmp_path / "merged"))
+    assert (merged.config.rope_parameters["rope_theta"], merged.config.max_position_embeddings) == (5e4, 128)
+    helpers.assert_close(jaxlm.load(hf_folder, adapter=run)[0](IDS), helpers.torch_logits(merged, IDS))
+    for ref, adapter in ((run, None), (hf_folder, run)):
+        with pytest.raises(UserError, match=r"another rope_theta than its base.*--format hf"):
+            jaxlm.export(ref, tmp_path / "peft", format="peft", adapter=adapter)
 
 
 @pytest.mark.slow
@@ -130,12 +196,15 @@ def test_lora_learns_to_end_a_turn_with_a_token_that_the_base_lacks(config, toke
     run = jaxlm.train(config, settings)
     assert RunFolder(run).config().adapter.tokens == ("<|im_start|>", "<|im_end|>")
     assert "assistant\n  | ⟦the<|im_end|>⟧" in said()
-    for model in (jaxlm.load(run), jaxlm.load(base, adapter=jaxlm.export(run, tmp_path / "peft", format="peft"))):
+    out = jaxlm.export(run, tmp_path / "peft", format="peft")
+    assert transformers.GenerationConfig.from_pretrained(out).eos_token_id == [0, 321]
+    theirs = peft.AutoPeftModelForCausalLM.from_pretrained(out)
+    helpers.assert_close(jaxlm.load(run)[0](IDS + 2), helpers.torch_logits(theirs, IDS + 2))
+    for model in (jaxlm.load(run), jaxlm.load(base, adapter=out)):
         assert jaxlm.generate(*model, turns("dog"), temperature=0) == "the"
 
-    assert "may never end its turn" not in said()
-    jaxlm.train(config, settings | {"run_dir": tmp_path / "other", "adapter.tokens": [], "train.stop_at": 1})
-    assert "may never end its turn" in said()
+    with pytest.raises(UserError, match=r"no trained rows for <\|im_start\|>, <\|im_end\|>"):
+        jaxlm.train(config, settings | {"run_dir": tmp_path / "other", "adapter.tokens": []})
 
 
 @pytest.mark.parametrize(
@@ -162,14 +231,21 @@ def test_an_adapter_brings_a_template_and_end_tokens_without_a_tokenizer(tokeniz
 
 
 @pytest.mark.parametrize(
-    "edit", [{"target_modules": ["q_proj"]}, {"exclude_modules": ".*v_proj"}, {"layers_to_transform": 0}]
+    "edit",
+    [
+        {"target_modules": ["q_proj"]},
+        {"target_modules": r".*\.1\..*_proj"},
+        {"exclude_modules": ".*v_proj"},
+        {"layers_to_transform": 0},
+    ],
 )
-def test_tensors_that_an_edited_config_leaves_out_are_named(tmp_path, said, edit):
-    save_adapter(tmp_path, False, target_modules=["q_proj", "v_proj"])
-    file = tmp_path / "adapter" / "adapter_config.json"
-    file.write_text(json.dumps(json.loads(file.read_text()) | edit))
-    jaxlm.load(tmp_path / "adapter")
-    assert "model.layers.1.self_attn.v_proj. PEFT would skip those" in said()
+def test_tensors_that_an_edited_config_leaves_out_are_skipped_as_in_peft(tmp_path, edit):
+    whole = save_adapter(tmp_path, False, target_modules=["q_proj", "v_proj", "lm_head"])
+    edit_config(tmp_path / "adapter", **edit)
+    theirs = peft.PeftModel.from_pretrained(helpers.load_in_transformers(tmp_path / "base"), tmp_path / "adapter")
+    expected = helpers.torch_logits(theirs, IDS)
+    assert np.abs(expected - whole).max() > 0.1
+    helpers.assert_close(jaxlm.load(tmp_path / "adapter")[0](IDS), expected)
 
 
 def test_an_alpha_of_zero_leaves_the_patterns_their_own(tmp_path):
@@ -187,29 +263,25 @@ def test_an_adapters_template_is_found_in_its_tokenizer_config(tokenizer, tmp_pa
         jaxlm.load(tmp_path / "adapter")
 
 
-@pytest.mark.parametrize(
-    ("options", "is_named"),
-    [
-        ({}, True),
-        ({"target_modules": ".*_proj"}, True),
-        ({"layers_to_transform": [0]}, False),
-        ({"target_modules": r".*\.0\..*q_proj"}, False),
-    ],
-    ids=str,
-)
-def test_an_adapter_for_fewer_layers_is_named_unless_it_chose_its_layers(tmp_path, said, options, is_named):
-    save_adapter(tmp_path, False, **options)
-    jaxlm.load(tmp_path / "base", adapter=tmp_path / "adapter")
-    assert "fewer layers" not in said()
+@pytest.mark.parametrize("targets", [["q_proj"], ".*_proj"], ids=str)
+def test_an_adapter_for_fewer_layers_is_refused(tmp_path, targets):
+    save_adapter(tmp_path, False, target_modules=targets)
     helpers.torch_llama(num_hidden_layers=3).save_pretrained(tmp_path / "deeper")
-    jaxlm.load(tmp_path / "deeper", adapter=tmp_path / "adapter")
-    assert ("fewer layers" in said()) == is_named
+    with pytest.raises(UserError, match="a model of fewer layers"):
+        jaxlm.load(tmp_path / "deeper", adapter=tmp_path / "adapter")
 
 
-def test_a_dense_layers_target_is_not_asked_of_a_layer_of_experts(tmp_path, said):
+@pytest.mark.parametrize("options", [{"layers_to_transform": [0]}, {"target_modules": r".*\.0\..*q_proj"}], ids=str)
+def test_an_adapter_that_chose_its_layers_is_read(tmp_path, options):
+    expected = save_adapter(tmp_path, False, **options)
+    helpers.assert_close(jaxlm.load(tmp_path / "adapter")[0](IDS), expected)
+
+
+def test_a_dense_layers_target_is_not_asked_of_a_layer_of_experts(tmp_path):
     base = helpers.torch_deepseek()
     base.save_pretrained(tmp_path / "base")
-    config = peft.LoraConfig(r=2, target_modules=["mlp.down_proj"])
-    peft.get_peft_model(base, config).save_pretrained(tmp_path / "adapter")
-    jaxlm.load(tmp_path / "base", adapter=tmp_path / "adapter")
-    assert "fewer layers" not in said()
+    base.set_experts_implementation("eager")
+    model = peft.get_peft_model(base, peft.LoraConfig(r=2, target_modules=["mlp.down_proj"], init_lora_weights=False))
+    model.save_pretrained(tmp_path / "adapter")
+    ours = jaxlm.load(tmp_path / "base", adapter=tmp_path / "adapter")[0]
+    helpers.assert_close(ours(IDS), helpers.torch_logits(model, IDS))

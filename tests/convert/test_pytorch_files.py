@@ -97,13 +97,17 @@ def test_sharded_bin_files_load_in_place_of_safetensors(tmp_path):
         jaxlm.load(tmp_path)
 
 
-def test_the_architecture_is_found_asked_for_or_assumed_aloud(tmp_path, capsys):
+def test_the_architecture_is_found_or_asked_for(tmp_path, capsys):
     model, file = helpers.torch_llama(), tmp_path / "model.pt"
     torch.save(model.state_dict(), file)
     assert main(["import", str(file), str(tmp_path / "run")]) == 2
-    assert "--set num_attention_heads=N" in capsys.readouterr().err
-    jaxlm.load(file, num_attention_heads=6, rope_theta=500)
-    assert "assumed: rms_norm_eps=1e-05 max_position_embeddings=2048" in capsys.readouterr().err
+    assert "--set num_attention_heads=N rope_theta=N rms_norm_eps=N" in capsys.readouterr().err
+    with pytest.raises(UserError, match=r"does not say its rope_theta, and a guess"):
+        jaxlm.load(file, num_attention_heads=6, rms_norm_eps=1e-2)
+    given = {"num_attention_heads": 6, "rope_theta": 500, "rms_norm_eps": 1e-2}
+    assert_close(jaxlm.load(file, **given)[0](IDS), expected(model))
+    with pytest.raises(UserError, match="Give that as rope_original_max_position_embeddings"):
+        jaxlm.load(file, **given, rope_type="yarn", rope_factor=4, max_position_embeddings=256)
 
     (tmp_path / "config.yaml").write_text("model:\n  n_head: 6\n  rope_theta: 5e2\n  norm_eps: 1e-2\n")
     assert_close(jaxlm.load(file)[0](IDS), expected(model))
@@ -118,6 +122,9 @@ def test_the_architecture_is_found_asked_for_or_assumed_aloud(tmp_path, capsys):
     assert "hidden_act is gelu" in capsys.readouterr().err
     torch.save({"model": model.state_dict(), "config": model.config}, file)
     assert_close(jaxlm.load(file)[0](IDS), expected(model))
+    torch.save({"model": model.state_dict(), "config": model.config.to_dict() | {"hidden_act": "gelu"}}, file)
+    with pytest.raises(UserError, match="hidden_act is gelu, and only silu"):
+        jaxlm.load(file)
 
 
 @pytest.mark.parametrize(
@@ -137,7 +144,7 @@ def test_the_architecture_is_found_asked_for_or_assumed_aloud(tmp_path, capsys):
 def test_what_is_no_known_model_is_refused_with_its_keys(change, message, tmp_path):
     torch.save(change(helpers.torch_llama().state_dict()), tmp_path / "model.pt")
     with pytest.raises(UserError, match=message):
-        jaxlm.load(tmp_path / "model.pt", num_attention_heads=6)
+        jaxlm.load(tmp_path / "model.pt", num_attention_heads=6, rope_theta=500, rms_norm_eps=1e-2)
 
 
 def test_the_bridge_takes_a_nested_tree_of_arrays(hf_folder):

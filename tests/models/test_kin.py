@@ -61,11 +61,15 @@ def test_a_fresh_model_with_jaxlms_defaults_is_the_same_in_transformers(family, 
     assert_close(torch_logits(load_in_transformers(jaxlm.export(model, tmp_path / "out")), IDS), model(IDS))
 
 
-def test_a_tokenizer_that_transformers_would_replace_is_named(tokenizer, tmp_path, said):
-    family_models.build("qwen2").save_pretrained(tmp_path / "in")
+def test_a_qwen2_whose_tokenizer_transformers_would_replace_keeps_its_ids_and_logits(tokenizer, tmp_path):
+    model = family_models.build("qwen2", use_sliding_window=False, sliding_window=None, layer_types=..., head_dim=...)
+    model.save_pretrained(tmp_path / "in")
     out, text = jaxlm.export(tmp_path / "in", tmp_path / "out", tokenizer=tokenizer), "the 12 fox"
-    assert "Load it with PreTrainedTokenizerFast" in said()
-    assert transformers.PreTrainedTokenizerFast.from_pretrained(out).encode(text) == tokenizer.encode(text)
+    assert transformers.AutoTokenizer.from_pretrained(out).encode(text) == tokenizer.encode(text)
+    assert_close(torch_logits(load_in_transformers(out), IDS), torch_logits(model, IDS))
+    family_models.build("qwen2").save_pretrained(tmp_path / "windows")
+    with pytest.raises(jaxlm.UserError, match="AutoTokenizer splits text in Qwen's way"):
+        jaxlm.export(tmp_path / "windows", tmp_path / "refused", tokenizer=tokenizer)
 
 
 OLDER = {"rope_theta": 500.0, "rope_scaling": {"rope_type": "linear", "factor": 2.0}}
@@ -187,7 +191,9 @@ def test_a_weights_file_is_of_the_family_that_its_config_or_its_keys_name(stored
     torch.save({"model": theirs.state_dict(), "config": theirs.config.to_dict()}, tmp_path / "with.pt")
     assert open_model(tmp_path / "with.pt").config == open_model(stored[2]).config
     torch.save(theirs.state_dict(), tmp_path / "bare.pt")
-    found = open_model(tmp_path / "bare.pt", overrides={"num_attention_heads": 6, "sliding_window": 5})
+    given = {"num_attention_heads": 6, "sliding_window": 5, "rope_theta": 500, "rms_norm_eps": 1e-2}
+    given |= {"rope_local_base_freq": 30, "query_pre_attn_scalar": 20}
+    found = open_model(tmp_path / "bare.pt", overrides=given)
     assert found.config.model_type == ("llama" if family in ("mistral", "smollm3") else family)
 
 

@@ -96,3 +96,13 @@ def test_a_template_for_tools_serves_the_conversations_that_have_some(tokenizer,
     for variables in ({}, {"tools": [TIDE]}):
         expected = theirs.apply_chat_template(turns("a"), add_generation_prompt=True, **variables)["input_ids"]
         assert Chat(load_tokenizer(str(tmp_path / "saved"))).prompt(Dialogue(turns("a"), variables)) == expected
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [({"eos_token": "<nowhere>"}, "eos_token '<nowhere>'"), ({"add_prefix_space": True}, "sets add_prefix_space")],
+)
+def test_a_contradiction_that_would_change_the_ids_of_documents_is_refused(tokenizer, tmp_path, settings, message):
+    tokenizer.save(tmp_path)
+    with pytest.raises(UserError, match=message):
+        load_tokenizer(str(configure(tmp_path, **settings)))

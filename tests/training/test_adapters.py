@@ -12,7 +12,6 @@ import jaxlm
 from jaxlm import UserError
 from jaxlm.cli import main
 from jaxlm.config import updated
-from jaxlm.console import show_logs
 from jaxlm.convert.references import open_model
 from jaxlm.launch.adapters import first_adapter
 from jaxlm.runs.folder import RunFolder
@@ -151,7 +150,8 @@ def test_peft_is_not_told_of_a_base_that_differs_from_the_frozen_one(config, hf_
         return json.loads((out / "adapter_config.json").read_text())["base_model_name_or_path"]
 
     assert named("same") == str(source)
-    assert named("other-config", rope_theta=5) is None
+    with pytest.raises(UserError, match="another rope_theta than its base"):
+        named("other-config", rope_theta=5)
     helpers.randomised(helpers.torch_llama(), std=0.1).save_pretrained(source)
     assert named("other-weights") is None
     shutil.rmtree(source)
@@ -162,8 +162,7 @@ def test_peft_is_not_told_of_a_base_that_differs_from_the_frozen_one(config, hf_
         jaxlm.load(run)
 
 
-def test_an_adapter_brings_its_chat_template_and_never_drops_a_prompt(hf_folder, tokenizer, tmp_path, capsys):
-    show_logs()
+def test_an_adapter_brings_its_chat_template_and_never_drops_a_prompt(hf_folder, tokenizer, tmp_path):
     torch.save(torch.ones(3, 48), tmp_path / "prompt.pt")
     prompt = jaxlm.export(hf_folder, tmp_path / "prompt", format="peft", adapter=tmp_path / "prompt.pt")
     with pytest.raises(UserError, match="takes no second adapter"):
@@ -178,9 +177,9 @@ def test_an_adapter_brings_its_chat_template_and_never_drops_a_prompt(hf_folder,
     assert transformers.AutoTokenizer.from_pretrained(out).chat_template == helpers.CHATML
     assert transformers.GenerationConfig.from_pretrained(out).eos_token_id == [0, turn_end]
 
-    (other := train_bpe(helpers.sentences(20, seed=9), 300)).save(tmp_path / "base")
-    assert jaxlm.load(tmp_path / "base", adapter=tmp_path / "lora")[1].fingerprint == other.fingerprint
-    assert "trained with another tokenizer" in capsys.readouterr().err
+    train_bpe(helpers.sentences(20, seed=9), 300).save(tmp_path / "base")
+    with pytest.raises(UserError, match="trained with another tokenizer"):
+        jaxlm.load(tmp_path / "base", adapter=tmp_path / "lora")
 
 
 def test_what_cannot_be_adapted_is_refused(reviews, berts, hf_folder, tmp_path):

@@ -16,6 +16,7 @@ from jaxlm.convert.stored import (
     Tensors,
     Training,
     guard_tensors,
+    list_changes,
     override_config,
     translate_errors,
 )
@@ -92,10 +93,16 @@ def open_run(ref: str, asked: Step, overrides: Mapping[str, object]) -> StoredMo
         data,
         step=step,
         own_model=code.get("model"),
+        changes=list_changes(trained, config),
     )
     adapter = settings.adapter
     if adapter.kind == "none":
         return model
-    frozen = read_bases(run)[0]
-    base = functools.partial(name_for_peft, dataclasses.replace(model, pinned=frozen.pinned, path=frozen.path))
-    return apply_adapter(model, Adapter(dict(saved()), adapter.alpha / adapter.rank, base, model.tokenizer, data), ref)
+    frozen, weights = read_bases(run)[0], dict(saved())
+    changes = tuple(dict.fromkeys([*frozen.changes, *list_changes(frozen.config, config)]))
+    base = dataclasses.replace(model, pinned=frozen.pinned, path=frozen.path)
+    name = functools.partial(name_for_peft, base, weights)
+    scale = adapter.alpha / adapter.rank
+    return apply_adapter(
+        model, Adapter(weights, scale, name, model.tokenizer, data, config=config, changes=changes), ref
+    )

@@ -10,6 +10,7 @@ from typing import Any
 
 import bridge
 from jaxlm.config import ModelConfig, updated
+from jaxlm.config.context import ORIGINAL_CONTEXT
 from jaxlm.config.settings_files import read_settings
 from jaxlm.convert.cards import describe_conversion
 from jaxlm.convert.stored import (
@@ -17,7 +18,6 @@ from jaxlm.convert.stored import (
     StoredModel,
     Training,
     guard_tensors,
-    override_config,
     translate_errors,
 )
 from jaxlm.errors import UserError
@@ -27,16 +27,25 @@ from jaxlm.tokenizer.loading import tokenizer_in
 log = logging.getLogger(__name__)
 
 
-def open_file(file: Path, overrides: Mapping[str, object], wants_tokenizer: bool) -> StoredModel:
+def open_file(file: Path, overrides: Mapping[str, object]) -> StoredModel:
     names = ("config.json", "config.yaml", "config.yml")
     neighbours = [_neighbour(beside) for beside in map(file.with_name, names) if beside.is_file()]
     with translate_errors(file):
         checkpoint = bridge.read_checkpoint(file, neighbours, **parse_overrides(overrides))
-    config = override_config(ModelConfig(), checkpoint.config | dict(overrides))
-    tokenizer = _tokenizer_of(checkpoint, file, config) if wants_tokenizer else None
+    config = updated(ModelConfig(), checkpoint.config | dict(overrides), "model.")
+    config.check()
+    _require_original_context(file, config, overrides)
+    held = _held_tokenizer(checkpoint)
     weights = guard_tensors(checkpoint.weights, file)
-    training, lineage = functools.partial(training_of, file, checkpoint), describe_conversion(str(file))
-    return StoredModel(config, tokenizer, lambda: weights, training, checkpoint.layout, lineage=lineage)
+    return StoredModel(
+        config,
+        held or _tokenizer_beside(file, config),
+        lambda: weights,
+        functools.partial(training_of, file, checkpoint),
+        checkpoint.layout,
+        lineage=describe_conversion(str(file)),
+        is_tokenizer_guessed=held is None,
+    )
 
 
 def training_of(ref: object, checkpoint: bridge.Checkpoint) -> Training | None:
@@ -61,14 +70,30 @@ def _neighbour(file: Path) -> dict[str, Any]:
         return {}
 
 
-def _tokenizer_of(checkpoint: bridge.Checkpoint, file: Path, config: ModelConfig) -> Tokenizer | None:
+def _require_original_context(file: Path, config: ModelConfig, overrides: Mapping[str, object]) -> None:
+    """The new context has taken the place of any that the file states."""
+    original = ORIGINAL_CONTEXT.removeprefix("model.")
+    is_stretched = config.rope_type in ("llama3", "yarn") and "max_position_embeddings" in overrides
+    if is_stretched and config.rope_original_max_position_embeddings is None and original not in overrides:
+        raise UserError(
+            f"rope_type {config.rope_type} stretches the context that {file} was trained with. Give that as {original}."
+        )
+
+
+def _held_tokenizer(checkpoint: bridge.Checkpoint) -> Tokenizer | None:
     with tempfile.TemporaryDirectory() as folder:
         for name, content in checkpoint.tokenizer.items():
             Path(folder, name).write_bytes(content)
-        if held := tokenizer_in(Path(folder)):
-            return held
-    beside = tokenizer_in(file.parent)
-    if beside is None or beside.vocab_size > config.vocab_size:
+        return tokenizer_in(Path(folder))
+
+
+def _tokenizer_beside(file: Path, config: ModelConfig) -> Tokenizer | None:
+    try:
+        beside = tokenizer_in(file.parent)
+    except UserError as error:  # nobody has named it, and whatever needs a tokenizer will ask for one
+        log.info("The tokenizer beside %s is not used: %s", file, error)
         return None
-    log.info("Using the tokenizer beside %s. --tokenizer names another.", file)
+    if beside is None or beside.cut_to(config.vocab_size).vocab_size > config.vocab_size:
+        return None
+    log.info("Taking the tokenizer beside %s for its own.", file)
     return beside
