@@ -130,12 +130,13 @@ def llama():
 
 
 FAMILIES = {
-    "llama": (llama, {"num_attention_heads": 6}),
+    "llama": (llama, {"num_attention_heads": 6, "rope_theta": 1e4, "rms_norm_eps": 1e-5}),
     "gpt_rope": (Gpt, {}),
     "latent_moe": (LatentMoe, {"num_attention_heads": HEADS, "num_experts_per_tok": 2}),
     "deepseek_v3": (
         lambda: helpers.torch_deepseek(rms_norm_eps=1e-6, rope_theta=1e4, experts_implementation="eager"),
-        {"num_experts_per_tok": 3, "n_group": 4, "topk_group": 2, "routed_scaling_factor": 1.7},
+        {"num_experts_per_tok": 3, "n_group": 4, "topk_group": 2, "routed_scaling_factor": 1.7}
+        | {"rope_theta": 1e4, "rms_norm_eps": 1e-6},
     ),
 }
 """How to build each, and what its bare state_dict cannot tell."""

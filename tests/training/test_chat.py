@@ -33,7 +33,7 @@ def test_a_tuned_model_answers_and_stops_by_itself(config, tokenizer, tmp_path, 
     settings |= {"data.tokenizer": str(tmp_path / "chatty"), "train.steps": 150, "train.batch_size": 2}
     settings |= {"sample": {"every": 150, "prompts": ["stone"], "temperature": 0}, "validation.every": 0}
     run = jaxlm.train(config, settings | {"validation.at_start": True})
-    assert "The tokenizer has 322 tokens, so the embedding grows from 320 rows" in capsys.readouterr().err
+    assert "start from their old pieces: <|im_start|>, <|im_end|>" in capsys.readouterr().err
     assert helpers.read_jsonl(run / "samples.jsonl")[0]["text"] == "river"
 
     out = jaxlm.export(run, tmp_path / "out")

@@ -12,6 +12,7 @@ from jaxlm.config.context import extend_context, sets_context
 from jaxlm.config.run import LENGTHS
 from jaxlm.config.values import differences, flag, flatten
 from jaxlm.convert.bases import FrozenRef
+from jaxlm.convert.importing import require_schedule
 from jaxlm.convert.stored import StoredModel
 from jaxlm.data.catalog import Catalog
 from jaxlm.data.identity import drop_pins
@@ -100,6 +101,8 @@ def resolve(request: Request, folder: RunFolder | None = None, adopted: bool = F
         require_same_past(origin, config)
     if past:
         check_resume(request, origin, config)
+        if progress.untouched and request.config is None:
+            require_schedule(past, request.overrides)
         if not progress.untouched:
             pins = drop_pins(past.pins(), progress.stage + (past == request.run))
     check_idle_settings(request, config, progress.stage)
