@@ -16,7 +16,7 @@ import numpy as np
 from jaxlm.config import ValidationConfig
 from jaxlm.data.cache import TokenCache
 from jaxlm.data.identity import identify_reading
-from jaxlm.data.parts import SAMPLED_PARTS, Part, choose_samples, find_unseekable, is_small, parts
+from jaxlm.data.parts import SAMPLED_PARTS, Part, choose_samples, count_sample_chunks, find_unseekable, parts
 from jaxlm.data.sources import Pins, Source, read_pin
 
 ONE_IN = 20
@@ -103,16 +103,13 @@ def draw_from_text(holdout: Holdout, source: Source, cache: TokenCache, most_tok
 
 
 def _read_samples(source: Source, chosen: list[Part], cache: TokenCache) -> Iterator[tuple[Part, list[np.ndarray]]]:
-    """A small source gives all its tokens. Of a large one, a part gives its first chunk."""
-    unseekable, is_whole = find_unseekable(source), is_small(source)
+    unseekable = find_unseekable(source)
     for part in chosen:
-        if is_whole:
-            chunks = list(cache.chunks(part))
-        elif part[0] in unseekable:  # training has to tokenize it whole anyway
+        if part[0] in unseekable:  # training has to tokenize it whole anyway
             chunks = list(cache.chunks(part))
             chunks = chunks[:: len(chunks) // SAMPLED_PARTS or 1]
         else:
-            chunks = list(itertools.islice(cache.chunks(part), 1))
+            chunks = list(itertools.islice(cache.chunks(part), count_sample_chunks(source, part)))
         yield part, [cache.read(chunk, 0, chunk.tokens) for chunk in chunks]
 
 

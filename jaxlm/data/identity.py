@@ -68,10 +68,9 @@ def pin_training_files(sources: list[Source], pins: Pins, stage: int = 0) -> str
     """Records a stage's training files on the first start, refuses different ones after that, and returns a hash."""
     files = [(source.weight, reading.file) for source in sources for reading in source.readings]
     share = _HASHED_BYTES // len(files)
-    now = [
-        {"file": file.location, "weight": weight, "content": _content(file, share), "digest": digest}
-        for (weight, file), digest in zip(files, _digest_files([file for _, file in files]), strict=True)
-    ]
+    now = [{"file": file.location, "weight": weight, "content": _content(file, share)} for weight, file in files]
+    for entry, digest in zip(now, _digest_files([file for _, file in files]), strict=True):
+        entry["digest"] = digest
     before = read_pin(pins, _pin(stage), now)
     for old, new in itertools.zip_longest(before, now):
         if old is None or new is None or any(old[key] != new[key] for key in old if key != "file"):

@@ -7,8 +7,10 @@ folder is named in another source, and a run can tell how much of it has been re
 import collections
 import hashlib
 import itertools
+import math
 from collections.abc import Sequence
 
+from jaxlm.data import chunks
 from jaxlm.data.identity import identify_reading
 from jaxlm.data.order import key_of, permute
 from jaxlm.data.readers.documents import Reading
@@ -68,9 +70,12 @@ def choose_samples(candidates: list[Part]) -> list[Part]:
     return chosen
 
 
-def is_small(source: Source) -> bool:
-    """Whether it is about one shuffle window or less, and so is tokenized whole before the first step."""
-    return not source.is_stream and sum(reading.file.size or 0 for reading in source.readings) <= PART_BYTES
+def count_sample_chunks(source: Source, part: Part) -> int:
+    """A source of about one shuffle window is tokenized before the first step anyway, so all of it is looked into."""
+    size, total = (sum(reading.file.size or 1 for reading in readings) for readings in (part, source.readings))
+    if source.is_stream or total > PART_BYTES:
+        return 1
+    return math.ceil(2 * PART_BYTES / chunks.CHUNK_CHARACTERS * size / total)  # it may be compressed, or in memory
 
 
 def identify_part(part: Part) -> str:

@@ -36,6 +36,7 @@ from jaxlm.runs.description import Description, parse_description, require_known
 from jaxlm.runs.progress import Progress, parse_progress
 from jaxlm.tokenizer.base import Tokenizer
 from jaxlm.tokenizer.loading import tokenizer_in
+from jaxlm.urls import hide_secrets
 
 SETTINGS = "settings/config.json"
 CATALOG = "catalog/chunks.json"
@@ -197,7 +198,7 @@ class RunFolder:
                     bridge.write_safetensors(layout.buffers, scratch)
 
     def write_imported_from(self, ref: str) -> None:
-        write_bytes(self.path / "imported.json", json_bytes({"from": ref}))
+        write_bytes(self.path / "imported.json", json_bytes({"from": hide_secrets(ref)}))
 
     def write_pins(self, pins: Mapping[str, bytes]) -> None:
         for name in self.pins().keys() - pins.keys():

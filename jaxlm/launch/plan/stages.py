@@ -43,7 +43,7 @@ def plan_stages(resolved: ResolvedRun, stack: contextlib.ExitStack) -> tuple[Res
     if resolved.origin.folder or request.config is None:
         config = fit_to_devices(config, request.overrides)
     indices = range(progress.stage, len(config.all_stages))
-    if progress.stage:
+    if resolved.is_resume:
         require_same_data(resolved, range(progress.stage))
     sources = open_stage_sources(resolved, indices)
     today = datetime.date.fromordinal(hosts.broadcast(datetime.date.today().toordinal()))

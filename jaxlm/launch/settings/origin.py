@@ -85,7 +85,7 @@ def _branch_again(request: Request, stored: Description) -> Origin | None:
 
 def _resume(request: Request, latest: Description) -> Origin:
     run, asked, stored = request.run, request.asked, latest.config
-    if asked.init_from and _identify_start(asked) != _identify_start(stored):
+    if asked.init_from and not asked.branch_from and _identify_start(asked) != _identify_start(stored):
         raise UserError(
             f"{run.path} holds a run that began from {describe_start(stored)}, and this command names "
             f"{describe_start(asked)}. Choose another --run-dir or, to resume that run, give its --run-dir alone."
