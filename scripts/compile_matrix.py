@@ -8,12 +8,12 @@ import sys
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any, NamedTuple
 
-import huggingface_hub
 import jax
 import tyro
 from gpu_targets.cards import Card, find_card
 from gpu_targets.compiling import compile_step, plan_step, resolve_config, set_up_process
 from gpu_targets.programs import count_operations
+from huggingface_hub.utils import disable_progress_bars
 
 from jaxlm.config import ModelConfig, updated
 from jaxlm.config.loading import presets
@@ -72,7 +72,7 @@ def main(targets: tuple[str, ...] = ("t4", "4090", "a100", "h100"), jobs: tuple[
 
 def check_job(job: str, card: Card) -> Outcome:
     set_up_process()
-    huggingface_hub.utils.disable_progress_bars()  # they would break the table up
+    disable_progress_bars()  # they would break the table up
     logging.getLogger("jaxlm").setLevel(logging.WARNING)
     preset, settings = JOBS[job]
     try:
