@@ -12,7 +12,6 @@ from torch.optim import lr_scheduler
 
 import jaxlm
 from jaxlm.cli import main
-from jaxlm.convert.importing import require_schedule
 from jaxlm.optimizers.schedule import schedule_of
 from jaxlm.runs.folder import RunFolder
 from tests import helpers, torch_models
@@ -176,7 +175,7 @@ def test_what_the_file_lacks_is_asked_for(batches, ten_steps, tmp_path, capsys):
     said = capsys.readouterr().err
     assert all(part in said for part in ("--schedule.kind", "--optimizer.lr 0.001", "is 0.00025", "--train.steps N"))
     with pytest.raises(jaxlm.UserError, match=r"does not hold its schedule's shape\. Give --schedule\.kind"):
-        require_schedule(RunFolder(tmp_path / "run"), {"train.steps"})
+        ten_steps(**{"train.steps": 30})
     with pytest.raises(jaxlm.UserError, match=r"imported at step 3.*--train\.steps"):
         ten_steps(**{"schedule.kind": "constant"})
 
