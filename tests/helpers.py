@@ -52,6 +52,12 @@ def logged(run, key):
     return {record["step"]: record[key] for record in read_jsonl(run / "metrics.jsonl") if key in record}
 
 
+def count_held_out(run, newest_file=False):
+    """The tokens of a run's holdout, or of its share from the file that was drawn from last."""
+    passages = json.loads((run / "data" / "holdout.json").read_text())["passages"]
+    return sum(len(ids) for file, ids, _ in passages if file == passages[-1][0] or not newest_file)
+
+
 def tensorboard_values(run):
     data = b"".join(file.read_bytes() for file in sorted((run / "tensorboard").iterdir()))
     while data:

@@ -209,9 +209,12 @@ def test_a_run_stays_on_its_revision_and_needs_no_hub_within_its_cache(hub, toke
 def test_when_retries_run_out_the_run_saves_and_later_goes_on(hub, config, hf_folder, tmp_path):
     data = {"train": PRESET.train, "tokenizer": str(hf_folder), "shuffle_window": 512, "cache_dir": str(tmp_path / "c")}
     config = updated(config, {"data": data, "train.steps": 30, "validation.every": 0})
-    hub.fault = lambda path: 429 if "resolve" in path and "train-00001" in path else None
-    with pytest.raises(UserError, match=r"train-00001.*HTTP 429, also after retries") as raised:
-        jaxlm.train(config)
+
+    def limit_the_rate(run):
+        hub.fault = lambda path: 429 if "resolve" in path else None
+
+    with pytest.raises(UserError, match=r"train-0000.*HTTP 429, also after retries") as raised:
+        jaxlm.train(config, callbacks=[jaxlm.every(1, limit_the_rate)])
     assert raised.value.status == 75
     (saved,) = RunFolder(tmp_path / "run").steps()
     assert 0 < saved < 30

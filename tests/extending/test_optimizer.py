@@ -52,8 +52,9 @@ def test_any_state_is_sharded_saved_and_resumed(config, tmp_path, optimizer):
 @pytest.mark.slow
 def test_a_resume_says_what_to_pass_and_guards_against_other_code(config, capsys):
     code = {"optimizer": lambda lr: optax.sgd(lr, 0.9), "data": helpers.sentences(200)}
-    run = jaxlm.train(config, {"train.stop_at": 1, "optimizer.beta1": 0.5}, **code)
-    assert "optimizer.beta1 is a setting of jaxlm's own optimizers" in capsys.readouterr().err
+    with pytest.raises(UserError, match=r"optimizer\.beta1 is for jaxlm's own optimizers"):
+        jaxlm.train(config, {"optimizer.beta1": 0.5}, **code)
+    run = jaxlm.train(config, {"train.stop_at": 1}, **code)
     before = helpers.snapshot(run)
     for flags in ([], ["--allow-changes"], ["--fresh"]):
         assert main(["train", "--run-dir", str(run), *flags]) == 2

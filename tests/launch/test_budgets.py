@@ -53,7 +53,7 @@ def test_tokens_win_over_the_configs_steps_and_the_schedule_lies_over_them(confi
 def test_a_budget_of_tokens_holds_when_the_batch_changes_and_across_stages(config, tmp_path):
     jaxlm.train(config, {"train.tokens": 12 * 256, "train.stop_at": 4})
     jaxlm.train(None, {"run_dir": config.run_dir, "train": {"batch_size": 16, "stop_at": 6}}, allow_changes=True)
-    assert helpers.logged(jaxlm.train(None, {"run_dir": config.run_dir}), "train/tokens")[8] == 12 * 256
+    assert helpers.logged(jaxlm.train(None, {"run_dir": config.run_dir}), "train/samples")[8] * 32 == 12 * 256
     assert length_of(config.run_dir) == [8]
     stages = [{"steps": 4}, {"steps": 99, "settings": {"train.batch_size": 16}}]
     run = jaxlm.train(updated(config, {"stages": stages}), {"run_dir": tmp_path / "staged", "train.tokens": 2 * 256})

@@ -83,7 +83,7 @@ def test_a_branch_may_take_other_data_and_another_optimizer(trained_run, tmp_pat
     assert min(logged(run, "val/holdout/loss")) == 13
     total = len(helpers.expected_tokens(helpers.sentences(60, seed=1), RunFolder(run).tokenizer()))
     tokens = logged(run, "train/tokens")
-    assert tokens[max(tokens)] - tokens[12] == total - total // 20  # all but the held-out slice, once
+    assert tokens[max(tokens)] - tokens[12] == total - helpers.count_held_out(run, newest_file=True)
 
 
 @pytest.mark.slow
@@ -225,8 +225,10 @@ def test_a_run_killed_before_its_first_checkpoint_starts_again_as_it_was(config,
 
 
 def test_settings_that_give_way_are_pointed_out(config, hf_folder, capsys):
-    stages = [{"steps": 1, "settings": {"optimizer.lr": 0.1}}]
+    stages = [{"steps": 1, "settings": {"optimizer.lr": 0.1}}, {"steps": 1}]
     file = updated(config, {"init_from": hf_folder, "stages": stages})
+    with pytest.raises(UserError, match=r"Every stage sets its own optimizer\.lr"):
+        jaxlm.train(updated(file, {"stages": stages[:1]}), {"optimizer.lr": 0.5})
     jaxlm.train(file, {"optimizer.lr": 0.5, "model.max_position_embeddings": 32})
     said = capsys.readouterr().err
     assert "--init-from makes model.hidden_size 48, and not the config's 32" in said

@@ -35,7 +35,8 @@ def test_a_stage_brings_its_own_data_schedule_and_optimizer_and_resumes_anywhere
     total = len(helpers.expected_tokens(texts, straight.tokenizer()))
     first, second, third = (step for step in straight.steps() if straight.progress(step).ends_stage)
     tokens, rates = logged(straight.path, "train/tokens"), logged(straight.path, "train/lr")
-    assert (first, third, tokens[second] - tokens[first]) == (4, second + 2, 2 * (total - total // 20))
+    assert 0 < (held_out := helpers.count_held_out(straight.path, newest_file=True)) <= total / 20
+    assert (first, third, tokens[second] - tokens[first]) == (4, second + 2, 2 * (total - held_out))
     assert [rates[5], rates[6]] == pytest.approx([0.004, 0.004 - 0.0036 / (second - first)])
     assert [int(helpers.saved(straight, step, "optimizer")["updates"]) for step in (second, third)] == [second, 2]
     assert sorted(straight.progress(third).positions.values())[-1] == (4 + 2) * 8  # the third stage reads on

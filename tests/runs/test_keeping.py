@@ -40,7 +40,7 @@ def test_saves_come_by_epochs_and_by_minutes(config, tmp_path, monkeypatch):
     keeping = {"checkpoint.keep": 99, "checkpoint.keep_best": 0}
     run = RunFolder(jaxlm.train(config, keeping | {"checkpoint.every_epochs": 0.0625}))
     total = len(helpers.expected_tokens(helpers.sentences(400), run.tokenizer()))
-    steps_apart = math.ceil((total - total // 20) / 32) / 8 * 0.0625
+    steps_apart = math.ceil((total - helpers.count_held_out(run.path)) / 32) / 8 * 0.0625
     assert run.steps() == sorted({12} | {step for n in range(1, 12) if (step := math.ceil(n * steps_apart)) < 12})
     assert len(run.steps()) > 2
 

@@ -109,6 +109,7 @@ def test_a_new_machine_resumes_exports_and_samples_from_the_url_alone(config, tr
     assert helpers.assert_same_run(first, trained_run) == list(range(1, 13))
 
     kept = {f"team/small/{file.relative_to(first)}" for file in first.rglob("[!.]*") if file.is_file()}
+    kept.add("team/small/.writer")
     assert set(s3.keys()) == kept
     shutil.rmtree(first)
     assert main(["export", s3.url, "out"]) == 0
@@ -136,12 +137,14 @@ def test_an_outage_is_reported_never_stalls_training_and_is_made_good(config, s3
 
 @pytest.mark.slow
 def test_a_run_that_ends_in_an_outage_says_so_and_the_same_command_catches_up(config, s3, monkeypatch, capsys):
+    run = jaxlm.train(config, {"checkpoint.mirror": s3.url, "train.stop_at": 1})
     s3.gate = lambda method, path: False
-    with monkeypatch.context() as patch:
+    with monkeypatch.context() as patch, pytest.raises(UserError, match="is behind") as raised:
         patch.setattr(mirror, "CLOSING_PATIENCE_SECONDS", 0.1)
-        run = jaxlm.train(config, {"checkpoint.mirror": s3.url})
+        jaxlm.train(config, {"checkpoint.mirror": s3.url})
+    assert raised.value.status == 75
     shown = capsys.readouterr().err
-    assert all(part in shown for part in ("Warning: Cannot reach", "Finished at step 12", "is behind"))
+    assert all(part in shown for part in ("Warning: Cannot reach", "Finished at step 12"))
     with pytest.raises(UserError, match="Cannot reach"):
         jaxlm.train(config, {"run_dir": s3.url})
     s3.gate = lambda method, path: True
@@ -197,7 +200,8 @@ def test_another_runs_mirror_is_never_overwritten(config, trained_run, tmp_path,
         with pytest.raises(UserError, match="holds a run" if fresh else "holds another run"):
             jaxlm.train(config, changes | {"checkpoint.mirror": url}, fresh=fresh)
     monkeypatch.setattr(mirror, "CLOSING_PATIENCE_SECONDS", 0)
-    upload(other, url)  # as after an outage at the start
+    with pytest.raises(UserError, match="is behind"):
+        upload(other, url)  # as after an outage at the start
     assert helpers.snapshot(tmp_path / "mirror") == before
 
 

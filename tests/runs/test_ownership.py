@@ -107,7 +107,8 @@ def test_copies_that_were_trained_in_different_ways_never_replace_each_other(con
         before = snapshot(Path())
         with pytest.raises(UserError, match="trained in different ways"):
             jaxlm.train(None, {"run_dir": fork, "checkpoint.mirror": config.checkpoint.mirror})
-        upload(fork, config)
+        with pytest.raises(UserError, match="is behind"):
+            upload(fork, config)
         assert snapshot(Path()) == before
 
 
