@@ -76,4 +76,7 @@ def test_a_long_document_is_cut_without_a_trace_and_opens_as_a_prompt_does(model
 def test_it_travels_with_a_run_and_its_export(model_file, config, tmp_path):
     out = jaxlm.export(jaxlm.train(config, {"data.tokenizer": str(model_file)}), tmp_path / "out")
     assert (out / "tokenizer.model").read_bytes() == model_file.read_bytes()
-    assert jaxlm.generate(*jaxlm.load(out), "the fox", temperature=0, max_new_tokens=5).startswith(" ")
+    (model, tokenizer), greedy = jaxlm.load(out), {"temperature": 0, "max_new_tokens": 5}
+    original = sentencepiece.SentencePieceProcessor(model_file=str(model_file))
+    (ids,) = jaxlm.generate_ids(model, [prompt := original.encode("the fox")], **greedy)
+    assert "the fox" + jaxlm.generate(model, tokenizer, "the fox", **greedy) == original.decode(prompt + ids)
