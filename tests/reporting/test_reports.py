@@ -123,7 +123,8 @@ def test_compare_lists_what_differs_and_what_came_of_it(trained_run, config, tmp
     )
     differing = {"optimizer.lr": ["0.01", "3.0"], "validation.every": ["6", "1"], "validation.tokens": ["65536", "64"]}
     assert settings == {"": ["first", "run"]} | differing
-    assert (results["steps"], results["tokens"]) == (["12 of 12", "4 of 12"], ["3,072", "1,024"])
+    tokens = [f"{max(logged(run, 'train/tokens').values()):,}" for run in (trained_run, other)]
+    assert (results["steps"], results["tokens"]) == (["12 of 12", "4 of 12"], tokens)
     losses = logged(other, "val/holdout/loss")
     assert results["val/holdout/loss, last"][1] == f"{losses[4]:.4f}"
     assert results["val/holdout/loss, best"][1] == f"{min(losses.values()):.4f} at {min(losses, key=losses.get)}"
