@@ -43,4 +43,6 @@ def test_a_page_names_only_files_flags_and_settings_that_exist(page):
     sections = "|".join(field.name for field in dataclasses.fields(Config) if dataclasses.is_dataclass(field.type))
     named = {name.replace("-", "_") for name in re.findall(rf"(?:`|--)((?:{sections})\.[\w-]+)", text)}
     named -= {"model.logits", "model.module", "model.norm"}  # attributes of the model, and not of its config
-    assert {name for name in named if not name.endswith((".py", ".log", ".pt", ".safetensors"))} <= set(flatten(Config()))
+    assert {name for name in named if not name.endswith((".py", ".log", ".pt", ".safetensors"))} <= set(
+        flatten(Config())
+    )

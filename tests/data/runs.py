@@ -60,7 +60,8 @@ def read_run(tmp_path, settings, seed=0):
         for stage, data in zip(stages, open_stage_data(resolved, sources, WORDS, True, stack).values(), strict=True):
             corpus, stop = data.corpus, min(data.start + data.steps * stage.train.batch_size, data.end)
             corpus.read_on(places, data.start)
-            sets = corpus.validation_sets(stage.validation.most_rows(4, stage.data.seq_len)).values()
+            is_whole = corpus.holdout.was_sized_for(stage.validation)
+            sets = corpus.validation_sets(stage.validation.most_rows(4, stage.data.seq_len), is_whole).values()
             scored = [word for one in sets for word in list_targets(corpus.pack(one.rows, len(one.rows)))]
             seen.append(Seen(list_targets(corpus.batch(data.start, stop)), scored))
             places = Places(*json.loads(json.dumps(corpus.places_at(stop))))

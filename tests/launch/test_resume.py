@@ -229,6 +229,7 @@ def test_settings_that_give_way_are_pointed_out(config, hf_folder, capsys):
     file = updated(config, {"init_from": hf_folder, "stages": stages})
     with pytest.raises(UserError, match=r"Every stage sets its own optimizer\.lr"):
         jaxlm.train(updated(file, {"stages": stages[:1]}), {"optimizer.lr": 0.5})
+    capsys.readouterr()
     jaxlm.train(file, {"optimizer.lr": 0.5, "model.max_position_embeddings": 32})
     said = capsys.readouterr().err
     assert "--init-from makes model.hidden_size 48, and not the config's 32" in said
