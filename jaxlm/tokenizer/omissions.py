@@ -24,6 +24,11 @@ def find_omissions(chat: Chat, dialogue: Dialogue, learnt: Collection[int] = ())
     messages = [_mark(message, index, marks[index]) for index, message in enumerate(dialogue.messages)]
     fitted = chat.template.fit(dialogue._replace(messages=messages))
     written = _find_marks(chat.template.render(*fitted, ask=not learnt).text)
+    if learnt and not written.issuperset(set().union(*marks)):
+        # Mistral's template writes the system text only into a prompt that is still to be answered.
+        prompt = fitted._replace(messages=fitted.messages[: max(learnt)])
+        in_prompt = _find_marks(chat.template.render(*prompt, ask=True).text)
+        written |= in_prompt - set().union(*(marks[index] for index in learnt))
     omissions = set()
     for index, own in enumerate(marks):
         lost = own - written

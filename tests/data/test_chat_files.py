@@ -216,6 +216,17 @@ UNUSED = [
 ]
 
 
+def test_system_text_that_a_template_moves_into_the_last_question_is_not_lost(read):
+    moves_system = (
+        "{% for m in messages if m.role != 'system' %}{{ '<|im_start|>' }}"
+        "{% if m.role == 'user' and loop.last and messages[0].role == 'system' %}{{ messages[0].content + ': ' }}"
+        "{% endif %}{{ m.content + '<|im_end|>' }}{% endfor %}"
+        "{% if add_generation_prompt %}{{ '<|im_start|>' }}{% endif %}"
+    )
+    examples = read([{"messages": [say("system", "rule"), *turns("a", "b", "c", "d")]}], moves_system, turns="last")
+    assert examples[0].endswith(f"rule: c{END}<|im_start|>⟦d{END}⟧")
+
+
 @pytest.mark.parametrize(("record", "template", "note"), UNUSED)
 def test_what_is_not_used_is_named_also_from_the_cache(read, said, tmp_path, monkeypatch, record, template, note):
     sound = [{"messages": turns("a", "b")}]
