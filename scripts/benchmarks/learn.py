@@ -89,7 +89,8 @@ def compare_batches(
         sizes: Rows in a step.
     """
     base = updated(_load(config, train, validation), {"recipe": "fast", "train.tokens": tokens})
-    trials: list[dict[str, object]] = [{}, {"optimizer.weight_decay": 0.1}, *({"train.batch_size": n} for n in sizes)]
+    trials: list[dict[str, object]] = [{}, {"optimizer.weight_decay": 0.1}]
+    trials += [{"train.batch_size": size} for size in sizes]
     settled = [in_fresh_process(_settle, base, changes) for changes in trials]
     for one in dict.fromkeys(settled):
         row = f"batch {one.train.batch_size}, weight decay {one.optimizer.weight_decay:g}: {_measure(_jaxlm, one):.3f}"
