@@ -4,15 +4,13 @@ It imports neither jaxlm, JAX nor torch.
 """
 
 from bridge.adapters import adapter_from_peft, adapter_to_peft
-from bridge.checkpoints import Checkpoint, Layout, checkpoint_from, read_checkpoint
+from bridge.checkpoints import Checkpoint, Layout, checkpoint_from, read_checkpoint, read_weights
 from bridge.configs import config_from_hf, config_to_hf
 from bridge.errors import BridgeError
 from bridge.files.pickles import StandIn
 from bridge.files.safetensors_files import read_safetensors, write_safetensors
 from bridge.files.torch_files import read_torch
-from bridge.folders import read_weights
-from bridge.muon import Muon
-from bridge.optimizers import AdamW
+from bridge.optimizers import AdamW, Muon
 from bridge.saving import checkpoint_to_torch
 from bridge.tensors import LazyTensors, tensors_from_hf, tensors_to_hf
 

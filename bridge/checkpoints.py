@@ -10,6 +10,8 @@ processor, or a tokenizer beside the file, becomes the tokenizer.
 
 A setting that changes the logits is never guessed. If no file states the count of heads, `rope_theta` or
 `rms_norm_eps`, the refusal asks for them.
+
+The weights in a Hugging Face folder, in either of its two formats.
 """
 
 import contextlib
@@ -24,11 +26,9 @@ import numpy as np
 from bridge.architecture import infer_config, scalar, setting
 from bridge.errors import BridgeError, some
 from bridge.files.pickles import StandIn, fields_of, walk
-from bridge.files.safetensors_files import NOT_WEIGHTS, read_safetensors
+from bridge.files.safetensors_files import NOT_WEIGHTS, read_safetensors, shards
 from bridge.files.torch_files import read_torch
-from bridge.groups import Group
-from bridge.muon import is_muon
-from bridge.optimizers import AdamW, adamw_from_torch
+from bridge.optimizers import AdamW, Group, adamw_from_torch, is_muon
 from bridge.tensors import Tensors, is_rope_table, tensors_from_hf
 
 PLACES = {
@@ -217,3 +217,16 @@ def _malformed(part: str) -> Iterator[None]:
         raise BridgeError(
             f"The file's {part} is not of the usual form ({type(error).__name__}: {error!s:.200})."
         ) from error
+
+
+def read_weights(folder: Path) -> Tensors:
+    """From safetensors or else `pytorch_model.bin`, whole or in shards."""
+    if any(folder.glob("model*.safetensors*")) or not any(folder.glob("pytorch_model*.bin*")):
+        return read_safetensors(folder)
+    tensors: dict[str, np.ndarray] = {}
+    for file in shards(folder, "pytorch_model.bin"):
+        try:
+            tensors |= state_dict(read_torch(file))
+        except BridgeError as error:
+            raise BridgeError(f"{file}: {error}") from error
+    return tensors

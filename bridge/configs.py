@@ -9,8 +9,7 @@ from bridge.families.deepseek_v3 import DEEPSEEK_V3
 from bridge.families.gpt2 import GPT2
 from bridge.families.gpt_rope import GPT_ROPE
 from bridge.families.latent_moe import LATENT_MOE
-from bridge.families.llama import LLAMA
-from bridge.families.llama_kin import GEMMA3, MISTRAL, OLMO2, QWEN2, QWEN3, SMOLLM3
+from bridge.families.llama import GEMMA3, LLAMA, MISTRAL, OLMO2, QWEN2, QWEN3, SMOLLM3
 from bridge.families.table import Config, Family
 
 log = logging.getLogger(__name__)

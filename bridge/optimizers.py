@@ -4,6 +4,10 @@ An optimizer's groups must share their rate, betas and epsilon, and have one wei
 taken from `param_names`, or else from the only way to deal the model's parameters out in order that fits their shapes.
 Muon has to hold the matrices inside the layers, follow AdamW's schedule, and keep torch's Nesterov momentum and
 Newton-Schulz settings.
+
+Finds which parameters are in which of a torch optimizer's groups, where they are stored by position.
+
+The settings of `torch.optim.Muon`, which trains a model's matrices beside an AdamW for the rest.
 """
 
 import functools
@@ -20,11 +24,104 @@ from bridge.architecture import scalar
 from bridge.configs import family_of
 from bridge.errors import BridgeError, some
 from bridge.families.table import Config, Entry
-from bridge.groups import Group, find_members, first_moment
-from bridge.muon import Muon, describe_muon, read_muon
+from bridge.files.pickles import fields_of
 from bridge.tensors import HEAD, LazyTensors, Tensors, bare, by_bare_key, keyed, named, stored_as
 
 log = logging.getLogger(__name__)
+
+Group = dict[str, Any]
+"""A torch parameter group, whose `params` are keys of the state_dict and not positions."""
+
+_MOST_GUESSES = 10_000
+
+
+def find_members(
+    groups: Sequence[Group], states: Sequence[Sequence[Any]], shapes: Mapping[str, tuple]
+) -> list[list[str]]:
+    """Each group's keys: by name if the file has names, and else by the only way to deal them out in order.
+
+    `states` has the state of each member of each group, or None.
+    """
+    count = sum(len(group["params"]) for group in groups)
+    if count != len(shapes):
+        raise BridgeError(f"The optimizer has {count} parameters, but the model has {len(shapes)}. Were some frozen?")
+    if all("param_names" in group for group in groups):
+        names = [name for group in groups for name in group["param_names"]]
+        keys, bare_names = by_bare_key(shapes), {name: plain for plain, name in by_bare_key(names).items()}
+        if {*bare_names.values()} == keys.keys():
+            return [[keys[bare_names[name]] for name in group["param_names"]] for group in groups]
+
+    wanted = [[first_moment(state).shape if state else None for state in own] for own in states]
+    # By how many each group has been dealt: the groups that the keys went to, or None if there are several ways.
+    ways: dict[tuple[int, ...], tuple[int, ...] | None] = {(0,) * len(groups): ()}
+    for shape in shapes.values():
+        before, ways = ways, {}
+        for dealt, way in before.items():
+            for index, own in enumerate(wanted):
+                if dealt[index] < len(own) and own[dealt[index]] in (shape, None):
+                    after = (*dealt[:index], dealt[index] + 1, *dealt[index + 1 :])
+                    ways[after] = None if way is None or after in ways else (*way, index)
+        if len(ways) > _MOST_GUESSES:
+            ways = {(): None}
+            break
+    if (way := next(iter(ways.values()), None)) is None:
+        cause = "several ways fit their shapes" if ways else "their shapes do not follow the model's order"
+        raise BridgeError(
+            f"It is not certain which parameters are in which of the optimizer's {len(groups)} group(s): {cause}. "
+            "Build the optimizer from named_parameters(), so that torch stores the names."
+        )
+    return [[key for key, group in zip(shapes, way, strict=True) if group == index] for index in range(len(groups))]
+
+
+def first_moment(state: Mapping[str, np.ndarray]) -> np.ndarray:
+    """AdamW's or Muon's."""
+    return state["exp_avg" if "exp_avg" in state else "momentum_buffer"]
+
+
+_FIXED = {"nesterov": True, "ns_coefficients": (3.4445, -4.775, 2.0315), "ns_steps": 5}
+
+
+@dataclass(frozen=True)
+class Muon:
+    names: frozenset[str]
+    """Of the matrices that it updates."""
+    lr_ratio: float
+    """Its rate over AdamW's."""
+    momentum: float
+    weight_decay: float
+    scaling: str
+    """torch's `adjust_lr_fn`."""
+
+
+def is_muon(stored: object) -> bool:
+    """Of an optimizer's state_dict."""
+    groups = fields_of(stored).get("param_groups")
+    return isinstance(groups, list) and any("ns_coefficients" in fields_of(group) for group in groups)
+
+
+def read_muon(groups: Sequence[Group], adamw: Group, names: frozenset[str], weight_decay: float) -> Muon:
+    for group in groups:
+        for name, usual in _FIXED.items():
+            if (tuple(group[name]) if isinstance(usual, tuple) else group[name]) != usual:
+                raise BridgeError(f"Muon has {name}={group[name]!r:.100}, and jaxlm's always has {usual}.")
+    peak = next(name for name in ("max_lr", "initial_lr", "lr") if name in adamw and name in groups[0])
+    settings = {
+        (scalar(group[peak]) / scalar(adamw[peak]), scalar(group["momentum"]), group["adjust_lr_fn"] or "original")
+        for group in groups
+    }
+    if len(settings) > 1:
+        raise BridgeError("Muon's groups differ in their rate, momentum or adjust_lr_fn, and jaxlm has one for all.")
+    ratio, momentum, scaling = settings.pop()
+    if abs(scalar(groups[0]["lr"]) - ratio * scalar(adamw["lr"])) > 1e-4 * scalar(groups[0][peak]):
+        raise BridgeError("Muon's rate has followed another schedule than AdamW's, and jaxlm has one for both.")
+    return Muon(names, ratio, momentum, weight_decay, scaling)
+
+
+def describe_muon(muon: Muon, rates: Mapping[str, float]) -> dict[str, Any]:
+    """What each of its groups holds. `rates` are AdamW's: `lr`, and what a scheduler keeps beside that."""
+    own = {name: rate * muon.lr_ratio for name, rate in rates.items() if name.endswith("lr")}
+    return own | _FIXED | {"momentum": muon.momentum, "eps": 1e-7, "adjust_lr_fn": muon.scaling}
+
 
 _FLAGS = {"amsgrad": False, "maximize": False, "foreach": None, "capturable": False, "differentiable": False}
 _FLAGS |= {"fused": None, "decoupled_weight_decay": True}

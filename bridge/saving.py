@@ -8,8 +8,7 @@ import numpy as np
 from bridge.checkpoints import PLACES, Layout
 from bridge.configs import config_to_hf, family_of
 from bridge.families.table import Config
-from bridge.groups import Group
-from bridge.optimizers import AdamW, optimizers_to_torch
+from bridge.optimizers import AdamW, Group, optimizers_to_torch
 from bridge.tensors import HEAD, Tensors, bare, by_bare_key, is_rope_table, keyed
 
 

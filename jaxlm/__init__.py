@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from jaxlm.errors import UserError
 
 if TYPE_CHECKING:
-    from jaxlm.callbacks.every import every
+    from jaxlm.callbacks.builtin import every
     from jaxlm.convert.exporting import export
     from jaxlm.convert.loading import load
     from jaxlm.data.batch import Batch
@@ -35,7 +35,7 @@ _HOMES = {
     "Batch": "jaxlm.data.batch",
     "LossSums": "jaxlm.objectives.base",
     "evaluate": "jaxlm.inference.evaluation",
-    "every": "jaxlm.callbacks.every",
+    "every": "jaxlm.callbacks.builtin",
     "export": "jaxlm.convert.exporting",
     "generate": "jaxlm.inference.generation",
     "generate_ids": "jaxlm.inference.generation",

@@ -15,7 +15,7 @@ from jaxlm.cli.flags import assignments
 from jaxlm.console import listing
 from jaxlm.errors import UserError
 from jaxlm.launch.plan.summary import plan_rows
-from jaxlm.parallel.memory import compiled_bytes
+from jaxlm.parallel.devices import compiled_bytes
 
 
 def main(

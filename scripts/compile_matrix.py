@@ -19,7 +19,7 @@ from jaxlm.config import ModelConfig, updated
 from jaxlm.config.loading import presets
 from jaxlm.errors import UserError
 from jaxlm.launch.settings.resolve import ResolvedRun
-from jaxlm.parallel.memory import compiled_bytes
+from jaxlm.parallel.devices import compiled_bytes
 from jaxlm.training.stage import DevicePlan
 
 _CHAT = {"data.task": "chat"}

@@ -25,20 +25,19 @@ _FORMATS = {
     "Data files": [
         "jaxlm.data.readers.documents",
         "jaxlm.data.readers.text",
-        "jaxlm.data.readers.end_tokens",
         "jaxlm.data.readers.token_files",
     ],
-    "Remote files": ["jaxlm.data.readers.remote"],
+    "Remote files": ["jaxlm.data.readers.files"],
     "Tokenizers": ["jaxlm.tokenizer.loading"],
-    "Chats": ["jaxlm.data.tasks.chat_records", "jaxlm.tokenizer.messages", "jaxlm.tokenizer.chat"],
+    "Chats": ["jaxlm.data.tasks.chats", "jaxlm.tokenizer.messages", "jaxlm.tokenizer.chat"],
     "Preferences": ["jaxlm.data.tasks.pairs"],
-    "Hugging Face": ["jaxlm.convert.formats.hf", "jaxlm.convert.formats.vllm"],
+    "Hugging Face": ["jaxlm.convert.hf"],
     "PEFT": ["jaxlm.convert.adapters"],
-    "GGUF": ["jaxlm.convert.formats.gguf", "jaxlm.convert.formats.gguf_vocabulary"],
-    "PyTorch files": ["bridge.checkpoints", "bridge.files.torch_files", "jaxlm.convert.formats.to_torch"],
+    "GGUF": ["jaxlm.convert.gguf", "jaxlm.convert.gguf_vocabulary"],
+    "PyTorch files": ["bridge.checkpoints", "bridge.files.torch_files", "jaxlm.convert.to_torch"],
     "PyTorch optimizers": ["bridge.optimizers", "jaxlm.convert.schedulers"],
     "The run folder": ["jaxlm.runs.folder"],
-    "The token cache": ["jaxlm.data.cache", "jaxlm.data.chunks", "jaxlm.data.chunk_files"],
+    "The token cache": ["jaxlm.data.cache", "jaxlm.data.chunks"],
 }
 
 

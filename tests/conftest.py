@@ -28,8 +28,7 @@ from jaxlm import hub  # noqa: E402
 from jaxlm.config import updated  # noqa: E402
 from jaxlm.console import LOGGERS  # noqa: E402
 from jaxlm.data.readers import columns  # noqa: E402
-from jaxlm.tokenizer.bpe import train_bpe  # noqa: E402
-from jaxlm.tokenizer.loading import load_tokenizer  # noqa: E402
+from jaxlm.tokenizer.loading import load_tokenizer, train_bpe  # noqa: E402
 from tests import helpers  # noqa: E402
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)

@@ -25,10 +25,10 @@ import jaxlm
 from jaxlm.config import Config, DataConfig, updated
 from jaxlm.convert.references import open_model
 from jaxlm.data import chunks
+from jaxlm.data.corpus import Corpus
 from jaxlm.data.parts import parts
 from jaxlm.data.sources import open_sources
 from jaxlm.data.stream import TokenStream
-from jaxlm.data.tasks.corpus import Corpus
 from jaxlm.training.monitor import Monitor
 
 WORDS = "the a quick lazy brown fox dog jumps sleeps over under river stone and then 12 naïve 日本語 नमस्ते"

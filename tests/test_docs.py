@@ -1,18 +1,32 @@
+import contextlib
 import dataclasses
+import functools
+import io
 import re
 import shlex
 from pathlib import Path
 
 import pytest
 
+from jaxlm.cli import COMMANDS, main
 from jaxlm.config import Config
 from jaxlm.config.loading import presets
 from jaxlm.config.values import flatten
 from scripts import document_api, document_config
-from tests.promises.interface import flags
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+@functools.cache
+def flags():
+    """The flags that each command's --help lists."""
+    found = {}
+    for command in COMMANDS:
+        with contextlib.redirect_stdout(io.StringIO()) as output, contextlib.suppress(SystemExit):
+            main([command, "--help"])
+        found[command] = set(re.findall(r"(?m)^\W (?:-h, )?(--[\w.-]+)", output.getvalue()))
+    return found
 
 
 def test_the_configuration_page_describes_every_field_as_it_is():
@@ -39,7 +53,7 @@ def test_a_page_names_only_files_flags_and_settings_that_exist(page):
     assert [link for link in re.findall(r"\]\(([^)#:]+)[)#]", text) if not (page.parent / link).exists()] == []
     commands = "".join(re.findall(r"(?s)```sh\n(.*?)```", text)).replace("\\\n", "")
     for name, rest in re.findall(r"(?m)^jaxlm (\w+) (.*)", commands):
-        assert {word for word in shlex.split(rest, comments=True) if word.startswith("--")} <= set(known[name])
+        assert {word for word in shlex.split(rest, comments=True) if word.startswith("--")} <= known[name]
     sections = "|".join(field.name for field in dataclasses.fields(Config) if dataclasses.is_dataclass(field.type))
     named = {name.replace("-", "_") for name in re.findall(rf"(?:`|--)((?:{sections})\.[\w-]+)", text)}
     named -= {"model.logits", "model.module", "model.norm"}  # attributes of the model, and not of its config

@@ -10,7 +10,7 @@ from unittest import mock
 
 import pytest
 
-from jaxlm.data.readers.remote import RemoteFile
+from jaxlm.data.readers.files import RemoteFile
 from jaxlm.errors import UserError, install_command
 from jaxlm.network import fetch
 from jaxlm.runs.remote import RemoteRun

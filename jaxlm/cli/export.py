@@ -40,12 +40,12 @@ class Flags(ModelFlags):
 def run(arguments: list[str]) -> None:
     flags = parse(Flags, "export", arguments)
 
-    from jaxlm.convert import exporting, publishing
+    from jaxlm.convert import exporting
 
     if flags.verify:
         require_extra("torch", "--verify")
     if flags.push_to_hub:
-        publishing.check_repository(flags.push_to_hub, flags.format)
+        exporting.check_repository(flags.push_to_hub, flags.format)
     model = flags.open()
     loadable = model.config.model_type in exporting.IN_TRANSFORMERS and model.prompt is None
     if flags.verify and (flags.format in ("gguf", "peft") or not loadable):
@@ -57,7 +57,7 @@ def run(arguments: list[str]) -> None:
         _verify(model, path, flags)
     if flags.push_to_hub:
         log.info("Uploading to %s.", flags.push_to_hub)
-        print(publishing.push(path, flags.push_to_hub))
+        print(exporting.push(path, flags.push_to_hub))
 
 
 def _verify(model: "StoredModel", path: Path, flags: Flags) -> None:

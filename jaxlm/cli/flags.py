@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 
 import tyro
 
-from jaxlm.config.bounds import read_count
+from jaxlm.config.values import read_count
 from jaxlm.errors import UserError
 from jaxlm.parallel.environment import allocate_on_demand
 

@@ -11,7 +11,7 @@ import tyro
 
 from jaxlm.cli.flags import RunningModelFlags, parse
 from jaxlm.config import updated
-from jaxlm.config.sampling import Sampling, stated_sampling
+from jaxlm.config.sections import Sampling, stated_sampling
 from jaxlm.console import busy, printable
 from jaxlm.errors import UserError
 

@@ -24,7 +24,7 @@ class Flags(Settings):
 def run(arguments: list[str]) -> None:
     flags, config, overrides = parse_settings(Flags, "prepare", arguments)
 
-    from jaxlm.data.tasks.showing import LEGEND
+    from jaxlm.data.corpus import LEGEND
     from jaxlm.launch.prepare import prepare
 
     counts, examples = prepare(config, overrides, flags.shard, flags.shards, flags.show)

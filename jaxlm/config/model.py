@@ -1,13 +1,17 @@
-"""The architecture of a model, under Hugging Face's names."""
+"""The architecture of a model, under Hugging Face's names.
+
+A longer context for a model that has been trained, in a later stage or a branch.
+"""
 
 import dataclasses
 import fnmatch
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Literal
 
-from jaxlm.config.bounds import Decay, Depth, Flag, Length, Natural, Parts, Positive, Rows, Width
 from jaxlm.config.families import COMMON_FIELDS, FAMILIES, SLIDING, Family, LayerSpec
+from jaxlm.config.values import Decay, Depth, Flag, Length, Natural, Parts, Positive, Rows, Width, differences
 from jaxlm.errors import UserError
 
 TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
@@ -282,3 +286,28 @@ def _require_divisor(name: str, value: int, whole_name: str, whole: int) -> None
             f"model.{name} {value} does not divide model.{whole_name} {whole}. "
             f"The nearest values that do: {', '.join(map(str, sorted(divisors[:3])))}."
         )
+
+
+CONTEXT = "model.max_position_embeddings"
+ORIGINAL_CONTEXT = "model.rope_original_max_position_embeddings"
+
+
+def sets_context(name: str, model: ModelConfig) -> bool:
+    """Whether a setting changes how positions turn, or how many there are, and no weight's shape or meaning."""
+    is_rope = name.startswith("model.rope_") and name != "model.rope_interleave"
+    return (is_rope or name == CONTEXT) and model.reads("rope_theta")
+
+
+def extend_context(before: ModelConfig, after: ModelConfig, seq_len: int, named: Collection[str]) -> ModelConfig:
+    """Fills in what is not `named`: under a new RoPE the context grows to the rows, and a stretch is of the old one."""
+    if CONTEXT not in named and any(name.startswith("rope_") for name in differences(before, after)):
+        after = dataclasses.replace(after, max_position_embeddings=max(after.max_position_embeddings, seq_len))
+    return keep_original_context(before, after)
+
+
+def keep_original_context(before: ModelConfig, after: ModelConfig) -> ModelConfig:
+    """YaRN and Llama 3's RoPE stretch the context that the model was trained with, and not the new one."""
+    has_grown = after.max_position_embeddings != before.max_position_embeddings
+    if has_grown and after.rope_type in ("llama3", "yarn") and not after.rope_original_max_position_embeddings:
+        after = dataclasses.replace(after, rope_original_max_position_embeddings=before.original_context)
+    return after

@@ -5,9 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from jaxlm.config.bounds import Count, Natural, Positive
-from jaxlm.config.context import extend_context, sets_context
-from jaxlm.config.model import ModelConfig
+from jaxlm.config.model import ModelConfig, extend_context, sets_context
 from jaxlm.config.sections import (
     AdapterConfig,
     CheckpointConfig,
@@ -25,7 +23,7 @@ from jaxlm.config.sections import (
     ValidationConfig,
     WandbConfig,
 )
-from jaxlm.config.values import flatten, flatten_changes, updated, without_secrets
+from jaxlm.config.values import Count, Natural, Positive, flatten, flatten_changes, updated, without_secrets
 from jaxlm.errors import UserError
 
 LENGTHS = ("train.steps", "train.epochs", "train.tokens", "train.minutes")

@@ -27,7 +27,7 @@ import numpy as np
 import bridge
 from jaxlm.config import ModelConfig, updated
 from jaxlm.console import abridge
-from jaxlm.convert.formats.hf import write_generation_config
+from jaxlm.convert.hf import write_generation_config
 from jaxlm.convert.stored import (
     Adapter,
     StoredModel,

@@ -21,8 +21,7 @@ from jaxlm.files import atomic, require_vacant
 from jaxlm.models.building import build_model
 from jaxlm.models.weights import Weights, roles_of, weights_of
 from jaxlm.optimizers.schedule import schedule_of
-from jaxlm.runs.description import Description
-from jaxlm.runs.folder import RunFolder, new_id
+from jaxlm.runs.folder import Description, RunFolder, new_id
 from jaxlm.runs.progress import Progress
 from jaxlm.runs.store import write_lazily
 

@@ -15,9 +15,8 @@ from jaxlm.convert.stored import StoredModel, Tensors
 from jaxlm.errors import UserError
 from jaxlm.models.adapters import PROMPT, PROMPT_START
 from jaxlm.models.base import LanguageModel, Provenance
-from jaxlm.models.building import build_model
+from jaxlm.models.building import ModelBuilder, PlainModel, build_model
 from jaxlm.models.execution import Execution, choose_execution, inference_workloads
-from jaxlm.models.own import ModelBuilder, PlainModel
 from jaxlm.models.weights import MULTIPLIED, Weights, roles_of, weights_of, with_weights
 from jaxlm.parallel.devices import accelerator_precision, compute_dtype, has_bf16, select_devices
 from jaxlm.parallel.mesh import from_host

@@ -11,10 +11,10 @@ from pathlib import Path
 import numpy as np
 
 import bridge
-from jaxlm.config.context import sets_context
+from jaxlm.config.model import sets_context
 from jaxlm.convert import exporting
 from jaxlm.convert.cards import quote_source
-from jaxlm.convert.formats.vllm import interleave_rope
+from jaxlm.convert.hf import interleave_rope
 from jaxlm.convert.importing import import_model
 from jaxlm.convert.references import open_model
 from jaxlm.convert.stored import Lineage, StoredModel, Tensors, list_changes, untie_head

@@ -1,27 +1,43 @@
-"""Opens anything that holds a model: a run, here or remote, a Hugging Face folder, a Hub id, a file or a module."""
+"""Opens anything that holds a model: a run, here or remote, a Hugging Face folder, a Hub id, a file or a module.
+
+Takes a model in memory for a stored one.
+"""
 
 import dataclasses
 import functools
+import json
 import logging
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from pathlib import Path
 
+import jax
 import numpy as np
+from flax import nnx
 
+import bridge
 from jaxlm.config import Config, ModelConfig, updated
-from jaxlm.convert.adapters import PEFT_CONFIG, apply_adapter, read_adapter, with_adapter_settings, with_trained_config
-from jaxlm.convert.bases import name_for_peft
+from jaxlm.convert.adapters import (
+    PEFT_CONFIG,
+    apply_adapter,
+    is_whole_weight,
+    read_adapter,
+    with_adapter_settings,
+    with_trained_config,
+)
 from jaxlm.convert.cards import quote_source
-from jaxlm.convert.formats.from_run import open_run
-from jaxlm.convert.formats.from_torch import open_file
-from jaxlm.convert.formats.hf import DESCRIPTION, open_hugging_face
-from jaxlm.convert.formats.live import open_live
-from jaxlm.convert.stored import Adapter, StoredModel
+from jaxlm.convert.from_run import name_for_peft, open_run
+from jaxlm.convert.from_torch import open_file
+from jaxlm.convert.hf import DESCRIPTION, open_hugging_face
+from jaxlm.convert.stored import Adapter, StoredModel, override_config
 from jaxlm.convert.token_rows import with_tokenizer
 from jaxlm.errors import UserError
 from jaxlm.files import expand_home, read_json, read_json_if_any
 from jaxlm.hub import folder_of
+from jaxlm.models.adapters import LoraLinear, TokenRows
 from jaxlm.models.base import LanguageModel
+from jaxlm.models.building import FROZEN_MODELS, build_model
+from jaxlm.models.layers import Embedding, Linear
+from jaxlm.models.weights import Adapting, weights_of
 from jaxlm.runs.folder import RunFolder
 from jaxlm.runs.locating import is_remote
 from jaxlm.runs.retention import Step
@@ -29,6 +45,44 @@ from jaxlm.tokenizer.base import Tokenizer
 from jaxlm.tokenizer.loading import load_tokenizer, require_fit
 
 log = logging.getLogger(__name__)
+
+
+def open_live(model: LanguageModel, overrides: Mapping[str, object]) -> StoredModel:
+    others = ("ensemble.", FROZEN_MODELS)
+    arrays = {name: array for name, array in weights_of(model).items() if not name.startswith(others)}
+    if any(isinstance(array, jax.ShapeDtypeStruct) for array in arrays.values()):
+        raise UserError("This model has shapes and no values yet. Take one from jaxlm.load, or a callback's run.model.")
+    adapting = {name: np.asarray(arrays[name]) for name in weights_of(model, Adapting)}
+    arrays = {name: x for name, x in arrays.items() if name not in adapting or is_whole_weight(name)}
+    tensors = bridge.LazyTensors({name: functools.partial(np.asarray, array) for name, array in arrays.items()})
+    is_built_in = _describe_modules(model) == _describe_modules(build_model(model.config))
+    stored = StoredModel(
+        override_config(model.config, overrides),
+        tokenizer=None,
+        read=lambda: tensors,
+        generation_config=json.loads(model.provenance.generation_config),
+        data=model.provenance.data,
+        own_model=None if is_built_in else "changed modules",
+    )
+    if not adapting:
+        return stored
+    scales = (module.scale for _, module in nnx.iter_modules(model) if isinstance(module, LoraLinear))
+    return apply_adapter(stored, Adapter(adapting, next(scales, 1.0)), "in memory")
+
+
+def _describe_modules(model: LanguageModel) -> dict[tuple[Hashable, ...], object]:
+    """The class and the plain settings of each module, an adapter aside."""
+
+    def describe(module: nnx.Module) -> object:
+        if type(module) in (Linear, LoraLinear, Embedding, TokenRows):
+            return "matrix"
+        return type(module), {name: x for name, x in vars(module).items() if isinstance(x, int | float | str)}
+
+    return {
+        path: describe(module)
+        for path, module in nnx.iter_modules(model)
+        if path[:1] not in [("prompt",), ("ensemble",), ("frozen_models",)]
+    }
 
 
 IN_MEMORY = "The model in memory"

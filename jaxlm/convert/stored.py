@@ -11,8 +11,7 @@ import numpy as np
 
 import bridge
 from jaxlm.config import DataConfig, ModelConfig, updated
-from jaxlm.config.context import ORIGINAL_CONTEXT, keep_original_context
-from jaxlm.config.model import TOKEN_IDS
+from jaxlm.config.model import ORIGINAL_CONTEXT, TOKEN_IDS, keep_original_context
 from jaxlm.config.values import differences
 from jaxlm.errors import UserError
 from jaxlm.models.adapters import PROMPT

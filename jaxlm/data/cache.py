@@ -7,6 +7,17 @@ Its key is the tokenizer, the reading settings, and each file's path, size and c
 Under `v1/KEY/`, each `NNNNNN.npy` holds the ids of about 4M characters, and `index.json` lists their lengths once all
 exist. To make a chunk again, Parquet is entered at its row group; other formats are read, but not tokenized, from the
 start of the file.
+
+A chunk of the token cache on disk: a `.npy` file that checks itself.
+
+A comment in its header holds the CRC-32 of the ids, where in the text the chunk ends, and a CRC-32 of all that and of
+its name. jaxlm 0.1 wrote no comment, so only the length of its chunks can be checked.
+
+The chunks that a run has come by. A checkpoint keeps the list, so a resume finds its place without the cache.
+
+Fills the token cache before a run: all of it in one process, or one share of it in each of several.
+
+The start of each training source, to train a tokenizer on.
 """
 
 import collections
@@ -15,24 +26,149 @@ import functools
 import hashlib
 import json
 import logging
-from collections.abc import Callable, Iterable, Iterator
+import os
+import re
+import threading
+import time
+import weakref
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from jaxlm.config import DataConfig
+from jaxlm.console import console, make_bar, printable
 from jaxlm.data import chunks
-from jaxlm.data.catalog import Catalog
-from jaxlm.data.chunk_files import Chunk, OpenChunk, describe_chunk, find_chunk, write_chunk
-from jaxlm.data.chunks import Cursor, Piece
+from jaxlm.data.chunks import Cursor, Piece, pieces
 from jaxlm.data.parts import Part
 from jaxlm.data.readers.documents import Document
+from jaxlm.data.sources import Source, Sources
 from jaxlm.errors import UserError
 from jaxlm.files import cache_root, json_bytes, local, write_bytes
 from jaxlm.threads import Lookahead
 from jaxlm.tokenizer.base import Tokenizer
 
 log = logging.getLogger(__name__)
+
+_HEADER_BYTES = 128
+_HEADER = re.compile(rb"\((\d+),\), \}(?:#([0-9a-f]{8}) (\d+) (\d+) (\d+) )?")
+
+
+class Chunk(NamedTuple):
+    folder: Path
+    number: int
+    tokens: int
+    checksum: int | None = None
+    end: Cursor | None = None
+
+    @property
+    def path(self) -> Path:
+        return self.folder / f"{self.number:06d}.npy"
+
+
+def find_chunk(folder: Path, number: int, dtype: np.dtype) -> Chunk | None:
+    """What its header says, unless that is missing or damaged, or the file is cut short. The ids are not read."""
+    try:
+        with Chunk(folder, number, 0).path.open("rb", buffering=0) as file:
+            header, size = file.read(_HEADER_BYTES), os.fstat(file.fileno()).st_size
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    found = _HEADER.search(header)
+    if found is None:
+        return None
+    chunk = Chunk(folder, number, int(found[1]))
+    if found[2]:
+        chunk = chunk._replace(checksum=int(found[2], 16), end=Cursor(*map(int, found.groups()[2:])))
+    is_whole = header == _make_header(chunk, dtype) and size == _HEADER_BYTES + chunk.tokens * dtype.itemsize
+    return chunk if is_whole else None
+
+
+def describe_chunk(folder: Path, number: int, ids: np.ndarray, end: Cursor) -> Chunk:
+    return Chunk(folder, number, len(ids), zlib.crc32(ids.data), end)
+
+
+def write_chunk(chunk: Chunk, ids: np.ndarray) -> None:
+    write_bytes(chunk.path, _make_header(chunk, ids.dtype) + ids.tobytes())
+
+
+def _make_header(chunk: Chunk, dtype: np.dtype) -> bytes:
+    text = f"{{'descr': '{dtype.str}', 'fortran_order': False, 'shape': ({chunk.tokens},), }}"
+    if chunk.end:
+        text += f"#{chunk.checksum:08x} {' '.join(map(str, chunk.end))} "
+        text += f"{zlib.crc32(f'{chunk.folder.name} {chunk.number} {text}'.encode()):08x}"
+    return (b"\x93NUMPY\x01\x00\x76\x00" + text.encode()).ljust(_HEADER_BYTES - 1) + b"\n"
+
+
+class OpenChunk:
+    """It is read and not mapped, since a mapped file that is cut short would kill the process."""
+
+    def __init__(self, chunk: Chunk, dtype: np.dtype) -> None:
+        self._chunk, self._dtype = chunk, dtype
+        self._descriptor = os.open(chunk.path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor)
+
+    def version(self) -> tuple[int, int, int]:
+        """Changes with the file."""
+        status = os.fstat(self._descriptor)
+        return status.st_ino, status.st_size, status.st_mtime_ns
+
+    def is_whole(self) -> bool:
+        content = self._read_bytes(0, self._chunk.tokens)
+        complete = len(content) == self._chunk.tokens * self._dtype.itemsize
+        return complete and self._chunk.checksum in (None, zlib.crc32(content))
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        return np.frombuffer(self._read_bytes(start, stop), self._dtype)
+
+    def _read_bytes(self, start: int, stop: int) -> bytes:
+        size = self._dtype.itemsize
+        return os.pread(self._descriptor, (stop - start) * size, _HEADER_BYTES + start * size)
+
+
+class Catalog:
+    """For each part, by its folder's name: its first chunks, whether those are all, and their held-out tokens."""
+
+    def __init__(self, stored: bytes = b"{}") -> None:
+        self._parts = json.loads(stored)
+        self._lock = threading.Lock()
+
+    def chunks(self, folder: Path) -> list[Chunk]:
+        rows = self._parts.get(folder.name, {"chunks": []})["chunks"][:]
+        return [
+            Chunk(folder, n, tokens, checksum, end and Cursor(*end)) for n, (tokens, checksum, end) in enumerate(rows)
+        ]
+
+    def is_complete(self, folder: Path) -> bool:
+        return self._parts.get(folder.name, {}).get("complete", False)
+
+    def add(self, chunk: Chunk) -> None:
+        with self._lock:
+            rows = self._parts.setdefault(chunk.folder.name, {"chunks": []})["chunks"]
+            if chunk.number == len(rows):
+                rows.append((chunk.tokens, chunk.checksum, chunk.end))
+
+    def close(self, folder: Path, count: int) -> bool:
+        """Notes that the part has this many chunks, and returns whether all of them are listed."""
+        with self._lock:
+            part = self._parts.setdefault(folder.name, {"chunks": []})
+            part["complete"] = len(part["chunks"]) == count
+            return part["complete"]
+
+    def count_held_out(self, chunk: Chunk, holdout: str) -> int | None:
+        """The chunk's tokens that belong to the holdout with this fingerprint, if those have been counted."""
+        return self._parts.get(chunk.folder.name, {}).get(holdout, {}).get(str(chunk.number))
+
+    def note_held_out(self, chunk: Chunk, holdout: str, count: int) -> None:
+        with self._lock:
+            part = self._parts.setdefault(chunk.folder.name, {"chunks": []})
+            part.setdefault(holdout, {})[str(chunk.number)] = count
+
+    def to_bytes(self) -> bytes:
+        with self._lock:
+            return json.dumps(self._parts, separators=(",", ":")).encode()
+
 
 FORMAT_VERSION = 1
 _READ_AHEAD = 3  # chunks of text, which outlast the opening of the next shard
@@ -167,8 +303,8 @@ class TokenCache:
     def _read_text(self, folder: Path, after: Chunk | None, stop: Cursor | None = None) -> Iterator[_Text]:
         """From the chunk that follows `after` or, if it is not known where that is, from the first."""
         first, start = (after.number + 1, after.end) if after and after.end else (0, Cursor())
-        for number, (pieces, end) in enumerate(chunks.chunks(self._parts[folder], self.tokenizer, start, stop), first):
-            yield _Text(folder, number, pieces, end)
+        for number, (texts, end) in enumerate(chunks.chunks(self._parts[folder], self.tokenizer, start, stop), first):
+            yield _Text(folder, number, texts, end)
 
     def _tokenize(self, text: _Text, expected: Chunk | None = None) -> Chunk:
         ids = chunks.tokenize(text.pieces, self.tokenizer, self.dtype)
@@ -211,3 +347,73 @@ def _read_index(folder: Path) -> list[int] | None:
         return json.loads((folder / "index.json").read_bytes())["tokens"]
     except (FileNotFoundError, NotADirectoryError, ValueError, LookupError, TypeError):
         return None
+
+
+_SECONDS_BETWEEN_LINES = 10
+
+
+def prefill(
+    name: str, parts: Sequence[Part], cache: TokenCache, enough: int | None, shard: int, shards: int
+) -> dict[str, int]:
+    """Tokenizes this shard's share of the parts, or of about their first `enough` tokens, and counts what it holds."""
+    counts = collections.Counter(documents=0, tokens=0)
+    with make_bar() as bar:
+        task, spoke = bar.add_task("", total=1), time.monotonic()
+        for chunk, read in _share(parts, cache, shard, shards):
+            ends = np.count_nonzero(cache.read(chunk, 0, chunk.tokens) == cache.tokenizer.end_id)
+            counts.update(documents=int(ends), tokens=chunk.tokens)
+            done = read if enough is None else counts["tokens"] * shards / enough
+            status = f"{name[:40]}: {counts['tokens']:,} tokens"
+            bar.update(task, completed=done, description=printable(status))
+            if not console.is_terminal and time.monotonic() - spoke > _SECONDS_BETWEEN_LINES:
+                log.info("%s, about %.0f%%", status, 100 * min(done, 1))
+                spoke = time.monotonic()
+            if enough is not None and done >= 1:
+                break
+    return dict(counts)
+
+
+def _share(parts: Sequence[Part], cache: TokenCache, shard: int, shards: int) -> Iterator[tuple[Chunk, float]]:
+    """This shard's chunks, each with an estimate of how much of the share is done."""
+    # With few parts, each shard reads all the text, which is quick, and tokenizes its own chunks.
+    by_part = len(parts) >= 4 * shards
+    own = parts[shard::shards] if by_part else parts
+    places = {cache.folder_of(part): place for place, part in enumerate(own)}
+    sizes = [sum(reading.file.size or 0 for reading in part) or float("inf") for part in own]
+
+    def mine(folder: Path, number: int) -> bool:
+        return by_part or (places[folder] + number) % shards == shard
+
+    for chunk in cache.chunks_of(own, mine):
+        if mine(chunk.folder, chunk.number):
+            place = places[chunk.folder]
+            yield chunk, (place + min((chunk.number + 1) * chunks.CHUNK_CHARACTERS / sizes[place], 1)) / len(own)
+
+
+_CHARACTERS = 2**25
+
+
+def sample_text(sources: Sources, config: DataConfig) -> list[str]:
+    texts = []
+    for source in sources.train:
+        left = _CHARACTERS // len(sources.train)
+        for text in _read_texts(source, config):
+            texts.append(text)
+            left -= len(text)
+            if left <= 0:
+                break
+    return texts
+
+
+def _read_texts(source: Source, config: DataConfig) -> Iterator[str]:
+    if config.has_turns:
+        return (text for one in source.readings for _, record in one.records(()) for text in _find_texts(record))
+    return (piece.text for piece in pieces(documents(list(source.readings), None)) if isinstance(piece, Piece))
+
+
+def _find_texts(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value.encode(errors="ignore").decode()
+    elif isinstance(value, dict | list):
+        for inner in value.values() if isinstance(value, dict) else value:
+            yield from _find_texts(inner)

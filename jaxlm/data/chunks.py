@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxlm.data.readers.documents import Document, Reading
-from jaxlm.data.readers.end_tokens import EndTokens
+from jaxlm.data.readers.text import EndTokens
 from jaxlm.errors import UserError
 from jaxlm.tokenizer.base import Tokenizer
 

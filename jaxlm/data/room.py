@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from jaxlm.data.corpus import Corpus, tokens_to_read
 from jaxlm.data.parts import find_unseekable, parts
 from jaxlm.data.sources import Source
-from jaxlm.data.tasks.corpus import Corpus, tokens_to_read
 from jaxlm.errors import UserError
 
 _BYTES_PER_TOKEN = 4

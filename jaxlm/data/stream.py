@@ -12,8 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxlm.data.cache import TokenCache
-from jaxlm.data.chunk_files import Chunk
+from jaxlm.data.cache import Chunk, TokenCache
 from jaxlm.data.holdout import CopySearch
 from jaxlm.data.order import key_of, permute
 from jaxlm.data.parts import Part, identify_part

@@ -16,8 +16,8 @@ from jaxlm.convert.loading import instantiate
 from jaxlm.convert.references import IN_MEMORY, open_model
 from jaxlm.convert.stored import StoredModel
 from jaxlm.data.batch import Batch
+from jaxlm.data.corpus import open_corpus
 from jaxlm.data.sources import open_sources
-from jaxlm.data.tasks import open_corpus
 from jaxlm.errors import UserError, require_extra
 from jaxlm.inference.scoring import Scoring, rows_at_a_time, score
 from jaxlm.models.base import LanguageModel

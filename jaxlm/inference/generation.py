@@ -9,15 +9,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from jaxlm.config import ModelConfig, updated
-from jaxlm.config.sampling import Sampling, stated_sampling
+from jaxlm.config.sections import Sampling, stated_sampling
 from jaxlm.errors import UserError
 from jaxlm.inference.decoding import decode
 from jaxlm.models.base import LanguageModel
 from jaxlm.tokenizer.base import Tokenizer
-from jaxlm.tokenizer.chat import Chat
+from jaxlm.tokenizer.chat import Chat, find_omissions
 from jaxlm.tokenizer.loading import require_fit
 from jaxlm.tokenizer.messages import Dialogue, read_messages, read_tools
-from jaxlm.tokenizer.omissions import find_omissions
 from jaxlm.tokenizer.template import QUESTION
 
 log = logging.getLogger(__name__)

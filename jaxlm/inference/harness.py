@@ -21,7 +21,7 @@ from jaxtyping import Array, Bool, Float, Int
 from lm_eval.api.instance import Instance
 
 from jaxlm.config import updated
-from jaxlm.config.sampling import Sampling
+from jaxlm.config.sections import Sampling
 from jaxlm.console import track
 from jaxlm.data.batch import Batch
 from jaxlm.errors import UserError

@@ -7,7 +7,7 @@ import logging
 from flax import traverse_util
 from jaxtyping import PyTree
 
-from jaxlm.callbacks.validate import choose_scoring
+from jaxlm.callbacks.builtin import choose_scoring
 from jaxlm.console import abridge
 from jaxlm.convert.loading import place_weights, require_same_weights, require_shape
 from jaxlm.convert.stored import Tensors
@@ -18,8 +18,7 @@ from jaxlm.launch.adapters import first_adapter
 from jaxlm.launch.settings.budget import count_spent
 from jaxlm.launch.settings.resolve import ResolvedRun
 from jaxlm.launch.settings.resume import announce_schedule
-from jaxlm.models.building import FROZEN_MODELS
-from jaxlm.models.own import build_own_model
+from jaxlm.models.building import FROZEN_MODELS, build_own_model
 from jaxlm.models.weights import Weights, fresh_weights
 from jaxlm.optimizers.update import covers, flatten_state, unflatten_state
 from jaxlm.parallel.hosts import is_multihost

@@ -19,14 +19,14 @@ from jaxlm.launch.plan.devices import plan_devices
 from jaxlm.launch.plan.stages import assemble_model
 from jaxlm.launch.plan.summary import plan_rows
 from jaxlm.launch.plan.tokenizer import settle_tokenizer
+from jaxlm.launch.request import make_request
 from jaxlm.launch.settings.budget import end_at, spend
 from jaxlm.launch.settings.resolve import ResolvedRun, resolve
-from jaxlm.launch.start.request import make_request
 from jaxlm.launch.timing import time_steps
 from jaxlm.models.building import build_model
 from jaxlm.objectives.base import Objective
+from jaxlm.parallel.devices import compiled_bytes, free_memory
 from jaxlm.parallel.hosts import connect
-from jaxlm.parallel.memory import compiled_bytes, free_memory
 from jaxlm.runs.progress import Progress
 from jaxlm.training.interrupts import Interrupts
 from jaxlm.training.out_of_memory import compile_to_fit

@@ -7,18 +7,15 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from jaxlm.config import Config
-from jaxlm.data.mixtures import count_rows_elsewhere
+from jaxlm.data.cache import prefill
+from jaxlm.data.corpus import Corpus, ExampleCorpus, count_rows_elsewhere, show_examples, tokens_to_read
 from jaxlm.data.parts import choose_samples, parts, parts_in_order
-from jaxlm.data.prefill import prefill
 from jaxlm.data.room import Stretch, require_room
-from jaxlm.data.tasks.corpus import Corpus, tokens_to_read
-from jaxlm.data.tasks.example_corpus import ExampleCorpus
-from jaxlm.data.tasks.showing import show_examples
 from jaxlm.errors import UserError
 from jaxlm.launch.plan.data import open_stage_corpus, open_stage_sources
 from jaxlm.launch.plan.tokenizer import settle_tokenizer
+from jaxlm.launch.request import make_request
 from jaxlm.launch.settings.resolve import resolve
-from jaxlm.launch.start.request import make_request
 
 log = logging.getLogger(__name__)
 

@@ -18,13 +18,12 @@ from jaxlm.launch.plan.stages import plan_stages
 from jaxlm.launch.settings.budget import end_at, estimate_seconds_spent, spend
 from jaxlm.launch.settings.resolve import ResolvedRun
 from jaxlm.parallel import hosts
-from jaxlm.runs.description import Description, persistent_config
+from jaxlm.runs.folder import Description, persistent_config
 from jaxlm.training.interrupts import Interrupts
-from jaxlm.training.loop import Rollout
 from jaxlm.training.on_policy import OnPolicyDistillation
 from jaxlm.training.out_of_memory import explain_out_of_memory
 from jaxlm.training.run import Run
-from jaxlm.training.trainer import Trainer
+from jaxlm.training.trainer import Rollout, Trainer
 
 log = logging.getLogger(__name__)
 

@@ -10,12 +10,11 @@ from jaxlm.data.readers.items import Indexable
 from jaxlm.launch.build import build_run
 from jaxlm.launch.outputs import finish_if_done, open_outputs
 from jaxlm.launch.plan.stages import plan_stages
+from jaxlm.launch.request import OwnCode, make_request
+from jaxlm.launch.session import open_session
 from jaxlm.launch.settings.resolve import resolve
-from jaxlm.launch.start.own_code import OwnCode
-from jaxlm.launch.start.request import make_request
-from jaxlm.launch.start.session import open_session
 from jaxlm.launch.timing import spend_minutes
-from jaxlm.models.own import ModelBuilder
+from jaxlm.models.building import ModelBuilder
 from jaxlm.objectives.base import Objective
 from jaxlm.optimizers.update import Optimizer
 from jaxlm.parallel.devices import enable_compilation_cache

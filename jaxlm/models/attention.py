@@ -11,9 +11,8 @@ from jaxtyping import Array, Float, Int, Key
 from jaxlm.config import ModelConfig
 from jaxlm.kernels import attention
 from jaxlm.kernels.attention import Attended, Keys, Queries, Values
-from jaxlm.models.execution import Execution
+from jaxlm.models.execution import Execution, keep
 from jaxlm.models.layers import NORMS, Linear, apply_together
-from jaxlm.models.remat import keep
 from jaxlm.models.rope import NoRotation, Rotation
 
 LayerCache = tuple[Float[Array, "batch*heads capacity width"], ...]

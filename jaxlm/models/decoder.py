@@ -11,12 +11,11 @@ from jaxtyping import Array, Float, Int, Key
 from jaxlm.config import ModelConfig
 from jaxlm.models.attention import Attention, AttentionInputs, GroupedQueryAttention, LayerCache
 from jaxlm.models.base import Hidden, LanguageModel
-from jaxlm.models.execution import Execution
+from jaxlm.models.execution import Execution, keep, run_layer
 from jaxlm.models.families.deepseek import LatentAttention
 from jaxlm.models.families.latent_moe import SimpleLatentAttention, SimpleRouter
 from jaxlm.models.layers import NORMS, Embedding, GatedGeluMLP, GatedMLP, GeluMLP, Linear, dropout, fold_in
 from jaxlm.models.moe import MixtureOfExperts, Router, Routing
-from jaxlm.models.remat import keep, run_layer
 from jaxlm.models.rope import make_rotation
 
 # Before and after attention, and before and after the MLP. Hugging Face uses one name for two of these places.

@@ -10,7 +10,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Int, Key
 
 from jaxlm.kernels.matmul import FEW_ROWS, linear
-from jaxlm.models.remat import keep
+from jaxlm.models.execution import keep
 from jaxlm.models.weights import Adapting, AdaptingParam, Role, parameter
 
 

@@ -1,16 +1,29 @@
-"""Which devices to use, and at what precision."""
+"""Which devices to use, and at what precision.
 
+How fast devices can multiply matrices at best, which is what MFU is set against.
+
+How much memory a device has, and uses.
+"""
+
+import ctypes
+import functools
 import logging
+import os
 import re
+import resource
 import shlex
 import shutil
 import subprocess
 import sys
+import time
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Literal
 
 import jax
+import jax.numpy as jnp
+import numpy as np
+import psutil
 
 from jaxlm.config import ModelConfig, ParallelConfig
 from jaxlm.errors import UserError
@@ -117,3 +130,110 @@ def _nvidia_gpus() -> list[str]:
         return subprocess.run(query, capture_output=True, text=True, timeout=10, check=True).stdout.splitlines()
     except (OSError, subprocess.SubprocessError):
         return []
+
+
+# Dense 16-bit TFLOP/s with fp32 sums, from the makers' data sheets.
+# The first name that is whole words of the device's kind counts.
+_TFLOPS = {
+    "T4": 65,
+    "L4": 121,
+    "A100": 312,
+    "H100 PCIe": 756,
+    "H100 NVL": 835,
+    "H200 NVL": 835,
+    "H100": 989,
+    "H200": 989,
+    "GH200": 989,
+    "B200": 2250,
+    "RTX 3090$": 71,  # a Ti or a laptop's card of the same number has another rate
+    "RTX 4090$": 165,
+    "RTX 5090$": 209.5,
+    "TPU v5 lite": 197,
+    "TPU v5e": 197,
+    "TPU v6 lite": 918,
+    "TPU v6e": 918,
+}
+
+
+def peak_flops(devices: list[Device], dtype: np.dtype) -> float:
+    """FLOP/s of all the devices together: from the data sheet where known, otherwise of a large matmul, measured."""
+    device = next(device for device in devices if device.process_index == jax.process_index())
+    listed = [tflops for name, tflops in _TFLOPS.items() if re.search(rf"\b{name}\b", device.device_kind)]
+    each = listed[0] * 1e12 if listed and dtype != jnp.float32 else _matmul_flops_once(device, dtype)
+    # Virtual CPU devices share their host's cores.
+    return each * (jax.process_count() if device.platform == "cpu" else len(devices))
+
+
+def matmul_flops(device: Device, dtype: np.dtype) -> float:
+    """FLOP/s of the fastest of a few large matmuls."""
+    size = 1536 if device.platform == "cpu" else 8192
+    matrix = jax.device_put(np.ones((size, size), dtype), device)
+    precision = "highest" if dtype == jnp.float32 else None
+    result = jnp.float32 if device.platform == "cpu" else dtype  # with a bf16 result, a CPU multiplies in fp32
+    seconds = []
+    for _ in range(6):
+        start = time.perf_counter()
+        jnp.matmul(matrix, matrix, precision=precision, preferred_element_type=result).block_until_ready()
+        seconds.append(time.perf_counter() - start)
+    return 2 * size**3 / min(seconds)
+
+
+_matmul_flops_once = functools.cache(matmul_flops)
+
+
+def free_memory(devices: list[Device]) -> int:
+    """Bytes that one of these local devices can still allocate."""
+    if devices[0].platform != "cpu":
+        jax.device_put(0, devices[0]).block_until_ready()  # the pool is made for the first array
+    if stats := devices[0].memory_stats():
+        # A preallocated pool is what JAX has got. It is below the limit if another process holds part of the card.
+        preallocated = os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE") not in ("false", "False", "0")
+        pool = stats.get("pool_bytes") if preallocated else None
+        return (pool or stats["bytes_limit"]) - stats["bytes_in_use"]
+    headroom = [psutil.virtual_memory().available]
+    headroom += [limit - psutil.Process().memory_info().rss for limit in _cgroup_limits()]
+    return min(headroom) // len(devices)
+
+
+def total_memory(device: Device) -> int:
+    """Bytes that it has in all, free or not. A CPU's swap space counts."""
+    stats = device.memory_stats()
+    return stats["bytes_limit"] if stats else psutil.virtual_memory().total + psutil.swap_memory().total
+
+
+def used_memory(device: Device) -> int:
+    """Bytes in use now: on an accelerator its own, on a CPU the process's."""
+    stats = device.memory_stats()
+    return stats["bytes_in_use"] if stats else psutil.Process().memory_info().rss
+
+
+def peak_memory(device: Device) -> int:
+    """The most bytes in use so far: on an accelerator its own, on a CPU the process's."""
+    if stats := device.memory_stats():
+        return stats["peak_bytes_in_use"] + stats.get("peak_bytes_reserved", 0)  # a TPU reserves a program's scratch
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if psutil.MACOS else 1024)
+
+
+def compiled_bytes(program: jax.stages.Compiled) -> int:
+    """The most that a program holds on each device, by the compiler's account."""
+    memory: Any = program.memory_analysis()
+    arrays = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    return arrays + memory.temp_size_in_bytes
+
+
+def release_heap() -> None:
+    """Has glibc give back what is free. After a compilation, it would hold on to hundreds of megabytes."""
+    if trim := psutil.LINUX and getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
+def _cgroup_limits() -> list[int]:
+    """Memory limits that a container or Slurm has put on this process, which psutil does not see."""
+    membership = Path("/proc/self/cgroup")
+    files = []
+    for line in membership.read_text().splitlines() if membership.exists() else []:
+        _, controllers, group = line.split(":", 2)
+        name = "memory.limit_in_bytes" if controllers else "memory.max"
+        files += [Path(f"/sys/fs/cgroup/{controllers}{folder}", name) for folder in (group, *Path(group).parents)]
+    limits = (file.read_text().strip() for file in files if file.exists())
+    return [int(limit) for limit in limits if limit.isdigit()]

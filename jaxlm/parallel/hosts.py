@@ -1,6 +1,11 @@
 """The processes of a run, and how they agree. It goes through JAX's collectives, and is free for one process.
 
 Signals and timed saves travel by one tiny collective that is read a step late, so that no device waits for a host.
+
+Has every host exit with the status of the one that failed.
+
+`srun` reports the highest status of its tasks, so a peer's "lost host" would get a mistake requeued. The others may be
+stuck in a collective, so the word goes through the key-value store of JAX's coordinator, which host 0 runs.
 """
 
 import atexit
@@ -11,23 +16,87 @@ import logging
 import os
 import re
 import socket
+import sys
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from typing import TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import jax
 import numpy as np
+from jax._src import distributed
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxlm.config import ParallelConfig
 from jaxlm.console import LOGGERS
 from jaxlm.errors import Outage, UserError
 from jaxlm.files import is_disk_error
-from jaxlm.parallel import failures
 from jaxlm.parallel.launchers import find_cluster
 
 log = logging.getLogger(__name__)
+
+_KEYS = "jaxlm/exits/"
+_POLL_SECONDS = 0.5
+_PARTING_SECONDS = 5  # for which host 0 keeps the store up
+_UNWINDING_SECONDS = 30  # for host 0 to finish its uploads; a lost heartbeat would abort it after 60
+
+
+class Exit(NamedTuple):
+    rank: int
+    status: int
+
+
+def blame(rank: int) -> str:
+    return f"Host {rank} has failed, and its own output says why."
+
+
+def find_first() -> Exit | None:
+    """The host that left first, if any has."""
+    return next(iter(_read_exits()), None)
+
+
+def leave(status: int) -> NoReturn:
+    """Tells the others, and ends the process."""
+    sys.stdout.flush()
+    with contextlib.suppress(jax.errors.JaxRuntimeError):  # the coordinator is gone
+        _store().key_value_set(f"{_KEYS}{jax.process_index()}", f"{len(_read_exits())} {status}")
+    end = time.monotonic() + _PARTING_SECONDS
+    while jax.process_index() == 0 and len(_read_exits()) < jax.process_count() and time.monotonic() < end:
+        time.sleep(0.05)
+    os._exit(status)
+
+
+@contextlib.contextmanager
+def follow_others() -> Iterator[None]:
+    """Ends this process once another has left."""
+    over = threading.Event()
+
+    def watch() -> None:
+        while not over.wait(_POLL_SECONDS):
+            first = find_first()
+            if first and not over.wait(_UNWINDING_SECONDS if jax.process_index() == 0 else 0):
+                log.error("%s", blame(first.rank))
+                leave(first.status)
+
+    threading.Thread(target=watch, name="other-hosts", daemon=True).start()
+    try:
+        yield
+    finally:
+        over.set()
+
+
+def _read_exits() -> list[Exit]:
+    """In their order."""
+    try:
+        entries = [(*value.split(), key.rpartition("/")[2]) for key, value in _store().key_value_dir_get(_KEYS)]
+    except jax.errors.JaxRuntimeError:
+        return []
+    return [Exit(rank, status) for _, status, rank in sorted(tuple(map(int, entry)) for entry in entries)]
+
+
+def _store() -> Any:
+    return distributed.global_state.client
+
 
 _HEARTBEAT_SECONDS = 60
 _FAILED = -(2**31)
@@ -97,7 +166,7 @@ def connect(config: ParallelConfig) -> Iterator[None]:
     for logger in LOGGERS if not is_leader() else ():
         logger.setLevel(logging.ERROR)
     try:
-        with failures.follow_others():
+        with follow_others():
             gather(0)
             yield
     except (CollectiveError, KeyboardInterrupt):
@@ -106,7 +175,7 @@ def connect(config: ParallelConfig) -> Iterator[None]:
     except Exception as error:
         failure = _explain_loss(error) if _is_lost_connection(error) else error
         status = getattr(failure, "status", UserError.status if is_disk_error(error) else 1)
-        atexit.register(failures.leave, status)  # JAX's own exit handler would wait for peers that are not coming
+        atexit.register(leave, status)  # JAX's own exit handler would wait for peers that are not coming
         if failure is error:
             raise
         raise failure from error
@@ -114,8 +183,8 @@ def connect(config: ParallelConfig) -> Iterator[None]:
 
 
 def _explain_loss(error: Exception) -> UserError:
-    if first := failures.find_first():
-        return CollectiveError(failures.blame(first.rank), first.status)
+    if first := find_first():
+        return CollectiveError(blame(first.rank), first.status)
     return LostHost(f"Another host is gone ({str(error).strip():.200}). Run the same command to resume.")
 
 
@@ -146,7 +215,7 @@ def gather(value: int) -> list[int]:
     """Each host's value, by rank."""
     values = [row[0] for row in _read(_dispatch([value]))] if is_multihost() else [value]
     if (status := min(values) - _FAILED) < 256:
-        raise CollectiveError(failures.blame(values.index(min(values))), status)
+        raise CollectiveError(blame(values.index(min(values))), status)
     return values
 
 
@@ -224,7 +293,7 @@ class Watchdog(contextlib.AbstractContextManager):
                     "raise --parallel.timeout-seconds if the work really takes that long.",
                     self._seconds,
                 )
-                failures.leave(LostHost.status)
+                leave(LostHost.status)
 
 
 def _dispatch(values: Sequence[int]) -> jax.Array:

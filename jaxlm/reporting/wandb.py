@@ -17,8 +17,8 @@ from jaxlm.config.values import flatten, plain
 from jaxlm.errors import UserError, reason, require_extra
 from jaxlm.files import write_bytes
 from jaxlm.reporting.records import Record, values_of
-from jaxlm.runs.artifacts import as_artifact
 from jaxlm.runs.folder import RunFolder
+from jaxlm.runs.locating import as_artifact
 from jaxlm.runs.retention import rank, survey
 from jaxlm.threads import in_background
 from jaxlm.urls import hide_secrets, redact

@@ -13,30 +13,142 @@
 - `imported.json`: what `jaxlm import` made the folder from.
 - `generation_config.json`: that of the model given to `--init-from`, for exports.
 - `wandb/`, `profile/`: written on request, and not mirrored.
+
+Each checkpoint lists the size and CRC-32 of its files. Orbax alone would restore a flipped bit without a word.
+
+A run's `config.json`. Each checkpoint has a copy of it as it was then.
 """
 
 import contextlib
+import dataclasses
 import itertools
+import json
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from pathlib import Path
+import zlib
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import filelock
 
 import bridge
-from jaxlm.config import Config
-from jaxlm.data.catalog import Catalog
+from jaxlm.config import Config, DebugConfig, Stage, updated
+from jaxlm.config.loading import RUN_KEYS
+from jaxlm.data.cache import Catalog
 from jaxlm.errors import UserError
 from jaxlm.files import atomic, json_bytes, read_json, read_json_if_any, write_bytes
-from jaxlm.runs.description import Description, parse_description, require_known_version
+from jaxlm.runs.migration import FORMAT_VERSION, migrate_settings
 from jaxlm.runs.progress import Progress, parse_progress
 from jaxlm.tokenizer.base import Tokenizer
 from jaxlm.tokenizer.loading import tokenizer_in
 from jaxlm.urls import hide_secrets
+
+CHECKSUMS = "checksums.json"
+WEIGHTS = ("params", "buffers", "progress", "settings")
+"""The items that a model needs. Only training needs the rest."""
+
+Items = Collection[str] | None
+
+
+def write_checksums(checkpoint: Path) -> None:
+    files = sorted(file for file in checkpoint.rglob("*") if file.is_file())
+    sums = {file.relative_to(checkpoint).as_posix(): _checksum(file) for file in files}
+    (checkpoint / CHECKSUMS).write_bytes(json_bytes(sums))
+
+
+def parse_checksums(content: bytes, items: Items = None) -> dict[str, str]:
+    """The checksums of these items' files, by relative path. Raises `ValueError` if the list itself is damaged."""
+    sums = json.loads(content)
+    if not isinstance(sums, dict) or not sums or any(name.startswith("/") or ".." in name for name in sums):
+        raise ValueError("not a list of files")
+    return {name: value for name, value in sums.items() if items is None or PurePosixPath(name).parts[0] in items}
+
+
+def find_corruption(checkpoint: Path, items: Items = None) -> str | None:
+    """What is wrong with these items of a checkpoint, if anything."""
+    name = CHECKSUMS
+    try:
+        for name, expected in parse_checksums((checkpoint / CHECKSUMS).read_bytes(), items).items():
+            found = _checksum(checkpoint / name)
+            if found != expected:
+                return f"{name} has {found}, and was saved with {expected}"
+    except OSError as error:
+        return f"{name}: {error.strerror}"
+    except ValueError as error:
+        return f"{name}: {error}"
+    return None
+
+
+def _checksum(file: Path) -> str:
+    size = crc = 0
+    with file.open("rb") as stream:
+        while block := stream.read(2**22):
+            size, crc = size + len(block), zlib.crc32(block, crc)
+    return f"{size} bytes, crc32 {crc:08x}"
+
+
+@dataclass(frozen=True)
+class Description:
+    config: Config
+    id: str
+    """Tells a run's copies from other runs, and is its id in Weights & Biases."""
+    code: dict[str, str] = field(default_factory=dict)
+    """The names of the Python objects that it was trained with, by their argument to `train`."""
+    uncut_stages: tuple[Stage, ...] = ()
+    """All the stages, if `train.steps` has cut some off."""
+    since: int = 0
+    """The step from which these settings have held."""
+    failed_starts: tuple[str, ...] = ()
+    """The ids of earlier starts in this folder that never saved. Their mirror passes to this one."""
+    hub_base: str | None = None
+    """The id of `init_from`, if that was on the Hub and not a folder of such a name."""
+
+    @property
+    def borrowed_step(self) -> int | None:
+        """The checkpoint that a branch has from its origin."""
+        step = self.config.from_step
+        return step if self.config.branch_from and isinstance(step, int) else None
+
+    def owns(self, run_id: str, steps: Collection[int]) -> bool:
+        """Whether a mirror with this id and these steps is the run's to write to."""
+        return run_id == self.id or (run_id in self.failed_starts and set(steps) <= {self.borrowed_step})
+
+    def to_bytes(self) -> bytes:
+        values = dataclasses.asdict(dataclasses.replace(self, config=persistent_config(self.config)))
+        settings = values.pop("config")
+        return json_bytes({"format_version": FORMAT_VERSION, **values, **settings})
+
+
+def parse_description(values: Mapping[str, Any], place: object) -> Description:
+    require_known_version(values, place)
+    settings = {key: value for key, value in values.items() if key not in RUN_KEYS}
+    return Description(
+        config=updated(Config(), migrate_settings(settings, values.get("format_version"))),
+        id=values["id"],
+        code=values.get("code", {}),
+        uncut_stages=updated(Config(), {"stages": values["uncut_stages"]}).stages if values.get("uncut_stages") else (),
+        since=values.get("since", 0),
+        failed_starts=tuple(values.get("failed_starts", ())),
+        hub_base=values.get("hub_base"),
+    )
+
+
+def require_known_version(values: Mapping[str, Any], place: object) -> None:
+    version = values.get("format_version")
+    if version not in (None, *range(1, FORMAT_VERSION + 1)):
+        raise UserError(
+            f"{place} has format version {version}, and this jaxlm reads {FORMAT_VERSION} and earlier. Upgrade jaxlm."
+        )
+
+
+def persistent_config(config: Config) -> Config:
+    """Without the settings that hold for one invocation."""
+    hosts = dict.fromkeys(("coordinator", "host_count", "host_rank"))
+    return updated(config, {"run_dir": None, "train.stop_at": None, "debug": DebugConfig(), "parallel": hosts})
+
 
 SETTINGS = "settings/config.json"
 CATALOG = "catalog/chunks.json"

@@ -8,8 +8,7 @@ import time
 from typing import IO, Self
 
 from jaxlm.errors import Outage, UserError, reason
-from jaxlm.runs.checksums import CHECKSUMS, parse_checksums
-from jaxlm.runs.folder import ENTRIES, RunFolder
+from jaxlm.runs.folder import CHECKSUMS, ENTRIES, RunFolder, parse_checksums
 from jaxlm.runs.progress import Progress
 from jaxlm.runs.remote import RemoteRun
 from jaxlm.runs.retention import find_expired, survey

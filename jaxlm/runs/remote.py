@@ -15,9 +15,17 @@ import fsspec
 from jaxlm.errors import Outage, UserError, reason
 from jaxlm.files import atomic
 from jaxlm.network import fetch, is_denied, may_pass, require_back_end, with_secrets
-from jaxlm.runs.checksums import CHECKSUMS, Items, find_corruption, parse_checksums
-from jaxlm.runs.description import Description, parse_description
-from jaxlm.runs.folder import ENTRIES, PROGRESS, RunFolder
+from jaxlm.runs.folder import (
+    CHECKSUMS,
+    ENTRIES,
+    PROGRESS,
+    Description,
+    Items,
+    RunFolder,
+    find_corruption,
+    parse_checksums,
+    parse_description,
+)
 from jaxlm.runs.progress import Progress, parse_progress
 from jaxlm.threads import in_background
 from jaxlm.urls import hide_secrets

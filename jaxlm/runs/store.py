@@ -27,8 +27,7 @@ from jaxlm.errors import UserError
 from jaxlm.files import flush_to_disk, write_bytes
 from jaxlm.models.weights import module_of
 from jaxlm.parallel.hosts import is_leader
-from jaxlm.runs.checksums import write_checksums
-from jaxlm.runs.folder import SETTINGS, RunFolder
+from jaxlm.runs.folder import SETTINGS, RunFolder, write_checksums
 from jaxlm.runs.progress import Progress
 from jaxlm.runs.retention import find_expired, survey
 

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 
 import jax
 
+from jaxlm.parallel.devices import peak_memory, used_memory
 from jaxlm.parallel.hosts import CollectiveError
-from jaxlm.parallel.memory import peak_memory, used_memory
+from jaxlm.reporting.logs import StepBar
 from jaxlm.reporting.records import Records
-from jaxlm.reporting.step_bar import StepBar
 from jaxlm.runs.progress import Progress
 from jaxlm.training.stage import ActiveStage
 from jaxlm.training.step import Metrics

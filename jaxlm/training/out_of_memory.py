@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 import jax
 
 from jaxlm.errors import UserError
-from jaxlm.parallel.memory import compiled_bytes
+from jaxlm.parallel.devices import compiled_bytes
 from jaxlm.training.stage import ActiveStage, DevicePlan
 from jaxlm.training.step import TrainStep
 

@@ -13,13 +13,11 @@ from jax.sharding import Mesh
 
 from jaxlm.config import Config, KernelConfig
 from jaxlm.data.batch import Batch
-from jaxlm.data.tasks import AnyCorpus
-from jaxlm.data.tasks.mixed import Places, ValidationSet
+from jaxlm.data.corpus import AnyCorpus, Places, ValidationSet
 from jaxlm.models.base import LanguageModel
 from jaxlm.models.execution import Execution, choose_execution, inference_workloads
 from jaxlm.optimizers.schedule import Schedule
-from jaxlm.parallel import flops
-from jaxlm.parallel.devices import DTYPES
+from jaxlm.parallel.devices import DTYPES, peak_flops
 from jaxlm.parallel.hosts import is_multihost
 from jaxlm.parallel.mesh import from_local_rows, local_rows
 from jaxlm.runs.progress import Progress
@@ -63,7 +61,7 @@ class DevicePlan:
 
     @property
     def peak_flops(self) -> float:
-        return flops.peak_flops(list(self.mesh.devices.flat), jnp.dtype(self.model.execution.dtype))
+        return peak_flops(list(self.mesh.devices.flat), jnp.dtype(self.model.execution.dtype))
 
 
 @dataclass(frozen=True)

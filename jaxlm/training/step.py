@@ -13,7 +13,7 @@ from jaxtyping import Array, PyTree
 
 from jaxlm.config import Config
 from jaxlm.data.batch import Batch
-from jaxlm.data.tasks import empty_batch
+from jaxlm.data.corpus import empty_batch
 from jaxlm.errors import UserError
 from jaxlm.kernels.attention import DETERMINISTIC
 from jaxlm.models.adapters import PROMPT, PROMPT_START

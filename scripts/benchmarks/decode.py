@@ -16,7 +16,7 @@ import psutil
 from benchmarks import limits
 from benchmarks.processes import Contender, Work, in_fresh_process, race, require_torch, steady
 from benchmarks.table import Row
-from jaxlm.config.sampling import Sampling
+from jaxlm.config.sections import Sampling
 
 _PROMPT, _LONG_PROMPT = 16, 1024
 

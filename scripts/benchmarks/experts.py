@@ -43,7 +43,7 @@ def _build(name: str, count: int, tokens: int, width: int, inner: int) -> Work:
     from jaxlm.models.layers import swiglu
     from jaxlm.models.moe import Experts
     from jaxlm.models.weights import fresh_weights, with_weights
-    from jaxlm.parallel.memory import peak_memory
+    from jaxlm.parallel.devices import peak_memory
 
     random, device = np.random.default_rng(0), jax.devices()[0]
     shapes = Experts(count, width, inner)

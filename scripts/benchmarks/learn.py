@@ -15,9 +15,9 @@ from benchmarks.train import against, prepare
 from jaxlm.config import Config, ScheduleConfig, load_config, updated
 from jaxlm.data.batch import Batch
 from jaxlm.errors import UserError
+from jaxlm.launch.request import make_request
 from jaxlm.launch.settings.recipe import choose_fast_settings
 from jaxlm.launch.settings.resolve import resolve
-from jaxlm.launch.start.request import make_request
 
 _FRACTIONS = (0.2, 0.25, 1 / 3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0, 1.05, 1.1, 1.25, 1.5)
 

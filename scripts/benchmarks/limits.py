@@ -16,7 +16,7 @@ def matmul(dtype: str) -> Contender:
 def _matmul(dtype: str) -> Work:
     import jax
 
-    from jaxlm.parallel.flops import matmul_flops
+    from jaxlm.parallel.devices import matmul_flops
 
     return Work(lambda: matmul_flops(jax.devices()[0], jax.numpy.dtype(dtype)))
 

@@ -86,11 +86,11 @@ def _jaxlm(config: Config, trained: Path, frozen: Path, machine: train.Machine) 
     from jaxlm.convert.loading import place_weights
     from jaxlm.convert.references import open_model
     from jaxlm.launch.plan.devices import plan_devices
+    from jaxlm.launch.request import OwnCode
     from jaxlm.launch.settings.objective import choose_objective
-    from jaxlm.launch.start.own_code import OwnCode
     from jaxlm.models.building import FROZEN_MODELS, build_model
     from jaxlm.models.weights import Weights
-    from jaxlm.parallel.memory import peak_memory
+    from jaxlm.parallel.devices import peak_memory
     from jaxlm.runs.progress import Progress
 
     model, role = build_model(config.model), "reference" if config.objective.kind == "dpo" else "teacher"

@@ -18,12 +18,10 @@ import pyarrow.parquet
 from benchmarks.data import cut_documents, tokenize_bare
 from benchmarks.processes import in_fresh_process
 from jaxlm.config import DataConfig
-from jaxlm.data.cache import TokenCache
-from jaxlm.data.catalog import Catalog
+from jaxlm.data.cache import Catalog, TokenCache, prefill
+from jaxlm.data.corpus import Corpus
 from jaxlm.data.parts import parts
-from jaxlm.data.prefill import prefill
 from jaxlm.data.sources import Pins, open_sources
-from jaxlm.data.tasks.corpus import Corpus
 from jaxlm.tokenizer.loading import load_tokenizer
 
 _SOURCE = "hf:HuggingFaceTB/smollm-corpus:cosmopedia-v2"

@@ -133,7 +133,7 @@ def prepare(config: Config, folder: Path) -> Machine:
     from jaxlm.launch.plan.costs import training_flops_per_token
     from jaxlm.launch.plan.devices import plan_devices
     from jaxlm.models.weights import fresh_weights
-    from jaxlm.parallel.memory import free_memory
+    from jaxlm.parallel.devices import free_memory
     from jaxlm.runs.progress import Progress
 
     plan, plain, seq_len = plan_devices(config, Progress()), dataclasses.asdict(config.model), config.data.seq_len
@@ -152,7 +152,7 @@ def _jaxlm(config: Config, folder: Path, machine: Machine) -> Work:
     from jaxlm.convert.loading import place_weights
     from jaxlm.convert.references import open_model
     from jaxlm.launch.plan.devices import plan_devices
-    from jaxlm.parallel.memory import peak_memory
+    from jaxlm.parallel.devices import peak_memory
     from jaxlm.runs.progress import Progress
 
     plan = plan_devices(config, Progress(micro_batch_size=machine.micro_batch_size))

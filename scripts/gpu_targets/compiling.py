@@ -18,8 +18,8 @@ from jaxlm.hub import Unreachable
 from jaxlm.kernels import choice
 from jaxlm.launch.plan import devices as device_plan
 from jaxlm.launch.plan.stages import assemble_model
+from jaxlm.launch.request import make_request
 from jaxlm.launch.settings.resolve import ResolvedRun, resolve
-from jaxlm.launch.start.request import make_request
 from jaxlm.parallel.environment import TRAINING_FRACTION
 from jaxlm.parallel.mesh import make_mesh, replicated
 from jaxlm.runs.progress import Progress

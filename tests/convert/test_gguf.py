@@ -14,7 +14,7 @@ import transformers
 
 import jaxlm
 from jaxlm import UserError
-from jaxlm.convert.formats import gguf_vocabulary
+from jaxlm.convert import gguf_vocabulary
 from tests import family_models, helpers
 
 needs_llama_cpp = pytest.mark.skipif(not shutil.which("llama-simple"), reason="llama.cpp is not installed")

@@ -6,7 +6,7 @@ import pytest
 
 import jaxlm
 from jaxlm.cli import main
-from jaxlm.tokenizer.bpe import train_bpe
+from jaxlm.tokenizer.loading import train_bpe
 from tests import helpers
 from tests.helpers import stored_weights
 

@@ -12,11 +12,10 @@ import transformers
 
 import jaxlm
 from jaxlm import UserError
+from jaxlm.launch.request import make_request
 from jaxlm.launch.settings.resolve import resolve
-from jaxlm.launch.start.request import make_request
 from jaxlm.runs.folder import RunFolder
-from jaxlm.tokenizer.bpe import train_bpe
-from jaxlm.tokenizer.loading import load_tokenizer
+from jaxlm.tokenizer.loading import load_tokenizer, train_bpe
 from tests import helpers
 
 TEXT = "the quick fox, 12 naïve 日本語"

@@ -8,10 +8,10 @@ from typing import NamedTuple
 import tokenizers
 
 from jaxlm.config import Config, updated
-from jaxlm.data.tasks.mixed import Places
+from jaxlm.data.corpus import Places
 from jaxlm.launch.plan.data import open_stage_data, open_stage_sources
+from jaxlm.launch.request import make_request
 from jaxlm.launch.settings.resolve import resolve
-from jaxlm.launch.start.request import make_request
 from jaxlm.tokenizer.base import Tokenizer
 
 FIRST_WORD, SIZE = 3, 12_000

@@ -11,9 +11,9 @@ import torch
 
 from jaxlm import UserError
 from jaxlm.config import DataConfig
+from jaxlm.data.corpus import open_corpus
 from jaxlm.data.identity import pin_training_files
 from jaxlm.data.sources import open_sources
-from jaxlm.data.tasks import open_corpus
 from tests import helpers
 from tests.helpers import expected_tokens, tokens_of, write_jsonl, write_records
 

@@ -12,12 +12,11 @@ import pytest
 
 from jaxlm import UserError
 from jaxlm.config import DataConfig, updated
-from jaxlm.data.catalog import Catalog
+from jaxlm.data.cache import Catalog
+from jaxlm.data.corpus import open_corpus, show_example, take_examples
 from jaxlm.data.readers.items import OWN_DATA, Items
 from jaxlm.data.sources import open_sources
-from jaxlm.data.tasks import open_corpus
-from jaxlm.data.tasks.conversations import Conversations
-from jaxlm.data.tasks.showing import show_example, take_examples
+from jaxlm.data.tasks.chats import Conversations
 from tests import chats, helpers
 from tests.chats import END, TIDE, TOOL_CALLS, call, say, turns
 

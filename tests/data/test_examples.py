@@ -8,9 +8,8 @@ from hypothesis import strategies as st
 from jaxlm import UserError
 from jaxlm.config import DataConfig, updated
 from jaxlm.console import show_logs
+from jaxlm.data.corpus import assign_rows, empty_batch, open_corpus
 from jaxlm.data.sources import open_sources
-from jaxlm.data.tasks import empty_batch, open_corpus
-from jaxlm.data.tasks.example_corpus import assign_rows
 from jaxlm.tokenizer.loading import load_tokenizer
 from tests import helpers
 from tests.chats import turns

@@ -23,10 +23,9 @@ from hypothesis import strategies as st
 from jaxlm import UserError
 from jaxlm.config import DataConfig
 from jaxlm.data import chunks
-from jaxlm.data.listing import find_files
 from jaxlm.data.readers import text
 from jaxlm.data.readers.documents import Reading
-from jaxlm.data.sources import open_sources
+from jaxlm.data.sources import find_files, open_sources
 from tests.helpers import expected_tokens, sentences, tokenize_in_pieces, tokens_of, write_jsonl
 
 TEXTS = [

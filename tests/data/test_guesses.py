@@ -15,8 +15,7 @@ from hypothesis import strategies as st
 
 from jaxlm import UserError
 from jaxlm.config import DataConfig
-from jaxlm.data.cache import TokenCache
-from jaxlm.data.chunk_files import write_chunk
+from jaxlm.data.cache import TokenCache, write_chunk
 from jaxlm.data.parts import parts
 from jaxlm.data.readers import text
 from jaxlm.data.readers.files import DataFile

@@ -5,9 +5,8 @@ import pytest
 
 from jaxlm import UserError
 from jaxlm.config import DataConfig, updated
+from jaxlm.data.corpus import open_corpus, show_example, take_examples
 from jaxlm.data.sources import open_sources
-from jaxlm.data.tasks import open_corpus
-from jaxlm.data.tasks.showing import show_example, take_examples
 from tests import helpers
 
 

@@ -93,7 +93,7 @@ def write_sorted(path):
 
 @pytest.mark.parametrize("kind", ["jsonl", "jsonl.gz", "txt", "csv", "parquet", "bin"])
 def test_a_large_sorted_file_is_shuffled_and_read_whole(tmp_path, monkeypatch, kind):
-    monkeypatch.setattr("jaxlm.data.readers.bin_files._BLOCK_TOKENS", 16)
+    monkeypatch.setattr("jaxlm.data.readers.token_files._BLOCK_TOKENS", 16)
     data = {"train": [write_sorted(tmp_path / f"sorted.{kind}")], "shuffle_window": 2000}
     ((trained, scored),) = read_run(tmp_path, {"data": data, "train.epochs": 1})
     assert len({(word - 3) // 2000 for word in trained[:1000]}) >= 3

@@ -17,14 +17,12 @@ from jaxlm import UserError, network
 from jaxlm.config import load_config, updated
 from jaxlm.console import show_logs
 from jaxlm.data import chunks
-from jaxlm.data.cache import documents
-from jaxlm.data.catalog import Catalog
+from jaxlm.data.cache import Catalog, documents
+from jaxlm.data.corpus import Corpus, Mixtures
 from jaxlm.data.holdout import Holdout
-from jaxlm.data.mixtures import Mixtures
 from jaxlm.data.parts import parts
 from jaxlm.data.room import Stretch
 from jaxlm.data.sources import open_sources
-from jaxlm.data.tasks.corpus import Corpus
 from jaxlm.hub import folder_of
 from jaxlm.launch.plan import data as stage_data
 from jaxlm.launch.prepare import prepare
@@ -47,7 +45,7 @@ def hub(monkeypatch, tmp_path):
         monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
         monkeypatch.setattr(network, "DATA_PAUSES", (0,) * 6)
         monkeypatch.setattr(network, "START_UP_PAUSES", (0,) * 4)
-        monkeypatch.setattr("jaxlm.data.tasks.corpus.MOST_TOKENS", 50)
+        monkeypatch.setattr("jaxlm.data.corpus.MOST_TOKENS", 50)
         monkeypatch.setattr("huggingface_hub.utils._http.time", NoSleep())
         yield server
         server.shutdown()

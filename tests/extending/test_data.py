@@ -10,10 +10,9 @@ from hypothesis import strategies as st
 import jaxlm
 from jaxlm import UserError
 from jaxlm.config import DataConfig
+from jaxlm.data.corpus import Corpus, open_corpus
 from jaxlm.data.readers.items import OWN_DATA, Items
 from jaxlm.data.sources import open_sources
-from jaxlm.data.tasks import open_corpus
-from jaxlm.data.tasks.corpus import Corpus
 from jaxlm.tokenizer.loading import load_tokenizer
 from tests import helpers
 

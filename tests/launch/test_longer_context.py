@@ -4,8 +4,8 @@ import torch
 import jaxlm
 from jaxlm import UserError
 from jaxlm.config import updated
+from jaxlm.launch.request import make_request
 from jaxlm.launch.settings.resolve import resolve
-from jaxlm.launch.start.request import make_request
 from jaxlm.runs.folder import RunFolder
 from tests import helpers
 

@@ -99,7 +99,7 @@ def test_samples_rotate_through_the_prompts_or_start_from_validation_text(config
 
 
 def test_a_failed_sample_does_not_stop_training(config, trained_run, monkeypatch, capsys):
-    monkeypatch.setattr("jaxlm.callbacks.sample.complete", lambda *arguments: 1 / 0)
+    monkeypatch.setattr("jaxlm.callbacks.builtin.complete", lambda *arguments: 1 / 0)
     helpers.assert_same_run(jaxlm.train(config, {"sample.every": 6}), trained_run)
     assert "step 6  sampling failed, and training goes on: division by zero" in capsys.readouterr().err
 

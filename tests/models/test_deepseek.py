@@ -12,7 +12,7 @@ from flax import nnx
 import bridge
 import jaxlm
 from jaxlm.cli import main
-from jaxlm.config.sampling import Sampling
+from jaxlm.config.sections import Sampling
 from jaxlm.data.batch import pack
 from jaxlm.inference.decoding import decode
 from jaxlm.models.decoder import Decoder

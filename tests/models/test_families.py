@@ -9,8 +9,8 @@ from jaxlm.config.families import FAMILIES
 from jaxlm.config.loading import presets
 from jaxlm.console import show_logs
 from jaxlm.convert.references import open_model
+from jaxlm.launch.request import make_request
 from jaxlm.launch.settings.resolve import check_idle_settings, resolve
-from jaxlm.launch.start.request import make_request
 from jaxlm.models.building import build_model, partition
 from jaxlm.models.weights import roles_of, weights_of
 

@@ -14,7 +14,7 @@ import jaxlm
 from jaxlm import UserError
 from jaxlm.cli import main
 from jaxlm.config import ModelConfig, load_config, updated
-from jaxlm.config.sampling import Sampling
+from jaxlm.config.sections import Sampling
 from jaxlm.convert.references import open_model
 from jaxlm.inference import decoding
 from jaxlm.inference.generation import complete
@@ -22,7 +22,7 @@ from jaxlm.launch.plan.costs import count_parameters
 from jaxlm.models.building import build_model
 from jaxlm.models.weights import fresh_weights, with_weights
 from jaxlm.runs.folder import RunFolder
-from jaxlm.tokenizer.bpe import train_bpe
+from jaxlm.tokenizer.loading import train_bpe
 from tests import family_models, helpers
 from tests.family_models import SETTINGS, SLIDING
 from tests.helpers import assert_close, load_in_transformers, torch_logits

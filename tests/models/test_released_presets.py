@@ -19,7 +19,7 @@ import jaxlm
 from jaxlm.cli import main
 from jaxlm.config import load_config
 from jaxlm.runs.folder import RunFolder
-from jaxlm.tokenizer.bpe import train_bpe
+from jaxlm.tokenizer.loading import train_bpe
 from tests import helpers
 from tests.chats import say, turns
 

@@ -2,9 +2,8 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from jaxlm.models.execution import Execution
+from jaxlm.models.execution import Execution, run_layer
 from jaxlm.models.layers import GatedGeluMLP, GatedMLP, GeluMLP
-from jaxlm.models.remat import run_layer
 from jaxlm.models.weights import fresh_weights, with_weights
 
 

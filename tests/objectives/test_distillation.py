@@ -9,10 +9,10 @@ from trl.experimental.gkd import GKDTrainer
 import jaxlm
 from jaxlm import UserError
 from jaxlm.config import ObjectiveConfig, updated
+from jaxlm.data.corpus import open_corpus
 from jaxlm.data.sources import open_sources
-from jaxlm.data.tasks import open_corpus
 from jaxlm.runs.folder import RunFolder
-from jaxlm.tokenizer.bpe import train_bpe
+from jaxlm.tokenizer.loading import train_bpe
 from jaxlm.training.on_policy import OnPolicyDistillation
 from tests import helpers
 from tests.helpers import logged

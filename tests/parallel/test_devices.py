@@ -12,11 +12,10 @@ from jaxlm import UserError
 from jaxlm.cli import main
 from jaxlm.config import ParallelConfig
 from jaxlm.console import show_logs
-from jaxlm.parallel import environment, flops
-from jaxlm.parallel.devices import compute_dtype, has_bf16, select_devices
+from jaxlm.parallel import devices, environment
+from jaxlm.parallel.devices import compute_dtype, free_memory, has_bf16, peak_memory, select_devices
 from jaxlm.parallel.environment import configure_for_training
 from jaxlm.parallel.launchers import find_cluster
-from jaxlm.parallel.memory import free_memory, peak_memory
 from tests.helpers import accelerator
 
 
@@ -65,9 +64,9 @@ def test_a_tpus_peak_includes_what_programs_reserve():
     ],
 )
 def test_a_card_is_known_by_whole_words_or_else_timed(kind, tflops, monkeypatch):
-    monkeypatch.setattr(flops, "_matmul_flops_once", lambda *_: 7e12)
+    monkeypatch.setattr(devices, "_matmul_flops_once", lambda *_: 7e12)
     card = types.SimpleNamespace(platform="gpu", device_kind=kind, process_index=0)
-    assert flops.peak_flops([card], np.dtype(jnp.bfloat16)) == tflops * 1e12
+    assert devices.peak_flops([card], np.dtype(jnp.bfloat16)) == tflops * 1e12
 
 
 @pytest.mark.parametrize(("preallocate", "pool", "free"), [("", 72, 70), ("", 50, 48), ("false", 3, 70)])

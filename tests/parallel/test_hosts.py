@@ -166,7 +166,7 @@ def test_hosts_that_differ_are_refused_before_anything_is_written(config):
 FAILS_TO_READ = """
 import sys
 from jaxlm.cli import launch
-from jaxlm.data.tasks.corpus import Corpus
+from jaxlm.data.corpus import Corpus
 from jaxlm.errors import Outage
 
 def batch(self, start, *rest, real=Corpus.batch):

@@ -16,7 +16,7 @@ from jaxlm.data.cache import TokenCache
 from jaxlm.data.readers.documents import Reading
 from jaxlm.data.readers.files import DataFile
 from jaxlm.files import cache_root
-from jaxlm.runs.checksums import CHECKSUMS, write_checksums
+from jaxlm.runs.folder import CHECKSUMS, write_checksums
 from jaxlm.runs.migration import FORMAT_VERSION
 from tests import helpers
 

@@ -74,7 +74,7 @@ def test_artifacts_hold_the_code_and_serve_as_a_model_and_to_resume(config_file,
     assert main([*arguments, "--checkpoint.every", "2", "--train.stop-at", "6"]) == 0
     run = RunFolder(Path("runs/small"))
     code, *models = records(run.path, "artifact")
-    assert {"jaxlm/training/loop.py", config_file} <= {entry.path for entry in code.manifest.contents}
+    assert {"jaxlm/training/trainer.py", config_file} <= {entry.path for entry in code.manifest.contents}
     assert [sorted(set(x.aliases) - {"latest"}) for x in models] == [["step-4"], ["best", "step-6"]]
     name = f"team/p/run-{run.id()}"
 

@@ -47,7 +47,7 @@ def test_saves_come_by_epochs_and_by_minutes(config, tmp_path, monkeypatch):
     now = [0]
     for step in range(1, 13):  # each takes four minutes
         helpers.after_step(monkeypatch, step, lambda: now.append(now[-1] + 4 * 60))
-    monkeypatch.setattr("jaxlm.callbacks.save.time", types.SimpleNamespace(monotonic=lambda: now[-1]))
+    monkeypatch.setattr("jaxlm.callbacks.builtin.time", types.SimpleNamespace(monotonic=lambda: now[-1]))
     assert RunFolder(jaxlm.train(config, keeping, fresh=True)).steps() == [5, 10, 12]  # the step that is next is saved
 
 

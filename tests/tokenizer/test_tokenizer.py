@@ -7,8 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxlm import UserError
-from jaxlm.tokenizer.bpe import train_bpe
-from jaxlm.tokenizer.loading import load_tokenizer
+from jaxlm.tokenizer.loading import load_tokenizer, train_bpe
 from tests.helpers import sentences
 
 TEXTS = ["a\n\n1. item", " two  spaces ", "it 's 2024 , ok ?", "日本語 नमस्ते 🙂", "a<|endoftext|>b", ""]

@@ -15,8 +15,7 @@ from jaxlm.config import updated
 from jaxlm.convert.references import open_model
 from jaxlm.launch.adapters import first_adapter
 from jaxlm.runs.folder import RunFolder
-from jaxlm.tokenizer.bpe import train_bpe
-from jaxlm.tokenizer.loading import load_tokenizer
+from jaxlm.tokenizer.loading import load_tokenizer, train_bpe
 from tests import helpers
 from tests.helpers import assert_close, logged
 

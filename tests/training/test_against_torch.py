@@ -8,8 +8,8 @@ from flax import nnx
 
 import jaxlm
 from jaxlm.config import OptimizerConfig, updated
+from jaxlm.data.corpus import Corpus
 from jaxlm.data.sources import open_sources
-from jaxlm.data.tasks.corpus import Corpus
 from jaxlm.models.decoder import Decoder
 from jaxlm.models.execution import Execution
 from jaxlm.models.weights import fresh_weights, roles_of, weights_of

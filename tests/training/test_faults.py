@@ -14,9 +14,9 @@ import pytest
 
 import jaxlm
 from jaxlm import UserError
-from jaxlm.callbacks import sample, validate
+from jaxlm.callbacks import builtin
 from jaxlm.cli import main
-from jaxlm.data.tasks.corpus import Corpus
+from jaxlm.data.corpus import Corpus
 from jaxlm.models import layers
 from jaxlm.runs import store
 from jaxlm.runs.folder import RunFolder
@@ -51,9 +51,9 @@ def test_a_signal_between_steps_saves_and_stops(config, trained_run, monkeypatch
     ("owner", "name", "call", "saved"),
     [
         (jax.stages.Lowered, "compile", 1, []),
-        (validate, "score", 1, [6]),
-        (validate, "score", 2, [6, 12]),
-        (sample, "complete", 1, [5]),
+        (builtin, "score", 1, [6]),
+        (builtin, "score", 2, [6, 12]),
+        (builtin, "complete", 1, [5]),
         (Corpus, "batch", 5, None),
     ],
 )

@@ -15,7 +15,7 @@ from jaxlm.models.execution import Execution, Workload
 from jaxlm.models.layers import dropout
 from jaxlm.models.weights import fresh_weights, roles_of
 from jaxlm.optimizers.builtin import is_decayed
-from jaxlm.parallel import memory
+from jaxlm.parallel.devices import compiled_bytes as measure_compiled
 from jaxlm.parallel.mesh import make_mesh
 from jaxlm.runs.progress import Progress
 from jaxlm.training.stage import DevicePlan
@@ -151,7 +151,7 @@ def test_gathering_by_layer_is_chosen_for_heavy_weights_and_holds_no_whole_gradi
 
     def peak(gather):
         plan = plan_devices(updated(config, {"parallel.fsdp_gather": gather}), Progress())
-        return memory.compiled_bytes(TrainStep(config, plan).lower().compile())
+        return measure_compiled(TrainStep(config, plan).lower().compile())
 
     whole_gradients = 4 * count_parameters(Decoder(config.model, Execution())).total
     assert peak("auto") < peak("step") - 7 / 8 * whole_gradients

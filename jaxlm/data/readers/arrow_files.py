@@ -17,8 +17,7 @@ from jaxlm.data.readers.columns import (
     make_id_row,
     plain,
 )
-from jaxlm.data.readers.files import DataFile, require_plausible
-from jaxlm.data.readers.remote import RemoteFile
+from jaxlm.data.readers.files import DataFile, RemoteFile, require_plausible
 from jaxlm.errors import UserError
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ from typing import Any
 from jaxlm.config import DataConfig
 from jaxlm.data.readers.columns import is_bookkeeping, plain
 from jaxlm.data.readers.documents import Reading
-from jaxlm.data.tasks.conversations import Conversations, cut
+from jaxlm.data.tasks.chats import Conversations, cut
 from jaxlm.data.tasks.examples import EMPTY, Notes
 from jaxlm.tokenizer.base import Tokenizer
 from jaxlm.tokenizer.chat import Masked

@@ -21,10 +21,19 @@ from jaxlm.config import DataConfig
 from jaxlm.data.readers.columns import is_bookkeeping
 from jaxlm.data.readers.csv_files import Wanted
 from jaxlm.data.readers.documents import Reading
-from jaxlm.data.readers.end_tokens import EndTokens
 from jaxlm.data.readers.files import RULES
-from jaxlm.data.tasks.chat_records import FIELDS, OTHER_FIELDS, SIDES, as_turn, read_names, read_record
-from jaxlm.data.tasks.conversations import Conversations, cut, drop_nulls
+from jaxlm.data.readers.text import EndTokens
+from jaxlm.data.tasks.chats import (
+    FIELDS,
+    OTHER_FIELDS,
+    SIDES,
+    Conversations,
+    as_turn,
+    cut,
+    drop_nulls,
+    read_names,
+    read_record,
+)
 from jaxlm.data.tasks.examples import EMPTY, LOSSY, Notes
 from jaxlm.errors import UserError
 from jaxlm.tokenizer.base import Tokenizer

@@ -11,7 +11,7 @@ from jaxlm.data.readers import token_files
 from jaxlm.data.readers.columns import ID_NAMES, make_id_row, named_column
 from jaxlm.data.readers.csv_files import Wanted
 from jaxlm.data.readers.documents import Reading
-from jaxlm.data.tasks.conversations import cut
+from jaxlm.data.tasks.chats import cut
 from jaxlm.data.tasks.examples import EMPTY, Notes
 from jaxlm.errors import UserError
 from jaxlm.tokenizer.base import Tokenizer

@@ -9,9 +9,8 @@ from flax import nnx
 
 from jaxlm.kernels import attention, grouped_matmul
 from jaxlm.models.base import LanguageModel
-from jaxlm.models.building import FROZEN_MODELS, partition
+from jaxlm.models.building import FROZEN_MODELS, PlainModel, partition
 from jaxlm.models.execution import Workload, attention_shape, experts_shape
-from jaxlm.models.own import PlainModel
 from jaxlm.models.weights import Adapting, role_of, variables_of, weights_of
 
 

@@ -9,15 +9,14 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from jaxlm.config import Config, DataConfig
-from jaxlm.data.catalog import Catalog
+from jaxlm.data.cache import Catalog
+from jaxlm.data.corpus import AnyCorpus, Mixtures, count_rows_elsewhere, open_corpus
 from jaxlm.data.holdout import Holdout
 from jaxlm.data.identity import OtherData, fingerprint_rows, has_pin, pin_training_files
-from jaxlm.data.mixtures import Mixtures, count_rows_elsewhere
 from jaxlm.data.order import SourceOrder
 from jaxlm.data.room import Stretch, count_missing_bytes, require_room
 from jaxlm.data.sources import Sources, open_sources, read_pin
 from jaxlm.data.stream import ALL
-from jaxlm.data.tasks import AnyCorpus, open_corpus
 from jaxlm.errors import UserError
 from jaxlm.launch.settings.resolve import ResolvedRun
 from jaxlm.parallel.hosts import is_multihost

@@ -9,16 +9,22 @@ from typing import NamedTuple
 from flax import nnx
 
 from jaxlm.config import Config, ModelConfig, Stage, TrainConfig, updated
-from jaxlm.data.tasks import empty_batch
+from jaxlm.data.corpus import empty_batch
 from jaxlm.errors import UserError
 from jaxlm.launch.plan.costs import count_parameters, step_bytes, training_flops_per_token
 from jaxlm.models.base import LanguageModel
-from jaxlm.models.building import build_model, freeze, with_execution
+from jaxlm.models.building import PlainModel, build_model, freeze, with_execution
 from jaxlm.models.execution import Execution, Workload, choose_execution
-from jaxlm.models.own import PlainModel
-from jaxlm.parallel.devices import Device, accelerator_precision, compute_dtype, has_bf16, select_devices
+from jaxlm.parallel.devices import (
+    Device,
+    accelerator_precision,
+    compute_dtype,
+    free_memory,
+    has_bf16,
+    select_devices,
+    total_memory,
+)
 from jaxlm.parallel.hosts import gather
-from jaxlm.parallel.memory import free_memory, total_memory
 from jaxlm.parallel.mesh import make_mesh
 from jaxlm.runs.progress import Progress
 from jaxlm.training.stage import DevicePlan

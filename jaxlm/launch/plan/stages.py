@@ -12,10 +12,8 @@ from collections.abc import Hashable
 from typing import Any
 
 from jaxlm.config import Config, updated
+from jaxlm.data.corpus import AnyCorpus, Corpus, ValidationSet, fingerprint_set
 from jaxlm.data.room import Stretch
-from jaxlm.data.tasks import AnyCorpus, fingerprint_set
-from jaxlm.data.tasks.corpus import Corpus
-from jaxlm.data.tasks.mixed import ValidationSet
 from jaxlm.inference.generation import encode_prompts
 from jaxlm.launch.plan.data import StageSources, check_cache, open_stage_data, open_stage_sources, require_same_data
 from jaxlm.launch.plan.devices import fit_to_devices, plan_devices

@@ -12,13 +12,12 @@ from flax import nnx
 from jaxlm.config import Config, ObjectiveConfig
 from jaxlm.config.values import plain
 from jaxlm.console import duration, listing
-from jaxlm.data.tasks import AnyCorpus
-from jaxlm.data.tasks.showing import LEGEND, show_examples
+from jaxlm.data.corpus import LEGEND, AnyCorpus, show_examples
 from jaxlm.launch.plan.costs import count_parameters, flops_per_weight
 from jaxlm.models.base import LanguageModel
-from jaxlm.models.own import PlainModel
+from jaxlm.models.building import PlainModel
 from jaxlm.models.weights import weights_of
-from jaxlm.runs.description import persistent_config
+from jaxlm.runs.folder import persistent_config
 from jaxlm.training.stage import ActiveStage, DevicePlan
 
 _SHOWN_AT_EACH_END = 1000

@@ -5,18 +5,17 @@ import logging
 from pathlib import Path
 
 from jaxlm.config import Config, updated
+from jaxlm.data.cache import sample_text
 from jaxlm.data.readers.files import DataFile
 from jaxlm.data.readers.text import blocks
 from jaxlm.data.sources import Sources, read_pin
-from jaxlm.data.tasks.sample_text import sample_text
 from jaxlm.errors import UserError
 from jaxlm.files import read_lines
 from jaxlm.launch.adapters import choose_tokens, uses_template
 from jaxlm.launch.settings.resolve import ResolvedRun
 from jaxlm.tokenizer.base import Tokenizer
-from jaxlm.tokenizer.bpe import train_bpe
 from jaxlm.tokenizer.chat import Chat
-from jaxlm.tokenizer.loading import load_tokenizer, require_fit
+from jaxlm.tokenizer.loading import load_tokenizer, require_fit, train_bpe
 
 log = logging.getLogger(__name__)
 

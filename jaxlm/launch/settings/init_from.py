@@ -6,8 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jaxlm.config import Config, ModelConfig, updated
-from jaxlm.config.context import CONTEXT
-from jaxlm.config.model import TOKEN_IDS
+from jaxlm.config.model import CONTEXT, TOKEN_IDS
 from jaxlm.config.values import differences, flatten
 from jaxlm.console import abridge
 from jaxlm.convert.references import open_model

@@ -4,19 +4,17 @@ import contextlib
 from collections.abc import Sequence
 
 from jaxlm.config import Config, ObjectiveConfig
-from jaxlm.convert.bases import FrozenRef, read_frozen_models
+from jaxlm.convert.from_run import FrozenRef, read_frozen_models
 from jaxlm.convert.references import open_model
 from jaxlm.convert.stored import StoredModel
 from jaxlm.errors import UserError
 from jaxlm.files import expand_home
+from jaxlm.launch.request import OwnCode, Request
 from jaxlm.launch.settings.origin import Origin
-from jaxlm.launch.start.own_code import OwnCode
-from jaxlm.launch.start.request import Request
 from jaxlm.objectives.base import Objective
 from jaxlm.objectives.distillation import Distillation
 from jaxlm.objectives.preference import Preference
-from jaxlm.runs.description import Description
-from jaxlm.runs.folder import RunFolder
+from jaxlm.runs.folder import Description, RunFolder
 from jaxlm.tokenizer.base import Tokenizer
 from jaxlm.tokenizer.loading import require_fit
 from jaxlm.training.on_policy import OnPolicyDistillation

@@ -7,19 +7,16 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from jaxlm.config import Config, ModelConfig, Stage, ValidationConfig, updated
-from jaxlm.config.context import CONTEXT, ORIGINAL_CONTEXT
-from jaxlm.config.model import TOKEN_IDS
+from jaxlm.config.model import CONTEXT, ORIGINAL_CONTEXT, TOKEN_IDS
 from jaxlm.config.values import flatten
-from jaxlm.convert.bases import read_bases
+from jaxlm.convert.from_run import read_bases
 from jaxlm.convert.stored import StoredModel
 from jaxlm.errors import UserError
 from jaxlm.files import expand_home
+from jaxlm.launch.request import Request
+from jaxlm.launch.session import describe_start
 from jaxlm.launch.settings.init_from import open_starting_point, report_unused
-from jaxlm.launch.start.request import Request
-from jaxlm.launch.start.restore import describe_start
-from jaxlm.runs.checksums import CHECKSUMS
-from jaxlm.runs.description import Description
-from jaxlm.runs.folder import RunFolder
+from jaxlm.runs.folder import CHECKSUMS, Description, RunFolder
 from jaxlm.runs.locating import locate
 from jaxlm.runs.progress import Progress
 from jaxlm.tokenizer.base import Tokenizer

@@ -13,8 +13,8 @@ from jaxlm.config import Config, ModelConfig, updated
 from jaxlm.config.values import flatten
 from jaxlm.data.sources import open_sources
 from jaxlm.errors import UserError
+from jaxlm.launch.request import Request
 from jaxlm.launch.settings.origin import Origin
-from jaxlm.launch.start.request import Request
 from jaxlm.models.building import build_model
 from jaxlm.models.weights import weights_of
 from jaxlm.parallel.devices import select_devices

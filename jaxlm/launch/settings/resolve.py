@@ -8,23 +8,23 @@ from dataclasses import dataclass
 from typing import Any
 
 from jaxlm.config import Config, Stage, ValidationConfig, updated
-from jaxlm.config.context import extend_context, sets_context
+from jaxlm.config.model import extend_context, sets_context
 from jaxlm.config.run import LENGTHS
 from jaxlm.config.values import differences, flag, flatten
-from jaxlm.convert.bases import FrozenRef
+from jaxlm.convert.from_run import FrozenRef
 from jaxlm.convert.importing import require_schedule
 from jaxlm.convert.stored import StoredModel
-from jaxlm.data.catalog import Catalog
+from jaxlm.data.cache import Catalog
 from jaxlm.data.identity import drop_pins
 from jaxlm.data.sources import Pins, make_absolute
 from jaxlm.errors import UserError
 from jaxlm.files import expand_home
+from jaxlm.launch.request import Request
 from jaxlm.launch.settings.budget import count_steps, end_at, keep_one_length
 from jaxlm.launch.settings.objective import choose_objective, open_frozen_models
 from jaxlm.launch.settings.origin import Origin, find_origin
 from jaxlm.launch.settings.recipe import choose_batch_size, follow_recipe
 from jaxlm.launch.settings.resume import check_resume, require_same_past
-from jaxlm.launch.start.request import Request
 from jaxlm.models.execution import check_kernel_names
 from jaxlm.objectives.base import Objective
 from jaxlm.runs.folder import RunFolder

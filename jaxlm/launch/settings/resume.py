@@ -6,14 +6,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxlm.config import Config
-from jaxlm.config.context import sets_context
+from jaxlm.config.model import sets_context
 from jaxlm.config.values import differences, list_changes
 from jaxlm.data.identity import ROW_SETTINGS
 from jaxlm.errors import UserError
+from jaxlm.launch.request import Request
 from jaxlm.launch.settings.origin import Origin
-from jaxlm.launch.start.request import Request
 from jaxlm.optimizers.schedule import Schedule, schedule_of
-from jaxlm.runs.description import persistent_config
+from jaxlm.runs.folder import persistent_config
 from jaxlm.runs.progress import Progress
 from jaxlm.tokenizer.base import Tokenizer
 from jaxlm.tokenizer.loading import load_tokenizer

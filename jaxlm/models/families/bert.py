@@ -9,9 +9,8 @@ from jaxlm.config import ModelConfig
 from jaxlm.kernels.matmul import einsum
 from jaxlm.models.attention import LayerCache
 from jaxlm.models.base import Hidden, LanguageModel
-from jaxlm.models.execution import Execution
+from jaxlm.models.execution import Execution, run_layer
 from jaxlm.models.layers import Embedding, GeluMLP, LayerNorm, Linear
-from jaxlm.models.remat import run_layer
 from jaxlm.models.weights import parameter
 
 

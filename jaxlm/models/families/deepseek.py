@@ -8,8 +8,8 @@ from jaxlm.config import ModelConfig
 from jaxlm.kernels import attention
 from jaxlm.kernels.matmul import einsum
 from jaxlm.models.attention import AttentionInputs, LayerCache, attend_rows, update_kv_cache
+from jaxlm.models.execution import keep
 from jaxlm.models.layers import Linear, RMSNorm, apply_together
-from jaxlm.models.remat import keep
 from jaxlm.models.rope import yarn_correction
 
 LATENT_EPS = 1e-6  # fixed in transformers, whatever rms_norm_eps is

@@ -11,7 +11,7 @@ from jaxlm.errors import UserError
 
 
 def measure_step(job: Job) -> None:
-    from jaxlm.parallel.memory import peak_memory
+    from jaxlm.parallel.devices import peak_memory
 
     plan, speeds = train.time_steps(job.dense)
     speed, peak = statistics.median(speeds), peak_memory(plan.mesh.local_devices[0])

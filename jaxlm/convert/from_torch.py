@@ -10,8 +10,8 @@ from typing import Any
 
 import bridge
 from jaxlm.config import ModelConfig, updated
-from jaxlm.config.context import ORIGINAL_CONTEXT
-from jaxlm.config.settings_files import read_settings
+from jaxlm.config.loading import read_settings
+from jaxlm.config.model import ORIGINAL_CONTEXT
 from jaxlm.convert.cards import describe_conversion
 from jaxlm.convert.stored import (
     WITHOUT_OPTIMIZER,

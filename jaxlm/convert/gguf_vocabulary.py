@@ -17,7 +17,7 @@ from sentencepiece import sentencepiece_model_pb2
 from jaxlm.config import ModelConfig
 from jaxlm.errors import UserError
 from jaxlm.tokenizer.base import Tokenizer
-from jaxlm.tokenizer.bpe import QWEN_SPLIT
+from jaxlm.tokenizer.loading import QWEN_SPLIT
 from jaxlm.tokenizer.sentencepiece import MODEL_FILE
 
 log = logging.getLogger(__name__)

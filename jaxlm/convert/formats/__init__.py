@@ -1,1 +1,0 @@
-"""The readers and writers of each format that can hold a model."""

@@ -1,1 +1,0 @@
-"""What was asked for, and the hosts, the lock and the mirror that it takes."""
