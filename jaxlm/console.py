@@ -1,6 +1,7 @@
 """Logs and progress bars. They go to stderr, so that stdout holds results alone."""
 
 import contextlib
+import io
 import logging
 import re
 import shlex
@@ -10,6 +11,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeVar
 
 import rich.progress
+import rich.table
 from rich.console import Console
 
 T = TypeVar("T")
@@ -54,6 +56,19 @@ def command(*arguments: object) -> str:
 
 def listing(rows: Mapping[str, str]) -> str:
     return "\n".join(f"  {label:<12} {value}" for label, value in rows.items())
+
+
+def format_table(header: Sequence[str], rows: Iterable[Sequence[str]], right_align: bool = False) -> str:
+    """A table as plain text, which is never wrapped. With `right_align`, all columns but the first hold numbers."""
+    table = rich.table.Table(*header, box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*row)
+    if right_align:
+        for column in table.columns[1:]:
+            column.justify = "right"
+    text = io.StringIO()
+    Console(file=text, width=100_000, color_system=None, markup=False, highlight=False, emoji=False).print(table)
+    return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
 
 
 def abridge(names: Sequence[str], most: int = 4) -> str:

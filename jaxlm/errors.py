@@ -29,6 +29,15 @@ def reason(error: BaseException) -> str:
     return " ".join(redact(str(error)).split())[:400].rstrip(".") or type(error).__name__
 
 
+def require_valid_unicode(text: str, subject: str) -> None:
+    """Refuses text that UTF-8 cannot encode. A JSON escape or a badly encoded argument can produce such text."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        half = text[error.start]
+        raise UserError(f"{subject} is not valid UTF-8: {half!a} is half of a surrogate pair. Remove it.") from None
+
+
 _MODULES = {"eval": "lm_eval", "s3": "s3fs"}
 
 

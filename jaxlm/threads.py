@@ -15,8 +15,11 @@ T = TypeVar("T")
 _NAME = "jaxlm-background"
 
 
-def in_background(work: Callable[[], T]) -> Future[T]:
-    """Runs `work` in a thread that, unlike an executor's, does not keep the process from ending."""
+def in_background(work: Callable[[], T], name: str = _NAME) -> Future[T]:
+    """Runs `work` in a thread that, unlike an executor's, does not keep the process from ending.
+
+    Give a `name` to a long-lived service, such as a watchdog, so that `any_abandoned` does not count it.
+    """
     outcome: Future[T] = Future()
 
     def run() -> None:
@@ -25,7 +28,7 @@ def in_background(work: Callable[[], T]) -> Future[T]:
         except BaseException as error:  # noqa: BLE001 - raised again in the thread that asks for the result
             outcome.set_exception(error)
 
-    threading.Thread(target=run, name=_NAME, daemon=True).start()
+    threading.Thread(target=run, name=name, daemon=True).start()
     return outcome
 
 
