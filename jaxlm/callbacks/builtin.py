@@ -1,22 +1,13 @@
-"""All of a run's callbacks, in their order.
-
-Makes a callback of a user's function.
-
-Scores the validation sets.
-
-Shows what the model writes.
-
-Saves a checkpoint: by steps, minutes or epochs, at the end, and when a step is among the best.
-"""
+"""The callbacks that every run has: validation, samples and saving. `every` makes a callback of a user's function."""
 
 import contextlib
 import dataclasses
 import logging
-import numbers
 import textwrap
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any
 
 import jax
@@ -33,7 +24,6 @@ from jaxlm.inference.generation import Completion, Conversation, complete
 from jaxlm.inference.scoring import Scoring, format_metrics, score
 from jaxlm.models.weights import with_weights
 from jaxlm.objectives.base import Objective
-from jaxlm.objectives.distillation import Distillation
 from jaxlm.optimizers.update import flatten_state
 from jaxlm.parallel.hosts import broadcast, is_leader
 from jaxlm.runs.retention import find_best, survey
@@ -60,21 +50,16 @@ class _Every:
 
 def every(steps: int, function: Callable[[Run], object]) -> Callback:
     """A callback that calls `function(run)` after the steps `steps`, `2 * steps` and so on."""
-    if not isinstance(steps, numbers.Integral) or steps < 1 or not callable(function):
+    if not isinstance(steps, Integral) or steps < 1 or not callable(function):
         raise UserError(f"jaxlm.every takes a number of steps from 1 and a function, not {steps!r} and {function!r}.")
     return _Every(steps, function)
 
 
-def choose_scoring(objective: Objective | None, config: Config) -> Scoring:
-    """A user's objective that needs a rollout cannot score the rows as they are, so the cross-entropy stands in."""
-    can_score = isinstance(objective, Distillation) or not getattr(objective, "rollout", None)
-    return Scoring(objective if can_score else None, config.data.task == "preference")
-
-
 @dataclass
 class Validate:
-    objective: Objective | None
-    """None if it is the cross-entropy."""
+    """Scores each validation set, and logs the metrics as `val/SET/NAME`."""
+
+    objective: Objective
     name: str = "validate"
 
     def due(self, run: Run) -> bool:
@@ -93,7 +78,7 @@ class Validate:
                 yield stage.corpus.pack(rows[first : first + size], size)
 
         def score_sets() -> dict[str, dict[str, float]]:
-            scoring = choose_scoring(self.objective, stage.config)
+            scoring = self.objective.scoring(stage.config.data.task)
             return {
                 name: score(model, batches(rows), stage.plan.mesh, text_bytes, scoring)
                 for name, (rows, text_bytes) in stage.validation.items()
@@ -108,6 +93,8 @@ class Validate:
 
 
 class Sample:
+    """Generates a few texts with the current model, and logs them."""
+
     name = "sample"
 
     def due(self, run: Run) -> bool:
@@ -118,81 +105,97 @@ class Sample:
 
     def __call__(self, run: Run) -> None:
         config = run.stage.config.sample
-        chat = run.stage.config.data.has_turns and bool(run.tokenizer.chat_template)
+        is_chat = run.stage.config.data.has_turns and bool(run.tokenizer.chat_template)
         sampling = Sampling(config.max_new_tokens, config.temperature, config.top_k, config.top_p, seed=run.step)
+        # Samples are numbered through the whole run, so that a resume continues with the next prompt.
         first = (run.step - 1) // config.every * config.count
-        turns = range(first, first + config.count) if is_leader() else ()
-        model = run.model
+        numbers = range(first, first + config.count) if is_leader() else ()
+        model = run.model  # every host takes part in gathering it
 
-        def write() -> list[Completion]:
+        def generate() -> list[Completion]:
             try:
-                prompts = [self._choose_prompt(run, turn) for turn in turns]
-                if chat:
+                prompts = [self._choose_prompt(run, number) for number in numbers]
+                if is_chat:
                     return [Conversation(model, run.tokenizer).reply(prompt, sampling) for prompt in prompts]
                 return complete(model, run.tokenizer, prompts, sampling)
-            except Exception as error:  # noqa: BLE001 - no sample is worth a run
+            except Exception as error:  # noqa: BLE001 - a failed sample must not end the run
                 log.warning("step %d  sampling failed, and training goes on: %s", run.step, error)
                 return []
 
-        completions = run.interrupts.wait_for(write)
+        completions = run.interrupts.wait_for(generate)
         run.records.sampled = run.step
-        if completions:
-            run.records.samples(run.step, [(one.prompt, one.text) for one in completions])
-            gap = "\n" if chat else ""
-            shown = (textwrap.indent(one.prompt + gap + one.text, "  | ", lambda line: True) for one in completions)
-            log.info("step %d  sample:\n%s", run.step, "\n\n".join(shown))
+        if not completions:
+            return
+        run.records.samples(run.step, [(completion.prompt, completion.text) for completion in completions])
+        separator = "\n" if is_chat else ""
+        texts = [completion.prompt + separator + completion.text for completion in completions]
+        quoted = [textwrap.indent(text, "  | ", lambda line: True) for text in texts]
+        log.info("step %d  sample:\n%s", run.step, "\n\n".join(quoted))
 
-    def _choose_prompt(self, run: Run, turn: int) -> str:
-        config, tokenizer = run.stage.config.sample, run.tokenizer
+    def _choose_prompt(self, run: Run, number: int) -> str:
+        config = run.stage.config.sample
         if not config.prefix_tokens or run.stage.config.data.task != "text":
-            return config.prompts[turn % len(config.prompts)]
-        spans = next(iter(run.stage.validation.values())).rows
-        span = spans[turn % len(spans)][:-1]
-        longest = max(np.split(span, np.flatnonzero(span == tokenizer.end_id)), key=len)  # a prefix is of one document
-        ids = longest[~np.isin(longest, [tokenizer.end_id, *tokenizer.opening])][: config.prefix_tokens]
-        return tokenizer.decode(ids.tolist()).strip("\ufffd")
+            return config.prompts[number % len(config.prompts)]
+
+        # The prompt is the start of the longest document in a row of the first validation set.
+        tokenizer = run.tokenizer
+        rows = next(iter(run.stage.validation.values())).rows
+        row = rows[number % len(rows)][:-1]
+        document = max(np.split(row, np.flatnonzero(row == tokenizer.end_id)), key=len)
+        is_special = np.isin(document, [tokenizer.end_id, *tokenizer.opening])
+        ids = document[~is_special][: config.prefix_tokens]
+        return tokenizer.decode(ids.tolist()).strip("\ufffd")  # the cut may fall inside a character
 
 
 class Save:
+    """Saves a checkpoint: by steps, minutes or epochs, at the end, and when a step's score is among the best."""
+
     name = "save"
 
     def __init__(self, run: Run, writer: CheckpointWriter) -> None:
         self._writer = writer
-        self._saved_step, self._saved_at = run.step, time.monotonic()
-        self._before = run.progress
+        self._saved_step = run.step
+        self._saved_at = time.monotonic()
+        self._previous_progress = run.progress
         self.overdue = False
 
     def is_late(self, run: Run) -> bool:
-        late = 0 < 60 * run.stage.config.checkpoint.every_minutes <= time.monotonic() - self._saved_at
-        if late:  # it is said once
-            self._saved_at = time.monotonic()
-        return late and is_leader()
+        """Whether `checkpoint.every_minutes` have passed by the leader's clock. It is true once for each interval."""
+        interval = 60 * run.stage.config.checkpoint.every_minutes
+        if not interval or time.monotonic() - self._saved_at < interval:
+            return False
+        self._saved_at = time.monotonic()
+        return is_leader()
 
     def due(self, run: Run) -> bool:
         self._writer.check()
         config = run.stage.config.checkpoint
-        before, position = run.stage.position(self._before), run.stage.position(run.progress)
-        self._before = run.progress
-        epoch = config.every_epochs and config.every_epochs * run.stage.corpus.epoch_rows()
-        return run.step > self._saved_step and (
-            run.is_time(config.every)
-            or self.overdue
-            or (epoch > 0 and position // epoch > before // epoch)
-            or (run.logged_step == run.step and self._is_among_the_best(run))
-        )
+        previous_position = run.stage.position(self._previous_progress)
+        self._previous_progress = run.progress
+        if run.step <= self._saved_step:
+            return False
+        if run.is_time(config.every) or self.overdue:
+            return True
+        if config.every_epochs:
+            interval = config.every_epochs * run.stage.corpus.epoch_rows()
+            if interval and run.stage.position(run.progress) // interval > previous_position // interval:
+                return True
+        return run.logged_step == run.step and self._is_among_the_best(run)
 
     def __call__(self, run: Run) -> None:
         if run.step <= self._saved_step:
             return
-        self._saved_step, self._saved_at = run.step, time.monotonic()
-        state, config = run.state, run.stage.config.checkpoint
+        self._saved_step = run.step
+        self._saved_at = time.monotonic()
+        state = run.state
+        config = run.stage.config.checkpoint
         if not _is_usable(state._replace(base={})):
             raise Diverged(
                 f"Training diverged: the weights of step {run.step} are not finite, and were not saved. "
                 "Lower --optimizer.lr, with --allow-changes."
             )
-        if not (config.best_metric or "val/").startswith("val/"):
-            run.monitor.log_metrics()
+        if config.best_metric and not config.best_metric.startswith("val/"):
+            run.monitor.log_metrics()  # the checkpoint is ranked by a training metric of this very step
         log.info("step %d  saving", run.step)
         optimizer = traverse_util.unflatten_dict(flatten_state(state.optimizer))
         items = {"params": state.params, "buffers": state.buffers, "optimizer": optimizer}
@@ -212,16 +215,26 @@ class Save:
 
 @jax.jit
 def _is_usable(state: TrainState) -> jax.Array:
-    """A mask, or the best loss so far, may be infinite. A parameter or a moment may not, and nothing may be NaN."""
-    shapes = {param.shape for param in state.params.values()}
-    leaves = [x for x in jax.tree.leaves(state) if jnp.issubdtype(x.dtype, jnp.floating)]
-    return jnp.stack([(jnp.isfinite(x) if x.shape in shapes else ~jnp.isnan(x)).all() for x in leaves]).all()
+    """Whether the parameters and their moments are finite, and nothing else is NaN.
+
+    A user's model or optimizer may hold an infinity on purpose, such as a mask or the best loss so far. So only arrays
+    with the shape of a parameter have to be finite.
+    """
+    parameter_shapes = {param.shape for param in state.params.values()}
+    checks = []
+    for array in jax.tree.leaves(state):
+        if not jnp.issubdtype(array.dtype, jnp.floating):
+            continue
+        is_fine = jnp.isfinite(array) if array.shape in parameter_shapes else ~jnp.isnan(array)
+        checks.append(is_fine.all())
+    return jnp.stack(checks).all()
 
 
 @contextlib.contextmanager
 def open_callbacks(
-    run: Run, trainer: Trainer, writer: CheckpointWriter, own: Sequence[Callback]
+    run: Run, objective: Objective, trainer: Trainer, writer: CheckpointWriter, user_callbacks: Sequence[Callback]
 ) -> Iterator[Callbacks]:
+    """Yields all of a run's callbacks, in the order in which they are called."""
     with Profile(run.folder.path / "profile", run.stage.config.debug.profile_steps, run.step) as profile:
-        periodic: list[Callback] = [FindNan(trainer, run.progress), profile, Sample(), Validate(trainer.objective)]
-        yield Callbacks(periodic, own, Save(run, writer))
+        periodic: list[Callback] = [FindNan(trainer, run.progress), profile, Sample(), Validate(objective)]
+        yield Callbacks(periodic, user_callbacks, Save(run, writer))

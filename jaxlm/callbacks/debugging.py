@@ -1,7 +1,4 @@
-"""Traces a few steps with JAX's profiler.
-
-Finds the operation that made a step not finite.
-"""
+"""The callbacks behind the `debug` settings: a profiler trace, and the search for the operation that made a NaN."""
 
 import contextlib
 import dataclasses
@@ -35,6 +32,8 @@ _WARM_STEPS = 2
 
 @dataclasses.dataclass
 class Profile(contextlib.AbstractContextManager):
+    """Traces `steps` steps with JAX's profiler, after two that warm up."""
+
     folder: Path
     steps: int
     first_step: int
@@ -42,31 +41,43 @@ class Profile(contextlib.AbstractContextManager):
     name: str = "profile"
 
     def due(self, run: Run) -> bool:
-        begins = self.first_step + _WARM_STEPS
-        return self.steps > 0 and run.step >= (begins + self.steps if self.tracing else begins)
+        if not self.steps:
+            return False
+        start = self.first_step + _WARM_STEPS
+        if self.tracing:
+            return run.step >= start + self.steps
+        return run.step >= start
 
     def __call__(self, run: Run) -> None:
         if self.tracing:
-            self.__exit__()
+            self._stop()
         else:
             jax.profiler.start_trace(self.folder, create_perfetto_trace=True)
             self.tracing = True
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
         if self.tracing:
-            jax.profiler.stop_trace()
-            log.info("The trace is in %s. Open it with xprof, or its perfetto_trace.json.gz in Perfetto.", self.folder)
-        elif self.steps and exception[:1] == (None,):
-            log.warning("There is no trace, as the run ended within the %d steps that warm up.", _WARM_STEPS)
-        self.tracing, self.steps = False, 0
+            self._stop()
+        elif self.steps and failure is None:
+            log.warning("There is no trace, because the run ended within the %d steps that warm up.", _WARM_STEPS)
+
+    def _stop(self) -> None:
+        jax.profiler.stop_trace()
+        log.info("The trace is in %s. Open it with xprof, or its perfetto_trace.json.gz in Perfetto.", self.folder)
+        self.tracing = False
+        self.steps = 0
 
 
-_LIBRARIES = (*(f"{library.__path__[0]}{os.sep}" for library in (jax, flax)), contextlib.__file__)
+_LIBRARIES = (jax.__path__[0] + os.sep, flax.__path__[0] + os.sep, contextlib.__file__)
+"""Frames in these files are left out of the traceback of a NaN."""
 
 
 @dataclasses.dataclass
 class FindNan:
-    """A skipped step leaves the state alone, so its batch can be run again, with every operation checked."""
+    """Ends the run at the first skipped step, and names the operation that was not finite.
+
+    A skipped step leaves the state unchanged, so its batch can be run again with every operation checked.
+    """
 
     trainer: Trainer
     before: Progress
@@ -76,25 +87,38 @@ class FindNan:
         return run.stage.config.debug.nans
 
     def __call__(self, run: Run) -> None:
-        stage, before, self.before = run.stage, self.before, run.progress
+        before = self.before
+        self.before = run.progress
         if run.progress.skipped == before.skipped:
             return
-        step, rollout = _with_plain_kernels(self.trainer.steps[stage.index]), self.trainer.rollout
         log.info("Looking for what made step %d not finite.", run.step)
-        first, size = stage.position(before), stage.plan.micro_batch_size * stage.config.data.sides
-        batch = stage.corpus.batch(first, first + stage.config.train.batch_size, stage.end)
-        batch = rollout(dataclasses.replace(run, progress=before), batch) if rollout else batch
-        batch = batch.with_seeds(stage.config.train.seed, before.step)
+        fault = self._search(run, self._repeat_batch(run, before))
+        raise Diverged(f"Step {run.step} is not finite. {fault}")
+
+    def _repeat_batch(self, run: Run, before: Progress) -> Batch:
+        stage = run.stage
+        position = stage.position(before)
+        batch = stage.corpus.batch(position, position + stage.config.train.batch_size, stage.end)
+        if self.trainer.rollout:
+            batch = self.trainer.rollout(dataclasses.replace(run, progress=before), batch)
+        return batch.with_seeds(stage.config.train.seed, before.step)
+
+    def _search(self, run: Run, batch: Batch) -> str:
+        stage = run.stage
+        step = _with_plain_kernels(self.trainer.steps[stage.index])
         weights = copy_to_one_device(run.state.weights, stage.plan.mesh)
         params = {name: weights.pop(name) for name in step.trained}
-        parts = (operator.itemgetter(slice(row, row + size)) for row in range(0, len(batch.tokens), size))
-        faults = (_find_fault(step, params, weights, jax.tree.map(part, batch)) for part in parts)
-        fault = next(filter(None, faults), "Each gradient is finite, but their sum or its norm overflows.")
-        raise Diverged(f"Step {run.step} is not finite. {fault}")
+        size = stage.plan.micro_batch_size * stage.config.data.sides
+        for row in range(0, len(batch.tokens), size):
+            micro_batch = jax.tree.map(operator.itemgetter(slice(row, row + size)), batch)
+            fault = _find_fault(step, params, weights, micro_batch)
+            if fault:
+                return fault
+        return "Each gradient is finite, but their sum or its norm overflows."
 
 
 def _with_plain_kernels(step: TrainStep) -> TrainStep:
-    """No check can look inside a fused kernel. The plain ones need more memory, which remat makes up for."""
+    """Replaces fused kernels, which checkify cannot look inside. Remat makes up for the memory that this costs."""
     execution = step.plan.model.execution
     if attention.KERNELS[execution.attention].fused:
         execution = dataclasses.replace(execution, attention="blockwise", remat=True)
@@ -110,10 +134,15 @@ def _find_fault(step: TrainStep, params: Weights, others: Weights, batch: Batch)
     error, gradients = jax.jit(checkify.checkify(jax.grad(loss), checkify.nan_checks))(params)
     largest = max(params, key=lambda name: jnp.nan_to_num(abs(params[name]).max(), nan=jnp.inf))
     weights = f"The largest weight is {abs(params[largest]).max():.3g}, in {largest}."
-    if (found := error.get_exception()) is not None:
-        frames = itertools.takewhile(lambda x: x.file_name != __file__, found.traceback_info.frames)
-        inner = [x for x in frames if not x.file_name.startswith(_LIBRARIES)]
-        places = "".join(f"\n  {x.file_name}, line {x.line_num}, in {x.function_name}" for x in inner)
+    found = error.get_exception()
+    if found is not None:
+        frames = itertools.takewhile(lambda frame: frame.file_name != __file__, found.traceback_info.frames)
+        places = ""
+        for frame in frames:
+            if not frame.file_name.startswith(_LIBRARIES):
+                places += f"\n  {frame.file_name}, line {frame.line_num}, in {frame.function_name}"
         return f"The first NaN comes from the operation `{found.prim}`, at:{places}\n{weights}"
-    overflown = [name for name, gradient in gradients.items() if not jnp.isfinite(gradient).all()]
-    return f"There is no NaN, but the gradient of {overflown[0]} overflows. {weights}" if overflown else None
+    for name, gradient in gradients.items():
+        if not jnp.isfinite(gradient).all():
+            return f"There is no NaN, but the gradient of {name} overflows. {weights}"
+    return None

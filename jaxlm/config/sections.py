@@ -1,9 +1,10 @@
-"""The sections of a config, besides the model. Each field is also a flag, and its docstring is the flag's help.
+"""The sections of a config other than the model, and the settings of a generation.
 
-The settings of a generation.
+Each field is also a flag, and its docstring is the flag's help.
 """
 
 import fnmatch
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -38,22 +39,22 @@ class DataConfig:
     validation: tuple[str, ...] = ()
     """Sources to validate on. With none, a sample of the training data is held out."""
     task: Literal["text", "chat", "classification", "preference", "tokenized"] = "text"
-    """What is learnt. text: every token. chat: the assistant's turns. classification: a label's word. preference: pairs
-    of answers. tokenized: the input_ids whose labels are not -100."""
+    """What the model is trained on. text: every token. chat: the assistant's turns. classification: a label's word.
+    preference: pairs of answers. tokenized: the input_ids whose labels are not -100."""
     labels: tuple[str, ...] = ()
-    """classification: each label with its word, as in 0=bad 1=good. A label that is a word may stand alone."""
+    """classification: the word for each label, as in 0=bad 1=good. A label that is already a word needs no =."""
     label_column: str | None = None
-    """classification: the column that holds the label. None: the obvious one."""
+    """classification: the column that holds the label. None: found by its name."""
     chat_template: str | None = None
-    """chat, preference: a Jinja file that becomes the tokenizer's template. None: its own."""
+    """chat, preference: a Jinja file that replaces the tokenizer's chat template. None: keep the tokenizer's."""
     fields: tuple[str, ...] = ()
-    """chat, preference: the file's own keys, each with the usual one, as in question=prompt speaker=role."""
+    """chat, preference: maps the file's keys to the standard ones, as in question=prompt speaker=role."""
     roles: tuple[str, ...] = ()
-    """chat, preference: the file's own roles, each with the usual one, as in customer=user agent=assistant."""
+    """chat, preference: maps the file's roles to the standard ones, as in customer=user agent=assistant."""
     turns: Literal["all", "last"] = "all"
-    """chat, preference: which of the assistant's turns are learnt."""
+    """chat, preference: which of the assistant's turns to train on."""
     pack: bool = True
-    """chat, tokenized: let examples share a row."""
+    """chat, tokenized: pack several examples into one row."""
     tokenizer: str = "bpe"
     """A Hub id, a folder or a tokenizer file; or bpe, to train one of model.vocab_size tokens on the data."""
     seq_len: Length = 1024
@@ -61,15 +62,15 @@ class DataConfig:
     mask_documents: bool = False
     """Keep attention within each document, and start its positions at 0."""
     column: str | None = None
-    """The column or key that holds the text; for a CSV with no header, its number from 1. None: the obvious one."""
+    """The column or key that holds the text; for a CSV with no header, its number from 1. None: detected."""
     split: Literal["file", "paragraph", "line"] = "file"
     """What counts as one document in a plain text file."""
     separator: str | None = None
-    """A text that stands between the documents of a plain text file, such as <|endoftext|>. In place of split."""
+    """The string between the documents of a plain text file, such as <|endoftext|>. It overrides split."""
     encoding: str | None = None
     """Encoding of text files. None: UTF-8, or UTF-16 or UTF-32 by their byte order mark."""
     pad_id: int | None = None
-    """The padding in a matrix of ids. None: the tokenizer's."""
+    """The id that pads the rows of pre-tokenized data. None: the tokenizer's padding id."""
     bin_dtype: Literal["auto", "uint16", "uint32", "int32", "int64"] = "auto"
     """The type of the ids in a .bin file. auto: uint16 if the vocabulary fits, otherwise uint32."""
     shuffle_window: Natural = 2**24
@@ -79,7 +80,7 @@ class DataConfig:
 
     @property
     def sides(self) -> int:
-        """The rows of a batch for each that `train.batch_size` counts. A pair is its chosen row, then its rejected."""
+        """The rows of a batch for each unit of `train.batch_size`. A preference pair is one unit, with two rows."""
         return 2 if self.task == "preference" else 1
 
     @property
@@ -100,13 +101,13 @@ class ObjectiveConfig:
     loss: Literal["sigmoid", "ipo", "apo_zero"] = "sigmoid"
     """dpo: the loss on a pair's two rewards."""
     beta: Positive = 0.1
-    """dpo: a reward is this times the log of an answer's probability over the reference's."""
+    """dpo: an answer's reward is beta times the log of the model's probability over the reference's."""
     reference: str | None = None
     """dpo: the frozen model to compare with. None: the model as it starts."""
     teacher: str | None = None
-    """distill: the frozen model to match. It may be of any family and size, and has the same tokenizer."""
+    """distill: the frozen model to match. It may be of any family and size, but needs the same tokenizer."""
     mix: Fraction = 0.0
-    """distill: 0 is the forward KL, 1 the reverse KL, and a value between the generalised Jensen-Shannon divergence."""
+    """distill: 0 is the forward KL, 1 the reverse KL, and a value between is the generalised Jensen-Shannon loss."""
     temperature: Positive = 1.0
     """distill: divides both models' logits in the divergence."""
     cross_entropy: Fraction = 0.0
@@ -114,7 +115,7 @@ class ObjectiveConfig:
     on_policy: Fraction = 0.0
     """distill: the fraction of steps that train on the student's own samples."""
     sample_tokens: Length = 128
-    """distill: the most tokens in such a sample."""
+    """distill: the maximum number of tokens in such a sample."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -128,21 +129,21 @@ class AdapterConfig:
     alpha: Positive = 16.0
     """lora: an update is scaled by alpha / rank."""
     targets: tuple[str, ...] = ()
-    """lora: the projections to adapt, such as q_proj and v_proj. With none or all-linear, all inside the layers."""
+    """lora: the projections to adapt, such as q_proj and v_proj. Empty or all-linear: all inside the layers."""
     modules_to_save: tuple[str, ...] = ()
     """lora: modules to train whole, such as embed_tokens, lm_head or norm."""
     tokens: tuple[str, ...] | None = None
-    """lora: tokens whose rows in the embedding and the head are trained. None: those that the base never learnt."""
+    """lora: tokens whose rows in the embedding and the head are trained. None: those that are new to the base."""
     length: Length = 16
-    """prompt: how many vectors."""
+    """prompt: the number of vectors."""
     init_text: str | None = None
     """prompt: start from this text's embeddings, repeated or cut to the length. None: from a seeded normal draw."""
     init_embeddings: Literal["first", "mean", "chunks"] = "first"
-    """prompt: take them from the first model, as the mean of all, or as one contiguous chunk from each."""
+    """prompt: take init_text's embeddings from the first model, as the mean of all models, or as a chunk from each."""
     init_models: tuple[str, ...] = ()
-    """prompt: the models that lend those embeddings. With none, those of init_from."""
+    """prompt: the models to take init_text's embeddings from. Empty: those of init_from."""
     init_prompt: str | None = None
-    """prompt: start from a saved one: a run, a PEFT folder or a .pt file. It wins over init_text."""
+    """prompt: start from a saved prompt: a run, a PEFT folder or a .pt file. It overrides init_text."""
 
     @property
     def prompt_length(self) -> int:
@@ -158,11 +159,11 @@ class TrainConfig:
     epochs: Positive | None = None
     """Passes over the data, in place of steps. Counts the tokens first, so it is refused for a stream."""
     tokens: Count | None = None
-    """A budget of tokens for the whole run, in place of steps. Rows count whole."""
+    """A budget of tokens for the whole run, in place of steps. Padding counts too."""
     minutes: Minutes | None = None
-    """A budget of time for the whole run's steps. A few are timed at the start, and a resume keeps that count."""
+    """A budget of time, in place of steps. A few steps are timed once, to turn it into a number of steps."""
     stop_at: Count | None = None
-    """Save and stop after this step, leaving the schedule alone. Holds for one invocation."""
+    """Save and stop after this step, without changing the schedule. It is not stored for a resume."""
     batch_size: Rows = 8
     """Rows in one step, over all devices. A preference pair counts as one."""
     micro_batch_size: Rows | None = None
@@ -174,7 +175,7 @@ class TrainConfig:
     freeze: tuple[str, ...] = ()
     """Weights to leave as they start, by name or pattern, such as embed_tokens.* or layers.0.*."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    """Of the compute. auto: bf16 where it is faster, and fp16 on a GPU without it. A resume keeps the run's."""
+    """The compute precision. auto: bf16 where it is faster, and fp16 on a GPU without bf16. A resume keeps it."""
     remat: Literal["auto", "none", "full"] = "auto"
     """full: recompute each layer in the backward pass, to save memory. auto: only if one row would not fit."""
     max_skipped_steps: Natural = 10
@@ -184,7 +185,7 @@ class TrainConfig:
 
     @property
     def last_step(self) -> int:
-        """Where this invocation ends."""
+        """The step after which this command stops."""
         return min(self.stop_at or self.steps, self.steps)
 
 
@@ -207,17 +208,17 @@ class OptimizerConfig:
     decay_norms_and_biases: bool = False
     """Apply weight decay to norms and biases too."""
     no_decay: tuple[str, ...] = ()
-    """Further parameters to spare from weight decay, by name or pattern, such as embed_tokens.weight."""
+    """Further parameters to exclude from weight decay, by name or pattern, such as embed_tokens.weight."""
     clip_norm: NonNegative = 1.0
     """Largest global gradient norm. 0: no clipping."""
     muon_momentum: Decay = 0.95
     """Decay of Muon's Nesterov momentum."""
     muon_lr_ratio: Positive = 1.0
-    """Muon's learning rate over AdamW's, which is lr."""
+    """Muon's learning rate is lr times this."""
     muon_weight_decay: NonNegative | None = None
-    """Of Muon's matrices. None: weight_decay."""
+    """The weight decay of Muon's matrices. None: weight_decay."""
     muon_scaling: Literal["match_rms_adamw", "original"] = "match_rms_adamw"
-    """How Muon's step grows with a matrix's shape, as torch's adjust_lr_fn. The first gives it AdamW's size."""
+    """How Muon's step grows with a matrix's shape, as torch's adjust_lr_fn. The default matches AdamW's step."""
 
     @property
     def decay_of_muon(self) -> float:
@@ -234,21 +235,22 @@ class ScheduleConfig:
     """How the learning rate moves."""
 
     kind: Literal["cosine", "linear", "constant", "wsd", "one_cycle"] = "cosine"
-    """wsd: warm up, hold the peak, then decay. one_cycle: torch's OneCycleLR, which has a rise of its own."""
+    """wsd: warm up, hold the peak, then decay. one_cycle: torch's OneCycleLR, which has its own warm-up."""
     warmup: Span = 100
-    """Steps to reach the peak or, below 1, a fraction of all. Steps beyond half the run shrink to a tenth of it."""
+    """Steps to reach the peak rate; a value below 1 is a fraction of the run. If a number of steps would take more than
+    half of the run, the warm-up is shortened to 10% of the run."""
     final_ratio: Fraction = 0.1
     """Where cosine, linear and wsd end, as a fraction of the peak."""
     decay: Span = 0.2
-    """wsd: steps of the decay at the end or, below 1, a fraction of all."""
+    """wsd: steps of the decay at the end; a value below 1 is a fraction of the run."""
     shape: Literal["auto", "cosine", "linear"] = "auto"
-    """Of wsd's decay and one_cycle's phases. auto: linear for wsd, cosine for one_cycle."""
+    """The curve of wsd's decay and of one_cycle's phases. auto: linear for wsd, cosine for one_cycle."""
     pct_start: Split = 0.3
     """one_cycle: the fraction of the steps in which the rate rises."""
     div_factor: Positive = 25.0
-    """one_cycle: the peak over the first rate."""
+    """one_cycle: the first rate is the peak divided by this."""
     final_div_factor: Positive = 1e4
-    """one_cycle: the first rate over the last."""
+    """one_cycle: the last rate is the first divided by this."""
     three_phase: bool = False
     """one_cycle: fall back to the first rate as fast as it rose, and only then to the last."""
 
@@ -258,7 +260,7 @@ class RouterConfig:
     """How a mixture of experts is kept in balance."""
 
     bias_rate: NonNegative = 1e-3
-    """How far each expert's bias moves in a step, against its load."""
+    """How far each expert's routing bias moves in a step: down if it is overloaded, and otherwise up."""
     balance_loss: NonNegative = 0.0
     """Weight of the sequence-wise balance loss, averaged over the layers."""
     z_loss: NonNegative = 0.0
@@ -276,13 +278,14 @@ class ParallelConfig:
     fsdp: Count = 1
     """Devices that share one copy of the weights and the optimizer state."""
     fsdp_gather: Literal["auto", "step", "layer"] = "auto"
-    """When FSDP gathers weights. step moves less, and layer holds less. auto: layer if that saves a third or more."""
+    """Whether FSDP gathers all weights once a step, which communicates less, or layer by layer, which needs less
+    memory. auto: by layer if that saves at least a third of the memory."""
     coordinator: str | None = None
     """HOST:PORT of host 0. None: from Slurm or Open MPI."""
     host_count: Count | None = None
     """Processes in the run. None: from Slurm or Open MPI, and otherwise one."""
     host_rank: Natural | None = None
-    """Which of them this is, from 0."""
+    """The rank of this process, from 0."""
     timeout_seconds: Count = 900
     """With several hosts, the longest wait for the others at the start, and for a step, a compilation or a save."""
 
@@ -312,11 +315,11 @@ class CheckpointConfig:
     keep: Count = 2
     """How many of the latest checkpoints to keep."""
     keep_best: Natural = 1
-    """How many of the best checkpoints to keep as well. A validation that is among the best is saved."""
+    """How many of the best checkpoints to keep as well. A step is saved if its score is among the best."""
     best_metric: str | None = None
     """The logged metric that says which are best. None: the loss on the first validation set."""
     best_mode: Literal["min", "max"] = "min"
-    """Whether its lowest or its highest value is best."""
+    """Whether the lowest or the highest value of best_metric is best."""
     mirror: str | None = None
     """An s3:// or other fsspec URL to copy checkpoints and logs to. A run that is there already is resumed."""
 
@@ -358,17 +361,17 @@ class ValidationConfig:
     every: Natural = 500
     """Steps between validations. 0: only at the end."""
     tokens: Count | None = 2**16
-    """Most tokens to score in each set, in whole rows: the same rows at any batch size. None: as batches says."""
+    """The maximum number of tokens to score in each set, rounded up to whole rows. None: use batches."""
     batches: Natural = 20
-    """If set, in place of tokens: most batches of train.batch_size rows to score in each set. 0: the whole set."""
+    """If given, it replaces tokens: the maximum number of batches to score in each set. 0: the whole set."""
     at_start: bool = False
     """Validate before the first step too."""
 
     def most_rows(self, batch_size: int, seq_len: int) -> int:
-        """Of each set. 0: all."""
+        """The maximum number of rows to score in each set. 0 means all of them."""
         if self.tokens is None or self.batches != ValidationConfig.batches:
             return self.batches * batch_size
-        return -(-self.tokens // seq_len)
+        return math.ceil(self.tokens / seq_len)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -395,7 +398,7 @@ class SampleConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class DebugConfig:
-    """Ways to look inside a run. They hold for one invocation."""
+    """Ways to look inside a run. They are not stored for a resume."""
 
     nans: bool = False
     """Stop at the first step that is not finite, and name the operation that made the NaN."""
@@ -409,7 +412,7 @@ _IN_GENERATION_CONFIG = ("temperature", "top_k", "top_p", "min_p", "repetition_p
 @dataclass(frozen=True)
 class Sampling:
     max_new_tokens: Count = 100
-    """Most tokens to generate for each prompt."""
+    """The maximum number of tokens to generate for each prompt."""
     temperature: NonNegative = 0.8
     """0 is greedy."""
     top_k: Natural = 0
@@ -421,13 +424,13 @@ class Sampling:
     min_p: Fraction = 0.0
     """Draw from the tokens that are at least this fraction as likely as the likeliest."""
     repetition_penalty: Positive = 1.0
-    """Above 1, makes each token that the prompt or the text has had less likely, as in transformers."""
+    """Above 1, makes tokens that are already in the prompt or the text less likely, as in transformers."""
     stop: tuple[str, ...] = ()
-    """End the text before the first of these."""
+    """End the text before the first of these strings."""
 
 
 def stated_sampling(generation_config: Mapping[str, Any]) -> dict[str, Any]:
-    """The fields of `Sampling` that a model's generation_config.json states."""
+    """Reads the fields of `Sampling` that a model's generation_config.json sets."""
     stated = {
         name: generation_config[name] for name in _IN_GENERATION_CONFIG if generation_config.get(name) is not None
     }

@@ -1,1 +1,1 @@
-"""From a command to a ready trainer. `train.py` shows the whole way."""
+"""From a command to a training run. `train.py` shows the steps in order."""

@@ -1,4 +1,4 @@
-"""An adapter's first weights, the tokens that it trains, and the models that may share one."""
+"""Sets up an adapter, which is LoRA or a soft prompt: its initial weights, and the tokens whose rows it trains."""
 
 import logging
 import zlib
@@ -19,60 +19,76 @@ from jaxlm.tokenizer.chat import Chat
 log = logging.getLogger(__name__)
 
 
-def require_alike(refs: Sequence[str], models: Sequence[StoredModel]) -> None:
-    """Models that share a prompt, or lend it embeddings. The first is the measure."""
+def require_shareable_prompt(refs: Sequence[str], models: Sequence[StoredModel]) -> None:
+    """Refuses models that cannot share one soft prompt, because their width, kind or tokenizer differs."""
+
+    def describe(model: StoredModel) -> str:
+        return f"a {model.config.model_type} of width {model.config.hidden_size}"
+
     first = models[0]
     for ref, model in zip(refs[1:], models[1:], strict=True):
         if (model.config.hidden_size, model.config.causal) != (first.config.hidden_size, first.config.causal):
-            kinds = [f"a {one.config.model_type} of width {one.config.hidden_size}" for one in (first, model)]
-            raise UserError(f"{refs[0]} is {kinds[0]}, and {ref} is {kinds[1]}. One prompt cannot serve both.")
+            raise UserError(
+                f"{refs[0]} is {describe(first)}, and {ref} is {describe(model)}. They cannot share a soft prompt."
+            )
         if model.tokenizer and first.tokenizer and model.tokenizer.fingerprint != first.tokenizer.fingerprint:
-            raise UserError(f"{ref} has another tokenizer than {refs[0]}. One prompt cannot serve both.")
+            raise UserError(f"{ref} has another tokenizer than {refs[0]}, so they cannot share a soft prompt.")
 
 
-def first_adapter(
+def initial_adapter(
     config: Config, shapes: Mapping[str, Any], bases: Sequence[StoredModel], tokenizer: Tokenizer
 ) -> dict[str, np.ndarray]:
-    """LoRA starts as no change, with A drawn as PEFT draws it."""
+    """Makes the adapter's weights for a new run. LoRA starts as no change: B is zero, and A is drawn as in PEFT."""
     if config.adapter.kind == "prompt":
-        return dict.fromkeys((PROMPT, PROMPT_START), _first_prompt(config, bases, tokenizer))
+        return dict.fromkeys((PROMPT, PROMPT_START), _initial_prompt(config, bases, tokenizer))
 
-    base, ids = bases[0].read(), find_tokens(config.adapter.tokens or (), tokenizer)
+    base = bases[0].read()
+    token_ids = find_tokens(config.adapter.tokens or (), tokenizer)
 
     def make(name: str, shape: tuple[int, int]) -> np.ndarray:
         module, _, part = name.rpartition(".")
-        if part in ("lora_A", "lora_B"):
-            bound = shape[1] ** -0.5 if part == "lora_A" else 0
+        if part == "lora_A":
+            bound = shape[1] ** -0.5
             return np.random.default_rng([config.train.seed, zlib.crc32(name.encode())]).uniform(-bound, bound, shape)
+        if part == "lora_B":
+            return np.zeros(shape)
         if part == "rows":
-            return base[f"{module}.weight"][ids]
-        return np.array(ids) if part == "ids" else base[name]
+            return base[f"{module}.weight"][token_ids]
+        if part == "ids":
+            return np.array(token_ids)
+        return base[name]  # a module of adapter.modules_to_save
 
     return {name: make(name, like.shape) for name, like in shapes.items()}
 
 
-def choose_tokens(config: Config, base: StoredModel, tokenizer: Tokenizer, is_new: bool) -> tuple[str, ...] | None:
-    """`adapter.tokens` for LoRA. Left open, a new run trains the rows that the base has never learnt."""
-    adapter, unlearnt = config.adapter, _find_unlearnt(config, base, tokenizer)
-    covering = {"embed_tokens", "lm_head"} & set(adapter.modules_to_save)
-    if len(covering) >= (1 if config.model.tie_word_embeddings else 2):
+def choose_trained_tokens(
+    config: Config, base: StoredModel, tokenizer: Tokenizer, is_new_run: bool
+) -> tuple[str, ...] | None:
+    """Returns `adapter.tokens` for LoRA. If that is not set, a new run trains the tokens that its base never saw."""
+    adapter = config.adapter
+    untrained = _find_untrained_tokens(config, base, tokenizer)
+    saved_modules = {"embed_tokens", "lm_head"} & set(adapter.modules_to_save)
+    if len(saved_modules) == 2 or (saved_modules and config.model.tie_word_embeddings):  # every row is trained anyway
         return adapter.tokens
-    if adapter.tokens is None and is_new:
-        spellings = [tokenizer.spell(token) for token in unlearnt]
+    if adapter.tokens is None and is_new_run:
+        spellings = [tokenizer.spell(token) for token in untrained]
         if spellings:
             log.info("The base has not learnt %s, so their rows are trained too.", abridge(spellings, 8))
         return tuple(spellings)
-    trained = find_tokens(adapter.tokens or (), tokenizer)
-    if left := [tokenizer.spell(token) for token in sorted(set(base.new_tokens) - set(trained))]:
+
+    trained = set(find_tokens(adapter.tokens or (), tokenizer))
+    new_and_left_out = [tokenizer.spell(token) for token in sorted(set(base.new_tokens) - trained)]
+    if new_and_left_out:
         raise UserError(
-            f"The base has no trained rows for {abridge(left)}, and adapter.tokens leaves them out. Add them, or "
-            "leave out --adapter.tokens."
+            f"The base has no trained rows for {abridge(new_and_left_out)}, and adapter.tokens leaves them out. "
+            "Add them, or leave out --adapter.tokens."
         )
-    if left := [tokenizer.spell(token) for token in sorted(set(unlearnt) - set(trained))]:
+    left_out = [tokenizer.spell(token) for token in untrained if token not in trained]
+    if left_out:
         log.warning(
-            "The base has not learnt %s, and this adapter cannot: the model may never end its turn. Start a run with "
-            "those in --adapter.tokens, or without that flag.",
-            abridge(left),
+            "The base has not learnt %s, and this adapter does not train their rows, so the model may never end its "
+            "turn. Start a run with them in --adapter.tokens, or without that flag.",
+            abridge(left_out),
         )
     return adapter.tokens
 
@@ -86,50 +102,67 @@ def find_tokens(spellings: Sequence[str], tokenizer: Tokenizer) -> list[int]:
     ids: dict[int, str] = {}
     for spelling in spellings:
         token = tokenizer.find_token(spelling)
-        if token is None or token in ids:
-            problem = "is not a single token" if token is None else f"is the same token as {ids[token]!r}"
-            raise UserError(
-                f"adapter.tokens has {spelling!r}, which {problem}. Spell each as the tokenizer does, once."
-            )
+        if token is None:
+            raise UserError(f"adapter.tokens has {spelling!r}, which is not a single token. Spell it as the tokenizer does.")
+        if token in ids:
+            raise UserError(f"adapter.tokens has {spelling!r}, which is the same token as {ids[token]!r}. Name it once.")
         ids[token] = spelling
     return list(ids)
 
 
-def _find_unlearnt(config: Config, base: StoredModel, tokenizer: Tokenizer) -> list[int]:
+def _find_untrained_tokens(config: Config, base: StoredModel, tokenizer: Tokenizer) -> list[int]:
     """The tokens that the base's tokenizer lacks, and those of a chat template that the base was not tuned with.
 
-    A base model's vocabulary often has a template's tokens, and even the template, but it stops at none of them.
+    A base model often has a template's tokens in its vocabulary, and even the template. What gives it away is that
+    the template's end-of-turn token is not among its end tokens.
     """
-    own, unlearnt = base.tokenizer or tokenizer, set(base.new_tokens)
-    if uses_template(config, tokenizer):
-        chat, ends = Chat(tokenizer), set(base.config.eos_token_id)
-        if base.tokenizer and own.eos_id is not None:  # its id may be another in `tokenizer`
-            ends.add(tokenizer.vocabulary.get(own.spell(own.eos_id), -1))
-        if not (chat.turn_ends[0] in ends and own.chat_templates == tokenizer.chat_templates):
-            unlearnt |= set(chat.added_tokens) - ends - set(tokenizer.opening)
-    return sorted(unlearnt)
+    untrained = set(base.new_tokens)
+    if not uses_template(config, tokenizer):
+        return sorted(untrained)
+    chat = Chat(tokenizer)
+    base_tokenizer = base.tokenizer or tokenizer
+    end_ids = set(base.config.eos_token_id)
+    if base.tokenizer and base.tokenizer.eos_id is not None:  # the run's tokenizer may give that token another id
+        end_ids.add(tokenizer.vocabulary.get(base.tokenizer.spell(base.tokenizer.eos_id), -1))
+    was_chat_tuned = chat.turn_ends[0] in end_ids and base_tokenizer.chat_templates == tokenizer.chat_templates
+    if not was_chat_tuned:
+        untrained |= set(chat.added_tokens) - end_ids - set(tokenizer.opening)
+    return sorted(untrained)
 
 
-def _first_prompt(config: Config, bases: Sequence[StoredModel], tokenizer: Tokenizer) -> np.ndarray:
-    adapter, shape = config.adapter, (config.adapter.length, config.model.hidden_size)
+def _initial_prompt(config: Config, bases: Sequence[StoredModel], tokenizer: Tokenizer) -> np.ndarray:
+    adapter = config.adapter
+    shape = (adapter.length, config.model.hidden_size)
     if adapter.init_prompt:
         saved = open_adapter(adapter.init_prompt, config.model).weights.get(PROMPT)
         if saved is None or saved.shape != shape:
             found = "no soft prompt" if saved is None else f"{len(saved)} vectors of width {saved.shape[1]}"
             raise UserError(f"{adapter.init_prompt} holds {found}, and this run needs {shape}. See --adapter.length.")
         return saved
-    lenders = [open_model(ref) for ref in adapter.init_models] or list(bases)
+
+    models = list(bases)
     if adapter.init_models:
-        require_alike([config.init_from[0], *adapter.init_models], [bases[0], *lenders])
-    if not adapter.init_text:
-        spread = bases[0].read()["embed_tokens.weight"].astype(np.float32).std() * config.model.embedding_scale
-        return np.random.default_rng(config.train.seed).normal(0, spread, shape)
-    (ids,) = tokenizer.encode_plain([adapter.init_text])
+        models = [open_model(ref) for ref in adapter.init_models]
+        require_shareable_prompt([config.init_from[0], *adapter.init_models], [bases[0], *models])
+    if adapter.init_text:
+        return _embed_text(config, adapter.init_text, models, tokenizer)
+    std = bases[0].read()["embed_tokens.weight"].astype(np.float32).std() * config.model.embedding_scale
+    return np.random.default_rng(config.train.seed).normal(0, std, shape)
+
+
+def _embed_text(config: Config, text: str, models: Sequence[StoredModel], tokenizer: Tokenizer) -> np.ndarray:
+    """Embeds a text that is repeated or cut to the prompt's length, and combines the models' embeddings of it."""
+    adapter = config.adapter
+    (ids,) = tokenizer.encode_plain([text])
     if not ids:
-        raise UserError(f"adapter.init_text {adapter.init_text!r} has no tokens. Give it some words.")
-    lenders = lenders[:1] if adapter.init_embeddings == "first" else lenders
-    each = [one.read()["embed_tokens.weight"][np.resize(ids, adapter.length)].astype(np.float32) for one in lenders]
-    each = [vectors * one.config.embedding_scale for vectors, one in zip(each, lenders, strict=True)]
+        raise UserError(f"adapter.init_text {text!r} has no tokens. Give it some words.")
+    if adapter.init_embeddings == "first":
+        models = models[:1]
+    embeddings = []
+    for model in models:
+        vectors = model.read()["embed_tokens.weight"][np.resize(ids, adapter.length)]
+        embeddings.append(vectors.astype(np.float32) * model.config.embedding_scale)
     if adapter.init_embeddings == "chunks":
-        return np.concatenate([np.array_split(vectors, len(each))[index] for index, vectors in enumerate(each)])
-    return np.mean(each, axis=0)
+        chunks = [np.array_split(vectors, len(models))[index] for index, vectors in enumerate(embeddings)]
+        return np.concatenate(chunks)
+    return np.mean(embeddings, axis=0)

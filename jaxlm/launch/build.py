@@ -1,4 +1,4 @@
-"""Makes the state that an invocation starts with: restored, taken from a model, or fresh. It writes nothing."""
+"""Builds the state that training starts with: restored from a checkpoint, taken from a model, or newly initialised."""
 
 import dataclasses
 import difflib
@@ -7,17 +7,19 @@ import logging
 from flax import traverse_util
 from jaxtyping import PyTree
 
-from jaxlm.callbacks.builtin import choose_scoring
 from jaxlm.console import abridge
 from jaxlm.convert.loading import place_weights, require_same_weights, require_shape
 from jaxlm.convert.stored import Tensors
 from jaxlm.errors import UserError
 from jaxlm.files import read_lines
 from jaxlm.inference.scoring import list_metrics
-from jaxlm.launch.adapters import first_adapter
-from jaxlm.launch.settings.budget import count_spent
-from jaxlm.launch.settings.resolve import ResolvedRun
-from jaxlm.launch.settings.resume import announce_schedule
+from jaxlm.launch.adapters import initial_adapter
+from jaxlm.launch.length import tokens_spent
+from jaxlm.launch.plan import Plan
+from jaxlm.launch.resolve import ResolvedRun
+from jaxlm.optimizers.schedule import Schedule, schedule_of
+from jaxlm.config import Config
+from jaxlm.runs.progress import Progress
 from jaxlm.models.building import FROZEN_MODELS, build_own_model
 from jaxlm.models.weights import Weights, fresh_weights
 from jaxlm.optimizers.update import covers, flatten_state, unflatten_state
@@ -35,30 +37,41 @@ from jaxlm.training.trainer import Trainer
 log = logging.getLogger(__name__)
 
 
-def build_run(resolved: ResolvedRun, trainer: Trainer, interrupts: Interrupts) -> Run:
-    stage, progress = trainer.stages[0], resolved.progress
+def build_run(resolved: ResolvedRun, plan: Plan, trainer: Trainer, interrupts: Interrupts) -> Run:
+    stage = plan.stages[0]
     step = trainer.steps[stage.index]
-    if resolved.origin.stored:
-        announce_schedule(resolved.origin.stored.config, stage.schedule, progress)
-    _check_best_metric(resolved, trainer)
-    stage.read_on(progress)
-    position, rows = stage.position(progress), stage.local_rows
-    stage.corpus.batch(position + rows.start, position + rows.stop, stage.end)  # a fault in the data shows here
-    if progress.step < stage.last_step and not is_multihost():  # hosts have to compile in one order
-        trainer.start_compiling(stage)  # while the weights are read or drawn
+    progress = resolved.progress
+    stored = resolved.origin.stored_config
+    if stored:
+        _log_schedule_change(stored, stage.schedule, progress)
+    check_before_first_step(resolved, trainer)
+    if progress.step < stage.last_step and not is_multihost():  # several hosts must all compile in the same order
+        trainer.start_compiling(stage)  # in the background, while the weights are read or initialised
     with explain_out_of_memory(lambda: stage):
-        weights = _first_weights(resolved, stage, step.shapes) | _frozen_weights(resolved, step.shapes)
+        weights = _initial_weights(resolved, plan, step.shapes) | _frozen_weights(resolved, step.shapes)
         optimizer_state = _restore_optimizer(resolved, stage, step.shapes.optimizer)
         state = step.make_state(weights, optimizer_state, progress.loss_scale)
-    past = resolved.origin.stored.config if resolved.origin.stored and not progress.untouched else resolved.config
-    progress = dataclasses.replace(progress, spent_tokens=count_spent(past, progress))
+    trained_with = stored if stored and not progress.untouched else plan.stored_config
+    progress = dataclasses.replace(progress, spent_tokens=tokens_spent(trained_with, progress))
     return Run(resolved.run, stage, state, progress, Records(resolved.run), interrupts)
 
 
-def _first_weights(resolved: ResolvedRun, stage: ActiveStage, shapes: TrainState) -> Weights:
-    config, origin, step = resolved.config, resolved.origin, resolved.progress.step
+def check_before_first_step(resolved: ResolvedRun, trainer: Trainer) -> None:
+    """Checks `checkpoint.best_metric`, and reads the first batch, so that a fault in the data shows at once."""
+    _check_best_metric(resolved, trainer)
+    stage = trainer.stages[0]
+    stage.read_on(resolved.progress)
+    position = stage.position(resolved.progress)
+    stage.corpus.batch(position + stage.local_rows.start, position + stage.local_rows.stop, stage.end)
+
+
+def _initial_weights(resolved: ResolvedRun, plan: Plan, shapes: TrainState) -> Weights:
+    config = plan.stored_config
+    stage = plan.stages[0]
+    origin = resolved.origin
     wanted = shapes.params | shapes.buffers
     if origin.folder:
+        step = origin.progress.step
         stored = read_shapes(origin.folder, step, "params") | read_shapes(origin.folder, step, "buffers")
         require_same_weights([name for (name,) in stored], wanted, origin.folder.path)
         for (name,), like in stored.items():
@@ -66,20 +79,21 @@ def _first_weights(resolved: ResolvedRun, stage: ActiveStage, shapes: TrainState
         params = read_item(origin.folder, step, "params", shapes.params)
         return params | read_item(origin.folder, step, "buffers", shapes.buffers)
     if config.adapter.kind != "none":
-        return place_weights(first_adapter(config, wanted, origin.models, stage.corpus.tokenizer), wanted)
+        return place_weights(initial_adapter(config, wanted, origin.models, stage.corpus.tokenizer), wanted)
 
-    taken: Weights = {}
+    pretrained: Weights = {}
     if origin.models and not config.from_scratch:
-        taken = _take_by_name(origin.models[0].read(), wanted, config.init_from[0])
-    build, seed = resolved.request.code.model, config.train.seed
-    model = stage.plan.model if build is None else build_own_model(build, config.model, seed)
-    rest = {name: like for name, like in wanted.items() if name not in taken}
-    std, train = config.model.initializer_range, config.train
-    return taken | fresh_weights(model, std, seed, rest, train.zero_init_outputs)
+        pretrained = _take_by_name(origin.models[0].read(), wanted, config.init_from[0])
+    model = stage.plan.model
+    if resolved.request.code.model:  # a user's module may have initialisers of its own, which need real arrays
+        model = build_own_model(resolved.request.code.model, config.model, config.train.seed)
+    missing = {name: like for name, like in wanted.items() if name not in pretrained}
+    std = config.model.initializer_range
+    return pretrained | fresh_weights(model, std, config.train.seed, missing, config.train.zero_init_outputs)
 
 
 def _take_by_name(tensors: Tensors, wanted: Weights, ref: str) -> Weights:
-    """A model of the user's own may have more weights than the one that it starts from, or fewer."""
+    """Takes the weights that both models have. A user's own model may have more or fewer than the one it starts from."""
     shared = {name: like for name, like in wanted.items() if name in tensors}
     if not shared:
         raise UserError(f"No weight of {ref} has a name that the model has. Add --from-scratch, or leave it out.")
@@ -91,59 +105,93 @@ def _take_by_name(tensors: Tensors, wanted: Weights, ref: str) -> Weights:
 
 
 def _frozen_weights(resolved: ResolvedRun, state: TrainState) -> Weights:
+    """Reads the models that are not trained: the objective's frozen models, and the bases under an adapter."""
     models = {f"{FROZEN_MODELS}{key.name}.": model for key, model in resolved.frozen_models.items()}
     if resolved.config.adapter.kind != "none":
-        first, *others = resolved.origin.models
-        models |= {f"ensemble.{index}.": model for index, model in enumerate(others)} | {"": first}
+        first_base, *other_bases = resolved.origin.models
+        models |= {f"ensemble.{index}.": model for index, model in enumerate(other_bases)}
+        models[""] = first_base  # its names have no prefix, so it comes last and takes those that are left
+
     weights: Weights = {}
-    for prefix, model in models.items():  # the first model comes last, and is whatever is left
-        own = {
-            name.removeprefix(prefix): x
-            for name, x in state.base.items()
-            if name.startswith(prefix) and name not in weights
-        }
+    for prefix, model in models.items():
+        shapes = {}
+        for name, like in state.base.items():
+            if name.startswith(prefix) and name not in weights:
+                shapes[name.removeprefix(prefix)] = like
         tensors = model.read()
-        require_same_weights([name for name in tensors if prefix + name not in state.params], own, "The frozen model")
-        weights |= {prefix + name: array for name, array in place_weights(tensors, own).items()}
+        require_same_weights([name for name in tensors if prefix + name not in state.params], shapes, "The frozen model")
+        weights |= {prefix + name: array for name, array in place_weights(tensors, shapes).items()}
     return weights
 
 
 def _restore_optimizer(resolved: ResolvedRun, stage: ActiveStage, shapes: PyTree) -> PyTree:
-    """None if it starts anew."""
-    folder, progress = resolved.origin.folder, resolved.progress
+    """Reads the optimizer's state from the checkpoint. Returns None if the optimizer is to start from zero moments."""
+    folder = resolved.origin.folder
+    progress = resolved.progress
     if folder is None or progress.optimizer is None:
         return None
-    stored, wanted = read_shapes(folder, progress.step, "optimizer"), flatten_state(shapes)
-    fits = progress.optimizer == stage.optimizer and covers(stored, shapes)
-    if not (resolved.may_change or (fits and stored.keys() == wanted.keys())):
+    stored = read_shapes(folder, progress.step, "optimizer")
+    wanted = flatten_state(shapes)
+    is_usable = progress.optimizer == stage.optimizer and covers(stored, shapes)
+    is_identical = is_usable and stored.keys() == wanted.keys()
+    if not is_identical and not _may_change_optimizer(resolved):
         raise UserError(
             f"The optimizer's state in {folder.path} has other parts than this optimizer's. "
-            "Pass the one that the run was trained with, or go on with this one by allow_changes=True."
+            "Pass the optimizer that the run was trained with, or allow_changes=True to continue with this one."
         )
-    if not fits:
+    if not is_usable:
         log.info("The optimizer starts from zero moments.")
         return None
     tree = read_item(folder, progress.step, "optimizer", traverse_util.unflatten_dict(wanted))
     return unflatten_state(traverse_util.flatten_dict(tree), shapes)
 
 
+def _may_change_optimizer(resolved: ResolvedRun) -> bool:
+    origin = resolved.origin
+    is_branching = origin.folder != resolved.request.run
+    is_at_parents_checkpoint = origin.stored is not None and origin.stored.borrowed_step == origin.progress.step
+    return resolved.request.allow_changes or is_branching or is_at_parents_checkpoint or origin.progress.untouched
+
+
 def _check_best_metric(resolved: ResolvedRun, trainer: Trainer) -> None:
+    """Refuses a `checkpoint.best_metric` that the run would never log, which is most likely a typing error."""
     metric = resolved.config.checkpoint.best_metric
     if metric is None:
         return
-    past = resolved.origin.folder
-    records = read_lines(past.metrics, containing=metric.partition("/")[0]) if past else []
-    known = [*HOST_METRICS, *{name: None for record in records for name in values_of(record)}]
+    known = set(HOST_METRICS)
+    if resolved.origin.folder:
+        for record in read_lines(resolved.origin.folder.metrics, containing=metric.partition("/")[0]):
+            known.update(values_of(record))
     for stage in trainer.stages:
-        model, batch = stage.plan.model, batch_shapes(stage.config, stage.plan.model)
-        scored = list_metrics(model, batch, choose_scoring(trainer.objective, stage.config))
-        known += [f"val/{name}/{kind}" for name in stage.validation for kind in scored]
-        if metric not in known and not trainer.rollout:
-            known += [name for name in trainer.steps[stage.index].lower().out_info[1] if "/" in name]
+        model = stage.plan.model
+        scoring = resolved.objective.scoring(stage.config.data.task)
+        for score in list_metrics(model, batch_shapes(stage.config, model), scoring):
+            known.update(f"val/{name}/{score}" for name in stage.validation)
+        if metric not in known and not trainer.rollout:  # tracing the step is slow, so it is the last resort
+            _, step_metrics = trainer.steps[stage.index].lower().out_info
+            known.update(name for name in step_metrics if "/" in name)
+
     if metric in known:
         return
     if resolved.request.code.callbacks or trainer.rollout:
-        log.info("checkpoint.best_metric %s is none of jaxlm's own, so it is left to your code to log.", metric)
-    else:
-        similar = ", ".join(difflib.get_close_matches(metric, set(known), cutoff=0))
-        raise UserError(f"checkpoint.best_metric {metric} is not logged by this run. The closest are {similar}.")
+        log.info("jaxlm does not log checkpoint.best_metric %s, so your code has to.", metric)
+        return
+    similar = ", ".join(difflib.get_close_matches(metric, known, cutoff=0))
+    raise UserError(f"checkpoint.best_metric {metric} is not logged by this run. The closest are {similar}.")
+
+
+def _log_schedule_change(stored: Config, new: Schedule, progress: Progress) -> None:
+    """Says what a new length or a new schedule does to the learning rate."""
+    old = schedule_of(stored, progress.stage, progress.rewarm)
+    step = progress.step
+    end = new.start + new.steps
+    if old == new or not 0 < step < end:
+        return
+    warms_up_again = new.rewarm and new.rewarm[0] == step
+    joins_at = step + (new.count_rewarm_steps(step) if warms_up_again else 1)
+    log.info(
+        "%s",
+        f"The schedule was {old.config.kind} over {old.steps} steps, and is now {new.config.kind} over {new.steps}. "
+        f"So the rate goes from {old(step - 1):.3g} at step {step} to {new(joins_at - 1):.3g} at step {joins_at}, "
+        f"and ends at {new(end - 1):.3g}.",
+    )

@@ -1,133 +1,181 @@
-"""Says what a run comes to: its tokens, its passes over the data, its memory on each device and its hours."""
+"""`jaxlm train --dry-run` plans a run as training does, and reports its memory, tokens, passes and hours."""
 
 import contextlib
-import dataclasses
-import datetime
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import jax
 from jaxtyping import PyTree
 
+from jaxlm import hub
 from jaxlm.config import Config
 from jaxlm.console import duration, listing
-from jaxlm.errors import UserError
-from jaxlm.launch.plan.costs import count_parameters
-from jaxlm.launch.plan.data import open_stage_corpus, open_stage_sources
-from jaxlm.launch.plan.devices import plan_devices
-from jaxlm.launch.plan.stages import assemble_model
-from jaxlm.launch.plan.summary import plan_rows
-from jaxlm.launch.plan.tokenizer import settle_tokenizer
+from jaxlm.launch.build import check_before_first_step
+from jaxlm.launch.costs import count_parameters
+from jaxlm.launch.data import open_stage_sources
+from jaxlm.launch.devices import plan_devices
+from jaxlm.launch.length import with_total_steps
+from jaxlm.launch.plan import Plan, assemble_model, check_length, check_tokenizer, check_without_data, plan_run
 from jaxlm.launch.request import make_request
-from jaxlm.launch.settings.budget import end_at, spend
-from jaxlm.launch.settings.resolve import ResolvedRun, resolve
-from jaxlm.launch.timing import time_steps
+from jaxlm.launch.resolve import ResolvedRun, resolve
+from jaxlm.launch.session import require_usable_folder
+from jaxlm.launch.summary import plan_rows
+from jaxlm.launch.timing import steps_for_minutes, time_steps
+from jaxlm.launch.tokenizer import open_tokenizer, token_settings, trains_tokenizer
 from jaxlm.models.building import build_model
 from jaxlm.objectives.base import Objective
-from jaxlm.parallel.devices import compiled_bytes, free_memory
+from jaxlm.parallel.devices import compiled_bytes, free_memory, select_devices
 from jaxlm.parallel.hosts import connect
 from jaxlm.runs.progress import Progress
 from jaxlm.training.interrupts import Interrupts
 from jaxlm.training.out_of_memory import compile_to_fit
 from jaxlm.training.stage import DevicePlan
 from jaxlm.training.step import TrainStep
+from jaxlm.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
-_MOST_BYTES_COUNTED = 200e6
+_MAX_DATA_BYTES = 200e6
 
 
-def dry_run(config: Config | None, overrides: Mapping[str, object], timed_steps: int = 0) -> str:
-    """Writes to no run folder. Only to time steps does it read weights, or any data but small local files."""
-    request = make_request(config, overrides, fresh=config is not None, allow_changes=True)
-    parallel = request.asked.parallel
+def dry_run(
+    config: Config | None,
+    overrides: Mapping[str, object],
+    timed_steps: int = 0,
+    *,
+    fresh: bool = False,
+    allow_changes: bool = False,
+) -> str:
+    """Returns the report, or refuses the command as training would. It touches neither the run folder nor the mirror.
+
+    Unless steps are timed, it reads no weights, and reads the data only if that is local and small.
+    """
+    request = make_request(config, overrides, fresh=fresh, allow_changes=allow_changes)
+    parallel = request.settings.parallel
     if parallel.device_count and not parallel.host_count:
-        with contextlib.suppress(RuntimeError):  # JAX has started already, with the devices that it has
+        with contextlib.suppress(RuntimeError):  # JAX has started already, and keeps the devices that it has
             jax.config.update("jax_num_cpu_devices", parallel.device_count)
-    with connect(parallel):
-        resolved, seconds = resolve(request), []
+
+    with connect(parallel), contextlib.ExitStack() as stack:
+        require_usable_folder(request)
+        resolved = resolve(request)
+        step_seconds = []
         if timed_steps:
             with Interrupts(parallel.timeout_seconds) as interrupts:
-                seconds = time_steps(resolved, interrupts, timed_steps)
-            seconds = seconds[:1] * resolved.progress.stage + seconds
-        room = free_memory(jax.local_devices()[:1])  # virtual devices stand for machines like this one
-        stages = resolved.config.in_each_stage()
-        plans = (plan_devices(stage, Progress(), assemble_model(resolved, stage), room) for stage in stages)
-        reports = dict.fromkeys(_report(*both, resolved.objective) for both in zip(stages, plans, strict=True))
-        length = _describe_length(resolved, seconds)
-    return "\n\n".join([*reports, f"Length\n{listing(length)}"])
+                step_seconds = time_steps(resolved, interrupts, timed_steps)
+
+        device_memory = _memory_of_virtual_devices(resolved.config)
+        why_unread = _why_data_is_not_read(resolved)
+        if why_unread:
+            config = resolved.config
+            stages = _plan_without_data(resolved, device_memory)
+            passes = f"not counted {why_unread}"
+        else:
+            plan = plan_run(resolved, stack, device_memory)
+            check_before_first_step(resolved, Trainer(plan.stages, resolved.objective, None))
+            config = plan.stored_config
+            stages = [(stage.config, stage.plan) for stage in plan.stages]
+            passes = ""
+
+        if resolved.needs_timing and not step_seconds:
+            length = {"time": f"{config.train.minutes:g} minutes. Add --time-steps 5 to learn how many tokens that is."}
+        elif resolved.counts_epochs and why_unread:
+            length = {"tokens": passes}
+        else:
+            if resolved.needs_timing:
+                config, _ = with_total_steps(config, steps_for_minutes(resolved, step_seconds))
+            check_length(resolved, config)
+            length = _describe_length(config, passes or _describe_passes(config, plan), step_seconds)
+        reports = [_describe_memory(settings, device_plan, resolved.objective) for settings, device_plan in stages]
+    return "\n\n".join([*dict.fromkeys(reports), f"Length\n{listing(length)}"])
 
 
-def _describe_length(resolved: ResolvedRun, seconds: list[float]) -> dict[str, str]:
-    config = resolved.config
-    if resolved.needs_timing and not seconds:
-        return {"time": f"{config.train.minutes:g} minutes. Add --time-steps 5 to learn how many tokens that is."}
-    if resolved.needs_timing:
-        config = end_at(config, spend(config, 60 * (config.train.minutes or 0), seconds))
-    stages, rows = config.in_each_stage(), _count_rows(dataclasses.replace(resolved, config=config))
-    lengths = config.lengths
-    for index, stage in enumerate(stages):
-        if stage.train.epochs and isinstance(rows[index], str):
-            return {"passes": f"{stage.train.epochs:g}, and the tokens in each are {rows[index]}"}
-        if stage.train.epochs:
-            lengths[index] = math.ceil(stage.train.epochs * int(rows[index]) / stage.train.batch_size)
-    tokens = sum(steps * stage.step_tokens for steps, stage in zip(lengths, stages, strict=True))
-    parameters = count_parameters(build_model(config.model)).total
-    passes = [
-        count if isinstance(count, str) else f"{steps * stage.train.batch_size / count:,.3g}"
-        for steps, stage, count in zip(lengths, stages, rows, strict=True)
+def _memory_of_virtual_devices(config: Config) -> float | None:
+    """Several CPU devices stand for as many machines like this one, so each is given all of the free memory."""
+    devices = select_devices(config.parallel)
+    if devices[0].platform == "cpu" and len(devices) > 1:
+        return free_memory(jax.local_devices()[:1])
+    return None
+
+
+def _why_data_is_not_read(resolved: ResolvedRun) -> str | None:
+    """Lists local data, which refuses files that are missing or changed. Returns None if it is small enough to read."""
+    first_stage = resolved.progress.stage
+    stages = resolved.config.in_each_stage()
+    for stage in stages[first_stage:]:
+        if any(source.startswith("hf:") or "://" in source for source in (*stage.data.train, *stage.data.validation)):
+            return "in a stream"
+    files = set()
+    for opened in open_stage_sources(resolved, range(first_stage, len(stages))).values():
+        for source in opened.sources.train:
+            files.update(reading.file for reading in source.readings)
+    if sum(file.size or 0 for file in files) > _MAX_DATA_BYTES:
+        return "in this much data. `jaxlm prepare` counts the tokens."
+    return None
+
+
+def _plan_without_data(resolved: ResolvedRun, device_memory: float | None) -> list[tuple[Config, DevicePlan]]:
+    check_without_data(resolved, device_memory)
+    if not trains_tokenizer(resolved):
+        try:
+            tokenizer = open_tokenizer(resolved, None)
+        except hub.Unreachable as error:  # a run for a cluster can be sized on a laptop that is offline
+            log.warning("The tokenizer is not checked. %s", error)
+        else:
+            token_settings(resolved, tokenizer)
+            check_tokenizer(resolved, tokenizer)
+    return [
+        (stage, plan_devices(stage, Progress(), assemble_model(resolved, stage), device_memory))
+        for stage in resolved.config.in_each_stage()[resolved.progress.stage :]
     ]
-    described = {
+
+
+def _describe_passes(config: Config, plan: Plan) -> str:
+    passes = []
+    for stage, steps in zip(plan.stages, config.lengths[plan.stages[0].index :], strict=False):
+        passes.append(f"{steps * stage.config.train.batch_size / stage.corpus.epoch_rows():,.3g}")
+    return ", then ".join(passes)
+
+
+def _describe_length(config: Config, passes: str, step_seconds: Sequence[float]) -> dict[str, str]:
+    lengths = config.lengths
+    tokens = sum(steps * stage.step_tokens for steps, stage in zip(lengths, config.in_each_stage(), strict=True))
+    parameters = count_parameters(build_model(config.model)).total
+    rows = {
         "steps": f"{sum(lengths):,}",
         "tokens": f"{tokens:,}, which is {tokens / parameters:,.3g} for each parameter",
-        "passes": ", then ".join(passes),
+        "passes": passes,
     }
-    if seconds:
-        total = sum(steps * each for steps, each in zip(lengths, seconds, strict=False))
-        described["time"] = f"{total / 3600:,.3g} hours ({duration(total)}), at {duration(total / sum(lengths))} a step"
-    return described
-
-
-def _count_rows(resolved: ResolvedRun) -> list[int | str]:
-    """Those in one pass over each stage's data, or why that is not known."""
-    stages = resolved.config.in_each_stage()
-    if any(spec.startswith("hf:") or "://" in spec for x in stages for spec in (*x.data.train, *x.data.validation)):
-        return ["not counted in a stream"] * len(stages)
-    try:
-        opened = [one.sources for one in open_stage_sources(resolved, range(len(stages))).values()]
-        files = {reading.file for sources in opened for source in sources.train for reading in source.readings}
-        if sum(file.size or 0 for file in files) > _MOST_BYTES_COUNTED:
-            return ["not counted in so much data, which `jaxlm prepare` does"] * len(stages)
-        tokenizer = settle_tokenizer(resolved, opened[0], datetime.date.today())[1]
-        rows: list[int | str] = []
-        for stage, sources in zip(stages, opened, strict=True):
-            corpus = open_stage_corpus(stage, sources, tokenizer, packed=stage.adapter.kind != "prompt")
-            corpus.draw_holdout(stage.validation, stage.train.batch_size)
-            with corpus:
-                rows.append(corpus.epoch_rows())
-    except UserError as error:  # the memory is worth knowing before the data is there
-        return [f"not counted: {error}"] * len(stages)
+    if step_seconds:
+        total = sum(steps * seconds for steps, seconds in zip(lengths, step_seconds, strict=False))
+        rows["time"] = f"{total / 3600:,.3g} hours ({duration(total)}), at {duration(total / sum(lengths))} a step"
     return rows
 
 
-def _report(config: Config, plan: DevicePlan, objective: Objective | None) -> str:
+def _describe_memory(config: Config, plan: DevicePlan, objective: Objective) -> str:
     log.info("Compiling the step.")
     step, program = compile_to_fit(TrainStep(config, plan, objective), lambda step: step.lower().compile())
-    plan, total = step.plan, compiled_bytes(program)
-
-    def share(tree: PyTree) -> int:
-        return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(tree))
-
-    state, device = step.shapes, plan.mesh.local_devices[0]
-    rows = {"weights": _size(share(state.weights)), "optimizer": _size(share(state.optimizer))}
-    rows["working"] = f"{_size(total - share(state))}, for gradients, activations and gathered weights"
-    rows["total"] = _size(total)
+    plan = step.plan
+    state = step.shapes
+    total = compiled_bytes(program)
+    rows = {
+        "weights": _format_bytes(_bytes_per_device(state.weights)),
+        "optimizer": _format_bytes(_bytes_per_device(state.optimizer)),
+        "working": f"{_format_bytes(total - _bytes_per_device(state))}, for gradients, activations and gathered weights",
+        "total": _format_bytes(total),
+    }
+    device = plan.mesh.local_devices[0]
     if device.platform != "cpu" or plan.mesh.size == 1:
-        rows["total"] += f", of {_size(free_memory(plan.mesh.local_devices))} that are free"
+        rows["total"] += f", of {_format_bytes(free_memory(plan.mesh.local_devices))} that are free"
     heading = f"Memory per device, as compiled for a {device.device_kind}"
     return "\n".join(["Plan", listing(plan_rows(config, plan)), heading, listing(rows)])
 
 
-def _size(count: int) -> str:
+def _bytes_per_device(tree: PyTree) -> int:
+    arrays = jax.tree.leaves(tree)
+    return sum(math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize for array in arrays)
+
+
+def _format_bytes(count: int) -> str:
     return f"{count / 1e9:.2f} GB" if count >= 1e8 else f"{count / 1e6:.3g} MB"

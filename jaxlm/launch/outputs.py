@@ -1,24 +1,22 @@
-"""Makes a folder the run that is about to train, and opens everything that the run writes to.
-
-Gives a run its identity, and writes what its folder holds besides records and arrays.
-"""
+"""Writes a run into its folder, and opens everything else that it writes to: logs, TensorBoard, W&B and the mirror."""
 
 import contextlib
+import dataclasses
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from jaxlm.config import Config
-from jaxlm.convert.from_run import FrozenRef, write_bases
-from jaxlm.convert.stored import StoredModel
+from jaxlm.convert.from_run import write_bases
 from jaxlm.errors import UserError
 from jaxlm.files import append_line, is_disk_error, write_bytes
-from jaxlm.launch.plan.data import require_same_data
-from jaxlm.launch.plan.summary import describe_run
+from jaxlm.launch.data import require_same_data
+from jaxlm.launch.frozen_models import FrozenModels, read_copies_in_use
+from jaxlm.launch.plan import Plan, check_length
 from jaxlm.launch.request import sweep_trial
-from jaxlm.launch.session import Session, claim_mirror
-from jaxlm.launch.settings.objective import read_kept_models
-from jaxlm.launch.settings.resolve import ResolvedRun
+from jaxlm.launch.resolve import ResolvedRun
+from jaxlm.launch.session import Session
+from jaxlm.launch.summary import describe_run
 from jaxlm.parallel.hosts import is_leader
 from jaxlm.reporting.logs import begin_log, launch, rewind_log
 from jaxlm.reporting.records import Sink, last_validated, rewind
@@ -36,160 +34,198 @@ from jaxlm.runs.folder import (
 )
 from jaxlm.runs.mirror import Mirror
 from jaxlm.runs.store import CheckpointWriter
-from jaxlm.tokenizer.base import Tokenizer
+from jaxlm.runs.uploader import Uploader
 from jaxlm.training.monitor import Diverged
 from jaxlm.training.run import Run
-from jaxlm.training.stage import ActiveStage
 
 log = logging.getLogger(__name__)
 
 
-class FolderKeeper:
-    """A new run is written down at once. A resume waits for its first checkpoint, so one that fails changes nothing."""
-
-    def __init__(self, resolved: ResolvedRun, tokenizer: Tokenizer, rival: Description | None) -> None:
-        """`rival` is the start that holds the mirror, and has no checkpoint there."""
-        self._resolved, self._tokenizer = resolved, tokenizer
-        self._is_written = False
-        self.description = _describe_resume(resolved) if resolved.is_resume else _describe_start(resolved, rival)
-
-    def begin(self) -> None:
-        run, origin = self._resolved.run, self._resolved.origin
-        if self._resolved.is_resume:
-            kept = read_kept_models(run)
-            if self._resolved.frozen_models.keys() - kept.keys():  # now, as its source may be gone by the first save
-                self._write_bases(kept | self._resolved.frozen_models)
-            return
-        if run.is_run():
-            run.clear()
-        self._write()
-        self._write_bases(self._resolved.frozen_models)
-        if origin.generation_config:
-            run.write_generation_config(origin.generation_config)
-        layout = origin.models[0].layout if origin.models else None
-        run.write_layout(origin.folder.layout() if origin.folder else layout and layout.keys_alone())
-        if origin.folder and origin.stored and not (origin.folder.checkpoint(origin.progress.step) / SETTINGS).exists():
-            write_bytes(run.path / FIRST_RELEASE_SETTINGS, origin.stored.to_bytes())
-
-    def require_folder(self) -> None:
-        self._resolved.run.require_id(self.description.id)
-
-    def collect_files(self) -> Mapping[str, bytes]:
-        self.require_folder()
-        return {SETTINGS: self.description.to_bytes(), CATALOG: self._resolved.catalog.to_bytes()}
-
-    def prepare_folder(self) -> None:
-        self.require_folder()
-        if not self._is_written:
-            self._write()
-
-    def _write(self) -> None:
-        resolved, tokenizer = self._resolved, self._tokenizer
-        run, origin, is_new = resolved.run, resolved.origin, not resolved.is_resume
-        run.write_description(self.description)
-        run.write_pins(resolved.pins)
-        if is_new or origin.tokenizer is None or origin.tokenizer.chat_template != tokenizer.chat_template:
-            run.write_tokenizer(tokenizer)
-        self._is_written = True
-
-    def _write_bases(self, frozen: Mapping[FrozenRef, StoredModel]) -> None:
-        resolved = self._resolved
-        write_bases(resolved.run, resolved.origin.models if resolved.config.adapter.kind != "none" else (), frozen)
-
-
-def _describe_resume(resolved: ResolvedRun) -> Description:
-    before, step = resolved.run.description(), resolved.progress.step
-    config, code = persistent_config(resolved.config), resolved.request.code.names
-    since = min(before.since, step) if (config, code) == (before.config, before.code) else step
-    return Description(config, before.id, code, resolved.uncut_stages, since, before.failed_starts, before.hub_base)
-
-
-def _describe_start(resolved: ResolvedRun, rival: Description | None) -> Description:
-    """The same command again is the same run, in this folder or on a new machine."""
-    run, fresh = resolved.run, resolved.request.fresh
-    config, code = persistent_config(resolved.config), resolved.request.code.names
-    run_id, failed = sweep_trial() or new_id(), []
-    if run.is_run() and not (fresh and run.steps()):
-        before = run.description()
-        is_same = (config, code) == (before.config, before.code) and not fresh
-        run_id = before.id if is_same else run_id
-        failed = [one for one in (*before.failed_starts, before.id) if one != run_id]
-    if rival and rival.id not in (run_id, *failed):
-        if (config, code) != (rival.config, rival.code):
-            raise UserError(
-                f"{config.checkpoint.mirror} holds another run, which has no checkpoint yet. "
-                "Choose another --checkpoint.mirror or, if that run was given up, delete what is there."
-            )
-        run_id = rival.id
-    origin = resolved.origin
-    hub_base = origin.stored.hub_base if origin.stored else next((model.hub_id for model in origin.models), None)
-    return Description(config, run_id, code, resolved.uncut_stages, resolved.progress.step, tuple(failed), hub_base)
-
-
 @contextlib.contextmanager
-def open_outputs(resolved: ResolvedRun, run: Run, session: Session) -> Iterator[CheckpointWriter]:
-    """On the way out, the last save ends, then the summary is written, and then the remote copies catch up."""
-    config, folder = resolved.config, resolved.run
+def open_outputs(resolved: ResolvedRun, plan: Plan, run: Run, session: Session) -> Iterator[CheckpointWriter]:
+    """On exit, waits for the last checkpoint, then writes the summary, and then finishes the uploads."""
+    config = plan.stored_config
+    folder = resolved.run
     with _explain_disk_errors(folder), contextlib.ExitStack() as stack:
+        metadata = None
         sinks: list[Sink] = []
-        listeners, keeper = [], None
+        on_save: list[Callable[[int], None]] = []
         with session.barrier(), _explain_disk_errors(folder):
             if is_leader():
-                keeper = FolderKeeper(resolved, run.tokenizer, session.mirror.rival)
-                session.claim()
-                keeper.begin()
-                if config.checkpoint.mirror and session.mirror.is_vacant:
-                    claim_mirror(config.checkpoint.mirror, keeper.description)
-                _rewind(resolved, run.stage)
+                metadata = RunMetadata(resolved, plan, session.mirror)
+                session.claim_folder()
+                metadata.write_at_start()
+                session.mirror.claim(metadata.description)
+                _rewind_to_first_step(resolved, plan)
                 session.write_log_to(folder.path / "train.log")
                 sinks.append(stack.enter_context(TensorBoard(folder)))
                 if config.checkpoint.mirror:
-                    listeners.append(stack.enter_context(Mirror(folder, config.checkpoint.mirror)).saved)
+                    uploader = stack.enter_context(Uploader(folder, config.checkpoint.mirror))
+                    on_save.append(uploader.saved)
                 if config.wandb.project:
-                    recorded = run.step - 1 if resolved.origin.folder else -1
-                    wandb = stack.enter_context(WeightsAndBiases(folder, config, recorded))
+                    last_logged_step = run.step - 1 if resolved.origin.folder else -1
+                    wandb = stack.enter_context(WeightsAndBiases(folder, config, last_logged_step))
                     sinks.append(wandb)
-                    listeners.append(wandb.saved)
-                stack.enter_context(_summarize_at_the_end(config, run, keeper))
+                    on_save.append(wandb.saved)
+                stack.enter_context(_summarize_on_exit(config, run, metadata))
+
         stack.enter_context(session.interrupts.watchdog)
-        run.records.open(sinks, keeper.require_folder if keeper else lambda: None)
+        run.records.open(sinks, metadata.require_folder if metadata else lambda: None)
         if run.progress.measured_on not in ({}, run.stage.stamp["measured_on"]) and not run.is_over:
-            run.records.validated = run.step  # the checkpoint would be ranked as if on the rows that it knows
-        yield stack.enter_context(CheckpointWriter(folder, keeper, listeners))
+            # The validation rows have changed. A score on them at this step would be credited to the old checkpoint,
+            # which is ranked among those that were scored on the old rows.
+            run.records.validated = run.step
+        yield stack.enter_context(CheckpointWriter(folder, metadata, on_save))
 
 
-def finish_if_done(resolved: ResolvedRun) -> bool:
-    """If there is nothing to train, says so, and does what a kill or an outage may have kept the run from doing."""
-    config, run, progress = resolved.config, resolved.run, resolved.progress
-    train, step = config.train, progress.step
-    if resolved.origin.folder and not resolved.is_resume and step >= train.last_step:
-        raise UserError(f"The branch would start at step {step} and end at {train.last_step}. Raise --train.steps.")
-    if progress.untouched and step >= train.steps:
-        raise UserError(f"{run.path} was imported at step {step}. Say where it ends, with --train.steps.")
-    if step < train.last_step:
+def finish_if_done(resolved: ResolvedRun, config: Config) -> bool:
+    """Returns whether there is nothing left to train. If so, completes the summary and the mirror, if they need it."""
+    check_length(resolved, config)
+    folder = resolved.run
+    progress = resolved.progress
+    if progress.step < config.train.last_step:
         return False
-    stored = resolved.origin.stored
-    if stored and step > train.steps and train.steps != stored.config.train.steps:
-        raise UserError(
-            f"{run.path} is at step {step}, beyond the {train.steps} steps of this command. For a run of that length, "
-            "choose another --run-dir, or branch from an earlier --step."
-        )
-    owes_callbacks = progress.callbacks_waiting and resolved.request.code.callbacks
-    if step == train.last_step and (last_validated(run) < step or owes_callbacks):
-        return False
+    if progress.step == config.train.last_step:  # a kill may have come between the last step and its callbacks
+        owes_callbacks = progress.callbacks_waiting and resolved.request.code.callbacks
+        if owes_callbacks or last_validated(folder) < progress.step:
+            return False
+
     require_same_data(resolved, range(progress.stage + 1))
-    reached = "is finished" if step >= train.steps else "has reached --train.stop-at"
-    log.info("%s %s, at step %d. There is nothing to do.", run.path, reached, step)
-    if is_leader() and not (run.path / "summary.txt").exists():
-        write_summary(run, _name_outcome(config, step, None))
+    state = "is finished" if progress.step >= config.train.steps else "has reached --train.stop-at"
+    log.info("%s %s, at step %d. There is nothing to do.", folder.path, state, progress.step)
+    if is_leader() and not (folder.path / "summary.txt").exists():
+        write_summary(folder, _name_outcome(config, progress.step, None))
     if is_leader() and config.checkpoint.mirror:
-        with Mirror(run, config.checkpoint.mirror):
+        with Uploader(folder, config.checkpoint.mirror):
             pass
     return True
 
 
+class RunMetadata:
+    """Writes what a run folder holds besides logs and checkpoints: config.json, the tokenizer, pins and frozen models.
+
+    A new run is written at once. A resume writes its settings with its first checkpoint, so that a command which
+    fails before then changes nothing.
+    """
+
+    def __init__(self, resolved: ResolvedRun, plan: Plan, mirror: Mirror) -> None:
+        self._resolved = resolved
+        self._tokenizer = plan.stages[0].corpus.tokenizer
+        self._has_written_settings = False
+        config = persistent_config(plan.stored_config)
+        if resolved.is_resume:
+            self.description = _describe_resume(resolved, config)
+        else:
+            self.description = _describe_new_run(resolved, config, mirror)
+
+    def write_at_start(self) -> None:
+        resolved = self._resolved
+        folder = resolved.run
+        origin = resolved.origin
+        if resolved.is_resume:
+            copies = read_copies_in_use(folder)
+            if resolved.frozen_models.keys() - copies.keys():  # the new model may be gone by the first checkpoint
+                self._write_frozen_models(copies | resolved.frozen_models)
+            return
+
+        if folder.is_run():  # a failed start
+            folder.clear()
+        self._write_settings()
+        self._write_frozen_models(resolved.frozen_models)
+        if origin.generation_config:
+            folder.write_generation_config(origin.generation_config)
+        if origin.folder:
+            folder.write_layout(origin.folder.layout())
+        elif origin.models and origin.models[0].layout:
+            folder.write_layout(origin.models[0].layout.keys_alone())
+        if origin.folder and origin.stored and not (origin.folder.checkpoint(origin.progress.step) / SETTINGS).exists():
+            write_bytes(folder.path / FIRST_RELEASE_SETTINGS, origin.stored.to_bytes())
+
+    def require_folder(self) -> None:
+        """Refuses to write if the folder has been moved or replaced during training."""
+        self._resolved.run.require_id(self.description.id)
+
+    def collect_files(self) -> Mapping[str, bytes]:
+        """The files that go into each checkpoint, beside its arrays."""
+        self.require_folder()
+        return {SETTINGS: self.description.to_bytes(), CATALOG: self._resolved.catalog.to_bytes()}
+
+    def prepare_folder(self) -> None:
+        """Is called just before a finished checkpoint gets its final name."""
+        self.require_folder()
+        if not self._has_written_settings:
+            self._write_settings()
+
+    def _write_settings(self) -> None:
+        resolved = self._resolved
+        resolved.run.write_description(self.description)
+        resolved.run.write_pins(resolved.pins)
+        stored_tokenizer = resolved.origin.tokenizer if resolved.is_resume else None
+        if stored_tokenizer is None or stored_tokenizer.chat_template != self._tokenizer.chat_template:
+            resolved.run.write_tokenizer(self._tokenizer)
+        self._has_written_settings = True
+
+    def _write_frozen_models(self, frozen_models: FrozenModels) -> None:
+        resolved = self._resolved
+        adapter_bases = resolved.origin.models if resolved.config.adapter.kind != "none" else ()
+        write_bases(resolved.run, adapter_bases, frozen_models)
+
+
+def _describe_resume(resolved: ResolvedRun, config: Config) -> Description:
+    previous = resolved.run.description()
+    code = resolved.request.code.names
+    since = resolved.progress.step
+    if (config, code) == (previous.config, previous.code):
+        since = min(previous.since, since)
+    return dataclasses.replace(previous, config=config, code=code, uncut_stages=resolved.uncut_stages, since=since)
+
+
+def _describe_new_run(resolved: ResolvedRun, config: Config, mirror: Mirror) -> Description:
+    origin = resolved.origin
+    code = resolved.request.code.names
+    run_id = sweep_trial() or new_id()
+    failed_starts: tuple[str, ...] = ()
+    if not resolved.request.smoke:
+        run_id, failed_starts = mirror.choose_id(run_id, config, code)
+    hub_base = None
+    if origin.stored:
+        hub_base = origin.stored.hub_base
+    elif origin.models:
+        hub_base = origin.models[0].hub_id
+    return Description(config, run_id, code, resolved.uncut_stages, resolved.progress.step, failed_starts, hub_base)
+
+
+def _rewind_to_first_step(resolved: ResolvedRun, plan: Plan) -> None:
+    """Leaves the folder with the logs and the checkpoint of the step that this command starts from, and none later."""
+    folder = resolved.run
+    origin = resolved.origin
+    step = resolved.progress.step
+    stage = plan.stages[0]
+    parent = None if resolved.is_resume else origin.folder
+    for name in ("summary.txt", "plot.png"):
+        (folder.path / name).unlink(missing_ok=True)
+
+    has_other_data = False
+    if parent and origin.stored:
+        has_other_data = origin.stored.config.in_stage(stage.index).data != plan.stored_config.in_stage(stage.index).data
+    rewind(folder, origin.folder or folder, step if origin.folder else -1, has_other_data)
+
+    log_file = folder.path / "train.log"
+    if resolved.is_resume and not resolved.progress.untouched and log_file.exists():
+        rewind_log(log_file, step)
+    else:
+        begin_log(log_file, describe_run(plan.stored_config, stage.plan.model))
+
+    for saved_step in folder.steps():
+        if saved_step > step:  # the run would have resumed from it, had it been intact
+            log.warning("The damaged checkpoint is now in %s.", folder.set_step_aside(saved_step))
+    if parent:  # this comes last, because a folder with a checkpoint is resumed, and not branched again
+        folder.copy_step(parent, step)
+    append_line(folder.path / "launches.jsonl", launch(step))
+
+
 @contextlib.contextmanager
-def _summarize_at_the_end(config: Config, run: Run, keeper: FolderKeeper) -> Iterator[None]:
+def _summarize_on_exit(config: Config, run: Run, metadata: RunMetadata) -> Iterator[None]:
     failure = None
     try:
         yield
@@ -197,29 +233,9 @@ def _summarize_at_the_end(config: Config, run: Run, keeper: FolderKeeper) -> Ite
         failure = type(error)
         raise
     finally:
-        with contextlib.suppress(UserError):
-            keeper.require_folder()
+        with contextlib.suppress(UserError):  # the folder is another run's by now
+            metadata.require_folder()
             write_summary(run.folder, _name_outcome(config, run.step, failure))
-
-
-def _rewind(resolved: ResolvedRun, stage: ActiveStage) -> None:
-    """Leaves the folder with the records and the checkpoint of the step that the run starts from."""
-    run, past, step = resolved.run, resolved.origin.folder, resolved.progress.step
-    parent = None if resolved.is_resume else past
-    for name in ("summary.txt", "plot.png"):
-        (run.path / name).unlink(missing_ok=True)
-    stored = resolved.origin.stored
-    other_data = bool(parent and stored and stored.config.in_stage(stage.index).data != stage.config.data)
-    rewind(run, past or run, step if past else -1, other_data)
-    if resolved.is_resume and not resolved.progress.untouched and (run.path / "train.log").exists():
-        rewind_log(run.path / "train.log", step)
-    else:
-        begin_log(run.path / "train.log", describe_run(resolved.config, stage.plan.model))
-    for damaged in (later for later in run.steps() if later > step):
-        log.warning("The damaged checkpoint is now in %s.", run.set_step_aside(damaged))
-    if parent:  # last, as a folder with a checkpoint is resumed and not branched again
-        run.copy_step(parent, step)
-    append_line(run.path / "launches.jsonl", launch(step))
 
 
 def _name_outcome(config: Config, step: int, failure: type[BaseException] | None) -> str:
@@ -231,14 +247,14 @@ def _name_outcome(config: Config, step: int, failure: type[BaseException] | None
 
 
 @contextlib.contextmanager
-def _explain_disk_errors(run: RunFolder) -> Iterator[None]:
+def _explain_disk_errors(folder: RunFolder) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        of_the_run = error.filename and Path(str(error.filename)).resolve().is_relative_to(run.path.resolve())
-        if not (of_the_run or is_disk_error(error)):
-            raise  # such as a file that a callback did not find
+        is_in_folder = error.filename and Path(str(error.filename)).resolve().is_relative_to(folder.path.resolve())
+        if not (is_in_folder or is_disk_error(error)):
+            raise  # for example, a user's callback did not find a file
         raise UserError(
-            f"Writing to {run.path} failed: {error}\n"
-            "Earlier checkpoints are whole. Make room on the disk, and run the same command again."
+            f"Writing to {folder.path} failed: {error}\n"
+            "Earlier checkpoints are intact. Make room on the disk, and run the same command again."
         ) from error

@@ -1,9 +1,5 @@
-"""What was asked for, and the folder that it is to happen in.
+"""What the user asked for: a config, flags, their own code, and the run folder."""
 
-What a caller passes to `train` in Python. A run folder records only its names, and is never imported from.
-"""
-
-import collections
 import functools
 import os
 from collections.abc import Mapping, Sequence
@@ -14,37 +10,36 @@ from typing import Any
 from flax import nnx
 
 from jaxlm.config import Config, load_config, updated
+from jaxlm.config.run import DEFAULT_CONFIG
 from jaxlm.config.values import flatten_changes, without_secrets
-from jaxlm.convert.from_run import FrozenRef, read_frozen_models
 from jaxlm.data.readers.items import OWN_DATA, Indexable, Items
 from jaxlm.errors import UserError
 from jaxlm.files import local
+from jaxlm.losses.sums import LossFunction
 from jaxlm.models.building import ModelBuilder
-from jaxlm.objectives.base import Objective
+from jaxlm.objectives import builtin_objective
+from jaxlm.objectives.base import Objective, UserObjective
 from jaxlm.optimizers.update import Optimizer
-from jaxlm.runs.folder import Description, RunFolder
+from jaxlm.runs.folder import RunFolder
 from jaxlm.runs.locating import ARTIFACT_SCHEME, is_remote
 from jaxlm.training.run import Callback
 
 
 @dataclass(frozen=True)
-class OwnCode:
+class UserCode:
+    """The Python objects that a caller passes to `jaxlm.train`. A run folder records their names, but not their code."""
+
     model: ModelBuilder | None = None
-    objective: Objective | None = None
+    objective: LossFunction | None = None
     optimizer: Optimizer | None = None
     data: Indexable | None = None
     callbacks: Sequence[Callback] = ()
 
     def __post_init__(self) -> None:
-        forms = {"model": "lambda config: MyModel(config)", "optimizer": "lambda lr: optax.lion(lr)"}
-        for name, form in (forms | {"objective": "lambda model, batch: jaxlm.LossSums(loss, count)"}).items():
-            value = getattr(self, name)
-            if value is not None and (isinstance(value, nnx.Module) or not callable(value)):
-                raise UserError(f"{name}= takes a function, such as {form}, and not a {type(value).__name__}.")
-        for name, ref in getattr(self.objective, "frozen_models", {}).items():
-            if not (name.isidentifier() and isinstance(ref, str | Path)):
-                raise UserError(f"frozen_models maps argument names to paths or Hub ids, and its {name!r} does not.")
-        if not isinstance(self.callbacks, Sequence) or not all(hasattr(one, "due") for one in self.callbacks):
+        _require_function("model", self.model, "lambda config: MyModel(config)")
+        _require_function("optimizer", self.optimizer, "lambda lr: optax.lion(lr)")
+        _require_function("objective", self.objective, "lambda model, batch: jaxlm.LossSums(loss, count)")
+        if not isinstance(self.callbacks, Sequence) or not all(hasattr(callback, "due") for callback in self.callbacks):
             raise UserError("callbacks= takes a list of callbacks, such as [jaxlm.every(100, my_function)].")
 
     @functools.cached_property
@@ -53,120 +48,122 @@ class OwnCode:
 
     @property
     def names(self) -> dict[str, str]:
-        """The qualified name of each object that decides the result, by its argument."""
-        given = {"model": self.model, "objective": self.objective, "optimizer": self.optimizer, "data": self.data}
-        return {argument: _name_of(value) for argument, value in given.items() if value is not None}
+        """The qualified name of each object that affects the weights, as in `{"objective": "my_script.my_loss"}`."""
+        arguments = {"model": self.model, "objective": self.objective, "optimizer": self.optimizer, "data": self.data}
+        return {argument: _qualified_name(value) for argument, value in arguments.items() if value is not None}
 
-    @property
-    def frozen_models(self) -> list[FrozenRef]:
-        return [FrozenRef(name, str(ref)) for name, ref in getattr(self.objective, "frozen_models", {}).items()]
+    def choose_objective(self, config: Config) -> Objective:
+        if self.objective is None:
+            return builtin_objective(config.objective)
+        return UserObjective(self.objective)
 
     def optimizer_kind(self, config: Config) -> str:
-        """What a checkpoint says that its optimizer's state belongs to."""
-        return config.optimizer.kind if self.optimizer is None else f"own {_short(self.names['optimizer'])}"
-
-    def require_given(self, folder: RunFolder, stored: Description, config: Config) -> None:
-        """Refuses to go on without what the run was trained with. A branch may take files in place of its data."""
-        missing = {argument: name for argument, name in stored.code.items() if argument not in self.names}
-        if OWN_DATA not in config.data.train:
-            missing.pop("data", None)
-        if missing:
-            arguments = ", ".join(f"{argument}=<{name}>" for argument, name in missing.items())
-            raise UserError(
-                f"{folder.path} was trained with code of its own, which a run folder does not hold. "
-                f"Go on from Python, and pass it again: jaxlm.train(..., {arguments})."
-            )
-
-    def changes_from(self, folder: RunFolder, stored: Description) -> dict[str, tuple[str, str]]:
-        """A function may move to another module. Data is told by its content, and not by its type."""
-        before = collections.defaultdict(lambda: "jaxlm's own", stored.code)
-        changes = {
-            f"{argument}=": (before[argument], name)
-            for argument, name in self.names.items()
-            if argument != "data" and _short(before[argument]) != _short(name)
-        }
-        frozen = list(read_frozen_models(folder))
-        if stored.config.objective.kind == "cross_entropy" and set(frozen) != set(self.frozen_models):
-            changes["frozen_models="] = (str(dict(frozen)), str(dict(self.frozen_models)))
-        return changes
+        """The label under which a checkpoint stores the optimizer's state."""
+        if self.optimizer is None:
+            return config.optimizer.kind
+        return f"own {without_module(self.names['optimizer'])}"
 
 
-def _name_of(value: object) -> str:
+def _require_function(argument: str, value: object, example: str) -> None:
+    if value is not None and (isinstance(value, nnx.Module) or not callable(value)):
+        raise UserError(f"{argument}= takes a function, such as {example}, and not a {type(value).__name__}.")
+
+
+def _qualified_name(value: Any) -> str:
     while isinstance(value, functools.partial):
         value = value.func
-    named: Any = value if hasattr(value, "__qualname__") else type(value)
-    return f"{named.__module__}.{named.__qualname__}"
+    if not hasattr(value, "__qualname__"):  # an instance is named by its class
+        value = type(value)
+    return f"{value.__module__}.{value.__qualname__}"
 
 
-def _short(name: str) -> str:
-    return name.rpartition(".")[2]
+def without_module(qualified_name: str) -> str:
+    return qualified_name.rpartition(".")[2]
 
 
 @dataclass(frozen=True)
 class Request:
     config: Config | None
+    """From --config. None if the settings are to come from the run folder, or from the defaults."""
     overrides: dict[str, Any]
-    """By dotted name, with those that a URL, a sweep or `data=` implies."""
+    """The flags by dotted name, with the settings that a URL, a W&B sweep or `data=` implies."""
+    settings: Config
+    """The config, or the defaults, with the flags. It says where to look for a run. `resolve` makes the run's config."""
     run: RunFolder
-    code: OwnCode
+    code: UserCode
     fresh: bool
     allow_changes: bool
     smoke: bool
 
-    @functools.cached_property
-    def asked(self) -> Config:
-        return self.preview(self.config or Config())
-
-    def preview(self, config: Config) -> Config:
-        """With the overrides, to read where a run lies and where it starts. Only `resolve` makes a run's config."""
+    def with_flags(self, config: Config) -> Config:
+        """Applies the flags to another config, such as a stored one."""
+        if config is (self.config or DEFAULT_CONFIG):
+            return self.settings
         return updated(config, self.overrides)
 
 
 def make_request(
     config: Config | str | Path | None,
     overrides: Mapping[str, object] | None,
-    code: OwnCode | None = None,
+    code: UserCode | None = None,
     *,
     fresh: bool = False,
     allow_changes: bool = False,
     smoke: bool = False,
 ) -> Request:
-    if not isinstance(config, Config | str | Path | None):
+    if isinstance(config, str | Path):
+        config = load_config(config)
+    elif isinstance(config, Config):
+        config = updated(config, {})  # checks the types and ranges of a config that was made in Python
+    elif config is not None:
         raise UserError(
-            f"config is a Config, a file or a preset, and not a {type(config).__name__}. Settings go second."
+            f"config must be a Config, a file or a preset, not a {type(config).__name__}. "
+            "Pass single settings as the second argument."
         )
-    config = load_config(config) if isinstance(config, str | Path) else config
-    config, code = config and updated(config, {}), code or OwnCode()
-    overrides = {name: without_secrets(name, value) for name, value in flatten_changes(overrides or {}).items()}
+    code = code or UserCode()
+    flags = {name: without_secrets(name, value) for name, value in flatten_changes(overrides or {}).items()}
     if code.items is not None:
-        if overrides.get("data.train"):
+        if flags.get("data.train"):
             raise UserError("data= and data.train both say what to train on. Give one of them.")
-        overrides["data.train"] = (OWN_DATA,)
-    folder, implied = _choose_folder(updated(config or Config(), overrides), has_config=config is not None)
-    return Request(config, overrides | implied, RunFolder(local(folder)), code, fresh, allow_changes, smoke)
+        flags["data.train"] = (OWN_DATA,)
+
+    settings = updated(config or DEFAULT_CONFIG, flags)
+    folder, implied = _choose_folder(settings, has_config=config is not None)
+    if implied:
+        settings = updated(settings, implied)
+    return Request(config, flags | implied, settings, RunFolder(local(folder)), code, fresh, allow_changes, smoke)
 
 
 def sweep_trial() -> str | None:
-    """The id that a W&B sweep's agent has given this process."""
+    """The run id that the agent of a W&B sweep has given this process, if there is one."""
     return os.environ.get("WANDB_RUN_ID") if os.environ.get("WANDB_SWEEP_ID") else None
 
 
-def _choose_folder(asked: Config, has_config: bool) -> tuple[str, dict[str, str | None]]:
-    """The run folder, and the settings that a URL in its place or a sweep implies."""
-    folder, mirror = asked.run_dir, asked.checkpoint.mirror
+def _choose_folder(settings: Config, has_config: bool) -> tuple[str, dict[str, str | None]]:
+    """Returns the local run folder, and any settings that follow from it.
+
+    For example, `--run-dir s3://bucket/smol` trains in `runs/smol`, and sets `checkpoint.mirror` to the URL.
+    """
+    folder = settings.run_dir
+    mirror = settings.checkpoint.mirror
     implied: dict[str, str | None] = {}
     if folder is None and not has_config:
-        if asked.branch_from:
+        if settings.branch_from:
             raise UserError("A branch needs a folder of its own. Name one with --run-dir.")
         folder = mirror
     if folder and is_remote(folder):
         if not folder.startswith(ARTIFACT_SCHEME):
-            mirror = implied["checkpoint.mirror"] = folder
-        folder = f"runs/{folder.rstrip('/').rpartition('/')[2].partition(':')[0]}"
-    folder = folder or f"runs/{asked.name}"
-    if trial := sweep_trial():
+            mirror = folder
+            implied["checkpoint.mirror"] = mirror
+        last_part = folder.rstrip("/").rpartition("/")[2]
+        folder = f"runs/{last_part.partition(':')[0]}"  # an artifact's name ends in :VERSION
+    if not folder:
+        folder = f"runs/{settings.name}"
+
+    trial = sweep_trial()
+    if trial:  # each trial gets a folder and a mirror of its own
         suffix = f"-{os.environ['WANDB_SWEEP_ID']}/{trial}"
         folder = folder.rstrip("/") + suffix
-        implied["wandb.project"] = os.environ.get("WANDB_PROJECT") or asked.wandb.project
-        implied["checkpoint.mirror"] = mirror and mirror.rstrip("/") + suffix
+        implied["wandb.project"] = os.environ.get("WANDB_PROJECT") or settings.wandb.project
+        implied["checkpoint.mirror"] = mirror.rstrip("/") + suffix if mirror else None
     return folder, implied

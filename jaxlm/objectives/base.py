@@ -1,52 +1,160 @@
-"""What an objective is: a function from a model and rows to sums."""
+"""What an objective declares: its loss, data, frozen models, rollout and metrics.
 
-from collections.abc import Callable, Mapping
-from typing import NamedTuple
-
-import jax.numpy as jnp
-from jax.typing import ArrayLike
-from jaxtyping import Array, Float
-
-from jaxlm.data.batch import Batch
-from jaxlm.errors import UserError
-from jaxlm.models.base import LanguageModel
-
-_TAKEN_NAMES = ("loss", "smoothed_loss", "lr", "grad_norm", "tokens", "samples", "skipped_steps")
-
-
-class LossSums(NamedTuple):
-    """What an objective returns. These are sums, never means: they add up over micro-batches and devices, and the step
-    divides `loss` and each of `metrics` by `count` once.
-    """
-
-    loss: Float[Array, ""]
-    count: Float[Array, ""]  # type: ignore[assignment]
-    metrics: Mapping[str, Float[Array, ""]] | None = None
-    """Further sums, which are logged as `train/NAME`."""
-
-
-Objective = Callable[..., LossSums]
-"""`objective(model, batch)`, on one device's micro-batch. An object may have two further attributes.
-
-`frozen_models` maps names to paths or Hub ids. The call gets each as a keyword argument.
-`rollout(run, batch)` runs on the host before each step, and returns the batch to train on, with as many rows or
-a multiple of that.
+The launcher and the trainer ask the objective for these, and never look at `objective.kind`.
 """
 
+import abc
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, ClassVar
 
-def call_objective(objective: Objective, model: LanguageModel, batch: Batch) -> LossSums:
-    """Its result, checked and in fp32."""
-    sums = objective(model, batch, **model.frozen_models)
-    if not isinstance(sums, LossSums):
-        raise UserError(f"An objective returns jaxlm.LossSums(loss, count), and not a {type(sums).__name__}.")
-    metrics = sums.metrics or {}
-    if taken := [name for name in metrics if name in _TAKEN_NAMES]:
-        raise UserError(f"The objective has a metric named {taken[0]}, which jaxlm logs itself. Rename it.")
-    metrics = {name: _as_scalar(name, value) for name, value in metrics.items()}
-    return LossSums(_as_scalar("loss", sums.loss), _as_scalar("count", sums.count), metrics)
+from jaxlm.config import Config, ObjectiveConfig
+from jaxlm.convert.from_run import FrozenRef
+from jaxlm.convert.stored import StoredModel
+from jaxlm.data.batch import Batch
+from jaxlm.errors import UserError
+from jaxlm.inference.scoring import Scoring
+from jaxlm.losses.language_model import language_model_loss
+from jaxlm.losses.sums import LossFunction, LossSums
+from jaxlm.models.base import LanguageModel
+from jaxlm.tokenizer.base import Tokenizer
+
+if TYPE_CHECKING:
+    from jaxlm.training.run import Run
+
+Rollout = Callable[["Run", Batch], Batch]
+"""Runs on the host before each step. It gets the data's batch, and returns the batch to train on, which has as many
+rows or a multiple of that."""
+
+INITIAL_MODEL = FrozenRef("reference", "the model at its start")
+"""Stands for a frozen copy of the trained model, as it is when the objective begins."""
 
 
-def _as_scalar(name: str, value: ArrayLike) -> Float[Array, ""]:
-    if jnp.ndim(value):
-        raise UserError(f"The objective's {name} has the shape {list(jnp.shape(value))}. Sum it to one number.")
-    return jnp.asarray(value, jnp.float32)
+class Objective(abc.ABC):
+    settings: ClassVar[tuple[str, ...]] = ()
+    """The fields of `ObjectiveConfig` that this kind reads."""
+    tasks: ClassVar[tuple[str, ...]]
+    """The values of `data.task` that it can train on."""
+    replaces_validation_loss: ClassVar[bool] = False
+    """Whether `val/SET/loss` is this objective's loss, and not the cross-entropy."""
+
+    def __init__(self, config: ObjectiveConfig) -> None:
+        self.config = config
+
+    @abc.abstractmethod
+    def __call__(self, model: LanguageModel, batch: Batch, **frozen_models: LanguageModel) -> LossSums:
+        """Computes the loss of one device's micro-batch."""
+
+    def check(self, config: Config) -> None:
+        """Refuses a run that this objective cannot train."""
+        for stage in config.in_each_stage():
+            if stage.data.task not in self.tasks:
+                raise UserError(
+                    f"--objective.kind {self.config.kind} needs --data.task {' or '.join(self.tasks)}, "
+                    f"not {stage.data.task}."
+                )
+        if self.frozen_models and len(config.init_from) > 1:
+            raise UserError(f"--objective.kind {self.config.kind} trains one model, but --init-from names several.")
+
+    @property
+    def frozen_models(self) -> list[FrozenRef]:
+        """The models that the loss gets as keyword arguments, such as a teacher. The run folder keeps a copy."""
+        return []
+
+    def check_frozen_model(self, key: FrozenRef, model: StoredModel, config: Config, tokenizer: Tokenizer) -> None:
+        """Refuses a frozen model that cannot score the run's own rows of tokens."""
+        name, ref = key
+        if not model.config.causal:
+            raise UserError(f"The {name}, {ref}, is a BERT, which does not predict the next token. Name a causal model.")
+        if key != INITIAL_MODEL and model.tokenizer and not model.tokenizer.extends(tokenizer):
+            raise UserError(
+                f"The {name}, {ref}, has a different tokenizer from this run, so the same ids mean different tokens. "
+                f"Name a {name} with the same tokenizer. To train from scratch, you can also use --data.tokenizer {ref}."
+            )
+        seq_len = max(stage.data.seq_len for stage in config.in_each_stage())
+        context = model.config.max_position_embeddings
+        if seq_len > context:
+            raise UserError(f"data.seq_len {seq_len} is beyond the context of the {name}, {context}. Lower it.")
+
+    @property
+    def rollout(self) -> Rollout | None:
+        """None for an objective that trains on the data's batches as they are."""
+        return None
+
+    def step_kinds(self) -> list[tuple[float, Rollout | None]]:
+        """The kinds of step that differ in their cost, each as its share of all steps and a rollout that makes it."""
+        return [(1, self.rollout)]
+
+    def scoring(self, task: str) -> Scoring:
+        """How validation scores rows of this `data.task`, and so which metrics it logs."""
+        return Scoring(self, paired=task == "preference")
+
+    @property
+    def fingerprint(self) -> str:
+        """Marks the losses that were measured under these settings. Only losses with the same mark are compared."""
+        return f" by {zlib.crc32(repr(self.config).encode()):x}"
+
+    def describe(self) -> str | None:
+        """A phrase for the summary at the start of a run."""
+        return None
+
+
+class CrossEntropy(Objective):
+    """Predicts each target token. This is the default."""
+
+    tasks = ("text", "chat", "classification", "tokenized")
+
+    def __call__(self, model: LanguageModel, batch: Batch, **frozen_models: LanguageModel) -> LossSums:
+        return language_model_loss(model, batch)
+
+    def check(self, config: Config) -> None:
+        if any(stage.data.task not in self.tasks for stage in config.in_each_stage()):
+            raise UserError("--data.task preference needs an objective for pairs. Add --objective.kind dpo.")
+
+    def scoring(self, task: str) -> Scoring:
+        return Scoring()
+
+    @property
+    def fingerprint(self) -> str:
+        return ""
+
+
+class UserObjective(Objective):
+    """The function that a user passes as `jaxlm.train(objective=...)`. It may have two attributes.
+
+    `frozen_models` maps argument names to paths or Hub ids, and `rollout` is a `Rollout`.
+    """
+
+    def __init__(self, function: LossFunction) -> None:
+        super().__init__(ObjectiveConfig())
+        self._function = function
+        for name, ref in getattr(function, "frozen_models", {}).items():
+            if not (name.isidentifier() and isinstance(ref, str | Path)):
+                raise UserError(f"frozen_models must map argument names to paths or Hub ids, and {name!r} does not.")
+
+    def __call__(self, model: LanguageModel, batch: Batch, **frozen_models: LanguageModel) -> LossSums:
+        return self._function(model, batch, **frozen_models)
+
+    def check(self, config: Config) -> None:
+        if config.objective.kind != self.config.kind:
+            raise UserError(f"objective.kind is {config.objective.kind}, and objective= is given too. Leave one out.")
+
+    @property
+    def frozen_models(self) -> list[FrozenRef]:
+        return [FrozenRef(name, str(ref)) for name, ref in getattr(self._function, "frozen_models", {}).items()]
+
+    def check_frozen_model(self, key: FrozenRef, model: StoredModel, config: Config, tokenizer: Tokenizer) -> None:
+        """Accepts any model, since only the user's function knows what it gives to the model."""
+
+    @property
+    def rollout(self) -> Rollout | None:
+        return getattr(self._function, "rollout", None)
+
+    def scoring(self, task: str) -> Scoring:
+        """A function that needs a rollout cannot score the validation rows, so they get the cross-entropy alone."""
+        return Scoring(None if self.rollout else self._function, paired=task == "preference")
+
+    @property
+    def fingerprint(self) -> str:
+        return ""

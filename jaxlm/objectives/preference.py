@@ -1,68 +1,66 @@
-"""Direct preference optimisation, on batches in which each chosen row is followed by its rejected one."""
-
-from collections.abc import Callable
-from dataclasses import dataclass
+"""Direct preference optimisation (DPO), on batches in which each chosen row is followed by its rejected row."""
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxlm.config import ObjectiveConfig
+from jaxlm.config import Config
+from jaxlm.convert.from_run import FrozenRef
 from jaxlm.data.batch import Batch
+from jaxlm.errors import UserError
+from jaxlm.losses.language_model import PerAnswer, answer_logprobs, count_answer_tokens
+from jaxlm.losses.sums import LossSums
 from jaxlm.models.adapters import without_adapter
 from jaxlm.models.base import LanguageModel
-from jaxlm.objectives.base import LossSums
-
-BySide = Float[Array, "2 pairs"]
-"""The chosen answers, and the rejected."""
-
-# Of each answer's log-probability less the reference's, and its tokens.
-_LOSSES: dict[str, Callable[[BySide, BySide, float], Float[Array, " pairs"]]] = {
-    "sigmoid": lambda gain, _, beta: -jax.nn.log_sigmoid(beta * (gain[0] - gain[1])),
-    "ipo": lambda gain, tokens, beta: jnp.square(gain[0] / tokens[0] - gain[1] / tokens[1] - 1 / (2 * beta)),
-    "apo_zero": lambda gain, _, beta: jax.nn.sigmoid(-beta * gain[0]) + jax.nn.sigmoid(beta * gain[1]),
-}
+from jaxlm.objectives.base import INITIAL_MODEL, Objective
 
 
-@dataclass(frozen=True)
-class Preference:
-    config: ObjectiveConfig
+class Preference(Objective):
+    settings = ("loss", "beta", "reference")
+    tasks = ("preference",)
+    replaces_validation_loss = True
 
-    def __call__(self, model: LanguageModel, batch: Batch, reference: LanguageModel | None = None) -> LossSums:
-        """With no reference, that is the model under the adapter."""
-        steady = batch._replace(seeds=None)  # dropout would be noise in the rewards
-        ours = _score_answers(model, batch if model.config.expert_layers else steady)  # the routers share that pass
-        theirs = jax.lax.stop_gradient(_score_answers(reference or without_adapter(model), steady))
-        tokens, is_pair = _count_tokens(batch)
-        gain = ours - theirs
-        chosen, rejected = self.config.beta * gain
+    def __call__(self, model: LanguageModel, batch: Batch, **frozen_models: LanguageModel) -> LossSums:
+        """A run with an adapter may hold no reference. The reference is then the model without its adapter."""
+        without_dropout = batch._replace(seeds=None)  # dropout would be noise in the rewards
+        # A mixture of experts has made its forward pass on `batch` already, for the routers, and that pass is reused.
+        log_probs = answer_logprobs(model, batch if model.config.expert_layers else without_dropout)
+        reference = frozen_models.get("reference") or without_adapter(model)
+        reference_log_probs = jax.lax.stop_gradient(answer_logprobs(reference, without_dropout))
+        tokens, is_pair = count_answer_tokens(batch)
+
+        log_ratios = log_probs - reference_log_probs
+        chosen_reward, rejected_reward = self.config.beta * log_ratios
         metrics = {
-            "chosen_reward": chosen,
-            "rejected_reward": rejected,
-            "margin": chosen - rejected,
-            "accuracy": chosen > rejected,
-            "likelihood_accuracy": ours[0] > ours[1],
+            "chosen_reward": chosen_reward,
+            "rejected_reward": rejected_reward,
+            "margin": chosen_reward - rejected_reward,
+            "accuracy": chosen_reward > rejected_reward,
+            "likelihood_accuracy": log_probs[0] > log_probs[1],
         }
-        loss = _LOSSES[self.config.loss](gain, tokens, self.config.beta)
-        return LossSums(
-            (loss * is_pair).sum(), is_pair.sum(), {name: (x * is_pair).sum() for name, x in metrics.items()}
-        )
+        loss = (self._pair_losses(log_ratios, tokens) * is_pair).sum()
+        return LossSums(loss, is_pair.sum(), {name: (values * is_pair).sum() for name, values in metrics.items()})
 
+    def _pair_losses(self, log_ratios: PerAnswer, tokens: PerAnswer) -> Float[Array, " pairs"]:
+        beta = self.config.beta
+        chosen, rejected = log_ratios
+        if self.config.loss == "sigmoid":
+            return -jax.nn.log_sigmoid(beta * (chosen - rejected))
+        if self.config.loss == "ipo":
+            return jnp.square(chosen / tokens[0] - rejected / tokens[1] - 1 / (2 * beta))
+        return jax.nn.sigmoid(-beta * chosen) + jax.nn.sigmoid(beta * rejected)  # apo_zero
 
-def compare_answers(model: LanguageModel, batch: Batch, **_: LanguageModel) -> LossSums:
-    """With no reference: the chosen answers' cross-entropy, and how often they are likelier than the rejected."""
-    (chosen, rejected), (tokens, is_pair) = _score_answers(model, batch), _count_tokens(batch)
-    return LossSums(-(chosen / tokens[0]).sum(), is_pair.sum(), {"likelihood_accuracy": (chosen > rejected).sum()})
+    def check(self, config: Config) -> None:
+        starts_trained = config.branch_from or (config.init_from and not config.from_scratch)
+        if not (starts_trained or self.config.reference):
+            raise UserError("--objective.kind dpo tunes a trained model. Give --init-from, without --from-scratch.")
+        super().check(config)
 
+    @property
+    def frozen_models(self) -> list[FrozenRef]:
+        if self.config.reference:
+            return [FrozenRef("reference", self.config.reference)]
+        return [INITIAL_MODEL]
 
-def _score_answers(model: LanguageModel, batch: Batch) -> BySide:
-    states, weights = model.forward(batch).states, jnp.ravel(batch.weights)
-    with jax.named_scope("loss"):
-        log_probs = model.log_probs(states.reshape(len(weights), -1), jnp.ravel(batch.targets), weights != 0)
-    return (weights * log_probs).reshape(-1, 2, states.shape[1]).sum(2).T
-
-
-def _count_tokens(batch: Batch) -> tuple[BySide, Float[Array, " pairs"]]:
-    """Each answer's tokens, at least one; and 0 for the pairs that only fill the batch."""
-    tokens = jnp.sum(batch.weights, 1).reshape(-1, 2).T
-    return jnp.maximum(tokens, 1), (tokens[0] > 0).astype(jnp.float32)
+    def describe(self) -> str:
+        return f"dpo, {self.config.loss} loss, beta {self.config.beta:g}, against {self.frozen_models[0].ref}"

@@ -1,0 +1,270 @@
+"""Plans a resolved run: opens its tokenizer and data, counts its epochs, and lays each stage out on the devices.
+
+All remaining stages are planned before the first step, so that a mistake in a late stage shows at once. Planning
+writes nothing to the run folder. Training and `--dry-run` both call `plan_run`, and `jaxlm prepare` its first part.
+"""
+
+import contextlib
+import dataclasses
+import json
+import zlib
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from jaxlm.config import Config, updated
+from jaxlm.data.corpus import AnyCorpus, Corpus, ValidationSet, fingerprint_set
+from jaxlm.data.room import Stretch
+from jaxlm.errors import UserError
+from jaxlm.inference.generation import encode_prompts
+from jaxlm.launch.data import StageData, check_cache, open_stage_data, open_stage_sources, require_same_data
+from jaxlm.launch.devices import check_devices, plan_devices
+from jaxlm.launch.recipe import recipe_settings
+from jaxlm.launch.resolve import ResolvedRun
+from jaxlm.launch.resume import hash_training_settings
+from jaxlm.launch.summary import describe_stage
+from jaxlm.launch.tokenizer import open_tokenizer, token_settings
+from jaxlm.models.base import LanguageModel, Provenance
+from jaxlm.models.building import build_model
+from jaxlm.optimizers.schedule import schedule_of
+from jaxlm.parallel import hosts
+from jaxlm.reporting.wandb import require_acceptable
+from jaxlm.runs.progress import Progress
+from jaxlm.tokenizer.base import Tokenizer
+from jaxlm.tokenizer.loading import require_fit
+from jaxlm.training.stage import ActiveStage, DevicePlan
+
+
+@dataclass(frozen=True)
+class Plan:
+    stored_config: Config
+    """What the run folder records: the resolved config, plus the token ids and the steps that epochs came to."""
+    stages: list[ActiveStage]
+    """The stages from the current one on."""
+
+
+def plan_run(resolved: ResolvedRun, stack: contextlib.ExitStack, device_memory: float | None = None) -> Plan:
+    """`stack` closes the data. `device_memory` is the bytes to plan for on each device, if not those that are free."""
+    progress = resolved.progress
+    indices = range(progress.stage, len(resolved.config.all_stages))
+    model = check_without_data(resolved, device_memory)
+    if resolved.is_resume:
+        require_same_data(resolved, range(progress.stage))
+    sources = open_stage_sources(resolved, indices)
+    tokenizer = open_tokenizer(resolved, sources[progress.stage].sources)
+    tokens = token_settings(resolved, tokenizer)
+    check_tokenizer(resolved, tokenizer)
+    data = open_stage_data(resolved, sources, tokenizer, model.separates_documents, stack)
+
+    lengths = resolved.config.lengths[: progress.stage] + [data[index].steps for index in indices]
+    config = _make_stored_config(resolved, tokens, lengths)
+    stages = _plan_stages(resolved, config, data, device_memory)
+    check_cache(_positions_to_read(stages, data, progress))
+    _require_same_on_all_hosts(resolved, stages)
+    return Plan(config, stages)
+
+
+def check_without_data(resolved: ResolvedRun, device_memory: float | None = None) -> LanguageModel:
+    """Makes the checks that need no data, since opening that may take long. Returns the model, as shapes."""
+    config = resolved.config
+    if config.wandb.project:
+        require_acceptable(config.wandb)
+    stages = config.in_each_stage()[resolved.progress.stage :]
+    model = assemble_model(resolved, stages[0])
+    for stage in stages:
+        check_devices(stage, model, check_memory=device_memory is None)
+    return model
+
+
+def check_tokenizer(resolved: ResolvedRun, tokenizer: Tokenizer) -> None:
+    """Refuses frozen models and sample prompts that do not work with the run's tokenizer."""
+    config = resolved.config
+    for key, model in resolved.frozen_models.items():
+        resolved.objective.check_frozen_model(key, model, config, tokenizer)
+        require_fit(tokenizer, model.config.vocab_size)
+    for stage in config.in_each_stage()[resolved.progress.stage :]:
+        encode_prompts(stage.model, tokenizer, stage.sample.prompts)
+
+
+def check_length(resolved: ResolvedRun, config: Config) -> None:
+    """Refuses a run that would end before the step that it starts from. `config` must have its length in steps."""
+    train = config.train
+    progress = resolved.progress
+    stored = resolved.origin.stored_config
+    path = resolved.run.path
+    if stored and not resolved.is_resume and progress.step >= train.last_step:
+        raise UserError(
+            f"The branch would start at step {progress.step} and end at {train.last_step}. Raise --train.steps."
+        )
+    if progress.untouched and progress.step >= train.steps:
+        raise UserError(f"{path} was imported at step {progress.step}. Say where it ends, with --train.steps.")
+    if stored and progress.step > train.steps and train.steps != stored.train.steps:
+        raise UserError(
+            f"{path} is at step {progress.step}, beyond the {train.steps} steps of this command. For a run of that "
+            "length, choose another --run-dir, or branch from an earlier --step."
+        )
+
+
+def assemble_model(resolved: ResolvedRun, config: Config) -> LanguageModel:
+    """Builds the run's model as shapes, together with its ensemble and the objective's frozen models."""
+    origin = resolved.origin
+    model = build_model(config.model, config.adapter, resolved.request.code.model)
+    model.ensemble.extend(build_model(other.config) for other in origin.models[1:])
+    for key, frozen in resolved.frozen_models.items():
+        model.frozen_models[key.name] = build_model(frozen.config)
+    model.provenance = Provenance(generation_config=json.dumps(origin.generation_config))
+    return model
+
+
+def _make_stored_config(resolved: ResolvedRun, tokens: dict[str, object], lengths: list[int]) -> Config:
+    config = updated(resolved.config, tokens | resolved.config.length_settings(lengths))
+    if config.recipe and (resolved.counts_epochs or config.train.minutes):  # its rates depend on the number of steps
+        config = updated(config, recipe_settings(config, resolved.request, resolved.origin))
+    return config
+
+
+def _plan_stages(
+    resolved: ResolvedRun, config: Config, data: dict[int, StageData], device_memory: float | None
+) -> list[ActiveStage]:
+    progress = resolved.progress
+    rewarm = _choose_rewarm(resolved, config)
+    device_plans: dict[Hashable, DevicePlan] = {}
+    stages: list[ActiveStage] = []
+    for index, stage_data in data.items():
+        settings = _stage_settings(resolved, config, index, stage_data.corpus)
+        key = _step_signature(settings)
+        if key not in device_plans:  # stages with the same signature share a plan, and so a compiled step
+            past = Progress(precision=stages[-1].plan.precision) if stages else progress
+            device_plans[key] = plan_devices(settings, past, assemble_model(resolved, settings), device_memory)
+        stage = ActiveStage(
+            index=index,
+            config=settings,
+            start=sum(config.lengths[:index]),
+            stop=sum(config.lengths[: index + 1]),
+            data=stage_data.fingerprint,
+            end=stage_data.end,
+            step_tokens=config.in_stage(index).step_tokens,
+            corpus=stage_data.corpus,
+            validation=_choose_validation(config, index, settings, stage_data.corpus),
+            plan=device_plans[key],
+            schedule=schedule_of(config, index, rewarm),
+            optimizer=resolved.request.code.optimizer_kind(settings),
+            reset_optimizer=config.all_stages[index].reset_optimizer,
+            stamp={},
+        )
+        history = stages[-1].stamp["history"] if stages else progress.history
+        stamp = _make_stamp(resolved, stage, stage_data, history)
+        description = describe_stage(stage, resolved.objective, _steps_left(stage, progress))
+        stages.append(dataclasses.replace(stage, stamp=stamp, description=description))
+    return stages
+
+
+def _stage_settings(resolved: ResolvedRun, config: Config, index: int, corpus: AnyCorpus) -> Config:
+    """The config that a stage's step is built from."""
+    settings = config.in_stage(index)
+    progress = resolved.progress
+    stored = resolved.origin.stored_config
+    changes: dict[str, object] = {}
+    if not isinstance(corpus, Corpus) and corpus.width != settings.data.seq_len:  # all examples are shorter than a row
+        changes["data.seq_len"] = corpus.width
+
+    has_just_ended = index == progress.stage and progress.ends_stage and progress.step == sum(config.lengths[: index + 1])
+    if stored and has_just_ended and index + 1 < len(config.stages):
+        # The stage takes no more steps. It only hands its optimizer state to the next, so it keeps its old optimizer.
+        old = stored.in_stage(index)
+        changes |= {"optimizer": old.optimizer, "train.freeze": old.train.freeze}
+    return updated(settings, changes) if changes else settings
+
+
+def _step_signature(settings: Config) -> Hashable:
+    """What decides the shapes of a step: the model, the weights that are trained, and the form of a batch."""
+    data = settings.data
+    train = settings.train
+    row = (data.seq_len, data.mask_documents, data.task, data.pack, len(data.labels))
+    return settings.model, train.freeze, row, train.batch_size, train.micro_batch_size
+
+
+def _choose_rewarm(resolved: ResolvedRun, config: Config) -> tuple[int, float] | None:
+    """The step and the rate from which an extended run warms up again. An imported run is not being extended."""
+    progress = resolved.progress
+    stored = resolved.origin.stored_config
+    if stored is None or progress.untouched:
+        return None
+    old_schedule = schedule_of(stored, progress.stage, progress.rewarm)
+    return schedule_of(config, progress.stage).after(old_schedule, progress.step).rewarm
+
+
+def _choose_validation(config: Config, index: int, settings: Config, corpus: AnyCorpus) -> dict[str, ValidationSet]:
+    validation = settings.validation
+    data = settings.data
+    max_rows = validation.most_rows(settings.train.batch_size, data.seq_len * data.sides)
+    sets = corpus.validation_sets(max_rows, whole_holdout=corpus.holdout.was_sized_for(validation))
+    if data.validation or data.train == config.in_stage(0).data.train:
+        return sets
+    # This stage holds out other text than the first, so its loss is another curve.
+    return {f"{name}-stage{index + 1}": rows for name, rows in sets.items()}
+
+
+def _make_stamp(
+    resolved: ResolvedRun, stage: ActiveStage, data: StageData, history: list[tuple[int, str]]
+) -> dict[str, Any]:
+    """The fields of `Progress` that every checkpoint of this stage gets."""
+    first_step = max(stage.start, resolved.progress.step)
+    settings_hash = hash_training_settings(
+        stage.config, stage.data, stage.schedule, stage.optimizer, stage.reset_optimizer
+    )
+    has_new_settings = not history or history[-1][1] != settings_hash
+    if has_new_settings and first_step < stage.stop:
+        history = [*history, (first_step, settings_hash)]
+
+    objective = resolved.objective
+    measured_on = {"train": stage.data + objective.fingerprint}
+    validation_mark = objective.fingerprint if objective.replaces_validation_loss else ""
+    for name, rows in stage.validation.items():
+        measured_on[f"val/{name}"] = fingerprint_set(stage.corpus, rows) + validation_mark
+    return {
+        "optimizer": stage.optimizer,
+        "rewarm": stage.schedule.rewarm,
+        "mixtures": data.mixtures,
+        "history": history,
+        "metrics": {},
+        "measured_on": measured_on,
+        "best_metric": stage.config.checkpoint.best_metric,
+        "best_mode": stage.config.checkpoint.best_mode,
+    }
+
+
+def _steps_left(stage: ActiveStage, progress: Progress) -> int:
+    return stage.last_step - max(progress.step, stage.start)
+
+
+def _positions_to_read(stages: Sequence[ActiveStage], data: dict[int, StageData], progress: Progress) -> list[Stretch]:
+    """The rows of running text that this command will add to the token cache. Examples are all in it already."""
+    ranges = []
+    for stage in stages:
+        rows = _steps_left(stage, progress) * stage.config.train.batch_size
+        if isinstance(stage.corpus, Corpus) and rows > 0:
+            start = data[stage.index].start
+            ranges.append(Stretch(stage.corpus, start, start + rows))
+    return ranges
+
+
+def _require_same_on_all_hosts(resolved: ResolvedRun, stages: Sequence[ActiveStage]) -> None:
+    """Hosts may have their files at different paths, but must agree in everything else."""
+    settings: list[object] = [dataclasses.replace(resolved.config.objective, reference=None, teacher=None)]
+    for stage in stages:
+        config = stage.config
+        parallel = config.parallel
+        settings += [config.model, config.train, config.optimizer, config.schedule, parallel.fsdp, parallel.fsdp_gather]
+    code = resolved.request.code
+    compared = {
+        "the step to start from; the run folder must be on a file system that all share": resolved.progress.step,
+        "the settings": settings,
+        "the code that they pass": (code.names, len(code.callbacks)),
+        "the tokenizer": stages[0].corpus.tokenizer.fingerprint,
+        "the training data": [stage.data for stage in stages],
+    }
+    for name, value in compared.items():
+        checksum = zlib.crc32(repr(value).encode()) >> 1  # hosts exchange signed 32-bit numbers
+        if len(set(hosts.gather(checksum))) > 1:
+            raise hosts.CollectiveError(f"The hosts differ in {name}. Give each the same command and the same files.")

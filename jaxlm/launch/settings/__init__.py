@@ -1,1 +1,0 @@
-"""From a request to one config. `resolve.py` is the way in."""
