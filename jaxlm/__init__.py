@@ -13,8 +13,8 @@ if TYPE_CHECKING:
     from jaxlm.inference.evaluation import evaluate
     from jaxlm.inference.generation import generate, generate_ids
     from jaxlm.launch.train import train
-    from jaxlm.objectives.base import LossSums
-    from jaxlm.objectives.language_model import token_logprobs
+    from jaxlm.losses.language_model import token_logprobs
+    from jaxlm.losses.sums import LossSums
 
 __all__ = [
     "Batch",
@@ -33,14 +33,14 @@ __all__ = [
 # Imported on first use, so that the command line starts without JAX.
 _HOMES = {
     "Batch": "jaxlm.data.batch",
-    "LossSums": "jaxlm.objectives.base",
+    "LossSums": "jaxlm.losses.sums",
     "evaluate": "jaxlm.inference.evaluation",
     "every": "jaxlm.callbacks.builtin",
     "export": "jaxlm.convert.exporting",
     "generate": "jaxlm.inference.generation",
     "generate_ids": "jaxlm.inference.generation",
     "load": "jaxlm.convert.loading",
-    "token_logprobs": "jaxlm.objectives.language_model",
+    "token_logprobs": "jaxlm.losses.language_model",
     "train": "jaxlm.launch.train",
 }
 

@@ -14,7 +14,7 @@ from gpu_targets.programs import count_operations
 from jaxlm.cli.flags import assignments
 from jaxlm.console import listing
 from jaxlm.errors import UserError
-from jaxlm.launch.plan.summary import plan_rows
+from jaxlm.launch.summary import plan_rows
 from jaxlm.parallel.devices import compiled_bytes
 
 

@@ -18,7 +18,7 @@ from huggingface_hub.utils import disable_progress_bars
 from jaxlm.config import ModelConfig, updated
 from jaxlm.config.loading import presets
 from jaxlm.errors import UserError
-from jaxlm.launch.settings.resolve import ResolvedRun
+from jaxlm.launch.resolve import ResolvedRun
 from jaxlm.parallel.devices import compiled_bytes
 from jaxlm.training.stage import DevicePlan
 

@@ -16,12 +16,11 @@ import numpy as np
 from flax import traverse_util
 
 from jaxlm.callbacks.debugging import FindNan, Profile
-from jaxlm.config import Config
 from jaxlm.config.sections import Sampling
 from jaxlm.data.batch import Batch
 from jaxlm.errors import UserError
 from jaxlm.inference.generation import Completion, Conversation, complete
-from jaxlm.inference.scoring import Scoring, format_metrics, score
+from jaxlm.inference.scoring import format_metrics, score
 from jaxlm.models.weights import with_weights
 from jaxlm.objectives.base import Objective
 from jaxlm.optimizers.update import flatten_state

@@ -11,11 +11,10 @@ from jax.sharding import Mesh
 from jaxtyping import PyTree
 
 from jaxlm.data.batch import Batch
+from jaxlm.losses.language_model import compare_answers, language_model_loss
+from jaxlm.losses.sums import LossFunction, LossSums, call_loss
 from jaxlm.models.base import LanguageModel
 from jaxlm.models.weights import Weights, plan_gathering, weights_of, with_weights
-from jaxlm.objectives.base import LossSums, Objective, call_objective
-from jaxlm.objectives.language_model import language_model_loss
-from jaxlm.objectives.preference import compare_answers
 from jaxlm.parallel.fsdp import sum_over_devices
 from jaxlm.parallel.mesh import by_rows, from_host
 
@@ -24,7 +23,7 @@ from jaxlm.parallel.mesh import by_rows, from_host
 class Scoring:
     """An objective adds its mean under that name to the cross-entropy's metrics. On pairs it takes their place."""
 
-    objective: Objective | None = None
+    objective: LossFunction | None = None
     paired: bool = False
 
     def __hash__(self) -> int:  # it is a static argument, and an objective need not have a hash
@@ -35,9 +34,9 @@ class Scoring:
 
     def sum_losses(self, model: LanguageModel, rows: Batch) -> tuple[LossSums, LossSums | None]:
         if self.paired:
-            return call_objective(self.objective or compare_answers, model, rows), None
+            return call_loss(self.objective or compare_answers, model, rows), None
         with model.share_forward(rows):
-            own = call_objective(self.objective, model, rows) if self.objective else None
+            own = call_loss(self.objective, model, rows) if self.objective else None
             return language_model_loss(model, rows), own
 
     def take_means(self, sums: PyTree, text_bytes: int) -> dict[str, float]:

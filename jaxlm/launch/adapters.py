@@ -103,9 +103,13 @@ def find_tokens(spellings: Sequence[str], tokenizer: Tokenizer) -> list[int]:
     for spelling in spellings:
         token = tokenizer.find_token(spelling)
         if token is None:
-            raise UserError(f"adapter.tokens has {spelling!r}, which is not a single token. Spell it as the tokenizer does.")
+            raise UserError(
+                f"adapter.tokens has {spelling!r}, which is not a single token. Spell it as the tokenizer does."
+            )
         if token in ids:
-            raise UserError(f"adapter.tokens has {spelling!r}, which is the same token as {ids[token]!r}. Name it once.")
+            raise UserError(
+                f"adapter.tokens has {spelling!r}, which is the same token as {ids[token]!r}. Name it once."
+            )
         ids[token] = spelling
     return list(ids)
 

@@ -7,6 +7,7 @@ import logging
 from flax import traverse_util
 from jaxtyping import PyTree
 
+from jaxlm.config import Config
 from jaxlm.console import abridge
 from jaxlm.convert.loading import place_weights, require_same_weights, require_shape
 from jaxlm.convert.stored import Tensors
@@ -17,14 +18,13 @@ from jaxlm.launch.adapters import initial_adapter
 from jaxlm.launch.length import tokens_spent
 from jaxlm.launch.plan import Plan
 from jaxlm.launch.resolve import ResolvedRun
-from jaxlm.optimizers.schedule import Schedule, schedule_of
-from jaxlm.config import Config
-from jaxlm.runs.progress import Progress
 from jaxlm.models.building import FROZEN_MODELS, build_own_model
 from jaxlm.models.weights import Weights, fresh_weights
+from jaxlm.optimizers.schedule import Schedule, schedule_of
 from jaxlm.optimizers.update import covers, flatten_state, unflatten_state
 from jaxlm.parallel.hosts import is_multihost
 from jaxlm.reporting.records import Records, values_of
+from jaxlm.runs.progress import Progress
 from jaxlm.runs.store import read_item, read_shapes
 from jaxlm.training.interrupts import Interrupts
 from jaxlm.training.monitor import HOST_METRICS
@@ -119,7 +119,9 @@ def _frozen_weights(resolved: ResolvedRun, state: TrainState) -> Weights:
             if name.startswith(prefix) and name not in weights:
                 shapes[name.removeprefix(prefix)] = like
         tensors = model.read()
-        require_same_weights([name for name in tensors if prefix + name not in state.params], shapes, "The frozen model")
+        require_same_weights(
+            [name for name in tensors if prefix + name not in state.params], shapes, "The frozen model"
+        )
         weights |= {prefix + name: array for name, array in place_weights(tensors, shapes).items()}
     return weights
 

@@ -207,7 +207,9 @@ def _rewind_to_first_step(resolved: ResolvedRun, plan: Plan) -> None:
 
     has_other_data = False
     if parent and origin.stored:
-        has_other_data = origin.stored.config.in_stage(stage.index).data != plan.stored_config.in_stage(stage.index).data
+        has_other_data = (
+            origin.stored.config.in_stage(stage.index).data != plan.stored_config.in_stage(stage.index).data
+        )
     rewind(folder, origin.folder or folder, step if origin.folder else -1, has_other_data)
 
     log_file = folder.path / "train.log"

@@ -168,7 +168,9 @@ def _stage_settings(resolved: ResolvedRun, config: Config, index: int, corpus: A
     if not isinstance(corpus, Corpus) and corpus.width != settings.data.seq_len:  # all examples are shorter than a row
         changes["data.seq_len"] = corpus.width
 
-    has_just_ended = index == progress.stage and progress.ends_stage and progress.step == sum(config.lengths[: index + 1])
+    has_just_ended = (
+        index == progress.stage and progress.ends_stage and progress.step == sum(config.lengths[: index + 1])
+    )
     if stored and has_just_ended and index + 1 < len(config.stages):
         # The stage takes no more steps. It only hands its optimizer state to the next, so it keeps its old optimizer.
         old = stored.in_stage(index)

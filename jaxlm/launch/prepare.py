@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from jaxlm.config import Config
+from jaxlm.config.run import DEFAULT_CONFIG
 from jaxlm.data.cache import prefill
 from jaxlm.data.corpus import Corpus, ExampleCorpus, count_rows_elsewhere, show_examples, tokens_to_read
 from jaxlm.data.parts import choose_samples, parts, parts_in_order
 from jaxlm.data.room import Stretch, require_room
 from jaxlm.errors import UserError
-from jaxlm.config.run import DEFAULT_CONFIG
 from jaxlm.launch.data import open_stage_corpus, open_stage_sources
 from jaxlm.launch.plan import check_tokenizer
 from jaxlm.launch.request import make_request

@@ -31,7 +31,9 @@ _TIMED_STEPS = 5
 _TICKS_PER_SECOND = 1e5  # hosts exchange whole numbers
 
 
-def resolve_minutes(resolved: ResolvedRun, interrupts: Interrupts, unsaved_starts: Sequence[Description]) -> ResolvedRun:
+def resolve_minutes(
+    resolved: ResolvedRun, interrupts: Interrupts, unsaved_starts: Sequence[Description]
+) -> ResolvedRun:
     """Completes the settings of a run whose length is in minutes, by turning those into steps.
 
     If the same command was killed before its first checkpoint, its number of steps is used again.

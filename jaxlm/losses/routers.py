@@ -9,10 +9,10 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxlm.config import RouterConfig
 from jaxlm.data.batch import Batch
+from jaxlm.losses.sums import LossFunction, call_loss
 from jaxlm.models.base import LanguageModel
 from jaxlm.models.moe import Routing
 from jaxlm.models.weights import Weights
-from jaxlm.losses.sums import LossFunction, call_loss
 
 
 class StepSums(NamedTuple):

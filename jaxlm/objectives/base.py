@@ -66,7 +66,9 @@ class Objective(abc.ABC):
         """Refuses a frozen model that cannot score the run's own rows of tokens."""
         name, ref = key
         if not model.config.causal:
-            raise UserError(f"The {name}, {ref}, is a BERT, which does not predict the next token. Name a causal model.")
+            raise UserError(
+                f"The {name}, {ref}, is a BERT, which does not predict the next token. Name a causal model."
+            )
         if key != INITIAL_MODEL and model.tokenizer and not model.tokenizer.extends(tokenizer):
             raise UserError(
                 f"The {name}, {ref}, has a different tokenizer from this run, so the same ids mean different tokens. "

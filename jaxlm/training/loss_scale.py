@@ -14,8 +14,8 @@ import optax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
+from jaxlm.losses.routers import StepSums
 from jaxlm.models.weights import Weights
-from jaxlm.objectives.routers import StepSums
 
 SMALLEST_SCALE = 2.0**-12
 """Gradients that are not finite at this scale are taken for divergence."""

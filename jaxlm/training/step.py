@@ -16,13 +16,13 @@ from jaxlm.data.batch import Batch
 from jaxlm.data.corpus import empty_batch
 from jaxlm.errors import UserError
 from jaxlm.kernels.attention import DETERMINISTIC
+from jaxlm.losses.language_model import language_model_loss
+from jaxlm.losses.routers import StepSums, imbalance, rebalance, sum_with_routers
+from jaxlm.losses.sums import LossFunction
 from jaxlm.models.adapters import PROMPT, PROMPT_START
 from jaxlm.models.base import LanguageModel
 from jaxlm.models.building import partition
 from jaxlm.models.weights import Weights, module_of, plan_gathering, roles_of, with_weights
-from jaxlm.objectives.base import Objective
-from jaxlm.objectives.language_model import language_model_loss
-from jaxlm.objectives.routers import StepSums, imbalance, rebalance, sum_with_routers
 from jaxlm.optimizers.builtin import make_optimizer
 from jaxlm.optimizers.update import Optimizer, apply_gradients, global_norm
 from jaxlm.parallel.fsdp import sum_over_devices
@@ -60,7 +60,11 @@ class TrainStep:
     """
 
     def __init__(
-        self, config: Config, plan: DevicePlan, objective: Objective | None = None, optimizer: Optimizer | None = None
+        self,
+        config: Config,
+        plan: DevicePlan,
+        objective: LossFunction | None = None,
+        optimizer: Optimizer | None = None,
     ) -> None:
         self._config, self.plan = config, plan
         self._own_code, dtype = (objective, optimizer), plan.model.execution.dtype

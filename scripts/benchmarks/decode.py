@@ -83,7 +83,7 @@ def compare(
 def _prepare(ref: str, folder: Path, gguf: bool) -> tuple[int, int, int, int]:
     """Writes the copies that the contenders load. Returns the vocabulary, the context, and a token's least cost."""
     import jaxlm
-    from jaxlm.launch.plan.costs import count_parameters
+    from jaxlm.launch.costs import count_parameters
 
     model, _ = jaxlm.load(jaxlm.export(ref, folder / "hf", dtype="float32"))
     if gguf:

@@ -15,9 +15,9 @@ from benchmarks.train import against, prepare
 from jaxlm.config import Config, ScheduleConfig, load_config, updated
 from jaxlm.data.batch import Batch
 from jaxlm.errors import UserError
+from jaxlm.launch.recipe import choose_fast_settings
 from jaxlm.launch.request import make_request
-from jaxlm.launch.settings.recipe import choose_fast_settings
-from jaxlm.launch.settings.resolve import resolve
+from jaxlm.launch.resolve import resolve
 
 _FRACTIONS = (0.2, 0.25, 1 / 3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0, 1.05, 1.1, 1.25, 1.5)
 
@@ -165,7 +165,7 @@ def _pytorch(config: Config) -> float:
 
 def _batches(config: Config, run: Path) -> tuple[list[tuple[Batch, float]], list[Batch]]:
     """Those that jaxlm would train on, each with its rate, and those that it would validate on."""
-    from jaxlm.launch.plan.stages import plan_stages
+    from jaxlm.launch.plan import plan_stages
 
     logging.disable(logging.WARNING)
     with contextlib.ExitStack() as stack:

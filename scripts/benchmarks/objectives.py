@@ -83,11 +83,12 @@ def _make_batch(config: Config) -> Batch:
 
 
 def _jaxlm(config: Config, trained: Path, frozen: Path, machine: train.Machine) -> Work:
+    from jaxlm.launch.settings.objective import choose_objective
+
     from jaxlm.convert.loading import place_weights
     from jaxlm.convert.references import open_model
-    from jaxlm.launch.plan.devices import plan_devices
-    from jaxlm.launch.request import OwnCode
-    from jaxlm.launch.settings.objective import choose_objective
+    from jaxlm.launch.devices import plan_devices
+    from jaxlm.launch.request import UserCode
     from jaxlm.models.building import FROZEN_MODELS, build_model
     from jaxlm.models.weights import Weights
     from jaxlm.parallel.devices import peak_memory
@@ -103,7 +104,7 @@ def _jaxlm(config: Config, trained: Path, frozen: Path, machine: train.Machine) 
         ours = place_weights(open_model(trained).read(), {name: shapes[name] for name in theirs})
         return ours | {prefix + name: x for name, x in place_weights(open_model(frozen).read(), theirs).items()}
 
-    plan, step = train.make_step(config, plan, read, _make_batch(config), choose_objective(config, OwnCode()))
+    plan, step = train.make_step(config, plan, read, _make_batch(config), choose_objective(config, UserCode()))
     return Work(step, lambda: peak_memory(plan.mesh.devices.flat[0]))
 
 

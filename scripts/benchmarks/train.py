@@ -19,8 +19,8 @@ from jaxlm.data.batch import Batch, pack
 from jaxlm.errors import UserError
 
 if TYPE_CHECKING:
+    from jaxlm.losses.sums import LossFunction
     from jaxlm.models.weights import Weights
-    from jaxlm.objectives.base import Objective
     from jaxlm.training.stage import DevicePlan
 
 _PEER_OPTIONS = ("eager", "compile", "hugepages", "grouped_mm", "fp32")
@@ -68,7 +68,7 @@ def compare(
 
 def time_steps(config: Config) -> tuple["DevicePlan", list[float]]:
     """jaxlm alone, in this process and from fresh weights: its plan for one device, and each step's tokens/s."""
-    from jaxlm.launch.plan.devices import plan_devices
+    from jaxlm.launch.devices import plan_devices
     from jaxlm.models.weights import fresh_weights
     from jaxlm.runs.progress import Progress
 
@@ -130,8 +130,8 @@ def prepare(config: Config, folder: Path) -> Machine:
     """Writes the fresh model that all contenders load."""
     import bridge
     from jaxlm.files import json_bytes
-    from jaxlm.launch.plan.costs import training_flops_per_token
-    from jaxlm.launch.plan.devices import plan_devices
+    from jaxlm.launch.costs import training_flops_per_token
+    from jaxlm.launch.devices import plan_devices
     from jaxlm.models.weights import fresh_weights
     from jaxlm.parallel.devices import free_memory
     from jaxlm.runs.progress import Progress
@@ -151,7 +151,7 @@ def prepare(config: Config, folder: Path) -> Machine:
 def _jaxlm(config: Config, folder: Path, machine: Machine) -> Work:
     from jaxlm.convert.loading import place_weights
     from jaxlm.convert.references import open_model
-    from jaxlm.launch.plan.devices import plan_devices
+    from jaxlm.launch.devices import plan_devices
     from jaxlm.parallel.devices import peak_memory
     from jaxlm.runs.progress import Progress
 
@@ -165,7 +165,7 @@ def make_step(
     plan: "DevicePlan",
     make_weights: Callable[["Weights"], "Weights"],
     batch: Batch | None = None,
-    objective: "Objective | None" = None,
+    objective: "LossFunction | None" = None,
 ) -> tuple["DevicePlan", Callable[[], float]]:
     """The plan, stepped down as a run's would be, and a function that takes one step and returns its loss."""
     from jaxlm.parallel.devices import enable_compilation_cache

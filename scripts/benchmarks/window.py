@@ -34,7 +34,7 @@ def _build(config: Config) -> Work:
     import jax
     import jax.numpy as jnp
 
-    from jaxlm.launch.plan.devices import plan_devices
+    from jaxlm.launch.devices import plan_devices
     from jaxlm.models.attention import AttentionInputs, GroupedQueryAttention
     from jaxlm.models.rope import make_rotation
     from jaxlm.models.weights import fresh_weights, with_weights

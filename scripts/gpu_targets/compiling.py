@@ -16,10 +16,10 @@ from jaxlm.config import Config, ModelConfig, load_config, updated
 from jaxlm.console import show_logs
 from jaxlm.hub import Unreachable
 from jaxlm.kernels import choice
-from jaxlm.launch.plan import devices as device_plan
-from jaxlm.launch.plan.stages import assemble_model
+from jaxlm.launch import devices as device_plan
+from jaxlm.launch.plan import assemble_model
 from jaxlm.launch.request import make_request
-from jaxlm.launch.settings.resolve import ResolvedRun, resolve
+from jaxlm.launch.resolve import ResolvedRun, resolve
 from jaxlm.parallel.environment import TRAINING_FRACTION
 from jaxlm.parallel.mesh import make_mesh, replicated
 from jaxlm.runs.progress import Progress

@@ -6,7 +6,7 @@ import pytest
 from jaxlm import UserError
 from jaxlm.config import Config, ModelConfig, Stage, load_config, updated
 from jaxlm.config.loading import presets
-from jaxlm.launch.plan.costs import count_parameters, training_flops_per_token
+from jaxlm.launch.costs import count_parameters, training_flops_per_token
 from jaxlm.models.decoder import Decoder
 from jaxlm.models.execution import Execution
 

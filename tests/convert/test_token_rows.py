@@ -13,7 +13,7 @@ import transformers
 import jaxlm
 from jaxlm import UserError
 from jaxlm.launch.request import make_request
-from jaxlm.launch.settings.resolve import resolve
+from jaxlm.launch.resolve import resolve
 from jaxlm.runs.folder import RunFolder
 from jaxlm.tokenizer.loading import load_tokenizer, train_bpe
 from tests import helpers

@@ -9,9 +9,9 @@ import tokenizers
 
 from jaxlm.config import Config, updated
 from jaxlm.data.corpus import Places
-from jaxlm.launch.plan.data import open_stage_data, open_stage_sources
+from jaxlm.launch.data import open_stage_data, open_stage_sources
 from jaxlm.launch.request import make_request
-from jaxlm.launch.settings.resolve import resolve
+from jaxlm.launch.resolve import resolve
 from jaxlm.tokenizer.base import Tokenizer
 
 FIRST_WORD, SIZE = 3, 12_000

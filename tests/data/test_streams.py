@@ -24,7 +24,7 @@ from jaxlm.data.parts import parts
 from jaxlm.data.room import Stretch
 from jaxlm.data.sources import open_sources
 from jaxlm.hub import folder_of
-from jaxlm.launch.plan import data as stage_data
+from jaxlm.launch import data as stage_data
 from jaxlm.launch.prepare import prepare
 from jaxlm.runs.folder import RunFolder
 from tests import helpers

@@ -11,7 +11,7 @@ import jaxlm
 from jaxlm import UserError
 from jaxlm.cli import main
 from jaxlm.config import Config, load_config, updated
-from jaxlm.launch.settings.budget import spend
+from jaxlm.launch.length import spend
 from jaxlm.runs.folder import RunFolder
 from tests import helpers
 
@@ -133,7 +133,7 @@ def test_steps_that_sample_are_timed_at_their_share(config, trained_run, monkeyp
         now[0] += 40
         return [[5]] * len(prompts)
 
-    monkeypatch.setattr("jaxlm.training.on_policy.generate_ids", sample)
+    monkeypatch.setattr("jaxlm.objectives.distillation.generate_ids", sample)
     monkeypatch.setattr("jaxlm.launch.timing.time", types.SimpleNamespace(perf_counter=lambda: now[0]))
     objective = {"kind": "distill", "teacher": trained_run, "on_policy": 0.25}
     run = jaxlm.train(config, {"init_from": trained_run, "objective": objective, "train.minutes": 0.99})

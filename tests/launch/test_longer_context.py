@@ -5,7 +5,7 @@ import jaxlm
 from jaxlm import UserError
 from jaxlm.config import updated
 from jaxlm.launch.request import make_request
-from jaxlm.launch.settings.resolve import resolve
+from jaxlm.launch.resolve import resolve
 from jaxlm.runs.folder import RunFolder
 from tests import helpers
 

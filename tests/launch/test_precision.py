@@ -9,8 +9,8 @@ import pytest
 
 import jaxlm
 from jaxlm.config import load_config, updated
-from jaxlm.launch.plan import devices as device_plan
-from jaxlm.launch.plan.devices import plan_devices
+from jaxlm.launch import devices as device_plan
+from jaxlm.launch.devices import plan_devices
 from jaxlm.parallel import devices
 from jaxlm.runs.progress import Progress
 from jaxlm.training.step import TrainStep

@@ -8,9 +8,9 @@ import jaxlm
 from jaxlm import UserError
 from jaxlm.config import load_config, updated
 from jaxlm.config.loading import presets
+from jaxlm.launch.recipe import choose_fast_settings
 from jaxlm.launch.request import make_request
-from jaxlm.launch.settings.recipe import choose_fast_settings
-from jaxlm.launch.settings.resolve import resolve
+from jaxlm.launch.resolve import resolve
 from jaxlm.runs.folder import RunFolder
 from tests import helpers
 

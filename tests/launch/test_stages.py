@@ -7,7 +7,7 @@ from jaxlm import UserError
 from jaxlm.config import updated
 from jaxlm.launch.prepare import prepare
 from jaxlm.launch.request import make_request
-from jaxlm.launch.settings.resolve import resolve
+from jaxlm.launch.resolve import resolve
 from jaxlm.runs.folder import RunFolder
 from tests import helpers
 from tests.helpers import logged

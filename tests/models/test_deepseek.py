@@ -15,10 +15,10 @@ from jaxlm.cli import main
 from jaxlm.config.sections import Sampling
 from jaxlm.data.batch import pack
 from jaxlm.inference.decoding import decode
+from jaxlm.losses.language_model import language_model_loss
 from jaxlm.models.decoder import Decoder
 from jaxlm.models.execution import Execution
 from jaxlm.models.weights import weights_of, with_weights
-from jaxlm.objectives.language_model import language_model_loss
 from tests import helpers
 from tests.helpers import assert_close, random_ids, torch_deepseek, torch_logits
 

@@ -10,7 +10,7 @@ from jaxlm.config.loading import presets
 from jaxlm.console import show_logs
 from jaxlm.convert.references import open_model
 from jaxlm.launch.request import make_request
-from jaxlm.launch.settings.resolve import check_idle_settings, resolve
+from jaxlm.launch.resolve import check_unused_settings, resolve
 from jaxlm.models.building import build_model, partition
 from jaxlm.models.weights import roles_of, weights_of
 
@@ -69,5 +69,5 @@ def test_a_setting_that_does_nothing_for_the_family_is_named(base_config, hf_fol
 def test_no_preset_has_such_a_setting(name, tmp_path, capsys):
     show_logs()
     config = load_config(name)
-    check_idle_settings(make_request(config, {"run_dir": tmp_path}), config, 0)
+    check_unused_settings(make_request(config, {"run_dir": tmp_path}), config, 0)
     assert capsys.readouterr().err == ""

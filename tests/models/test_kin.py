@@ -18,7 +18,7 @@ from jaxlm.config.sections import Sampling
 from jaxlm.convert.references import open_model
 from jaxlm.inference import decoding
 from jaxlm.inference.generation import complete
-from jaxlm.launch.plan.costs import count_parameters
+from jaxlm.launch.costs import count_parameters
 from jaxlm.models.building import build_model
 from jaxlm.models.weights import fresh_weights, with_weights
 from jaxlm.runs.folder import RunFolder

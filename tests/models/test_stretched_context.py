@@ -6,7 +6,7 @@ import pytest
 
 import jaxlm
 from jaxlm.launch.request import make_request
-from jaxlm.launch.settings.resolve import resolve
+from jaxlm.launch.resolve import resolve
 from tests import helpers
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}

@@ -11,9 +11,9 @@ from jaxlm import UserError
 from jaxlm.config import ObjectiveConfig, updated
 from jaxlm.data.corpus import open_corpus
 from jaxlm.data.sources import open_sources
+from jaxlm.objectives.distillation import Distillation
 from jaxlm.runs.folder import RunFolder
 from jaxlm.tokenizer.loading import train_bpe
-from jaxlm.training.on_policy import OnPolicyDistillation
 from tests import helpers
 from tests.helpers import logged
 from tests.objectives import with_trl
@@ -93,7 +93,7 @@ def test_on_policy_rows_are_the_datas_prompts_with_the_students_answers(one_step
     config = updated(one_step, {"data": chats if task == "chat" else {"mask_documents": task == "masked"}})
     run = types.SimpleNamespace(stage=types.SimpleNamespace(config=config), step=3, model=model)
     before = first_batch(config, tokenizer)
-    after = OnPolicyDistillation(ObjectiveConfig(on_policy=1, sample_tokens=5)).rollout(run, before)
+    after = Distillation(ObjectiveConfig(on_policy=1, sample_tokens=5)).rollout(run, before)
 
     sampled = after.weights > 0
     np.testing.assert_array_equal(model.logits(after).argmax(-1)[sampled], after.targets[sampled])

@@ -21,7 +21,7 @@ from jaxlm.cli import main
 from jaxlm.network import fetch
 from jaxlm.runs import mirror, remote
 from jaxlm.runs.folder import RunFolder
-from jaxlm.runs.mirror import Mirror
+from jaxlm.runs.uploader import Uploader
 from tests import helpers
 from tests.helpers import assert_same_bits, stored_weights
 
@@ -65,7 +65,7 @@ def s3(monkeypatch, tmp_path):
 
 
 def upload(run, url):
-    with Mirror(RunFolder(run), url):
+    with Uploader(RunFolder(run), url):
         pass
 
 
@@ -225,8 +225,8 @@ def test_a_new_machine_starts_nothing_while_its_mirror_is_silent(config, s3):
 
 def test_only_the_latest_of_two_processes_writes_a_step(tmp_path):
     first, second = (remote.RemoteRun(f"file://{tmp_path}") for _ in range(2))
-    first.take_turn()
-    second.take_turn()
+    first.take_lease()
+    second.take_lease()
     second.put_step(1, {"a": io.BytesIO(b"second"), "checksums.json": io.BytesIO(b"{}")})
     with pytest.raises(UserError, match="taken this run over"):
         first.put_step(1, {"a": io.BytesIO(b"first"), "checksums.json": io.BytesIO(b"{}")})

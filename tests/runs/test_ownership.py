@@ -9,8 +9,8 @@ import jaxlm
 from jaxlm import UserError
 from jaxlm.config import updated
 from jaxlm.runs.folder import RunFolder
-from jaxlm.runs.mirror import Mirror
 from jaxlm.runs.remote import RemoteRun
+from jaxlm.runs.uploader import Uploader
 from tests import helpers
 from tests.helpers import snapshot, train_and_die
 
@@ -24,7 +24,7 @@ def config(config, tmp_path, monkeypatch):
 
 
 def upload(run, config):
-    with Mirror(RunFolder(run), config.checkpoint.mirror):
+    with Uploader(RunFolder(run), config.checkpoint.mirror):
         pass
 
 

@@ -13,7 +13,7 @@ from jaxlm import UserError
 from jaxlm.cli import main
 from jaxlm.config import updated
 from jaxlm.convert.references import open_model
-from jaxlm.launch.adapters import first_adapter
+from jaxlm.launch.adapters import initial_adapter
 from jaxlm.runs.folder import RunFolder
 from jaxlm.tokenizer.loading import load_tokenizer, train_bpe
 from tests import helpers
@@ -101,7 +101,7 @@ def test_the_ways_to_start_a_prompt(reviews, berts, tmp_path):
 
     def start(seed=0, **adapter):
         config = updated(reviews, {"adapter": adapter, "model": bases[0].config, "train.seed": seed})
-        return first_adapter(config, {}, bases, tokenizer)["prompt.weight"]
+        return initial_adapter(config, {}, bases, tokenizer)["prompt.weight"]
 
     assert_close(start(length=2), one[:2], 0)
     assert_close(start(init_embeddings="mean"), (one + two) / 2, 0)

@@ -10,10 +10,10 @@ import pytest
 import jaxlm
 from jaxlm import UserError
 from jaxlm.config import load_config, updated
-from jaxlm.launch.plan import devices as device_plan
-from jaxlm.launch.plan.devices import plan_devices
+from jaxlm.launch import devices as device_plan
+from jaxlm.launch.devices import plan_devices
+from jaxlm.losses.language_model import language_model_loss
 from jaxlm.models.building import with_execution
-from jaxlm.objectives.language_model import language_model_loss
 from jaxlm.parallel.devices import compiled_bytes
 from jaxlm.runs.progress import Progress
 from jaxlm.training.out_of_memory import compile_to_fit, explain_out_of_memory, require_fit

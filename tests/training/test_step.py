@@ -8,8 +8,8 @@ import pytest
 
 from jaxlm.config import Config, OptimizerConfig, RouterConfig, updated
 from jaxlm.data.batch import Batch
-from jaxlm.launch.plan.costs import count_parameters, step_bytes
-from jaxlm.launch.plan.devices import plan_devices
+from jaxlm.launch.costs import count_parameters, step_bytes
+from jaxlm.launch.devices import plan_devices
 from jaxlm.models.decoder import Decoder
 from jaxlm.models.execution import Execution, Workload
 from jaxlm.models.layers import dropout

@@ -29,7 +29,7 @@ def race_pytorch(job: Job) -> None:
 
 def sweep_settings(job: Job) -> None:
     """Changes one setting at a time, on shallow models."""
-    from jaxlm.launch.plan.devices import plan_devices
+    from jaxlm.launch.devices import plan_devices
     from jaxlm.runs.progress import Progress
 
     planned = plan_devices(updated(job.dense, {"parallel.device_count": 1}), Progress()).micro_batch_size
