@@ -1,4 +1,4 @@
-"""DeepSeek-V3's architecture at SmolLM2-135M's width and depth, on Cosmopedia-v2."""
+"""Pre-trains DeepSeek-V3's architecture, at the width and depth of SmolLM2-135M, on Cosmopedia-v2."""
 
 from dataclasses import replace
 

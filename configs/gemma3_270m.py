@@ -1,4 +1,4 @@
-"""Tunes Gemma 3 270M on plain text. Give it yours with --data.train.
+"""Fine-tunes Gemma 3 270M on plain text. Pass your data with --data.train.
 
 Accept the model's licence on the Hub first, and run `hf auth login`.
 """
@@ -7,7 +7,8 @@ from jaxlm.config import Config, ModelConfig, updated
 
 
 def config() -> Config:
-    model = ModelConfig(  # as the download has it, so that the step also compiles without one
+    # This repeats the model's config.json, so that the training step can be compiled without a download.
+    model = ModelConfig(
         model_type="gemma3_text",
         vocab_size=262144,
         hidden_size=640,

@@ -1,6 +1,6 @@
-"""GPT-2 (124M) on 10 billion tokens of FineWeb, with the batch and the schedule of llm.c's reproduction.
+"""Pre-trains GPT-2 (124M) on 10 billion tokens of FineWeb, with the batch size and the schedule of llm.c.
 
-As there and in nanoGPT, the vocabulary is padded to 50,304 rows, there is no dropout, and only matrices decay.
+As in llm.c and nanoGPT, the vocabulary is padded to 50,304, there is no dropout, and only matrices get weight decay.
 """
 
 from jaxlm.config import Config, DataConfig, ModelConfig, OptimizerConfig, ScheduleConfig, TrainConfig

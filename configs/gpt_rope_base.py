@@ -1,6 +1,6 @@
-"""A GPT with rotary positions, of 171M parameters (arXiv 2403.13638).
+"""Pre-trains a GPT with RoPE and 171M parameters (arXiv 2403.13638).
 
-It reads a folder of training files, a folder of validation files, and a SentencePiece model of up to 56,000 pieces.
+It expects the folders data/train and data/validation, and a SentencePiece tokenizer.model of up to 56,000 pieces.
 """
 
 from jaxlm.config import Config, DataConfig, ModelConfig, OptimizerConfig, ScheduleConfig, TrainConfig

@@ -1,10 +1,11 @@
-"""Tunes Qwen3-0.6B on plain text. Give it yours with --data.train, and for chats add --data.task chat."""
+"""Fine-tunes Qwen3-0.6B on plain text. Pass your data with --data.train, and add --data.task chat for chats."""
 
 from jaxlm.config import Config, ModelConfig, updated
 
 
 def config() -> Config:
-    model = ModelConfig(  # as the download has it, so that the step also compiles without one
+    # This repeats the model's config.json, so that the training step can be compiled without a download.
+    model = ModelConfig(
         model_type="qwen3",
         vocab_size=151936,
         hidden_size=1024,

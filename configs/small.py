@@ -1,4 +1,4 @@
-"""5M parameters, with Muon, and a rate that is held and then run down to 0."""
+"""Trains a model of 5M parameters with Muon. The learning rate stays constant, and then decays to 0."""
 
 from jaxlm.config import Config, DataConfig, ModelConfig, OptimizerConfig, ScheduleConfig, TrainConfig
 

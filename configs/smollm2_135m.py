@@ -1,4 +1,4 @@
-"""SmolLM2-135M on Cosmopedia-v2: 2.6 billion tokens, about 20 for each parameter, on one GPU."""
+"""Pre-trains SmolLM2-135M on one GPU, on 2.6 billion tokens of Cosmopedia-v2, which is about 20 per parameter."""
 
 from jaxlm.config import Config, DataConfig, ModelConfig, OptimizerConfig, ScheduleConfig, TrainConfig
 
@@ -20,6 +20,7 @@ def config() -> Config:
             seq_len=2048,
         ),
         train=TrainConfig(steps=20_000, batch_size=64),
-        optimizer=OptimizerConfig(lr=1e-3, weight_decay=0.22),  # for this length and batch; see docs/training.md
+        # The weight decay suits this number of steps and this batch size; see docs/training.md.
+        optimizer=OptimizerConfig(lr=1e-3, weight_decay=0.22),
         schedule=ScheduleConfig(warmup=1000),
     )

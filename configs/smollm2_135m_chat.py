@@ -1,4 +1,4 @@
-"""Teaches SmolLM2-135M to chat, with the template of its Instruct sibling. Give it your chats with --data.train."""
+"""Fine-tunes SmolLM2-135M on chats, with the template of SmolLM2-135M-Instruct. Pass yours with --data.train."""
 
 from jaxlm.config import Config, updated
 

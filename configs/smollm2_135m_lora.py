@@ -1,4 +1,4 @@
-"""LoRA on the attention of SmolLM2-135M, for plain text. Give it yours with --data.train."""
+"""Trains LoRA on the attention layers of SmolLM2-135M, on plain text. Pass your data with --data.train."""
 
 from jaxlm.config import Config, updated
 

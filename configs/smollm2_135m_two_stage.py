@@ -1,4 +1,4 @@
-"""SmolLM2-135M for 5,000 steps with a sample every 500, then for 50 more with a sample every 5."""
+"""Pre-trains SmolLM2-135M for 5,000 steps with a sample every 500, then for 50 more with a sample every 5."""
 
 from jaxlm.config import Config, Stage, load_config, updated
 

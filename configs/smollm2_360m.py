@@ -1,4 +1,4 @@
-"""SmolLM2-360M on Cosmopedia-v2: 7.2 billion tokens, about 20 for each parameter, on one GPU."""
+"""Pre-trains SmolLM2-360M on one GPU, on 7.2 billion tokens of Cosmopedia-v2, which is about 20 per parameter."""
 
 from jaxlm.config import Config, load_config, updated
 

@@ -1,4 +1,4 @@
-"""A soft prompt of 16 vectors that makes a frozen BERT tell the sentiment of SST-2's film reviews."""
+"""Trains a soft prompt of 16 vectors with which a frozen BERT classifies the sentiment of SST-2's film reviews."""
 
 from jaxlm.config import Config, updated
 

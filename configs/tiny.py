@@ -1,4 +1,4 @@
-"""A model of 0.5M parameters that learns English words on a laptop in two minutes, with no download."""
+"""Trains a model of 0.5M parameters, which learns English words on a laptop in two minutes, with no download."""
 
 from jaxlm.config import (
     Config,

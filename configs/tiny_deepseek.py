@@ -1,4 +1,4 @@
-"""`tiny` with latent attention and a mixture of experts. It needs no download either."""
+"""Trains the preset `tiny` with latent attention and a mixture of experts. It needs no download."""
 
 from dataclasses import replace
 

@@ -1,4 +1,4 @@
-"""The exceptions for a user's mistake and for an outage, and the wording of common ones."""
+"""The exceptions for a user's mistake and for an outage, and the checks that many modules share."""
 
 import importlib.util
 import re
@@ -7,26 +7,30 @@ import sys
 
 from jaxlm.urls import redact
 
+# The module that an extra installs, where its name differs from the extra's.
+_MODULE_OF_EXTRA = {"eval": "lm_eval", "s3": "s3fs"}
+
 
 class UserError(Exception):
-    """Something that the user can put right. The message names the value, the cause and the remedy."""
+    """A mistake that the user can fix, such as a bad setting. The message names the value, the cause and the remedy."""
 
     status = 2
-    """With which a command exits."""
+    """The exit status of a command that fails with this error."""
 
     def __init__(self, message: str) -> None:
         super().__init__(redact(message))
 
 
 class Outage(UserError):
-    """Something outside has failed for now, and the same command may well work later."""
+    """An outside service, such as the Hub, is failing for now. The same command may work later."""
 
     status = 75  # EX_TEMPFAIL
 
 
 def reason(error: BaseException) -> str:
-    """As a clause of one line. A client library's message may quote a URL with its secret."""
-    return " ".join(redact(str(error)).split())[:400].rstrip(".") or type(error).__name__
+    """Returns a library's error as one short line to quote in a message, with the secrets in its URLs removed."""
+    one_line = " ".join(redact(str(error)).split())
+    return one_line[:400].rstrip(".") or type(error).__name__
 
 
 def require_valid_unicode(text: str, subject: str) -> None:
@@ -38,19 +42,23 @@ def require_valid_unicode(text: str, subject: str) -> None:
         raise UserError(f"{subject} is not valid UTF-8: {half!a} is half of a surrogate pair. Remove it.") from None
 
 
-_MODULES = {"eval": "lm_eval", "s3": "s3fs"}
-
-
 def require_extra(name: str, purpose: str) -> None:
-    module = _MODULES.get(name, name)
+    """Refuses `purpose`, such as "--verify", if the optional dependency `jaxlm[name]` is not installed."""
+    module = _MODULE_OF_EXTRA.get(name, name)
     if importlib.util.find_spec(module) is None:
         raise UserError(f"{purpose} needs {module}. Add it with: {install_command(name)}")
 
 
 def install_command(extra: str) -> str:
-    """Names this interpreter and the extra's own packages. On an index, the name jaxlm could be anyone's."""
+    """Returns the pip command that installs an extra's packages for this interpreter.
+
+    It lists the packages instead of `jaxlm[extra]`, because anyone could publish a package named jaxlm on an index.
+    """
     from importlib.metadata import requires
 
-    entries = (entry.partition(";") for entry in requires("jaxlm") or ())
-    wanted = [package.strip() for package, _, marker in entries if re.search(rf"extra == .{extra}.$", marker)]
-    return shlex.join([sys.executable, "-m", "pip", "install", *wanted])
+    packages = []
+    for requirement in requires("jaxlm") or ():
+        package, _, marker = requirement.partition(";")
+        if re.search(rf"extra == .{extra}.$", marker):
+            packages.append(package.strip())
+    return shlex.join([sys.executable, "-m", "pip", "install", *packages])

@@ -1,79 +1,107 @@
-"""Where caches live, and writes that a crash cannot leave half done."""
+"""Local paths, writes that a crash cannot leave half done, and JSON files."""
 
 import contextlib
 import errno
 import itertools
 import json
 import os
-import re
 import shutil
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from jaxlm.errors import UserError
+from jaxlm.errors import UserError, require_valid_unicode
 
 NESTING_LIMIT = 64
+"""The most levels of nesting that a JSON or YAML config may have."""
 VALUE_LIMIT = 10**6
-"""Of a config: the most levels, and the most values with each YAML alias written out."""
+"""The most values that a config may hold once its YAML aliases are expanded."""
+
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EIO, errno.ESTALE)
+# JSON allows these three characters unescaped, but `str.splitlines` breaks a line at them.
+_ESCAPED_LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
+
+
+# Paths
 
 
 def expand_home(path: str | Path) -> Path:
-    """With `~` for the home folder. `Path.expanduser` would fail on a name that only begins with one."""
+    """Replaces a leading `~` with the home folder. `Path.expanduser` would raise for a name such as `~draft`."""
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
 def local(path: str | Path) -> Path:
-    """For what has to be on this machine. A URL would quietly become a folder named after its scheme."""
+    """Returns a path that must be on this machine. It refuses a URL, which would become a folder such as `s3:`."""
     if "://" in str(path):
-        raise UserError(f"{path} is a URL, and this has to be a local path. Give one, and copy the files yourself.")
-    found = expand_home(path).absolute()
-    if re.search("[\ud800-\udfff]", str(found)):
-        raise UserError(f"The path {str(found)!a} is not valid UTF-8, which checkpoints need. Choose another.")
-    return expand_home(path)
+        raise UserError(f"{path} is a URL, but a local path is needed here. Give one, and copy the files yourself.")
+    expanded = expand_home(path)
+    absolute = str(expanded.absolute())
+    require_valid_unicode(absolute, f"The path {absolute!a}")  # checkpoints cannot be saved under such a path
+    return expanded
 
 
 def cache_root() -> Path:
-    """The folder for everything that can be made again: tokens and compiled programs."""
+    """Returns the folder for files that can be rebuilt, such as tokenized data and compiled programs."""
     if folder := os.environ.get("JAXLM_CACHE"):
         return expand_home(folder)
     return expand_home(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "jaxlm"
 
 
+def require_vacant(folder: Path) -> None:
+    """Refuses a destination unless it is an empty folder or does not exist."""
+    if folder.exists() and not _is_empty_folder(folder):
+        raise UserError(f"{folder} exists and is not an empty folder. Nothing was changed; choose another place.")
+
+
+def _is_empty_folder(path: Path) -> bool:
+    return path.is_dir() and not any(path.iterdir())
+
+
+# Writing
+
+
 @contextlib.contextmanager
 def atomic(path: Path) -> Iterator[Path]:
-    """Yields a scratch path to make a file or a folder at, and renames that to `path` if the block succeeds."""
+    """Yields a temporary path at which to make a file or a folder, and renames it to `path` if the block succeeds."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise UserError(f"Cannot create the folder {path.parent}: {error.strerror}. Choose another place.") from error
-    # A mount point cannot be replaced, and the working directory must not be. Those are filled, config.json last.
-    filled = path.is_dir() and (path.is_mount() or path.samefile(".")) and not any(path.iterdir())
-    scratch = (path if filled else path.parent) / f".{path.name}.{uuid.uuid4().hex[:8]}.tmp"
+
+    # A mount point cannot be replaced, and the working directory must not be. The new files are moved into those
+    # one by one, with config.json last, so that a folder with a config.json is complete.
+    fill_in_place = path.is_dir() and (path.is_mount() or path.samefile(".")) and _is_empty_folder(path)
+    parent = path if fill_in_place else path.parent
+    temporary = parent / f".{path.name}.{uuid.uuid4().hex[:8]}.tmp"
     try:
-        yield scratch
-        flush_to_disk(scratch)
-        if filled and scratch.is_dir():
-            for entry in sorted(scratch.iterdir(), key=lambda entry: entry.name == "config.json"):
+        yield temporary
+        flush_to_disk(temporary)
+        if fill_in_place and temporary.is_dir():
+            for entry in sorted(temporary.iterdir(), key=lambda entry: entry.name == "config.json"):
                 entry.rename(path / entry.name)
         else:
-            scratch.replace(path)
+            temporary.replace(path)
     finally:
-        if scratch.is_dir():
-            shutil.rmtree(scratch)
-        scratch.unlink(missing_ok=True)
+        if temporary.is_dir():
+            shutil.rmtree(temporary)
+        temporary.unlink(missing_ok=True)
 
 
-def is_disk_error(error: BaseException) -> bool:
-    """Whether a disk is full or has failed, whatever the path."""
-    return isinstance(error, OSError) and error.errno in _DISK_ERRORS
+def write_bytes(path: Path, content: bytes) -> None:
+    """Writes a file atomically: a reader sees either the old content or all of the new."""
+    with atomic(path) as temporary:
+        temporary.write_bytes(content)
 
 
 def flush_to_disk(path: Path, recursive: bool = True) -> None:
-    """Makes a file, or a folder and all in it, outlast a power cut."""
-    for entry in [path, *(path.rglob("*") if recursive else ())] if path.exists() else ():
+    """Calls fsync on a file, or on a folder and everything in it, so that it survives a power cut."""
+    if not path.exists():
+        return
+    entries = [path]
+    if recursive:
+        entries += path.rglob("*")
+    for entry in entries:
         descriptor = os.open(entry, os.O_RDONLY)
         try:
             os.fsync(descriptor)
@@ -84,12 +112,16 @@ def flush_to_disk(path: Path, recursive: bool = True) -> None:
             os.close(descriptor)
 
 
-def write_bytes(path: Path, content: bytes) -> None:
-    with atomic(path) as scratch:
-        scratch.write_bytes(content)
+def is_disk_error(error: BaseException) -> bool:
+    """Tells whether an error comes from a full, read-only or failing disk, as opposed to a wrong path."""
+    return isinstance(error, OSError) and error.errno in _DISK_ERRORS
+
+
+# JSON files
 
 
 def json_bytes(value: object) -> bytes:
+    """Returns the content of an indented JSON file."""
     return (json.dumps(value, indent=2, ensure_ascii=False) + "\n").encode(errors="backslashreplace")
 
 
@@ -98,42 +130,54 @@ def read_json(path: Path) -> dict[str, Any]:
     try:
         value = json.loads(path.read_bytes())
     except RecursionError:
-        raise too_deep(path) from None
+        raise nesting_error(path) from None
     except (OSError, ValueError) as error:
         raise UserError(f"Cannot read {path} as JSON: {error}. Repair or restore the file.") from error
     if not isinstance(value, dict):
         raise UserError(f"{path} must hold a JSON object, not a {type(value).__name__}. Repair or restore the file.")
-    require_modest(value, path)
+    require_within_limits(value, path)
     return value
 
 
-def _members(value: object) -> Iterable[object]:
-    return value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-
-
-def require_modest(root: object, path: Path, members: Callable[[Any], Iterable[object]] = _members) -> None:
-    """Refuses a config that is nested or unfolds beyond the limits."""
-    level, room = [root], VALUE_LIMIT
-    for _ in range(NESTING_LIMIT + 1):
-        level = list(itertools.islice((inner for value in level for inner in members(value)), room + 1))
-        room -= len(level)
-        if room < 0:
-            raise UserError(f"{path} unfolds to more than the limit of {VALUE_LIMIT:,} values. Is it the right file?")
-    if level:
-        raise too_deep(path)
-
-
-def too_deep(path: Path) -> UserError:
-    return UserError(f"{path} is nested beyond the limit of {NESTING_LIMIT} levels. Is it the right file?")
-
-
 def read_json_if_any(path: Path) -> dict[str, Any]:
+    """Reads a JSON object, or returns an empty one if the file does not exist."""
     return read_json(path) if path.is_file() else {}
 
 
+def _json_children(value: object) -> Iterable[object]:
+    if isinstance(value, dict):
+        return value.values()
+    if isinstance(value, list):
+        return value
+    return ()
+
+
+def require_within_limits(
+    root: object, path: Path, children_of: Callable[[Any], Iterable[object]] = _json_children
+) -> None:
+    """Refuses a parsed config that exceeds `NESTING_LIMIT` or `VALUE_LIMIT`, by walking it one level at a time."""
+    level = [root]
+    values_left = VALUE_LIMIT
+    for _ in range(NESTING_LIMIT + 1):
+        children = itertools.chain.from_iterable(map(children_of, level))
+        level = list(itertools.islice(children, values_left + 1))
+        values_left -= len(level)
+        if values_left < 0:
+            raise UserError(f"{path} expands to more than the limit of {VALUE_LIMIT:,} values. Is it the right file?")
+    if level:
+        raise nesting_error(path)
+
+
+def nesting_error(path: Path) -> UserError:
+    return UserError(f"{path} is nested deeper than the limit of {NESTING_LIMIT} levels. Is it the right file?")
+
+
+# JSON Lines files
+
+
 def json_line(record: Mapping[str, object]) -> bytes:
-    """Escapes the three characters that are legal in JSON, but at which `splitlines` breaks."""
-    line = json.dumps(record, ensure_ascii=False).translate({c: f"\\u{c:04x}" for c in (0x85, 0x2028, 0x2029)})
+    """Returns a record as one line of a JSON Lines file."""
+    line = json.dumps(record, ensure_ascii=False).translate(_ESCAPED_LINE_BREAKS)
     return (line + "\n").encode(errors="backslashreplace")
 
 
@@ -143,17 +187,22 @@ def append_line(path: Path, record: Mapping[str, object]) -> None:
 
 
 def read_lines(path: Path, containing: str = "") -> list[dict[str, Any]]:
-    """The records of one of a run's JSON Lines files, less any that a kill has cut short."""
-    records, content = [], path.read_bytes() if path.exists() else b""
-    for line in content.decode(json.detect_encoding(content), errors="replace").split("\n"):
-        with contextlib.suppress(ValueError):
-            record = json.loads(line) if containing in line else None
-            if isinstance(record, dict) and "step" in record:
-                records.append(record)
+    """Reads the records of a run's log, such as metrics.jsonl. Each of them has a `step`.
+
+    Only the lines with the text `containing` are parsed, which saves time on a long log.
+    """
+    if not path.exists():
+        return []
+    content = path.read_bytes()
+    text = content.decode(json.detect_encoding(content), errors="replace")
+    records = []
+    for line in text.split("\n"):
+        if containing not in line:
+            continue
+        try:
+            record = json.loads(line)
+        except ValueError:  # the process was killed while it wrote this line
+            continue
+        if isinstance(record, dict) and "step" in record:
+            records.append(record)
     return records
-
-
-def require_vacant(folder: Path) -> None:
-    """Refuses a destination that already holds something."""
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise UserError(f"{folder} exists and is not an empty folder. Nothing was changed; choose another place.")

@@ -1,3 +1,5 @@
+"""Runs the commands of docs/tutorial.md."""
+
 import os
 import re
 import shutil
@@ -7,9 +9,22 @@ from pathlib import Path
 
 import pytest
 
-import jaxlm
+from tests import helpers
 
 PAGE = Path(__file__).parents[1] / "docs/tutorial.md"
+
+# Runs a shell script, but calls its `jaxlm` lines within one process, so that JAX is imported only once.
+RUN_SCRIPT = r"""
+import re, shlex, subprocess, sys
+from jaxlm.cli import main
+
+for part in re.split(r"(?m)^(jaxlm .*)$", sys.argv[1].replace("\\\n", "")):
+    if part.startswith("jaxlm "):
+        print("$", part, flush=True)
+        assert main(shlex.split(part)[1:]) == 0, part
+    else:
+        subprocess.run(["bash", "-ec", part], check=True)
+"""
 
 
 @pytest.mark.slow
@@ -18,18 +33,21 @@ def test_its_commands_lead_to_a_model_that_answers_as_preferred_in_llama_cpp(tmp
     script = "".join(re.findall(r"(?s)```sh\n(.*?)```", PAGE.read_text()))
     script, count = re.subn(r"--train.tokens \S+", "--train.tokens 6e4", script)
     assert count == 1
-    one_device = {"JAX_NUM_CPU_DEVICES": "1", "JAX_DISABLE_MOST_OPTIMIZATIONS": "0"}
-    environment = os.environ | one_device | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    environment = os.environ | {
+        "JAX_NUM_CPU_DEVICES": "1",
+        "JAX_DISABLE_MOST_OPTIMIZATIONS": "0",  # with this many steps, optimised programs pay for their compilation
+        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+    }
+    command = [sys.executable, "-c", RUN_SCRIPT, script]
     done = subprocess.run(
-        ["bash", "-ec", script], cwd=tmp_path, env=environment, stdin=subprocess.DEVNULL, capture_output=True, text=True
+        command, cwd=tmp_path, env=environment, stdin=subprocess.DEVNULL, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
 
-    question = [{"role": "user", "content": "What is math.sqrt?"}]
-    before, after = (
-        jaxlm.generate(*jaxlm.load(tmp_path / model), question, temperature=0, max_new_tokens=8)
-        for model in ("runs/chat", "exports/dpo")
-    )
-    assert before.startswith("I guess:")
-    assert after.startswith("In short:")
-    assert "assistant:\nIn short:" in done.stdout.rpartition("What is math.sqrt?")[2]  # llama.cpp repeats the prompt
+    before_dpo, after_dpo = re.findall(r"(?m)^\$ jaxlm generate .* --chat .*\n(.*)", done.stdout)
+    assert before_dpo.startswith("I guess:")
+    assert after_dpo.startswith("In short:")
+    exported = helpers.stored_weights(tmp_path / "exports/dpo")
+    helpers.assert_same_bits(exported, helpers.stored_weights(tmp_path / "runs/dpo"))
+    after_prompt = done.stdout.rpartition("What is math.sqrt?")[2]  # llama.cpp repeats the prompt
+    assert "assistant:\nIn short:" in after_prompt

@@ -1,4 +1,8 @@
-"""The `jaxlm` command. Each subcommand is a module with a `run(arguments)`, and imports its work only when run."""
+"""The `jaxlm` command: it finds a subcommand, runs it, and turns its errors into a message and an exit status.
+
+A subcommand is a dataclass of flags and a function that takes the arguments. To keep `--help` fast, the function
+imports JAX and the code that does the work only after it has parsed its flags.
+"""
 
 import importlib
 import io
@@ -6,81 +10,111 @@ import logging
 import os
 import signal
 import sys
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 from jaxlm.cli.huge_pages import restart_with_huge_pages
 from jaxlm.errors import UserError
 
+
+class Command(NamedTuple):
+    module: str
+    """The module in this package. It runs the command NAME with its function `run_NAME`."""
+    summary: str
+
+
 COMMANDS = {
-    "train": ("train", "Train a model, or resume a run."),
-    "prepare": ("prepare", "Tokenize a run's data beforehand."),
-    "generate": ("generate", "Continue prompts, or chat."),
-    "evaluate": ("evaluate", "Score a model on data or on benchmark tasks."),
-    "export": ("export", "Write a model for transformers, PyTorch, Lightning or llama.cpp."),
-    "import": ("import_", "Turn a model or a PyTorch checkpoint into a run folder."),
-    "merge": ("merge", "Average models, or a run's last checkpoints."),
-    "plot": ("plot", "Draw the curves of one run or several."),
-    "compare": ("compare", "Set runs' settings and results side by side."),
+    "train": Command("train", "Train a model, or resume a run."),
+    "prepare": Command("train", "Tokenize a run's data before training."),
+    "generate": Command("inference", "Continue prompts, or chat."),
+    "evaluate": Command("inference", "Score a model on data or on benchmark tasks."),
+    "export": Command("convert", "Write a model for transformers, PyTorch, Lightning or llama.cpp."),
+    "import": Command("convert", "Turn a model or a PyTorch checkpoint into a run folder."),
+    "merge": Command("convert", "Average models, or a run's last checkpoints."),
+    "plot": Command("reports", "Plot the training curves of one or more runs."),
+    "compare": Command("reports", "Show the settings and results of runs side by side."),
 }
 
 
 def launch(*command: str) -> NoReturn:
-    """Runs the process's command line, and ends the process."""
+    """Runs the process's command line and exits. A script passes its subcommand, as in `launch("train")`."""
     status = main([*command, *sys.argv[1:]])
 
     from jaxlm.threads import any_abandoned
 
-    if any_abandoned():  # Python's shutdown would wait for, or crash in, a compilation that nobody wants any more
+    if any_abandoned():  # a normal exit would wait for an interrupted compilation, or crash inside it
         sys.stdout.flush()
         os._exit(status)
     sys.exit(status)
 
 
 def main(arguments: list[str] | None = None) -> int:
-    """Returns the exit status: 2 for a mistake, 75 for an outage, and 128 plus the number of a signal."""
-    name, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    """Runs a command line and returns its exit status: 0, 2 for a mistake, 75 for an outage, or 128 plus a signal."""
+    if arguments is None:
+        arguments = sys.argv[1:]
+    if not arguments or arguments[0] in ("-h", "--help"):
+        print(_usage())
+        return 0
+
+    name, *rest = arguments
     if name == "--version":
         from importlib.metadata import version
 
         print(f"jaxlm {version('jaxlm')}, with jax {version('jax')}")
         return 0
     if name not in COMMANDS:
-        listing = "\n".join(f"  {command:<10}{purpose}" for command, (_, purpose) in COMMANDS.items())
-        usage = f"usage: jaxlm COMMAND [--help], or jaxlm --version\n\n{listing}"
-        if name in ("-h", "--help"):
-            print(usage)
-            return 0
-        print(f"Error: there is no command {name!r}.\n\n{usage}", file=sys.stderr)
-        return 2
-    command = f"jaxlm.cli.{COMMANDS[name][0]}"
+        print(f"Error: there is no command {name!r}.\n\n{_usage()}", file=sys.stderr)
+        return UserError.status
     if rest in (["-h"], ["--help"]):
-        importlib.import_module(command).run(rest)  # exits, and needs none of what follows
+        _run(name, rest)  # this prints the help and exits, without the set-up below
+
     if name == "train":
         restart_with_huge_pages(rest)
+    _configure_output()
+    return _run_and_report_errors(name, rest)
 
-    from jaxlm.console import printable, show_logs
-    from jaxlm.files import is_disk_error
+
+def _usage() -> str:
+    commands = "\n".join(f"  {name:<10}{command.summary}" for name, command in COMMANDS.items())
+    return f"usage: jaxlm COMMAND [--help], or jaxlm --version\n\n{commands}"
+
+
+def _run(name: str, arguments: list[str]) -> None:
+    module = importlib.import_module(f"jaxlm.cli.{COMMANDS[name].module}")
+    run_command = getattr(module, f"run_{name}")
+    run_command(arguments)
+
+
+def _configure_output() -> None:
+    """Shows jaxlm's log, and silences what the libraries would print beside it."""
+    from jaxlm.console import show_logs
 
     show_logs()
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # a model may write what the locale cannot spell
-    for logger in ("absl", "asyncio"):  # through these, Orbax logs tracebacks of each error that it also raises
+        sys.stdout.reconfigure(errors="backslashreplace")  # a model may write characters that the locale cannot encode
+    for logger in ("absl", "asyncio"):  # Orbax logs a traceback to these for each error that it also raises
         logging.getLogger(logger).setLevel(logging.CRITICAL)
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
-    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # that it has found no PyTorch
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # such as "PyTorch was not found"
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+
+
+def _run_and_report_errors(name: str, arguments: list[str]) -> int:
+    """Runs a command and returns its exit status. An error that the user can fix is printed without a traceback."""
+    from jaxlm.console import printable
+    from jaxlm.files import is_disk_error
+
     try:
-        importlib.import_module(command).run(rest)
-        sys.stdout.flush()  # so that a full disk behind it shows here
+        _run(name, arguments)
+        sys.stdout.flush()  # if stdout is a file on a full disk, the error must be raised here and not at exit
     except UserError as error:
         print(f"Error: {printable(str(error))}", file=sys.stderr)
         return error.status
     except KeyboardInterrupt as interrupt:
         print("Interrupted. Run the same command to resume." if name == "train" else "Interrupted.", file=sys.stderr)
         return 128 + getattr(interrupt, "signal_number", signal.SIGINT)
-    except BrokenPipeError:  # the reader of a pipe, such as head, has seen enough
-        _drop_output()
+    except BrokenPipeError:  # the reader has closed the pipe, as `head` does
+        _discard_stdout()
         return 128 + signal.SIGPIPE
     except OSError as error:
         if is_disk_error(error):
@@ -93,11 +127,11 @@ def main(arguments: list[str] | None = None) -> int:
         try:
             sys.stdout.flush()
         except OSError:
-            _drop_output()
+            _discard_stdout()
         return UserError.status
     return 0
 
 
-def _drop_output() -> None:
-    """Python would try to write what is left once more, as it exits."""
+def _discard_stdout() -> None:
+    """Redirects stdout to /dev/null, because Python would try again to write the buffered output as it exits."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

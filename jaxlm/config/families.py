@@ -1,4 +1,7 @@
-"""The model families. Each is a row that says which of the shared parts it is made of."""
+"""The table of model families. A row says which shared parts a family is built from, and which fields it reads.
+
+`bridge/families/` has the matching table of each family's tensors in PyTorch.
+"""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Literal, NamedTuple
@@ -6,149 +9,202 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 if TYPE_CHECKING:
     from jaxlm.config.model import ModelConfig
 
+ModelType = Literal[
+    "llama", "deepseek_v3", "gpt_rope", "latent_moe", "bert",
+    "mistral", "qwen2", "qwen3", "smollm3", "gemma3_text", "olmo2", "gpt2",
+]  # fmt: skip
+SLIDING = "sliding_attention"
+FULL = "full_attention"
+
 
 class LayerSpec(NamedTuple):
+    """The parts of one transformer layer."""
+
     attention: Literal["grouped", "latent", "simple_latent", "bidirectional"]
     mlp: Literal["swiglu", "geglu", "gelu", "tanh_gelu", "experts", "simple_experts"]
     window: int | None = None
-    """How many positions a query sees, its own among them. None: all."""
+    """How many positions a query attends to, including its own. None means that there is no sliding window."""
     rope: Literal["global", "local", "none"] = "global"
-    """local: with `rope_local_base_freq`, and never stretched."""
+    """A global RoPE uses `rope_theta` and its scaling. A local one uses `rope_local_base_freq` and is never scaled."""
     scale: float | None = None
-    """Of attention's scores. None: one over the root of a head's width."""
+    """The factor on the attention scores. None means 1 / sqrt(head size)."""
 
 
 class Family(NamedTuple):
+    """What distinguishes one architecture from the others."""
+
     layer: Callable[["ModelConfig", int], LayerSpec]
-    """The parts of the layer with this index."""
+    """Returns the parts of the layer with a given index."""
     fields: tuple[str, ...]
-    """The fields of `ModelConfig` that it reads, as patterns, besides `COMMON_FIELDS`. Any other draws a warning."""
-    absent_fields: tuple[str, ...]
-    """Those that are refused: its PyTorch form has no place for them, so an export would compute something else."""
+    """The fields of `ModelConfig` that the family reads, besides `COMMON_FIELDS`.
+
+    Setting any other field draws a warning, or an error if it is one of `LAYER_OPTIONS`.
+    """
     norm: Literal["rms", "offset_rms", "layer"] = "rms"
-    """offset_rms scales by one plus its weight."""
+    """The kind of norm: RMSNorm, Gemma's RMSNorm that multiplies by 1 + weight, or LayerNorm."""
     norms: Literal["pre", "post", "both"] = "pre"
-    """pre: on each branch's input. post: on its output."""
+    """Whether a layer normalises the inputs of its attention and its MLP (pre), their outputs (post), or both."""
     final_norm: bool = True
+    """Whether a norm follows the last layer."""
     qk_norm: Literal["head", "width"] | None = None
-    """Before RoPE: over each head of the queries and the keys, or over all heads together."""
+    """Whether queries and keys are normalised before RoPE, over each head or over the width of all heads together."""
     biases: tuple[Literal["qkv", "o", "head"], ...] = ()
-    """The projections that always have them."""
+    """The projections that always have a bias."""
     scaled_embedding: bool = False
-    """Whether it is multiplied by the root of the width. A tied head is not."""
+    """Whether the input embeddings are multiplied by sqrt(hidden_size). A tied output head is not scaled."""
     learned_positions: bool = False
+    """Whether a learned position embedding is added to the input."""
     scaled_init: bool = False
-    """Whether the projections into the residual stream start smaller, by the root of how many there are."""
+    """Whether the N projections into the residual stream are initialised sqrt(N) times smaller, as in GPT-2."""
     overflows_fp16: bool = False
-    """Whether its released models have activations beyond 65,504, so that `auto` must not choose fp16."""
+    """Whether its released models have activations above 65,504, so that precision `auto` must not choose fp16."""
+    always_tied: bool = False
+    """Whether the output head can only be the embedding, so that `tie_word_embeddings` must stay true."""
+    heads_divide_width: bool = False
+    """Whether transformers requires the number of heads to divide `hidden_size`, even if `head_dim` is set."""
 
 
 COMMON_FIELDS = (
     "model_type", "vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "max_position_embeddings",
-    "rms_norm_eps", "tie_word_embeddings", "initializer_range", "*_token_id",
+    "rms_norm_eps", "tie_word_embeddings", "initializer_range", "bos_token_id", "eos_token_id", "pad_token_id",
 )  # fmt: skip
-_ROPE = ("rope_[!il]*", "rope_low_freq_factor")  # all but rope_interleave and rope_local_base_freq
-_EXPERTS = ("moe_intermediate_size", "n_routed_experts", "n_shared_experts", "num_experts_per_tok")
-_LATENTS = ("*_lora_rank", "*_head_dim", "rope_interleave")
-_ROUTING = ("first_k_dense_replace", "n_group", "topk_group", "norm_topk_prob", "routed_scaling_factor")
-_LLAMA_OPTIONS = ("num_key_value_heads", "head_dim", "attention_bias", "mlp_bias")
-_DENSE = ("intermediate_size", "num_key_value_heads", "head_dim", *_ROPE)
+"""The fields that every family reads."""
+
+LAYER_OPTIONS = ("num_key_value_heads", "head_dim", "attention_bias", "mlp_bias", "dropout")
+"""The fields that the shared layers obey in any family, so that they cannot just be ignored.
+
+A family that does not list one of them refuses it: its PyTorch class lacks the option, so an export would differ.
+"""
+
+_ROPE = (
+    "rope_theta", "rope_type", "rope_factor", "rope_original_max_position_embeddings", "rope_low_freq_factor",
+    "rope_high_freq_factor", "rope_beta_slow", "rope_beta_fast", "rope_truncate", "rope_attention_factor",
+    "rope_mscale", "rope_mscale_all_dim",
+)  # fmt: skip
+_LLAMA_LIKE = ("intermediate_size", "num_key_value_heads", "head_dim", *_ROPE)
 _WINDOWS = ("sliding_window", "layer_types")
-SLIDING, FULL = "sliding_attention", "full_attention"
+_LATENTS = ("q_lora_rank", "kv_lora_rank")
+_EXPERTS = ("moe_intermediate_size", "n_routed_experts", "n_shared_experts", "num_experts_per_tok")
 
 
-def _choose_window(config: "ModelConfig", index: int, usual: tuple[str, ...] = (SLIDING,)) -> int | None:
-    pattern = config.layer_types or usual
-    return config.sliding_window if pattern[index % len(pattern)] == SLIDING else None
+def _sliding_window(config: "ModelConfig", index: int, default_types: tuple[str, ...]) -> int | None:
+    """Returns a layer's window, or None for full attention. The pattern of layer types repeats through the model."""
+    layer_types = config.layer_types or default_types
+    if layer_types[index % len(layer_types)] == SLIDING:
+        return config.sliding_window
+    return None
 
 
 def _qwen_layer(config: "ModelConfig", index: int) -> LayerSpec:
-    return LayerSpec("grouped", "swiglu", _choose_window(config, index))
+    return LayerSpec("grouped", "swiglu", window=_sliding_window(config, index, default_types=(SLIDING,)))
 
 
 def _smollm3_layer(config: "ModelConfig", index: int) -> LayerSpec:
-    turns = config.no_rope_layers or (1, 1, 1, 0)
-    window = _choose_window(config, index, usual=tuple(FULL if turn else SLIDING for turn in turns))
-    return LayerSpec("grouped", "swiglu", window, "global" if turns[index % len(turns)] else "none")
+    rope_pattern = config.no_rope_layers or (1, 1, 1, 0)  # despite the name, 1 means that a layer has RoPE
+    default_types = tuple(FULL if has_rope else SLIDING for has_rope in rope_pattern)
+    window = _sliding_window(config, index, default_types)
+    has_rope = rope_pattern[index % len(rope_pattern)]
+    return LayerSpec("grouped", "swiglu", window=window, rope="global" if has_rope else "none")
 
 
 def _gemma3_layer(config: "ModelConfig", index: int) -> LayerSpec:
-    window = _choose_window(config, index, usual=(SLIDING,) * 5 + (FULL,))
-    scale = config.query_pre_attn_scalar and config.query_pre_attn_scalar**-0.5
-    return LayerSpec("grouped", "geglu", window, "local" if window else "global", scale)
+    window = _sliding_window(config, index, default_types=(SLIDING, SLIDING, SLIDING, SLIDING, SLIDING, FULL))
+    scale = config.query_pre_attn_scalar**-0.5 if config.query_pre_attn_scalar else None
+    return LayerSpec("grouped", "geglu", window=window, rope="local" if window else "global", scale=scale)
 
 
 def _gpt2_layer(config: "ModelConfig", index: int) -> LayerSpec:
-    scale = (config.hidden_size // config.num_attention_heads) ** -0.5 if config.scale_attn_weights else 1.0
-    depth = index + 1 if config.scale_attn_by_inverse_layer_idx else 1
-    return LayerSpec("grouped", "tanh_gelu", rope="none", scale=scale / depth)
+    scale = 1.0
+    if config.scale_attn_weights:
+        scale = (config.hidden_size // config.num_attention_heads) ** -0.5
+    if config.scale_attn_by_inverse_layer_idx:
+        scale /= index + 1
+    return LayerSpec("grouped", "tanh_gelu", rope="none", scale=scale)
+
+
+def _deepseek_layer(config: "ModelConfig", index: int) -> LayerSpec:
+    is_dense = index < config.first_k_dense_replace
+    return LayerSpec("latent", "swiglu" if is_dense else "experts")
 
 
 FAMILIES = {
     "llama": Family(
         layer=lambda config, index: LayerSpec("grouped", "swiglu"),
-        fields=("intermediate_size", *_LLAMA_OPTIONS, *_ROPE),
-        absent_fields=("dropout",),
+        fields=(*_LLAMA_LIKE, "attention_bias", "mlp_bias"),
+        heads_divide_width=True,
     ),
     "mistral": Family(
-        layer=lambda config, index: LayerSpec("grouped", "swiglu", config.sliding_window),
-        fields=(*_DENSE, "sliding_window"),
-        absent_fields=("attention_bias", "mlp_bias", "dropout"),
+        layer=lambda config, index: LayerSpec("grouped", "swiglu", window=config.sliding_window),
+        fields=(*_LLAMA_LIKE, "sliding_window"),
     ),
     "qwen2": Family(
         layer=_qwen_layer,
-        fields=(*_DENSE, *_WINDOWS),
-        absent_fields=("attention_bias", "mlp_bias", "dropout"),
+        fields=(*_LLAMA_LIKE, *_WINDOWS),
         biases=("qkv",),
     ),
     "qwen3": Family(
         layer=_qwen_layer,
-        fields=(*_DENSE, *_WINDOWS, "attention_bias"),
-        absent_fields=("mlp_bias", "dropout"),
+        fields=(*_LLAMA_LIKE, *_WINDOWS, "attention_bias"),
         qk_norm="head",
     ),
     "smollm3": Family(
         layer=_smollm3_layer,
-        fields=(*_DENSE, *_WINDOWS, "attention_bias", "mlp_bias", "no_rope_layers"),
-        absent_fields=("dropout",),
+        fields=(*_LLAMA_LIKE, *_WINDOWS, "attention_bias", "mlp_bias", "no_rope_layers"),
     ),
     "gemma3_text": Family(
         layer=_gemma3_layer,
-        fields=(*_DENSE, *_WINDOWS, "attention_bias", "rope_local_base_freq", "query_pre_attn_scalar", "*_softcapping"),
-        absent_fields=("mlp_bias", "dropout"),
+        fields=(
+            *_LLAMA_LIKE,
+            *_WINDOWS,
+            "attention_bias",
+            "rope_local_base_freq",
+            "query_pre_attn_scalar",
+            "final_logit_softcapping",
+        ),
         norm="offset_rms",
         norms="both",
         qk_norm="head",
         scaled_embedding=True,
         overflows_fp16=True,
+        heads_divide_width=True,
     ),
     "olmo2": Family(
         layer=lambda config, index: LayerSpec("grouped", "swiglu"),
-        fields=(*_DENSE, "attention_bias"),
-        absent_fields=("mlp_bias", "dropout"),
+        fields=(*_LLAMA_LIKE, "attention_bias"),
         norms="post",
         qk_norm="width",
     ),
     "gpt2": Family(
         layer=_gpt2_layer,
-        fields=("intermediate_size", "dropout", "embd_pdrop", "scale_attn_*"),
-        absent_fields=_LLAMA_OPTIONS,
+        fields=("intermediate_size", "dropout", "embd_pdrop", "scale_attn_weights", "scale_attn_by_inverse_layer_idx"),
         norm="layer",
         biases=("qkv", "o"),
         learned_positions=True,
         scaled_init=True,
     ),
     "deepseek_v3": Family(
-        layer=lambda config, index: LayerSpec(
-            "latent", "swiglu" if index < config.first_k_dense_replace else "experts"
+        layer=_deepseek_layer,
+        fields=(
+            *_ROPE,
+            *_LATENTS,
+            *_EXPERTS,
+            "intermediate_size",
+            "num_key_value_heads",
+            "attention_bias",
+            "qk_nope_head_dim",
+            "qk_rope_head_dim",
+            "v_head_dim",
+            "rope_interleave",
+            "first_k_dense_replace",
+            "n_group",
+            "topk_group",
+            "norm_topk_prob",
+            "routed_scaling_factor",
         ),
-        fields=("intermediate_size", *_LLAMA_OPTIONS, *_ROPE, *_LATENTS, *_EXPERTS, *_ROUTING),
-        absent_fields=("dropout",),
     ),
     "gpt_rope": Family(
         layer=lambda config, index: LayerSpec("grouped", "gelu"),
-        fields=("intermediate_size", "dropout", *_ROPE),
-        absent_fields=_LLAMA_OPTIONS,
+        fields=(*_ROPE, "intermediate_size", "dropout"),
         norm="layer",
         norms="post",
         final_norm=False,
@@ -156,12 +212,11 @@ FAMILIES = {
     ),
     "latent_moe": Family(
         layer=lambda config, index: LayerSpec("simple_latent", "simple_experts"),
-        fields=("*_lora_rank", *_EXPERTS, *_ROPE),
-        absent_fields=(*_LLAMA_OPTIONS, *_ROUTING, "dropout"),
+        fields=(*_ROPE, *_LATENTS, *_EXPERTS),
     ),
     "bert": Family(
         layer=lambda config, index: LayerSpec("bidirectional", "gelu"),
         fields=("intermediate_size", "type_vocab_size"),
-        absent_fields=(*_LLAMA_OPTIONS, "dropout", "tie_word_embeddings"),
+        always_tied=True,
     ),
 }

@@ -1,151 +1,167 @@
-"""The architecture of a model, under Hugging Face's names.
-
-A longer context for a model that has been trained, in a later stage or a branch.
-"""
+"""A model's architecture, under Hugging Face's field names, and the rules for extending a trained model's context."""
 
 import dataclasses
-import fnmatch
 import math
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Literal
 
-from jaxlm.config.families import COMMON_FIELDS, FAMILIES, SLIDING, Family, LayerSpec
-from jaxlm.config.values import Decay, Depth, Flag, Length, Natural, Parts, Positive, Rows, Width, differences
+from jaxlm.config.families import COMMON_FIELDS, FAMILIES, LAYER_OPTIONS, SLIDING, Family, LayerSpec, ModelType
+from jaxlm.config.values import Decay, Depth, Length, Natural, Parts, Positive, Rows, Width, ZeroOrOne, differences
 from jaxlm.errors import UserError
 
 TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
-ModelType = Literal[
-    "llama", "deepseek_v3", "gpt_rope", "latent_moe", "bert",
-    "mistral", "qwen2", "qwen3", "smollm3", "gemma3_text", "olmo2", "gpt2",
-]  # fmt: skip
+CONTEXT = "model.max_position_embeddings"
+ORIGINAL_CONTEXT = "model.rope_original_max_position_embeddings"
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig:
-    """The architecture."""
+    """The model's architecture. Field names follow Hugging Face's config.json."""
 
     model_type: ModelType = "llama"
-    """The family. SmolLM2 is a llama."""
+    """The model family. SmolLM2 is a llama."""
     vocab_size: Rows = 49152
-    """Rows of the embedding, and the size of a tokenizer trained on the spot."""
+    """Number of rows in the embedding. A tokenizer that is trained for the run gets at most this many tokens."""
     hidden_size: Width = 576
     """Width of the residual stream."""
     intermediate_size: Width = 1536
-    """Width of a dense feed-forward layer."""
+    """Hidden width of a dense MLP."""
     num_hidden_layers: Depth = 30
-    """Number of layers."""
+    """Number of transformer layers."""
     num_attention_heads: Parts = 9
     """Number of query heads."""
     num_key_value_heads: Parts | None = None
-    """Number of key and value heads. None: as many as query heads."""
+    """Number of key and value heads, for grouped-query attention. None means one for each query head."""
     head_dim: Width | None = None
-    """Width of a head. None: hidden_size / num_attention_heads."""
+    """Width of an attention head. None means hidden_size / num_attention_heads. deepseek_v3 has its own fields."""
     max_position_embeddings: Length = 2048
-    """The context limit, in tokens."""
+    """The longest context that the model accepts, in tokens."""
     rms_norm_eps: Positive = 1e-5
-    """Added to the mean square, or the variance, in each norm."""
+    """The epsilon of every RMSNorm or LayerNorm."""
     tie_word_embeddings: bool = True
-    """Use the embedding as the output head."""
+    """Use the embedding matrix as the output head."""
     attention_bias: bool = False
-    """Give the attention projections biases."""
+    """Add biases to the attention projections."""
     mlp_bias: bool = False
-    """llama, smollm3: give the feed-forward projections biases."""
+    """llama, smollm3: add biases to the MLP's projections."""
     initializer_range: Positive = 0.02
-    """Standard deviation of fresh weights."""
+    """Standard deviation of the initial weights."""
     type_vocab_size: Width = 2
-    """bert: rows of the embedding of token types."""
+    """bert: number of token types (segments)."""
     dropout: Decay = 0.0
-    """gpt2, gpt_rope: the fraction of each branch's output that training drops."""
+    """gpt2, gpt_rope: dropout rate on the outputs of attention and of the MLP."""
 
     rope_theta: Positive = 10000.0
-    """Base of the rotary frequencies."""
+    """Base of the RoPE frequencies."""
     rope_type: Literal["default", "linear", "llama3", "yarn"] = "default"
-    """How the frequencies are stretched for a longer context."""
+    """The RoPE scaling method, which extends the context of a trained model. default is no scaling."""
     rope_factor: Positive = 1.0
-    """By how much they are stretched."""
+    """The factor by which RoPE scaling extends the context."""
     rope_original_max_position_embeddings: Length | None = None
-    """llama3 and yarn: the context before stretching. None: max_position_embeddings."""
+    """llama3 and yarn scaling: the context before it was extended. None means max_position_embeddings."""
     rope_low_freq_factor: Positive = 1.0
-    """llama3: channels with fewer turns than this over the original context are stretched in full."""
+    """llama3 scaling: frequencies with fewer rotations than this over the original context are fully scaled."""
     rope_high_freq_factor: Positive = 4.0
-    """llama3: channels with more turns than this are left alone."""
+    """llama3 scaling: frequencies with more rotations than this over the original context are not scaled."""
     rope_beta_slow: Positive = 1.0
-    """yarn: channels with fewer turns than this over the original context are stretched in full."""
+    """yarn scaling: frequencies with fewer rotations than this over the original context are fully scaled."""
     rope_beta_fast: Positive = 32.0
-    """yarn: channels with more turns than this are left alone."""
+    """yarn scaling: frequencies with more rotations than this over the original context are not scaled."""
     rope_truncate: bool = True
-    """yarn: round the range between the two to whole channels."""
+    """yarn scaling: round the ends of the ramp between rope_beta_fast and rope_beta_slow to whole dimensions."""
     rope_attention_factor: Positive | None = None
-    """yarn: the factor on cos and sin. None: derived from rope_factor and the two mscales."""
+    """yarn scaling: the factor on cos and sin. None derives it from rope_factor and the two rope_mscale fields."""
     rope_mscale: float | None = None
-    """yarn: strength of the correction in that factor's numerator."""
+    """yarn scaling: weight of log(rope_factor) in the numerator of a derived rope_attention_factor."""
     rope_mscale_all_dim: float | None = None
-    """yarn: strength of the correction in its denominator."""
+    """yarn scaling: weight of log(rope_factor) in the denominator of a derived rope_attention_factor."""
 
     q_lora_rank: Width | None = None
-    """deepseek_v3, latent_moe: width of the queries' latent. None: queries are not compressed."""
+    """deepseek_v3, latent_moe: width of the latent that queries are projected from. None means no compression."""
     kv_lora_rank: Width = 144
-    """deepseek_v3, latent_moe: width of the latent that keys and values are made from."""
+    """deepseek_v3, latent_moe: width of the latent that keys and values are projected from."""
     qk_nope_head_dim: Width = 32
-    """deepseek_v3: channels of a query or key head that carry no position."""
+    """deepseek_v3: number of dimensions without RoPE in a query or key head."""
     qk_rope_head_dim: Width = 32
-    """deepseek_v3: rotary channels of a query or key head."""
+    """deepseek_v3: number of dimensions with RoPE in a query or key head."""
     v_head_dim: Width = 64
     """deepseek_v3: width of a value head."""
     rope_interleave: bool = True
-    """deepseek_v3: rotary channels are adjacent pairs, and not two halves."""
+    """deepseek_v3: RoPE rotates adjacent dimensions together, instead of pairing the first half with the second."""
     first_k_dense_replace: Natural = 0
-    """deepseek_v3: leading layers with a dense feed-forward layer in place of experts."""
+    """deepseek_v3: number of layers at the start that have a dense MLP instead of experts."""
     moe_intermediate_size: Width = 1536
-    """deepseek_v3, latent_moe: width of an expert."""
+    """deepseek_v3, latent_moe: hidden width of one expert."""
     n_routed_experts: Parts = 8
-    """deepseek_v3, latent_moe: experts that a router chooses from."""
+    """deepseek_v3, latent_moe: number of experts that the router chooses from."""
     n_shared_experts: Natural = 1
-    """deepseek_v3, latent_moe: experts that every token passes through."""
+    """deepseek_v3, latent_moe: number of experts that every token passes through."""
     num_experts_per_tok: Parts = 2
-    """deepseek_v3, latent_moe: routed experts for each token."""
+    """deepseek_v3, latent_moe: number of routed experts that each token is sent to."""
     n_group: Parts = 1
-    """deepseek_v3: groups that the routed experts form."""
+    """deepseek_v3: number of groups that the routed experts are divided into."""
     topk_group: Parts = 1
-    """deepseek_v3: groups that a token may choose from, ranked by their two best scores."""
+    """deepseek_v3: number of groups that a token may use. A group is ranked by the scores of its two best experts."""
     norm_topk_prob: bool = True
-    """deepseek_v3: scale a token's expert weights to a sum of 1."""
+    """deepseek_v3: normalise the weights of a token's chosen experts to sum to 1."""
     routed_scaling_factor: Positive = 1.0
-    """deepseek_v3: then multiply them by this."""
+    """deepseek_v3: the factor on the weights of a token's chosen experts, applied after norm_topk_prob."""
 
     bos_token_id: Natural | None = None
-    """Written to exports. Training takes it from the tokenizer."""
+    """Id of the start token, which is written to exports. Training takes it from the tokenizer."""
     eos_token_id: tuple[Natural, ...] = ()
-    """Ids that end a generation. Training adds the tokenizer's."""
+    """Ids of the tokens that stop generation. Training adds the tokenizer's end token."""
     pad_token_id: Natural | None = None
-    """Written to exports. Training takes it from the tokenizer."""
+    """Id of the padding token, which is written to exports. Training takes it from the tokenizer."""
 
     sliding_window: Length | None = None
-    """Positions that a query of a sliding layer sees, its own among them. None: no layer slides."""
+    """Number of positions that a query attends to in a sliding layer, including its own. None means no window."""
     layer_types: tuple[Literal["sliding_attention", "full_attention"], ...] = ()
-    """A pattern that repeats. With none, all slide; in gemma3_text five of six, and in smollm3 those without RoPE."""
-    no_rope_layers: tuple[Flag, ...] = ()
-    """smollm3: a pattern that repeats, with 1 for a layer with RoPE and 0 for one without. With none, 1 1 1 0."""
+    """Which layers slide, as a repeating pattern. Default: all; gemma3_text, 5 of 6; smollm3, those without RoPE."""
+    no_rope_layers: tuple[ZeroOrOne, ...] = ()
+    """smollm3: a repeating pattern, with 1 for a layer that has RoPE and 0 for one that does not. Default: 1 1 1 0."""
     rope_local_base_freq: Positive = 10000.0
-    """gemma3_text: base of the rotary frequencies in sliding layers."""
+    """gemma3_text: base of the RoPE frequencies in sliding layers."""
     query_pre_attn_scalar: Width | None = None
-    """gemma3_text: scores are divided by its root. None: a head's width."""
+    """gemma3_text: attention scores are divided by the square root of this. None means the width of a head."""
     final_logit_softcapping: Positive | None = None
-    """gemma3_text: a tanh keeps the logits within this bound."""
+    """gemma3_text: the logits become cap * tanh(logits / cap), with this as the cap."""
     embd_pdrop: Decay = 0.0
-    """gpt2: the fraction of the embeddings that training drops."""
+    """gpt2: dropout rate on the embeddings."""
     scale_attn_weights: bool = True
-    """gpt2: divide the scores by the root of a head's width."""
+    """gpt2: divide the attention scores by the square root of the width of a head."""
     scale_attn_by_inverse_layer_idx: bool = False
-    """gpt2: divide them by the layer's number too."""
+    """gpt2: also divide the attention scores by the layer's number, counted from 1."""
 
     @property
     def family(self) -> Family:
         return FAMILIES[self.model_type]
 
+    def reads(self, field: str) -> bool:
+        """Tells whether a field has any effect in this model's family."""
+        return field in COMMON_FIELDS or field in self.family.fields
+
     def layer(self, index: int) -> LayerSpec:
         return self.family.layer(self, index)
+
+    @property
+    def layers(self) -> list[LayerSpec]:
+        return [self.layer(index) for index in range(self.num_hidden_layers)]
+
+    @property
+    def expert_layers(self) -> list[int]:
+        """The indices of the layers whose MLP is a mixture of experts."""
+        return [index for index, layer in enumerate(self.layers) if layer.mlp in ("experts", "simple_experts")]
+
+    @property
+    def _attention(self) -> str:
+        """The kind of attention, which is the same in every layer."""
+        return self.layer(0).attention
+
+    @property
+    def causal(self) -> bool:
+        return self._attention != "bidirectional"
 
     @property
     def kv_heads(self) -> int:
@@ -153,36 +169,24 @@ class ModelConfig:
 
     @property
     def head_size(self) -> int:
-        """Width of a query or key head."""
+        """The width of a query or key head."""
         if self._attention == "latent":
             return self.qk_nope_head_dim + self.qk_rope_head_dim
         return self.head_dim or self.hidden_size // self.num_attention_heads
 
     @property
     def value_size(self) -> int:
+        """The width of a value head."""
         return self.v_head_dim if self._attention == "latent" else self.head_size
 
     @property
     def rotary_size(self) -> int:
-        if self._attention == "simple_latent":  # one rotation spans the rotary halves of all heads
+        """The number of dimensions that RoPE rotates."""
+        if self._attention == "latent":
+            return self.qk_rope_head_dim
+        if self._attention == "simple_latent":  # half of each head is rotary, and all those halves rotate as one vector
             return self.hidden_size // 2
-        return self.qk_rope_head_dim if self._attention == "latent" else self.head_size
-
-    @property
-    def causal(self) -> bool:
-        return self._attention != "bidirectional"
-
-    @property
-    def _attention(self) -> str:
-        return self.layer(0).attention
-
-    @property
-    def expert_layers(self) -> list[int]:
-        return [index for index in range(self.num_hidden_layers) if self.layer(index).mlp.endswith("experts")]
-
-    @property
-    def layers(self) -> list[LayerSpec]:
-        return [self.layer(index) for index in range(self.num_hidden_layers)]
+        return self.head_size
 
     @property
     def embedding_scale(self) -> float:
@@ -194,43 +198,99 @@ class ModelConfig:
 
     @property
     def original_context(self) -> int:
+        """The context length before any RoPE scaling."""
         return self.rope_original_max_position_embeddings or self.max_position_embeddings
 
-    def reads(self, field: str) -> bool:
-        """Whether the field means anything to this family."""
-        return any(fnmatch.fnmatchcase(field, pattern) for pattern in (*COMMON_FIELDS, *self.family.fields))
-
     def check(self) -> None:
-        """Refuses sizes that don't fit together."""
-        for field in dataclasses.fields(self):
-            value = getattr(self, field.name)
-            if field.name in self.family.absent_fields and value != field.default:
+        """Refuses options that the family does not support, and sizes that do not fit together."""
+        self._check_options()
+        if self._attention == "simple_latent":
+            self._check_simple_latent_attention()
+            self._check_simple_experts()
+        elif self._attention == "latent":
+            self._check_latent_attention()
+            self._check_expert_groups()
+        else:
+            self._check_heads()
+        if self.reads("layer_types") and SLIDING in self.layer_types and self.sliding_window is None:
+            raise UserError("model.layer_types has sliding layers, but no window is set. Set model.sliding_window.")
+        self._check_rope()
+
+    def _check_options(self) -> None:
+        for name in LAYER_OPTIONS:
+            value = getattr(self, name)
+            default = getattr(ModelConfig, name)
+            if value != default and not self.reads(name):
                 raise UserError(
-                    f"model.{field.name} is {value}, but {self.model_type} has none. Leave it {field.default}."
+                    f"model.{name} is {value}, but {self.model_type} does not have that option. Leave it at {default}."
                 )
+        if self.family.always_tied and not self.tie_word_embeddings:
+            raise UserError(
+                f"model.tie_word_embeddings is False, but the head of {self.model_type} is always its embedding. "
+                "Leave it at True."
+            )
         if "head" in self.family.biases and self.tie_word_embeddings:
             raise UserError(
-                f"The head of {self.model_type} has a bias and weights of its own. Set model.tie_word_embeddings false."
+                f"The head of {self.model_type} has a bias and weights of its own, so it cannot be tied. "
+                "Set model.tie_word_embeddings to false."
             )
-        if self._attention == "simple_latent":
-            self._check_latent_moe()
-        elif self._attention == "latent":
-            self._check_deepseek()
-        else:
-            if self.head_dim is None or self.model_type in ("llama", "gemma3_text"):  # as transformers demands
-                _require_divisor("num_attention_heads", self.num_attention_heads, "hidden_size", self.hidden_size)
-            _require_divisor("num_key_value_heads", self.kv_heads, "num_attention_heads", self.num_attention_heads)
-        if SLIDING in self.layer_types and self.reads("layer_types") and self.sliding_window is None:
-            raise UserError("model.layer_types has sliding layers. Give them a model.sliding_window.")
-        if self.rotary_size % 2 and self.reads("rope_theta"):
+
+    def _check_heads(self) -> None:
+        if self.head_dim is None or self.family.heads_divide_width:
+            _require_divisor("num_attention_heads", self.num_attention_heads, "hidden_size", self.hidden_size)
+        _require_divisor("num_key_value_heads", self.kv_heads, "num_attention_heads", self.num_attention_heads)
+
+    def _check_simple_latent_attention(self) -> None:
+        if self.hidden_size % math.lcm(4, 2 * self.num_attention_heads):
             raise UserError(
-                f"A head has {self.rotary_size} rotary channels, but they turn in pairs. "
-                f"Set model.{'qk_rope_head_dim' if self._attention == 'latent' else 'head_dim'} to an even number."
+                f"model.hidden_size {self.hidden_size} must be a multiple of 4 and of twice model.num_attention_heads "
+                f"{self.num_attention_heads}, because half of each head is rotary."
+            )
+        if self.q_lora_rank is None:
+            raise UserError(f"{self.model_type} always projects its queries from a latent. Set model.q_lora_rank.")
+
+    def _check_simple_experts(self) -> None:
+        if self.num_experts_per_tok > self.n_routed_experts:
+            raise UserError(
+                f"model.num_experts_per_tok {self.num_experts_per_tok} is more than the {self.n_routed_experts} "
+                "experts of model.n_routed_experts. Lower it."
+            )
+
+    def _check_latent_attention(self) -> None:
+        if self.kv_heads != self.num_attention_heads:
+            raise UserError(
+                f"model.num_key_value_heads is {self.kv_heads}, but latent attention makes a key for each of its "
+                f"{self.num_attention_heads} heads. Set it to None."
+            )
+
+    def _check_expert_groups(self) -> None:
+        _require_divisor("n_group", self.n_group, "n_routed_experts", self.n_routed_experts)
+        group_size = self.n_routed_experts // self.n_group
+        if group_size < 2:
+            raise UserError(
+                f"model.n_routed_experts {self.n_routed_experts} with model.n_group {self.n_group} leaves one expert "
+                "in each group, but a group is ranked by its two best experts. Use more experts or fewer groups."
+            )
+        if self.topk_group > self.n_group:
+            raise UserError(f"model.topk_group {self.topk_group} is more than model.n_group {self.n_group}. Lower it.")
+        reachable = self.topk_group * group_size
+        if self.num_experts_per_tok > reachable:
+            raise UserError(
+                f"model.num_experts_per_tok {self.num_experts_per_tok} is more than the {reachable} experts that a "
+                f"token can reach (model.topk_group {self.topk_group} x {group_size} experts in a group). Lower it."
+            )
+
+    def _check_rope(self) -> None:
+        if self.reads("rope_theta") and self.rotary_size % 2:
+            field = "qk_rope_head_dim" if self._attention == "latent" else "head_dim"
+            raise UserError(
+                f"A head has {self.rotary_size} rotary dimensions, but RoPE rotates them in pairs. "
+                f"Set model.{field} to an even number."
             )
         if self.rope_type == "default" and self.rope_factor != 1:
             raise UserError(
                 f"model.rope_factor {self.rope_factor} has no effect with model.rope_type default. "
-                "Choose linear, llama3 or yarn."
+                "Set model.rope_type to linear, llama3 or yarn."
             )
         if self.rope_type == "llama3" and self.rope_high_freq_factor <= self.rope_low_freq_factor:
             raise UserError(
@@ -238,76 +298,48 @@ class ModelConfig:
                 f"model.rope_low_freq_factor {self.rope_low_freq_factor}."
             )
 
-    def _check_latent_moe(self) -> None:
-        if self.hidden_size % math.lcm(4, 2 * self.num_attention_heads):
-            raise UserError(
-                f"model.hidden_size {self.hidden_size} must divide by 4 and by twice model.num_attention_heads "
-                f"{self.num_attention_heads}, as half of each head is rotary."
-            )
-        if self.q_lora_rank is None:
-            raise UserError("latent_moe makes its queries from a latent. Set model.q_lora_rank.")
-        if self.num_experts_per_tok > self.n_routed_experts:
-            raise UserError(
-                f"model.num_experts_per_tok {self.num_experts_per_tok} is more than the {self.n_routed_experts} "
-                "experts. Lower it."
-            )
 
-    def _check_deepseek(self) -> None:
-        if self.kv_heads != self.num_attention_heads:
-            raise UserError(
-                f"model.num_key_value_heads is {self.kv_heads}, but latent attention makes a key for each of its "
-                f"{self.num_attention_heads} heads. Set it to None."
-            )
-        if self.head_dim is not None or self.mlp_bias:
-            raise UserError(
-                "model.head_dim and model.mlp_bias belong to llama. In deepseek_v3, qk_nope_head_dim, qk_rope_head_dim "
-                "and v_head_dim size the heads, and feed-forward layers have no biases."
-            )
-        _require_divisor("n_group", self.n_group, "n_routed_experts", self.n_routed_experts)
-        group_size = self.n_routed_experts // self.n_group
-        if group_size < 2:
-            raise UserError(
-                f"model.n_routed_experts {self.n_routed_experts} in model.n_group {self.n_group} leaves one expert a "
-                "group, but a group is ranked by its best two. Use more experts or fewer groups."
-            )
-        if self.topk_group > self.n_group:
-            raise UserError(f"model.topk_group {self.topk_group} is more than model.n_group {self.n_group}. Lower it.")
-        if self.num_experts_per_tok > self.topk_group * group_size:
-            raise UserError(
-                f"model.num_experts_per_tok {self.num_experts_per_tok} is more than the {self.topk_group * group_size} "
-                f"experts that a token can reach (model.topk_group {self.topk_group} x {group_size} a group). Lower it."
-            )
+def _require_divisor(name: str, value: int, total_name: str, total: int) -> None:
+    if total % value == 0:
+        return
+    divisors = [number for number in range(1, total + 1) if total % number == 0]
+    nearest = sorted(divisors, key=lambda divisor: abs(divisor - value))[:3]
+    raise UserError(
+        f"model.{name} {value} does not divide model.{total_name} {total}. "
+        f"The nearest values that do: {', '.join(map(str, sorted(nearest)))}."
+    )
 
 
-def _require_divisor(name: str, value: int, whole_name: str, whole: int) -> None:
-    if whole % value:
-        divisors = sorted((n for n in range(1, whole + 1) if whole % n == 0), key=lambda n: abs(n - value))
-        raise UserError(
-            f"model.{name} {value} does not divide model.{whole_name} {whole}. "
-            f"The nearest values that do: {', '.join(map(str, sorted(divisors[:3])))}."
-        )
-
-
-CONTEXT = "model.max_position_embeddings"
-ORIGINAL_CONTEXT = "model.rope_original_max_position_embeddings"
+# A later stage or a branch may extend the context of a trained model.
 
 
 def sets_context(name: str, model: ModelConfig) -> bool:
-    """Whether a setting changes how positions turn, or how many there are, and no weight's shape or meaning."""
-    is_rope = name.startswith("model.rope_") and name != "model.rope_interleave"
-    return (is_rope or name == CONTEXT) and model.reads("rope_theta")
+    """Tells whether a setting changes only the context length or the RoPE frequencies, so the weights still fit.
+
+    `rope_interleave` does not count, because it changes what the weights mean. Neither does the context length of a
+    model without RoPE, because it is the size of the position embedding.
+    """
+    if not model.reads("rope_theta") or name == "model.rope_interleave":
+        return False
+    return name == CONTEXT or name.startswith("model.rope_")
 
 
 def extend_context(before: ModelConfig, after: ModelConfig, seq_len: int, named: Collection[str]) -> ModelConfig:
-    """Fills in what is not `named`: under a new RoPE the context grows to the rows, and a stretch is of the old one."""
-    if CONTEXT not in named and any(name.startswith("rope_") for name in differences(before, after)):
+    """Returns `after` with the context settings that follow from a change of RoPE.
+
+    For example, a stage with `rope_type` yarn and a `seq_len` of 8192 gets a context of 8192, unless the user has
+    `named` the context among the settings.
+    """
+    has_new_rope = any(name.startswith("rope_") for name in differences(before, after))
+    if has_new_rope and CONTEXT not in named:
         after = dataclasses.replace(after, max_position_embeddings=max(after.max_position_embeddings, seq_len))
     return keep_original_context(before, after)
 
 
 def keep_original_context(before: ModelConfig, after: ModelConfig) -> ModelConfig:
-    """YaRN and Llama 3's RoPE stretch the context that the model was trained with, and not the new one."""
-    has_grown = after.max_position_embeddings != before.max_position_embeddings
-    if has_grown and after.rope_type in ("llama3", "yarn") and not after.rope_original_max_position_embeddings:
-        after = dataclasses.replace(after, rope_original_max_position_embeddings=before.original_context)
+    """Records the old context in `after`, since yarn and llama3 scale from the length that the model was trained at."""
+    has_new_context = after.max_position_embeddings != before.max_position_embeddings
+    needs_original = after.rope_type in ("llama3", "yarn") and not after.rope_original_max_position_embeddings
+    if has_new_context and needs_original:
+        return dataclasses.replace(after, rope_original_max_position_embeddings=before.original_context)
     return after

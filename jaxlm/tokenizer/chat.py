@@ -1,26 +1,25 @@
-"""Conversations as ids, with a mask on the assistant's turns.
+"""Turns a conversation into ids, with a loss mask on the assistant's turns.
 
-A turn is learnt after the prompt that it gets in use. Most templates only add to their text, so all turns lie in one
-sequence. Where a template rewrites what came before, each such turn gets a sequence of its own.
+Each answer is trained after exactly the prompt that the model would get for it at inference. Most templates only
+append to their text as a conversation grows, so all the turns fit in one sequence.
 
-- Qwen3's and Mistral's are such templates. They take more tokens, unless `data.turns` is `last`.
-- If a template opens a `<think>` that finished turns lack (DeepSeek), each answer is as in the finished conversation.
-- A trailer that always asks for an answer, or closes with an end token, is left out.
-- With `{% generation %}` tags, what they enclose of each turn is learnt, and its end token.
-- A template that ends a turn with no token of its own (GLM) is refused, since no model could learn to stop.
-- A template runs in Jinja's sandbox, in a process of its own. It is refused if one conversation takes it more than
-  5 seconds or 1 GB, or becomes a text of over a million characters and eight times its own size.
-- A special token's spelling stays text, but for `<think>` and `</think>` in an answer.
-
-Finds the parts of a conversation that a chat template leaves out: each gets a mark, which is then looked for.
+- Some templates rewrite earlier turns: Qwen3's removes old reasoning, and Mistral's moves the system text. Each
+  affected turn then gets its own sequence, which costs more tokens unless `data.turns` is `last`.
+- If the generation prompt opens a `<think>` that finished turns lack (DeepSeek), each answer is trained as it appears
+  in the finished conversation.
+- If a template always ends the text with a generation prompt or an extra end token, that ending is dropped.
+- With `{% generation %}` tags, the loss covers the tagged part of each turn, and the turn's end token.
+- A template that does not end a turn with a special token (GLM) is refused, because a model could not learn to stop.
+- A template runs in Jinja's sandbox, in a separate process. It is refused if one conversation takes more than 5 seconds
+  or 1 GB, or if the text exceeds a million characters plus eight times the size of the input.
+- A special token's spelling in a message stays ordinary text, except for `<think>` and `</think>` in an answer.
 """
 
-import contextlib
 import functools
 import math
+import os
 import re
 from collections.abc import Collection, Iterator, Sequence
-from os.path import commonprefix
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,258 +29,377 @@ from jaxlm.tokenizer.base import Tokenizer
 from jaxlm.tokenizer.messages import Dialogue, Message, parse_json
 from jaxlm.tokenizer.template import ANSWER, QUESTION, Span, Template
 
-_HEADER_CHARACTERS = 256
+_MAX_HEADER_CHARACTERS = 256
+"""The longest header, such as `<|im_start|>assistant`, that is looked for before an answer."""
 
 
 class Masked(NamedTuple):
+    """A sequence of ids with its loss mask."""
+
     ids: np.ndarray
     mask: np.ndarray
-    """Whether each is learnt."""
+    """True for each token that the model is trained to predict."""
 
 
 class Encoded(NamedTuple):
+    """The training sequences of one conversation."""
+
     sequences: list[Masked]
     turns: list[int]
-    """The messages that are learnt in them."""
+    """The indices of the messages that the sequences train on."""
 
 
 class _Turn(NamedTuple):
+    """The position of one answer in a rendered text."""
+
     text: str
     start: int
     end: int
-    spans: list[Span]
-    """What is learnt of it."""
+    loss_spans: list[Span]
+    """The parts of the answer that are trained on."""
 
-    def move(self, text: str, distance: int) -> "_Turn":
-        spans = [(start + distance, end + distance) for start, end in self.spans]
-        return _Turn(text, self.start + distance, self.end + distance, spans)
+    def moved_to(self, text: str, offset: int) -> "_Turn":
+        """Returns the same answer in another text, where it starts `offset` characters later."""
+        spans = [(start + offset, end + offset) for start, end in self.loss_spans]
+        return _Turn(text, self.start + offset, self.end + offset, spans)
+
+
+class _Prefix(NamedTuple):
+    """A number of messages from the start of a conversation, and the number of characters that they render to."""
+
+    messages: int
+    characters: int
 
 
 class Chat:
+    """Encodes conversations with a tokenizer's chat template, for training and for generation."""
+
     def __init__(self, tokenizer: Tokenizer, template: Template | None = None) -> None:
-        self._tokenizer, self.template = tokenizer, template or Template(tokenizer)
+        self._tokenizer = tokenizer
+        self.template = template or Template(tokenizer)
 
     @functools.cached_property
     def turn_ends(self) -> list[int]:
-        """The token with which the assistant ends an answer and, if it is another, that which ends a tool call."""
-        plain, call = Dialogue([QUESTION, ANSWER], {}), self.template.example_call
-        ends = [self._find_last_token(dialogue) for dialogue in filter(None, (plain, call))]
-        if not self._tokenizer.is_added(ends[0]):
-            raise UserError("The chat template ends a reply with no special token, so no model could learn to stop.")
-        return list(dict.fromkeys(filter(self._tokenizer.is_added, ends)))
+        """The token that ends an answer, followed by the one that ends a tool call if that is different."""
+        answer_end = self._last_token(Dialogue([QUESTION, ANSWER], {}))
+        if not self._tokenizer.is_added(answer_end):
+            raise UserError(
+                "The chat template ends a reply with no special token, so a model could not learn to stop. "
+                "Use a template that writes one, such as {{ eos_token }}, after each reply."
+            )
+        if self.template.example_call:
+            call_end = self._last_token(self.template.example_call)
+            if call_end != answer_end and self._tokenizer.is_added(call_end):
+                return [answer_end, call_end]
+        return [answer_end]
 
     @property
     def added_tokens(self) -> list[int]:
-        """Those of the tokenizer that the template can write."""
-        spelled = self._tokenizer.mark_special(self.template.source)
-        written = self.template.render([QUESTION, ANSWER], {}, ask=True).text
-        return sorted(set(filter(self._tokenizer.is_added, self._tokenizer.encode_marked(spelled + written)[0])))
+        """The tokenizer's added tokens that appear in the template's source or in its output."""
+        source = self._tokenizer.mark_special(self.template.source)
+        output = self.template.render([QUESTION, ANSWER], {}, ask=True).text
+        ids, _ = self._tokenizer.encode_marked(source + output)
+        return sorted({token for token in ids if self._tokenizer.is_added(token)})
 
     def prompt(self, dialogue: Dialogue) -> list[int]:
-        """Up to where the assistant is to speak."""
-        return self._tokenizer.encode_marked(self.template.render(*self.template.fit(dialogue), ask=True).text)[0]
+        """Returns the ids of a conversation, followed by the generation prompt for the assistant's next turn."""
+        text = self.template.render(*self.template.fit(dialogue), ask=True).text
+        ids, _ = self._tokenizer.encode_marked(text)
+        return ids
 
     def encode(self, dialogue: Dialogue, learnt: Sequence[int], limit: float = math.inf) -> Encoded:
-        """`learnt` are indices of the assistant's messages. Turns that start beyond `limit` ids are left out."""
+        """Returns the sequences that train on the assistant's messages with the indices `learnt`.
+
+        Turns that start after the first `limit` tokens are left out.
+        """
         tokenize = functools.cache(self._tokenizer.encode_marked)
         fitted = self.template.fit(dialogue)
-        last = self._render_last_turn(fitted._replace(messages=fitted.messages[: learnt[-1] + 1]))
-        ends = tokenize(last.text)[1]
-        reach = ends[int(limit)] if limit < len(ends) else math.inf
+        last_turn = self._render_last_turn(fitted.up_to(learnt[-1]))
+        full_text = last_turn.text
+        _, token_ends = tokenize(full_text)
+        character_limit = token_ends[int(limit)] if limit < len(token_ends) else math.inf
 
-        whole: list[Span] = []
-        apart: list[tuple[str, list[Span]]] = []
-        reached = []
-        for index, turn in self._find_turns(fitted, learnt, last):
-            if turn.start >= reach:
+        full_text_spans: list[Span] = []
+        other_texts: list[tuple[str, list[Span]]] = []  # for the turns that the template rewrites later
+        included = []
+        for index, turn in self._find_turns(fitted, learnt, last_turn):
+            if turn.start >= character_limit:
                 break
-            reached.append(index)
-            if turn.text is last.text:
-                whole += turn.spans
+            included.append(index)
+            if turn.text is full_text:
+                full_text_spans += turn.loss_spans
+            elif other_texts and turn.text.startswith(other_texts[-1][0]):  # the two turns can share a sequence
+                _, earlier_spans = other_texts.pop()
+                other_texts.append((turn.text, earlier_spans + turn.loss_spans))
             else:
-                earlier = apart.pop()[1] if apart and turn.text.startswith(apart[-1][0]) else []
-                apart.append((turn.text, earlier + turn.spans))
-        sequences = [_mask(*tokenize(text), spans) for text, spans in [*apart, (last.text, whole)]]
-        return Encoded(sequences, reached)
+                other_texts.append((turn.text, turn.loss_spans))
+
+        texts = [*other_texts, (full_text, full_text_spans)]
+        return Encoded([_mask_spans(*tokenize(text), spans) for text, spans in texts], included)
 
     def render_answer(self, fitted: Dialogue) -> str:
-        """What is learnt of its last turn."""
+        """Returns the text that is trained on in the last turn of a conversation from `Template.fit`."""
         turn = self._render_last_turn(fitted)
-        return "".join(turn.text[start:end] for start, end in sorted(turn.spans))
+        return "".join(turn.text[start:end] for start, end in sorted(turn.loss_spans))
 
-    def _find_turns(self, dialogue: Dialogue, learnt: Sequence[int], last: _Turn) -> Iterator[tuple[int, _Turn]]:
-        """Each in the text of the last, if it stands there as it did when it was new.
+    def _find_turns(self, dialogue: Dialogue, learnt: Sequence[int], last_turn: _Turn) -> Iterator[tuple[int, _Turn]]:
+        """Yields each index of `learnt` with its turn.
 
-        Rendering all that precedes each would take quadratic time. So the turns after the first are left out, unless
-        the template then writes something else than the whole text has.
+        A turn is located in the full text, `last_turn.text`, if the conversation up to it renders to a prefix of that
+        text. Otherwise the template has rewritten something, and the turn comes with a text of its own.
         """
-        messages, whole = dialogue.messages, last.text
-        placed: list[tuple[int, int]] = []  # for each turn in the whole text, how many messages and characters it ends
+        full_text = last_turn.text
+        located: list[_Prefix] = []  # the conversation up to each turn that was found in the full text
         for index in learnt[:-1]:
             turn = None
-            if len(placed) > 1:
-                (kept, opening), (done, end) = placed[0], placed[-1]
-                with contextlib.suppress(UserError):
-                    shortened = dialogue._replace(messages=messages[:kept] + messages[done : index + 1])
-                    short = self._render_last_turn(shortened)
-                    if whole.startswith(short.text[:opening]) and whole.startswith(short.text[opening:], end):
-                        turn = short.move(whole, end - opening)
+            if len(located) > 1:
+                turn = self._find_turn_quickly(dialogue.up_to(index), full_text, located[0], located[-1])
             if turn is None:
-                turn = self._render_last_turn(dialogue._replace(messages=messages[: index + 1]))
-                turn = turn.move(whole, 0) if whole.startswith(turn.text) else turn
-            if turn.text is whole:
-                placed.append((index + 1, turn.end))
+                turn = self._render_last_turn(dialogue.up_to(index))
+                if full_text.startswith(turn.text):
+                    turn = turn.moved_to(full_text, 0)
+            if turn.text is full_text:
+                located.append(_Prefix(messages=index + 1, characters=turn.end))
             yield index, turn
-        yield learnt[-1], last
+        yield learnt[-1], last_turn
+
+    def _find_turn_quickly(self, dialogue: Dialogue, full_text: str, first: _Prefix, latest: _Prefix) -> _Turn | None:
+        """Locates a conversation's last turn in `full_text`, without rendering the messages from `first` to `latest`.
+
+        Rendering everything before each turn would take quadratic time. This returns None if leaving those messages out
+        changes the text around them, as it does when a template numbers its turns.
+        """
+        messages = dialogue.messages[: first.messages] + dialogue.messages[latest.messages :]
+        try:
+            turn = self._render_last_turn(Dialogue(messages, dialogue.variables))
+        except UserError:
+            return None
+        before_gap = turn.text[: first.characters]
+        after_gap = turn.text[first.characters :]
+        if full_text.startswith(before_gap) and full_text.startswith(after_gap, latest.characters):
+            return turn.moved_to(full_text, latest.characters - first.characters)
+        return None
 
     def _render_last_turn(self, dialogue: Dialogue) -> _Turn:
+        """Renders a conversation that ends with an answer, and locates that answer by comparing it with its prompt."""
         messages, variables = dialogue
-        asked = self.template.render(messages[:-1], variables, ask=True).text
-        finished, tagged = self.template.render(messages, variables, ask=False)
+        prompt = self.template.render(messages[:-1], variables, ask=True).text
+        finished, generation_spans = self.template.render(messages, variables, ask=False)
         finished = finished.rstrip().removesuffix(self.template.trailer).rstrip()
-        if finished.startswith(asked.rstrip()):
-            return _make_turn(finished, _skip_prompt(finished, asked), tagged)
 
-        def render(messages: list[Message], ask: bool) -> str:
-            return self.template.render(messages, variables, ask).text
+        # Usually the finished text is the prompt followed by the answer.
+        if finished.startswith(prompt.rstrip()):
+            return _make_turn(finished, _answer_start(finished, prompt), generation_spans)
 
-        header = _share_start(finished, render([*messages[:-1], ANSWER], False).rpartition(ANSWER["content"])[0])
-        shared = _share_start(finished, asked)
-        if len(asked) - len(shared) <= len(render([QUESTION], True).rpartition(QUESTION["content"])[2]):
+        # Otherwise a probe in place of the answer shows where the answer begins.
+        with_probe = self.template.render([*messages[:-1], ANSWER], variables, ask=False).text
+        before_answer = _common_prefix(finished, with_probe.rpartition(ANSWER["content"])[0])
+        shared_length = len(_common_prefix(finished, prompt))
+        probe_prompt = self.template.render([QUESTION], variables, ask=True).text
+        generation_prompt = probe_prompt.rpartition(QUESTION["content"])[2]
+        if len(prompt) - shared_length <= len(generation_prompt):
             # Only the generation prompt differs, as when it opens a <think> that finished turns lack.
-            return _make_turn(finished, min(len(shared), len(header)), tagged)
-        # The prompt is written otherwise once it is answered, as when the system text moves.
-        start = _align(asked, header)
-        return _make_turn(finished, start, tagged).move(asked + finished[start:], len(asked) - start)
+            return _make_turn(finished, min(shared_length, len(before_answer)), generation_spans)
 
-    def _find_last_token(self, dialogue: Dialogue) -> int:
-        return self._tokenizer.encode_marked(self._render_last_turn(dialogue).text)[0][-1]
+        # The template writes the earlier messages differently once they are answered, as when it moves the system text.
+        # So the answer is cut out of the finished text, and appended to the prompt.
+        start = _find_prompt_end(prompt, before_answer)
+        turn = _make_turn(finished, start, generation_spans)
+        return turn.moved_to(prompt + finished[start:], len(prompt) - start)
+
+    def _last_token(self, dialogue: Dialogue) -> int:
+        ids, _ = self._tokenizer.encode_marked(self._render_last_turn(dialogue).text)
+        return ids[-1]
 
 
-def _make_turn(text: str, start: int, tagged: Sequence[Span]) -> _Turn:
-    """Generation tags can only narrow a turn: neither its header is learnt, nor is its end token left out."""
+def _make_turn(text: str, start: int, generation_spans: Sequence[Span]) -> _Turn:
+    """Returns the turn that runs from `start` to the end of the text.
+
+    Generation tags can only narrow the loss within a turn. They cannot add its header, or remove its end token.
+    """
     end = len(text)
     if start >= end:
-        raise UserError("The chat template writes nothing for the assistant's turn.")
-    within = [(max(first, start), min(last, end)) for first, last in tagged if first < end and last > start]
-    return _Turn(text, start, end, [*within, (end - 1, end)] if within else [(start, end)])
+        raise UserError("The chat template writes nothing for the assistant's turn. Use a template that does.")
+    loss_spans = []
+    for span_start, span_end in generation_spans:
+        if span_start < end and span_end > start:
+            loss_spans.append((max(span_start, start), min(span_end, end)))
+    if not loss_spans:
+        return _Turn(text, start, end, [(start, end)])
+    last_character = (end - 1, end)  # this selects the whole end token
+    return _Turn(text, start, end, [*loss_spans, last_character])
 
 
-def _skip_prompt(text: str, prompt: str) -> int:
-    """Where the answer starts in a text that may lack the white space at the prompt's end."""
-    start = len(prompt.rstrip())
-    return start + len(_share_start(text[start : len(prompt)], prompt[start:]))
+def _answer_start(text: str, prompt: str) -> int:
+    """Returns where the answer starts in a text that begins with the prompt, but may lack its trailing white space."""
+    stripped = len(prompt.rstrip())
+    shared_space = _common_prefix(text[stripped : len(prompt)], prompt[stripped:])
+    return stripped + len(shared_space)
 
 
-def _align(prompt: str, header: str) -> int:
-    """The place near the end of `header` before which it has most of the prompt's ending."""
-    ending = prompt[-_HEADER_CHARACTERS:][::-1]
+def _find_prompt_end(prompt: str, before_answer: str) -> int:
+    """Returns the position near the end of `before_answer` at which the longest piece of the prompt's ending ends."""
+    prompt_backwards = prompt[-_MAX_HEADER_CHARACTERS:][::-1]
 
-    def count_shared(place: int) -> int:
-        return len(_share_start(ending, header[max(place - _HEADER_CHARACTERS, 0) : place][::-1]))
+    def matching_length(position: int) -> int:
+        text_backwards = before_answer[max(position - _MAX_HEADER_CHARACTERS, 0) : position][::-1]
+        return len(_common_prefix(prompt_backwards, text_backwards))
 
-    place = max(range(len(header), max(len(header) - _HEADER_CHARACTERS, -1), -1), key=count_shared)
-    if not count_shared(place):
-        raise UserError("The chat template's generation prompt does not lead to the turn that it then writes.")
-    return place
+    last = len(before_answer)
+    first = max(last - _MAX_HEADER_CHARACTERS + 1, 0)
+    best = max(reversed(range(first, last + 1)), key=matching_length)  # of equal matches, the latest wins
+    if matching_length(best) == 0:
+        raise UserError(
+            "The chat template's generation prompt does not match the start of the assistant's turn in a finished "
+            "conversation. Use a template that writes the two alike."
+        )
+    return best
 
 
-def _share_start(one: str, other: str) -> str:
-    return commonprefix([one, other])  # noqa: RUF071 - by characters is what is wanted
+def _common_prefix(first: str, second: str) -> str:
+    return os.path.commonprefix([first, second])  # noqa: RUF071 - these are texts, to compare by character
 
 
-def _mask(ids: list[int], ends: list[int], spans: Sequence[Span]) -> Masked:
+def _mask_spans(ids: list[int], token_ends: list[int], spans: Sequence[Span]) -> Masked:
+    """Puts the loss on each token whose last character lies in one of the spans."""
     mask = np.zeros(len(ids), bool)
-    for first, last in np.searchsorted(ends, spans, side="right"):
+    for first, last in np.searchsorted(token_ends, spans, side="right"):
         mask[first:last] = True
     return Masked(np.array(ids, np.int32), mask)
 
 
-_MARK = re.compile(r"jaxlm(\d+)(text|reasoning|call|arguments)(\d*)x")
-_SAID = ("role", "content", "tool_calls", "reasoning_content")
+# A template may silently ignore a part of a conversation, such as a system message. The functions below find such
+# parts, so that the user can be told.
+
+_SENTINEL = re.compile(r"jaxlm\d+(?P<part>text|reasoning|call|arguments)\d*x")
+_PART_NAMES = {"text": "text", "reasoning": "reasoning", "call": "tool calls", "arguments": "tool calls"}
+_MAIN_MESSAGE_KEYS = ("role", "content", "tool_calls", "reasoning_content")
+_MAIN_CALL_KEYS = ("type", "id", "function")
 
 
 class Omission(NamedTuple):
+    """A part of a message that the template does not write."""
+
     message: int
+    """The index of the message."""
     part: str
-    """text, reasoning or tool calls."""
+    """Which part is missing: "text", "reasoning" or "tool calls"."""
 
 
 def find_omissions(chat: Chat, dialogue: Dialogue, learnt: Collection[int] = ()) -> set[Omission]:
-    """A turn that is `learnt` counts as it is written when it is the last."""
-    marks: list[set[str]] = [set() for _ in dialogue.messages]
-    messages = [_mark(message, index, marks[index]) for index, message in enumerate(dialogue.messages)]
-    fitted = chat.template.fit(dialogue._replace(messages=messages))
-    written = _find_marks(chat.template.render(*fitted, ask=not learnt).text)
-    if learnt and not written.issuperset(set().union(*marks)):
-        # Mistral's template writes the system text only into a prompt that is still to be answered.
-        prompt = fitted._replace(messages=fitted.messages[: max(learnt)])
-        in_prompt = _find_marks(chat.template.render(*prompt, ask=True).text)
-        written |= in_prompt - set().union(*(marks[index] for index in learnt))
+    """Returns the parts of the messages that the template leaves out.
+
+    Each part gets a unique word, a sentinel, which is then looked for in the output. A turn whose index is in `learnt`
+    is judged by the text that is trained on, in which it is the last turn.
+    """
+    messages = []
+    sentinels = []  # a set for each message
+    for index, message in enumerate(dialogue.messages):
+        copy, own = _with_sentinels(message, index)
+        messages.append(copy)
+        sentinels.append(own)
+    fitted = chat.template.fit(Dialogue(messages, dialogue.variables))
+
+    written = _find_sentinels(chat.template.render(*fitted, ask=not learnt).text)
+    if learnt and not all(own <= written for own in sentinels):
+        # Mistral's template writes the system text only into a prompt that has not been answered yet.
+        last_prompt = fitted.up_to(max(learnt) - 1)
+        in_prompt = _find_sentinels(chat.template.render(*last_prompt, ask=True).text)
+        for index in learnt:
+            in_prompt -= sentinels[index]
+        written |= in_prompt
+
     omissions = set()
-    for index, own in enumerate(marks):
-        lost = own - written
-        if index in learnt and (lost or (chat.template.has_tags and len(own) > 1)):
-            lost = own - _find_marks(chat.render_answer(fitted._replace(messages=fitted.messages[: index + 1])))
-        parts = (found[2] for found in map(_MARK.fullmatch, lost) if found)
-        omissions |= {Omission(index, part if part in ("text", "reasoning") else "tool calls") for part in parts}
+    for index, own in enumerate(sentinels):
+        missing = own - written
+        tags_may_exclude_a_part = chat.template.has_tags and len(own) > 1
+        if index in learnt and (missing or tags_may_exclude_a_part):
+            missing = own - _find_sentinels(chat.render_answer(fitted.up_to(index)))
+        for match in _SENTINEL.finditer(" ".join(missing)):
+            omissions.add(Omission(index, _PART_NAMES[match["part"]]))
     return omissions
 
 
+def _with_sentinels(message: Message, index: int) -> tuple[Message, set[str]]:
+    """Returns a copy of a message with a sentinel appended to each of its parts, and the set of those sentinels."""
+    sentinels: set[str] = set()
+
+    def new_sentinel(part: str) -> str:
+        sentinel = f"jaxlm{index}{part}x"
+        sentinels.add(sentinel)
+        return sentinel
+
+    def append_sentinel(text: str, part: str) -> str:
+        is_blank = not text.replace("<think>", "").strip()
+        return text if is_blank else text + new_sentinel(part)
+
+    copy = dict(message)
+    reasoning, closing_tag, text = message["content"].rpartition("</think>")
+    copy["content"] = append_sentinel(reasoning, "reasoning0") + closing_tag + append_sentinel(text, "text")
+    if "reasoning_content" in message:
+        copy["reasoning_content"] = append_sentinel(message["reasoning_content"], "reasoning")
+    if "tool_calls" in message:
+        copy["tool_calls"] = []
+        for number, call in enumerate(message["tool_calls"]):
+            function: dict[str, Any] = dict(call["function"])
+            function["name"] += new_sentinel(f"call{number}")
+            arguments = parse_json(function["arguments"])
+            if isinstance(arguments, dict) and arguments:
+                function["arguments"] = arguments | {"jaxlm": new_sentinel(f"arguments{number}")}
+            copy["tool_calls"].append(call | {"function": function})
+    return copy, sentinels
+
+
+def _find_sentinels(text: str) -> set[str]:
+    return {match[0] for match in _SENTINEL.finditer(text)}
+
+
 def find_idle_variables(chat: Chat, dialogue: Dialogue) -> Iterator[str]:
-    """Those that change nothing, such as `tools`. A switch may be at its default, so it is tried both ways."""
-    messages, variables = dialogue
-    for name, value in variables.items():
-        other = variables | {name: not value if isinstance(value, bool) else None}
-        cuts = [(messages, False), (messages[:-1], True)]
-        if all(_try(chat, Dialogue(x, other), ask) == _try(chat, Dialogue(x, variables), ask) for x, ask in cuts):
+    """Yields the names of the variables that the template ignores, such as `tools` for one that cannot write them."""
+    for name, value in dialogue.variables.items():
+        # A switch may be set to the template's default, so it is flipped instead of removed.
+        other_value = (not value) if isinstance(value, bool) else None
+        changed = Dialogue(dialogue.messages, dialogue.variables | {name: other_value})
+        if not _renders_alike(chat, dialogue, changed, ask=False):
+            continue
+        before_answer = len(dialogue.messages) - 2
+        if _renders_alike(chat, dialogue.up_to(before_answer), changed.up_to(before_answer), ask=True):
             yield name
 
 
 def find_idle_keys(chat: Chat, dialogue: Dialogue) -> Iterator[tuple[str, str]]:
-    """Those of messages and of tool calls that change nothing, each after where it stands."""
-    messages, source = dialogue.messages, chat.template.source
-    for role, key in dict.fromkeys((one["role"], key) for one in messages for key in one if key not in _SAID):
-        less = [{k: x for k, x in one.items() if (one["role"], k) != (role, key)} for one in messages]
-        if key not in source or _try(chat, dialogue._replace(messages=less), False) == _try(chat, dialogue, False):
+    """Yields the extra keys that the template ignores, each after its place, as in `("user messages", "name")`."""
+    message_keys = []
+    call_keys = []
+    for message in dialogue.messages:
+        message_keys += [(message["role"], key) for key in message if key not in _MAIN_MESSAGE_KEYS]
+        for call in message.get("tool_calls", ()):
+            call_keys += [key for key in call if key not in _MAIN_CALL_KEYS]
+
+    source = chat.template.source
+    for role, key in dict.fromkeys(message_keys):
+        if key not in source or _renders_alike(chat, dialogue, _without_key(dialogue, role, key), ask=False):
             yield f"{role} messages", key
-    calls = (call for message in messages for call in message.get("tool_calls", ()))
-    for key in dict.fromkeys(key for call in calls for key in call if key not in ("type", "id", "function")):
+    for key in dict.fromkeys(call_keys):
         if key not in source:
             yield "tool calls", key
 
 
-def _try(chat: Chat, dialogue: Dialogue, ask: bool) -> str | None:
-    try:
-        return chat.template.render(*chat.template.fit(dialogue), ask=ask).text
-    except UserError:
-        return None
+def _without_key(dialogue: Dialogue, role: str, key: str) -> Dialogue:
+    messages = [dict(message) for message in dialogue.messages]
+    for message in messages:
+        if message["role"] == role:
+            message.pop(key, None)
+    return Dialogue(messages, dialogue.variables)
 
 
-def _find_marks(text: str) -> set[str]:
-    return {found[0] for found in _MARK.finditer(text)}
+def _renders_alike(chat: Chat, first: Dialogue, second: Dialogue, ask: bool) -> bool:
+    """Tells whether the template gives the same text for two conversations, or fails on both."""
 
+    def render(dialogue: Dialogue) -> str | None:
+        try:
+            return chat.template.render(*chat.template.fit(dialogue), ask=ask).text
+        except UserError:
+            return None
 
-def _mark(message: Message, index: int, marks: set[str]) -> Message:
-    """Adds the marks that it makes to `marks`."""
-
-    def make(part: str) -> str:
-        marks.add(mark := f"jaxlm{index}{part}x")
-        return mark
-
-    def extend(text: str, part: str) -> str:
-        return text + make(part) if text.replace("<think>", "").strip() else text
-
-    def mark_call(number: int, call: dict[str, Any]) -> dict[str, Any]:
-        function, arguments = call["function"], parse_json(call["function"]["arguments"])
-        if isinstance(arguments, dict) and arguments:
-            function = function | {"arguments": arguments | {"jaxlm": make(f"arguments{number}")}}
-        return call | {"function": function | {"name": function["name"] + make(f"call{number}")}}
-
-    thought, end, said = message["content"].rpartition("</think>")
-    marked = message | {"content": extend(thought, "reasoning0") + end + extend(said, "text")}
-    if "reasoning_content" in message:
-        marked["reasoning_content"] = extend(message["reasoning_content"], "reasoning")
-    if "tool_calls" in message:
-        marked["tool_calls"] = [mark_call(number, call) for number, call in enumerate(message["tool_calls"])]
-    return marked
+    return render(first) == render(second)

@@ -1,7 +1,7 @@
-"""Finds the tokens of one tokenizer in another, so that a model's rows can follow them.
+"""Matches the tokens of a new tokenizer with those of an old one, so that a model's embedding rows can be carried over.
 
-Tokens are matched by the bytes that they stand for, since each kind of tokenizer has its own spelling: the word
-" the" is `Ġthe` in a byte-level BPE, `▁the` in SentencePiece, and `the` in WordPiece.
+The word " the" is `Ġthe` in a byte-level BPE, `▁the` in SentencePiece, and `the` in WordPiece. Tokens are therefore
+matched by the bytes that they stand for, not by their spelling.
 """
 
 import json
@@ -10,94 +10,115 @@ from typing import NamedTuple
 
 from jaxlm.tokenizer.base import Tokenizer
 
-_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
-_OTHERS = [byte for byte in range(256) if byte not in _PRINTABLE]
-# A byte-level BPE spells a printable byte as itself, and the others as the characters from U+0100 on.
-_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {chr(256 + n): byte for n, byte in enumerate(_OTHERS)}
-_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+# A byte-level BPE spells a printable byte as itself, and the other bytes as the characters from U+0100 on.
+_PRINTABLE_BYTES = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_OTHER_BYTES = [byte for byte in range(256) if byte not in _PRINTABLE_BYTES]
+_BYTE_OF_CHARACTER = {chr(byte): byte for byte in _PRINTABLE_BYTES}
+_BYTE_OF_CHARACTER |= {chr(0x100 + index): byte for index, byte in enumerate(_OTHER_BYTES)}
+
+_SENTENCEPIECE_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 
 
 class TokenMatch(NamedTuple):
+    """Where each token of a new tokenizer is found in the old one. Both dicts are keyed by the new id."""
+
     same: dict[int, int]
-    """For each token that both have, by its new id, its old id."""
+    """The old id of each token that both tokenizers have."""
     pieces: dict[int, list[int]]
-    """For each other token, by its new id, the old ids of its text. Empty if the old tokenizer cannot write that."""
+    """The old ids that encode the text of each new token. A list is empty if the old tokenizer cannot encode it."""
 
     @property
     def moves_rows(self) -> bool:
+        """Whether any shared token has changed its id."""
         return any(new != old for new, old in self.same.items())
 
 
 def match_tokens(old: Tokenizer, new: Tokenizer) -> TokenMatch:
+    """Finds each token of `new` in `old`: by its spelling, by its bytes, by its role, or else as several pieces."""
     if old.extends(new):
-        return TokenMatch({token: token for token in new.vocabulary.values()}, {})
-    before, after = _Vocabulary(old), _Vocabulary(new)
+        return TokenMatch(same={token: token for token in new.vocabulary.values()}, pieces={})
+    old_vocabulary = _ByteVocabulary(old)
+    new_vocabulary = _ByteVocabulary(new)
     renamed = _match_roles(old, new)
-    match = TokenMatch({}, {})
-    for spelling, token in after.ids.items():
-        content = after.contents[token]
-        namesake = before.ids.get(spelling)
-        is_added = new.is_added(token) or (namesake is not None and old.is_added(namesake))
-        if namesake is not None and (is_added or before.contents[namesake] == content):
-            match.same[token] = namesake
-        elif content in before.by_content:
-            match.same[token] = before.by_content[content]
-        elif token in renamed:
-            match.same[token] = renamed[token]
+
+    def is_same_token(old_id: int, new_id: int) -> bool:
+        """Compares two tokens of the same spelling. WordPiece's `the`, for example, is not a BPE's `the`."""
+        if old.is_added(old_id) or new.is_added(new_id):
+            return True
+        return old_vocabulary.bytes_of[old_id] == new_vocabulary.bytes_of[new_id]
+
+    match = TokenMatch(same={}, pieces={})
+    for spelling, new_id in new_vocabulary.ids.items():
+        content = new_vocabulary.bytes_of[new_id]
+        old_id = old_vocabulary.ids.get(spelling)
+        if old_id is not None and is_same_token(old_id, new_id):
+            match.same[new_id] = old_id
+        elif content in old_vocabulary.id_of_bytes:
+            match.same[new_id] = old_vocabulary.id_of_bytes[content]
+        elif new_id in renamed:
+            match.same[new_id] = renamed[new_id]
         else:
-            match.pieces[token] = before.split(content)
+            match.pieces[new_id] = old_vocabulary.encode(content)
     return match
 
 
 def _match_roles(old: Tokenizer, new: Tokenizer) -> dict[int, int]:
-    """Special tokens that have only changed their spelling, as from `</s>` to `<|endoftext|>`."""
-    old_ids, new_ids = old.vocabulary, new.vocabulary
+    """Returns the old ids of the special tokens that were only respelled, such as `</s>` to `<|endoftext|>`."""
+    old_ids = old.vocabulary
+    new_ids = new.vocabulary
+    shared_roles = [role for role in old.named_tokens if role in new.named_tokens]
+    shared_roles.sort(key=lambda role: role != "eos_token")  # a new token with several roles takes the end token's row
     renamed: dict[int, int] = {}
-    for role in sorted(old.named_tokens.keys() & new.named_tokens.keys(), key=lambda role: role != "eos_token"):
-        if old.named_tokens[role] not in new_ids:
-            renamed.setdefault(new_ids[new.named_tokens[role]], old_ids[old.named_tokens[role]])
+    for role in shared_roles:
+        old_spelling = old.named_tokens[role]
+        new_spelling = new.named_tokens[role]
+        if old_spelling not in new_ids:
+            renamed.setdefault(new_ids[new_spelling], old_ids[old_spelling])
     return renamed
 
 
-class _Vocabulary:
-    """A tokenizer's tokens as bytes."""
+class _ByteVocabulary:
+    """A tokenizer's vocabulary, with the bytes that each token stands for."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         definition = tokenizer.definition
-        steps = json.dumps(
-            [definition[part] for part in ("normalizer", "pre_tokenizer", "decoder")], ensure_ascii=False
-        )
-        self._is_byte_level = '"ByteLevel"' in steps
-        self._is_sentencepiece = "▁" in steps
-        self._continuation = definition["model"].get("continuing_subword_prefix")
+        steps = [definition["normalizer"], definition["pre_tokenizer"], definition["decoder"]]
+        steps_as_text = json.dumps(steps, ensure_ascii=False)
+        self._is_byte_level = '"ByteLevel"' in steps_as_text
+        self._is_sentencepiece = "▁" in steps_as_text
+        self._subword_prefix = definition["model"].get("continuing_subword_prefix")  # WordPiece's ##
         self._has_whole_words = definition["model"]["type"] in ("WordLevel", "WordPiece")
-        self.ids = dict(sorted(tokenizer.vocabulary.items(), key=lambda entry: entry[1]))
-        self.contents = {token: self._read(spelling, token) for spelling, token in self.ids.items()}
-        # SentencePiece has both `A` and `<0x41>`. It lists the bytes first, and only ever writes the later one.
-        self.by_content = {content: token for token, content in self.contents.items()}
 
-    def split(self, content: bytes) -> list[int]:
-        """The ids that these bytes get in the middle of a text."""
-        text = content.decode(errors="ignore")
-        if text.encode() != content:  # a part of a character, which only tokens of single bytes can write
-            singles = (self.by_content.get(bytes([byte])) for byte in content)
-            return [token for token in singles if token is not None]
-        if self._is_sentencepiece:  # `encode_plain` would put a space before it
+        self.ids = dict(sorted(tokenizer.vocabulary.items(), key=lambda entry: entry[1]))
+        self.bytes_of = {token: self._to_bytes(spelling, token) for spelling, token in self.ids.items()}
+        # SentencePiece has both `<0x41>` and `A`, and only ever produces `A`. That has the higher id, so it wins here.
+        self.id_of_bytes = {content: token for token, content in self.bytes_of.items()}
+
+    def encode(self, content: bytes) -> list[int]:
+        """Returns the ids that these bytes would get in the middle of a text, without unknown or special tokens."""
+        try:
+            text = content.decode()
+        except UnicodeDecodeError:  # a part of a character, which only single-byte tokens can encode
+            singles = [bytes([byte]) for byte in content]
+            return [self.id_of_bytes[single] for single in singles if single in self.id_of_bytes]
+        if self._is_sentencepiece:  # `encode_plain` would put a space before the text
             ids = self._tokenizer.split_word(text.replace(" ", "▁"))
         else:
             (ids,) = self._tokenizer.encode_plain([text])
         unknown = self.ids.get(self._tokenizer.named_tokens.get("unk_token", ""))
         return [token for token in ids if token != unknown and not self._tokenizer.is_special(token)]
 
-    def _read(self, spelling: str, token: int) -> bytes:
+    def _to_bytes(self, spelling: str, token: int) -> bytes:
         if self._is_sentencepiece:
-            byte = _BYTE_TOKEN.fullmatch(spelling)
+            byte = _SENTENCEPIECE_BYTE.fullmatch(spelling)
             return bytes.fromhex(byte[1]) if byte else spelling.replace("▁", " ").encode()
         if self._tokenizer.is_added(token):
             return spelling.encode()
-        if self._is_byte_level and all(character in _BYTE_OF for character in spelling):
-            return bytes(_BYTE_OF[character] for character in spelling)
-        if self._continuation and spelling.startswith(self._continuation):
-            return spelling.removeprefix(self._continuation).encode()
-        return f" {spelling}".encode() if self._has_whole_words else spelling.encode()
+        if self._is_byte_level and all(character in _BYTE_OF_CHARACTER for character in spelling):
+            return bytes(_BYTE_OF_CHARACTER[character] for character in spelling)
+        if self._subword_prefix and spelling.startswith(self._subword_prefix):
+            return spelling.removeprefix(self._subword_prefix).encode()
+        if self._has_whole_words:
+            return f" {spelling}".encode()
+        return spelling.encode()

@@ -1,187 +1,270 @@
-"""Messages as people store them, from OpenAI's form to ShareGPT's, in the one form that chat templates take.
+"""Converts chat messages, in OpenAI's format, ShareGPT's or a similar one, to the format that chat templates take.
 
-- `role` is `system`, `user`, `assistant`, `tool`, or `developer`, which is `system` unless the template knows it.
-- `content` is a text, or a list of text and thinking parts. Images and sound are refused.
-- The arguments of `tool_calls` are an object or a string of JSON. In Parquet, a null argument counts as absent. A
-  record whose calls the template does not write is skipped.
+- `role` is `system`, `user`, `assistant`, `tool` or `developer`. A `developer` becomes `system` unless the template
+  knows that role.
+- `content` is a text, or a list of text and thinking parts. Images and audio are refused.
+- The arguments of `tool_calls` are an object or a JSON string. In Parquet, a null argument counts as absent. A record
+  is skipped if the template does not write its tool calls.
 - `reasoning_content` may also be called `reasoning` or `thinking`.
-- A `weight` of 0 makes an answer context alone.
+- An answer with a `weight` of 0 is used as context, but is not trained on.
 """
+
+# The errors here are lower-case clauses, because the caller puts the file and the line number before them.
 
 import json
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from jaxlm.errors import UserError
 
 Message = dict[str, Any]
-"""A `role` and a `content` that is text. It may have `tool_calls`, `reasoning_content` and keys of its own."""
+"""A `role` and a text as its `content`. It may also have `tool_calls`, `reasoning_content` and any other keys."""
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 MESSAGE_FIELDS = ("role", "content", "weight", "name", "tool_calls", "tool_call_id", "reasoning_content")
 
-_OTHER_ROLES = {
+_ROLE_ALIASES = {
     "human": "user",
-    **dict.fromkeys(("gpt", "chatgpt", "model"), "assistant"),
-    **dict.fromkeys(("function", "function_response", "observation", "ipython"), "tool"),
+    "gpt": "assistant",
+    "chatgpt": "assistant",
+    "model": "assistant",
+    "function": "tool",
+    "function_response": "tool",
+    "observation": "tool",
+    "ipython": "tool",
 }
-_OTHER_FIELDS = {
+_FIELD_ALIASES = {
     "from": "role",
     "value": "content",
     "function_call": "tool_calls",
-    **dict.fromkeys(("reasoning", "thinking"), "reasoning_content"),
+    "reasoning": "reasoning_content",
+    "thinking": "reasoning_content",
 }
-_PARTS = {
-    **dict.fromkeys(("text", "input_text", "output_text", "refusal"), "content"),
-    **dict.fromkeys(("thinking", "reasoning", "reasoning_text"), "reasoning_content"),
-}
+_ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 
-_MEDIA = re.compile(r"(input_)?(image|audio|video|file)(_url)?")
-_OF_NO_MEANING = ("type", "text", "annotations", "cache_control", "signature", "logprobs", "closed", "index")
+# A content can be a list of parts, such as {"type": "text", "text": "Hello"}. These are the types of a part.
+_TEXT_TYPES = ("text", "input_text", "output_text", "refusal")
+_REASONING_TYPES = ("thinking", "reasoning", "reasoning_text")
+_MEDIA_TYPE = re.compile(r"(input_)?(image|audio|video|file)(_url)?")
+_IGNORED_PART_KEYS = ("annotations", "cache_control", "signature", "logprobs", "closed", "index")
 
 
 class Dialogue(NamedTuple):
+    """Everything that a chat template is given for one conversation."""
+
     messages: list[Message]
     variables: dict[str, Any]
-    """What else the template is given, such as `tools`."""
+    """The template's other inputs, such as `tools`."""
+
+    def up_to(self, index: int) -> "Dialogue":
+        """Returns the conversation up to and including the message at `index`."""
+        return Dialogue(self.messages[: index + 1], self.variables)
 
 
 @dataclass(frozen=True)
 class Names:
-    """The user's own words for keys and roles, each with the usual one."""
+    """The user's own names for keys and roles, each mapped to the standard one: `data.fields` and `data.roles`."""
 
     fields: Mapping[str, str] = field(default_factory=dict)
     roles: Mapping[str, str] = field(default_factory=dict)
 
     def rename(self, entries: Mapping[Any, Any], known: tuple[str, ...], others: Mapping[str, str]) -> dict[str, Any]:
-        """The entries that have a value. One whose usual name is taken keeps its own."""
-        given = {str(key): value for key, value in entries.items() if value is not None and not _is_nan(value)}
+        """Returns the entries that are not null, with their keys changed to the standard names in `known`.
+
+        When several keys mean the same field, the user's own name wins, then the standard name, and then an alias from
+        `others`. The keys that lose keep their names, with " (second)" appended if that name is now taken.
+        """
+        remaining = {str(key): value for key, value in entries.items() if not _is_null(value)}
         renamed: dict[str, Any] = {}
-        for spellings in (self.fields, {name: name for name in known}, others):
-            for key in list(given):
-                usual = spellings.get(key.strip().casefold())
-                if usual in known and usual not in renamed:
-                    renamed[usual] = given.pop(key)
-        return renamed | {f"{key} (second)" if key in renamed else key: value for key, value in given.items()}
+        standard_names = {name: name for name in known}
+        for spellings in (self.fields, standard_names, others):
+            for key in list(remaining):
+                standard = spellings.get(key.strip().casefold())
+                if standard in known and standard not in renamed:
+                    renamed[standard] = remaining.pop(key)
+        unused = {f"{key} (second)" if key in renamed else key: value for key, value in remaining.items()}
+        return renamed | unused
 
 
 def read_messages(value: object, names: Names | None = None) -> list[Message]:
-    listed = parse_json(value)
-    entries = [parse_json(entry) for entry in listed] if isinstance(listed, list | tuple) else None
-    if entries is None or not all(isinstance(entry, Mapping) for entry in entries):
+    """Converts a list of messages to the standard format. The list, or each message in it, may be a JSON string."""
+    entries = _parse_objects(parse_json(value))
+    if entries is None:
         raise UserError(f"expected a list of messages, each with a role and a content, not {value!r:.60}")
     return [_read_message(entry, names or Names()) for entry in entries]
 
 
 def list_roles(value: object, names: Names) -> list[str]:
-    """Those of a list of messages. Anything else has none, such as records with a `role` of another meaning."""
+    """Returns the roles in a list of messages, or an empty list if the value is something else.
+
+    A list of objects with no known role, such as `[{"role": "manager"}]`, is not a list of messages.
+    """
     if not isinstance(value, list) or not all(isinstance(entry, dict) for entry in value):
         return []
-    roles = [_read_role(names.rename(entry, MESSAGE_FIELDS, _OTHER_FIELDS), names) for entry in value]
-    return roles if any(role in (*ROLES, "function_call") for role in roles) else []
+    roles = [_read_role(names.rename(entry, MESSAGE_FIELDS, _FIELD_ALIASES), names) for entry in value]
+    has_known_role = any(role in (*ROLES, "function_call") for role in roles)
+    return roles if has_known_role else []
 
 
 def read_tools(value: object) -> list[dict[str, Any]]:
-    tools = _list_objects(value)
+    """Returns tools' schemas from a list or a single object, either of which may be a JSON string."""
+    tools = _parse_one_or_more_objects(value)
     if tools is None:
         raise UserError(f"expected the tools as a list of JSON schemas, not {value!r:.60}")
     return tools
 
 
 def parse_json(value: Any) -> Any:
-    """Tables hold lists and objects as their JSON. Anything else comes back as it is."""
+    """Parses a string that holds a JSON list or object, as a table's cell may. Any other value is returned as is."""
+    if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
+        return value
     try:
-        return json.loads(value) if isinstance(value, str) and value.lstrip().startswith(("[", "{")) else value
+        return json.loads(value)
     except (ValueError, RecursionError):
         return value
 
 
-def _is_nan(value: object) -> bool:
-    """pandas' null."""
-    return isinstance(value, float) and math.isnan(value)
-
-
 def _read_message(entry: Mapping[str, Any], names: Names) -> Message:
-    given = {key: value for key, value in entry.items() if (key, value) != ("tool_calls", [])}
-    message = names.rename(given, MESSAGE_FIELDS, _OTHER_FIELDS)
+    given = dict(entry)
+    if given.get("tool_calls") == []:  # an empty list must not hide a `function_call` beside it
+        del given["tool_calls"]
+    message = names.rename(given, MESSAGE_FIELDS, _FIELD_ALIASES)
     if "role" not in message:
-        raise UserError(f"a message has {_list_keys(entry)}, and no role. Name its key with --data.fields KEY=role")
+        raise UserError(f"a message has {_format_keys(entry)}, and no role. Name its key with --data.fields KEY=role")
+
     role = _read_role(message, names)
-    if role == "function_call":  # ShareGPT has a call as a turn of its own
-        role, message["tool_calls"] = "assistant", message.pop("content", None)
+    if role == "function_call":  # ShareGPT stores a tool call as a message of its own
+        role = "assistant"
+        message["tool_calls"] = message.pop("content", None)
     if role not in ROLES:
         raise UserError(
             f"the role {message['role']!r:.40} is not one of {', '.join(ROLES)}. "
-            "Say which it is with --data.roles, as in bot=assistant"
+            "Map it to one of them with --data.roles, as in bot=assistant"
         )
-    calls = _read_calls(message.pop("tool_calls", []))
+    calls = _read_tool_calls(message.pop("tool_calls", []))
+
     if not message.get("content") and message.get("refusal"):
         message["content"] = message.pop("refusal")
-    is_silent = role == "assistant" and (calls or message.keys() <= set(MESSAGE_FIELDS))
-    if "content" not in message and not is_silent:
+    # An answer may be empty. But if it has an unknown key and no tool call, its text is probably under that key.
+    has_unknown_keys = any(key not in MESSAGE_FIELDS for key in message)
+    may_be_empty = role == "assistant" and (calls or not has_unknown_keys)
+    if "content" not in message and not may_be_empty:
         raise UserError(
-            f"a message of the {role} has no content. Its keys: {_list_keys(entry)}. "
-            "If the content is under another, name that with --data.fields KEY=content"
+            f"a message of the {role} has no content. Its keys: {_format_keys(entry)}. "
+            "If the content is under another key, name it with --data.fields KEY=content"
         )
-    texts = _read_content(message.get("content", ""), role)
-    reasoning = _read_content(message.pop("reasoning_content", ""), role)["content"] + texts["reasoning_content"]
-    message |= {"role": role, "content": texts["content"]}
-    return message | {key: value for key, value in (("tool_calls", calls), ("reasoning_content", reasoning)) if value}
+    text, reasoning_parts = _read_content(message.get("content", ""), role)
+    reasoning_field, _ = _read_content(message.pop("reasoning_content", ""), role)
+
+    message["role"] = role
+    message["content"] = text
+    if calls:
+        message["tool_calls"] = calls
+    if reasoning_field or reasoning_parts:
+        message["reasoning_content"] = reasoning_field + reasoning_parts
+    return message
 
 
 def _read_role(message: Message, names: Names) -> str:
-    speaker = str(message.get("role")).strip().casefold()
-    return names.roles.get(speaker) or _OTHER_ROLES.get(speaker, speaker)
+    role = str(message.get("role")).strip().casefold()
+    return names.roles.get(role) or _ROLE_ALIASES.get(role, role)
 
 
-def _read_content(content: object, role: str) -> dict[str, str]:
-    """Its words, and its reasoning."""
-    texts = {"content": "", "reasoning_content": ""}
+def _read_content(content: object, role: str) -> tuple[str, str]:
+    """Returns the text and the reasoning of a content, which may be a text, a number, parts, or a tool's result."""
     parts = content if isinstance(content, list) else [content]
-    kinds = [str(part.get("type")) for part in parts if isinstance(part, dict)]
-    has_parts = any(kind in _PARTS or _MEDIA.fullmatch(kind) for kind in kinds)
-    if type(content) in (int, float) or (role == "tool" and not has_parts and not isinstance(content, str)):
-        return texts | {"content": json.dumps(content, ensure_ascii=False, default=str)}
+    is_number = type(content) in (int, float)
+    is_tool_data = role == "tool" and not isinstance(content, str) and not any(_is_part(part) for part in parts)
+    if is_number or is_tool_data:
+        return json.dumps(content, ensure_ascii=False, default=str), ""
+
+    text = ""
+    reasoning = ""
     for entry in parts:
-        part = {key: x for key, x in entry.items() if x is not None} if isinstance(entry, dict) else {"text": entry}
-        kind = str(part.get("type") or "text")
-        if kind not in _PARTS:
-            raise UserError(f"a message's content has a part of the type {kind!r:.40}, and only text is read")
-        if others := part.keys() - {kind, *_OF_NO_MEANING}:
-            raise UserError(
-                f"a part of a message's content has {_list_keys(sorted(others))}, and only its text is read"
-            )
-        text = part.get(kind, part.get("text"))
-        if not isinstance(text, str):
+        part_type, part_text = _read_part(entry)
+        if not isinstance(part_text, str):
             raise UserError(f"expected text as a message's content, not {content!r:.60}")
-        texts[_PARTS[kind]] += text
-    return texts
+        if part_type in _REASONING_TYPES:
+            reasoning += part_text
+        else:
+            text += part_text
+    return text, reasoning
 
 
-def _read_calls(value: object) -> list[dict[str, Any]]:
-    """In OpenAI's form. The arguments stay an object or a string, since templates differ in which they take."""
-    found, calls = _list_objects(value), []
-    for call in found or ():
-        function = parse_json(call.pop("function", None) or {})
-        given = {key: x for key, x in {**call, **(function if isinstance(function, Mapping) else {})}.items() if x}
-        if isinstance(given.get("name"), str):
-            key = next((key for key in ("arguments", "parameters", "args", "input") if key in given), "")
-            function = {"name": given.pop("name"), "arguments": given.pop(key, {})}
-            calls.append(given | {"type": "function", "function": function})
-    if found is None or len(calls) < len(found):
-        raise UserError(f"expected tool calls, each with a name and its arguments, not {value!r:.60}")
+def _is_part(entry: object) -> bool:
+    if not isinstance(entry, dict):
+        return False
+    part_type = str(entry.get("type"))
+    return part_type in (*_TEXT_TYPES, *_REASONING_TYPES) or bool(_MEDIA_TYPE.fullmatch(part_type))
+
+
+def _read_part(entry: object) -> tuple[str, object]:
+    """Returns the type and the text of one part of a content. The text is under the type's name, or under `text`."""
+    if not isinstance(entry, dict):
+        return "text", entry
+    part = {key: value for key, value in entry.items() if value is not None}
+    part_type = str(part.get("type") or "text")
+    if part_type not in (*_TEXT_TYPES, *_REASONING_TYPES):
+        raise UserError(f"a message's content has a part of the type {part_type!r:.40}, and only text is read")
+    unknown_keys = sorted(part.keys() - {"type", "text", part_type, *_IGNORED_PART_KEYS})
+    if unknown_keys:
+        raise UserError(f"a part of a message's content has {_format_keys(unknown_keys)}, and only its text is read")
+    return part_type, part.get(part_type, part.get("text"))
+
+
+def _read_tool_calls(value: object) -> list[dict[str, Any]]:
+    """Converts tool calls to OpenAI's format: `{"type": "function", "function": {"name": ..., "arguments": ...}}`.
+
+    The arguments stay an object or a JSON string, as they were given. `Template` converts them to what it takes.
+    """
+
+    def malformed() -> UserError:
+        return UserError(f"expected tool calls, each with a name and its arguments, not {value!r:.60}")
+
+    entries = _parse_one_or_more_objects(value)
+    if entries is None:
+        raise malformed()
+    calls = []
+    for entry in entries:
+        # The name and the arguments may be under `function`, or in the entry itself.
+        function = parse_json(entry.pop("function", None))
+        if isinstance(function, Mapping):
+            entry.update(function)
+        call = {key: item for key, item in entry.items() if item}
+        name = call.pop("name", None)
+        if not isinstance(name, str):
+            raise malformed()
+        arguments_key = next((key for key in _ARGUMENT_KEYS if key in call), "arguments")
+        arguments = call.pop(arguments_key, {})
+        calls.append(call | {"type": "function", "function": {"name": name, "arguments": arguments}})
     return calls
 
 
-def _list_objects(value: object) -> list[dict[str, Any]] | None:
-    """From a list of objects or a single one, either perhaps as JSON. None if it is something else."""
-    parsed = [] if value == "" else parse_json(value)
-    entries = [parse_json(entry) for entry in parsed] if isinstance(parsed, list | tuple) else [parsed]
-    return [dict(entry) for entry in entries] if all(isinstance(entry, Mapping) for entry in entries) else None
+def _parse_one_or_more_objects(value: object) -> list[dict[str, Any]] | None:
+    """Works like `_parse_objects`, and also accepts a single object, a JSON string, or an empty cell."""
+    if value == "":
+        return []
+    parsed = parse_json(value)
+    return _parse_objects(parsed if isinstance(parsed, list | tuple) else [parsed])
 
 
-def _list_keys(keys: Any) -> str:
+def _parse_objects(entries: object) -> list[dict[str, Any]] | None:
+    """Returns copies of the objects in a list, each of which may be a JSON string, or None for anything else."""
+    if not isinstance(entries, list | tuple):
+        return None
+    parsed = [parse_json(entry) for entry in entries]
+    if not all(isinstance(entry, Mapping) for entry in parsed):
+        return None
+    return [dict(entry) for entry in parsed]
+
+
+def _is_null(value: object) -> bool:
+    """Tells whether a value is None, or the NaN that pandas uses for a missing value."""
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def _format_keys(keys: Iterable[object]) -> str:
     return ", ".join(f"{key!s:.40}" for key in list(keys)[:20]) or "no keys"

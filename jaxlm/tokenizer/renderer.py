@@ -1,13 +1,15 @@
-"""Renders chat templates in a process of their own, with a limit on time, memory and the length of the text.
+"""Renders chat templates in a child process, with limits on its time, its memory and the length of its output.
 
-A template is someone else's program. Jinja's sandbox keeps it from files, but not from `"x" * 10**10` or a loop of
-loops, and only the operating system can stop every such expression. The process runs this file as a script, so the
-file imports nothing of jaxlm's.
+A downloaded template is someone else's code. Jinja's sandbox keeps it away from files, but does not stop
+`"x" * 10**10` or nested loops. Only the operating system can stop every such expression.
+
+The child runs this file as a script, so the file imports nothing from jaxlm.
 """
 
 import atexit
 import contextlib
 import functools
+import importlib.util
 import os
 import pickle
 import resource
@@ -15,14 +17,15 @@ import signal
 import subprocess
 import sys
 import threading
+from collections.abc import Callable
 from typing import Any
 
-SECONDS = 5
-"""Of CPU time for one conversation, so a busy machine does not count."""
-MEMORY_BYTES = 2**30
-CHARACTERS = 2**20
-"""A text may have this many, and `_GROWTH` more for each byte of the conversation and the template."""
-_GROWTH = 8
+MAX_SECONDS = 5
+"""The limit for one conversation. It counts CPU time, so that a busy machine does not exceed it."""
+MAX_MEMORY_BYTES = 2**30
+MAX_CHARACTERS = 2**20
+"""The output may have this many characters, plus `MAX_GROWTH` for each byte of the conversation and the template."""
+MAX_GROWTH = 8
 
 
 class TemplateFailed(Exception):
@@ -30,94 +33,126 @@ class TemplateFailed(Exception):
 
 
 class LimitExceeded(Exception):
-    """The message says which limit."""
+    """The template exceeded a limit. The message is a clause that names it, such as "it takes more than 5 seconds"."""
 
 
 def render(messages: list[Any], options: dict[str, Any]) -> tuple[str, list[tuple[int, int]]]:
-    """The text, and the spans between generation tags. `options` are those of transformers' `render_jinja_template`."""
-    result = _renderer_of(os.getpid()).ask(pickle.dumps((messages, options)))
-    if result["outcome"] == "failed":
-        raise TemplateFailed(result["reason"])
-    if result["outcome"] == "exceeded":
-        raise LimitExceeded(result["reason"])
-    return result["text"], result["spans"]
+    """Returns a conversation's text, and the spans of it that lie between `{% generation %}` tags.
+
+    `options` are the keyword arguments of transformers' `render_jinja_template`.
+    """
+    reply = _child_of(os.getpid()).send(pickle.dumps((messages, options)))
+    if reply["outcome"] == "failed":
+        raise TemplateFailed(reply["reason"])
+    if reply["outcome"] == "exceeded":
+        raise LimitExceeded(reply["reason"])
+    return reply["text"], reply["spans"]
 
 
-class _Renderer:
-    """Starts the process when it is needed, and again after it has ended."""
+class _Child:
+    """The parent's handle on the child process. It starts the child on first use, and again if it was killed."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._process: subprocess.Popen[bytes] | None = None
         atexit.register(self._stop)
 
-    def ask(self, request: bytes) -> dict[str, Any]:
+    def send(self, request: bytes) -> dict[str, Any]:
         with self._lock:
             if self._process is None:
-                script = [sys.executable, "-P", __file__]  # -P: this folder's sentencepiece.py is not the library
+                # -P keeps this folder off the path, where its sentencepiece.py would hide the library of that name.
+                command = [sys.executable, "-P", __file__]
                 self._process = subprocess.Popen(
-                    script, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
+                    command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
                 )
-            process, result = self._process, None
+            process = self._process
             assert process.stdin and process.stdout
+            reply = None
             try:
                 pickle.dump(request, process.stdin)
                 process.stdin.flush()
-                result = pickle.load(process.stdout)
+                reply = pickle.load(process.stdout)
             except (EOFError, BrokenPipeError) as error:
                 if process.wait() == -signal.SIGPROF:
-                    return {"outcome": "exceeded", "reason": f"it takes more than {SECONDS} seconds"}
+                    return {"outcome": "exceeded", "reason": f"it takes more than {MAX_SECONDS} seconds"}
                 raise RuntimeError(f"The renderer of chat templates ended with status {process.returncode}.") from error
             finally:
-                if result is None:  # after an interrupt too, as its answer would be taken for the next one
+                if reply is None:  # this includes Ctrl-C, after which a late reply would be taken for the next one
                     self._stop()
-            return result
+            return reply
 
     def _stop(self) -> None:
-        process, self._process = self._process, None
+        process = self._process
+        self._process = None
         if process is not None:
             with contextlib.suppress(BrokenPipeError), process:
                 process.kill()
 
 
 @functools.cache
-def _renderer_of(pid: int) -> _Renderer:
-    """A forked process must not share its parent's pipes."""
-    return _Renderer()
+def _child_of(pid: int) -> _Child:
+    """Gives each process its own child, because a forked process must not share its parent's pipes."""
+    return _Child()
+
+
+# The rest of this file runs in the child.
 
 
 def _serve() -> None:
-    # A scheduler sends these to all of a job's processes, and the run still needs this one while it saves.
+    # A scheduler sends these signals to every process of a job, and the run still needs this one while it saves.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, signal.SIG_IGN)
-    os.environ["TRANSFORMERS_VERBOSITY"] = "error"
-    sys.modules["torch"] = None  # type: ignore[assignment]  # transformers would take seconds to import it
+    render_jinja_template = _import_from_transformers()
+    _limit_memory()
 
-    import psutil
-    from transformers.utils.chat_template_utils import render_jinja_template
-
-    most_memory = psutil.Process().memory_info().vms + MEMORY_BYTES
-    with contextlib.suppress(ValueError):  # there is a lower limit already
-        resource.setrlimit(resource.RLIMIT_AS, (most_memory, most_memory))
-
-    def answer(request: bytes) -> dict[str, Any]:
-        try:
-            messages, options = pickle.loads(request)
-            (text,), spans = render_jinja_template([messages], **options)
-        except MemoryError:
-            return {"outcome": "exceeded", "reason": f"it needs more than {MEMORY_BYTES >> 20:,} MB of memory"}
-        except Exception as error:  # noqa: BLE001 - a template can raise whatever Python's operations can
-            return {"outcome": "failed", "reason": str(error)[:1000]}
-        if len(text) > CHARACTERS + _GROWTH * len(request):
-            return {"outcome": "exceeded", "reason": f"it writes {len(text):,} characters"}
-        return {"outcome": "rendered", "text": text, "spans": spans[0] if spans else []}
-
-    with contextlib.suppress(EOFError, BrokenPipeError):  # jaxlm has ended
+    with contextlib.suppress(EOFError, BrokenPipeError):  # the parent has ended
         while True:
             request = pickle.load(sys.stdin.buffer)
-            signal.setitimer(signal.ITIMER_PROF, SECONDS)  # SIGPROF ends the process, even inside one long operation
-            pickle.dump(answer(request), sys.stdout.buffer)
+            signal.setitimer(signal.ITIMER_PROF, MAX_SECONDS)  # SIGPROF kills the process even within one operation
+            pickle.dump(_answer(request, render_jinja_template), sys.stdout.buffer)
             sys.stdout.buffer.flush()
+
+
+def _import_from_transformers() -> Callable[..., Any]:
+    """Imports transformers' renderer, which brings its sandbox, without the rest of that library.
+
+    An ordinary import first runs the `__init__.py` of `transformers` and of `transformers.utils`. Those scan every
+    model's source and load the Hub client, which is two thirds of this process's start-up time. Registering the two
+    packages without running them skips that, and their submodules can still be imported.
+    """
+    os.environ["TRANSFORMERS_VERBOSITY"] = "error"
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"  # it imports NumPy, which would start a thread for each core
+    for unneeded in ("torch", "PIL"):
+        sys.modules[unneeded] = None  # type: ignore[assignment]  # so that transformers takes it for not installed
+    for package in ("transformers", "transformers.utils"):
+        spec = importlib.util.find_spec(package)
+        assert spec is not None
+        sys.modules[package] = importlib.util.module_from_spec(spec)
+
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    return render_jinja_template
+
+
+def _limit_memory() -> None:
+    import psutil
+
+    limit = psutil.Process().memory_info().vms + MAX_MEMORY_BYTES
+    with contextlib.suppress(ValueError):  # a lower limit is already in force
+        resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+
+
+def _answer(request: bytes, render_jinja_template: Callable[..., Any]) -> dict[str, Any]:
+    try:
+        messages, options = pickle.loads(request)
+        (text,), spans = render_jinja_template([messages], **options)
+    except MemoryError:
+        return {"outcome": "exceeded", "reason": f"it needs more than {MAX_MEMORY_BYTES // 2**20:,} MB of memory"}
+    except Exception as error:  # noqa: BLE001 - a template can raise any error that a Python operation can
+        return {"outcome": "failed", "reason": str(error)[:1000]}
+    if len(text) > MAX_CHARACTERS + MAX_GROWTH * len(request):
+        return {"outcome": "exceeded", "reason": f"it writes {len(text):,} characters"}
+    return {"outcome": "rendered", "text": text, "spans": spans[0] if spans else []}
 
 
 if __name__ == "__main__":

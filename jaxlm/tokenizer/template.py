@@ -1,9 +1,12 @@
-"""A chat template, and its habits. Templates declare none, so each is found by rendering a made-up conversation."""
+"""Applies a chat template, after adapting a conversation to what that template expects.
 
-import contextlib
+One template takes a tool call's arguments as an object and another as a JSON string. One ends the text with an end
+token and another with a generation prompt. Templates do not declare such things, so `Template` finds them out by
+rendering small made-up conversations, called probes, and looking at the result.
+"""
+
 import datetime
 import functools
-import itertools
 import json
 import re
 from collections.abc import Mapping, Sequence
@@ -15,33 +18,46 @@ from jaxlm.tokenizer.base import Tokenizer
 from jaxlm.tokenizer.messages import Dialogue, Message, parse_json
 
 Span = tuple[int, int]
+"""The start and the end of a part of a text, in characters."""
 
+# The probes use words that no template contains, so that they can be found in the output.
 QUESTION: Message = {"role": "user", "content": "jaxlm0question"}
 ANSWER: Message = {"role": "assistant", "content": "jaxlm0answer"}
+_PROBE_ARGUMENTS = {"jaxlm0key": "jaxlm0value"}
+_PROBE_FUNCTION = {
+    "name": "f",
+    "description": "f",
+    "parameters": {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}, "required": ["x"]},
+}
 
-_ARGUMENTS = {"jaxlm0key": "jaxlm0value"}
-_PARAMETERS = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}, "required": ["x"]}
-_TOOLS: list[Any] = [{"type": "function", "function": {"name": "f", "description": "f", "parameters": _PARAMETERS}}]
 _GENERATION_TAG = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
-_DATE_CALL = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
-_THINK_TAGS = ("<think>", "</think>")
+_DATE_CALL = re.compile(r"""strftime_now\(\s*(["'])(?P<format>.*?)\1\s*\)""")
 
 
 class Rendering(NamedTuple):
     text: str
-    """With its special tokens marked."""
-    tagged: list[Span]
-    """What the template has between generation tags."""
+    """The template's output, after `Tokenizer.mark_special`."""
+    generation_spans: list[Span]
+    """The parts of the text that the template wrote between `{% generation %}` tags."""
 
 
-class _CallForm(NamedTuple):
-    no_content: str | None
-    """What a turn without words has as its content."""
+class _CallFormat(NamedTuple):
+    """One way to pass a message with a tool call to a template."""
+
+    empty_content: str | None
+    """The content of a message that has only a call: "" or None."""
     as_string: bool
-    """Whether the arguments are a string of JSON, or an object."""
+    """Whether the arguments are a JSON string instead of an object."""
 
 
 class Template:
+    """A tokenizer's chat template. Pass a conversation through `fit`, and the result to `render`.
+
+    Attributes:
+        source: The Jinja source of all the tokenizer's templates, to search for the names that they use.
+        has_tags: Whether the source has `{% generation %}` tags.
+    """
+
     def __init__(self, tokenizer: Tokenizer) -> None:
         if not tokenizer.chat_template:
             raise UserError(
@@ -49,154 +65,210 @@ class Template:
                 "a Jinja file with --data.chat-template."
             )
         self.tokenizer = tokenizer
-        self._sources = {name: _fix_date(text, tokenizer.today) for name, text in tokenizer.chat_templates.items()}
         self.source = "".join(tokenizer.chat_templates.values())
         self.has_tags = bool(_GENERATION_TAG.search(self.source))
-        self._exceeded: str | None = None
-        self._takes_parts = False
-        if not self._writes_answers():  # those of models that see pictures take a content only as a list of parts
-            self._takes_parts = True
-            self._takes_parts = self._writes_answers()
+        self._sources = {name: _fix_date(text, tokenizer.today) for name, text in tokenizer.chat_templates.items()}
+        self._exceeded_limit: str | None = None
+
+        # The templates of vision models take a content only as a list of parts.
+        self._content_as_parts = False
+        if not self._writes_answers():
+            self._content_as_parts = True
+            if not self._writes_answers():  # parts do not help either
+                self._content_as_parts = False
 
     def fit(self, dialogue: Dialogue) -> Dialogue:
-        """In the form that this template takes, with each special token's spelling kept as text."""
+        """Converts a conversation to the form that this template takes, and escapes the special tokens in its text."""
         variables = self._escape(dialogue.variables)
         if isinstance(variables.get("tools"), list) and not self._takes_bare_tools:
             variables["tools"] = [_wrap_tool(tool) for tool in variables["tools"]]
         return Dialogue([self._fit_message(message) for message in dialogue.messages], variables)
 
     def render(self, messages: Sequence[Message], variables: Mapping[str, Any], ask: bool) -> Rendering:
-        """Of what `fit` gave. `ask` adds the generation prompt."""
-        tokenizer = self.tokenizer
-        if self._takes_parts:
-            messages = [one | {"content": [{"type": "text", "text": one["content"] or ""}]} for one in messages]
-        source = (variables.get("tools") and self._sources.get("tool_use")) or self._sources["default"]
+        """Renders a conversation from `fit`. With `ask`, the text ends with the prompt for the assistant's turn."""
+        if self._content_as_parts:
+            messages = [_with_content_as_parts(message) for message in messages]
+        source = self._sources["default"]
+        if variables.get("tools") and self._sources.get("tool_use"):
+            source = self._sources["tool_use"]
         options = {
-            **tokenizer.named_tokens,
+            **self.tokenizer.named_tokens,
             **variables,
             "chat_template": source,
             "add_generation_prompt": ask,
             "return_assistant_tokens_mask": self.has_tags and bool(_GENERATION_TAG.search(source)),
         }
         text, spans = self._render_within_limits(list(messages), options)
-        cuts = sorted(cut for span in spans for cut in span)
-        pieces = [tokenizer.mark_special(text[start:end]) for start, end in itertools.pairwise([0, *cuts, len(text)])]
-        ends = list(itertools.accumulate(map(len, pieces[:-1])))
-        return Rendering("".join(pieces), list(zip(ends[::2], ends[1::2], strict=True)))
-
-    @functools.cached_property
-    def trailer(self) -> str:
-        """What follows the last turn and is no part of it: a closing end token, or an unbidden generation prompt."""
-        finished = self.render([QUESTION, ANSWER], {}, ask=False).text.rstrip()
-        asked = self.render([QUESTION], {}, ask=True).text.rstrip()
-        closes = not self.render([QUESTION, ANSWER], {}, ask=True).text.startswith(finished)
-        tail = finished.partition(ANSWER["content"])[2]
-        for token, end in zip(*self.tokenizer.encode_marked(tail), strict=True):
-            rest = tail[end:].strip()
-            is_header = asked.endswith(rest) and not (self.end_of_text and self.end_of_text in rest)
-            if self.tokenizer.is_added(token) and (is_header or (closes and rest == self.end_of_text)):
-                return rest
-        return ""
-
-    @property
-    def end_of_text(self) -> str:
-        return self.tokenizer.mark_special(self.tokenizer.named_tokens.get("eos_token", ""))
-
-    @property
-    def example_call(self) -> Dialogue | None:
-        """A question and a tool call, if the template writes those."""
-        return self._make_call(self._call_forms[0]) if self._call_forms else None
-
-    @functools.cached_property
-    def _call_forms(self) -> list[_CallForm]:
-        """Those that come out right, and alike: not as a quoted string, nor as Python's spelling of a dict."""
-        written = {}
-        for form in itertools.starmap(_CallForm, itertools.product(("", None), (False, True))):
-            with contextlib.suppress(UserError):
-                text = self.render(*self._make_call(form), ask=False).text
-                if "jaxlm0value" in text and not re.search(r"""(\\"|')jaxlm0key""", text):
-                    written[form] = text
-        return [form for form, text in written.items() if text == next(iter(written.values()))]
-
-    @functools.cached_property
-    def _takes_bare_tools(self) -> bool:
-        """Whether it writes a schema that is not under `function`, as ShareGPT has them."""
-        try:
-            tools = [_TOOLS[0]["function"] | {"name": "jaxlm0tool"}]
-            return "jaxlm0tool" in self.render([QUESTION], {"tools": tools}, ask=True).text
-        except UserError:
-            return False
+        return self._mark_special_tokens(text, spans)
 
     def _render_within_limits(self, messages: list[Message], options: dict[str, Any]) -> tuple[str, list[Span]]:
-        """A template that has exceeded a limit is not run again, as each probe of its habits would take as long."""
-        if self._exceeded is None:
+        """Runs the template, unless it has already exceeded a limit. Every probe would hit that limit again."""
+        if self._exceeded_limit is None:
             try:
                 return renderer.render(messages, options)
             except renderer.TemplateFailed as error:
                 raise UserError(f"The chat template fails: {error}") from error
             except renderer.LimitExceeded as error:
-                self._exceeded = str(error)
+                self._exceeded_limit = str(error)
         raise UserError(
-            f"The chat template is refused, as {self._exceeded} for one conversation. Name another tokenizer with "
-            "--tokenizer or, to train, another template with --data.chat-template."
+            f"The chat template is refused, because {self._exceeded_limit} for one conversation. Name another "
+            "tokenizer with --tokenizer or, to train, another template with --data.chat-template."
         )
 
-    def _writes_answers(self) -> bool:
-        try:
-            return ANSWER["content"] in self.render([QUESTION, ANSWER], {}, ask=False).text
-        except UserError:
-            return False
+    def _mark_special_tokens(self, text: str, spans: list[Span]) -> Rendering:
+        """Applies `mark_special` piece by piece, because it changes the text's length and so moves the spans."""
+        boundaries = sorted([start for start, _ in spans] + [end for _, end in spans])
+        marked = ""
+        new_boundaries = []
+        position = 0
+        for boundary in boundaries:
+            marked += self.tokenizer.mark_special(text[position:boundary])
+            new_boundaries.append(len(marked))
+            position = boundary
+        marked += self.tokenizer.mark_special(text[position:])
+        return Rendering(marked, list(zip(new_boundaries[::2], new_boundaries[1::2], strict=True)))
 
-    def _make_call(self, form: _CallForm) -> Dialogue:
-        function = {"name": "f", "arguments": json.dumps(_ARGUMENTS) if form.as_string else _ARGUMENTS}
-        call = {"type": "function", "id": "123456789", "function": function}  # Mistral wants nine characters
-        return Dialogue([QUESTION, ANSWER | {"content": form.no_content, "tool_calls": [call]}], {"tools": _TOOLS})
+    # Adapting a conversation
 
     def _fit_message(self, message: Message) -> Message:
         fitted = dict(message)
         if message["role"] == "developer" and "developer" not in self.source:
             fitted["role"] = "system"
-        if message.get("tool_calls") and self._call_forms:
+        if message.get("tool_calls") and self._call_formats:
             fitted["tool_calls"] = [self._fit_call(call) for call in message["tool_calls"]]
-            fitted["content"] = message["content"] or self._call_forms[0].no_content
-        if "reasoning_content" in message:  # templates differ in where they look
-            fitted |= dict.fromkeys(("reasoning", "thinking"), message["reasoning_content"])
+            fitted["content"] = message["content"] or self._call_formats[0].empty_content
+        if "reasoning_content" in message:  # templates differ in which of the three keys they read
+            fitted["reasoning"] = message["reasoning_content"]
+            fitted["thinking"] = message["reasoning_content"]
+
         fitted = self._escape(fitted)
-        for tag in _THINK_TAGS if message["role"] == "assistant" and fitted["content"] else ():
-            fitted["content"] = fitted["content"].replace(self.tokenizer.escape_special(tag), tag)
+        if message["role"] == "assistant" and fitted["content"]:
+            for tag in ("<think>", "</think>"):  # in an answer, these two do stand for their special tokens
+                fitted["content"] = fitted["content"].replace(self.tokenizer.escape_special(tag), tag)
         return fitted
 
     def _fit_call(self, call: Mapping[str, Any]) -> dict[str, Any]:
+        """Converts a call's arguments between an object and a JSON string, if the template takes only the other."""
         arguments = call["function"]["arguments"]
-        takes = {form.as_string for form in self._call_forms if form.no_content == self._call_forms[0].no_content}
         if not isinstance(parse_json(arguments), Mapping):
             raise UserError(f"the arguments of a tool call are not a JSON object: {arguments!r:.60}")
-        if isinstance(arguments, str) and True not in takes:
-            arguments = parse_json(arguments)
-        elif not isinstance(arguments, str) and False not in takes:
-            arguments = json.dumps(arguments, ensure_ascii=False, default=str)
+        is_string = isinstance(arguments, str)
+        if self._call_formats[0]._replace(as_string=is_string) not in self._call_formats:
+            arguments = parse_json(arguments) if is_string else json.dumps(arguments, ensure_ascii=False, default=str)
         return {**call, "function": call["function"] | {"arguments": arguments}}
 
     def _escape(self, value: Any) -> Any:
+        """Applies `escape_special` to every string in a nested value, including the keys."""
+        if isinstance(value, str):
+            return self.tokenizer.escape_special(value)
         if isinstance(value, Mapping):
             return {self._escape(key): self._escape(inner) for key, inner in value.items()}
         if isinstance(value, list | tuple):
             return [self._escape(inner) for inner in value]
-        return self.tokenizer.escape_special(value) if isinstance(value, str) else value
+        return value
+
+    # Probes
+
+    @functools.cached_property
+    def trailer(self) -> str:
+        """The text that the template writes after the last turn, but that is not part of that turn.
+
+        It is a generation prompt that the template always adds, an end token that closes the whole text, or "".
+        """
+        prompt = self.render([QUESTION], {}, ask=True).text.rstrip()
+        finished = self.render([QUESTION, ANSWER], {}, ask=False).text.rstrip()
+        continued = self.render([QUESTION, ANSWER], {}, ask=True).text
+        closes_finished_text = not continued.startswith(finished)
+
+        # The turn ends with an added token. Look for one that is followed by nothing but a trailer.
+        after_answer = finished.partition(ANSWER["content"])[2]
+        ids, token_ends = self.tokenizer.encode_marked(after_answer)
+        for token, token_end in zip(ids, token_ends, strict=True):
+            if not self.tokenizer.is_added(token):
+                continue
+            rest = after_answer[token_end:].strip()
+            has_end_token = bool(self.end_of_text) and self.end_of_text in rest
+            if prompt.endswith(rest) and not has_end_token:
+                return rest
+            if closes_finished_text and rest == self.end_of_text:
+                return rest
+        return ""
+
+    @property
+    def end_of_text(self) -> str:
+        """The end token as it appears in a rendered text, or "" if the tokenizer has none."""
+        return self.tokenizer.mark_special(self.tokenizer.named_tokens.get("eos_token", ""))
+
+    @property
+    def example_call(self) -> Dialogue | None:
+        """A question that is answered with a tool call, or None if the template does not write tool calls."""
+        return _probe_call(self._call_formats[0]) if self._call_formats else None
+
+    @functools.cached_property
+    def _call_formats(self) -> list[_CallFormat]:
+        """The formats in which the template writes a tool call correctly. All of them give the same text."""
+        texts = {}
+        for empty_content in ("", None):
+            for as_string in (False, True):
+                call_format = _CallFormat(empty_content, as_string)
+                text = self._render_probe(_probe_call(call_format), ask=False)
+                # The wrong format comes out as a quoted string, {\"key\": ...}, or as a Python dict, {'key': ...}.
+                is_garbled = '\\"jaxlm0key' in text or "'jaxlm0key" in text
+                if "jaxlm0value" in text and not is_garbled:
+                    texts[call_format] = text
+        first_text = next(iter(texts.values()), None)
+        return [call_format for call_format, text in texts.items() if text == first_text]
+
+    @functools.cached_property
+    def _takes_bare_tools(self) -> bool:
+        """Whether the template writes a tool's schema that is not nested under `function`, as ShareGPT stores it."""
+        bare_tool = _PROBE_FUNCTION | {"name": "jaxlm0tool"}
+        return "jaxlm0tool" in self._render_probe(Dialogue([QUESTION], {"tools": [bare_tool]}), ask=True)
+
+    def _writes_answers(self) -> bool:
+        return ANSWER["content"] in self._render_probe(Dialogue([QUESTION, ANSWER], {}), ask=False)
+
+    def _render_probe(self, probe: Dialogue, ask: bool) -> str:
+        """Returns a probe's text, or "" if the template fails on it."""
+        try:
+            return self.render(probe.messages, probe.variables, ask).text
+        except UserError:
+            return ""
+
+
+def _probe_call(call_format: _CallFormat) -> Dialogue:
+    arguments = json.dumps(_PROBE_ARGUMENTS) if call_format.as_string else _PROBE_ARGUMENTS
+    call = {
+        "type": "function",
+        "id": "123456789",  # Mistral's template requires nine characters
+        "function": {"name": "f", "arguments": arguments},
+    }
+    answer = ANSWER | {"content": call_format.empty_content, "tool_calls": [call]}
+    return Dialogue([QUESTION, answer], {"tools": [_wrap_tool(_PROBE_FUNCTION)]})
 
 
 def _wrap_tool(tool: Any) -> Any:
-    return {"type": "function", "function": tool} if isinstance(tool, dict) and "name" in tool else tool
+    """Nests a bare schema under `function`, as in OpenAI's format."""
+    if isinstance(tool, dict) and "name" in tool:
+        return {"type": "function", "function": tool}
+    return tool
+
+
+def _with_content_as_parts(message: Message) -> Message:
+    return message | {"content": [{"type": "text", "text": message["content"] or ""}]}
 
 
 def _fix_date(source: str, today: datetime.date | None) -> str:
-    """transformers lets a template's caller pass no function, so the date is written into its text."""
+    """Replaces each `strftime_now(...)` in a template with `today`, so that a resumed run sees the same text.
+
+    The source is edited because transformers does not let a caller pass a function to a template.
+    """
     if today is None:
         return source
-    fixed = _DATE_CALL.sub(lambda call: json.dumps(today.strftime(call[2])), source)
+    fixed = _DATE_CALL.sub(lambda call: json.dumps(today.strftime(call["format"])), source)
     if re.search(r"strftime_now\s*\(", fixed):
         raise UserError(
-            "The chat template calls strftime_now with a format that is not written out, so a resume on another day "
-            "would see other rows. Write the format, or the date, into the template."
+            "The chat template calls strftime_now with a format that is not a literal string, so a run that resumes on "
+            "another day would see different data. Write the format, or the date itself, into the call."
         )
     return fixed

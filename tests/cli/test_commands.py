@@ -1,8 +1,10 @@
-import contextlib
+"""The commands, called inside the test process. tests/test_wheel.py runs each of them in a fresh one."""
+
 import json
 import os
 import pty
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
@@ -11,41 +13,94 @@ import tomllib
 from pathlib import Path
 
 import pytest
+import rich.console
 
 import jaxlm
-from jaxlm.cli import main
-from jaxlm.cli.settings import parse_settings
-from jaxlm.cli.train import Flags
+from jaxlm import console
+from jaxlm.cli import COMMANDS, main
+from jaxlm.cli.train import TrainFlags, parse_config_flags
 from jaxlm.config import Config
 from jaxlm.config.values import flag, flatten
 from tests import helpers
 
-SCRIPTS = Path(__file__).parents[2] / "scripts"
+ROOT = Path(__file__).parents[2]
 
 
 def test_every_field_is_a_flag(capsys):
     with pytest.raises(SystemExit):
         main(["train", "--help"])
-    assert set(map(flag, flatten(Config()))) - {"--stages"} <= set(re.findall(r"--[\w.-]+", capsys.readouterr().out))
+    listed = set(re.findall(r"--[\w.-]+", capsys.readouterr().out))
+    assert {flag(name) for name in flatten(Config())} - listed <= {"--stages"}
+
+
+def test_help_imports_no_heavy_library():
+    modules = ", ".join(f"jaxlm.cli.{command.module}" for command in COMMANDS.values())
+    code = f"import sys, {modules}; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+    assert "tyro" in loaded
+    assert not {"jax", "numpy", "pydantic", "transformers", "datasets"} & set(loaded)
 
 
 def test_the_version_is_the_projects(capsys):
-    project = tomllib.loads((SCRIPTS.parent / "pyproject.toml").read_text())["project"]
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     assert main(["--version"]) == 0
     assert capsys.readouterr().out.startswith(f"jaxlm {project['version']},")
+
+
+@pytest.mark.parametrize(
+    ("script", "command"),
+    [
+        ("train.py", "train"),
+        ("prepare_data.py", "prepare"),
+        ("generate.py", "generate"),
+        ("evaluate.py", "evaluate"),
+        ("export_hf.py", "export"),
+        ("import_checkpoint.py", "import"),
+        ("plot.py", "plot"),
+    ],
+)
+def test_a_script_passes_its_arguments_to_its_command(script, command, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", [script, "--help"])
+    with pytest.raises(SystemExit) as stop:
+        runpy.run_path(str(ROOT / "scripts" / script), run_name="__main__")
+    assert stop.value.code == 0
+    assert f"usage: jaxlm {command} " in capsys.readouterr().out
+
+
+def test_only_typed_flags_override():
+    typed = (
+        "--config tiny --train.steps=7 --train.stop-at 2.6E9 --model.tie-word-embeddings false --data.mask-documents "
+        "--fresh --data.train a b --set x=1"
+    )
+    flags, config, overrides = parse_config_flags(TrainFlags, "train", typed.split())
+    assert flags.fresh
+    assert config.name == "tiny"
+    assert overrides == {
+        "train.steps": 7,
+        "train.stop_at": 2_600_000_000,
+        "model.tie_word_embeddings": False,
+        "data.mask_documents": True,
+        "data.train": ("a", "b"),
+        "model.x": "1",
+    }
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("flags", ["--init-from base --adapter.kind prompt --adapter.length 2", "--config gpt.yaml"])
 def test_the_export_that_a_run_recommends_works(config_file, hf_folder, capsys, flags):
+    """Neither run can be exported in the default format."""
     shutil.copytree(hf_folder, "base")
-    gpt = "{model_type: gpt_rope, num_key_value_heads: null, tie_word_embeddings: false}"
+    gpt = "{model_type: gpt_rope, num_hidden_layers: 1, num_key_value_heads: null, tie_word_embeddings: false}"
     Path("gpt.yaml").write_text(f"base: {config_file}\nmodel: {gpt}\noptimizer.kind: muon")
     assert main(["train", "--config", config_file, "--train.steps", "1", *flags.split()]) == 0
     words = capsys.readouterr().out.split()
-    assert main(words[words.index("export") :]) == 0
-    ids, out = helpers.random_ids(2, 9), capsys.readouterr().out.strip()
-    helpers.assert_close(jaxlm.load(out)[0](ids), jaxlm.load(words[words.index("export") + 1])[0](ids), 0)
+    export = words[words.index("export") :]
+    assert main(export) == 0
+
+    trained, _ = jaxlm.load(export[1])
+    exported, _ = jaxlm.load(capsys.readouterr().out.strip())
+    ids = helpers.random_ids(2, 9)
+    helpers.assert_close(exported(ids), trained(ids), 0)
 
 
 def test_an_export_fills_the_working_directory_in_place(hf_folder, tmp_path, monkeypatch):
@@ -55,172 +110,75 @@ def test_an_export_fills_the_working_directory_in_place(hf_folder, tmp_path, mon
     assert not list(Path().glob(".*"))
 
 
-def test_only_typed_flags_override():
-    typed = "--config tiny --train.steps=7 --model.tie-word-embeddings false --data.mask-documents --fresh"
-    flags, config, overrides = parse_settings(
-        Flags, "train", [*typed.split(), "--data.train", "a", "b", "--set", "x=1"]
-    )
-    assert (flags.fresh, config.name) == (True, "tiny")
-    assert overrides == {
-        "train.steps": 7,
-        "model.tie_word_embeddings": False,
-        "data.mask_documents": True,
-        "data.train": ("a", "b"),
-        "model.x": "1",
-    }
+def test_generate_prints_what_the_python_function_returns(hf_folder, capsys):
+    model, tokenizer = jaxlm.load(hf_folder)
+    generate = ["generate", str(hf_folder), "--max-new-tokens", "4", "--seed", "5"]
 
+    assert main([*generate, "--prompt", "a"]) == 0
+    assert capsys.readouterr().out == f"a{jaxlm.generate(model, tokenizer, 'a', max_new_tokens=4, seed=5)}\n"
 
-@pytest.mark.slow
-def test_the_scripts_work_with_no_torch_and_show_a_bar_on_a_terminal(config_file, trained_run):
-    Path("blocked/torch").mkdir(parents=True)
-    Path("blocked/torch/__init__.py").write_text("raise ImportError('no torch here')")
-    environment = os.environ | {
-        "PYTHONPATH": os.pathsep.join(["blocked", *sys.path]),
-        "TERM": "xterm",
-        "COLUMNS": "120",
-    }
-
-    def script(name, *arguments):
-        command = [sys.executable, SCRIPTS / name, *arguments]
-        done = subprocess.run(command, env=environment, capture_output=True, check=True)
-        assert done.stderr == b""  # no library has anything to say
-        return done.stdout.decode()
-
-    screen, terminal = pty.openpty()
-    command = [sys.executable, SCRIPTS / "train.py", "--config", config_file]
-    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=terminal, text=True) as process:
-        os.close(terminal)
-        shown = b""
-        with contextlib.suppress(OSError), os.fdopen(screen, "rb", buffering=0) as reader:  # as the terminal closes
-            while chunk := reader.read(4096):
-                shown += chunk
-        hint = shlex.split(process.stdout.read())
-    assert process.returncode == 0
-    assert re.search(r"━.*/12.*loss \d.*tokens/s.*ETA", shown.decode())
-    assert hint[-3:] == ["export", "runs/small", "exports/small"]
-
-    assert script("export_hf.py", *hint[-2:]) == "exports/small\n"
-    helpers.assert_same_bits(helpers.stored_weights("exports/small"), helpers.stored_weights(trained_run))
-    expected = jaxlm.generate(*jaxlm.load(trained_run), "the", max_new_tokens=9, seed=5)
-    arguments = ["--prompt", "the", "--max-new-tokens", "9", "--seed", "5"]
-    assert script("generate.py", "exports/small", *arguments) == f"the{expected}\n"
-
-
-def test_help_imports_no_heavy_library():
-    code = "import sys, jaxlm.cli.train, jaxlm.cli.generate, jaxlm.cli.export, jaxlm.cli.plot; print(*sys.modules)"
-    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
-    assert "tyro" in loaded
-    assert not {"jax", "numpy", "transformers", "datasets"} & set(loaded)
-
-
-def test_json_gives_one_object_a_prompt(hf_folder, capsys):
-    arguments = ["--prompt", "a", "b", "--prompt", "c", "--temperature", "0", "--max-new-tokens", "4", "--json"]
-    assert main(["generate", str(hf_folder), *arguments]) == 0
+    assert main([*generate, "--prompt", "a", "b", "--prompt", "c", "--json"]) == 0
     printed = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
-    expected = jaxlm.generate(*jaxlm.load(hf_folder), list("abc"), temperature=0, max_new_tokens=4)
-    assert [(record["prompt"], record["text"]) for record in printed] == list(zip("abc", expected, strict=True))
+    expected = jaxlm.generate(model, tokenizer, ["a", "b", "c"], max_new_tokens=4, seed=5)
+    assert [record["prompt"] for record in printed] == ["a", "b", "c"]
+    assert [record["text"] for record in printed] == expected
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("tokenizer_at_hand", [True, False])
-def test_an_unreachable_data_set_gets_a_command_that_works(config_file, capsys, tokenizer_at_hand):
-    if not tokenizer_at_hand:
-        Path(config_file).write_text(Path(config_file).read_text().replace("'bpe'", "'nobody/tokenizer'"))
+def test_a_line_typed_into_a_chat_can_be_edited():
+    code = "from jaxlm.cli.inference import _typed_lines; print(list(_typed_lines()))"
+    keyboard, terminal = pty.openpty()
+    environment = os.environ | {"TERM": "xterm"}
+    with subprocess.Popen([sys.executable, "-c", code], stdin=terminal, stdout=terminal, env=environment):
+        os.close(terminal)
+        for keys in (b"fox\x01the \r", b"\x04"):  # Ctrl-A moves to the start of the line, and Ctrl-D ends the input
+            read_until(keyboard, b"> ")
+            os.write(keyboard, keys)
+        assert b"['the fox']" in read_until(keyboard, b"']")
+    os.close(keyboard)
+
+
+def read_until(descriptor, text):
+    seen = b""
+    while text not in seen:
+        seen += os.read(descriptor, 1024)
+    return seen
+
+
+def test_a_name_stays_text_in_a_progress_bar(monkeypatch, capsys):
+    monkeypatch.setattr(console, "console", rich.console.Console(force_terminal=True, width=120, stderr=True))
+    assert list(console.track([1, 2], "news[red]part\x1b]0;title\x1b\\")) == [1, 2]
+    shown = capsys.readouterr().err
+    assert "news[red]part" in shown
+    assert "\x1b]" not in shown
+
+
+def suggestion_after_an_outage(config_file, capsys):
+    """Trains on a data set of the Hub, which is a closed port here, and returns the command that the error offers."""
     assert main(["train", "--config", config_file, "--data.train", "hf:nobody/corpus"]) == 75
     message = capsys.readouterr().err
-    assert "Cannot reach the data set nobody/corpus" in message
+    assert "nobody/corpus" in message
     assert not Path("runs").exists()
-    suggested = shlex.split(message.splitlines()[-1])
-    suggested = suggested[suggested.index("train") :]
-    if tokenizer_at_hand:
-        assert main(suggested) == 0
-        assert Path("runs/small_builtin/checkpoints/20").is_dir()
-    else:
-        assert suggested == ["train", "--config", "tiny"]
+    words = shlex.split(message.splitlines()[-1])
+    return words[words.index("train") :]
 
 
-@pytest.mark.parametrize(
-    ("command", "message"),
-    [
-        ("trian", "no command 'trian'"),
-        ("train --config small.py --train.stpes 5", "--train.steps"),
-        ("train --config smal", "The presets: .*tiny"),
-        ("train", "no run in runs/run"),
-        ("train --config small.py --model.num-attention-heads 5", "5 does not divide"),
-        ("train --config small.py --data.train missing.txt", "missing.txt does not exist"),
-        ("train --config small.py --data.train empty.txt", "empty.txt is empty"),
-        ("train --config small.py --data.train blank.txt", "blank.txt.* holds no text"),
-        ("train --config small.py --tokenizer model --model.vocab-size 300", "320 tokens.*only 300 rows"),
-        ("train --config small.py --parallel.device gpu", "finds no such device"),
-        ("train --config small.py --parallel.device-count 9", "finds 8 cpu"),
-        ("train --config small.py --parallel.device-count 3", "Use 6 or 9"),
-        ("train --config small.py --parallel.fsdp 2", "fsdp 2 does not divide"),
-        ("train --config small.py --train.micro-batch-size 3", "These do: 1, 2, 4, 8"),
-        ("train --config small.py --kernels.attention cudnn", "needs an NVIDIA GPU"),
-        ("train --config small.py --run-dir model", "not a run folder"),
-        ("train --config small.py --init-from truncated", "model.safetensors is truncated"),
-        ("train --config small.py --sample.prompts " + "z" * 40, "beyond the model's context"),
-        ("train --config small.py --checkpoint.best-metric val/loss", "closest are val/holdout/loss"),
-        ("train --config small.py --checkpoint.best-metric train/grad_nrom", "closest are train/grad_norm"),
-        ("train --config small.py --checkpoint.mirror somewhere", "not a URL"),
-        ("train --config small.py --checkpoint.mirror s4://bucket/run", "Cannot use s4://"),
-        ("train --config small.py --checkpoint.mirror file://model", "not a run's mirror"),
-        ("train --config small.py --schedule.warmup 2.5", "schedule.warmup cannot be 2.5"),
-        ("train --config small.py --step 3", "needs --branch-from"),
-        ("train --branch-from model", "folder of its own"),
-        ("train --branch-from model --run-dir new", "model is not a run folder"),
-        ("train --run-dir file://absent", "no run in runs/absent"),
-        ("plot model", "has no metrics.jsonl"),
-        ("plot model --out plot.bmp", "does not end in .png"),
-        ("generate file://absent --prompt a", "no run at file://absent"),
-        ("generate model --prompt a --step best", "not one"),
-        ("train --config small.py --parallel.device-count 8 --parallel.fsdp 3", "These do: 1, 2, 4, 8"),
-        ("train --config small.py --parallel.host-count 2", "need --parallel.coordinator"),
-        ("generate mamba --prompt a", "'mamba' is not supported"),
-        ("generate truncated --prompt a", "model.safetensors is truncated"),
-        ("generate nobody/model --prompt a", "not a local path"),
-        ("generate model/absent --prompt a", "does not exist"),
-        ("generate model --prompt " + "z" * 70, "70 tokens, beyond the model's context of 64"),
-        ("generate model --prompt a --top-p 0", "top_p cannot be 0"),
-        ("generate model --prompt a --set hidden_size=96", "but the config calls for"),
-        ("generate model --prompt a --set hiden_size=96", "Did you mean model.hidden_size"),
-        ("generate model", "no prompt"),
-        ("export model truncated", "not an empty folder"),
-        ("export truncated out", "model.safetensors is truncated"),
-        ("export model empty.txt/out", "Cannot create"),
-        ("export model empty.txt --format torch", "empty.txt exists"),
-        ("export model out --dtype q8_0", "q8_0 with --format gguf"),
-        ("export model out --push-to-hub me/mine", "Cannot sign in"),
-        ("export model out --push-to-hub a/b/c", "not a repository's name"),
-        ("import absent.ckpt out", "absent.ckpt does not exist"),
-        ("import blank.txt out", "not a whole file from torch.save"),
-        ("import model truncated", "not an empty folder"),
-        ("import model file:///runs/a", "is a URL"),
-        ("export model file:///exports/a", "is a URL"),
-        ("plot file:///runs/a", "is a URL"),
-        ("export model out.gguf", "Use --format gguf"),
-        ("generate ~nobody-here/model --prompt a", "~nobody-here/model does not exist"),
-        (f"generate {'n' * 300} --prompt a", "name too long"),
-        ("generate model --prompt a --system b", "Add --chat"),
-        ("train --config small.py --run-dir caf\udce9", "not valid UTF-8"),
-        ("train --config small.py --adapter.rank 4", "Add --adapter.kind"),
-        ("train --config small.py --checkpoint.mirror file://blank.txt", "is a file"),
-    ],
-)
-def test_bad_input_gets_one_clear_message_and_changes_nothing(config_file, hf_folder, capsys, command, message):
-    for name in ("model", "truncated", "mamba"):
-        shutil.copytree(hf_folder, name)
-    os.truncate("truncated/model.safetensors", 100_000)
-    Path("mamba/config.json").write_text('{"model_type": "mamba"}')
-    Path("empty.txt").touch()
-    Path("blank.txt").write_text("\n \n")
-    before = helpers.snapshot(Path()), sorted(Path().iterdir())
-    try:
-        status = main(command.split())
-    except SystemExit as stop:
-        status = stop.code
-    output = capsys.readouterr()
-    assert status == (75 if message in ("not a local path", "Cannot sign in") else 2)  # no Hub answers here
-    assert re.search(message, output.err)
-    assert output.out == ""
-    assert (helpers.snapshot(Path()), sorted(Path().iterdir())) == before
+@pytest.mark.slow
+def test_an_unreachable_data_set_gets_a_command_that_works(config_file, capsys):
+    assert main(suggestion_after_an_outage(config_file, capsys)) == 0
+    assert Path("runs/small_builtin/checkpoints/20").is_dir()
+
+
+def test_if_the_tokenizer_is_unreachable_too_that_command_trains_the_tiny_preset(config_file, capsys):
+    Path(config_file).write_text(Path(config_file).read_text().replace("'bpe'", "'nobody/tokenizer'"))
+    assert suggestion_after_an_outage(config_file, capsys) == ["train", "--config", "tiny"]
+
+
+@pytest.mark.slow
+def test_a_resume_does_not_sync_the_disk_for_each_line_of_its_log(trained_run, tmp_path, monkeypatch):
+    run = shutil.copytree(trained_run, tmp_path / "run")
+    with (run / "metrics.jsonl").open("a") as log:
+        log.write('{"step": 12, "mine": 1}\n' * 2000)
+    syncs = []
+    monkeypatch.setattr(os, "fsync", syncs.append)
+    assert main(["train", "--run-dir", str(run), "--train.steps", "13"]) == 0
+    assert 0 < len(syncs) < 300

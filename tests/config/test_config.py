@@ -1,10 +1,14 @@
+"""Presets, the checks on settings, and config files."""
+
 import dataclasses
 import json
+import typing
 
 import pytest
 
 from jaxlm import UserError
 from jaxlm.config import Config, ModelConfig, Stage, load_config, updated
+from jaxlm.config.families import COMMON_FIELDS, FAMILIES, ModelType
 from jaxlm.config.loading import presets
 from jaxlm.launch.plan.costs import count_parameters, training_flops_per_token
 from jaxlm.models.decoder import Decoder
@@ -29,31 +33,61 @@ def test_flops_follow_the_stated_convention():
     assert training_flops_per_token(model, 2048) == 6 * 134_515_008 + 12 * 30 * 576 * 2048
 
 
-@pytest.mark.slow
 def test_flops_count_active_experts_only():
-    config = load_config("deepseek_v3_small").model
-    few, many = (Decoder(dataclasses.replace(config, n_routed_experts=n), Execution()) for n in (3, 13))
-    assert count_parameters(few).idle == 30 * 3 * 576 * 1536
-    assert training_flops_per_token(many, 512) - training_flops_per_token(few, 512) == 6 * 30 * 10 * 576  # the routers
+    config = dataclasses.replace(load_config("deepseek_v3_small").model, num_hidden_layers=2)
+    few = Decoder(dataclasses.replace(config, n_routed_experts=3), Execution())
+    many = Decoder(dataclasses.replace(config, n_routed_experts=13), Execution())
+    assert count_parameters(few).idle == 2 * 3 * 576 * 1536
+    assert training_flops_per_token(many, 512) - training_flops_per_token(few, 512) == 6 * 2 * 10 * 576  # the routers
+
+
+def test_the_table_of_families_matches_the_config():
+    assert set(FAMILIES) == set(typing.get_args(ModelType))
+    read = set(COMMON_FIELDS).union(*(family.fields for family in FAMILIES.values()))
+    assert read == {field.name for field in dataclasses.fields(ModelConfig)}
+
+
+@pytest.mark.parametrize(
+    ("family", "field", "value"),
+    [
+        ("llama", "dropout", 0.1),
+        ("qwen2", "attention_bias", True),
+        ("gpt2", "num_key_value_heads", 3),
+        ("deepseek_v3", "head_dim", 16),
+        ("deepseek_v3", "mlp_bias", True),
+        ("bert", "tie_word_embeddings", False),
+        ("gpt_rope", "tie_word_embeddings", True),
+    ],
+)
+def test_an_option_that_an_export_would_lack_is_refused(family, field, value):
+    with pytest.raises(UserError, match=rf"model\.{field}"):
+        ModelConfig(model_type=family, **{field: value}).check()
 
 
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"n_group": 3}, "n_group 3 does not divide model.n_routed_experts 8"),
-        ({"n_group": 8}, "one expert a group"),
-        ({"n_group": 2, "topk_group": 3}, "topk_group 3 is more than"),
-        ({"num_experts_per_tok": 9}, "more than the 8 experts"),
-        ({"n_group": 4, "num_experts_per_tok": 3}, "more than the 2 experts"),
-        ({"num_key_value_heads": 1}, "a key for each of its 3 heads"),
-        ({"qk_rope_head_dim": 15}, "qk_rope_head_dim to an even number"),
-        ({"head_dim": 16}, "belong to llama"),
-        ({"n_routed_experts": 0}, "cannot be 0"),
+        ({"n_group": 3}, "n_group 3.*n_routed_experts 8"),
+        ({"n_group": 8}, "n_routed_experts 8.*n_group 8"),
+        ({"n_group": 2, "topk_group": 3}, "topk_group 3"),
+        ({"num_experts_per_tok": 9}, "num_experts_per_tok 9"),
+        ({"n_group": 4, "num_experts_per_tok": 3}, "num_experts_per_tok 3"),
+        ({"num_key_value_heads": 1}, "num_key_value_heads"),
+        ({"qk_rope_head_dim": 15}, "qk_rope_head_dim"),
+        ({"n_routed_experts": 0}, "n_routed_experts"),
     ],
 )
 def test_impossible_expert_group_and_head_counts_are_named(changes, message):
     with pytest.raises(UserError, match=message):
         updated(load_config("tiny_deepseek"), {"model": changes}).check()
+
+
+def test_a_count_may_be_written_with_an_exponent():
+    config = updated(Config(), {"train.steps": "1e4", "stages": [{"steps": "2.5e3"}]})
+    assert config.train.steps == 10_000
+    assert config.stages[0].steps == 2500
+    with pytest.raises(UserError, match=r"train\.steps"):
+        updated(Config(), {"train.steps": "1.5e0"})
 
 
 def test_text_values_take_the_type_of_their_field():
@@ -66,26 +100,26 @@ def test_text_values_take_the_type_of_their_field():
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"train.stepz": 1}, "Did you mean train.steps"),
-        ({"train.steps": 0}, "train.steps cannot be 0"),
-        ({"train.steps": 1.5}, "train.steps cannot be 1.5"),
-        ({"optimizer.lr": float("nan")}, "optimizer.lr cannot be nan"),
-        ({"train.precision": "fp8"}, "'auto', 'fp32', 'bf16' or 'fp16'"),
-        ({"model.num_attention_heads": 7}, "7 does not divide model.hidden_size 576.*4, 6, 8|6, 8, 9"),
-        ({"model.num_key_value_heads": 2}, "2 does not divide model.num_attention_heads 9"),
-        ({"model.head_dim": 7}, "even"),
-        ({"model.rope_factor": 2}, "no effect"),
-        ({"data.seq_len": 4096}, "beyond the model's context of 2048"),
-        ({"data.train": []}, "no training data"),
-        ({"from_scratch": True}, "needs --init-from"),
-        ({"sample.prompts": []}, "sample.prompts is empty"),
-        ({"schedule": {"kind": "one_cycle", "three_phase": True, "pct_start": 0.6}}, "no third phase"),
-        ({"stages": [{"steps": 1}, {}]}, "Stage 2: It has no length"),
-        ({"stages": [{"steps": 1}, {"steps": 0}]}, "steps in entry 2 of stages cannot be 0"),
-        ({"stages": [{"stepz": 1}]}, "stepz in entry 1 of stages"),
-        ({"stages": [{"steps": 1, "settings": {"model.hidden_size": 8}}]}, "model.hidden_size cannot be among"),
-        ({"stages": [{"steps": 1, "settings": {"log.evry": 8}}]}, "Stage 1: .*Did you mean log.every"),
-        ({"stages": [{"steps": 1}], "train.epochs": 1}, "Give a stage its own epochs"),
+        ({"train.stepz": 1}, "train.steps"),
+        ({"train.steps": 0}, "train.steps.* 0"),
+        ({"train.steps": 1.5}, "train.steps.* 1.5"),
+        ({"optimizer.lr": float("nan")}, "optimizer.lr.* nan"),
+        ({"train.precision": "fp8"}, "train.precision.*bf16"),
+        ({"model.num_attention_heads": 7}, "num_attention_heads 7.*hidden_size 576.*6, 8, 9"),
+        ({"model.num_key_value_heads": 2}, "num_key_value_heads 2.*num_attention_heads 9"),
+        ({"model.head_dim": 7}, "head_dim"),
+        ({"model.rope_factor": 2}, "rope_factor"),
+        ({"data.seq_len": 4096}, "4096.*2048"),
+        ({"data.train": []}, "data.train"),
+        ({"from_scratch": True}, "init.from"),
+        ({"sample.prompts": []}, "sample.prompts"),
+        ({"schedule": {"kind": "one_cycle", "three_phase": True, "pct_start": 0.6}}, "pct.start"),
+        ({"stages": [{"steps": 1}, {}]}, "(?i)stage 2"),
+        ({"stages": [{"steps": 1}, {"steps": 0}]}, "steps.* 2 .*stages"),
+        ({"stages": [{"stepz": 1}]}, "stepz.* 1 .*stages"),
+        ({"stages": [{"steps": 1, "settings": {"model.hidden_size": 8}}]}, "model.hidden_size"),
+        ({"stages": [{"steps": 1, "settings": {"log.evry": 8}}]}, "(?i)stage 1.*log.every"),
+        ({"stages": [{"steps": 1}], "train.epochs": 1}, "epochs"),
     ],
 )
 def test_a_bad_setting_is_named(changes, message):
@@ -96,9 +130,9 @@ def test_a_bad_setting_is_named(changes, message):
 @pytest.mark.parametrize(
     ("source", "message"),
     [
-        ("x = 1", "must define a function config"),
+        ("x = 1", r"config\(\)"),
         ("from jaxlm.config import *\ndef config():\n    return Config(train=TrainConfig(stepz=1))", "line 3.*stepz"),
-        ("from jaxlm.config import *\ndef config():\n    return Config(train=3)", "train must be a TrainConfig"),
+        ("from jaxlm.config import *\ndef config():\n    return Config(train=3)", "TrainConfig"),
         ("def config(:", "SyntaxError"),
     ],
 )
@@ -141,15 +175,15 @@ def test_yaml_and_json_give_the_config_that_python_does(tmp_path, encoding):
 @pytest.mark.parametrize(
     ("name", "source", "message"),
     [
-        ("a.yaml", "", "must hold settings by name"),
+        ("a.yaml", "", r"a\.yaml"),
         ("a.yaml", "train:\n\tsteps: 1", "line 2"),
-        ("a.yaml", "train: {steps: 1}\ntrain: {seed: 1}", "train is given twice"),
-        ("a.json", '{"name": "a", "name": "b"}', "name is given twice"),
-        ("a.yaml", "name: !!python/object/apply:os.getcwd []", "Cannot read .* as YAML"),
-        ("a.yaml", "train: {stepz: 1}", r"a\.yaml: There is no setting train.stepz"),
-        ("a.yaml", "base: a.yaml", "its own base"),
-        ("a.json", '{"train": 3}', "train must be a TrainConfig"),
-        ("a.json", '{"train": {"steps": 1,}}', "Cannot read .* as JSON"),
+        ("a.yaml", "train: {steps: 1}\ntrain: {seed: 1}", "train.*twice"),
+        ("a.json", '{"name": "a", "name": "b"}', "name.*twice"),
+        ("a.yaml", "name: !!python/object/apply:os.getcwd []", "python/object"),
+        ("a.yaml", "train: {stepz: 1}", r"a\.yaml.*train.stepz"),
+        ("a.yaml", "base: a.yaml", "base"),
+        ("a.json", '{"train": 3}', "TrainConfig"),
+        ("a.json", '{"train": {"steps": 1,}}', "JSON"),
     ],
 )
 def test_a_broken_settings_file_is_explained(tmp_path, name, source, message):

@@ -1,4 +1,4 @@
-"""Which tokens are learnt, and after which prompt. ⟦ and ⟧ enclose the learnt ones."""
+"""Which tokens of a chat are trained on, and after which prompt. In the expected texts, ⟦ and ⟧ enclose them."""
 
 import datetime
 import itertools
@@ -21,18 +21,21 @@ def encode(tokenizer, messages, template=helpers.CHATML, **variables):
 
 
 def show(tokenizer, messages, template=helpers.CHATML):
-    """Each sequence, with ChatML's tokens as < and >."""
+    """Returns each training sequence as text, with < and > for ChatML's tokens and / for a line break."""
     texts = []
     for ids, mask in encode(tokenizer, messages, template).sequences:
-        runs = itertools.groupby(zip(mask, ids, strict=True), lambda pair: pair[0])
-        parts = (("⟦{}⟧" if learnt else "{}").format(tokenizer.decode(x for _, x in run)) for learnt, run in runs)
-        texts.append("".join(parts).replace("<|im_start|>", "<").replace(END, ">").replace("\n", "/"))
+        text = ""
+        for has_loss, run in itertools.groupby(zip(mask, ids, strict=True), key=lambda pair: pair[0]):
+            part = tokenizer.decode(token for _, token in run)
+            text += f"⟦{part}⟧" if has_loss else part
+        texts.append(text.replace("<|im_start|>", "<").replace(END, ">").replace("\n", "/"))
     return texts
 
 
 @given(st.lists(st.text("the fox\n日本é.", min_size=1).map(lambda x: f"a{x}"), min_size=2, max_size=6))
 def test_the_ids_are_transformers_and_the_supervised_are_the_replies(chatty, texts):
-    (ours, theirs), messages = chatty, turns(*texts)
+    ours, theirs = chatty
+    messages = turns(*texts)
     ((ids, mask),) = encode(ours, messages).sequences
     expected = theirs.apply_chat_template(messages[: len(texts) // 2 * 2], return_dict=True)["input_ids"]
     assert ids.tolist() == expected[:-1]  # less the line break after the last turn
@@ -40,7 +43,7 @@ def test_the_ids_are_transformers_and_the_supervised_are_the_replies(chatty, tex
 
 
 PLAIN = "<user/a>/<assistant/⟦b>⟧/<user/c>/<assistant/⟦d>⟧"
-HABITS = {
+TEMPLATES = {
     "closes the text with an end token": helpers.CHATML.replace("{% endif", "{% else %}{{ eos_token }}{% endif"),
     "always asks": writing("{{ m.content }}", ask="{{ '<|im_start|>assistant\\n' }}"),
     "opens a thought": writing("{{ m.content }}", chats.ASK.replace("assistant\n", "assistant\n<think>\n")),
@@ -51,10 +54,10 @@ HABITS = {
 }
 
 
-@pytest.mark.parametrize("habit", HABITS)
-def test_a_turn_is_its_words_and_its_end_token_whatever_surrounds_it(chatty, habit):
-    assert show(chatty[0], turns("a", "b", "c", "d"), HABITS[habit]) == [PLAIN]
-    assert chatty[0].decode(Chat(chatty[0].with_chat_template(HABITS[habit])).turn_ends) == END
+@pytest.mark.parametrize("quirk", TEMPLATES)
+def test_a_turn_is_its_words_and_its_end_token_whatever_surrounds_it(chatty, quirk):
+    assert show(chatty[0], turns("a", "b", "c", "d"), TEMPLATES[quirk]) == [PLAIN]
+    assert chatty[0].decode(Chat(chatty[0].with_chat_template(TEMPLATES[quirk])).turn_ends) == END
 
 
 def test_what_generation_tags_leave_out_is_not_learnt(chatty):
@@ -86,16 +89,20 @@ def test_the_replies_are_found_when_a_template_writes_a_turn_by_its_place(chatty
 
 @pytest.mark.parametrize(("template", "limit"), [(helpers.CHATML, 10**6), (chats.KEEPS_LAST_THOUGHT, 96)])
 def test_ten_times_the_turns_render_ten_times_the_messages(chatty, monkeypatch, template, limit):
+    counts = []
+    real_render = Template.render
+
+    def counting_render(self, messages, *arguments, **options):
+        counts.append(len(messages))
+        return real_render(self, messages, *arguments, **options)
+
     def count_rendered(length):
-        counts, real = [], Template.render
-        with monkeypatch.context() as patch:
-            patch.setattr(
-                Template, "render", lambda it, said, *x, **y: counts.append(len(said)) or real(it, said, *x, **y)
-            )
-            dialogue = Dialogue(turns(*["<think>the</think> fox"] * length), {})
-            Chat(chatty[0].with_chat_template(template)).encode(dialogue, range(1, length, 2), limit)
+        counts.clear()
+        dialogue = Dialogue(turns(*["<think>the</think> fox"] * length), {})
+        Chat(chatty[0].with_chat_template(template)).encode(dialogue, range(1, length, 2), limit)
         return sum(counts)
 
+    monkeypatch.setattr(Template, "render", counting_render)
     assert count_rendered(400) < 11 * count_rendered(40)
 
 
@@ -135,7 +142,7 @@ def test_a_call_is_learnt_as_json_whichever_form_the_file_and_the_template_have(
 
 
 def test_arguments_that_are_no_json_are_refused_where_an_object_is_needed(chatty):
-    with pytest.raises(UserError, match="arguments of a tool call are not a JSON object"):
+    with pytest.raises(UserError, match="{to: 1"):
         encode(chatty[0], [say("user", "a"), call("f", "{to: 1")], chats.TOOL_CALLS)
 
 
@@ -156,7 +163,7 @@ def test_a_template_sees_the_day_that_it_is_given(chatty):
     dated = chatty[0].with_date(datetime.date(2001, 2, 3))
     template = "{% if strftime_now is defined %}{{ strftime_now('%d %b %Y') }}{% endif %}" + helpers.CHATML
     assert show(dated, turns("a", "b"), template) == ["03 Feb 2001<user/a>/<assistant/⟦b>⟧"]
-    with pytest.raises(UserError, match="strftime_now with a format that is not written out"):
+    with pytest.raises(UserError, match="strftime_now"):
         show(dated, turns("a", "b"), "{{ strftime_now(format) }}" + helpers.CHATML)
 
 

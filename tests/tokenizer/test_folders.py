@@ -1,4 +1,4 @@
-"""A folder's ids are those that transformers gives it, whichever of its files say so."""
+"""A tokenizer folder gives the same ids as in transformers, whichever of its files hold the settings."""
 
 import json
 
@@ -16,12 +16,14 @@ from tests.chats import TIDE, turns
 
 def configure(folder, **settings):
     file = folder / "tokenizer_config.json"
-    file.write_text(json.dumps((json.loads(file.read_text()) if file.exists() else {}) | settings))
+    existing = json.loads(file.read_text()) if file.exists() else {}
+    file.write_text(json.dumps(existing | settings))
     return folder
 
 
 def assert_same_ids(folder, *texts):
-    ours, theirs = load_tokenizer(str(folder)), transformers.AutoTokenizer.from_pretrained(folder)
+    ours = load_tokenizer(str(folder))
+    theirs = transformers.AutoTokenizer.from_pretrained(folder)
     ours.save(folder / "saved")
     for one in (
         ours,
@@ -69,9 +71,10 @@ def test_tokens_that_only_the_config_lists_or_names_are_added(tokenizer, tmp_pat
     assert tokenizer_in(tmp_path, of_a_run=True).fingerprint == tokenizer.fingerprint
 
 
-def test_the_configs_word_on_spaces_and_on_the_end_token_holds(tokenizer, llama2):
+def test_the_config_decides_on_spaces_and_on_the_end_token(tokenizer, llama2):
     assert_same_ids(configure(llama2, add_prefix_space=False, add_bos_token=True), "the fox")
-    tokenizer.save(folder := llama2 / "other")
+    folder = llama2 / "other"
+    tokenizer.save(folder)
     (folder / "special_tokens_map.json").write_text('{"eos_token": "q"}')
     assert load_tokenizer(str(folder)).eos_id == transformers.AutoTokenizer.from_pretrained(folder).eos_token_id != 0
     stripping = {"0": {"content": "<|endoftext|>", "special": True, "lstrip": True, "rstrip": True}}
@@ -81,10 +84,10 @@ def test_the_configs_word_on_spaces_and_on_the_end_token_holds(tokenizer, llama2
 def test_a_config_that_contradicts_the_tokenizer_is_named(tokenizer, tmp_path, said):
     tokenizer.save(tmp_path)
     assert_same_ids(configure(tmp_path, add_bos_token=True), "the fox")
-    assert "adds no start token, though tokenizer_config.json sets add_bos_token" in said()
+    assert "add_bos_token" in said()
     load_tokenizer(str(configure(tmp_path, pad_token="<nowhere>")))
-    assert "names the token <nowhere>, which it lacks" in said()
-    with pytest.raises(UserError, match=r"added token '<\|end\|>' as id 400"):
+    assert "<nowhere>" in said()
+    with pytest.raises(UserError, match=r"<\|end\|>.* 400"):
         load_tokenizer(str(configure(tmp_path, added_tokens_decoder=list_added(400))))
 
 
@@ -100,7 +103,7 @@ def test_a_template_for_tools_serves_the_conversations_that_have_some(tokenizer,
 
 @pytest.mark.parametrize(
     ("settings", "message"),
-    [({"eos_token": "<nowhere>"}, "eos_token '<nowhere>'"), ({"add_prefix_space": True}, "sets add_prefix_space")],
+    [({"eos_token": "<nowhere>"}, "eos_token.*<nowhere>"), ({"add_prefix_space": True}, "add_prefix_space")],
 )
 def test_a_contradiction_that_would_change_the_ids_of_documents_is_refused(tokenizer, tmp_path, settings, message):
     tokenizer.save(tmp_path)

@@ -25,7 +25,8 @@ PARTS = [*WORDS.split(), " ", " ", "  ", "\n", ".", "<sep>", "ﬁ", "e\u0301", "
 
 @pytest.fixture(scope="module", params=KINDS)
 def model_file(request, tmp_path_factory):
-    model, file = io.BytesIO(), tmp_path_factory.mktemp("sp") / "mine.model"
+    model = io.BytesIO()
+    file = tmp_path_factory.mktemp("sp") / "mine.model"
     options = {"model_writer": model, "minloglevel": 2, "hard_vocab_limit": False, **KINDS[request.param]}
     sentencepiece.SentencePieceTrainer.train(sentence_iterator=iter([*sentences(200), "<s/>"] * 2), **options)
     file.write_bytes(model.getvalue())
@@ -33,8 +34,8 @@ def model_file(request, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def three(model_file, tmp_path_factory):
-    """SentencePiece itself, ours after a save, and transformers on what was saved."""
+def implementations(model_file, tmp_path_factory):
+    """The same model in the SentencePiece library, in jaxlm after a save, and in transformers from that save."""
     folder = tmp_path_factory.mktemp("saved")
     load_tokenizer(str(model_file)).save(folder)
     original = sentencepiece.SentencePieceProcessor(model_file=str(model_file))
@@ -42,15 +43,15 @@ def three(model_file, tmp_path_factory):
 
 
 @given(st.lists(st.sampled_from(PARTS), max_size=30).map("".join))
-def test_ids_are_sentencepieces_own_here_and_in_transformers(three, text):
-    original, ours, theirs = three
+def test_ids_are_sentencepieces_own_here_and_in_transformers(implementations, text):
+    original, ours, theirs = implementations
     assert ours.encode(text) == original.encode(text) == theirs(text).input_ids
     if original.unk_id() not in original.encode(text):
         assert ours.decode(ours.encode(text)) == original.decode(original.encode(text))
 
 
-def test_a_special_spelling_stays_text_in_a_document(three, tmp_path):
-    original, ours, theirs = three
+def test_a_special_spelling_stays_text_in_a_document(implementations, tmp_path):
+    original, ours, theirs = implementations
     assert ours.encode("fox</s>dog") == theirs("fox</s>dog").input_ids
     assert ours.encode("fox</s>dog").count(original.eos_id()) == 1
     theirs.backend_tokenizer.save(str(tmp_path / "tokenizer.json"))
@@ -62,7 +63,8 @@ def test_a_long_document_is_cut_without_a_trace_and_opens_as_a_prompt_does(model
     monkeypatch.setattr(chunks, "PIECE_CHARACTERS", 60)
     (tmp_path / "spiece.model").write_bytes(model_file.read_bytes())
     (tmp_path / "tokenizer_config.json").write_text(json.dumps({"add_bos_token": True}))
-    tokenizer, text = load_tokenizer(str(tmp_path)), " ".join(sentences(20))
+    tokenizer = load_tokenizer(str(tmp_path))
+    text = " ".join(sentences(20))
     ids = tokenize_in_pieces([text], tokenizer)
     original = sentencepiece.SentencePieceProcessor(model_file=str(model_file))
     assert ids.tolist() == original.encode(text, add_bos=True, add_eos=True)
@@ -74,9 +76,11 @@ def test_a_long_document_is_cut_without_a_trace_and_opens_as_a_prompt_does(model
 @pytest.mark.slow
 @pytest.mark.parametrize("model_file", ["bpe"], indirect=True)
 def test_it_travels_with_a_run_and_its_export(model_file, config, tmp_path):
-    out = jaxlm.export(jaxlm.train(config, {"data.tokenizer": str(model_file)}), tmp_path / "out")
+    out = jaxlm.export(jaxlm.train(config, {"data.tokenizer": str(model_file), "train.steps": 1}), tmp_path / "out")
     assert (out / "tokenizer.model").read_bytes() == model_file.read_bytes()
-    (model, tokenizer), greedy = jaxlm.load(out), {"temperature": 0, "max_new_tokens": 5}
+    model, tokenizer = jaxlm.load(out)
+    greedy = {"temperature": 0, "max_new_tokens": 5}
     original = sentencepiece.SentencePieceProcessor(model_file=str(model_file))
-    (ids,) = jaxlm.generate_ids(model, [prompt := original.encode("the fox")], **greedy)
+    prompt = original.encode("the fox")
+    (ids,) = jaxlm.generate_ids(model, [prompt], **greedy)
     assert "the fox" + jaxlm.generate(model, tokenizer, "the fox", **greedy) == original.decode(prompt + ids)

@@ -1,8 +1,13 @@
+"""A chat template runs in a sandbox, in a child process with limits."""
+
 import concurrent.futures
+import subprocess
+import sys
 
 import pytest
 
 from jaxlm import UserError
+from jaxlm.tokenizer import renderer
 from jaxlm.tokenizer.chat import Chat
 from jaxlm.tokenizer.messages import Dialogue
 from tests import helpers
@@ -18,21 +23,35 @@ def assert_prompt_is_transformers(chatty, text):
 @pytest.mark.parametrize(
     ("template", "limit"),
     [
-        ("{{ messages[0].content * 10**10 }}", "MB of memory"),
-        ("{{ messages[0].content | center(2 * 10**9) }}", "MB of memory"),
+        ("{{ messages[0].content * 10**10 }}", "memory"),
+        ("{{ messages[0].content | center(2 * 10**9) }}", "memory"),
         ("{% for n in range(99999) %}{{ messages[0].content }}{% endfor %}", "characters"),
         pytest.param(
             "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
-            "5 seconds",
+            "seconds",
             marks=pytest.mark.slow,
         ),
-        pytest.param("{{ 9 ** (9 ** 9) > 1 }}", "5 seconds", marks=pytest.mark.slow),
+        pytest.param("{{ 9 ** (9 ** 9) > 1 }}", "seconds", marks=pytest.mark.slow),
     ],
 )
 def test_a_template_beyond_a_limit_is_refused_and_others_still_render(chatty, template, limit):
-    with pytest.raises(UserError, match=f"chat template is refused, as .*{limit}"):
+    with pytest.raises(UserError, match=limit):
         Chat(chatty[0].with_chat_template(template + helpers.CHATML)).prompt(Dialogue(turns("a"), {}))
     assert_prompt_is_transformers(chatty, "a dog")
+
+
+@pytest.mark.parametrize("expression", ["messages.__class__.__name__", "messages.append(1)"])
+def test_a_template_cannot_read_private_attributes_or_change_its_input(chatty, expression):
+    with pytest.raises(UserError, match="unsafe"):  # Jinja's word
+        Chat(chatty[0].with_chat_template("{{ " + expression + " }}")).prompt(Dialogue(turns("a"), {}))
+
+
+def test_the_child_imports_only_the_renderer_of_transformers():
+    command = [sys.executable, "-X", "importtime", "-P", renderer.__file__]
+    log = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=True).stderr
+    imported = {line.rpartition("|")[2].strip() for line in log.splitlines()}
+    assert "transformers.utils.chat_template_utils" in imported
+    assert not {"transformers.dependency_versions_check", "transformers.utils.hub", "torch.nn"} & imported
 
 
 def test_a_long_conversation_is_within_the_limits(chatty):

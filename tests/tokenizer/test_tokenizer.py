@@ -59,10 +59,10 @@ def test_a_folder_with_only_a_vocabulary_and_merges_loads(tokenizer, tmp_path):
 
 
 def test_what_is_no_tokenizer_is_refused(tmp_path):
-    with pytest.raises(UserError, match="holds no tokenizer"):
+    with pytest.raises(UserError, match=tmp_path.name):
         load_tokenizer(str(tmp_path))
     (tmp_path / "tokenizer.json").write_text('{"version":')
-    with pytest.raises(UserError, match="not a usable tokenizer"):
+    with pytest.raises(UserError, match=r"/tokenizer\.json"):
         load_tokenizer(str(tmp_path))
-    with pytest.raises(UserError, match="257 or more"):
+    with pytest.raises(UserError, match="vocab_size 256"):
         train_bpe(["text"], 256)
