@@ -1,27 +1,63 @@
-"""Every test runs on a CPU split into eight virtual devices, with caches of its own and no network."""
+"""Every test runs on a CPU split into eight virtual devices, with caches of its own and no network.
 
+The environment is set before anything else is imported, because JAX and the Hub's client read it on import. Commands
+that a test starts inherit it.
+"""
+
+import gc
 import os
+import sys
 import tempfile
 
-os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="8", HF_HUB_DISABLE_TELEMETRY="1")
-os.environ.update(HF_HUB_DISABLE_PROGRESS_BARS="1", TRL_EXPERIMENTAL_SILENCE="1", AWS_EC2_METADATA_DISABLED="true")
-os.environ.update(HF_UPDATE_DOWNLOAD_COUNTS="0")  # datasets would tell a server of its own what it loads
-os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
-os.environ.update(AWS_ACCESS_KEY_ID="dummy", AWS_SECRET_ACCESS_KEY="dummy", AWS_DEFAULT_REGION="us-east-1")
-_cache = tempfile.TemporaryDirectory(prefix="jaxlm-tests-", ignore_cleanup_errors=True)
-os.environ["HF_TOKEN_PATH"] = f"{_cache.name}/token"
-os.environ["JAXLM_CACHE"] = _cache.name
-os.environ["HF_DATASETS_CACHE"] = f"{_cache.name}/datasets"
-os.environ.update({f"WANDB_{name}_DIR": f"{_cache.name}/wandb" for name in ("DATA", "CACHE", "CONFIG", "ARTIFACT")})
-if "PYTEST_XDIST_WORKER" not in os.environ:  # the workers share their parent's
-    os.environ["JAX_COMPILATION_CACHE_DIR"] = f"{_cache.name}/xla"
-os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
-os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # LLVM's, which take longer than tiny models run
-os.environ["OMP_NUM_THREADS"] = "1"  # torch's threads spin, on the core of the other worker
+_scratch = tempfile.TemporaryDirectory(prefix="jaxlm-tests-", ignore_cleanup_errors=True)
+
+# No test sees the user's caches or credentials, and no library reports to its makers.
+os.environ.update(
+    JAXLM_CACHE=_scratch.name,
+    HF_TOKEN_PATH=f"{_scratch.name}/token",
+    HF_DATASETS_CACHE=f"{_scratch.name}/datasets",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    HF_HUB_DISABLE_PROGRESS_BARS="1",
+    HF_UPDATE_DOWNLOAD_COUNTS="0",
+    TRL_EXPERIMENTAL_SILENCE="1",
+    AWS_EC2_METADATA_DISABLED="true",
+    AWS_ACCESS_KEY_ID="dummy",
+    AWS_SECRET_ACCESS_KEY="dummy",
+    AWS_DEFAULT_REGION="us-east-1",
+    WANDB_MODE="offline",
+    WANDB_ERROR_REPORTING="false",
+    WANDB_DATA_DIR=f"{_scratch.name}/wandb",
+    WANDB_CACHE_DIR=f"{_scratch.name}/wandb",
+    WANDB_CONFIG_DIR=f"{_scratch.name}/wandb",
+    WANDB_ARTIFACT_DIR=f"{_scratch.name}/wandb",
+)
+os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="8")
+
+# Tiny models take far longer to compile than to run. So LLVM does not optimize, and XLA generates code with its older
+# emitters, which are three times as quick. To test with the compiler that users get, run
+#     JAX_DISABLE_MOST_OPTIMIZATIONS=0 XLA_FLAGS= make test
+os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1")
+
+# Each program, however small, is compiled once for all of pytest's workers and the commands that they start.
+if "PYTEST_XDIST_WORKER" not in os.environ:
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = os.environ.get("JAXLM_TEST_XLA_CACHE", f"{_scratch.name}/xla")
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+
+# Idle threads of torch and numpy spin, which takes the other worker's core.
+os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
+
+# Without bytecode, every command that a test starts would compile jaxlm's source again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
+
+# By default, Python spends a quarter of the imports' time on looking for garbage among their objects.
+gc.set_threshold(100_000, 10, 10)
 
 import hypothesis  # noqa: E402
 import jax  # noqa: E402
 import pytest  # noqa: E402
+from jax._src import compilation_cache  # noqa: E402
 
 import jaxlm  # noqa: E402
 from jaxlm import hub  # noqa: E402
@@ -33,6 +69,37 @@ from tests import helpers  # noqa: E402
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # the libraries are imported by now, and later collections need not visit their objects
+
+
+@pytest.fixture(scope="session", autouse=True)
+def programs_stay_loaded():
+    """Keeps the latest compiled programs in memory. Loading them from the cache takes a quarter of a small run."""
+    load = compilation_cache.get_executable_and_time
+    loaded = {}  # from the least to the most recently used
+
+    def load_once(key, *arguments):
+        executable, seconds = loaded.pop(key, None) or load(key, *arguments)
+        if executable is not None:
+            loaded[key] = executable, seconds
+        if len(loaded) > 32:  # each holds hundreds of memory maps, and Linux allows a process 65,530
+            del loaded[next(iter(loaded))]
+        return executable, seconds
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(compilation_cache, "get_executable_and_time", load_once)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_waiting_for_the_disk():
+    """Skips fsync, which a small run calls 130 times. Only a power cut could tell. Subprocesses still call it."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", lambda descriptor: None)
+        yield
 
 
 @pytest.fixture(autouse=True)

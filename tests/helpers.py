@@ -1,4 +1,7 @@
-"""Small models, small data and the comparisons that many tests share."""
+"""Small models, small data and the comparisons that many tests share.
+
+Large libraries are imported where they are used, so that pytest starts quickly when a test needs none of them.
+"""
 
 import io
 import json
@@ -10,16 +13,9 @@ import types
 import warnings
 from pathlib import Path
 
-import datasets
-import huggingface_hub
 import jax
 import numpy as np
-import orbax.checkpoint as ocp
 import pytest
-import sentencepiece
-import torch
-import transformers
-from tensorboardX.proto.event_pb2 import Event
 
 import jaxlm
 from jaxlm.config import Config, DataConfig, updated
@@ -59,6 +55,8 @@ def count_held_out(run, newest_file=False):
 
 
 def tensorboard_values(run):
+    from tensorboardX.proto.event_pb2 import Event
+
     data = b"".join(file.read_bytes() for file in sorted((run / "tensorboard").iterdir()))
     while data:
         (length,) = struct.unpack("Q", data[:8])
@@ -133,6 +131,8 @@ def small_config(data):
 
 def randomised(model, std=0.2):
     """Large weights, with norms and biases off their defaults too, so that no wrong wiring can hide."""
+    import torch
+
     torch.manual_seed(0)
     with torch.no_grad():
         for name, tensor in model.state_dict().items():
@@ -141,6 +141,8 @@ def randomised(model, std=0.2):
 
 
 def torch_llama(**changes):
+    import transformers
+
     sizes = {"vocab_size": 320, "hidden_size": 48, "intermediate_size": 80, "num_hidden_layers": 2}
     sizes |= {"num_attention_heads": 6, "num_key_value_heads": 2, "max_position_embeddings": 64}
     sizes |= {"rms_norm_eps": 1e-2, "rope_theta": 500.0, "bos_token_id": 0, "eos_token_id": 0}
@@ -149,6 +151,8 @@ def torch_llama(**changes):
 
 def torch_deepseek(**changes):
     """No value is at its default, and no two sizes are equal."""
+    import transformers
+
     sizes = {"vocab_size": 320, "hidden_size": 40, "intermediate_size": 56, "num_hidden_layers": 3}
     sizes |= {"num_attention_heads": 3, "num_key_value_heads": 3, "max_position_embeddings": 64}
     sizes |= {"q_lora_rank": 20, "kv_lora_rank": 14, "qk_nope_head_dim": 10, "qk_rope_head_dim": 16, "v_head_dim": 6}
@@ -165,12 +169,16 @@ def small_deepseek(config):
 
 
 def load_in_transformers(folder, **options):
+    import transformers
+
     model, info = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True, **options)
     assert not any(info.values()), info
     return model.eval()
 
 
 def torch_logits(model, ids):
+    import torch
+
     with torch.no_grad():
         return model(torch.tensor(np.asarray(ids)).long()).logits.numpy()
 
@@ -200,6 +208,8 @@ def stored_weights(ref, step=None):
 
 def saved(run, step, item):
     """An item of a checkpoint, as Orbax alone reads it."""
+    import orbax.checkpoint as ocp
+
     folder = run.checkpoint(step) / item
     with warnings.catch_warnings(action="ignore"):  # that the shardings come from the file
         return ocp.PyTreeCheckpointer().restore(folder) if folder.exists() else {}
@@ -216,6 +226,9 @@ def closed_port():
 
 
 def point_hub_at(monkeypatch, endpoint):
+    import datasets
+    import huggingface_hub
+
     monkeypatch.setenv("HF_ENDPOINT", endpoint)
     monkeypatch.setattr(datasets.config, "HF_ENDPOINT", endpoint)
     huggingface_hub.HfFileSystem.clear_instance_cache()
@@ -268,6 +281,8 @@ PLAIN_TEMPLATE = (
 
 def chat_tokenizer(tokenizer, folder):
     """The test tokenizer with two more tokens and a template, as transformers saves it."""
+    import transformers
+
     tokenizer.save(folder)
     theirs = transformers.AutoTokenizer.from_pretrained(folder)
     theirs.add_special_tokens({"additional_special_tokens": ["<|im_start|>", "<|im_end|>"]})
@@ -278,6 +293,8 @@ def chat_tokenizer(tokenizer, folder):
 
 def train_llama2_tokenizer():
     """A SentencePiece model of 318 pieces, with Llama 2's settings."""
+    import sentencepiece
+
     options = {"model_type": "bpe", "byte_fallback": True, "normalization_rule_name": "identity", "minloglevel": 2}
     options |= {"remove_extra_whitespaces": False, "vocab_size": 318, "model_writer": (model := io.BytesIO())}
     sentencepiece.SentencePieceTrainer.train(sentence_iterator=iter(sentences(200)), **options)
@@ -285,6 +302,9 @@ def train_llama2_tokenizer():
 
 
 def bert_folder(folder, seed=0, **changes):
+    import torch
+    import transformers
+
     sizes = {"vocab_size": 40, "hidden_size": 24, "intermediate_size": 36, "num_hidden_layers": 2}
     sizes |= {"num_attention_heads": 3, "max_position_embeddings": 48, "layer_norm_eps": 1e-3}
     torch.manual_seed(seed)
