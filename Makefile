@@ -2,21 +2,22 @@ PYTHON ?= python3
 INSTALL := install --quiet --constraint constraints.txt --editable
 
 # The oldest cards that jaxlm supports are Turing's, of compute capability 7.5. CUDA 13 needs that and driver 580.
-# With no NVIDIA GPU this is empty.
+# CUDA is the extra to install: cuda13, cuda12, or nothing if there is no NVIDIA GPU.
 CUDA := $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null \
 	| awk -F, 'NR == 1 && $$1 + 0 > 0 { print ($$1 + 0 >= 580 && $$2 + 0 >= 7.5) ? "cuda13" : "cuda12" }')
 
-# The tests need torch, whose NVIDIA libraries would replace JAX's. So beside those, they get their own environment.
+# The tests need torch, whose NVIDIA libraries would replace JAX's. So on a GPU machine they get their own environment.
 DEV := $(if $(CUDA)$(wildcard .venv/lib/*/site-packages/jax_cuda*),.venv-dev,.venv)
 
-# Compiling for a GPU that is not there. Later versions of cuDNN refuse XLA's description of a card.
+# compile-gpu and compile-matrix compile for a GPU without having one. cuDNN is pinned because later versions refuse
+# XLA's description of a card.
 GPU_PACKAGES := 'jax[cuda13]' nvidia-cudnn-cu13==9.26.1.1
-# cuDNN needs a libcuda to answer. Under root, that would create /dev/nvidiactl, which makes JAX warn of a GPU for ever.
-# XLA's own warnings are about what it would tune on a real card.
+# cuDNN needs libcuda even with no GPU. Run as root, libcuda would create /dev/nvidiactl, after which JAX always warns of
+# an unused GPU, so setpriv takes that right away. XLA's warnings are hidden: they are about tuning on a real card.
 GPU_PYTHON := TF_CPP_MIN_LOG_LEVEL=2 LD_LIBRARY_PATH=$(CURDIR)/.venv-gpu/cuda-compat \
 	$(if $(filter 0,$(shell id -u)),setpriv --bounding-set=-mknod --inh-caps=-mknod) .venv-gpu/bin/python
 
-.PHONY: demo install test test-slow lint docs llama.cpp compile-gpu compile-matrix
+.PHONY: demo install install-dev test test-slow lint docs llama.cpp compile-gpu compile-matrix
 
 demo: install
 	.venv/bin/jaxlm train --config tiny
@@ -24,6 +25,8 @@ demo: install
 	.venv/bin/jaxlm generate exports/tiny --prompt "The function" --prompt "If the file" --top-k 20
 
 install: .venv/installed
+
+install-dev: $(DEV)/installed-dev
 
 # The tests that run llama.cpp find it on the PATH, or here.
 export PATH := $(PATH):$(CURDIR)/.venv-llama/bin
