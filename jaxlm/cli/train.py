@@ -61,7 +61,7 @@ def run_train(arguments: list[str]) -> None:
     if flags.dry_run:
         from jaxlm.launch.dry_run import dry_run
 
-        print(dry_run(config, overrides, flags.time_steps))
+        print(dry_run(config, overrides, flags.time_steps, fresh=flags.fresh, allow_changes=flags.allow_changes))
         return
 
     from jaxlm import hub

@@ -93,7 +93,7 @@ def _initial_weights(resolved: ResolvedRun, plan: Plan, shapes: TrainState) -> W
 
 
 def _take_by_name(tensors: Tensors, wanted: Weights, ref: str) -> Weights:
-    """Takes the weights that both models have. A user's own model may have more or fewer than the one it starts from."""
+    """Takes the weights that both models have. A user's model may have more or fewer than the one it starts from."""
     shared = {name: like for name, like in wanted.items() if name in tensors}
     if not shared:
         raise UserError(f"No weight of {ref} has a name that the model has. Add --from-scratch, or leave it out.")

@@ -161,7 +161,7 @@ def _open_corpora(
     stack: contextlib.ExitStack,
 ) -> dict[DataConfig, AnyCorpus]:
     """Opens one corpus for each distinct data config. They share one holdout, which none of them trains on."""
-    started_sources = set()
+    started_sources: set[str] = set()
     for orders in resolved.progress.mixtures.values():
         started_sources.update(SourceOrder(*order).fingerprint for order in orders)
     holdout = Holdout(resolved.pins, started_sources)
@@ -182,7 +182,7 @@ def _open_corpora(
 def check_cache(ranges: Sequence[Stretch]) -> None:
     """Refuses a disk that is too small for the token cache, and warns if every host would download the same data."""
     require_room(ranges)
-    streams = set()
+    streams: set[str] = set()
     for rows in ranges:
         streams.update(source.name for source, size in count_missing_bytes(rows) if source.is_stream and size)
     if streams and is_multihost():

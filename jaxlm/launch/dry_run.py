@@ -11,11 +11,11 @@ from jaxtyping import PyTree
 from jaxlm import hub
 from jaxlm.config import Config
 from jaxlm.console import duration, listing
+from jaxlm.data.readers.files import DataFile
 from jaxlm.launch.build import check_before_first_step
 from jaxlm.launch.costs import count_parameters
 from jaxlm.launch.data import open_stage_sources
 from jaxlm.launch.devices import plan_devices
-from jaxlm.launch.length import with_total_steps
 from jaxlm.launch.plan import Plan, assemble_model, check_length, check_tokenizer, check_without_data, plan_run
 from jaxlm.launch.request import make_request
 from jaxlm.launch.resolve import ResolvedRun, resolve
@@ -64,6 +64,9 @@ def dry_run(
         if timed_steps:
             with Interrupts(parallel.timeout_seconds) as interrupts:
                 step_seconds = time_steps(resolved, interrupts, timed_steps)
+        needs_timing = resolved.needs_timing and not step_seconds
+        if resolved.needs_timing and step_seconds:
+            resolved = resolved.with_total_steps(steps_for_minutes(resolved, step_seconds))
 
         device_memory = _memory_of_virtual_devices(resolved.config)
         why_unread = _why_data_is_not_read(resolved)
@@ -76,17 +79,15 @@ def dry_run(
             check_before_first_step(resolved, Trainer(plan.stages, resolved.objective, None))
             config = plan.stored_config
             stages = [(stage.config, stage.plan) for stage in plan.stages]
-            passes = ""
+            passes = _describe_passes(plan)
 
-        if resolved.needs_timing and not step_seconds:
+        if needs_timing:
             length = {"time": f"{config.train.minutes:g} minutes. Add --time-steps 5 to learn how many tokens that is."}
         elif resolved.counts_epochs and why_unread:
             length = {"tokens": passes}
         else:
-            if resolved.needs_timing:
-                config, _ = with_total_steps(config, steps_for_minutes(resolved, step_seconds))
             check_length(resolved, config)
-            length = _describe_length(config, passes or _describe_passes(config, plan), step_seconds)
+            length = _describe_length(config, passes, step_seconds)
         reports = [_describe_memory(settings, device_plan, resolved.objective) for settings, device_plan in stages]
     return "\n\n".join([*dict.fromkeys(reports), f"Length\n{listing(length)}"])
 
@@ -106,7 +107,7 @@ def _why_data_is_not_read(resolved: ResolvedRun) -> str | None:
     for stage in stages[first_stage:]:
         if any(source.startswith("hf:") or "://" in source for source in (*stage.data.train, *stage.data.validation)):
             return "in a stream"
-    files = set()
+    files: set[DataFile] = set()
     for opened in open_stage_sources(resolved, range(first_stage, len(stages))).values():
         for source in opened.sources.train:
             files.update(reading.file for reading in source.readings)
@@ -131,10 +132,11 @@ def _plan_without_data(resolved: ResolvedRun, device_memory: float | None) -> li
     ]
 
 
-def _describe_passes(config: Config, plan: Plan) -> str:
+def _describe_passes(plan: Plan) -> str:
     passes = []
-    for stage, steps in zip(plan.stages, config.lengths[plan.stages[0].index :], strict=False):
-        passes.append(f"{steps * stage.config.train.batch_size / stage.corpus.epoch_rows():,.3g}")
+    for stage in plan.stages:
+        rows = (stage.stop - stage.start) * stage.config.train.batch_size
+        passes.append(f"{rows / stage.corpus.epoch_rows():,.3g}")
     return ", then ".join(passes)
 
 
@@ -159,10 +161,11 @@ def _describe_memory(config: Config, plan: DevicePlan, objective: Objective) -> 
     plan = step.plan
     state = step.shapes
     total = compiled_bytes(program)
+    working = total - _bytes_per_device(state)
     rows = {
         "weights": _format_bytes(_bytes_per_device(state.weights)),
         "optimizer": _format_bytes(_bytes_per_device(state.optimizer)),
-        "working": f"{_format_bytes(total - _bytes_per_device(state))}, for gradients, activations and gathered weights",
+        "working": f"{_format_bytes(working)}, for gradients, activations and gathered weights",
         "total": _format_bytes(total),
     }
     device = plan.mesh.local_devices[0]

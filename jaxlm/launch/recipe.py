@@ -93,7 +93,11 @@ def choose_batch_size(config: Config, request: Request, origin: Origin) -> int |
 
 
 def _choose_weight_decay(config: Config, lr: float) -> float:
-    """Weights average over a fraction 1 / (lr x decay x steps) of a run. Power Lines (arXiv 2505.13738) fits the best."""
+    """Uses the fit of Power Lines (arXiv 2505.13738).
+
+    AdamW's weights average the updates over a fraction 1 / (lr x decay x steps) of the run. That paper gives the best
+    fraction for a number of tokens per parameter.
+    """
     tokens = sum(steps * stage.step_tokens for steps, stage in zip(config.lengths, config.in_each_stage(), strict=True))
     tokens_per_parameter = max(tokens, 1) / _count_parameters(config.model)
     best_fraction = 1.08 * tokens_per_parameter**-0.53

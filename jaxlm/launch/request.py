@@ -27,7 +27,7 @@ from jaxlm.training.run import Callback
 
 @dataclass(frozen=True)
 class UserCode:
-    """The Python objects that a caller passes to `jaxlm.train`. A run folder records their names, but not their code."""
+    """The Python objects that a caller passes to `jaxlm.train`. A run folder records their names, not their code."""
 
     model: ModelBuilder | None = None
     objective: LossFunction | None = None
@@ -88,7 +88,7 @@ class Request:
     overrides: dict[str, Any]
     """The flags by dotted name, with the settings that a URL, a W&B sweep or `data=` implies."""
     settings: Config
-    """The config, or the defaults, with the flags. It says where to look for a run. `resolve` makes the run's config."""
+    """The config, or the defaults, with the flags. It says where to look for a run. The run's config may differ."""
     run: RunFolder
     code: UserCode
     fresh: bool

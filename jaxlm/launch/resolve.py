@@ -83,6 +83,11 @@ class ResolvedRun:
         """Whether the length is known only once the data has been counted."""
         return any(stage.epochs for stage in self.config.all_stages[self.progress.stage :])
 
+    def with_total_steps(self, steps: int) -> "ResolvedRun":
+        """Completes the settings of a run in minutes, once timing has turned those into steps."""
+        config, uncut_stages = with_total_steps(self.config, steps)
+        return dataclasses.replace(self, config=config, uncut_stages=uncut_stages)
+
 
 def resolve(
     request: Request, folder: RunFolder | None = None, *, adopted_mirror: bool = False, use_devices: bool = True
@@ -236,7 +241,7 @@ def check_unused_settings(request: Request, config: Config, first_stage: int) ->
     for name in request.overrides:
         _check_flag_applies(name, request, config, first_stage)
 
-    changed = set()
+    changed: set[str] = set()
     for stage in config.in_each_stage():
         changed |= differences(DEFAULT_CONFIG, stage).keys()
     tasks = {stage.data.task for stage in config.in_each_stage()}

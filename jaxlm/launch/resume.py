@@ -88,7 +88,7 @@ def require_user_code(code: UserCode, folder: RunFolder, stored: Description, co
 
 
 def require_same_history(stored: Config, config: Config, progress: Progress) -> None:
-    """For a command that found a run in its mirror. If the settings differ, it probably means a new run, not a resume."""
+    """For a command that found a run in its mirror. With other settings, the user probably wants a new run."""
     if progress.untouched:
         return
     stages = zip(stored.in_each_stage()[: progress.stage + 1], config.in_each_stage(), strict=False)

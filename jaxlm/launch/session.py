@@ -1,4 +1,4 @@
-"""Holds what lasts for one command: the connection between hosts, the signal handlers, the log and the folder's lock."""
+"""Holds what lasts for one command: the hosts' connection, the signal handlers, the log and the folder's lock."""
 
 import contextlib
 import logging

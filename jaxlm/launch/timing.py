@@ -13,7 +13,7 @@ import numpy as np
 from jaxlm.config import Config, updated
 from jaxlm.console import LOGGERS, duration
 from jaxlm.launch.build import build_run
-from jaxlm.launch.length import estimate_seconds_spent, last_step_of_budget, with_total_steps
+from jaxlm.launch.length import estimate_seconds_spent, last_step_of_budget
 from jaxlm.launch.plan import plan_run
 from jaxlm.launch.resolve import ResolvedRun
 from jaxlm.objectives.base import Rollout
@@ -42,8 +42,7 @@ def resolve_minutes(
     total = hosts.broadcast(earlier[0].train.steps if earlier else 0)
     if not total:
         total = steps_for_minutes(resolved, time_steps(resolved, interrupts, _TIMED_STEPS))
-    config, uncut_stages = with_total_steps(resolved.config, total)
-    return dataclasses.replace(resolved, config=config, uncut_stages=uncut_stages)
+    return resolved.with_total_steps(total)
 
 
 def steps_for_minutes(resolved: ResolvedRun, step_seconds: Sequence[float]) -> int:

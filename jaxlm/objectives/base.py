@@ -72,7 +72,7 @@ class Objective(abc.ABC):
         if key != INITIAL_MODEL and model.tokenizer and not model.tokenizer.extends(tokenizer):
             raise UserError(
                 f"The {name}, {ref}, has a different tokenizer from this run, so the same ids mean different tokens. "
-                f"Name a {name} with the same tokenizer. To train from scratch, you can also use --data.tokenizer {ref}."
+                f"Name a {name} with the same tokenizer. From scratch, you can also use --data.tokenizer {ref}."
             )
         seq_len = max(stage.data.seq_len for stage in config.in_each_stage())
         context = model.config.max_position_embeddings

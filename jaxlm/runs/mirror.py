@@ -8,8 +8,8 @@ A mirror is the remote copy of one run, and the `id` in its config.json names th
 | nothing | anything | The run claims it before the first step. | `EMPTY` |
 | this run | this run | What the folder lacks is downloaded, unless the two have forked. | `OURS` |
 | a failed start of this folder | its successor | The uploader clears it. | `OURS` |
-| a run with no checkpoint | no checkpoint | The same settings join that run, and others are refused. | `UNSAVED_START` |
-| a run with checkpoints | no checkpoint | It is downloaded, and removed again if the command does not fit. | `ADOPTED` |
+| a run with no checkpoint | no checkpoint | Only the same settings may join that run. | `UNSAVED_START` |
+| a run with checkpoints | no checkpoint | It is downloaded, and removed if the command is refused. | `ADOPTED` |
 | another run | checkpoints | The command is refused. | |
 
 A failed start is a run that ended before its first checkpoint. The next command in its folder replaces it, and keeps
@@ -47,7 +47,7 @@ class State(enum.Enum):
 
 
 class Mirror:
-    """One command's claim on a mirror. The calls come in this order: `restore`, `choose_id`, and `claim` or `abandon`."""
+    """One command's claim on a mirror. Call `restore`, then `choose_id`, and then `claim` or `abandon`."""
 
     def __init__(self, run: RunFolder, fresh: bool) -> None:
         self._run = run

@@ -165,11 +165,11 @@ def _pytorch(config: Config) -> float:
 
 def _batches(config: Config, run: Path) -> tuple[list[tuple[Batch, float]], list[Batch]]:
     """Those that jaxlm would train on, each with its rate, and those that it would validate on."""
-    from jaxlm.launch.plan import plan_stages
+    from jaxlm.launch.plan import plan_run
 
     logging.disable(logging.WARNING)
     with contextlib.ExitStack() as stack:
-        _, (stage,) = plan_stages(resolve(make_request(config, {"run_dir": run})), stack)
+        (stage,) = plan_run(resolve(make_request(config, {"run_dir": run})), stack).stages
         size = config.train.batch_size
         spans = next(iter(stage.validation.values())).rows
         return (

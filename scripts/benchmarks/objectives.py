@@ -83,18 +83,18 @@ def _make_batch(config: Config) -> Batch:
 
 
 def _jaxlm(config: Config, trained: Path, frozen: Path, machine: train.Machine) -> Work:
-    from jaxlm.launch.settings.objective import choose_objective
-
     from jaxlm.convert.loading import place_weights
     from jaxlm.convert.references import open_model
     from jaxlm.launch.devices import plan_devices
-    from jaxlm.launch.request import UserCode
     from jaxlm.models.building import FROZEN_MODELS, build_model
     from jaxlm.models.weights import Weights
+    from jaxlm.objectives import builtin_objective
     from jaxlm.parallel.devices import peak_memory
     from jaxlm.runs.progress import Progress
 
-    model, role = build_model(config.model), "reference" if config.objective.kind == "dpo" else "teacher"
+    objective = builtin_objective(config.objective)
+    role = objective.frozen_models[0].name
+    model = build_model(config.model)
     model.frozen_models[role] = build_model(config.model)
     plan = plan_devices(config, Progress(micro_batch_size=machine.micro_batch_size), model)
 
@@ -104,7 +104,7 @@ def _jaxlm(config: Config, trained: Path, frozen: Path, machine: train.Machine) 
         ours = place_weights(open_model(trained).read(), {name: shapes[name] for name in theirs})
         return ours | {prefix + name: x for name, x in place_weights(open_model(frozen).read(), theirs).items()}
 
-    plan, step = train.make_step(config, plan, read, _make_batch(config), choose_objective(config, UserCode()))
+    plan, step = train.make_step(config, plan, read, _make_batch(config), objective)
     return Work(step, lambda: peak_memory(plan.mesh.devices.flat[0]))
 
 
