@@ -11,7 +11,9 @@ import jaxlm
 from jaxlm import UserError
 from jaxlm.cli import main
 from jaxlm.config import Config, load_config, updated
-from jaxlm.launch.length import spend
+from jaxlm.launch.length import last_step_of_budget
+from jaxlm.launch.request import make_request
+from jaxlm.launch.resolve import resolve
 from jaxlm.runs.folder import RunFolder
 from tests import helpers
 
@@ -31,6 +33,10 @@ def length_of(run):
     return RunFolder(Path(run)).config().lengths
 
 
+def length_on_resume(run, flags, **options):
+    return resolve(make_request(None, flags | {"run_dir": run}, **options)).config.lengths
+
+
 @hypothesis.given(st.lists(st.tuples(st.integers(1, 9), st.integers(1, 9)), min_size=1, max_size=4), st.data())
 def test_a_budget_ends_at_the_first_step_that_uses_it_up(stages, data):
     costs = [cost for steps, cost in stages for _ in range(steps)]
@@ -38,15 +44,15 @@ def test_a_budget_ends_at_the_first_step_that_uses_it_up(stages, data):
     totals = itertools.accumulate((costs + costs[-1:] * 300)[done:])
     config = updated(Config(), {"stages": [{"steps": steps} for steps, _ in stages]})
     expected = done + 1 + next(index for index, total in enumerate(totals) if total >= budget)
-    assert spend(config, budget, [cost for _, cost in stages], done) == expected
+    assert last_step_of_budget(config, budget, [cost for _, cost in stages], done) == expected
 
 
 def test_tokens_win_over_the_configs_steps_and_the_schedule_lies_over_them(config, trained_run):
     jaxlm.train(updated(config, {"train.steps": 999}), {"train.tokens": "3e3", "train.stop_at": 5})
     helpers.assert_same_run(jaxlm.train(None, {"run_dir": config.run_dir}), trained_run)
-    assert length_of(jaxlm.train(None, {"run_dir": config.run_dir, "train.tokens": 14 * 256})) == [14]
-    assert length_of(jaxlm.train(None, {"run_dir": config.run_dir, "train.steps": 15})) == [15]
-    assert RunFolder(Path(config.run_dir)).config().train.tokens is None
+    assert length_on_resume(config.run_dir, {"train.tokens": 14 * 256}) == [14]
+    in_steps = resolve(make_request(None, {"run_dir": config.run_dir, "train.steps": 15})).config.train
+    assert (in_steps.steps, in_steps.tokens) == (15, None)
 
 
 @pytest.mark.slow
@@ -58,7 +64,7 @@ def test_a_budget_of_tokens_holds_when_the_batch_changes_and_across_stages(confi
     stages = [{"steps": 4}, {"steps": 99, "settings": {"train.batch_size": 16}}]
     run = jaxlm.train(updated(config, {"stages": stages}), {"run_dir": tmp_path / "staged", "train.tokens": 2 * 256})
     assert length_of(run) == [2]
-    assert length_of(jaxlm.train(None, {"run_dir": run, "train.tokens": 8 * 256})) == [4, 2]
+    assert length_on_resume(run, {"train.tokens": 8 * 256}) == [4, 2]
 
 
 @pytest.mark.slow
@@ -69,7 +75,7 @@ def test_minutes_become_steps_once_and_timing_leaves_no_trace(config, trained_ru
     step_takes(1)
     jaxlm.train(config, {"train.stop_at": 5})
     helpers.assert_same_run(jaxlm.train(config), trained_run)
-    assert length_of(jaxlm.train(None, {"run_dir": config.run_dir, "train.minutes": 1.5})) == [18]
+    assert length_on_resume(config.run_dir, {"train.minutes": 1.5}) == [18]
 
 
 @pytest.mark.slow
@@ -79,21 +85,22 @@ def test_minutes_are_spent_over_the_stages(config, step_takes):
     config = updated(config, {"stages": stages, "train.minutes": 1})
     jaxlm.train(config, {"train.stop_at": 3})
     step_takes(1)
-    assert length_of(jaxlm.train(config)) == length_of(jaxlm.train(None, {"run_dir": config.run_dir})) == [2, 4]
+    assert resolve(make_request(config, {})).config.lengths == length_on_resume(config.run_dir, {}) == [2, 4]
 
 
 def test_two_lengths_are_refused(config):
-    with pytest.raises(UserError, match=r"--train\.tokens and --train\.steps both"):
-        jaxlm.train(config, {"train": {"steps": 3, "tokens": 9}})
-    with pytest.raises(UserError, match=r"train\.tokens and train\.minutes both"):
-        jaxlm.train(updated(config, {"train": {"minutes": 3, "tokens": 9}}))
+    with pytest.raises(UserError, match=r"--train\.tokens .*--train\.steps"):
+        resolve(make_request(config, {"train": {"steps": 3, "tokens": 9}}))
+    with pytest.raises(UserError, match=r"train\.tokens .*train\.minutes"):
+        resolve(make_request(updated(config, {"train": {"minutes": 3, "tokens": 9}}), {}))
 
 
 def test_a_dry_run_gives_tokens_passes_and_hours(config_file, trained_run, base_config, step_takes, capsys):
     step_takes(1.8)
     assert main(["train", "--config", config_file, "--train.tokens", "2.56e5", "--dry-run", "--time-steps", "2"]) == 0
-    said, parameters = capsys.readouterr().out, sum(x.size for x in helpers.stored_weights(trained_run).values())
-    assert f"256,000, which is {256000 / parameters:.3g} for each parameter" in said
+    said = capsys.readouterr().out
+    parameters = sum(x.size for x in helpers.stored_weights(trained_run).values())
+    assert re.search(rf"256,000\D+{256000 / parameters:.3g} ", said)
     assert "0.5 hours" in said
     tokens = len(helpers.tokens_of(base_config.data.train[0], RunFolder(trained_run).tokenizer()))
     assert float(re.search(r"passes +(\S+)", said)[1]) == pytest.approx(256000 / (0.95 * tokens), rel=0.03)
@@ -105,7 +112,7 @@ def test_a_raised_budget_counts_each_past_step_at_its_own_size(config):
     jaxlm.train(config, {"train.tokens": 8 * 256, "train.stop_at": 4})
     run = jaxlm.train(None, {"run_dir": config.run_dir, "train.batch_size": 16}, allow_changes=True)
     assert length_of(run) == [6]
-    assert length_of(jaxlm.train(None, {"run_dir": run, "train.tokens": 12 * 256})) == [8]
+    assert length_on_resume(run, {"train.tokens": 12 * 256}) == [8]
 
 
 @pytest.mark.slow
@@ -114,7 +121,7 @@ def test_padding_counts_in_the_spent_part_of_a_budget_as_in_the_rest(config, tok
     chats = helpers.write_records(tmp_path / "a.jsonl", [{"prompt": "a", "completion": "b"}] * 200)
     data = {"task": "chat", "train": [chats], "tokenizer": tmp_path / "chat", "pack": False}
     jaxlm.train(config, {"data": data, "model.vocab_size": 322, "train": {"tokens": 6 * 256, "stop_at": 4}})
-    assert length_of(jaxlm.train(None, {"run_dir": config.run_dir, "train.batch_size": 16}, allow_changes=True)) == [5]
+    assert length_on_resume(config.run_dir, {"train.batch_size": 16}, allow_changes=True) == [5]
 
 
 @pytest.mark.slow

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import torch
 
@@ -22,15 +24,15 @@ def test_a_stages_rope_stays_and_the_context_follows_the_rows(config):
 @pytest.mark.parametrize(
     ("family", "settings", "message"),
     [
-        ("llama", {"data.seq_len": 64}, "beyond the model's context"),
-        ("llama", {"model.hidden_size": 64}, "cannot be among"),
-        ("gpt2", {"model.max_position_embeddings": 64}, "cannot be among"),
+        ("llama", {"data.seq_len": 64}, "seq.len"),
+        ("llama", {"model.hidden_size": 64}, "hidden.size"),
+        ("gpt2", {"model.max_position_embeddings": 64}, "max.position.embeddings"),
     ],
 )
 def test_a_stage_changes_nothing_else_in_the_model(config, family, settings, message):
     model = {"model_type": family, "num_key_value_heads": None}
     with pytest.raises(UserError, match=message):
-        jaxlm.train(config, {"model": model, "stages": [{"steps": 1, "settings": settings}]})
+        resolve(make_request(config, {"model": model, "stages": [{"steps": 1, "settings": settings}]}))
 
 
 @pytest.mark.slow
@@ -57,7 +59,7 @@ def test_a_stage_trains_with_the_new_rope_and_each_checkpoint_exports_its_own(co
 def test_a_branch_may_take_a_longer_context_and_a_resume_may_not(config, hf_folder, tmp_path, adapter):
     config = updated(config, {"init_from": hf_folder, "adapter.kind": "lora"} if adapter == "lora" else {})
     first = jaxlm.train(config, {"train.stop_at": 2})
-    with pytest.raises(UserError, match="cannot resume with another model"):
+    with pytest.raises(UserError, match="rope-theta"):
         jaxlm.train(config, {"model.rope_theta": 9e4}, allow_changes=True)
     settings = YARN | {"branch_from": first, "run_dir": tmp_path / "long", "train.steps": 5}
     jaxlm.train(config, settings | {"train.stop_at": 3})
@@ -76,10 +78,10 @@ def test_a_branch_names_a_context_that_it_does_not_take(config, hf_folder, tmp_p
     branch = {"branch_from": tuned, "run_dir": tmp_path / "branch"}
     said()
     assert resolve(make_request(file, branch)).config.data.seq_len == 64
-    assert "max_position_embeddings 64, and not the config's 128. Only a flag" in said()
+    assert re.search(r"WARNING: .*max_position_embeddings 64\D+128", said())
     assert resolve(make_request(file, branch | {"model.max_position_embeddings": 128})).config.data.seq_len == 128
 
     stages = [{"steps": 1, "settings": {"model.rope_theta": 9e4}}]
     staged = jaxlm.train(config, {"stages": stages, "run_dir": tmp_path / "staged"})
-    with pytest.raises(UserError, match="to a further stage"):
-        jaxlm.train(None, YARN | branch | {"branch_from": staged, "train.steps": 2})
+    with pytest.raises(UserError, match=r"model\.rope_.* stage"):
+        resolve(make_request(None, YARN | branch | {"branch_from": staged, "train.steps": 2}))

@@ -57,10 +57,10 @@ def test_the_batch_grows_with_the_budget_and_divides_among_the_devices(config, t
 
 def test_it_refuses_trained_weights_and_another_optimizer(config, trained_run):
     for start in ({"init_from": trained_run}, {"branch_from": trained_run}):
-        with pytest.raises(UserError, match="from scratch"):
+        with pytest.raises(UserError, match="scratch"):
             settle(config, **start)
     assert settle(config, init_from=trained_run, from_scratch=True).optimizer.kind == "muon"
-    with pytest.raises(UserError, match="both choose the optimizer"):
+    with pytest.raises(UserError, match="optimizer="):
         jaxlm.train(config, {"recipe": "fast"}, optimizer=optax.sgd)
 
 
@@ -69,11 +69,12 @@ def test_a_run_keeps_its_settings_when_it_is_resumed_extended_or_started_again(c
     asked = {"recipe": "fast", "train.epochs": 0.75, "optimizer.weight_decay": 0.3}
     whole = jaxlm.train(config, asked | {"run_dir": tmp_path / "whole"})
     stored = RunFolder(whole).config()
-    assert stored.optimizer.lr == choose_fast_settings(stored)["optimizer.lr"] != settle(config).optimizer.lr
+    same_length_in_steps = settle(config, **{"train.steps": stored.train.steps})
+    assert stored.optimizer.lr == same_length_in_steps.optimizer.lr != settle(config).optimizer.lr
     jaxlm.train(config, asked | {"train.stop_at": 3})
     helpers.assert_same_run(jaxlm.train(config, asked), whole)
     longer = {"recipe": "fast", "train.steps": stored.train.steps + 9}
-    assert RunFolder(jaxlm.train(config, longer)).config().optimizer == stored.optimizer
+    assert resolve(make_request(config, longer)).config.optimizer == stored.optimizer
     helpers.assert_same_run(jaxlm.train(None, {"run_dir": whole}, fresh=True), tmp_path / "whole.old-1")
 
 

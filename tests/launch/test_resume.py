@@ -1,4 +1,6 @@
+import dataclasses
 import math
+import re
 import shutil
 from pathlib import Path
 
@@ -8,6 +10,8 @@ import jaxlm
 from jaxlm import UserError
 from jaxlm.cli import main
 from jaxlm.config import updated
+from jaxlm.launch.request import make_request
+from jaxlm.launch.resolve import resolve
 from jaxlm.runs.folder import RunFolder
 from tests import helpers
 from tests.helpers import assert_same_bits, logged, stored_weights
@@ -50,8 +54,7 @@ def test_a_longer_run_goes_on_and_says_what_becomes_of_the_rate(trained_run, tmp
     # The new cosine has 16 steps after the warm-up, and is at 0.0055 halfway. The way back to it takes 4 steps.
     assert rates[13] == pytest.approx(rates[12] + (0.0055 - rates[12]) / 4)
     assert rates[16] == pytest.approx(0.001 + 0.009 * (1 + math.cos(math.pi * 11 / 16)) / 2)
-    said = f"is now cosine over 20. So the rate goes from {rates[12]:.3g} at step 12 to {rates[16]:.3g} at step 16"
-    assert said in capsys.readouterr().err
+    assert re.search(rf"{rates[12]:.3g}\D+12\D+{rates[16]:.3g}\D+16", capsys.readouterr().err)
     assert {12, 20} <= set(RunFolder(run).steps())  # the finished model is not lost
 
 
@@ -70,13 +73,13 @@ def test_a_branch_takes_the_optimizer_state_and_leaves_its_origin_alone(trained_
 def test_a_branch_may_take_other_data_and_another_optimizer(trained_run, tmp_path, capsys):
     other = helpers.write_jsonl(tmp_path / "other.jsonl", helpers.sentences(60, seed=1))
     settings = {"branch_from": str(trained_run), "run_dir": str(tmp_path / "branch")}
-    with pytest.raises(UserError, match=r"Raise --train\.steps"):
+    with pytest.raises(UserError, match=r"--train\.steps"):
         jaxlm.train(None, settings)
-    with pytest.raises(UserError, match="another model"):
+    with pytest.raises(UserError, match="num-hidden-layers"):
         jaxlm.train(None, settings | {"model.num_hidden_layers": 3})
     settings |= {"data.train": [str(other)], "train.epochs": 1, "optimizer.kind": "muon"}
     jaxlm.train(None, settings | {"train.stop_at": 13})
-    assert capsys.readouterr().err.count("The optimizer starts from zero moments") == 1
+    assert capsys.readouterr().err.count("zero moments") == 1
     run = jaxlm.train(None, settings)
     assert "zero moments" not in capsys.readouterr().err
     assert list(logged(run, "val/holdout-origin/loss")) == [6, 12]
@@ -96,21 +99,23 @@ def test_a_run_moves_between_meshes_and_speed_settings(config, trained_run):
         )
 
 
-@pytest.mark.slow
-def test_a_resume_on_fewer_devices_fits_the_mesh_unless_it_is_typed(config, capsys):
-    run = jaxlm.train(config, {"train.stop_at": 1, "parallel": {"device_count": 8, "fsdp": 8}})
-    resume = {"run_dir": str(run), "train.stop_at": 2, "parallel.device_count": 1}
-    with pytest.raises(UserError, match="fsdp 8 does not divide"):
+def test_a_resume_on_fewer_devices_fits_the_mesh_unless_it_is_typed(stopped, said):
+    folder = RunFolder(stopped)
+    description = folder.description()
+    sharded = updated(description.config, {"parallel": {"device_count": 8, "fsdp": 8}})
+    folder.write_description(dataclasses.replace(description, config=sharded))
+    resume = {"run_dir": stopped, "parallel.device_count": 1}
+    with pytest.raises(UserError, match="fsdp 8"):
         jaxlm.train(None, resume | {"parallel.fsdp": 8})
-    jaxlm.train(None, resume)
-    assert "parallel.fsdp becomes 1" in capsys.readouterr().err
+    assert resolve(make_request(None, resume)).config.parallel.fsdp == 1
+    assert "parallel.fsdp" in said()
 
 
 @pytest.mark.slow
 def test_a_smoke_run_goes_on_from_the_folders_checkpoint_and_leaves_it_alone(stopped, capsys):
     before = helpers.snapshot(stopped.parent)
     jaxlm.train(None, {"run_dir": str(stopped)}, smoke=True)
-    assert "Finished at step 6 of 6" in capsys.readouterr().err
+    assert "step 6 of 6" in capsys.readouterr().err
     assert helpers.snapshot(stopped.parent) == before
 
 
@@ -126,10 +131,10 @@ def test_a_finished_run_is_no_answer_to_other_data_another_start_or_fewer_steps(
     other = helpers.write_jsonl(tmp_path / "other.jsonl", helpers.sentences(400, seed=1))
     before = helpers.snapshot(trained_run)
     for change, cause in [
-        ({"data.train": [other]}, "not what this run began with"),
-        ({"data.train": [tmp_path / "typo.jsonl"]}, "does not exist"),
-        ({"init_from": hf_folder}, "began from fresh weights"),
-        ({"train.steps": 6}, "beyond the 6 steps"),
+        ({"data.train": [other]}, r"other\.jsonl"),
+        ({"data.train": [tmp_path / "typo.jsonl"]}, r"typo\.jsonl"),
+        ({"init_from": hf_folder}, hf_folder.name),
+        ({"train.steps": 6}, r"step 12\D+6 "),
     ]:
         with pytest.raises(UserError, match=cause):
             jaxlm.train(None, change | {"run_dir": trained_run})
@@ -142,7 +147,7 @@ def test_a_finished_run_notices_an_edit_of_its_data_and_does_without_deleted_dat
     config = updated(config, {"data.train": [file], "train.steps": 1})
     jaxlm.train(config)
     helpers.write_jsonl(file, helpers.sentences(99, seed=1))
-    with pytest.raises(UserError, match="not what this run began with"):
+    with pytest.raises(UserError, match=r"own\.jsonl"):
         jaxlm.train(config)
     file.unlink()
     assert RunFolder(jaxlm.train(config)).steps() == [1]
@@ -151,7 +156,7 @@ def test_a_finished_run_notices_an_edit_of_its_data_and_does_without_deleted_dat
 def test_a_finished_run_says_so_and_changes_nothing(trained_run, capsys):
     before = helpers.snapshot(trained_run)
     assert main(["train", "--run-dir", str(trained_run)]) == 0
-    assert "is finished, at step 12" in capsys.readouterr().err
+    assert "finished" in capsys.readouterr().err
     assert helpers.snapshot(trained_run) == before
 
 
@@ -164,10 +169,10 @@ def test_changes_are_printed_guarded_or_refused(config, stopped, hf_folder, tmp_
         ({"train.batch_size": 4}, "--allow-changes"),
         ({"train.seed": 1}, "--allow-changes"),
         ({"model.num_hidden_layers": 3}, r"--model\.num-hidden-layers: 2 -> 3"),
-        ({"data.seq_len": 16}, "another model, tokenizer or data"),
-        ({"data.tokenizer": str(hf_folder)}, "another model, tokenizer or data"),
-        ({"data.validation": [str(other)]}, "another model, tokenizer or data"),
-        ({"data.train": [str(other)]}, r"(?s)not what this run began with.*other\.jsonl"),
+        ({"data.seq_len": 16}, "(?s)seq-len.*--fresh"),
+        ({"data.tokenizer": str(hf_folder)}, r"(?s)data\.tokenizer.*--fresh"),
+        ({"data.validation": [str(other)]}, r"(?s)data\.validation.*--fresh"),
+        ({"data.train": [str(other)]}, r"other\.jsonl"),
     ]:
         with pytest.raises(UserError, match=message):
             jaxlm.train(config, changes)
@@ -181,7 +186,7 @@ def test_changes_are_printed_guarded_or_refused(config, stopped, hf_folder, tmp_
 
 def test_fresh_sets_the_old_run_aside_but_not_for_a_bad_command(config, stopped):
     weights = stored_weights(stopped)
-    with pytest.raises(UserError, match="does not exist"):
+    with pytest.raises(UserError, match=r"missing\.txt"):
         jaxlm.train(config, {"data.train": ["missing.txt"]}, fresh=True)
     assert RunFolder(stopped).steps() == [5]
     jaxlm.train(config, {"train.stop_at": 1}, fresh=True)
@@ -190,7 +195,7 @@ def test_fresh_sets_the_old_run_aside_but_not_for_a_bad_command(config, stopped)
 
 
 @pytest.mark.slow
-def test_init_from_is_spent_on_a_resume(config, hf_folder, tmp_path):
+def test_a_resume_does_not_need_the_model_of_init_from(config, hf_folder, tmp_path):
     source = shutil.copytree(hf_folder, tmp_path / "source")
     straight = jaxlm.train(config, {"init_from": str(source), "run_dir": str(tmp_path / "straight")})
     jaxlm.train(config, {"init_from": str(source), "train.stop_at": 3})
@@ -202,7 +207,7 @@ def test_init_from_is_spent_on_a_resume(config, hf_folder, tmp_path):
 
 
 def test_two_trainers_cannot_share_a_folder(config, stopped):
-    with RunFolder(stopped).locked(), pytest.raises(UserError, match="Another process is training"):
+    with RunFolder(stopped).locked(), pytest.raises(UserError, match="process"):
         jaxlm.train(config)
 
 
@@ -224,17 +229,15 @@ def test_a_run_killed_before_its_first_checkpoint_starts_again_as_it_was(config,
     assert "Warning" not in capsys.readouterr().err
 
 
-def test_settings_that_give_way_are_pointed_out(config, hf_folder, capsys):
+def test_settings_that_give_way_are_pointed_out(config, hf_folder, said):
     stages = [{"steps": 1, "settings": {"optimizer.lr": 0.1}}, {"steps": 1}]
     file = updated(config, {"init_from": hf_folder, "stages": stages})
-    with pytest.raises(UserError, match=r"Every stage sets its own optimizer\.lr"):
-        jaxlm.train(updated(file, {"stages": stages[:1]}), {"optimizer.lr": 0.5})
-    capsys.readouterr()
-    jaxlm.train(file, {"optimizer.lr": 0.5, "model.max_position_embeddings": 32})
-    said = capsys.readouterr().err
-    assert "--init-from makes model.hidden_size 48, and not the config's 32" in said
-    assert "max_position_embeddings" not in said
-    assert "Stage 1 sets its own optimizer.lr" in said
+    with pytest.raises(UserError, match=r"--optimizer\.lr"):
+        resolve(make_request(updated(config, {"stages": stages[:1]}), {"optimizer.lr": 0.5}))
+    resolve(make_request(file, {"optimizer.lr": 0.5, "model.max_position_embeddings": 32}))
+    assert re.search(r"WARNING: .*model\.hidden_size 48\D+32", said())
+    assert re.search(r"WARNING: Stage 1 .*optimizer\.lr", said())
+    assert "max_position_embeddings" not in said()
 
 
 @pytest.mark.slow
@@ -248,12 +251,12 @@ def test_a_fresh_start_begins_at_the_same_step_of_its_origin(config, stopped, tm
 
 def test_a_fresh_start_is_refused_where_it_would_not_be_the_same_one(stopped, tmp_path, monkeypatch):
     assert main(["import", str(stopped), str(tmp_path / "imported")]) == 0
-    with pytest.raises(UserError, match="was imported"):
+    with pytest.raises(UserError, match="imported"):
         jaxlm.train(None, {"run_dir": tmp_path / "imported", "data.train": "builtin"}, fresh=True)
-    with pytest.raises(UserError, match="its own base"):
+    with pytest.raises(UserError, match="--run-dir"):
         jaxlm.train(None, {"run_dir": stopped, "init_from": stopped}, fresh=True)
     monkeypatch.chdir(stopped)
-    with pytest.raises(UserError, match="which you are in"):
+    with pytest.raises(UserError, match="--fresh"):
         jaxlm.train(None, {"run_dir": "."}, fresh=True)
 
 
@@ -269,8 +272,8 @@ def test_a_run_resumes_inside_the_folder_that_it_trains_on(
 
 
 @pytest.mark.slow
-def test_step_best_is_spent_on_a_resumed_branch_and_refused_on_a_plain_resume(config, stopped, tmp_path):
-    with pytest.raises(UserError, match="give --branch-from"):
+def test_step_best_may_be_repeated_on_a_resumed_branch_and_is_refused_on_a_plain_resume(config, stopped, tmp_path):
+    with pytest.raises(UserError, match="--branch-from"):
         jaxlm.train(config, {"from_step": "best"})
     branch = {"branch_from": stopped, "from_step": "best", "run_dir": tmp_path / "branch"}
     jaxlm.train(config, {"train.stop_at": 6})

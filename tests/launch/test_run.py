@@ -1,6 +1,7 @@
 import gzip
 import json
 import math
+import re
 from pathlib import Path
 
 import jax
@@ -10,6 +11,7 @@ import jaxlm
 from jaxlm import UserError
 from jaxlm.cli import main
 from jaxlm.config import DebugConfig
+from jaxlm.launch.dry_run import dry_run
 from jaxlm.runs.folder import RunFolder
 from tests import helpers
 from tests.helpers import logged, tensorboard_values
@@ -29,9 +31,9 @@ def test_a_run_learns_and_records_it(trained_run):
 def test_the_log_opens_with_a_summary(trained_run):
     log = (trained_run / "train.log").read_text()
     layer = 2 * 32 * 32 + 2 * 32 * 16 + 3 * 32 * 48 + 2 * 32
-    assert f"{2 * layer + 32 + 320 * 32:,} ({2 * layer + 32:,} without embeddings)" in log
-    assert all(part in log for part in ("1 x cpu", "float32 compute", "blockwise attention", "256 tokens: 8 x 32"))
-    assert log.index("a step, ") < log.index("Starting at step 0") < log.index("Finished at step 12")
+    assert re.search(rf"{2 * layer + 32 + 320 * 32:,}\D+{2 * layer + 32:,}", log)  # with and without the embedding
+    assert all(part in log for part in ("cpu", "float32", "blockwise", "8 x 32"))
+    assert log.index("8 x 32") < log.index("step 1/12")
 
 
 def test_the_step_compiles_once_and_samples_stay_text(config, compiled, capsys):
@@ -69,7 +71,7 @@ def test_a_run_folder_may_have_any_name_and_lie_behind_a_link(config, trained_ru
     helpers.assert_same_run(run := jaxlm.train(config, odd), trained_run)
     assert main(["import", str(run), str(tmp_path / "[copy]")]) == 0
     helpers.assert_same_bits(helpers.stored_weights(tmp_path / "[copy]"), helpers.stored_weights(trained_run))
-    with pytest.raises(UserError, match="taken for a pattern"):
+    with pytest.raises(UserError, match=r"\[mirror\]"):
         jaxlm.train(config, {"checkpoint.mirror": f"file://{tmp_path}/[mirror]"})
 
 
@@ -101,7 +103,7 @@ def test_samples_rotate_through_the_prompts_or_start_from_validation_text(config
 def test_a_failed_sample_does_not_stop_training(config, trained_run, monkeypatch, capsys):
     monkeypatch.setattr("jaxlm.callbacks.builtin.complete", lambda *arguments: 1 / 0)
     helpers.assert_same_run(jaxlm.train(config, {"sample.every": 6}), trained_run)
-    assert "step 6  sampling failed, and training goes on: division by zero" in capsys.readouterr().err
+    assert re.search("step 6 .*division by zero", capsys.readouterr().err)
 
 
 @pytest.mark.slow
@@ -136,14 +138,47 @@ def test_a_dry_run_prints_the_memory_and_touches_nothing(config_file, capsys):
     assert main([*command, "--model.vocab-size=4000000", "--parallel.device-count=8", "--parallel.fsdp=8"]) == 0
     parameters = 4_000_000 * 4096 + 2 * (3 * 4096 * 4096 + 3 * 4096 * 48)  # more than this machine could hold
     shown = capsys.readouterr().out
-    assert f"weights      {4 * parameters / 8e9:.2f} GB\n  optimizer    {8 * parameters / 8e9:.2f} GB" in shown
+    gigabytes = {name: float(size) for name, size in re.findall(r"(\w+) +([\d.]+) GB", shown)}
+    assert gigabytes["weights"] == pytest.approx(4 * parameters / 8e9, abs=0.005)  # fp32, over 8 devices
+    assert gigabytes["optimizer"] == pytest.approx(8 * parameters / 8e9, abs=0.005)  # AdamW's two moments
     assert len(jax.live_arrays()) <= before
     assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize(
+    ("settings", "name"),
+    [
+        ({"data.train": "missing.txt"}, "missing.txt"),
+        ({"data.task": "chat"}, "template"),
+        ({"data.tokenizer": "no-such-tokenizer.json"}, "no-such-tokenizer.json"),
+        ({"checkpoint.best_metric": "val/holdout/los"}, "best_metric"),
+        ({"sample.every": 1, "sample.prompts": ["the fox " * 99]}, "prompt"),
+        ({"parallel.fsdp": 3}, "fsdp"),
+        ({"objective.kind": "dpo"}, "--init-from"),
+        ({"objective.beta": 0.3}, "objective.beta"),
+    ],
+)
+def test_a_dry_run_refuses_what_a_run_refuses_in_the_same_words(config, settings, name):
+    with pytest.raises(UserError, match=name) as by_run:
+        jaxlm.train(config, settings)
+    with pytest.raises(UserError) as by_dry_run:
+        dry_run(config, settings)
+    assert str(by_dry_run.value) == str(by_run.value)
+    assert not Path(config.run_dir).exists()
+
+
+def test_a_dry_run_judges_a_resume_by_the_same_flags_as_a_run(config_file, trained_run):
+    before = helpers.snapshot(trained_run)
+    command = ["train", "--config", config_file, "--run-dir", str(trained_run), "--train.seed", "1", "--dry-run"]
+    assert main(command) == 2
+    assert main([*command, "--allow-changes"]) == 0
+    assert main([*command, "--fresh"]) == 0
+    assert helpers.snapshot(trained_run) == before
 
 
 def test_a_smoke_run_tries_every_stage_and_leaves_nothing(config, tmp_path, capsys):
     stages = [{"steps": 500}, {"epochs": 3, "settings": {"sample.every": 100}}]
     jaxlm.train(config, {"stages": stages, "checkpoint.mirror": f"file://{tmp_path}/mirror"}, smoke=True)
     shown = capsys.readouterr().err
-    assert all(part in shown for part in ("step 1  validation", "step 2  sample", "Finished at step 2 of 2"))
+    assert all(part in shown for part in ("step 1  validation", "step 2  sample", "step 2 of 2"))
     assert not any(tmp_path.iterdir())

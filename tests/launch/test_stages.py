@@ -52,9 +52,9 @@ def test_a_stage_brings_its_own_data_schedule_and_optimizer_and_resumes_anywhere
 @pytest.mark.slow
 def test_a_finished_run_takes_a_further_stage_but_the_past_is_fixed(config, trained_run):
     shutil.copytree(trained_run, config.run_dir)
-    with pytest.raises(UserError, match="What is over cannot change"):
+    with pytest.raises(UserError, match=r"\[12\].*\[10, 5\]"):
         jaxlm.train(config, {"stages": [{"steps": 10}, {"steps": 5}]})
-    with pytest.raises(UserError, match=r"Stage 2: .*missing\.txt does not exist"):
+    with pytest.raises(UserError, match=r"Stage 2: .*missing\.txt"):
         jaxlm.train(config, {"stages": [{"steps": 12}, {"steps": 2, "settings": {"data.train": "missing.txt"}}]})
     settings = {"optimizer.lr": 1e-4, "schedule.kind": "constant", "data.seq_len": 16}
     run = jaxlm.train(config, {"stages": [{"steps": 12}, {"steps": 2, "settings": settings}]})

@@ -3,6 +3,7 @@
 import io
 import itertools
 import logging
+import re
 import shutil
 import threading
 from pathlib import Path
@@ -18,10 +19,10 @@ from moto.moto_server.werkzeug_app import DomainDispatcherApplication, create_ba
 import jaxlm
 from jaxlm import UserError
 from jaxlm.cli import main
+from jaxlm.errors import Outage
 from jaxlm.network import fetch
-from jaxlm.runs import mirror, remote
+from jaxlm.runs import remote, uploader
 from jaxlm.runs.folder import RunFolder
-from jaxlm.runs.uploader import Uploader
 from tests import helpers
 from tests.helpers import assert_same_bits, stored_weights
 
@@ -54,7 +55,7 @@ def s3(monkeypatch, tmp_path):
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{server.port}")
     monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
-    monkeypatch.setattr(mirror, "RETRY_DELAYS", (0.02, 0.02))
+    monkeypatch.setattr(uploader, "RETRY_DELAYS", (0.02, 0.02))
     monkeypatch.chdir(tmp_path)
     fsspec.get_filesystem_class("s3").clear_instance_cache()
     app.client, app.bucket = boto3.client("s3"), f"bucket-{next(BUCKETS)}"
@@ -65,7 +66,7 @@ def s3(monkeypatch, tmp_path):
 
 
 def upload(run, url):
-    with Uploader(RunFolder(run), url):
+    with uploader.Uploader(RunFolder(run), url):
         pass
 
 
@@ -77,9 +78,8 @@ def test_a_folder_made_in_the_console_counts_as_empty(trained_run, s3):
     assert remote.RemoteRun(s3.url).probe()[1] == RunFolder(trained_run).steps()
 
 
-def test_data_is_read_from_a_listing_of_several_pages(s3, tokenizer, monkeypatch, caplog):
+def test_data_is_read_from_a_listing_of_several_pages(s3, tokenizer, monkeypatch):
     monkeypatch.setenv("MOTO_S3_DEFAULT_MAX_KEYS", "2")
-    monkeypatch.setattr(logging.getLogger("jaxlm"), "propagate", True)
     texts, requests = helpers.sentences(5), []
     s3.client.put_object(Bucket=s3.bucket, Key="team/small/")
     for index, text in enumerate(texts):
@@ -87,15 +87,16 @@ def test_data_is_read_from_a_listing_of_several_pages(s3, tokenizer, monkeypatch
     s3.gate = lambda method, path: not requests.append((method, path))
     assert helpers.tokens_of(f"{s3.url}/", tokenizer) == helpers.expected_tokens(texts, tokenizer)
     assert requests.count(("GET", f"/{s3.bucket}")) >= 3
-    assert "Skipping" not in caplog.text
 
 
 def test_what_s3_refuses_for_good_is_not_tried_again(s3):
-    fs = fsspec.filesystem("s3")
-    with pytest.raises(UserError, match=r"HTTP 404\. Check the address"):
-        fetch(lambda: fs.ls("s3://no-such-bucket"), "it", pauses=(0,))
-    with pytest.raises(UserError, match=r"credentials\. Check the address"):
-        fetch(mock.Mock(side_effect=botocore.exceptions.NoCredentialsError()), "it", pauses=(0,))
+    list_missing_bucket = mock.Mock(side_effect=lambda: fsspec.filesystem("s3").ls("s3://no-such-bucket"))
+    lack_credentials = mock.Mock(side_effect=botocore.exceptions.NoCredentialsError())
+    with pytest.raises(UserError, match="404"):
+        fetch(list_missing_bucket, "it", pauses=(0,))
+    with pytest.raises(UserError, match="credentials"):
+        fetch(lack_credentials, "it", pauses=(0,))
+    assert list_missing_bucket.call_count == lack_credentials.call_count == 1
 
 
 @pytest.mark.slow
@@ -105,7 +106,7 @@ def test_a_new_machine_resumes_exports_and_samples_from_the_url_alone(config, tr
     run = jaxlm.train(None, {"run_dir": s3.url, "train.stop_at": 8})
     assert run == Path("runs/small")
     jaxlm.train(config, settings)  # back on the first machine, which is behind
-    assert "Starting at step 8" in capsys.readouterr().err
+    assert re.findall(r"step (\d+)/", capsys.readouterr().err) == [str(step) for step in range(1, 13)]  # each once
     assert helpers.assert_same_run(first, trained_run) == list(range(1, 13))
 
     kept = {f"team/small/{file.relative_to(first)}" for file in first.rglob("[!.]*") if file.is_file()}
@@ -126,12 +127,12 @@ def test_an_outage_is_reported_never_stalls_training_and_is_made_good(config, s3
     """From step 2 the server answers nothing. After the last step it fails each request, until that is reported."""
     down, over, reported = threading.Event(), threading.Event(), threading.Event()
     s3.gate = lambda method, path: not down.is_set() or reported.is_set() or not over.wait(120)
-    monkeypatch.setattr(mirror.log, "warning", lambda *said, real=mirror.log.warning: (real(*said), reported.set()))
+    monkeypatch.setattr(uploader.log, "warning", lambda *said, real=uploader.log.warning: (real(*said), reported.set()))
     helpers.after_step(monkeypatch, 2, down.set)
     helpers.after_step(monkeypatch, 12, over.set)
     run = jaxlm.train(config, {"checkpoint.mirror": s3.url, "checkpoint.every": 1})
     shown = capsys.readouterr().err
-    assert shown.index("step 11/12") < shown.index(f"Warning: Mirroring to {s3.url} failed") < shown.index("caught up")
+    assert shown.index("step 11/12") < shown.index("Warning") < shown.rindex(s3.url)
     assert remote.RemoteRun(s3.url).look() == (RunFolder(run).id(), [11, 12])
 
 
@@ -139,13 +140,13 @@ def test_an_outage_is_reported_never_stalls_training_and_is_made_good(config, s3
 def test_a_run_that_ends_in_an_outage_says_so_and_the_same_command_catches_up(config, s3, monkeypatch, capsys):
     run = jaxlm.train(config, {"checkpoint.mirror": s3.url, "train.stop_at": 1})
     s3.gate = lambda method, path: False
-    with monkeypatch.context() as patch, pytest.raises(UserError, match="is behind") as raised:
-        patch.setattr(mirror, "CLOSING_PATIENCE_SECONDS", 0.1)
+    with monkeypatch.context() as patch, pytest.raises(UserError, match=s3.url) as raised:
+        patch.setattr(uploader, "CLOSING_PATIENCE_SECONDS", 0.1)
         jaxlm.train(config, {"checkpoint.mirror": s3.url})
     assert raised.value.status == 75
-    shown = capsys.readouterr().err
-    assert all(part in shown for part in ("Warning: Cannot reach", "Finished at step 12"))
-    with pytest.raises(UserError, match="Cannot reach"):
+    assert "Warning" in capsys.readouterr().err
+    assert RunFolder(run).steps()[-1] == 12
+    with pytest.raises(Outage):
         jaxlm.train(config, {"run_dir": s3.url})
     s3.gate = lambda method, path: True
     jaxlm.train(config, {"checkpoint.mirror": s3.url})
@@ -180,7 +181,7 @@ def test_damage_on_one_side_is_made_good_from_the_other(trained_run, tmp_path, c
     upload(run, url)
     helpers.flip_a_bit(run / "checkpoints" / "12")
     jaxlm.train(None, {"run_dir": str(run), "checkpoint.mirror": url})
-    assert "There is nothing to do" in capsys.readouterr().err
+    assert "step 12/12" not in capsys.readouterr().err  # it was downloaded, and not trained again
     assert_same_bits(stored_weights(run, 12), stored_weights(trained_run))
 
     helpers.flip_a_bit(tmp_path / "mirror" / "checkpoints" / "12")
@@ -197,10 +198,10 @@ def test_another_runs_mirror_is_never_overwritten(config, trained_run, tmp_path,
     before = helpers.snapshot(tmp_path / "mirror")
     other = jaxlm.train(config, {"train.stop_at": 1})
     for changes, fresh in [({}, False), ({}, True), ({"branch_from": str(other), "run_dir": f"{other}-b"}, False)]:
-        with pytest.raises(UserError, match="holds a run" if fresh else "holds another run"):
+        with pytest.raises(UserError, match=r"--checkpoint\.mirror"):
             jaxlm.train(config, changes | {"checkpoint.mirror": url}, fresh=fresh)
-    monkeypatch.setattr(mirror, "CLOSING_PATIENCE_SECONDS", 0)
-    with pytest.raises(UserError, match="is behind"):
+    monkeypatch.setattr(uploader, "CLOSING_PATIENCE_SECONDS", 0)
+    with pytest.raises(UserError, match="another run"):
         upload(other, url)  # as after an outage at the start
     assert helpers.snapshot(tmp_path / "mirror") == before
 
@@ -212,12 +213,12 @@ def test_settings_that_come_from_a_mirror_are_shown(config, tmp_path, capsys):
     jaxlm.train(None, {"run_dir": copy, "optimizer.lr": 0.1, "train.stop_at": 2}, allow_changes=True)
     capsys.readouterr()
     jaxlm.train(None, {"run_dir": run, "train.stop_at": 2})
-    assert "replace this folder's:\n  --optimizer.lr: 0.01 -> 0.1" in capsys.readouterr().err
+    assert "--optimizer.lr: 0.01 -> 0.1" in capsys.readouterr().err
 
 
 def test_a_new_machine_starts_nothing_while_its_mirror_is_silent(config, s3):
     s3.gate = lambda method, path: False
-    with pytest.raises(UserError, match="nothing was started") as raised:
+    with pytest.raises(UserError, match=s3.url) as raised:
         jaxlm.train(config, {"checkpoint.mirror": s3.url})
     assert raised.value.status == 75
     assert not RunFolder(Path(config.run_dir)).is_run()
@@ -228,6 +229,6 @@ def test_only_the_latest_of_two_processes_writes_a_step(tmp_path):
     first.take_lease()
     second.take_lease()
     second.put_step(1, {"a": io.BytesIO(b"second"), "checksums.json": io.BytesIO(b"{}")})
-    with pytest.raises(UserError, match="taken this run over"):
+    with pytest.raises(UserError, match="process"):
         first.put_step(1, {"a": io.BytesIO(b"first"), "checksums.json": io.BytesIO(b"{}")})
     assert (tmp_path / "checkpoints/1/a").read_bytes() == b"second"

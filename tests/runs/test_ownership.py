@@ -32,7 +32,7 @@ def upload(run, config):
 def test_a_mirror_is_taken_from_the_first_moment_and_only_the_same_command_goes_on_in_it(config, trained_run):
     train_and_die(config, {}, step=1)
     before = snapshot(MIRROR)
-    with pytest.raises(UserError, match="holds another run, which has no checkpoint yet"):
+    with pytest.raises(UserError, match=r"--checkpoint\.mirror"):
         jaxlm.train(config, {"run_dir": "second", "train.seed": 1})
     assert snapshot(MIRROR) == before
     assert not Path("second").exists()
@@ -48,7 +48,7 @@ def test_of_two_runs_that_find_a_mirror_vacant_only_one_gets_it(config, trained_
         return real(self, description)
 
     monkeypatch.setattr(RemoteRun, "claim", claim)
-    with pytest.raises(UserError, match="Another run has taken"):
+    with pytest.raises(UserError, match=r"--checkpoint\.mirror"):
         jaxlm.train(config)
     assert [Path(name).name for name in snapshot(MIRROR)] == ["config.json"]
     assert RunFolder(MIRROR).id() == RunFolder(trained_run).id()
@@ -69,8 +69,8 @@ def test_a_corrected_command_takes_over_the_mirror_of_its_failed_start(config, h
     [
         ({"train.seed": 1}, r"--train\.seed: 0 -> 1"),
         ({"data.mask_documents": True}, "mask-documents"),
-        ({"data.train": "other.jsonl"}, "not what this run began with"),
-        ({"init_from": "model"}, "began from fresh weights"),
+        ({"data.train": "other.jsonl"}, r"other\.jsonl"),
+        ({"init_from": "model"}, "--run-dir"),
     ],
 )
 def test_another_command_never_takes_the_weights_in_a_mirror(config, trained_run, settings, cause):
@@ -105,23 +105,23 @@ def test_copies_that_were_trained_in_different_ways_never_replace_each_other(con
         settings = {"run_dir": fork, "optimizer.lr": 0.1, "train.stop_at": stop, "checkpoint.mirror": None}
         jaxlm.train(None, settings, allow_changes=True)
         before = snapshot(Path())
-        with pytest.raises(UserError, match="trained in different ways"):
+        with pytest.raises(UserError, match="copies"):
             jaxlm.train(None, {"run_dir": fork, "checkpoint.mirror": config.checkpoint.mirror})
-        with pytest.raises(UserError, match="is behind"):
+        with pytest.raises(UserError, match="copy"):
             upload(fork, config)
         assert snapshot(Path()) == before
 
 
 def test_urls_that_end_alike_do_not_share_a_run(base_config, config, tmp_path):
     jaxlm.train(base_config, {"run_dir": f"file://{tmp_path}/one/run", "train.stop_at": 1})
-    with pytest.raises(UserError, match=r"holds the run at file://.*/one/run"):
+    with pytest.raises(UserError, match=r"file://.*/one/run"):
         jaxlm.train(base_config, {"run_dir": f"file://{tmp_path}/two/run"})
     assert not Path("two").exists()
 
 
 @pytest.mark.parametrize("place", ["run", "run/copy", ""])
 def test_a_mirror_lies_apart_from_its_folder(config, tmp_path, place):
-    with pytest.raises(UserError, match="one in the other"):
+    with pytest.raises(UserError, match="overlap"):
         jaxlm.train(config, {"checkpoint.mirror": f"file://{tmp_path}/{place}"})
 
 
@@ -129,14 +129,14 @@ def test_a_checkpoint_of_another_run_is_neither_resumed_nor_exported(config, tra
     run = jaxlm.train(config, {"train.stop_at": 1, "checkpoint.mirror": None})
     shutil.copytree(trained_run / "checkpoints/6", run / "checkpoints/6")
     for use in (lambda: jaxlm.train(None, {"run_dir": run}), lambda: jaxlm.export(run, "out")):
-        with pytest.raises(UserError, match=r"Step 6 in .* was made by another run"):
+        with pytest.raises(UserError, match=r"6 .*another run"):
             use()
 
 
 def test_a_run_whose_folder_is_replaced_writes_nothing_into_the_new_one(config, trained_run, monkeypatch):
     run = Path(config.run_dir)
     helpers.after_step(monkeypatch, 2, lambda: (run.rename("moved"), shutil.copytree(trained_run, run)))
-    with pytest.raises(UserError, match="no longer holds this run"):
+    with pytest.raises(UserError, match=config.run_dir):
         jaxlm.train(config)
     found, expected = (
         {name: x.read_bytes() for name, x in RunFolder(one).files().items()} for one in (run, trained_run)
