@@ -1,6 +1,6 @@
-"""Converts models and their optimizers between jaxlm's form and PyTorch's, on NumPy arrays and plain dicts.
+"""Converts models and their optimizers between jaxlm and PyTorch, working on NumPy arrays and plain dicts.
 
-It imports neither jaxlm, JAX nor torch.
+The bridge does not import jaxlm, JAX or torch, so it can be used on its own.
 """
 
 from bridge.adapters import adapter_from_peft, adapter_to_peft

@@ -1,9 +1,15 @@
-"""LoRA and soft prompts, to and from PEFT's config and tensors.
+"""Converts LoRA and soft prompts to and from PEFT's config and tensors.
 
-A soft prompt is `prompt.weight`. LoRA is each matrix's `lora_A` and `lora_B`, any tensors of the model that it replaces
-whole, and `rows` to put at `ids` in `embed_tokens` or `lm_head`. DoRA adds a `magnitude`: the norms that the updated
-matrix is scaled to, along the axis on which it has a length of 1. In a tied model the head follows the embedding,
-unless the adapter has something for `lm_head`.
+In jaxlm, an adapter is a flat dict with some of these tensors:
+
+- `prompt.weight` is a soft prompt.
+- `MODULE.lora_A` and `MODULE.lora_B` are the low-rank update of a matrix.
+- `MODULE.magnitude` holds DoRA's norms, to which the updated matrix is rescaled. Its shape is (outputs, 1) for a linear
+  layer and (1, width) for an embedding, and the norms are taken along the axis of length 1.
+- `MODULE.weight` and `MODULE.bias` replace a tensor of the model entirely.
+- `MODULE.rows` and `MODULE.ids` replace single rows of `embed_tokens` or `lm_head`.
+
+A tied model's head follows the adapted embedding, unless the adapter has any tensor for `lm_head`.
 """
 
 import logging
@@ -14,24 +20,26 @@ from typing import Any
 import numpy as np
 
 from bridge.configs import family_of
-from bridge.errors import BridgeError, some
-from bridge.families.table import Config, Entry
-from bridge.tensors import HEAD, Tensors, bare, stored_as
+from bridge.errors import BridgeError, list_briefly
+from bridge.families.table import Config, TensorSpec
+from bridge.tensors import EMBEDDING, HEAD, Tensors, canonical_key, torch_keys
 
 log = logging.getLogger(__name__)
 
 PROMPT = "prompt.weight"
-_EMBEDDING = "embed_tokens.weight"
-_PREFIX = "base_model.model."
-_ROWS = "token_adapter.trainable_tokens_delta"
+_PEFT_PREFIX = "base_model.model."
+_TOKEN_ROWS = "token_adapter.trainable_tokens_delta"
 _EMBEDDING_MODULES = ("embed_tokens", "word_embeddings", "wte")
-_LEAVE_THE_BASE = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
-_UNSUPPORTED = (
+# PEFT stores a whole tensor directly under its module, or under one of these wrappers.
+_WRAPPERS = ("", "modules_to_save.", "base_layer.", "token_adapter.base_layer.", "original_module.")
+# The values of init_lora_weights that leave the base model's weights unchanged.
+_PLAIN_INITS = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
+_UNSUPPORTED_OPTIONS = (
     "layer_replication", "alora_invocation_tokens", "lora_bias", "target_parameters", "use_qalora", "use_bdlora",
     "arrow_config", "kasa_config",
 )  # fmt: skip
-# Those that are read, those that the tensors show, and those that matter only to training.
-_UNDERSTOOD = (
+# Each of these options is read here, is evident from the tensors, or matters only during training.
+_KNOWN_OPTIONS = (
     "peft_type", "r", "lora_alpha", "use_rslora", "init_lora_weights", "trainable_token_indices", "ensure_weight_tying",
     "task_type", "base_model_name_or_path", "revision", "target_modules", "exclude_modules", "modules_to_save", "bias",
     "layers_to_transform", "layers_pattern", "modules_to_tie", "peft_version", "inference_mode", "auto_mapping",
@@ -39,254 +47,383 @@ _UNDERSTOOD = (
     "loftq_config", "corda_config", "astra_config", "lora_ga_config", "velora_config", "rank_pattern", "alpha_pattern",
     "fan_in_fan_out", "use_dora", "target_modules_to_tie",
 )  # fmt: skip
+_MAX_TOKEN_ID = 2**22
+
+
+# To PEFT
 
 
 def adapter_to_peft(weights: Tensors, scale: float, config: Config, base: str | None) -> tuple[dict[str, Any], Tensors]:
-    """`scale` multiplies the product of `lora_A` and `lora_B`."""
-    if family_of(config).architecture is None:
-        raise BridgeError(f"PEFT adapts transformers' models, and none computes {config['model_type']}.")
-    causal = family_of(config).causal
-    peft: dict[str, Any] = {"base_model_name_or_path": base, "inference_mode": True}
-    if PROMPT in weights:
-        length, width = weights[PROMPT].shape
-        peft |= {"peft_type": "PROMPT_TUNING", "task_type": "CAUSAL_LM" if causal else "FEATURE_EXTRACTION"}
-        peft |= {"num_virtual_tokens": length, "token_dim": width, "num_transformer_submodules": 1}
-        return peft, {"prompt_embeddings": weights[PROMPT]}
+    """Returns PEFT's adapter_config.json and tensors for an adapter.
 
-    if any(name.endswith(".magnitude") or (name.endswith(".lora_A") and "layers." not in name) for name in weights):
-        raise BridgeError("DoRA, and LoRA outside the layers, are read from PEFT but not written. Use its own folder.")
-    entries, is_tied = _entries(config), config["tie_word_embeddings"]
-    if is_tied and _EMBEDDING in weights and not causal:
-        raise BridgeError("PEFT would leave BERT's head as it was, and not tied to the trained embedding.")
-    weights = {**weights, HEAD: weights[_EMBEDDING]} if is_tied and _EMBEDDING in weights else weights
-    tensors, whole, indices = {}, set(), {}
+    `scale` multiplies LoRA's update `lora_B @ lora_A`, and `base` is the name by which PEFT finds the base model.
+    """
+    family = family_of(config)
+    if family.architecture is None:
+        raise BridgeError(f"PEFT needs a transformers model, and transformers has no class for {config['model_type']}.")
+    if PROMPT in weights:
+        options, tensors = _prompt_to_peft(weights[PROMPT], family.causal)
+    else:
+        options, tensors = _lora_to_peft(weights, scale, config)
+    return {"base_model_name_or_path": base, "inference_mode": True, **options}, tensors
+
+
+def _prompt_to_peft(prompt: np.ndarray, causal: bool) -> tuple[dict[str, Any], Tensors]:
+    length, width = prompt.shape
+    options = {
+        "peft_type": "PROMPT_TUNING",
+        "task_type": "CAUSAL_LM" if causal else "FEATURE_EXTRACTION",
+        "num_virtual_tokens": length,
+        "token_dim": width,
+        "num_transformer_submodules": 1,
+    }
+    return options, {"prompt_embeddings": prompt}
+
+
+def _lora_to_peft(weights: Tensors, scale: float, config: Config) -> tuple[dict[str, Any], Tensors]:
+    has_dora = any(name.endswith(".magnitude") for name in weights)
+    has_lora_outside_layers = any(name.endswith(".lora_A") and "layers." not in name for name in weights)
+    if has_dora or has_lora_outside_layers:
+        raise BridgeError(
+            "DoRA, and LoRA outside the layers, can be read from PEFT but not written. Use the adapter's original folder."
+        )
+    causal = family_of(config).causal
+    trains_tied_embedding = config["tie_word_embeddings"] and EMBEDDING in weights
+    if trains_tied_embedding:
+        if not causal:
+            raise BridgeError(
+                "The adapter trains BERT's tied embedding, but PEFT would not update the head to match. "
+                "Export the merged model instead."
+            )
+        weights = {**weights, HEAD: weights[EMBEDDING]}
+
+    specs = _adaptable_tensors(config)
+    tensors = {}
+    saved_modules = set()
+    token_ids = {}
     updates: dict[str, list[tuple[np.ndarray, np.ndarray]]] = {}
     for name, array in weights.items():
         module, _, part = name.rpartition(".")
-        entry = entries.get(name) or entries[f"{module}.weight"]
-        theirs = _name_module(entry)
+        spec = specs.get(name) or specs[f"{module}.weight"]
+        peft_module = _peft_module(spec)
         if part == "lora_A":
-            updates.setdefault(theirs, []).append((array, _widen(weights[f"{module}.lora_B"], entry)))
+            lora_b = _pad_to_fused(weights[f"{module}.lora_B"], spec)
+            updates.setdefault(peft_module, []).append((array, lora_b))
         elif part == "rows" and len(array):
-            tensors[f"{theirs}.{_ROWS}"], indices[theirs] = array, weights[f"{module}.ids"].tolist()
+            tensors[f"{peft_module}.{_TOKEN_ROWS}"] = array
+            token_ids[peft_module] = weights[f"{module}.ids"].tolist()
         elif part in ("weight", "bias"):
-            if not entry.keys:
-                raise BridgeError(f"PEFT cannot hold {module} whole, as it is only a part of {theirs} there.")
-            tensors[f"{theirs}.{part}"] = np.ascontiguousarray(array.T) if entry.transposed else array
-            whole.add(theirs)
-    for theirs, pairs in updates.items():  # those of one fused projection add up to one update, of a higher rank
-        tensors[f"{theirs}.lora_A.weight"] = np.concatenate([a for a, _ in pairs])
-        tensors[f"{theirs}.lora_B.weight"] = np.concatenate([b for _, b in pairs], axis=1)
-    ranks = {theirs: len(tensors[f"{theirs}.lora_A.weight"]) for theirs in updates}
-    rank = min(ranks.values())
-    peft |= {"peft_type": "LORA", "task_type": "CAUSAL_LM" if causal else None, "r": rank, "lora_alpha": scale * rank}
-    peft["target_modules"] = sorted(updates)
-    if others := {theirs: own for theirs, own in ranks.items() if own != rank}:
-        peft |= {"rank_pattern": others, "alpha_pattern": {theirs: scale * own for theirs, own in others.items()}}
-    peft |= {"fan_in_fan_out": True} if any(entry.transposed for entry in entries.values()) else {}
-    peft |= {"modules_to_save": sorted(whole)} if whole else {}
-    peft |= {"trainable_token_indices": indices} if indices else {}
-    peft |= {"ensure_weight_tying": True} if is_tied and _EMBEDDING in weights else {}
-    return peft, {_PREFIX + key: array for key, array in tensors.items()}
+            if not spec.keys:
+                raise BridgeError(f"PEFT cannot save {module} alone, because it is only a part of {peft_module} there.")
+            tensors[f"{peft_module}.{part}"] = np.ascontiguousarray(array.T) if spec.transposed else array
+            saved_modules.add(peft_module)
+
+    # The updates of a fused projection's parts are concatenated into one update of a higher rank.
+    ranks = {}
+    for peft_module, pairs in updates.items():
+        lora_a = np.concatenate([a for a, _ in pairs])
+        tensors[f"{peft_module}.lora_A.weight"] = lora_a
+        tensors[f"{peft_module}.lora_B.weight"] = np.concatenate([b for _, b in pairs], axis=1)
+        ranks[peft_module] = len(lora_a)
+
+    options = {"peft_type": "LORA", "task_type": "CAUSAL_LM" if causal else None, **_rank_options(ranks, scale)}
+    if any(spec.transposed for spec in specs.values()):
+        options["fan_in_fan_out"] = True
+    if saved_modules:
+        options["modules_to_save"] = sorted(saved_modules)
+    if token_ids:
+        options["trainable_token_indices"] = token_ids
+    if trains_tied_embedding:
+        options["ensure_weight_tying"] = True
+    return options, {_PEFT_PREFIX + key: array for key, array in tensors.items()}
+
+
+def _rank_options(ranks: dict[str, int], scale: float) -> dict[str, Any]:
+    """Returns the options that give each module its rank. PEFT scales by alpha / rank, so alpha follows the rank."""
+    lowest = min(ranks.values())
+    options = {"r": lowest, "lora_alpha": scale * lowest, "target_modules": sorted(ranks)}
+    higher = {module: rank for module, rank in ranks.items() if rank != lowest}
+    if higher:
+        options["rank_pattern"] = higher
+        options["alpha_pattern"] = {module: scale * rank for module, rank in higher.items()}
+    return options
+
+
+def _pad_to_fused(array: np.ndarray, spec: TensorSpec) -> np.ndarray:
+    """Places a tensor's rows within those of the fused projection that it is part of, with zeros for the others."""
+    if spec.keys or not spec.fused:
+        return array
+    parts = [np.zeros_like(array)] * spec.fused.parts
+    parts[spec.fused.part] = array
+    return np.concatenate(parts)
+
+
+# From PEFT
 
 
 def adapter_from_peft(peft: Config, tensors: Tensors, config: Config) -> tuple[dict[str, np.ndarray], float]:
-    """The weights by jaxlm's names, and LoRA's scale."""
+    """Converts PEFT's adapter_config.json and tensors. Returns the weights under jaxlm's names, and LoRA's scale."""
     if peft.get("peft_type") == "PROMPT_TUNING" and list(tensors) == ["prompt_embeddings"]:
         return {PROMPT: tensors["prompt_embeddings"]}, 1.0
     if peft.get("peft_type") != "LORA":
         raise BridgeError(
-            f"The adapter is {peft.get('peft_type')} of {some(tensors)}. Plain LORA and PROMPT_TUNING are read."
+            f"The adapter is of type {peft.get('peft_type')}, with the tensors {list_briefly(tensors)}. Only plain LORA "
+            "and PROMPT_TUNING are supported."
         )
     _check_options(peft)
-    tensors = _keep_targets(peft, tensors, config)
-    entries, scale = _entries(config), _read_scale(peft, "")[1] or 1.0
-    keys = {bare(key.removeprefix(_PREFIX)): key for key in tensors}
-    unread = dict(keys)
+    stored = _PeftTensors(_keep_targeted_modules(peft, tensors, config))
+    _, scale = _rank_and_scale(peft)
+    if scale == 0:  # alpha_pattern may still give single modules a scale, which is stored relative to this one
+        scale = 1.0
 
-    def take(*names: str) -> np.ndarray | None:
-        """The first that is there. PEFT may store a tensor again under its other names."""
-        found = [name for name in map(bare, names) if name in keys]
-        for name in found:
-            unread.pop(name, None)
-        return tensors[keys[found[0]]] if found else None
+    weights: dict[str, np.ndarray] = {}
+    for spec in _adaptable_tensors(config).values():
+        replacement = _take_whole_tensor(stored, spec)
+        if replacement is not None:
+            weights[spec.name] = replacement
+        if spec.name in (EMBEDDING, HEAD):
+            weights |= _take_token_rows(stored, spec, peft)
+            if replacement is not None:  # the vocabulary may have grown
+                spec = spec._replace(shape=(len(replacement), spec.shape[1]))
+        if len(spec.shape) == 2:
+            weights |= _take_lora(stored, spec, peft, scale)
 
-    weights: dict[str, np.ndarray | None] = {}
-    for name, entry in entries.items():
-        (module, _, part), theirs = name.rpartition("."), _name_module(entry)
-        wrappers = ("", "modules_to_save.", "base_layer.", "token_adapter.base_layer.", "original_module.")
-        whole = take(*(f"{theirs}.{wrapper}{part}" for wrapper in wrappers))
-        weights[name] = None if whole is None else _narrow(whole.T if entry.transposed else whole, entry)
-        if name in (_EMBEDDING, HEAD):
-            weights[f"{module}.rows"] = rows = take(f"{theirs}.{_ROWS}")
-            weights[f"{module}.ids"] = None if rows is None else _read_ids(peft, theirs, len(rows))
-        if len(entry.shape) != 2:
-            continue
-        a, b = (take(f"{theirs}.lora_{side}.weight") for side in "AB")
-        by_id, by_channel = (take(f"{theirs}.lora_embedding_{side}") for side in "AB")
-        is_embedding = by_id is not None and by_channel is not None
-        if by_id is not None and by_channel is not None:  # PEFT updates an embedding as a transposed matrix
-            a, b = by_channel.T, by_id.T
-        if a is None and b is None:
-            continue
-        (rank, own_scale), (outputs, inputs) = _read_scale(peft, theirs), entry.shape
-        outputs *= 1 if entry.keys or not entry.fused else entry.fused.parts
-        if name in (_EMBEDDING, HEAD) and whole is not None:  # the vocabulary may have grown
-            outputs = len(whole)
-        if a is None or b is None or (a.shape, b.shape) != ((rank, inputs), (outputs, rank)):
-            raise BridgeError(f"The adapter's {theirs} does not fit this model's {outputs} x {inputs}, at rank {rank}.")
-        b = b if own_scale == scale else b.astype(np.float32) * np.float32(own_scale / scale)
-        weights[f"{module}.lora_A"], weights[f"{module}.lora_B"] = a, _narrow(b, entry)
-        if peft.get("use_dora"):
-            norms = take(f"{theirs}.lora_magnitude_vector", f"{theirs}.lora_magnitude_vector.weight")
-            if norms is None or norms.shape != (inputs if is_embedding else outputs,):
-                raise BridgeError(f"The adapter sets use_dora, but has no magnitudes that fit its {theirs}.")
-            weights[f"{module}.magnitude"] = norms[None] if is_embedding else _narrow(norms[:, None], entry)
-    found = {name: array for name, array in weights.items() if array is not None}
-    if unread:
-        raise BridgeError(f"The adapter has tensors that this model has no place for: {some(unread.values())}.")
-    if not any(name.endswith("lora_A") for name in found):
-        raise BridgeError("The adapter has no LoRA for any module that its target_modules name.")
-    return _settle_tying(found, peft, config) if config["tie_word_embeddings"] else found, scale
+    if stored.unread:
+        raise BridgeError(f"The adapter has tensors that this model has no place for: {list_briefly(stored.unread)}.")
+    if not any(name.endswith("lora_A") for name in weights):
+        raise BridgeError("The adapter has no LoRA weights for any of the modules that its target_modules name.")
+    if config["tie_word_embeddings"]:
+        weights = _resolve_tying(weights, peft, config)
+    return weights, scale
+
+
+class _PeftTensors:
+    """An adapter's tensors, looked up whatever their prefixes, with a record of those that have not been read."""
+
+    def __init__(self, tensors: Tensors) -> None:
+        self._tensors = tensors
+        self._keys = {canonical_key(key.removeprefix(_PEFT_PREFIX)): key for key in tensors}
+        self.unread = set(self._keys.values())
+
+    def take(self, *candidates: str) -> np.ndarray | None:
+        """Returns the first candidate that exists. All count as read, since PEFT may store a tensor several times."""
+        found = [self._keys[key] for key in map(canonical_key, candidates) if key in self._keys]
+        self.unread.difference_update(found)
+        return self._tensors[found[0]] if found else None
+
+
+def _take_whole_tensor(stored: _PeftTensors, spec: TensorSpec) -> np.ndarray | None:
+    part = spec.name.rpartition(".")[2]
+    array = stored.take(*(f"{_peft_module(spec)}.{wrapper}{part}" for wrapper in _WRAPPERS))
+    if array is None:
+        return None
+    return _slice_from_fused(array.T if spec.transposed else array, spec)
+
+
+def _take_token_rows(stored: _PeftTensors, spec: TensorSpec, peft: Config) -> dict[str, np.ndarray]:
+    peft_module = _peft_module(spec)
+    rows = stored.take(f"{peft_module}.{_TOKEN_ROWS}")
+    if rows is None:
+        return {}
+    ids = peft.get("trainable_token_indices")
+    if isinstance(ids, dict):
+        ids = next((listed for name, listed in ids.items() if peft_module.endswith(name)), None)
+    is_valid = isinstance(ids, list) and len(ids) == len(rows) and all(map(_is_token_id, ids))
+    if not is_valid:
+        raise BridgeError(
+            f"The adapter has {len(rows)} rows for {peft_module}, but its trainable_token_indices do not match them."
+        )
+    module = spec.name.rpartition(".")[0]
+    return {f"{module}.rows": rows, f"{module}.ids": np.array(ids, np.int32)}
+
+
+def _is_token_id(value: object) -> bool:
+    return type(value) is int and 0 <= value < _MAX_TOKEN_ID
+
+
+def _take_lora(stored: _PeftTensors, spec: TensorSpec, peft: Config, shared_scale: float) -> dict[str, np.ndarray]:
+    """Returns one matrix's LoRA weights, if it has any. A scale of its own is folded into `lora_B`."""
+    peft_module = _peft_module(spec)
+    lora_a = stored.take(f"{peft_module}.lora_A.weight")
+    lora_b = stored.take(f"{peft_module}.lora_B.weight")
+    embedding_a = stored.take(f"{peft_module}.lora_embedding_A")
+    embedding_b = stored.take(f"{peft_module}.lora_embedding_B")
+    is_embedding = False
+    if embedding_a is not None and embedding_b is not None:  # PEFT adapts an embedding as a transposed matrix
+        is_embedding = True
+        lora_a = embedding_b.T
+        lora_b = embedding_a.T
+    if lora_a is None and lora_b is None:
+        return {}
+
+    rank, scale = _rank_and_scale(peft, peft_module)
+    outputs, inputs = spec.shape
+    if spec.fused and not spec.keys:
+        outputs *= spec.fused.parts
+    if lora_a is None or lora_b is None or lora_a.shape != (rank, inputs) or lora_b.shape != (outputs, rank):
+        raise BridgeError(
+            f"The adapter's {peft_module} does not fit this model's matrix of {outputs} x {inputs} at rank {rank}."
+        )
+    if scale != shared_scale:
+        lora_b = lora_b.astype(np.float32) * np.float32(scale / shared_scale)
+    module = spec.name.rpartition(".")[0]
+    weights = {f"{module}.lora_A": lora_a, f"{module}.lora_B": _slice_from_fused(lora_b, spec)}
+
+    if peft.get("use_dora"):
+        norms = stored.take(f"{peft_module}.lora_magnitude_vector", f"{peft_module}.lora_magnitude_vector.weight")
+        norm_count = inputs if is_embedding else outputs
+        if norms is None or norms.shape != (norm_count,):
+            raise BridgeError(f"The adapter sets use_dora, but has no magnitudes that fit its {peft_module}.")
+        weights[f"{module}.magnitude"] = norms[None] if is_embedding else _slice_from_fused(norms[:, None], spec)
+    return weights
+
+
+def _slice_from_fused(array: np.ndarray, spec: TensorSpec) -> np.ndarray:
+    """Returns a tensor's own rows from those of the fused projection that it is part of."""
+    if spec.keys or not spec.fused:
+        return array
+    return np.array_split(array, spec.fused.parts)[spec.fused.part]
 
 
 def _check_options(peft: Config) -> None:
-    if used := [option for option in _UNSUPPORTED if peft.get(option)]:
-        raise BridgeError(f"The adapter uses {used[0]}, which is not supported. Merge it with PEFT first.")
-    start = peft.get("init_lora_weights", True)
-    if str(start).lower() not in _LEAVE_THE_BASE:
+    for option in _UNSUPPORTED_OPTIONS:
+        if peft.get(option):
+            raise BridgeError(f"The adapter uses {option}, which is not supported. Merge it with PEFT first.")
+    init = peft.get("init_lora_weights", True)
+    if str(init).lower() not in _PLAIN_INITS:
         raise BridgeError(
-            f"The adapter has init_lora_weights {start!s:.40}, so it adds to a base that PEFT has changed. Save "
+            f"The adapter has init_lora_weights {init!s:.40}, so it applies to base weights that PEFT has changed. Save "
             "it with path_initial_model_for_weight_conversion, which makes it plain LoRA, or merge it with PEFT first."
         )
-    if unknown := [option for option, value in peft.items() if value and option not in _UNDERSTOOD]:
+    unknown = [option for option, value in peft.items() if value and option not in _KNOWN_OPTIONS]
+    if unknown:
         raise BridgeError(
-            f"The adapter's config sets {some(unknown)}, which is not known here and may change the model. Merge it "
-            "with PEFT first or, if that matters only to training, remove it from adapter_config.json."
+            f"The adapter's config sets {list_briefly(unknown)}, which jaxlm does not know and which may change the "
+            "model. Merge it with PEFT first or, if the option affects only training, remove it from adapter_config.json."
         )
 
 
-def _keep_targets(peft: Config, tensors: Tensors, config: Config) -> Tensors:
-    """As in PEFT, a module that was taken out of the config after training stays as the base has it."""
-    modules = {key.removeprefix(_PREFIX).partition(".lora_")[0] for key in tensors if ".lora_" in key}
+def _keep_targeted_modules(peft: Config, tensors: Tensors, config: Config) -> Tensors:
+    """Drops the tensors of modules that were removed from the config's targets after training, as PEFT does."""
+    adapted = {key.removeprefix(_PEFT_PREFIX).partition(".lora_")[0] for key in tensors if ".lora_" in key}
+    _require_all_layers(peft, adapted, config)
+    skipped = {module for module in adapted if not _is_target(peft, module)}
+    if peft.get("ensure_weight_tying") and config["tie_word_embeddings"]:
+        tied = {module for module in adapted if module.rpartition(".")[2] in (*_EMBEDDING_MODULES, "lm_head")}
+        if not tied <= skipped:  # targeting either the embedding or the head adapts both
+            skipped -= tied
+    if skipped:
+        log.info("The adapter's config does not target %s, so those are skipped, as in PEFT.", list_briefly(skipped))
+    prefixes = tuple(f"{module}." for module in skipped)
+    return {key: tensors[key] for key in tensors if not key.removeprefix(_PEFT_PREFIX).startswith(prefixes)}
+
+
+def _require_all_layers(peft: Config, adapted: set[str], config: Config) -> None:
+    """Refuses an adapter that targets a module of this model's last layer but has weights only for earlier layers."""
     last = config["num_hidden_layers"] - 1
-    in_last_layer = {re.sub(r"\.\d+\.", f".{last}.", module, count=1) for module in modules}
-    in_model = {bare(_name_module(entry)) for entry in _entries(config).values()}
-    untrained = [module for module in in_last_layer - modules if bare(module) in in_model]
-    try:
-        skipped = {module for module in modules if not _is_target(peft, module)}
-        missing = [module for module in untrained if _is_target(peft, module)]
-    except (re.error, TypeError) as error:
-        raise BridgeError(f"The adapter's target_modules or exclude_modules are not usable ({error}).") from error
+    in_last_layer = {re.sub(r"\.\d+\.", f".{last}.", module, count=1) for module in adapted}
+    in_model = {canonical_key(_peft_module(spec)) for spec in _adaptable_tensors(config).values()}
+    missing = [
+        module for module in in_last_layer - adapted if canonical_key(module) in in_model and _is_target(peft, module)
+    ]
     if missing:
         raise BridgeError(
-            f"The adapter has no weights for its target {some(missing)}, so it was made for a model of fewer layers. "
-            "Give it that model, or list its layers as layers_to_transform in adapter_config.json."
+            f"The adapter has no weights for its target {list_briefly(missing)}, so it was made for a model with fewer "
+            "layers. Use it with that model, or list its layers as layers_to_transform in adapter_config.json."
         )
-    if peft.get("ensure_weight_tying") and config["tie_word_embeddings"]:  # the two are adapted if either is named
-        tied = {module for module in modules if module.rpartition(".")[2] in (*_EMBEDDING_MODULES, "lm_head")}
-        skipped -= tied if tied - skipped else set()
-    if skipped:
-        log.info("The adapter's config leaves out %s, so those are skipped, as in PEFT.", some(skipped))
-    prefixes = tuple(f"{module}." for module in skipped)
-    return {key: tensors[key] for key in tensors if not key.removeprefix(_PREFIX).startswith(prefixes)}
 
 
 def _is_target(peft: Config, module: str) -> bool:
-    """By PEFT's rules: a text is a regular expression, and a list has the ends of names."""
-
-    def matches(names: Any) -> bool:
-        if isinstance(names, str):
-            return names.lower() == "all-linear" or re.fullmatch(names, module) is not None
-        return any(f".{module}".endswith(f".{name}") for name in names or ())
-
-    targets, layers = peft.get("target_modules") or "all-linear", peft.get("layers_to_transform")
-    if matches(peft.get("exclude_modules")) or not matches(targets):
+    """Returns whether PEFT would adapt this module, given its `target_modules` and the options that narrow them."""
+    targets = peft.get("target_modules") or "all-linear"
+    if _matches(peft.get("exclude_modules"), module) or not _matches(targets, module):
         return False
-    if layers in (None, []) or (isinstance(targets, list) and module in targets):
+    layers = peft.get("layers_to_transform")
+    is_named_in_full = isinstance(targets, list) and module in targets
+    if layers in (None, []) or is_named_in_full:
         return True
     layer = re.search(r"\.(\d+)\.", module)
     return layer is not None and int(layer[1]) in np.ravel(layers)
 
 
-def _read_scale(peft: Config, module: str) -> tuple[int, float]:
-    """A module's rank, and what multiplies its update."""
+def _matches(patterns: Any, module: str) -> bool:
+    """Applies PEFT's rule: a string is a regular expression for the whole name, and a list holds name suffixes."""
+    try:
+        if isinstance(patterns, str):
+            return patterns.lower() == "all-linear" or re.fullmatch(patterns, module) is not None
+        return any(f".{module}".endswith(f".{suffix}") for suffix in patterns or ())
+    except (re.error, TypeError) as error:
+        raise BridgeError(f"The adapter's target_modules or exclude_modules are not valid ({error}).") from error
 
-    def look_up(patterns: str, usual: Any) -> Any:
-        own = (
-            x for key, x in (peft.get(patterns) or {}).items() if module and re.fullmatch(rf"(.*\.)?({key})", module)
-        )
-        return next(own, usual)
+
+def _rank_and_scale(peft: Config, module: str | None = None) -> tuple[int, float]:
+    """Returns a module's rank and the factor on its update. Without a module, it returns the adapter's defaults."""
+
+    def look_up(option: str, default: Any) -> Any:
+        for pattern, value in (peft.get(option) or {}).items():
+            if module and re.fullmatch(rf"(.*\.)?({pattern})", module):
+                return value
+        return default
 
     try:
-        rank, alpha = look_up("rank_pattern", peft.get("r", 8)), look_up("alpha_pattern", peft.get("lora_alpha", 8))
-        return rank, alpha / (math.sqrt(rank) if peft.get("use_rslora") else rank)
+        rank = look_up("rank_pattern", peft.get("r", 8))
+        alpha = look_up("alpha_pattern", peft.get("lora_alpha", 8))
+        divisor = math.sqrt(rank) if peft.get("use_rslora") else rank
+        return rank, alpha / divisor
     except (re.error, TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
-        raise BridgeError(f"The adapter's r, lora_alpha or their patterns are not usable ({error}).") from error
+        raise BridgeError(f"The adapter's r, lora_alpha or their patterns are not valid ({error}).") from error
 
 
-def _name_module(entry: Entry) -> str:
-    return stored_as(entry, ())[0].rpartition(".")[0]
-
-
-def _narrow(array: np.ndarray, entry: Entry) -> np.ndarray:
-    """From the rows of a fused projection to those of this part."""
-    return array if entry.keys or not entry.fused else np.array_split(array, entry.fused.parts)[entry.fused.part]
-
-
-def _widen(array: np.ndarray, entry: Entry) -> np.ndarray:
-    """The other way, with zeros for the other parts."""
-    if entry.keys or not entry.fused:
-        return array
-    return np.concatenate([array * (part == entry.fused.part) for part in range(entry.fused.parts)], dtype=array.dtype)
-
-
-def _read_ids(peft: Config, module: str, count: int) -> np.ndarray:
-    ids = peft.get("trainable_token_indices")
-    if isinstance(ids, dict):
-        ids = next((listed for name, listed in ids.items() if module.endswith(name)), None)
-    if not isinstance(ids, list) or len(ids) != count or not all(type(x) is int and 0 <= x < 2**22 for x in ids):
-        raise BridgeError(f"The adapter has {count} rows for {module}, and its trainable_token_indices do not match.")
-    return np.array(ids, np.int32)
-
-
-def _settle_tying(weights: dict[str, np.ndarray], peft: Config, config: Config) -> dict[str, np.ndarray]:
-    """PEFT unties an embedding that it trains whole, unless it is told not to."""
-    trained = [name.rpartition(".")[2] for name in peft.get("modules_to_save") or ()]
+def _resolve_tying(weights: dict[str, np.ndarray], peft: Config, config: Config) -> dict[str, np.ndarray]:
+    """Makes a tied model's head follow the adapted embedding exactly when it does so in PEFT."""
     if "embed_tokens.lora_A" in weights or "lm_head.lora_A" in weights:
         return _untie_for_lora(weights, config)
-    if _EMBEDDING not in weights:
+    if EMBEDDING not in weights:
         return weights
     if HEAD in weights:
-        is_same = np.array_equal(weights[HEAD], weights[_EMBEDDING]) and "lm_head.rows" not in weights
-        return {name: x for name, x in weights.items() if name != HEAD} if is_same else weights
-    if peft.get("ensure_weight_tying") or set(trained).isdisjoint(_EMBEDDING_MODULES):
+        if np.array_equal(weights[HEAD], weights[EMBEDDING]) and "lm_head.rows" not in weights:
+            return {name: array for name, array in weights.items() if name != HEAD}
+        return weights
+    # PEFT unties an embedding in modules_to_save from the head, unless ensure_weight_tying is set.
+    saved_modules = {name.rpartition(".")[2] for name in peft.get("modules_to_save") or ()}
+    if peft.get("ensure_weight_tying") or saved_modules.isdisjoint(_EMBEDDING_MODULES):
         return weights
     if not family_of(config).causal:
-        raise BridgeError("The adapter trains BERT's embedding apart from its head. Merge it with PEFT first.")
-    return _with_own_head(weights, config)
+        raise BridgeError("The adapter trains BERT's embedding separately from its head. Merge it with PEFT first.")
+    return _with_untied_head(weights, config)
 
 
 def _untie_for_lora(weights: dict[str, np.ndarray], config: Config) -> dict[str, np.ndarray]:
-    """LoRA updates each of the two apart. The frozen matrix that PEFT saves under it is that of both."""
+    """Unties the embedding and the head, which LoRA updates separately."""
     if not family_of(config).causal or "embed_tokens.rows" in weights or "lm_head.rows" in weights:
         raise BridgeError(
-            "The adapter has LoRA on a tied embedding or head, in BERT or together with trainable_token_indices, "
-            "which is not supported. Merge it with PEFT first."
+            "The adapter has LoRA on a tied embedding or head. That is not supported for BERT, or together with "
+            "trainable_token_indices. Merge it with PEFT first."
         )
-    frozen = weights.get(_EMBEDDING if "embed_tokens.lora_A" in weights else HEAD)
-    shared = {} if frozen is None else {_EMBEDDING: frozen, HEAD: frozen}
-    return _with_own_head(shared | weights, config)
+    # PEFT may save the frozen matrix under the adapted module. Being tied, it is the base of both modules.
+    frozen = weights.get(EMBEDDING if "embed_tokens.lora_A" in weights else HEAD)
+    if frozen is not None:
+        weights = {EMBEDDING: frozen, HEAD: frozen, **weights}
+    return _with_untied_head(weights, config)
 
 
-def _with_own_head(weights: dict[str, np.ndarray], config: Config) -> dict[str, np.ndarray]:
-    """An empty list of the head's rows changes none, but keeps the head from following the embedding."""
+def _with_untied_head(weights: dict[str, np.ndarray], config: Config) -> dict[str, np.ndarray]:
+    """Adds an empty set of rows for the head. It changes no value, but stops the head from following the embedding."""
     no_rows = {"lm_head.rows": np.empty((0, config["hidden_size"]), np.float32), "lm_head.ids": np.empty(0, np.int32)}
     return no_rows | weights
 
 
-def _entries(config: Config) -> dict[str, Entry]:
-    """The model's tensors that are one key or a part of one, with a causal model's head whether or not it is tied."""
+# Both directions
+
+
+def _adaptable_tensors(config: Config) -> dict[str, TensorSpec]:
+    """Returns the model's tensors by name, without the experts. A causal model's head is included even if tied."""
     family = family_of(config)
-    table = family.table({**config, "tie_word_embeddings": False} if family.causal else config)
-    return {entry.name: entry for entry in table if len(entry.keys) <= 1 and len(entry.shape) < 3}
+    if family.causal:
+        config = {**config, "tie_word_embeddings": False}
+    return {spec.name: spec for spec in family.table(config) if len(spec.keys) <= 1 and len(spec.shape) < 3}
+
+
+def _peft_module(spec: TensorSpec) -> str:
+    """Returns the name of the PyTorch module that holds a tensor."""
+    return torch_keys(spec, stored_keys=())[0].rpartition(".")[0]

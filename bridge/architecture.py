@@ -1,22 +1,28 @@
-"""Works out a state_dict's config: from what the caller gives, then its shapes, then any config that came with it."""
+"""Works out the model config of a bare state_dict.
+
+In order of precedence, a field comes from the caller, from the tensors' shapes, from a config stored in the file, and
+from a config file beside it. The exception is a config that transformers wrote, which is normally used as it is.
+"""
 
 import logging
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
-from bridge.configs import FAMILIES, config_from_hf, family_of
-from bridge.errors import BridgeError, some
+from bridge.configs import config_from_hf, family_of
+from bridge.errors import BridgeError, list_briefly
+from bridge.families import FAMILIES
 from bridge.families.table import Config, Family, Shapes
-from bridge.files.pickles import fields_of, walk
-from bridge.tensors import HEAD, Tensors, bare, by_bare_key, is_rope_table, stored_as
+from bridge.files.pickles import fields_of, scalar, walk
+from bridge.tensors import EMBEDDING, HEAD, Tensors, by_canonical_key, canonical_key, is_rope_table, torch_keys
 
 log = logging.getLogger(__name__)
 
+# What training scripts often call these fields.
 _ALIASES = {
     "num_attention_heads": ("n_head", "n_heads", "num_heads"),
     "hidden_size": ("n_embd", "d_model"),
@@ -25,176 +31,228 @@ _ALIASES = {
     "rope_theta": ("rope_base",),
     "num_experts_per_tok": ("top_k_experts",),
 }
-_ALSO_FROM_SCRIPTS = ("llama", "deepseek_v3", "gpt_rope", "latent_moe", "bert")
-"""A script may borrow their config for a model that departs from it, so there the tensors have the last word."""
-_ALSO_READ = (
+# The fields that are read from a script's config in addition to the family's own.
+_SHARED_FIELDS = (
     "rope_theta", "rope_scaling", "rope_parameters", "hidden_act", "partial_rotary_factor", "rope_interleaved",
     "scoring_func", "topk_method", "bos_token_id", "eos_token_id", "pad_token_id",
 )  # fmt: skip
 
 
 def infer_config(tensors: Tensors, stored: object, neighbour: object, given: Config) -> dict[str, Any]:
-    """`stored` and `neighbour` are searched, at any depth, for a config under Hugging Face's names."""
-    keys = by_bare_key(tensors)
-    shapes = {name: tensors[key].shape for name, key in keys.items()}
-    named = None if "model_type" in given else _find_config_of_transformers(stored, neighbour, shapes)
-    if named and named["model_type"] in _ALSO_FROM_SCRIPTS:
-        _require_usual_activation(named)
-        named = None
-    name, family = _family(keys, named or given)
+    """Returns the model config of a state_dict, or raises if a field that affects the logits is unknown.
 
-    embedding = keys.get("embed_tokens.weight")
-    is_tied = not (embedding and HEAD in keys) or np.array_equal(tensors[embedding], tensors[keys[HEAD]])
+    Args:
+        tensors: The state_dict.
+        stored: The rest of the file's content. It is searched at any depth for config fields.
+        neighbour: The content of any config files beside the file, which is searched in the same way.
+        given: The fields that the caller sets.
+    """
+    keys = by_canonical_key(tensors)
+    shapes = {canonical: tensors[key].shape for canonical, key in keys.items()}
+    tying = {"tie_word_embeddings": _is_tied(tensors, keys)}
 
-    def sizes(known: Config) -> dict[str, Any]:
-        try:
-            found = family.sizes(shapes, known)
-        except (LookupError, ValueError, TypeError, ZeroDivisionError) as error:
-            raise _unsupported(f"It is nearest to {name}, but a tensor is missing or misshapen: {error}.") from error
-        return {"tie_word_embeddings": is_tied} | found
+    hf = None if "model_type" in given else _find_transformers_config(stored, neighbour, shapes)
+    if hf:
+        if not family_of(hf).config_is_borrowed:
+            return config_from_hf(hf) | tying | dict(given)
+        _require_supported_activation(hf)
 
-    if named:
-        return config_from_hf(named) | {"tie_word_embeddings": is_tied} | dict(given)
+    model_type = given["model_type"] if "model_type" in given else _detect_model_type(keys)
+    family = family_of({"model_type": model_type})
+    stated = _collect_stated_fields(model_type, shapes, stored, neighbour, given)
+    sizes = tying | _infer_sizes(model_type, shapes, {**stated, **given})
+    for name, value in sizes.items():
+        if name not in given and stated.get(name) not in (None, value):
+            log.info("The config's %s is %s, but the tensors imply %s, which is used.", name, stated[name], value)
 
-    told, beside = _search(stored, family), _search(neighbour, family)
-    if any(beside.get(size, value) != value for size, value in sizes(given).items() if size == "hidden_size"):
-        log.info("The config beside the file has another hidden_size, so it is not used.")
-        beside = {}
-    told = beside | told
-    activation = told.pop("hidden_act", None)
-    if activation not in (None, *family.activations):
-        used = family.activations[0]
-        log.warning("The config's hidden_act is %.20s, but these keys mean %s, so %s is used.", activation, name, used)
-
-    found = sizes(told | dict(given))
-    for size in (size for size in found if told.get(size) not in (None, found[size]) and size not in given):
-        log.info("The config's %s is %s, but the tensors make it %s.", size, told[size], found[size])
-    values = _from_rope_tables(tensors, keys, needs_theta=not any("rope" in key for key in (*told, *given)))
-    values |= told | found | dict(given) | {"model_type": name}
-    ropes = {**fields_of(values.get("rope_parameters")), **fields_of(values.get("rope_scaling"))}
-    said = {field for field, value in (ropes | values).items() if value is not None}
-    said |= given.keys() & {"sliding_window"}  # there, None says that no layer slides
-    if unknown := [field for field in family.required if field not in said]:
-        asked = " ".join(f"{field}=N" for field in unknown)
-        raise BridgeError(
-            f"The file does not say its {' or '.join(unknown)}, and a guess could give another model. Put the model's "
-            f"config.json beside it, or supply what it was trained with: --set {asked}"
-        )
-    if assumed := {field: value for field, value in family.assumed.items() if field not in said}:
-        listing = " ".join(f"{field}={value}" for field, value in assumed.items())
-        log.info("The file does not say, so this is assumed: %s. --set changes it.", listing)
-    config = config_from_hf(assumed | values)
-    known = {bare(key) for entry in family.table(config) for key in stored_as(entry, keys)} | {HEAD}
-    if strange := [
-        key for x, key in keys.items() if not (x in known or is_rope_table(x) or x.startswith(family.unused))
-    ]:
-        raise _unsupported(f"It is nearest to {name}, but these keys did not match: {some(strange)}.")
+    needs_theta = not any("rope" in name for name in (*stated, *given))
+    from_rope_tables = _read_rope_tables(tensors, keys, needs_theta)
+    fields = {**from_rope_tables, **stated, **sizes, **given, "model_type": model_type}
+    config = config_from_hf(_fill_in_unknown_fields(fields, family, given))
+    _require_only_known_keys(keys, config)
     return config
 
 
-def _find_config_of_transformers(stored: object, neighbour: object, shapes: Shapes) -> dict[str, Any] | None:
-    """One that names an architecture which the keys alone might not tell. Many have Llama's, and compute otherwise."""
-    widths = {shape[-1] for key, shape in shapes.items() if len(shape) == 2 and not re.search(r"\.\d+\.", key)}
-    for entries in (fields_of(node) for root in (stored, neighbour) for _, node in walk(root)):
-        kind, width = entries.get("model_type"), scalar(entries.get("hidden_size", entries.get("n_embd")))
-        if not (isinstance(kind, str) and kind and entries.keys() & {"architectures", "transformers_version"}):
+def _is_tied(tensors: Tensors, keys: Mapping[str, str]) -> bool:
+    if EMBEDDING in keys and HEAD in keys:
+        return np.array_equal(tensors[keys[EMBEDDING]], tensors[keys[HEAD]])
+    return True
+
+
+def _find_transformers_config(stored: object, neighbour: object, shapes: Shapes) -> dict[str, Any] | None:
+    """Finds a config that transformers wrote for a model of this width, and refuses it if its family is unknown.
+
+    The keys alone can mislead, because many architectures have Llama's keys but compute something else.
+    """
+    matrices_outside_layers = [shape for key, shape in shapes.items() if len(shape) == 2 and not _is_in_layer(key)]
+    widths = {shape[-1] for shape in matrices_outside_layers}
+    for _, node in (*walk(stored), *walk(neighbour)):
+        fields = fields_of(node)
+        model_type = fields.get("model_type")
+        is_from_transformers = "architectures" in fields or "transformers_version" in fields
+        if not (is_from_transformers and isinstance(model_type, str) and model_type):
             continue
+        width = scalar(fields.get("hidden_size", fields.get("n_embd")))
         if width is None or width in widths:
-            family_of({"model_type": kind[:100]})
-            return {str(key): value for key, value in entries.items()}
+            family_of({"model_type": model_type[:100]})  # raises for an unknown family
+            return {str(name): value for name, value in fields.items()}
     return None
 
 
-def _require_usual_activation(config: Config) -> None:
-    """transformers follows its config's `hidden_act`. A script that borrows the config may not."""
-    family, activation = family_of(config), config.get("hidden_act")
+def _is_in_layer(key: str) -> bool:
+    return re.search(r"\.\d+\.", key) is not None
+
+
+def _require_supported_activation(hf: Config) -> None:
+    """Refuses another `hidden_act`. transformers would follow it, though a script that borrowed the config may not."""
+    family = family_of(hf)
+    activation = hf.get("hidden_act")
     if activation not in (None, *family.activations):
+        supported = family.activations[0]
         raise BridgeError(
-            f"The config's hidden_act is {activation!s:.20}, and only {family.activations[0]} is supported. If the "
-            f"model computes that whatever its config says, add --set model_type={config['model_type']}"
+            f"The config's hidden_act is {activation!s:.20}, but only {supported} is supported. If the model ignores "
+            f"that field and uses {supported}, add --set model_type={hf['model_type']}"
         )
 
 
-def _family(keys: Mapping[str, str], given: Config) -> tuple[str, Family]:
-    if "model_type" in given:
-        return given["model_type"], family_of(given)
-    for name, family in FAMILIES.items():
-        has_marker = any(key.endswith(family.marker) for key in keys)
-        if has_marker and not any(family.lacks and key.endswith(family.lacks) for key in keys):
-            return name, family
-    usual = (HEAD, "embed_tokens.weight", "norm.weight")
-    raise _unsupported(f"These keys did not match: {some([key for x, key in keys.items() if x not in usual], 12)}.")
+def _detect_model_type(keys: Mapping[str, str]) -> str:
+    def has_key(suffix: str | None) -> bool:
+        return suffix is not None and any(key.endswith(suffix) for key in keys)
+
+    for model_type, family in FAMILIES.items():
+        if has_key(family.marker) and not has_key(family.excluding_marker):
+            return model_type
+    unmatched = [key for canonical, key in keys.items() if canonical not in (EMBEDDING, HEAD, "norm.weight")]
+    raise _unsupported_layout(f"These keys did not match: {list_briefly(unmatched, limit=12)}.")
 
 
-def _unsupported(detail: str) -> BridgeError:
+def _infer_sizes(model_type: str, shapes: Shapes, known: Config) -> dict[str, Any]:
+    try:
+        return FAMILIES[model_type].infer_sizes(shapes, known)
+    except (LookupError, ValueError, TypeError, ZeroDivisionError) as error:
+        detail = f"The closest family is {model_type}, but a tensor is missing or has the wrong shape: {error}."
+        raise _unsupported_layout(detail) from error
+
+
+def _unsupported_layout(detail: str) -> BridgeError:
     known = "".join(f"\n  {name}: {family.description}" for name, family in FAMILIES.items())
     return BridgeError(f"The layout of these weights is not supported. {detail}\nThe known layouts:{known}")
 
 
-def _search(root: object, family: Family) -> dict[str, Any]:
-    """The usable fields of whichever dict or object in `root` has the most of them."""
-    best: dict[str, Any] = {}
-    for _, node in walk(root):
-        entries = fields_of(node)
-        spelled = {name: (name, *_ALIASES.get(name, ())) for name in (*family.defaults, *_ALSO_READ)}
-        found = {name: entries[key] for name, keys in spelled.items() for key in keys[::-1] if key in entries}
-        converted = {name: _usable(name, raw, family) for name, raw in found.items()}
-        usable = {name: value for name, value in converted.items() if value is not None}
-        best = max(best, usable, key=len)
-    return best
+def _collect_stated_fields(
+    model_type: str, shapes: Shapes, stored: object, neighbour: object, given: Config
+) -> dict[str, Any]:
+    """Merges the fields of the config in the file with those of the config beside it."""
+    family = FAMILIES[model_type]
+    beside = _search_for_config(neighbour, family)
+    width = _infer_sizes(model_type, shapes, given)["hidden_size"]
+    if beside.get("hidden_size", width) != width:
+        log.info("The config beside the file is ignored, because its hidden_size does not match the tensors.")
+        beside = {}
+    stated = beside | _search_for_config(stored, family)
+    activation = stated.pop("hidden_act", None)
+    if activation not in (None, *family.activations):
+        log.warning(
+            "The config's hidden_act is %.20s, but the keys are those of a %s model, so %s is used.",
+            activation,
+            model_type,
+            family.activations[0],
+        )
+    return stated
 
 
-def _usable(name: str, value: object, family: Family) -> Any:
-    """The value as its field's type, since a YAML file's are all text. None if it has no such reading."""
+def _search_for_config(root: object, family: Family) -> dict[str, Any]:
+    """Returns the config fields of whichever dict or object under `root` has the most of them."""
+    candidates = (_read_fields(fields_of(node), family) for _, node in walk(root))
+    return max(candidates, key=len, default={})
+
+
+def _read_fields(entries: Mapping[Any, Any], family: Family) -> dict[str, Any]:
+    fields = {}
+    for name in (*family.defaults, *_SHARED_FIELDS):
+        spellings = [spelling for spelling in (name, *_ALIASES.get(name, ())) if spelling in entries]
+        value = _parse_field(name, entries[spellings[0]], family) if spellings else None
+        if value is not None:
+            fields[name] = value
+    return fields
+
+
+def _parse_field(name: str, value: object, family: Family) -> Any:
+    """Converts a stored value to its field's type, or returns None if it cannot. Values from YAML arrive as text."""
     if isinstance(value, dict) and name in ("rope_scaling", "rope_parameters"):
-        return {key: scalar(x) for key, x in value.items() if isinstance(key, str)}
+        return {key: scalar(inner) for key, inner in value.items() if isinstance(key, str)}
     if isinstance(value, list) and name == "eos_token_id":
-        return [scalar(x) for x in value]
+        return [scalar(token) for token in value]
     value = scalar(value)
-    return None if isinstance(value, str) and name in (*family.defaults, "rope_theta") else value
+    is_numeric_field = name in family.defaults or name == "rope_theta"
+    if is_numeric_field and isinstance(value, str):
+        return None
+    return value
 
 
-def scalar(value: object) -> Any:
-    if isinstance(value, np.ndarray) and value.size == 1:
-        value = value.item()
-    if isinstance(value, str):
-        if value.lower() in ("true", "false"):
-            return value.lower() == "true"
-        try:
-            value = int(value) if value.isdecimal() else float(value)
-        except ValueError:
-            return value
-    return value if isinstance(value, int | float) and abs(value) < 2**62 else None
+def _fill_in_unknown_fields(fields: dict[str, Any], family: Family, given: Config) -> dict[str, Any]:
+    """Adds the family's assumed values for the fields that nothing states. Raises if a required field is unknown."""
+    nested_rope = fields_of(fields.get("rope_parameters")) | fields_of(fields.get("rope_scaling"))
+    known = {name for name, value in (nested_rope | fields).items() if value is not None}
+    if "sliding_window" in given:  # the caller may pass None to say that no layer has a window
+        known.add("sliding_window")
+
+    unknown = [name for name in family.required if name not in known]
+    if unknown:
+        flags = " ".join(f"{name}=N" for name in unknown)
+        raise BridgeError(
+            f"The file does not state its {' or '.join(unknown)}, and a wrong guess would give a different model. "
+            f"Put the model's config.json beside it, or give the values that it was trained with: --set {flags}"
+        )
+    assumed = {name: value for name, value in family.assumed.items() if name not in known}
+    if assumed:
+        listing = " ".join(f"{name}={value}" for name, value in assumed.items())
+        log.info("These values are assumed, as the file does not state them: %s. Use --set to change them.", listing)
+    return assumed | fields
 
 
-def setting(root: object, names: Iterable[str]) -> Any:
-    """The first number under one of these names, anywhere in `root`."""
-    values = (scalar(fields_of(node).get(name)) for _, node in walk(root) for name in names)
-    return next((value for value in values if isinstance(value, int | float)), None)
+def _require_only_known_keys(keys: Mapping[str, str], config: Config) -> None:
+    family = family_of(config)
+    known = {HEAD}
+    for spec in family.table(config):
+        known.update(canonical_key(key) for key in torch_keys(spec, keys))
+    unmatched = [
+        key
+        for canonical, key in keys.items()
+        if not (canonical in known or is_rope_table(canonical) or canonical.startswith(family.ignored_prefixes))
+    ]
+    if unmatched:
+        raise _unsupported_layout(
+            f"The closest family is {config['model_type']}, but these keys did not match: {list_briefly(unmatched)}."
+        )
 
 
-def _from_rope_tables(tensors: Tensors, keys: Mapping[str, str], needs_theta: bool) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    tables = {name.rpartition(".")[2]: tensors[key] for name, key in keys.items() if is_rope_table(name)}
+def _read_rope_tables(tensors: Tensors, keys: Mapping[str, str], needs_theta: bool) -> dict[str, Any]:
+    """Recovers the context length and RoPE's base from the buffers that some models keep in their state_dict."""
+    tables = {canonical.rpartition(".")[2]: tensors[key] for canonical, key in keys.items() if is_rope_table(canonical)}
+    fields: dict[str, Any] = {}
     cos = tables.get("cos_cached")
     if cos is not None and cos.size and cos.ndim > 1:
-        found["max_position_embeddings"] = cos.size // cos.shape[-1]
+        fields["max_position_embeddings"] = cos.size // cos.shape[-1]
     frequencies = tables.get("inv_freq")
     if needs_theta and frequencies is not None and frequencies.size > 1:
-        found["rope_theta"] = _theta(frequencies.ravel())
-    return found
+        fields["rope_theta"] = _recover_theta(frequencies.ravel())
+    return fields
 
 
-def _theta(frequencies: np.ndarray) -> float:
-    """The roundest base that gives these frequencies, to the precision at which they are stored."""
-    exponents, stored = -np.arange(frequencies.size) / frequencies.size, frequencies.astype(np.float64)
+def _recover_theta(frequencies: np.ndarray) -> float:
+    """Returns the base with the fewest significant digits that gives these frequencies at their stored precision."""
+    exponents = -np.arange(frequencies.size) / frequencies.size
+    stored = frequencies.astype(np.float64)
     limits = ml_dtypes.finfo(frequencies.dtype)
     middle = frequencies.size // 2
     estimate = stored[middle] ** (1 / exponents[middle]) if 0 < stored[middle] < 1 else math.nan
     if math.isfinite(estimate):
-        for theta in (float(f"{estimate:.{digits}g}") for digits in range(1, 9)):
+        for digits in range(1, 9):
+            theta = float(f"{estimate:.{digits}g}")
             if np.allclose(theta**exponents, stored, rtol=max(float(limits.eps), 1e-5), atol=float(limits.tiny)):
                 return theta
     raise BridgeError(
-        "The stored RoPE frequencies follow from no plain base. Supply rope_theta and rope_type with --set."
+        "The stored RoPE frequencies are not those of unscaled RoPE with any base. Give rope_theta and rope_type "
+        "with --set."
     )

@@ -1,27 +1,15 @@
-"""A Hugging Face `config.json` to and from jaxlm's flat model config."""
+"""Converts between a Hugging Face `config.json` (called `hf` here) and jaxlm's flat model config."""
 
 import logging
 from typing import Any
 
 from bridge.errors import BridgeError
-from bridge.families.bert import BERT
-from bridge.families.deepseek_v3 import DEEPSEEK_V3
-from bridge.families.gpt2 import GPT2
-from bridge.families.gpt_rope import GPT_ROPE
-from bridge.families.latent_moe import LATENT_MOE
-from bridge.families.llama import GEMMA3, LLAMA, MISTRAL, OLMO2, QWEN2, QWEN3, SMOLLM3
+from bridge.families import FAMILIES
 from bridge.families.table import Config, Family
 
 log = logging.getLogger(__name__)
 
-FAMILIES = {
-    "gemma3_text": GEMMA3, "olmo2": OLMO2, "qwen3": QWEN3, "qwen2": QWEN2, "llama": LLAMA, "mistral": MISTRAL,
-    "smollm3": SMOLLM3, "gpt2": GPT2, "deepseek_v3": DEEPSEEK_V3, "gpt_rope": GPT_ROPE, "latent_moe": LATENT_MOE,
-    "bert": BERT,
-}  # fmt: skip
-"""Weights that come without a config are of the first whose marker they have."""
-
-# The parameters of each kind of RoPE scaling. jaxlm's fields are these names after `rope_`.
+# The parameters of each type of RoPE scaling. jaxlm's field for a parameter is its name with the prefix `rope_`.
 _ROPE_PARAMETERS = {
     "default": (),
     "linear": ("factor",),
@@ -31,8 +19,9 @@ _ROPE_PARAMETERS = {
         "attention_factor", "mscale", "mscale_all_dim",
     ),
 }  # fmt: skip
-# Settings that would change what the model computes, with the values that jaxlm implements.
-_FIXED = {
+_ORIGINAL_CONTEXT = "original_max_position_embeddings"
+# Settings that change what a model computes and that jaxlm has no field for, each with the value that it implements.
+_SUPPORTED_VALUES = {
     "position_embedding_type": ("absolute",),
     "is_decoder": (False,),
     "partial_rotary_factor": (1,),
@@ -48,78 +37,124 @@ _FIXED = {
     "llama_4_scaling_beta": (0,),
     "clip_qkv": (None,),
 }
-_MOST_LAYERS = 2**16
+_MAX_LAYERS = 2**16
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
 def family_of(config: Config) -> Family:
     name = config.get("model_type")
-    if name not in list(FAMILIES):
+    if not isinstance(name, str) or name not in FAMILIES:
         raise BridgeError(f"The architecture {name!r} is not supported. The known model types: {', '.join(FAMILIES)}.")
-    return FAMILIES[str(name)]
+    return FAMILIES[name]
 
 
 def config_from_hf(hf: Config) -> dict[str, Any]:
+    """Converts a `config.json` to jaxlm's fields. Refuses a model that jaxlm would compute differently."""
     family = family_of(hf)
-    if quantization := hf.get("quantization_config"):
-        method = quantization.get("quant_method", "an unnamed method")
+    if hf.get("quantization_config"):
+        method = hf["quantization_config"].get("quant_method", "an unnamed method")
         raise BridgeError(
             f"The weights are quantised ({method}). Use a float32, bfloat16 or float16 copy of the model."
         )
-    hf = {**family.defaults, **hf, **{name: hf[theirs] for name, theirs in family.spellings.items() if theirs in hf}}
-    if not isinstance(hf["num_hidden_layers"], int) or not 0 < hf["num_hidden_layers"] <= _MOST_LAYERS:
-        raise BridgeError(f"The config's num_hidden_layers is {hf['num_hidden_layers']!r:.40}, which no model has.")
+    renamed = {name: hf[hf_name] for name, hf_name in family.hf_names.items() if hf_name in hf}
+    hf = {**family.defaults, **hf, **renamed}
+    layer_count = hf["num_hidden_layers"]
+    if not isinstance(layer_count, int) or not 0 < layer_count <= _MAX_LAYERS:
+        raise BridgeError(
+            f"The config's num_hidden_layers is {layer_count!r:.40}. It must be an integer from 1 to {_MAX_LAYERS}."
+        )
     try:
-        hf = {**hf, **family.read(hf)}
+        hf = {**hf, **family.read_hf_fields(hf)}
     except (TypeError, ValueError, AttributeError, ArithmeticError) as error:
-        raise BridgeError(f"The config's layers or windows are not of the usual form ({error!s:.200}).") from error
-    rope = hf.get("rope_scaling") or hf.get("rope_parameters") or {}  # transformers 4's spelling, then 5's
-    for key, allowed in (_FIXED | {"hidden_act": family.activations}).items():
-        value = rope.get(key, hf.get(key))
-        if value not in (None, *allowed):
-            name = family.spellings.get(key, key)
-            raise BridgeError(f"The config's {name} is {value!r}, and only {allowed[0]!r} is supported.")
-    if hf.get("attention_dropout"):
-        name = family.spellings.get("attention_dropout", "attention_dropout")
-        log.warning("The config's %s of %s is not applied in training.", name, hf["attention_dropout"])
-    config = {key: hf[key] for key in ("model_type", *family.defaults)}
-    config |= {key: None if hf.get(key) == -1 else hf.get(key) for key in _TOKEN_IDS}
-    return config | _rope_from_hf(rope, hf, config["max_position_embeddings"]) if family.rotary else config
+        raise BridgeError(f"The config's layer or window settings are malformed ({error!s:.200}).") from error
+    # transformers 4 writes rope_scaling, and transformers 5 writes rope_parameters.
+    rope = hf.get("rope_scaling") or hf.get("rope_parameters") or {}
+    _check_supported(hf, rope, family)
+
+    config = {name: hf[name] for name in ("model_type", *family.defaults)}
+    for name in _TOKEN_IDS:
+        config[name] = None if hf.get(name) == -1 else hf.get(name)
+    if family.rotary:
+        config |= _rope_from_hf(rope, hf)
+    return config
 
 
 def config_to_hf(config: Config, dtype: str) -> dict[str, Any]:
-    """A `config.json` that transformers 4 and 5 both read in full."""
+    """Converts jaxlm's fields to a `config.json` that describes the same model to transformers 4 and 5."""
     family = family_of(config)
-    hf: dict[str, Any] = (
-        {"architectures": [family.architecture], "hidden_act": family.activations[0]} if family.architecture else {}
-    )
+    hf: dict[str, Any] = {}
+    if family.architecture:
+        hf["architectures"] = [family.architecture]
+        hf["hidden_act"] = family.activations[0]
     hf["model_type"] = config["model_type"]
-    hf |= {key: config[key] for key in family.defaults if config[key] is not None or family.defaults[key] is not None}
-    hf |= family.implied(config) | {key: config.get(key) for key in _TOKEN_IDS}
-    ends = hf["eos_token_id"]
-    if isinstance(ends, list | tuple):
-        hf["eos_token_id"] = list(ends) if len(ends) > 1 else next(iter(ends), None)
-    hf = {family.spellings.get(key, key): value for key, value in hf.items()} | {"torch_dtype": dtype, "dtype": dtype}
-    if not family.rotary:
-        return hf
-    kind = config["rope_type"]
-    scaling = {key: config.get(f"rope_{key}") for key in _ROPE_PARAMETERS[kind]}
-    if "original_max_position_embeddings" in scaling:
-        scaling["original_max_position_embeddings"] = (
-            scaling["original_max_position_embeddings"] or config["max_position_embeddings"]
-        )
-    scaling = {"rope_type": kind} | {key: value for key, value in scaling.items() if value is not None}
-    hf |= {"rope_theta": config["rope_theta"], "rope_scaling": None if kind == "default" else scaling}
-    return family.write(hf | {"rope_parameters": scaling | {"rope_theta": config["rope_theta"]}})
+    for name, default in family.defaults.items():
+        if config[name] is not None or default is not None:  # None is written only to override a default
+            hf[name] = config[name]
+    hf |= family.extra_hf_fields(config)
+    hf["bos_token_id"] = config.get("bos_token_id")
+    hf["eos_token_id"] = _end_ids_to_hf(config.get("eos_token_id"))
+    hf["pad_token_id"] = config.get("pad_token_id")
+    hf = {family.hf_names.get(name, name): value for name, value in hf.items()}
+    hf |= {"torch_dtype": dtype, "dtype": dtype}
+    if family.rotary:
+        hf |= _rope_to_hf(config)
+    return family.finish_hf_config(hf)
 
 
-def _rope_from_hf(rope: Config, hf: Config, context: int) -> dict[str, Any]:
-    kind = rope.get("rope_type") or rope.get("type") or "default"
-    if kind not in _ROPE_PARAMETERS:
-        raise BridgeError(f"The RoPE type {kind!r} is not supported. The known types: {', '.join(_ROPE_PARAMETERS)}.")
-    thetas = (source.get("rope_theta") for source in (rope, hf, hf.get("rope_parameters") or {}))
-    fields = {"rope_type": kind, "rope_theta": next(filter(None, thetas), 10000.0)}
-    given = {**rope, **{key: hf[key] for key in ["original_max_position_embeddings"] if hf.get(key)}}
-    if kind == "yarn" and given.get("factor") is None:
-        given["factor"] = context / given.get("original_max_position_embeddings", context)
-    return fields | {f"rope_{key}": given[key] for key in _ROPE_PARAMETERS[kind] if given.get(key) is not None}
+def _check_supported(hf: Config, rope: Config, family: Family) -> None:
+    for name, supported in {**_SUPPORTED_VALUES, "hidden_act": family.activations}.items():
+        value = rope.get(name, hf.get(name))
+        if value not in (None, *supported):
+            hf_name = family.hf_names.get(name, name)
+            raise BridgeError(f"The config's {hf_name} is {value!r}, but only {supported[0]!r} is supported.")
+    if hf.get("attention_dropout"):
+        hf_name = family.hf_names.get("attention_dropout", "attention_dropout")
+        log.warning("The config's %s of %s is not applied in training.", hf_name, hf["attention_dropout"])
+
+
+def _end_ids_to_hf(ids: Any) -> Any:
+    """Returns None for no end token, an integer for one, and a list for several."""
+    if not isinstance(ids, list | tuple):
+        return ids
+    if len(ids) > 1:
+        return list(ids)
+    return ids[0] if ids else None
+
+
+def _rope_from_hf(rope: Config, hf: Config) -> dict[str, Any]:
+    rope_type = rope.get("rope_type") or rope.get("type") or "default"
+    if rope_type not in _ROPE_PARAMETERS:
+        known = ", ".join(_ROPE_PARAMETERS)
+        raise BridgeError(f"The RoPE type {rope_type!r} is not supported. The known types: {known}.")
+    rope_parameters = hf.get("rope_parameters") or {}
+    theta = rope.get("rope_theta") or hf.get("rope_theta") or rope_parameters.get("rope_theta") or 10000.0
+
+    scaling = dict(rope)
+    if hf.get(_ORIGINAL_CONTEXT):
+        scaling[_ORIGINAL_CONTEXT] = hf[_ORIGINAL_CONTEXT]
+    if rope_type == "yarn" and scaling.get("factor") is None:
+        context = hf["max_position_embeddings"]
+        scaling["factor"] = context / scaling.get(_ORIGINAL_CONTEXT, context)
+
+    fields = {"rope_type": rope_type, "rope_theta": theta}
+    for name in _ROPE_PARAMETERS[rope_type]:
+        if scaling.get(name) is not None:
+            fields[f"rope_{name}"] = scaling[name]
+    return fields
+
+
+def _rope_to_hf(config: Config) -> dict[str, Any]:
+    """Returns the RoPE settings in the forms of both transformers 4 and transformers 5."""
+    rope_type = config["rope_type"]
+    scaling = {"rope_type": rope_type}
+    for name in _ROPE_PARAMETERS[rope_type]:
+        value = config.get(f"rope_{name}")
+        if name == _ORIGINAL_CONTEXT and not value:
+            value = config["max_position_embeddings"]
+        if value is not None:
+            scaling[name] = value
+    return {
+        "rope_theta": config["rope_theta"],
+        "rope_scaling": None if rope_type == "default" else scaling,
+        "rope_parameters": scaling | {"rope_theta": config["rope_theta"]},
+    }

@@ -1,15 +1,16 @@
-"""A model and its optimizer as the content of a PyTorch or a Lightning checkpoint."""
+"""Builds the content of a PyTorch or Lightning checkpoint from a model and its optimizer."""
 
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from bridge.checkpoints import PLACES, Layout
+from bridge.checkpoints import ENTRY_NAMES, Layout
 from bridge.configs import config_to_hf, family_of
 from bridge.families.table import Config
-from bridge.optimizers import AdamW, Group, optimizers_to_torch
-from bridge.tensors import HEAD, Tensors, bare, by_bare_key, is_rope_table, keyed
+from bridge.optimizers import AdamW, optimizers_to_torch
+from bridge.schedulers import scheduler_to_torch
+from bridge.tensors import EMBEDDING, HEAD, Tensors, by_canonical_key, canonical_key, is_rope_table, to_keys
 
 
 def checkpoint_to_torch(
@@ -22,89 +23,123 @@ def checkpoint_to_torch(
     lightning: bool = False,
     tokenizer: Mapping[str, bytes] | None = None,
 ) -> dict[str, Any]:
-    """What to give `torch.save`, once its NumPy arrays are tensors. `step` is the scheduler's position."""
-    layout = layout or Layout([])
-    tensors = _laid_out(config, weights, layout)
-    if layout.keys and not layout.places and adamw is None and not lightning:
-        return tensors
-    prefix = "model." if lightning and not layout.lightning else ""
-    tensors = {prefix + key: array for key, array in tensors.items()}
-    done = adamw.updates if adamw else layout.updates
-    step = done if step is None else step
-    counters = {name: x if name == "epoch" else x + done - layout.updates for name, x in layout.counters.items()}
+    """Returns the dict to give `torch.save`, with NumPy arrays that the caller must first turn into tensors.
 
-    parts: dict[str, Any] = {"model": tensors}
+    Args:
+        config: The model's config.
+        weights: The weights, under jaxlm's names.
+        adamw: The optimizer's state, if it is to be included.
+        step: The scheduler's position. The default is the number of optimizer updates.
+        layout: The structure of the file that the model was imported from, which the result then follows.
+        lightning: Whether to build a Lightning checkpoint.
+        tokenizer: The files of a tokenizer to include, by file name.
+    """
+    layout = layout or Layout(keys=[])
+    state_dict = _build_state_dict(config, weights, layout)
+    was_bare_state_dict = layout.keys and not layout.places
+    if was_bare_state_dict and adamw is None and not lightning:
+        return state_dict
+    prefix = "model." if lightning and not layout.lightning else ""
+    state_dict = {prefix + key: array for key, array in state_dict.items()}
+
+    updates = adamw.updates if adamw else layout.updates
+    if step is None:
+        step = updates
+    new_updates = updates - layout.updates
+    counters = {name: count if name == "epoch" else count + new_updates for name, count in layout.counters.items()}
+
+    # In both lists, AdamW's entry comes before Muon's.
+    optimizers = []
+    schedulers = []
     if adamw:
-        groups = [group | {"params": [prefix + key for key in group["params"]]} for group in layout.groups]
-        parts["optimizer"] = optimizers_to_torch(adamw, list(tensors), config, groups)
-        if layout.scheduler or "optimizer" not in layout.places:
-            parts["scheduler"] = [_scheduler_at(layout.scheduler, step, x["param_groups"]) for x in parts["optimizer"]]
-    training = {role: x[::-1] if layout.muon_first else x for role, x in parts.items() if role != "model"}
-    described = {"config": config_to_hf(config, next(iter(tensors.values())).dtype.name)}
-    described |= {"tokenizer": dict(tokenizer)} if tokenizer else {}
-    if not lightning:
-        own = {} if layout.lightning else layout.places
-        entries = {own.get("model", PLACES["model"][0]): tensors}
-        for role, states in training.items():
-            apart = own.get("muon" if role == "optimizer" else "muon_scheduler")
-            if apart and len(states) > 1:
-                states, entries[apart] = parts[role][:1], parts[role][1]
-            entries[own.get(role, PLACES[role][0])] = states if len(states) > 1 else states[0]
-        return entries | (counters or {"step": step}) | described
-    step = counters.get("global_step", step)
-    return described | {
-        "epoch": counters.get("epoch", 0),
-        "global_step": step,
-        "pytorch-lightning_version": layout.lightning or "2.0.0",
-        "state_dict": tensors,
-        "loops": {"fit_loop": _fit_loop(step, counters.get("epoch", 0))},
-        **{PLACES[role][1]: training.get(role, []) for role in ("optimizer", "scheduler") if adamw},
+        groups = [_with_prefix(group, prefix) for group in layout.groups]
+        optimizers = optimizers_to_torch(adamw, list(state_dict), config, groups)
+        had_no_scheduler = "optimizer" in layout.places and not layout.scheduler
+        if not had_no_scheduler:
+            schedulers = [scheduler_to_torch(layout.scheduler, step, one["param_groups"]) for one in optimizers]
+
+    dtype = next(iter(state_dict.values())).dtype.name
+    description: dict[str, Any] = {"config": config_to_hf(config, dtype)}
+    if tokenizer:
+        description["tokenizer"] = dict(tokenizer)
+    if lightning:
+        return description | _lightning_entries(state_dict, optimizers, schedulers, layout, counters, step)
+    return _torch_entries(state_dict, optimizers, schedulers, layout) | (counters or {"step": step}) | description
+
+
+def _build_state_dict(config: Config, weights: Tensors, layout: Layout) -> dict[str, np.ndarray]:
+    """Uses the layout's keys if the model still has exactly those tensors, and otherwise its family's keys."""
+    family = family_of(config)
+    imported_keys = by_canonical_key(layout.keys)
+    state_dict = dict(to_keys(list(family.table(config)), weights, imported_keys))
+    optional = set()
+    if config["tie_word_embeddings"]:
+        embedding = next(iter(state_dict.values()))  # every family lists it first
+        state_dict[HEAD] = embedding
+        optional = {HEAD, EMBEDDING}  # the file may have had only one of the two
+
+    arrays = {canonical_key(key): array for key, array in state_dict.items()}
+    imported_weights = {canonical for canonical in imported_keys if not is_rope_table(canonical)}
+    if not imported_keys or arrays.keys() - optional != imported_weights - optional:
+        return state_dict | family.buffers(config)
+    return {
+        key: layout.buffers[key] if is_rope_table(canonical) else arrays[canonical]
+        for canonical, key in imported_keys.items()
     }
 
 
-def _laid_out(config: Config, weights: Tensors, layout: Layout) -> dict[str, np.ndarray]:
-    """Under the layout's keys if the model still has just those tensors, and else under its family's."""
-    family, old = family_of(config), by_bare_key(layout.keys)
-    tensors = dict(keyed(list(family.table(config)), weights, old))
-    if config["tie_word_embeddings"]:
-        tensors[HEAD] = next(iter(tensors.values()))
-    found = {bare(key): array for key, array in tensors.items()}
-    optional = {HEAD, "embed_tokens.weight"} if config["tie_word_embeddings"] else set()
-    if old and found.keys() - optional == {name for name in old if not is_rope_table(name)} - optional:
-        return {key: layout.buffers[key] if is_rope_table(name) else found[name] for name, key in old.items()}
-    return tensors | family.buffers(config)
+def _with_prefix(group: dict[str, Any], prefix: str) -> dict[str, Any]:
+    return group | {"params": [prefix + key for key in group["params"]]}
 
 
-def _scheduler_at(stored: dict[str, Any] | None, step: int, groups: list[Group]) -> dict[str, Any]:
-    """A scheduler's state after `step` steps. With none stored, it is what any of torch's needs to find its place."""
-    base: list[Any] = [group.get("initial_lr", group["lr"]) for group in groups]
-    state = dict(stored or {"base_lrs": base, "lr_lambdas": [None] * len(groups), "_step_count": 0})
-    if "ns_coefficients" in groups[0]:
-        state = _at_rates(state, base)
-    state |= {"last_epoch": step, "_last_lr": [group["lr"] for group in groups]}
-    if "_step_count" in state:
-        state["_step_count"] = step + 1
-    if milestones := state.get("_milestones"):  # a SequentialLR, of which the running part has a count of its own
-        index = sum(milestone <= step for milestone in milestones)
-        parts = state["_schedulers"] = list(state["_schedulers"])
-        parts[index] = _scheduler_at(parts[index], step - [0, *milestones][index], groups)
-    return state
+def _in_imported_order(states: list[Any], layout: Layout) -> list[Any]:
+    return states[::-1] if layout.muon_first else states
 
 
-def _at_rates(state: dict[str, Any], base: list[float]) -> dict[str, Any]:
-    """AdamW's scheduler as Muon's, whose groups start from these rates."""
-    own: dict[str, Any] = {"base_lrs": base, "lr_lambdas": [None] * len(base)}
-    own["_schedulers"] = [_at_rates(part, base) for part in state.get("_schedulers", ())]
-    if state.get("eta_min") and state.get("base_lrs"):
-        own["eta_min"] = state["eta_min"] * base[0] / state["base_lrs"][0]
-    return {name: own.get(name, value) for name, value in state.items()}
+def _torch_entries(state_dict: Tensors, optimizers: list[Any], schedulers: list[Any], layout: Layout) -> dict[str, Any]:
+    names = {part: options[0] for part, options in ENTRY_NAMES.items()}
+    if not layout.lightning:
+        names |= layout.places
+    entries: dict[str, Any] = {names["model"]: state_dict}
+    for part, muon_part, states in (("optimizer", "muon", optimizers), ("scheduler", "muon_scheduler", schedulers)):
+        if len(states) == 1:
+            entries[names[part]] = states[0]
+        elif states and muon_part in names:
+            entries[names[muon_part]] = states[1]
+            entries[names[part]] = states[0]
+        elif states:
+            entries[names[part]] = _in_imported_order(states, layout)
+    return entries
 
 
-def _fit_loop(step: int, epoch: int) -> dict[str, Any]:
-    """Lightning takes its step from here, and not from `global_step`. This puts it at the start of an epoch."""
+def _lightning_entries(
+    state_dict: Tensors,
+    optimizers: list[Any],
+    schedulers: list[Any],
+    layout: Layout,
+    counters: Mapping[str, int],
+    step: int,
+) -> dict[str, Any]:
+    global_step = counters.get("global_step", step)
+    epoch = counters.get("epoch", 0)
+    entries = {
+        "epoch": epoch,
+        "global_step": global_step,
+        "pytorch-lightning_version": layout.lightning or "2.0.0",
+        "state_dict": state_dict,
+        "loops": {"fit_loop": _fit_loop_state(global_step, epoch)},
+    }
+    if optimizers:
+        entries["optimizer_states"] = _in_imported_order(optimizers, layout)
+        entries["lr_schedulers"] = _in_imported_order(schedulers, layout)
+    return entries
 
-    def progress(total: int, current: int, *stages: str) -> dict[str, Any]:
-        stages = ("ready", "completed", *stages)
+
+def _fit_loop_state(step: int, epoch: int) -> dict[str, Any]:
+    """Returns the state of Lightning's loop at the start of an epoch. It resumes from this, not from `global_step`."""
+
+    def progress(total: int, current: int, *more_stages: str) -> dict[str, Any]:
+        stages = ("ready", "completed", *more_stages)
         return {"total": dict.fromkeys(stages, total), "current": dict.fromkeys(stages, current)}
 
     optimizer = {"step": progress(step, 0), "zero_grad": progress(step, 0, "started")}

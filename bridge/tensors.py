@@ -1,29 +1,34 @@
-"""Tensors between PyTorch's keys and jaxlm's names. Every one is accounted for."""
+"""Converts tensors between the keys of a PyTorch state_dict and jaxlm's names.
+
+A missing or unexpected tensor is an error. Files put different prefixes on the same key, such as DDP's `module.`, so
+keys are compared in a canonical form without those prefixes.
+"""
 
 import functools
 import itertools
 import logging
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from bridge.configs import family_of
-from bridge.errors import BridgeError, some
-from bridge.families.table import Config, Entry
+from bridge.errors import BridgeError, list_briefly
+from bridge.families.table import Config, TensorSpec
 
 log = logging.getLogger(__name__)
 
 Tensors = Mapping[str, np.ndarray]
 
+EMBEDDING = "embed_tokens.weight"
 HEAD = "lm_head.weight"
 _WRAPPERS = ("model", "module", "_orig_mod", "_forward_module", "transformer")
 _ROPE_TABLES = (".inv_freq", ".cos_cached", ".sin_cached")
 
 
 class LazyTensors(Tensors):
-    """Tensors that are read or computed when asked for, and not kept."""
+    """A mapping that reads or computes a tensor each time it is accessed, and keeps none in memory."""
 
     def __init__(self, loaders: Mapping[str, Callable[[], np.ndarray]]) -> None:
         self._loaders = loaders
@@ -42,139 +47,205 @@ class LazyTensors(Tensors):
 
 
 def tensors_from_hf(tensors: Tensors, config: Config) -> LazyTensors:
-    """From a state_dict's keys to jaxlm's names. Checks the keys now, and each shape as its tensor is read."""
-    keys = by_bare_key(tensors)
-    if tables := [keys.pop(name) for name in list(keys) if is_rope_table(name)]:
-        log.info("Skipping %d stored RoPE table(s), which follow from the config.", len(tables))
-    if unused := [keys.pop(name) for name in list(keys) if name.startswith(family_of(config).unused)]:
-        log.info("Skipping what plays no part in the logits: %s.", some(unused))
-    head = keys.pop(HEAD, None) if config["tie_word_embeddings"] else None
-    if head:
-        embedding = keys.setdefault("embed_tokens.weight", head)
+    """Converts a state_dict to jaxlm's names. The keys are checked now, and each shape when its tensor is read."""
+    keys = by_canonical_key(tensors)
+    _drop_unused_keys(keys, config)
+    if config["tie_word_embeddings"] and HEAD in keys:
+        head = keys.pop(HEAD)
+        embedding = keys.setdefault(EMBEDDING, head)  # a tied model may store only its head
         if not np.array_equal(tensors[head], tensors[embedding]):
             raise BridgeError(f"The config ties {head} to {embedding}, but they differ. Set tie_word_embeddings=false.")
 
-    for index in _prediction_layers(keys, config):
-        skipped = [keys.pop(name) for name in list(keys) if name.startswith(f"layers.{index}.")]
-        log.info("Skipping layer %d (%d tensors), which serves multi-token prediction only.", index, len(skipped))
-
     table = list(family_of(config).table(config))
-    expected = {bare(key): key for entry in table for key in stored_as(entry, keys)}
-    empty = {entry.name for entry in table if 0 in entry.shape}  # transformers keeps shared experts of width 0
-    missing = [expected[name] for name in expected.keys() - keys - empty]
-    _require_same(missing, [keys[name] for name in keys.keys() - expected])
-    for entry in table:
-        if entry.name in empty & keys.keys():
-            _joined(entry, tensors, keys)  # for the check of its shape
-    return named([entry for entry in table if entry.name not in empty], tensors, keys)
+    expected = {}
+    for spec in table:
+        expected |= {canonical_key(key): key for key in torch_keys(spec, keys)}
+    optional = {spec.name for spec in table if is_empty(spec)}
+    _require_complete(
+        missing=[expected[key] for key in expected.keys() - keys.keys() - optional],
+        unexpected=[keys[key] for key in keys.keys() - expected.keys()],
+    )
+    for spec in table:
+        if is_empty(spec) and spec.name in keys:
+            _assemble(spec, tensors, keys)  # raises if the stored tensor is not empty too
+    return to_names([spec for spec in table if not is_empty(spec)], tensors, keys)
 
 
 def tensors_to_hf(tensors: Mapping[str, Any], config: Config) -> LazyTensors:
-    """From jaxlm's names, dotted or as a nested tree, to a state_dict's keys.
+    """Converts tensors under jaxlm's names, which may be dotted or a nested dict, to a state_dict.
 
-    Experts are written one by one, which every version of transformers and vLLM reads.
+    Experts are written one by one, because every version of transformers and vLLM reads that form.
     """
-    return keyed(list(family_of(config).table(config)), _flat(tensors), ())
+    return to_keys(list(family_of(config).table(config)), _flatten(tensors), stored_keys=())
 
 
-def named(table: list[Entry], tensors: Tensors, keys: Mapping[str, str]) -> LazyTensors:
-    return LazyTensors({entry.name: functools.partial(_joined, entry, tensors, keys) for entry in table})
+def canonical_key(key: str) -> str:
+    """Removes wrappers' prefixes and old spellings from a key. `module.model.norm.weight` becomes `norm.weight`."""
+    key = key.replace("LayerNorm.gamma", "LayerNorm.weight")  # as in early BERT checkpoints
+    key = key.replace("LayerNorm.beta", "LayerNorm.bias")
+    parts = [part for part in key.split(".") if part not in _WRAPPERS]
+    return ".".join("embed_tokens" if part == "wte" else part for part in parts)
 
 
-def keyed(table: list[Entry], tensors: Tensors, bare_keys: Collection[str]) -> LazyTensors:
-    """Fuses what `bare_keys` has fused."""
-    names = {entry.name for entry in table if 0 not in entry.shape}
-    _require_same(names - tensors.keys(), tensors.keys() - names)
-
-    @functools.lru_cache(maxsize=3)  # the three stacks of a layer's experts are taken apart together
-    def stack(entry: Entry) -> np.ndarray:
-        return _shaped(tensors, entry.name, entry.shape)
-
-    def piece(entry: Entry, index: int) -> np.ndarray:
-        if entry.name not in names:
-            return np.zeros(entry.shape, tensors["norm.weight"].dtype)
-        if len(entry.shape) == 3:
-            return stack(entry)[index]
-        whole = _shaped(tensors, entry.name, entry.shape)
-        whole = np.ascontiguousarray(whole.T) if entry.transposed else whole
-        return whole if len(entry.keys) == 1 else np.split(whole, len(entry.keys), entry.axis)[index]
-
-    def fused(key: str) -> np.ndarray:
-        parts = [entry for entry in table if entry.fused and entry.fused.key == key]
-        whole = np.concatenate([_shaped(tensors, x.name, x.shape) for x in parts], _rows(parts[0]))
-        return np.ascontiguousarray(whole.T) if parts[0].transposed else whole
-
-    loaders: dict[str, Callable[[], np.ndarray]] = {}
-    for _, run in itertools.groupby(
-        table, lambda entry: entry.name.rsplit(".", 2)[0] if len(entry.keys) > 1 else entry
-    ):
-        pieces = [(n, entry, key) for entry in run for n, key in enumerate(stored_as(entry, bare_keys))]
-        for n, entry, key in sorted(pieces, key=lambda piece: piece[0]):  # expert by expert, as in a state_dict
-            loaders[key] = functools.partial(piece, entry, n) if key in entry.keys else functools.partial(fused, key)
-    return LazyTensors(loaders)
-
-
-def stored_as(entry: Entry, bare_keys: Collection[str]) -> tuple[str, ...]:
-    return (entry.fused.key,) if entry.fused and (bare(entry.fused.key) in bare_keys or not entry.keys) else entry.keys
-
-
-def bare(key: str) -> str:
-    key = key.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")  # early BERTs
-    return ".".join("embed_tokens" if part == "wte" else part for part in key.split(".") if part not in _WRAPPERS)
-
-
-def by_bare_key(keys: Collection[str]) -> dict[str, str]:
-    """Also sees through one attribute of any name that holds the whole model, such as `net.`."""
-    found = {bare(key): key for key in keys}
+def by_canonical_key(keys: Collection[str]) -> dict[str, str]:
+    """Maps the canonical form of each key to the key itself. A prefix that all keys share, like `net.`, is removed."""
+    found = {canonical_key(key): key for key in keys}
     if len(found) < len(keys):
-        raise BridgeError(f"Tensors appear twice, under different prefixes: {some(set(keys) - {*found.values()})}.")
-    if len({name.partition(".")[0] for name in found}) == 1 and all(name.count(".") > 1 for name in found):
-        return {name.partition(".")[2]: key for name, key in found.items()}
+        duplicates = set(keys) - set(found.values())
+        raise BridgeError(f"These tensors appear twice, under different prefixes: {list_briefly(duplicates)}.")
+    first_parts = {canonical.partition(".")[0] for canonical in found}
+    if len(first_parts) == 1 and all(canonical.count(".") > 1 for canonical in found):
+        return {canonical.partition(".")[2]: key for canonical, key in found.items()}
     return found
+
+
+def torch_keys(spec: TensorSpec, stored_keys: Collection[str]) -> tuple[str, ...]:
+    """Returns the keys that hold a tensor. It is fused if it always is, or if the canonical `stored_keys` say so."""
+    if spec.fused and (not spec.keys or canonical_key(spec.fused.key) in stored_keys):
+        return (spec.fused.key,)
+    return spec.keys
 
 
 def is_rope_table(key: str) -> bool:
     return key.endswith(_ROPE_TABLES)
 
 
-def _joined(entry: Entry, tensors: Tensors, keys: Mapping[str, str]) -> np.ndarray:
-    found, shape = [keys[bare(key)] for key in stored_as(entry, keys)], list(entry.shape)
+def is_empty(spec: TensorSpec) -> bool:
+    """Returns whether a tensor has no elements. transformers keeps shared experts of width 0, but jaxlm does not."""
+    return 0 in spec.shape
+
+
+def to_names(table: list[TensorSpec], tensors: Tensors, keys: Mapping[str, str]) -> LazyTensors:
+    """Assembles the tensors of `table` from PyTorch's. `keys` maps canonical keys to the keys of `tensors`."""
+    return LazyTensors({spec.name: functools.partial(_assemble, spec, tensors, keys) for spec in table})
+
+
+def to_keys(table: list[TensorSpec], tensors: Tensors, stored_keys: Collection[str]) -> LazyTensors:
+    """Splits or fuses the tensors of `table` into PyTorch's. What is fused in the canonical `stored_keys` stays so."""
+    names = {spec.name for spec in table if not is_empty(spec)}
+    _require_complete(missing=names - tensors.keys(), unexpected=tensors.keys() - names)
+
+    @functools.lru_cache(maxsize=3)  # each expert's gate_proj, up_proj and down_proj come from the same three stacks
+    def read_expert_stack(spec: TensorSpec) -> np.ndarray:
+        return _read_checked(tensors, spec.name, spec.shape)
+
+    def read_piece(spec: TensorSpec, index: int) -> np.ndarray:
+        if is_empty(spec):
+            return np.zeros(spec.shape, tensors["norm.weight"].dtype)
+        if len(spec.shape) == 3:
+            return read_expert_stack(spec)[index]
+        array = _read_checked(tensors, spec.name, spec.shape)
+        if spec.transposed:
+            array = np.ascontiguousarray(array.T)
+        if len(spec.keys) == 1:
+            return array
+        return np.split(array, len(spec.keys), spec.axis)[index]
+
+    def read_fused(key: str) -> np.ndarray:
+        parts = [spec for spec in table if spec.fused and spec.fused.key == key]
+        arrays = [_read_checked(tensors, part.name, part.shape) for part in parts]
+        fused = np.concatenate(arrays, _output_axis(parts[0]))
+        return np.ascontiguousarray(fused.T) if parts[0].transposed else fused
+
+    loaders: dict[str, Callable[[], np.ndarray]] = {}
+    for index, spec, key in _in_state_dict_order(table, stored_keys):
+        if key in spec.keys:
+            loaders[key] = functools.partial(read_piece, spec, index)
+        else:
+            loaders[key] = functools.partial(read_fused, key)
+    return LazyTensors(loaders)
+
+
+def _in_state_dict_order(
+    table: list[TensorSpec], stored_keys: Collection[str]
+) -> Iterator[tuple[int, TensorSpec, str]]:
+    """Yields each PyTorch key, preceded by its index among its tensor's keys and by that tensor.
+
+    The table lists experts by projection, but a state_dict has all projections of expert 0, then of expert 1 and so on.
+    """
+
+    def group_of(spec: TensorSpec) -> str:
+        """Returns the module of the experts, such as `layers.1.mlp.experts`. Any other tensor is its own group."""
+        return spec.name.rsplit(".", 2)[0] if len(spec.keys) > 1 else spec.name
+
+    for _, specs in itertools.groupby(table, group_of):
+        pieces = []
+        for spec in specs:
+            pieces += [(index, spec, key) for index, key in enumerate(torch_keys(spec, stored_keys))]
+        yield from sorted(pieces, key=lambda piece: piece[0])
+
+
+def _drop_unused_keys(keys: dict[str, str], config: Config) -> None:
+    """Removes the entries of `keys` whose tensors do not affect the logits, and logs them."""
+
+    def drop(canonical_keys: list[str]) -> None:
+        for key in canonical_keys:
+            del keys[key]
+
+    rope_tables = [key for key in keys if is_rope_table(key)]
+    if rope_tables:
+        log.info("Skipping %d stored RoPE table(s), which jaxlm computes from the config.", len(rope_tables))
+        drop(rope_tables)
+    ignored = [key for key in keys if key.startswith(family_of(config).ignored_prefixes)]
+    if ignored:
+        log.info("Skipping tensors that do not affect the logits: %s.", list_briefly(keys[key] for key in ignored))
+        drop(ignored)
+    for index in _multi_token_prediction_layers(keys, config):
+        layer = [key for key in keys if key.startswith(f"layers.{index}.")]
+        log.info("Skipping layer %d (%d tensors), which is used only for multi-token prediction.", index, len(layer))
+        drop(layer)
+
+
+def _multi_token_prediction_layers(keys: Collection[str], config: Config) -> list[int]:
+    """Finds DeepSeek's multi-token-prediction modules. They are stored as extra layers, each with an `eh_proj`."""
+    matches = (re.fullmatch(r"layers\.(\d+)\.eh_proj\.weight", key) for key in keys)
+    indices = [int(match[1]) for match in matches if match]
+    return sorted(index for index in indices if index >= config["num_hidden_layers"])
+
+
+def _assemble(spec: TensorSpec, tensors: Tensors, keys: Mapping[str, str]) -> np.ndarray:
+    """Builds one of jaxlm's tensors by slicing, stacking or concatenating PyTorch's."""
 
     def read(key: str, shape: list[int]) -> np.ndarray:
-        return _shaped(tensors, key, (*shape[::-1],)).T if entry.transposed else _shaped(tensors, key, (*shape,))
+        stored_key = keys[canonical_key(key)]
+        if spec.transposed:
+            return _read_checked(tensors, stored_key, tuple(reversed(shape))).T
+        return _read_checked(tensors, stored_key, tuple(shape))
 
-    if entry.fused and stored_as(entry, keys) != entry.keys:
-        shape[_rows(entry)] *= entry.fused.parts
-        whole = np.split(read(found[0], shape), entry.fused.parts, _rows(entry))[entry.fused.part]
+    shape = list(spec.shape)
+    if spec.fused and torch_keys(spec, keys) != spec.keys:
+        axis = _output_axis(spec)
+        shape[axis] *= spec.fused.parts
+        array = np.split(read(spec.fused.key, shape), spec.fused.parts, axis)[spec.fused.part]
     elif len(shape) == 3:
-        whole = np.stack([read(key, shape[1:]) for key in found])
+        array = np.stack([read(key, shape[1:]) for key in spec.keys])
+    elif len(spec.keys) == 1:
+        array = read(spec.keys[0], shape)
     else:
-        shape[entry.axis] //= len(found)
-        pieces = [read(key, shape) for key in found]
-        whole = pieces[0] if len(pieces) == 1 else np.concatenate(pieces, entry.axis)
-    return np.ascontiguousarray(whole) if entry.transposed else whole
+        shape[spec.axis] //= len(spec.keys)
+        array = np.concatenate([read(key, shape) for key in spec.keys], spec.axis)
+    return np.ascontiguousarray(array) if spec.transposed else array
 
 
-def _rows(entry: Entry) -> int:
-    return int(len(entry.shape) == 3)
+def _output_axis(spec: TensorSpec) -> int:
+    """Returns the axis along which a tensor is fused. In a stack of experts, axis 0 counts the experts."""
+    return 1 if len(spec.shape) == 3 else 0
 
 
-def _flat(tree: Mapping[Any, Any]) -> Tensors:
+def _flatten(tree: Mapping[Any, Any]) -> Tensors:
+    """Turns nested dicts into dotted names. Any other mapping is returned as it is, so lazy tensors stay unread."""
     if not isinstance(tree, dict):
         return tree
     flat: dict[str, np.ndarray] = {}
     for name, value in tree.items():
-        flat |= {f"{name}.{key}": x for key, x in _flat(value).items()} if isinstance(value, Mapping) else {name: value}
+        if isinstance(value, Mapping):
+            flat |= {f"{name}.{inner}": array for inner, array in _flatten(value).items()}
+        else:
+            flat[name] = value
     return flat
 
 
-def _prediction_layers(names: Iterable[str], config: Config) -> list[int]:
-    """DeepSeek stores its multi-token-prediction modules as further layers, each with an `eh_proj`."""
-    found = (re.fullmatch(r"layers\.(\d+)\.eh_proj\.weight", name) for name in names)
-    return sorted(int(match[1]) for match in found if match and int(match[1]) >= config["num_hidden_layers"])
-
-
-def _shaped(tensors: Tensors, key: str, shape: tuple[int, ...]) -> np.ndarray:
+def _read_checked(tensors: Tensors, key: str, shape: tuple[int, ...]) -> np.ndarray:
     array = tensors[key]
     if array.shape != shape:
         raise BridgeError(
@@ -183,8 +254,13 @@ def _shaped(tensors: Tensors, key: str, shape: tuple[int, ...]) -> np.ndarray:
     return array
 
 
-def _require_same(missing: Iterable[str], unexpected: Iterable[str]) -> None:
-    faults = [f"{label}: {some(keys)}" for label, keys in (("Missing", missing), ("Unexpected", unexpected)) if keys]
-    if faults:
-        remedy = "set tie_word_embeddings=true" if list(missing) == [HEAD] else "check the config"
-        raise BridgeError(f"The tensors don't match the config; {remedy}. {'. '.join(faults)}.")
+def _require_complete(missing: Collection[str], unexpected: Collection[str]) -> None:
+    if not missing and not unexpected:
+        return
+    message = "The tensors don't match the config."
+    if missing:
+        message += f" Missing: {list_briefly(missing)}."
+    if unexpected:
+        message += f" Unexpected: {list_briefly(unexpected)}."
+    remedy = "Set tie_word_embeddings=true." if list(missing) == [HEAD] else "Check the config."
+    raise BridgeError(f"{message} {remedy}")

@@ -1,84 +1,125 @@
-"""DeepSeek-V3."""
+"""DeepSeek-V3, which has multi-head latent attention and, after its first layers, a mixture of experts."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
-from bridge.families.table import Config, Entry, Family, Fused, Shapes, decoder, gated_mlp, linear, outer_sizes, tensor
+from bridge.families.table import (
+    Config,
+    Family,
+    Fused,
+    Shapes,
+    TensorSpec,
+    decoder,
+    gated_mlp,
+    infer_basic_sizes,
+    linear,
+    tensor,
+)
 
 
-def _layer(config: Config, index: int) -> Iterator[Entry]:
+def _layer(config: Config, index: int) -> Iterator[TensorSpec]:
     yield from _attention(config, f"layers.{index}.self_attn")
     if index < config["first_k_dense_replace"]:
         yield from gated_mlp(f"layers.{index}.mlp", config["hidden_size"], config["intermediate_size"])
     else:
-        yield from _mixture(config, f"layers.{index}.mlp")
+        yield from _experts(config, f"layers.{index}.mlp")
 
 
-def _attention(config: Config, name: str) -> Iterator[Entry]:
-    width, heads, bias = config["hidden_size"], config["num_attention_heads"], config["attention_bias"]
-    content, rotary, value = config["qk_nope_head_dim"], config["qk_rope_head_dim"], config["v_head_dim"]
-    q_rank, kv_rank = config["q_lora_rank"], config["kv_lora_rank"]
+def _attention(config: Config, name: str) -> Iterator[TensorSpec]:
+    width = config["hidden_size"]
+    heads = config["num_attention_heads"]
+    bias = config["attention_bias"]
+    q_rank = config["q_lora_rank"]
+    kv_rank = config["kv_lora_rank"]
+    q_width = heads * (config["qk_nope_head_dim"] + config["qk_rope_head_dim"])
     if q_rank is None:
-        yield from linear(f"{name}.q_proj", width, heads * (content + rotary))
+        yield from linear(f"{name}.q_proj", width, q_width)
     else:
         yield from linear(f"{name}.q_a_proj", width, q_rank, bias)
         yield tensor(f"{name}.q_a_layernorm.weight", q_rank)
-        yield from linear(f"{name}.q_b_proj", q_rank, heads * (content + rotary))
-    yield from linear(f"{name}.kv_a_proj_with_mqa", width, kv_rank + rotary, bias)
+        yield from linear(f"{name}.q_b_proj", q_rank, q_width)
+    yield from linear(f"{name}.kv_a_proj_with_mqa", width, kv_rank + config["qk_rope_head_dim"], bias)
     yield tensor(f"{name}.kv_a_layernorm.weight", kv_rank)
-    yield from linear(f"{name}.kv_b_proj", kv_rank, heads * (content + value))
-    yield from linear(f"{name}.o_proj", heads * value, width, bias)
+    yield from linear(f"{name}.kv_b_proj", kv_rank, heads * (config["qk_nope_head_dim"] + config["v_head_dim"]))
+    yield from linear(f"{name}.o_proj", heads * config["v_head_dim"], width, bias)
 
 
-def _mixture(config: Config, name: str) -> Iterator[Entry]:
-    width, inner, experts = config["hidden_size"], config["moe_intermediate_size"], config["n_routed_experts"]
+def _experts(config: Config, name: str) -> Iterator[TensorSpec]:
+    """Lists a mixture of experts. A file may store the routed experts one by one, or fused as in transformers 5."""
+    width = config["hidden_size"]
+    inner = config["moe_intermediate_size"]
+    experts = config["n_routed_experts"]
     for projection, shape, fused in (
-        ("gate_proj", (inner, width), Fused(f"model.{name}.experts.gate_up_proj", 0, 2)),
-        ("up_proj", (inner, width), Fused(f"model.{name}.experts.gate_up_proj", 1, 2)),
-        ("down_proj", (width, inner), Fused(f"model.{name}.experts.down_proj", 0, 1)),
+        ("gate_proj", (inner, width), Fused(f"model.{name}.experts.gate_up_proj", part=0, parts=2)),
+        ("up_proj", (inner, width), Fused(f"model.{name}.experts.gate_up_proj", part=1, parts=2)),
+        ("down_proj", (width, inner), Fused(f"model.{name}.experts.down_proj", part=0, parts=1)),
     ):
         keys = tuple(f"model.{name}.experts.{expert}.{projection}.weight" for expert in range(experts))
-        yield Entry(f"{name}.experts.{projection}.weight", (experts, *shape), keys, fused)
+        yield TensorSpec(f"{name}.experts.{projection}.weight", (experts, *shape), keys, fused)
     yield tensor(f"{name}.gate.weight", experts, width)
     yield tensor(f"{name}.gate.e_score_correction_bias", experts)._replace(trained=False)
     yield from gated_mlp(f"{name}.shared_experts", width, config["n_shared_experts"] * inner)
 
 
-def _sizes(shapes: Shapes, known: Config) -> dict[str, Any]:
-    def rows(name: str) -> int | None:
-        key = f"layers.0.self_attn.{name}.weight"
-        return shapes[key][0] if key in shapes else None
+def _infer_sizes(shapes: Shapes, known: Config) -> dict[str, Any]:
+    sizes = infer_basic_sizes(shapes)
+    return sizes | _infer_attention_sizes(shapes) | _infer_mlp_sizes(shapes, sizes["num_hidden_layers"])
 
-    rank, values = shapes["layers.0.self_attn.kv_b_proj.weight"][1], shapes["layers.0.self_attn.o_proj.weight"][1]
-    rotary, content = (rows("kv_a_proj_with_mqa") or 0) - rank, (rows("kv_b_proj") or 0) - values
-    heads = ((rows("q_b_proj") or rows("q_proj") or 0) - content) // rotary
-    sizes = outer_sizes(shapes)
-    sizes |= {"num_attention_heads": heads, "q_lora_rank": rows("q_a_proj"), "kv_lora_rank": rank}
-    sizes |= {"qk_rope_head_dim": rotary, "qk_nope_head_dim": content // heads, "v_head_dim": values // heads}
-    sizes["attention_bias"] = "layers.0.self_attn.o_proj.bias" in shapes
-    dense = sum(f"layers.{index}.mlp.up_proj.weight" in shapes for index in range(sizes["num_hidden_layers"]))
-    if dense:
+
+def _infer_attention_sizes(shapes: Shapes) -> dict[str, Any]:
+    def outputs(projection: str) -> int:
+        """Returns the output width of a projection in the first layer, or 0 if the file does not have it."""
+        key = f"layers.0.self_attn.{projection}.weight"
+        return shapes[key][0] if key in shapes else 0
+
+    kv_rank = shapes["layers.0.self_attn.kv_b_proj.weight"][1]
+    rope_head_dim = outputs("kv_a_proj_with_mqa") - kv_rank
+    # These three widths are totals over all heads.
+    value_width = shapes["layers.0.self_attn.o_proj.weight"][1]
+    nope_width = outputs("kv_b_proj") - value_width
+    q_width = outputs("q_b_proj") or outputs("q_proj")
+    heads = (q_width - nope_width) // rope_head_dim
+    return {
+        "num_attention_heads": heads,
+        "q_lora_rank": outputs("q_a_proj") or None,
+        "kv_lora_rank": kv_rank,
+        "qk_rope_head_dim": rope_head_dim,
+        "qk_nope_head_dim": nope_width // heads,
+        "v_head_dim": value_width // heads,
+        "attention_bias": "layers.0.self_attn.o_proj.bias" in shapes,
+    }
+
+
+def _infer_mlp_sizes(shapes: Shapes, layer_count: int) -> dict[str, Any]:
+    dense_layers = sum(f"layers.{index}.mlp.up_proj.weight" in shapes for index in range(layer_count))
+    sizes = {"first_k_dense_replace": dense_layers}
+    if dense_layers:
         sizes["intermediate_size"] = shapes["layers.0.mlp.up_proj.weight"][0]
-    if dense < sizes["num_hidden_layers"]:
-        mlp = f"layers.{dense}.mlp"
-        inner = (shapes.get(f"{mlp}.experts.down_proj") or shapes[f"{mlp}.experts.0.down_proj.weight"])[-1]
-        sizes |= {"moe_intermediate_size": inner, "n_routed_experts": shapes[f"{mlp}.gate.weight"][0]}
-        sizes["n_shared_experts"] = shapes.get(f"{mlp}.shared_experts.up_proj.weight", (0,))[0] // inner
-    return sizes | {"first_k_dense_replace": dense}
+    if dense_layers < layer_count:
+        mlp = f"layers.{dense_layers}.mlp"
+        down_proj = shapes.get(f"{mlp}.experts.down_proj") or shapes[f"{mlp}.experts.0.down_proj.weight"]
+        inner = down_proj[-1]
+        shared_width = shapes.get(f"{mlp}.shared_experts.up_proj.weight", (0,))[0]
+        sizes["moe_intermediate_size"] = inner
+        sizes["n_routed_experts"] = shapes[f"{mlp}.gate.weight"][0]
+        sizes["n_shared_experts"] = shared_width // inner
+    return sizes
 
 
-def _implied(config: Config) -> dict[str, Any]:
+def _extra_hf_fields(config: Config) -> dict[str, Any]:
     return {
         "num_key_value_heads": config["num_attention_heads"],
         "num_nextn_predict_layers": 0,
         "moe_layer_freq": 1,
-        "scoring_func": "sigmoid",  # transformers takes these two for granted, and vLLM does not
+        # transformers assumes the next two values, but vLLM does not.
+        "scoring_func": "sigmoid",
         "topk_method": "noaux_tc",
     }
 
 
 DEEPSEEK_V3 = Family(
-    description="DeepSeek-V3 with Hugging Face's keys, as layers.N.self_attn.kv_a_proj_with_mqa",
+    description="DeepSeek-V3 with Hugging Face's keys, such as layers.N.self_attn.kv_a_proj_with_mqa",
     architecture="DeepseekV3ForCausalLM",
     marker=".self_attn.kv_a_proj_with_mqa.weight",
     defaults={
@@ -108,9 +149,10 @@ DEEPSEEK_V3 = Family(
         "norm_topk_prob": True,
         "routed_scaling_factor": 2.5,
     },
-    table=lambda config: decoder(config, _layer),
-    sizes=_sizes,
+    table=functools.partial(decoder, layer=_layer),
+    infer_sizes=_infer_sizes,
     required=("num_experts_per_tok", "n_group", "topk_group", "routed_scaling_factor", "rope_theta", "rms_norm_eps"),
-    assumed={"max_position_embeddings": 4096} | {"rope_interleave": True, "norm_topk_prob": True},
-    implied=_implied,
+    assumed={"max_position_embeddings": 4096, "rope_interleave": True, "norm_topk_prob": True},
+    config_is_borrowed=True,
+    extra_hf_fields=_extra_hf_fields,
 )

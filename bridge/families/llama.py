@@ -1,51 +1,89 @@
-"""Llama and SmolLM2.
-
-The families that are Llama with a few changes: Mistral, Qwen, SmolLM3, OLMo 2 and Gemma 3.
-"""
+"""Llama (which includes SmolLM2), and its close relatives: Mistral, Qwen, SmolLM3, OLMo 2 and Gemma 3."""
 
 import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from bridge.errors import BridgeError
-from bridge.families.table import Config, Entry, Family, Shapes, decoder, gated_mlp, linear, outer_sizes, tensor
+from bridge.families.table import (
+    Config,
+    Family,
+    Shapes,
+    TensorSpec,
+    decoder,
+    gated_mlp,
+    infer_basic_sizes,
+    linear,
+    tensor,
+)
+
+SLIDING = "sliding_attention"
+FULL = "full_attention"
 
 
-def layer(config: Config, index: int, qkv_bias: bool = False, qk_norm: str | None = None) -> Iterator[Entry]:
-    """`qk_norm` spans a `head`, or the whole `width`."""
-    width, heads, bias = config["hidden_size"], config["num_attention_heads"], config.get("attention_bias", False)
-    size, name = head_size(config), f"layers.{index}.self_attn"
-    widths = {"q": heads * size} | dict.fromkeys("kv", (config["num_key_value_heads"] or heads) * size)
-    for part, outputs in widths.items():
-        yield from linear(f"{name}.{part}_proj", width, outputs, bias or qkv_bias)
-    yield from linear(f"{name}.o_proj", heads * size, width, bias)
-    for part in "qk" if qk_norm else "":
-        yield tensor(f"{name}.{part}_norm.weight", size if qk_norm == "head" else widths[part])
+# Llama
+
+
+def _layer(config: Config, index: int, qkv_bias: bool = False, qk_norm: str | None = None) -> Iterator[TensorSpec]:
+    """Lists one layer's attention and MLP.
+
+    `qk_norm` is "head" if queries and keys are normalised per head, and "width" if across all heads together.
+    """
+    attention = f"layers.{index}.self_attn"
+    width = config["hidden_size"]
+    bias = config.get("attention_bias", False)
+    head_size = _head_size(config)
+    q_width = config["num_attention_heads"] * head_size
+    kv_width = _kv_heads(config) * head_size
+    yield from linear(f"{attention}.q_proj", width, q_width, bias or qkv_bias)
+    yield from linear(f"{attention}.k_proj", width, kv_width, bias or qkv_bias)
+    yield from linear(f"{attention}.v_proj", width, kv_width, bias or qkv_bias)
+    yield from linear(f"{attention}.o_proj", q_width, width, bias)
+    if qk_norm:
+        yield tensor(f"{attention}.q_norm.weight", head_size if qk_norm == "head" else q_width)
+        yield tensor(f"{attention}.k_norm.weight", head_size if qk_norm == "head" else kv_width)
     yield from gated_mlp(f"layers.{index}.mlp", width, config["intermediate_size"], config.get("mlp_bias", False))
 
 
-def head_size(config: Config) -> int:
+def _head_size(config: Config) -> int:
     return config["head_dim"] or config["hidden_size"] // config["num_attention_heads"]
 
 
-def _sizes(shapes: Shapes, known: Config) -> dict[str, Any]:
-    queries, keys = (shapes[f"layers.0.self_attn.{name}_proj.weight"][0] for name in "qk")
-    sizes = outer_sizes(shapes) | {
+def _kv_heads(config: Config) -> int:
+    return config["num_key_value_heads"] or config["num_attention_heads"]
+
+
+def _infer_sizes(shapes: Shapes, known: Config) -> dict[str, Any]:
+    q_width = shapes["layers.0.self_attn.q_proj.weight"][0]
+    kv_width = shapes["layers.0.self_attn.k_proj.weight"][0]
+    sizes = infer_basic_sizes(shapes) | {
         "intermediate_size": shapes["layers.0.mlp.up_proj.weight"][0],
         "attention_bias": "layers.0.self_attn.o_proj.bias" in shapes,
         "mlp_bias": "layers.0.mlp.up_proj.bias" in shapes,
     }
-    pairs = next((shape[0] for key, shape in shapes.items() if key.endswith(".inv_freq")), 0)
-    normed = shapes.get("layers.0.self_attn.q_norm.weight", (queries,))[0]
-    size = 2 * pairs or (normed if normed < queries else known.get("head_dim"))
-    if heads := queries // size if size else known.get("num_attention_heads"):
-        sizes |= {"num_attention_heads": heads, "num_key_value_heads": max(keys * heads // queries, 1)}
-        sizes |= {"head_dim": queries // heads} if queries != sizes["hidden_size"] else {}
+    head_size = _infer_head_size(shapes, q_width) or known.get("head_dim")
+    heads = q_width // head_size if head_size else known.get("num_attention_heads")
+    if heads:
+        sizes["num_attention_heads"] = heads
+        sizes["num_key_value_heads"] = max(kv_width * heads // q_width, 1)
+        if q_width != sizes["hidden_size"]:
+            sizes["head_dim"] = q_width // heads
     return sizes
 
 
+def _infer_head_size(shapes: Shapes, q_width: int) -> int | None:
+    """Reads the size of a head from stored RoPE frequencies or from a per-head query norm, if there is either."""
+    frequency_count = next((shape[0] for key, shape in shapes.items() if key.endswith(".inv_freq")), 0)
+    if frequency_count:
+        return 2 * frequency_count
+    q_norm = shapes.get("layers.0.self_attn.q_norm.weight")
+    if q_norm is not None and q_norm[0] < q_width:
+        return q_norm[0]
+    return None
+
+
 LLAMA = Family(
-    description="Llama and SmolLM2 with Hugging Face's keys, as layers.N.self_attn.k_proj",
+    description="Llama and SmolLM2 with Hugging Face's keys, such as layers.N.self_attn.k_proj",
     architecture="LlamaForCausalLM",
     marker="layers.0.self_attn.k_proj.weight",
     defaults={
@@ -63,193 +101,270 @@ LLAMA = Family(
         "mlp_bias": False,
         "initializer_range": 0.02,
     },
-    table=lambda config: decoder(config, layer),
-    sizes=_sizes,
+    table=functools.partial(decoder, layer=_layer),
+    infer_sizes=_infer_sizes,
     required=("num_attention_heads", "rope_theta", "rms_norm_eps"),
     assumed={"max_position_embeddings": 2048},
+    config_is_borrowed=True,
 )
 
 
-SLIDING, FULL = "sliding_attention", "full_attention"
-_NO_BIASES = {name: value for name, value in LLAMA.defaults.items() if not name.endswith("_bias")}
-_WINDOWS = {"sliding_window": None, "layer_types": ()}
+# What the relatives share
+
+_RELATIVE = LLAMA._replace(config_is_borrowed=False)
+_DEFAULTS_WITHOUT_BIASES = {name: value for name, value in LLAMA.defaults.items() if not name.endswith("_bias")}
 
 
-def _repeat(pattern: Sequence[Any], config: Config) -> list[Any]:
+def _repeat_for_layers(pattern: Sequence[Any], config: Config) -> list[Any]:
     return [pattern[index % len(pattern)] for index in range(config["num_hidden_layers"])]
 
 
-def _mark_every(interval: int, most: Any, some: Any, config: Config) -> list[Any]:
-    return [most if (index + 1) % interval else some for index in range(config["num_hidden_layers"])]
+def _every_nth_layer(n: int, config: Config, *, nth: Any, others: Any) -> list[Any]:
+    return [nth if (index + 1) % n == 0 else others for index in range(config["num_hidden_layers"])]
 
 
-def _read_pattern(hf: Config, name: str, usual: Sequence[Any]) -> list[Any]:
-    """The shortest that repeats to the config's list for each layer."""
-    listed = hf.get(name) or _repeat(usual, hf)
-    if not isinstance(listed, list) or len(listed) < hf["num_hidden_layers"]:
-        raise BridgeError(f"The config's {name} does not have an entry for each of its layers.")
-    listed = listed[: hf["num_hidden_layers"]]
-    return next(listed[:length] for length in range(1, len(listed) + 1) if _repeat(listed[:length], hf) == listed)
+def _read_pattern(hf: Config, field: str, default: Sequence[Any]) -> list[Any]:
+    """Shortens a config's per-layer list to the pattern that it repeats. For example, [1, 0, 1, 0] gives [1, 0]."""
+    layer_count = hf["num_hidden_layers"]
+    per_layer = hf.get(field) or _repeat_for_layers(default, hf)
+    if not isinstance(per_layer, list) or len(per_layer) < layer_count:
+        raise BridgeError(f"The config's {field} must be a list with an entry for each of its {layer_count} layers.")
+    per_layer = per_layer[:layer_count]
+    for length in range(1, layer_count):
+        if _repeat_for_layers(per_layer[:length], hf) == per_layer:
+            return per_layer[:length]
+    return per_layer
 
 
-def _read_windows(hf: Config, window: int | None, usual: Sequence[str]) -> dict[str, Any]:
-    types = _read_pattern(hf, "layer_types", usual if window else [FULL])
-    return _WINDOWS if set(types) == {FULL} else {"sliding_window": window, "layer_types": types}
+def _read_windows(hf: Config, window: int | None, default_types: Sequence[str]) -> dict[str, Any]:
+    """Returns jaxlm's `sliding_window` and `layer_types`. Both are empty if no layer has a window."""
+    types = _read_pattern(hf, "layer_types", default_types if window else [FULL])
+    if set(types) == {FULL}:
+        return {"sliding_window": None, "layer_types": ()}
+    return {"sliding_window": window, "layer_types": types}
 
 
-def _list_layer_types(config: Config, usual: Sequence[str] = (SLIDING,)) -> list[str]:
-    return _repeat((config["layer_types"] or usual) if config["sliding_window"] else [FULL], config)
+def _list_layer_types(config: Config, default_types: Sequence[str] = (SLIDING,)) -> list[str]:
+    """Expands jaxlm's `layer_types` pattern to the per-layer list that transformers expects."""
+    if not config["sliding_window"]:
+        return _repeat_for_layers([FULL], config)
+    return _repeat_for_layers(config["layer_types"] or default_types, config)
 
 
-def _spell_heads(config: Config) -> dict[str, Any]:
-    """Left out, these would get the class's defaults."""
-    kv_heads = config["num_key_value_heads"] or config["num_attention_heads"]
-    return {"head_dim": head_size(config), "num_key_value_heads": kv_heads}
+def _head_fields(config: Config) -> dict[str, Any]:
+    """Returns the head fields, for which transformers would otherwise use the family's own defaults."""
+    return {"head_dim": _head_size(config), "num_key_value_heads": _kv_heads(config)}
 
 
-def _read_mistral(hf: Config) -> dict[str, Any]:
+# Mistral
+
+
+def _read_mistral_fields(hf: Config) -> dict[str, Any]:
     if hf["sliding_window"] and FULL in (hf.get("layer_types") or ()):
-        raise BridgeError("The config has layer_types, which makes it a ministral, and that is not supported.")
+        raise BridgeError("The config has layer_types, which makes the model a ministral. That is not supported.")
     return {}
 
 
-MISTRAL = LLAMA._replace(
+MISTRAL = _RELATIVE._replace(
     description="Mistral, which has Llama's keys",
     architecture="MistralForCausalLM",
-    defaults=_NO_BIASES
-    | {"intermediate_size": 14336, "num_key_value_heads": 8, "max_position_embeddings": 131072, "sliding_window": 4096},
+    defaults={
+        **_DEFAULTS_WITHOUT_BIASES,
+        "intermediate_size": 14336,
+        "num_key_value_heads": 8,
+        "max_position_embeddings": 131072,
+        "sliding_window": 4096,
+    },
     required=(*LLAMA.required, "sliding_window"),
-    implied=_spell_heads,
-    read=_read_mistral,
+    read_hf_fields=_read_mistral_fields,
+    extra_hf_fields=_head_fields,
 )
 
 
-def _read_qwen(hf: Config) -> dict[str, Any]:
+# Qwen
+
+
+def _read_qwen_fields(hf: Config) -> dict[str, Any]:
     window = hf["sliding_window"] if hf.get("use_sliding_window") else None
-    first = hf.get("max_window_layers", 28)
-    return _read_windows(hf, window, [FULL if index < first else SLIDING for index in range(hf["num_hidden_layers"])])
+    first_sliding = hf.get("max_window_layers", 28)
+    default_types = [FULL if index < first_sliding else SLIDING for index in range(hf["num_hidden_layers"])]
+    return _read_windows(hf, window, default_types)
 
 
-def _spell_qwen(config: Config) -> dict[str, Any]:
+def _extra_qwen_fields(config: Config) -> dict[str, Any]:
     types = _list_layer_types(config)
-    windows = {"use_sliding_window": SLIDING in types, "max_window_layers": [*types, SLIDING].index(SLIDING)}
-    return _spell_heads(config) | windows | {"layer_types": types}
+    return _head_fields(config) | {
+        "use_sliding_window": SLIDING in types,
+        "max_window_layers": types.index(SLIDING) if SLIDING in types else len(types),
+        "layer_types": types,
+    }
 
 
-QWEN2 = LLAMA._replace(
-    description="Qwen2 and Qwen2.5, with biases on q_proj, k_proj and v_proj alone",
+QWEN2 = _RELATIVE._replace(
+    description="Qwen2 and Qwen2.5, with biases on q_proj, k_proj and v_proj only",
     architecture="Qwen2ForCausalLM",
     marker="layers.0.self_attn.k_proj.bias",
-    lacks="layers.0.self_attn.o_proj.bias",
-    defaults=_NO_BIASES
-    | {"vocab_size": 151936, "intermediate_size": 22016, "num_key_value_heads": 32, "max_position_embeddings": 32768}
-    | {"sliding_window": 4096, "layer_types": ()},
-    table=lambda config: decoder(config, functools.partial(layer, qkv_bias=True)),
+    excluding_marker="layers.0.self_attn.o_proj.bias",
+    defaults={
+        **_DEFAULTS_WITHOUT_BIASES,
+        "vocab_size": 151936,
+        "intermediate_size": 22016,
+        "num_key_value_heads": 32,
+        "max_position_embeddings": 32768,
+        "sliding_window": 4096,
+        "layer_types": (),
+    },
+    table=functools.partial(decoder, layer=functools.partial(_layer, qkv_bias=True)),
     assumed={"max_position_embeddings": 32768},
-    implied=_spell_qwen,
-    read=_read_qwen,
+    read_hf_fields=_read_qwen_fields,
+    extra_hf_fields=_extra_qwen_fields,
 )
 
 QWEN3 = QWEN2._replace(
-    description="Qwen3, as layers.N.self_attn.q_norm",
+    description="Qwen3, with keys such as layers.N.self_attn.q_norm",
     architecture="Qwen3ForCausalLM",
     marker="layers.0.self_attn.q_norm.weight",
-    lacks=None,
-    defaults=QWEN2.defaults | {"head_dim": 128, "attention_bias": False},
-    table=lambda config: decoder(config, functools.partial(layer, qk_norm="head")),
+    excluding_marker=None,
+    defaults={**QWEN2.defaults, "head_dim": 128, "attention_bias": False},
+    table=functools.partial(decoder, layer=functools.partial(_layer, qk_norm="head")),
 )
 
 
-def _read_smollm3(hf: Config) -> dict[str, Any]:
-    turns = _read_pattern(hf, "no_rope_layers", _mark_every(hf.get("no_rope_layer_interval", 4), 1, 0, hf))
-    slides = hf.get("use_sliding_window") or hf.get("layer_types")  # its mask follows the list, whatever the flag
-    windows = _read_windows(hf, hf["sliding_window"] if slides else None, [FULL if x else SLIDING for x in turns])
-    theta = hf.get("rope_theta") or (hf.get("rope_parameters") or {}).get("rope_theta") or 2e6
-    return windows | {"no_rope_layers": turns, "rope_theta": theta}
+# SmolLM3. Despite its name, `no_rope_layers` holds 1 for a layer that uses RoPE and 0 for one that does not.
 
 
-def _spell_smollm3(config: Config) -> dict[str, Any]:
-    turns = _repeat(config["no_rope_layers"] or (1, 1, 1, 0), config)
-    types = _list_layer_types(config, [FULL if turn else SLIDING for turn in turns])
-    return _spell_heads(config) | {
-        "no_rope_layers": turns,
+def _smollm3_layer_types(uses_rope: Sequence[int]) -> list[str]:
+    """Returns SmolLM3's default layer types, in which only the layers without RoPE have a sliding window."""
+    return [FULL if flag else SLIDING for flag in uses_rope]
+
+
+def _read_smollm3_fields(hf: Config) -> dict[str, Any]:
+    default_pattern = _every_nth_layer(hf.get("no_rope_layer_interval", 4), hf, nth=0, others=1)
+    uses_rope = _read_pattern(hf, "no_rope_layers", default_pattern)
+    # If there are layer_types, transformers follows them even when use_sliding_window is false.
+    has_window = hf.get("use_sliding_window") or hf.get("layer_types")
+    window = hf["sliding_window"] if has_window else None
+    rope = hf.get("rope_parameters") or {}
+    return _read_windows(hf, window, _smollm3_layer_types(uses_rope)) | {
+        "no_rope_layers": uses_rope,
+        "rope_theta": hf.get("rope_theta") or rope.get("rope_theta") or 2e6,
+    }
+
+
+def _extra_smollm3_fields(config: Config) -> dict[str, Any]:
+    uses_rope = _repeat_for_layers(config["no_rope_layers"] or (1, 1, 1, 0), config)
+    types = _list_layer_types(config, _smollm3_layer_types(uses_rope))
+    return _head_fields(config) | {
+        "no_rope_layers": uses_rope,
         "layer_types": types,
         "use_sliding_window": SLIDING in types,
     }
 
 
-SMOLLM3 = LLAMA._replace(
+SMOLLM3 = _RELATIVE._replace(
     description="SmolLM3, which has Llama's keys",
     architecture="SmolLM3ForCausalLM",
-    defaults=LLAMA.defaults
-    | {"vocab_size": 128256, "hidden_size": 2048, "num_hidden_layers": 36, "num_attention_heads": 16}
-    | {"num_key_value_heads": 4, "max_position_embeddings": 32768, "tie_word_embeddings": True}
-    | _WINDOWS
-    | {"no_rope_layers": ()},
+    defaults={
+        **LLAMA.defaults,
+        "vocab_size": 128256,
+        "hidden_size": 2048,
+        "num_hidden_layers": 36,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 4,
+        "max_position_embeddings": 32768,
+        "tie_word_embeddings": True,
+        "sliding_window": None,
+        "layer_types": (),
+        "no_rope_layers": (),
+    },
     assumed={"max_position_embeddings": 32768},
-    implied=_spell_smollm3,
-    read=_read_smollm3,
+    read_hf_fields=_read_smollm3_fields,
+    extra_hf_fields=_extra_smollm3_fields,
 )
 
-OLMO2 = LLAMA._replace(
-    description="OLMo 2, as layers.N.post_feedforward_layernorm",
+
+# OLMo 2
+
+OLMO2 = _RELATIVE._replace(
+    description="OLMo 2, with keys such as layers.N.post_feedforward_layernorm",
     architecture="Olmo2ForCausalLM",
     marker="layers.0.post_feedforward_layernorm.weight",
-    defaults=_NO_BIASES | {"vocab_size": 50304, "rms_norm_eps": 1e-5, "attention_bias": False},
-    table=lambda config: decoder(
-        config, functools.partial(layer, qk_norm="width"), ("post_attention", "post_feedforward")
+    defaults={**_DEFAULTS_WITHOUT_BIASES, "vocab_size": 50304, "rms_norm_eps": 1e-5, "attention_bias": False},
+    table=functools.partial(
+        decoder, layer=functools.partial(_layer, qk_norm="width"), norms=("post_attention", "post_feedforward")
     ),
     assumed={"max_position_embeddings": 4096},
 )
 
 
-def _read_gemma3(hf: Config) -> dict[str, Any]:
-    """Its `rope_parameters` are by the type of layer. Those of the full layers are what other families have."""
-    ropes = hf.get("rope_parameters") or {}
-    local, full = ropes.get(SLIDING) or {}, {**(ropes.get(FULL) or {}), **(hf.get("rope_scaling") or {})}
-    if ropes.keys() - {SLIDING, FULL} or local.get("rope_type", "default") != "default":
-        raise BridgeError("The config's rope_parameters stretch the sliding layers, which is not supported.")
-    usual = _mark_every(hf.get("sliding_window_pattern", 6), SLIDING, FULL, hf)
-    return _read_windows(hf, hf["sliding_window"], usual) | {
-        "rope_local_base_freq": local.get("rope_theta") or hf["rope_local_base_freq"],
+# Gemma 3
+
+
+def _read_gemma3_fields(hf: Config) -> dict[str, Any]:
+    """Flattens Gemma's `rope_parameters`, which hold one set of settings for each layer type.
+
+    The full-attention layers' settings become the usual RoPE fields. The sliding layers only have their own base.
+    """
+    by_layer_type = hf.get("rope_parameters") or {}
+    sliding_rope = by_layer_type.get(SLIDING) or {}
+    full_rope = {**(by_layer_type.get(FULL) or {}), **(hf.get("rope_scaling") or {})}
+    if by_layer_type.keys() - {SLIDING, FULL} or sliding_rope.get("rope_type", "default") != "default":
+        raise BridgeError("The config's rope_parameters scale RoPE in the sliding layers, which is not supported.")
+    default_types = _every_nth_layer(hf.get("sliding_window_pattern", 6), hf, nth=FULL, others=SLIDING)
+    return _read_windows(hf, hf["sliding_window"], default_types) | {
+        "rope_local_base_freq": sliding_rope.get("rope_theta") or hf["rope_local_base_freq"],
         "rope_theta": hf.get("rope_theta") or 1e6,
-        "rope_parameters": full,
+        "rope_parameters": full_rope,
         "rope_scaling": None,
     }
 
 
-def _spell_gemma3(config: Config) -> dict[str, Any]:
-    return _spell_heads(config) | {
+def _extra_gemma3_fields(config: Config) -> dict[str, Any]:
+    return _head_fields(config) | {
         "layer_types": _list_layer_types(config, [SLIDING] * 5 + [FULL]),
-        "sliding_window": config["sliding_window"] or config["max_position_embeddings"],  # it builds that mask anyway
-        "query_pre_attn_scalar": config["query_pre_attn_scalar"] or head_size(config),
+        # transformers builds the sliding mask even if no layer uses it, so it always needs a window.
+        "sliding_window": config["sliding_window"] or config["max_position_embeddings"],
+        "query_pre_attn_scalar": config["query_pre_attn_scalar"] or _head_size(config),
     }
 
 
-def _write_gemma3(hf: dict[str, Any]) -> dict[str, Any]:
-    local = {"rope_type": "default", "rope_theta": hf["rope_local_base_freq"]}
-    return hf | {"rope_parameters": {FULL: hf["rope_parameters"], SLIDING: local}}
+def _nest_gemma3_rope(hf: dict[str, Any]) -> dict[str, Any]:
+    sliding_rope = {"rope_type": "default", "rope_theta": hf["rope_local_base_freq"]}
+    return hf | {"rope_parameters": {FULL: hf["rope_parameters"], SLIDING: sliding_rope}}
 
 
-GEMMA3 = LLAMA._replace(
-    description="Gemma 3's text model, as layers.N.pre_feedforward_layernorm",
+GEMMA3 = _RELATIVE._replace(
+    description="Gemma 3's text model, with keys such as layers.N.pre_feedforward_layernorm",
     architecture="Gemma3ForCausalLM",
     marker="layers.0.pre_feedforward_layernorm.weight",
-    defaults=_NO_BIASES
-    | {"vocab_size": 262208, "hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 26}
-    | {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256, "max_position_embeddings": 131072}
-    | {"tie_word_embeddings": True, "attention_bias": False, "sliding_window": 4096, "layer_types": ()}
-    | {"rope_local_base_freq": 1e4, "query_pre_attn_scalar": 256, "final_logit_softcapping": None},
-    table=lambda config: decoder(
-        config,
-        functools.partial(layer, qk_norm="head"),
-        ("input", "post_attention", "pre_feedforward", "post_feedforward"),
+    defaults={
+        **_DEFAULTS_WITHOUT_BIASES,
+        "vocab_size": 262208,
+        "hidden_size": 2304,
+        "intermediate_size": 9216,
+        "num_hidden_layers": 26,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "max_position_embeddings": 131072,
+        "tie_word_embeddings": True,
+        "attention_bias": False,
+        "sliding_window": 4096,
+        "layer_types": (),
+        "rope_local_base_freq": 1e4,
+        "query_pre_attn_scalar": 256,
+        "final_logit_softcapping": None,
+    },
+    table=functools.partial(
+        decoder,
+        layer=functools.partial(_layer, qk_norm="head"),
+        norms=("input", "post_attention", "pre_feedforward", "post_feedforward"),
     ),
     required=(*LLAMA.required, "sliding_window", "rope_local_base_freq", "query_pre_attn_scalar"),
     assumed={"max_position_embeddings": 32768},
     activations=("gelu_pytorch_tanh", "gelu_new"),
-    spellings={"hidden_act": "hidden_activation"},
-    implied=_spell_gemma3,
-    read=_read_gemma3,
-    write=_write_gemma3,
+    hf_names={"hidden_act": "hidden_activation"},
+    read_hf_fields=_read_gemma3_fields,
+    extra_hf_fields=_extra_gemma3_fields,
+    finish_hf_config=_nest_gemma3_rope,
 )

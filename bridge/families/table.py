@@ -1,4 +1,8 @@
-"""How a model family is described: its config fields, and a table of its tensors that is read in both directions."""
+"""The records that describe a model family, and helpers for listing its tensors.
+
+A family lists its tensors once, as `TensorSpec`s, and both directions of the conversion read that list. Throughout the
+bridge, a tensor's "name" is what jaxlm calls it, and its "key" is what a PyTorch state_dict calls it.
+"""
 
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -8,78 +12,104 @@ import numpy as np
 
 Config = Mapping[str, Any]
 Shapes = Mapping[str, tuple[int, ...]]
-"""Of a file's tensors, by key without any wrapper's prefix."""
+"""The shapes of a file's tensors, by canonical key (see `bridge.tensors.canonical_key`)."""
 
 
 class Fused(NamedTuple):
-    """Where a tensor lies if a file holds it together with others: one of `parts` equal slices of a key's rows."""
+    """The position of a tensor inside a larger PyTorch tensor that is cut into equal parts by output rows.
+
+    For example, GPT-2's key projection is `Fused("...c_attn.weight", part=1, parts=3)`.
+    """
 
     key: str
     part: int
     parts: int
 
 
-class Entry(NamedTuple):
+class TensorSpec(NamedTuple):
+    """One of jaxlm's tensors, and how PyTorch stores it."""
+
     name: str
-    """In jaxlm."""
     shape: tuple[int, ...]
     keys: tuple[str, ...]
-    """In PyTorch: one, or one for each expert, or none if it is always fused."""
+    """Its keys in PyTorch: usually one, one per expert for experts, and none if PyTorch always stores it fused."""
     fused: Fused | None = None
     axis: int = 0
-    """Along which several keys are joined. With three axes they are stacked."""
+    """The axis along which the tensors of several keys are concatenated. A tensor with three axes is stacked."""
     trained: bool = True
+    """False for a buffer, which has no optimizer state."""
     transposed: bool = False
-    """Whether PyTorch stores it as (inputs, outputs)."""
+    """Whether PyTorch stores the matrix as (inputs, outputs)."""
 
 
 class Family(NamedTuple):
+    """Everything that the bridge knows about one `model_type`."""
+
     description: str
+    """How the family is listed in the error for weights that match no family."""
     architecture: str | None
-    """The transformers class that computes it, if there is one."""
+    """The name of the family's class in transformers, if it has one."""
     marker: str
-    """The end of a key that no later family in the list has."""
+    """A key suffix that identifies the family in a state_dict that comes without a config."""
     defaults: dict[str, Any]
-    """The config fields, each with the value that transformers gives it when a config.json leaves it out."""
-    table: Callable[[Config], Iterator[Entry]]
-    """Every tensor, in the order of the PyTorch model's state_dict."""
-    sizes: Callable[[Shapes, Config], dict[str, Any]]
-    """The fields that follow from the shapes, and from those known so far."""
+    """The family's config fields, each with the value that transformers uses when a config.json omits it."""
+    table: Callable[[Config], Iterator[TensorSpec]]
+    """Lists every tensor, in the order of the PyTorch model's state_dict."""
+    infer_sizes: Callable[[Shapes, Config], dict[str, Any]]
+    """Returns the config fields that follow from the tensors' shapes and from the fields that are already known."""
     required: tuple[str, ...]
-    """Fields that the shapes may not give, and that differ among the family's models, so they are never guessed."""
+    """Fields that the shapes may not reveal and that vary among the family's models. They are never guessed."""
     assumed: dict[str, Any]
-    """Such fields that all its models share, or that do not change the logits."""
-    implied: Callable[[Config], dict[str, Any]] = lambda config: {}
-    """What a config.json spells out besides."""
-    buffers: Callable[[Config], dict[str, np.ndarray]] = lambda config: {}
-    """What the PyTorch model's state_dict holds besides."""
+    """Fields that are safe to guess, because all the family's models share them or they don't affect the logits."""
+    excluding_marker: str | None = None
+    """A key suffix that rules the family out even though its `marker` is present."""
+    config_is_borrowed: bool = False
+    """Whether training scripts reuse the family's config for modified models. If so, the tensors override it."""
     activations: tuple[str, ...] = ("silu", "swish")
-    spellings: Mapping[str, str] = {}
-    """The fields that its config.json has under another name."""
+    """The accepted spellings of `hidden_act`. Exports use the first."""
     rotary: bool = True
     causal: bool = True
-    unused: tuple[str, ...] = ()
-    """The starts of keys that a file may have, and that play no part in the logits."""
-    lacks: str | None = None
-    """The end of a key that tells another family from this one, if the marker does not."""
-    read: Callable[[Config], Config] = lambda hf: {}
-    """What a config.json means by fields that jaxlm has in another form."""
-    write: Callable[[dict[str, Any]], dict[str, Any]] = lambda hf: hf
-    """The last change to a config.json that is written."""
+    ignored_prefixes: tuple[str, ...] = ()
+    """Prefixes of keys that a file may contain but that don't affect the logits."""
+    buffers: Callable[[Config], dict[str, np.ndarray]] = lambda config: {}
+    """Returns the buffers that the PyTorch model expects in its state_dict but jaxlm does not store."""
+    hf_names: Mapping[str, str] = {}
+    """The fields that config.json names differently, such as GPT-2's `n_embd` for `hidden_size`."""
+    read_hf_fields: Callable[[Config], Config] = lambda hf: {}
+    """Returns the fields of a config.json that jaxlm represents differently, converted to jaxlm's form."""
+    extra_hf_fields: Callable[[Config], dict[str, Any]] = lambda config: {}
+    """Returns the fields that an exported config.json must state and that jaxlm leaves implicit."""
+    finish_hf_config: Callable[[dict[str, Any]], dict[str, Any]] = lambda hf: hf
+    """Makes a last change to an exported config.json, after its RoPE fields have been added."""
 
 
-def tensor(name: str, *shape: int, key: str | None = None) -> Entry:
-    """A tensor that both sides store alike, by default under Hugging Face's key for that name."""
-    return Entry(name, shape, (key or (name if name.startswith("lm_head") else f"model.{name}"),))
+def tensor(name: str, *shape: int, key: str | None = None) -> TensorSpec:
+    """Describes a tensor that has the same shape on both sides. The default key is Hugging Face's for that name."""
+    if key is None:
+        key = name if name.startswith("lm_head") else f"model.{name}"
+    return TensorSpec(name, shape, (key,))
 
 
-def linear(name: str, inputs: int, outputs: int, bias: bool = False, key: str | None = None) -> Iterator[Entry]:
-    yield tensor(f"{name}.weight", outputs, inputs, key=key and f"{key}.weight")
+def linear(name: str, inputs: int, outputs: int, bias: bool = False, key: str | None = None) -> Iterator[TensorSpec]:
+    yield tensor(f"{name}.weight", outputs, inputs, key=f"{key}.weight" if key else None)
     if bias:
-        yield tensor(f"{name}.bias", outputs, key=key and f"{key}.bias")
+        yield tensor(f"{name}.bias", outputs, key=f"{key}.bias" if key else None)
 
 
-def gated_mlp(name: str, width: int, inner: int, bias: bool = False) -> Iterator[Entry]:
+def layer_norm(name: str, width: int, key: str) -> Iterator[TensorSpec]:
+    yield tensor(f"{name}.weight", width, key=f"{key}.weight")
+    yield tensor(f"{name}.bias", width, key=f"{key}.bias")
+
+
+def fused_qkv(name: str, width: int, key: str, transposed: bool = False) -> Iterator[TensorSpec]:
+    """Lists the query, key and value projections of an attention module that PyTorch stores as one linear layer."""
+    for kind, shape in (("weight", (width, width)), ("bias", (width,))):
+        for part, projection in enumerate(("q_proj", "k_proj", "v_proj")):
+            fused = Fused(f"{key}.{kind}", part, parts=3)
+            yield TensorSpec(f"{name}.{projection}.{kind}", shape, keys=(), fused=fused, transposed=transposed)
+
+
+def gated_mlp(name: str, width: int, inner: int, bias: bool = False) -> Iterator[TensorSpec]:
     yield from linear(f"{name}.gate_proj", width, inner, bias)
     yield from linear(f"{name}.up_proj", width, inner, bias)
     yield from linear(f"{name}.down_proj", inner, width, bias)
@@ -87,26 +117,28 @@ def gated_mlp(name: str, width: int, inner: int, bias: bool = False) -> Iterator
 
 def decoder(
     config: Config,
-    layer: Callable[[Config, int], Iterator[Entry]],
+    layer: Callable[[Config, int], Iterator[TensorSpec]],
     norms: tuple[str, ...] = ("input", "post_attention"),
-) -> Iterator[Entry]:
-    """As Hugging Face lays it out."""
-    width, vocab = config["hidden_size"], config["vocab_size"]
-    yield tensor("embed_tokens.weight", vocab, width)
+) -> Iterator[TensorSpec]:
+    """Lists the tensors of a decoder in Hugging Face's usual layout. `layer` lists one layer's attention and MLP."""
+    width = config["hidden_size"]
+    yield tensor("embed_tokens.weight", config["vocab_size"], width)
     for index in range(config["num_hidden_layers"]):
         yield from layer(config, index)
-        yield from (tensor(f"layers.{index}.{norm}_layernorm.weight", width) for norm in norms)
+        for norm in norms:
+            yield tensor(f"layers.{index}.{norm}_layernorm.weight", width)
     yield tensor("norm.weight", width)
     if not config["tie_word_embeddings"]:
-        yield from linear("lm_head", width, vocab)
+        yield from linear("lm_head", width, config["vocab_size"])
 
 
-def outer_sizes(shapes: Shapes, embedding: str = "embed_tokens.weight", layers: str = "layers") -> dict[str, Any]:
+def infer_basic_sizes(shapes: Shapes, embedding: str = "embed_tokens.weight", layers: str = "layers") -> dict[str, Any]:
+    """Reads the vocabulary size, the width and the depth. A tied model may store only its head."""
     vocab, width = shapes[embedding] if embedding in shapes else shapes["lm_head.weight"]
-    return {"vocab_size": vocab, "hidden_size": width, "num_hidden_layers": numbered(shapes, layers)}
+    return {"vocab_size": vocab, "hidden_size": width, "num_hidden_layers": count_modules(shapes, layers)}
 
 
-def numbered(shapes: Shapes, prefix: str) -> int:
-    """How many modules there are in the list at `prefix`."""
+def count_modules(shapes: Shapes, prefix: str) -> int:
+    """Counts the modules of the `nn.ModuleList` at `prefix`."""
     matches = (re.match(rf"{re.escape(prefix)}\.(\d+)\.", key) for key in shapes)
     return len({match[1] for match in matches if match})

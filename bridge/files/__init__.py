@@ -1,1 +1,1 @@
-"""safetensors and PyTorch's files, read and written without torch."""
+"""Reads and writes safetensors files, and reads PyTorch files, without torch."""
