@@ -85,7 +85,7 @@ def _lora_to_peft(weights: Tensors, scale: float, config: Config) -> tuple[dict[
     has_lora_outside_layers = any(name.endswith(".lora_A") and "layers." not in name for name in weights)
     if has_dora or has_lora_outside_layers:
         raise BridgeError(
-            "DoRA, and LoRA outside the layers, can be read from PEFT but not written. Use the adapter's original folder."
+            "DoRA, and LoRA outside the layers, can be read from PEFT but not written. Use the original PEFT folder."
         )
     causal = family_of(config).causal
     trains_tied_embedding = config["tie_word_embeddings"] and EMBEDDING in weights
@@ -167,8 +167,8 @@ def adapter_from_peft(peft: Config, tensors: Tensors, config: Config) -> tuple[d
         return {PROMPT: tensors["prompt_embeddings"]}, 1.0
     if peft.get("peft_type") != "LORA":
         raise BridgeError(
-            f"The adapter is of type {peft.get('peft_type')}, with the tensors {list_briefly(tensors)}. Only plain LORA "
-            "and PROMPT_TUNING are supported."
+            f"The adapter is of type {peft.get('peft_type')}, with the tensors {list_briefly(tensors)}. Only "
+            "plain LORA and PROMPT_TUNING are supported."
         )
     _check_options(peft)
     stored = _PeftTensors(_keep_targeted_modules(peft, tensors, config))
@@ -292,14 +292,15 @@ def _check_options(peft: Config) -> None:
     init = peft.get("init_lora_weights", True)
     if str(init).lower() not in _PLAIN_INITS:
         raise BridgeError(
-            f"The adapter has init_lora_weights {init!s:.40}, so it applies to base weights that PEFT has changed. Save "
-            "it with path_initial_model_for_weight_conversion, which makes it plain LoRA, or merge it with PEFT first."
+            f"The adapter has init_lora_weights {init!s:.40}, so it applies to base weights that PEFT has changed. "
+            "Merge it with PEFT first, or save it as plain LoRA with path_initial_model_for_weight_conversion."
         )
     unknown = [option for option, value in peft.items() if value and option not in _KNOWN_OPTIONS]
     if unknown:
         raise BridgeError(
             f"The adapter's config sets {list_briefly(unknown)}, which jaxlm does not know and which may change the "
-            "model. Merge it with PEFT first or, if the option affects only training, remove it from adapter_config.json."
+            "model. Merge it with PEFT first. If the option affects only training, you can instead remove it from "
+            "adapter_config.json."
         )
 
 

@@ -1,6 +1,14 @@
-"""Reads and writes the state of torch's learning-rate schedulers.
+"""Converts between the state of torch's learning-rate schedulers and jaxlm's schedules.
 
 A scheduler's state_dict does not name its class, so the class is recognised by the keys.
+
+- `OneCycleLR`, `CosineAnnealingLR` and a falling `LinearLR` continue at the same rates. If the scheduler also cycles
+  beta1, that stays at its current value.
+- A `SequentialLR` of a linear warm-up and one of the last two also continues at the same rates, after its warm-up.
+- A checkpoint of transformers' Trainer keeps its linear, cosine or constant schedule, which is read from
+  `training_args.bin` and `trainer_state.json`.
+- Without a scheduler, the current rate stays constant.
+- If the state does not describe the schedule, as with a `LambdaLR`, `jaxlm train` asks for the `--schedule` flags.
 """
 
 import math

@@ -18,8 +18,7 @@ FLOAT_DTYPES = {"float32": "F32", "bfloat16": "BF16", "float16": "F16"}
 """The dtypes that weights may have, by their names in NumPy and in safetensors."""
 NOT_WEIGHTS = (".position_ids", ".attn.bias", ".attn.masked_bias")
 """Suffixes of constant buffers that are skipped: older BERTs' position ids, and older GPT-2s' attention masks."""
-SHARD_BYTES = 500_000_000
-"""The default limit of a shard. It is small because a shard is held in memory while it is written."""
+SHARD_BYTES = 2 * 10**9
 
 
 def read_safetensors(path: Path) -> LazyTensors:

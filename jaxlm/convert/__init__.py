@@ -1,1 +1,1 @@
-"""Any model in or out: opening, loading, importing and exporting."""
+"""Opens, loads, imports, merges and exports models, in every format that jaxlm reads or writes."""

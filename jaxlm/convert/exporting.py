@@ -1,6 +1,6 @@
-"""Writes any model in any format. The result appears whole or not at all.
+"""Exports a model in any format, and uploads an export to the Hugging Face Hub.
 
-Uploads an export to the Hugging Face Hub.
+An export is written to a scratch path and then renamed, so it appears either complete or not at all.
 """
 
 import dataclasses
@@ -15,12 +15,12 @@ import numpy as np
 from huggingface_hub.errors import RepositoryNotFoundError
 from huggingface_hub.utils import validate_repo_id
 
-import bridge
-import bridge.configs
+from bridge.families import FAMILIES
 from jaxlm.config import Config
 from jaxlm.convert.adapters import PEFT_CONFIG, write_peft
+from jaxlm.convert.hf import write_hf
 from jaxlm.convert.references import open_model
-from jaxlm.convert.stored import StoredModel, Tensors, translate_errors
+from jaxlm.convert.stored import StoredModel, map_tensors, translate_errors
 from jaxlm.errors import Outage, UserError, require_extra
 from jaxlm.files import atomic, local, require_vacant
 from jaxlm.hub import ask, refusal
@@ -29,18 +29,26 @@ from jaxlm.network import may_pass
 from jaxlm.runs.retention import Step
 from jaxlm.tokenizer.base import Tokenizer
 
-IN_TRANSFORMERS = tuple(name for name, family in bridge.configs.FAMILIES.items() if family.architecture)
-_DTYPES = {"float32": np.float32, "bfloat16": ml_dtypes.bfloat16, "float16": np.float16}
-_FILES = {"torch": "model.pt", "lightning": "model.ckpt", "gguf": "model.gguf"}
-_SUFFIXES = {".pt": "torch", ".pth": "torch", ".ckpt": "lightning", ".gguf": "gguf"}
-_CAUSAL = tuple(name for name, family in bridge.configs.FAMILIES.items() if family.causal)
-_FAMILIES = {
+IN_TRANSFORMERS = tuple(name for name, family in FAMILIES.items() if family.architecture)
+"""The families that transformers has a class for."""
+_CAUSAL = tuple(name for name, family in FAMILIES.items() if family.causal)
+_FAMILIES_OF_FORMAT = {
     "hf": IN_TRANSFORMERS,
     "torch": _CAUSAL,
     "lightning": _CAUSAL,
     "gguf": tuple(name for name in IN_TRANSFORMERS if name in _CAUSAL),
     "peft": IN_TRANSFORMERS,
 }
+# The formats that are a single file, each with the name that the file gets if the destination is a folder.
+_FILE_OF_FORMAT = {"torch": "model.pt", "lightning": "model.ckpt", "gguf": "model.gguf"}
+_FORMAT_OF_SUFFIX = {".pt": "torch", ".pth": "torch", ".ckpt": "lightning", ".gguf": "gguf"}
+_DTYPES = {"float32": np.float32, "bfloat16": ml_dtypes.bfloat16, "float16": np.float16}
+
+# An upload deletes these files of an earlier export, because transformers would still read them.
+_STALE_WEIGHTS = ["model*.safetensors*"]
+_STALE_TOKENIZER = [
+    "tokenizer.model", "added_tokens.json", "special_tokens_map.json", "chat_template.*", "additional_chat_templates/*",
+]  # fmt: skip
 
 
 def export(
@@ -59,11 +67,12 @@ def export(
 
     Args:
         ref: Anything that `jaxlm.load` takes, or a model in memory.
-        out: A new or empty folder. For one file, as from `torch`, `lightning` and `gguf`, it may be that file.
-        format: `hf`, `torch`, `lightning`, `gguf` or `peft`. All but the last merge LoRA into the weights.
+        out: A new or empty folder. For `torch`, `lightning` and `gguf`, which write one file, it may be that file.
+        format: `hf`, `torch`, `lightning`, `gguf` or `peft`. All but `peft` merge LoRA into the weights.
         dtype: `float32`, `bfloat16`, `float16` or, for `gguf`, `q8_0`. The default keeps each tensor as it is stored.
         step: A run's checkpoint, by number or as `best`. The default is the latest.
-        tokenizer: A tokenizer to write in place of the model's own, whose rows follow. A model in memory has none.
+        tokenizer: A tokenizer to write in place of the model's own. Each token's rows move to its new id. A model in
+            memory has no tokenizer of its own.
         adapter: A soft prompt or LoRA to apply first.
         weights_only: Leave the optimizer's state out of `torch` and `lightning`.
         **config_overrides: Fields of `ModelConfig` to change.
@@ -71,104 +80,112 @@ def export(
     return write(open_model(ref, step, tokenizer, config_overrides, adapter), out, format, dtype, weights_only)
 
 
-def usual_arguments(config: Config, out: str) -> list[str]:
-    """The destination and any flags with which a run of this config is exported."""
-    prompted = config.adapter.kind == "prompt"
-    if config.model.model_type in IN_TRANSFORMERS:
-        return [out, "--format", "peft"] if prompted else [out]
-    last = config.in_each_stage()[-1]
-    converts = last.optimizer.kind == "adamw" and not last.train.freeze
-    return [out if prompted else f"{out}.pt", "--format", "torch", *([] if converts else ["--weights-only"])]
-
-
-def _check_destination(model: StoredModel, out: str | Path, format: str, dtype: str | None) -> Path:
-    """Refuses all that can be refused before a weight is read."""
-    path, family = local(out), model.config.model_type
-    model.require_built_in("This model", "No other library could run it, so use it through jaxlm.load(..., model=...).")
-    if format not in _FAMILIES:
-        raise UserError(f"The format {format} is not known. Use one of {', '.join(_FAMILIES)}.")
-    if dtype not in (None, *_DTYPES) and (dtype, format) != ("q8_0", "gguf"):
-        raise UserError(f"The dtype {dtype} does not serve. Use {', '.join(_DTYPES)}, or q8_0 with --format gguf.")
-    meant = _SUFFIXES.get(path.suffix.lower())
-    if format in ("hf", "peft") and meant and not path.is_dir():
-        raise UserError(f"--format {format} writes a folder, but {out} is named like a file. Use --format {meant}.")
-    if format == "peft" and model.adapter is None:
-        raise UserError("--format peft writes an adapter, and this model has none. Use --format hf.")
-    if model.prompt is not None and format not in ("peft", "torch"):
-        raise UserError("A soft prompt cannot be merged into weights. Use --format peft or --format torch.")
-    if family not in _FAMILIES[format] and not (model.prompt is not None and format == "torch"):
-        working = " or ".join(f"--format {name}" for name in ("hf", *_FILES) if family in _FAMILIES[name])
-        lack = "No transformers class computes" if format in ("hf", "peft") else f"--format {format} is not written for"
-        raise UserError(f"{lack} a {family} model. Use {working}.")
-    if format in _FILES:
-        require_extra("gguf" if format == "gguf" else "torch", f"--format {format}")
-    if format not in _FILES or model.prompt is not None:
-        require_vacant(path)
-        return path
-    if path.is_dir() or str(out).endswith(os.sep):
-        path /= _FILES[format]
-    if path.exists():
-        raise UserError(f"{path} exists. Nothing was changed; choose another place.")
-    return path
-
-
 def write(model: StoredModel, out: str | Path, format: str, dtype: str | None, weights_only: bool) -> Path:
-    path = _check_destination(model, out, format, dtype)
+    """Exports an opened model. Whatever can be refused without reading a weight is refused first."""
+    _check_format(model, format, dtype)
+    path = _choose_path(model, out, format)
     if dtype in _DTYPES:
-        model = dataclasses.replace(model, read=lambda read=model.read: _cast(read(), dtype))  # type: ignore[misc]
-        if model.adapter and (format == "peft" or model.prompt is not None):
-            model = dataclasses.replace(
-                model, adapter=model.adapter._replace(weights=_cast(model.adapter.weights, dtype))
-            )
+        cast = functools.partial(_cast, dtype)
+        model = model.map_weights(cast)
+        writes_adapter = format == "peft" or model.prompt is not None
+        if model.adapter and writes_adapter:
+            adapter = model.adapter._replace(weights=map_tensors(model.adapter.weights, cast))
+            model = dataclasses.replace(model, adapter=adapter)
     try:
         with atomic(path.resolve()) as scratch, translate_errors(path):
             if format == "hf":
-                from jaxlm.convert.hf import write_hf
-
                 write_hf(model, scratch)
             elif format == "peft":
                 write_peft(model, scratch)
-            elif model.prompt is not None:
-                from jaxlm.convert.to_torch import write_prompt
-
-                write_prompt(model, scratch)
             elif format == "gguf":
-                from jaxlm.convert.gguf import write_gguf
+                from jaxlm.convert.gguf import write_gguf  # gguf and torch are optional dependencies
 
                 write_gguf(model, scratch, name=path.stem, quantise=dtype == "q8_0")
             else:
-                from jaxlm.convert.to_torch import write_torch
+                from jaxlm.convert.to_torch import write_prompt, write_torch
 
-                write_torch(model, scratch, lightning=format == "lightning", weights_only=weights_only)
+                if model.prompt is None:
+                    write_torch(model, scratch, lightning=format == "lightning", weights_only=weights_only)
+                else:
+                    write_prompt(model, scratch)
     except OSError as error:
         raise UserError(f"Cannot write {path}: {error.strerror or error}. Choose another place.") from error
     return path
 
 
-def _cast(tensors: Tensors, dtype: str) -> Tensors:
-    def convert(name: str) -> np.ndarray:
-        if name.endswith(".ids"):
-            return tensors[name]
-        if name.endswith("e_score_correction_bias"):  # its steps of 0.001 would vanish in 16 bits
-            return tensors[name].astype(np.float32)
-        with np.errstate(over="ignore"):
-            narrow = tensors[name].astype(_DTYPES[dtype], copy=False)
-        if dtype == "float16" and np.isinf(narrow).any():
-            raise UserError(f"{name} has values beyond the range of float16. Use --dtype bfloat16 or float32.")
-        return narrow
-
-    return bridge.LazyTensors({name: functools.partial(convert, name) for name in tensors})
+def usual_arguments(config: Config, out: str) -> list[str]:
+    """Returns a destination and flags with which `jaxlm export` accepts a run that has this config."""
+    has_prompt = config.adapter.kind == "prompt"
+    if config.model.model_type in IN_TRANSFORMERS:
+        return [out, "--format", "peft"] if has_prompt else [out]
+    arguments = [out if has_prompt else f"{out}.pt", "--format", "torch"]
+    last_stage = config.in_each_stage()[-1]
+    if last_stage.optimizer.kind != "adamw" or last_stage.train.freeze:
+        arguments.append("--weights-only")
+    return arguments
 
 
-# What an earlier export may have left, and transformers would read together with this one's files or in their place.
-_OLD_WEIGHTS = ["model*.safetensors*"]
-_OLD_TOKENIZER = [
-    "tokenizer.model", "added_tokens.json", "special_tokens_map.json", "chat_template.*", "additional_chat_templates/*",
-]  # fmt: skip
+def _check_format(model: StoredModel, format: str, dtype: str | None) -> None:
+    model.require_built_in("This model", "No other library could run it, so use it through jaxlm.load(..., model=...).")
+    if format not in _FAMILIES_OF_FORMAT:
+        raise UserError(f"The format {format} is not known. Use one of {', '.join(_FAMILIES_OF_FORMAT)}.")
+    if dtype == "q8_0" and format != "gguf":
+        raise UserError(f"q8_0 exists only for GGUF. Add --format gguf, or choose one of {', '.join(_DTYPES)}.")
+    if dtype not in (None, "q8_0", *_DTYPES):
+        raise UserError(f"The dtype {dtype} is not known. Use {', '.join(_DTYPES)}, or q8_0 with --format gguf.")
+    if format == "peft" and model.adapter is None:
+        raise UserError("--format peft writes an adapter, and this model has none. Use --format hf.")
+    if model.prompt is not None and format not in ("peft", "torch"):
+        raise UserError("A soft prompt cannot be merged into weights. Use --format peft or --format torch.")
+
+    family = model.config.model_type
+    writes_prompt_alone = model.prompt is not None and format == "torch"
+    if family not in _FAMILIES_OF_FORMAT[format] and not writes_prompt_alone:
+        usable = [f"--format {name}" for name in ("hf", *_FILE_OF_FORMAT) if family in _FAMILIES_OF_FORMAT[name]]
+        cause = f"--format {format} does not support a {family} model"
+        if format in ("hf", "peft"):
+            cause = f"No transformers class computes a {family} model"
+        raise UserError(f"{cause}. Use {' or '.join(usable)}.")
+    if format in _FILE_OF_FORMAT:
+        require_extra("gguf" if format == "gguf" else "torch", f"--format {format}")
+
+
+def _choose_path(model: StoredModel, out: str | Path, format: str) -> Path:
+    """Returns the folder or file to write, and refuses to replace anything."""
+    path = local(out)
+    if format not in _FILE_OF_FORMAT:
+        implied_format = _FORMAT_OF_SUFFIX.get(path.suffix.lower())
+        if implied_format and not path.is_dir():
+            raise UserError(
+                f"--format {format} writes a folder, but {out} is named like a file. Use --format {implied_format}."
+            )
+    if format not in _FILE_OF_FORMAT or model.prompt is not None:
+        require_vacant(path)
+        return path
+    if path.is_dir() or str(out).endswith(os.sep):
+        path /= _FILE_OF_FORMAT[format]
+    if path.exists():
+        raise UserError(f"{path} exists. Nothing was changed; choose another place.")
+    return path
+
+
+def _cast(dtype: str, name: str, array: np.ndarray) -> np.ndarray:
+    if name.endswith(".ids"):  # an adapter's token ids
+        return array
+    if name.endswith("e_score_correction_bias"):  # the router's bias moves in steps of 0.001, which 16 bits would lose
+        return array.astype(np.float32)
+    with np.errstate(over="ignore"):
+        array = array.astype(_DTYPES[dtype], copy=False)
+    if dtype == "float16" and np.isinf(array).any():
+        raise UserError(f"{name} has values beyond the range of float16. Use --dtype bfloat16 or float32.")
+    return array
+
+
+# Uploading
 
 
 def check_repository(repo: str, format: str) -> None:
-    """Refuses before the export is written."""
+    """Refuses an upload that cannot work, before time is spent on writing the export."""
     try:
         validate_repo_id(repo)
     except ValueError as error:
@@ -176,15 +193,39 @@ def check_repository(repo: str, format: str) -> None:
     api = huggingface_hub.HfApi()
     try:
         user = ask(api.whoami)["name"]
-        files = ask(lambda: _list_files(api, repo if "/" in repo else f"{user}/{repo}"))
+        full_name = repo if "/" in repo else f"{user}/{repo}"
+        files = ask(lambda: _list_files(api, full_name))
     except ConnectionError as error:
         raise refusal(error, f"Cannot sign in to the Hugging Face Hub ({error}). Run `hf auth login`.") from error
-    held, marker = ("a whole model", "config.json") if format == "peft" else ("an adapter", PEFT_CONFIG)
-    if format in ("hf", "peft") and marker in files:
-        raise UserError(
-            f"{repo} holds {held}. transformers applies an adapter that lies beside a model, so one repository cannot "
-            f"hold both. Push to another, or delete {marker} and its weights there."
-        )
+    if format == "hf" and PEFT_CONFIG in files:
+        raise _mixed_repository(repo, "an adapter", PEFT_CONFIG)
+    if format == "peft" and "config.json" in files:
+        raise _mixed_repository(repo, "a whole model", "config.json")
+
+
+def push(export: Path, repo: str) -> str:
+    """Uploads an export, and returns the repository's URL. A new repository is private."""
+    api = huggingface_hub.HfApi()
+    try:
+        url = api.create_repo(repo, private=True, exist_ok=True)
+        if export.is_dir():
+            api.upload_folder(repo_id=url.repo_id, folder_path=export, delete_patterns=_list_stale(export) or None)
+        else:
+            api.upload_file(repo_id=url.repo_id, path_or_fileobj=export, path_in_repo=export.name)
+    except Exception as error:  # the client raises both its own errors and those of its HTTP library
+        error_class = Outage if may_pass(error) else UserError
+        raise error_class(
+            f"The upload to {repo} failed: {str(error).strip()[:300]}\n"
+            f"The export is complete. Try again with: hf upload --private {repo} {shlex.quote(str(export))}"
+        ) from error
+    return str(url)
+
+
+def _mixed_repository(repo: str, content: str, file: str) -> UserError:
+    return UserError(
+        f"{repo} holds {content}. transformers applies an adapter that it finds beside a model, so one repository "
+        f"cannot hold both. Push to another repository, or delete {file} and its weights from this one."
+    )
 
 
 def _list_files(api: huggingface_hub.HfApi, repo: str) -> list[str]:
@@ -194,20 +235,10 @@ def _list_files(api: huggingface_hub.HfApi, repo: str) -> list[str]:
         return []
 
 
-def push(export: Path, repo: str) -> str:
-    """A new repository is private."""
-    api = huggingface_hub.HfApi()
-    try:
-        url = api.create_repo(repo, private=True, exist_ok=True)
-        if export.is_dir():
-            stale = _OLD_WEIGHTS if (export / "config.json").is_file() else []
-            stale = stale + _OLD_TOKENIZER if (export / "tokenizer.json").is_file() else stale
-            api.upload_folder(repo_id=url.repo_id, folder_path=export, delete_patterns=stale or None)
-        else:
-            api.upload_file(repo_id=url.repo_id, path_or_fileobj=export, path_in_repo=export.name)
-    except Exception as error:  # the client raises its own errors and those of its HTTP library
-        raise (Outage if may_pass(error) else UserError)(
-            f"The upload to {repo} failed: {str(error).strip()[:300]}\n"
-            f"The export is whole. Try again with: hf upload --private {repo} {shlex.quote(str(export))}"
-        ) from error
-    return str(url)
+def _list_stale(export: Path) -> list[str]:
+    patterns = []
+    if (export / "config.json").is_file():
+        patterns += _STALE_WEIGHTS
+    if (export / "tokenizer.json").is_file():
+        patterns += _STALE_TOKENIZER
+    return patterns

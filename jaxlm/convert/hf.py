@@ -1,35 +1,36 @@
-"""Opens and writes a Hugging Face folder. One that is opened may be a download from the Hub.
+"""Opens and writes Hugging Face folders. A folder that is opened may be a download from the Hub.
 
-An export holds safetensors (in shards above 2 GB), the configs, the tokenizer with its chat template, and a model card
-that names the base and the data (of a local path, only its last part).
+An export holds safetensors (in shards above 2 GB), the configs, the tokenizer with its chat template, and a model card.
+The card names the base model and the data, but shows only the last part of a local path.
 
-- Tensors keep their dtype, and trained weights are float32. So an import comes back bit for bit, except that DeepSeek
-  takes the form that vLLM assumes. With `--dtype`, the router's bias stays float32, and a value beyond float16's range
-  is an error.
-- RoPE is written under both its spellings, because transformers 4 ignores `rope_parameters`. OLMo 2 with scaled RoPE
-  needs transformers 5.
-- The tokenizer's class is `PreTrainedTokenizerFast`, since others rebuild parts of `tokenizer.json`. For `qwen2`,
-  `AutoTokenizer` takes Qwen's class regardless, so `bpe` splits as Qwen does there. With any other tokenizer, the
-  model is written as the `llama` that computes the same, or is refused if it has a sliding window.
-- A SentencePiece model is written as `tokenizer.model`, and as a `tokenizer.json` made from it.
-- Experts are written one by one. For widths that are no multiple of 16 bytes, transformers needs
+- Tensors keep their dtype, and trained weights are float32. An imported model therefore comes back bit for bit, except
+  for DeepSeek (see below). With `--dtype`, the router's bias stays float32, and a value beyond float16's range is an
+  error.
+- RoPE's settings are written in both of their forms, because transformers 4 ignores `rope_parameters`. OLMo 2 with
+  scaled RoPE needs transformers 5.
+- The tokenizer's class is `PreTrainedTokenizerFast`, because other classes rebuild parts of `tokenizer.json`. For a
+  `qwen2` model, `AutoTokenizer` uses Qwen's class regardless, so jaxlm's `bpe` splits text in Qwen's way for that
+  family. With any other tokenizer, the model is written as an equivalent `llama`, or refused if it has a sliding
+  window.
+- A SentencePiece model is written as `tokenizer.model`, and also converted to a `tokenizer.json`.
+- Experts are written one by one. If their widths are not multiples of 16 bytes, transformers needs
   `experts_implementation="eager"`.
 
-A folder that is read holds safetensors or `pytorch_model.bin`, whole or in shards, with experts fused or one by one.
+A folder that is opened may hold safetensors or `pytorch_model.bin`, whole or in shards, with its experts fused or one
+by one.
 
-- A tensor that is missing, unexpected or of the wrong shape fails by name, as do quantised weights.
+- A missing, unexpected, wrongly shaped or quantised tensor is an error that names the tensor.
 - Multi-token-prediction layers, stored RoPE tables and BERT's pooler are skipped, with a notice.
 - An adapter beside the model is applied, as in transformers. To open the model alone, give its `model.safetensors`.
-- Code in `auto_map` is never run. If it names another class than transformers' own, the model is refused.
-- With YaRN, the context is at least the original one times the factor.
+- Code in `auto_map` is never run. If it names a class other than transformers' own, the model is refused.
+- With YaRN, the context is at least the original context times the factor.
 - `attention_dropout` is not applied in training.
-- A tied head that differs from the embedding is refused; `--set tie_word_embeddings=false` loads it.
+- A tied head that differs from the embedding is refused. `--set tie_word_embeddings=false` loads such a model.
 
-vLLM's DeepSeek reads less of a config than transformers does. This is the same model in the form that it assumes.
-
-It never ties the head and always turns adjacent rotary channels, so the export has a head of its own and its rotary
-rows in that order. It has no `attention_bias`, and kernels only for latents of 320 or 576 channels; for the presets'
-sizes, set `VLLM_MLA_DISABLE=1`. All of this is read from its source, and has not been run.
+vLLM's DeepSeek ignores some fields of the config: it never ties the head, and its RoPE always rotates adjacent
+channels. So a DeepSeek export has a head of its own, and its rotary rows in that order. vLLM also lacks
+`attention_bias`, and has kernels only for latents of 320 or 576 channels; for the presets' sizes, set
+`VLLM_MLA_DISABLE=1`. All of this comes from reading vLLM's source, and has not been run.
 """
 
 import dataclasses
@@ -42,21 +43,22 @@ from typing import Any
 import numpy as np
 
 import bridge
-import bridge.configs
+from bridge.checkpoints import list_optimizer_files, read_trainer_checkpoint
+from bridge.configs import family_of
 from jaxlm.config import ModelConfig, updated
-from jaxlm.console import abridge
 from jaxlm.convert.cards import describe_conversion, write_card
-from jaxlm.convert.from_torch import parse_overrides, training_of
-from jaxlm.convert.schedulers import trainer_settings
+from jaxlm.convert.from_torch import parse_overrides, training_state_of
 from jaxlm.convert.stored import (
-    WITHOUT_OPTIMIZER,
+    WEIGHTS_ONLY_HINT,
     StoredModel,
     Tensors,
-    Training,
-    guard_tensors,
+    TrainingState,
+    interleave_rope,
     list_changes,
+    loaders_of,
     override_config,
     translate_errors,
+    translate_read_errors,
     untie_head,
 )
 from jaxlm.errors import UserError
@@ -66,165 +68,161 @@ from jaxlm.tokenizer.loading import HUB_FILES, splits_as_qwen, tokenizer_in
 
 log = logging.getLogger(__name__)
 
-_LATENT_SIZES = (320, 576)  # of its kernels for latent attention
+METADATA_FILES = (*HUB_FILES, "generation_config.json")
+"""The files that are downloaded when a model is opened. Its weights are downloaded only when they are read."""
+_VLLM_LATENT_SIZES = (320, 576)
 
 
-def fit_for_vllm(model: StoredModel) -> StoredModel:
-    config = model.config
-    if config.attention_bias:
-        log.warning("vLLM's DeepSeek has no attention_bias, so only transformers will load this export.")
-    if (latent := config.kv_lora_rank + config.qk_rope_head_dim) not in _LATENT_SIZES:
-        log.info("vLLM has no kernel for latents of %d channels, so serve this with VLLM_MLA_DISABLE=1.", latent)
-    return untie_head(interleave_rope(model))
-
-
-def interleave_rope(model: StoredModel) -> StoredModel:
-    """Moves each rotary channel next to the one that it turns with. They end each head, and the latent."""
-    config, rotary = model.config, model.config.qk_rope_head_dim
-    if config.rope_interleave:
-        return model
-    widths = {
-        "q_proj": config.head_size,
-        "q_b_proj": config.head_size,
-        "kv_a_proj_with_mqa": config.kv_lora_rank + rotary,
-    }
-
-    def reorder(tensors: Tensors, name: str) -> np.ndarray:
-        array, width = tensors[name], widths.get(name.split(".")[-2])
-        if width is None:
-            return array
-        order = np.arange(len(array)).reshape(-1, width)
-        order[:, -rotary:] = order[:, -rotary:].reshape(-1, 2, rotary // 2).mT.reshape(-1, rotary)
-        return array[order.ravel()]
-
-    def read() -> Tensors:
-        tensors = model.read()
-        return bridge.LazyTensors({name: functools.partial(reorder, tensors, name) for name in tensors})
-
-    return dataclasses.replace(model, config=dataclasses.replace(config, rope_interleave=True), read=read)
-
-
-DESCRIPTION = (*HUB_FILES, "generation_config.json")
-"""The files of a model besides its weights, which are downloaded only when they are read."""
+# Opening
 
 
 def open_hugging_face(ref: str, folder: Path, overrides: Mapping[str, Any]) -> StoredModel:
-    generation = read_json_if_any(folder / "generation_config.json")
-    stored = read_json(folder / "config.json") | {key: overrides[key] for key in ["model_type"] if key in overrides}
+    """Opens `ref`, a folder or a Hub id, whose `METADATA_FILES` are in `folder`."""
+    generation_config = read_json_if_any(folder / "generation_config.json")
+    hf_config = read_json(folder / "config.json")
+    if "model_type" in overrides:
+        hf_config["model_type"] = overrides["model_type"]
     with translate_errors(ref):
-        values = bridge.config_from_hf(stored)
-    if generation.get("eos_token_id") is not None:  # these are the ids at which transformers stops
-        values["eos_token_id"] = generation["eos_token_id"]
+        fields = bridge.config_from_hf(hf_config)
+    if generation_config.get("eos_token_id") is not None:  # transformers stops at these, not at config.json's
+        fields["eos_token_id"] = generation_config["eos_token_id"]
     if "model_type" not in overrides:
-        _require_no_own_code(ref, stored)
-    own = _with_stretched_context(updated(ModelConfig(), values, "model."))
-    config = override_config(own, overrides)
+        _require_no_custom_code(ref, hf_config)
+    stored_config = _with_yarn_context(updated(ModelConfig(), fields, "model."))
+    config = override_config(stored_config, overrides)
 
-    pinned = None if expand_home(ref).exists() else f"{ref.partition('@')[0]}@{folder.name}"
+    if expand_home(ref).exists():
+        path = str(folder.resolve())
+        pinned = None
+    else:
+        path = None
+        pinned = f"{ref.partition('@')[0]}@{folder.name}"  # the Hub's cache names a snapshot after its commit
 
     @functools.cache
     def read() -> Tensors:
-        found = folder_of(pinned or ref, ("model*.safetensors", "model.safetensors.index.json"))
-        found = found if any(found.glob("model*.safetensors")) else folder_of(pinned or ref, ("pytorch_model*.bin*",))
+        weights_folder = _fetch_weights(pinned or ref)
         with translate_errors(ref):
-            return guard_tensors(bridge.tensors_from_hf(bridge.read_weights(found), dataclasses.asdict(config)), ref)
+            weights = bridge.tensors_from_hf(bridge.read_weights(weights_folder), dataclasses.asdict(config))
+        return translate_read_errors(weights, ref)
 
-    def training() -> Training | None:
-        files = _find_training_files(folder)
-        if "optimizer" not in files:
+    def read_training_state() -> TrainingState | None:
+        if not list_optimizer_files(folder):
             return None
-        plain = dataclasses.asdict(config)
-        with translate_errors(ref, WITHOUT_OPTIMIZER):
-            content = {f"{name}_state_dict": bridge.read_torch(file) for name, file in files.items()}
-            content |= {"model_state_dict": dict(bridge.tensors_to_hf(read(), plain)), "config": stored}
-            file = folder / "training_args.bin"
-            content |= {"args": bridge.read_torch(file)} if file.is_file() else {}
-            found = training_of(ref, bridge.checkpoint_from(content, **parse_overrides(overrides)))
-        schedule = trainer_settings(content.get("args"), read_json_if_any(folder / "trainer_state.json"))
-        return found and found._replace(schedule=schedule)
+        trainer_state = read_json_if_any(folder / "trainer_state.json")
+        with translate_errors(ref, WEIGHTS_ONLY_HINT):
+            state_dict = bridge.tensors_to_hf(read(), dataclasses.asdict(config))
+            given = parse_overrides(overrides)
+            checkpoint = read_trainer_checkpoint(folder, state_dict, hf_config, trainer_state, given)
+        return training_state_of(checkpoint, ref)
 
-    path = None if pinned else str(folder.resolve())
     return StoredModel(
-        config,
-        tokenizer_in(folder),
-        read,
-        training,
-        generation_config=generation,
+        config=config,
+        tokenizer=tokenizer_in(folder),
+        read=read,
+        read_training_state=read_training_state,
+        generation_config=generation_config,
         lineage=describe_conversion(path or ref, is_on_hub=bool(pinned)),
         pinned=pinned,
         path=path,
-        changes=list_changes(own, config),
+        changes=list_changes(stored_config, config),
     )
 
 
-def _require_no_own_code(ref: str, stored: Mapping[str, Any]) -> None:
-    """A class under the name of transformers' own dates from before transformers had it, as DeepSeek-V3's does."""
-    usual = bridge.configs.family_of(stored).architecture
-    classes = stored["auto_map"] if isinstance(stored.get("auto_map"), dict) else {}
-    named = str(classes.get("AutoModelForCausalLM") or classes.get("AutoModelForMaskedLM") or usual)
-    if named.rpartition(".")[2] != str(usual):
+def _fetch_weights(ref: str) -> Path:
+    """Returns a folder with the model's weights. PyTorch files are downloaded only if there are no safetensors."""
+    folder = folder_of(ref, ("model*.safetensors", "model.safetensors.index.json"))
+    if any(folder.glob("model*.safetensors")):
+        return folder
+    return folder_of(ref, ("pytorch_model*.bin*",))
+
+
+def _require_no_custom_code(ref: str, hf_config: Mapping[str, Any]) -> None:
+    """Refuses a model whose `auto_map` names a class of its own.
+
+    A class with the same name as transformers' is accepted. Such code, like DeepSeek-V3's, is just an earlier copy.
+    """
+    auto_map = hf_config.get("auto_map")
+    if not isinstance(auto_map, dict):
+        return
+    custom_class = auto_map.get("AutoModelForCausalLM") or auto_map.get("AutoModelForMaskedLM")
+    usual_class = family_of(hf_config).architecture
+    if custom_class and str(custom_class).rpartition(".")[2] != usual_class:
         raise UserError(
-            f"{ref} is computed by code of its own ({named:.100} in auto_map), which jaxlm never runs. If that "
-            f"computes just what {usual} does, add --set model_type={stored['model_type']}, or remove auto_map from "
-            "config.json."
+            f"{ref} is computed by code of its own ({custom_class!s:.100} in auto_map), which jaxlm never runs. If "
+            f"that code computes exactly what {usual_class} does, add --set model_type={hf_config['model_type']}, or "
+            "remove auto_map from config.json."
         )
 
 
-def _with_stretched_context(config: ModelConfig) -> ModelConfig:
-    """Qwen's model cards have users add YaRN to config.json, and leave `max_position_embeddings` as it is."""
+def _with_yarn_context(config: ModelConfig) -> ModelConfig:
+    """Multiplies the context by YaRN's factor. Qwen's model cards tell users to add YaRN without doing so."""
     if config.rope_type != "yarn" or config.max_position_embeddings != config.original_context:
         return config
-    stretched = int(config.original_context * max(config.rope_factor, 1))
-    context = {"max_position_embeddings": stretched, "rope_original_max_position_embeddings": config.original_context}
+    context = {
+        "max_position_embeddings": int(config.original_context * max(config.rope_factor, 1)),
+        "rope_original_max_position_embeddings": config.original_context,
+    }
     return updated(config, context, "model.")
 
 
-def _find_training_files(folder: Path) -> dict[str, Path]:
-    """The Trainer's and accelerate's, by what they hold."""
-    names = ("optimizer.bin", "scheduler.bin", "optimizer.pt", "scheduler.pt")
-    files = {file.stem: file for file in map(folder.joinpath, names) if file.is_file()}
-    others = [*folder.glob("optimizer*"), *folder.glob("global_step*")]  # further optimizers, FSDP's and DeepSpeed's
-    if unread := sorted(file.name for file in others if file != files.get("optimizer")):
-        raise UserError(f"{folder} has optimizer state that cannot be read: {abridge(unread)}.{WITHOUT_OPTIMIZER}")
-    return files
+# Writing
 
 
 def write_hf(model: StoredModel, folder: Path) -> None:
     if model.config.model_type == "deepseek_v3":
-        model = fit_for_vllm(model)
+        model = _deepseek_for_vllm(model)
     if model.config.model_type == "qwen2" and model.tokenizer and not splits_as_qwen(model.tokenizer):
         model = _qwen2_as_llama(model)
     config = dataclasses.asdict(model.config)
     weights = model.read()
-    tensors = bridge.tensors_to_hf(weights, config)
-    folder.mkdir()
-    bridge.write_safetensors(tensors, folder)
-    hf_config = bridge.config_to_hf(config, weights["norm.weight"].dtype.name)
-    (folder / "config.json").write_bytes(json_bytes(hf_config))
+    state_dict = bridge.tensors_to_hf(weights, config)
+    dtype = weights["norm.weight"].dtype.name
+    hf_config = bridge.config_to_hf(config, dtype)
 
+    folder.mkdir()
+    bridge.write_safetensors(state_dict, folder)
+    (folder / "config.json").write_bytes(json_bytes(hf_config))
     write_generation_config(model, folder)
     if model.tokenizer is not None:
         model.tokenizer.save(folder)
-    write_card(model, hf_config["architectures"][0], hf_config["dtype"], folder)
+    write_card(model, hf_config["architectures"][0], dtype, folder)
 
 
 def write_generation_config(model: StoredModel, folder: Path) -> None:
+    settings = dict(model.generation_config)
+    settings.pop("_from_model_config", None)
     hf_config = bridge.config_to_hf(dataclasses.asdict(model.config), "float32")
-    ids = {key: value for key, value in hf_config.items() if key.endswith("_token_id") and value is not None}
-    kept = {key: value for key, value in model.generation_config.items() if key != "_from_model_config"}
-    (folder / "generation_config.json").write_bytes(json_bytes(kept | ids))
+    for key in ("bos_token_id", "eos_token_id", "pad_token_id"):
+        if hf_config[key] is not None:
+            settings[key] = hf_config[key]
+    (folder / "generation_config.json").write_bytes(json_bytes(settings))
+
+
+def _deepseek_for_vllm(model: StoredModel) -> StoredModel:
+    config = model.config
+    if config.attention_bias:
+        log.warning("vLLM's DeepSeek has no attention_bias, so only transformers will load this export.")
+    latent_size = config.kv_lora_rank + config.qk_rope_head_dim
+    if latent_size not in _VLLM_LATENT_SIZES:
+        log.info("vLLM has no kernel for latents of %d channels, so serve this with VLLM_MLA_DISABLE=1.", latent_size)
+    return untie_head(interleave_rope(model))
 
 
 def _qwen2_as_llama(model: StoredModel) -> StoredModel:
-    """Qwen2 is a Llama with biases in its attention, of which that of `o_proj` is zero."""
+    """Returns the equivalent Llama, which has `attention_bias` and a bias of zero on `o_proj`."""
     config = model.config
-    cause = "For a qwen2 model, AutoTokenizer splits text in Qwen's way, which this tokenizer does not"
-    if any(layer.window for layer in config.layers) or config.hidden_size % config.num_attention_heads:
-        raise UserError(f"{cause}, and no llama has this model's windows or heads. Use --format torch.")
-    log.info("%s. So the model is written as the llama that computes the same.", cause)
+    cause = "AutoTokenizer always splits a qwen2 model's text in Qwen's way, which this tokenizer does not do"
+    has_window = any(layer.window for layer in config.layers)
+    if has_window or config.hidden_size % config.num_attention_heads:
+        raise UserError(
+            f"{cause}. The model cannot be written as a llama either, because of its sliding windows or its number of "
+            "heads. Use --format torch."
+        )
+    log.info("%s. The model is written as an equivalent llama instead.", cause)
     weights = model.read()
+    loaders = loaders_of(weights)
     zeros = functools.partial(np.zeros, config.hidden_size, weights["norm.weight"].dtype)
-    loaders: dict[str, Any] = {name: functools.partial(weights.__getitem__, name) for name in weights}
-    loaders |= {f"layers.{index}.self_attn.o_proj.bias": zeros for index in range(config.num_hidden_layers)}
+    for index in range(config.num_hidden_layers):
+        loaders[f"layers.{index}.self_attn.o_proj.bias"] = zeros
     config = dataclasses.replace(config, model_type="llama", attention_bias=True, sliding_window=None, layer_types=())
     return dataclasses.replace(model, config=config, read=lambda: bridge.LazyTensors(loaders))

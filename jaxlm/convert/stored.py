@@ -1,4 +1,8 @@
-"""A model as it lies on disk, wherever it came from, and the changes that can be made on the way."""
+"""`StoredModel`, a model whose weights have not been read yet, and the changes that can be applied to one.
+
+Every format is opened as a `StoredModel`, and every export starts from one. A change wraps the model's `read`, so it is
+applied to one tensor at a time, when that tensor is needed.
+"""
 
 import contextlib
 import dataclasses
@@ -10,7 +14,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import bridge
-from jaxlm.config import DataConfig, ModelConfig, updated
+import bridge.schedulers
+from jaxlm.config import Config, DataConfig, ModelConfig, updated
 from jaxlm.config.model import ORIGINAL_CONTEXT, TOKEN_IDS, keep_original_context
 from jaxlm.config.values import differences
 from jaxlm.errors import UserError
@@ -18,48 +23,59 @@ from jaxlm.models.adapters import PROMPT
 from jaxlm.tokenizer.base import Tokenizer
 
 Tensors = Mapping[str, np.ndarray]
+TensorChange = Callable[[str, np.ndarray], np.ndarray]
+"""Takes a tensor's name and value, and returns its new value."""
 
-WITHOUT_OPTIMIZER = "\nAdd --weights-only to go on without the optimizer's state."
+EMBEDDING = "embed_tokens.weight"
+HEAD = "lm_head.weight"
+VOCABULARY_TENSORS = (EMBEDDING, HEAD, "lm_head.bias")
+"""The tensors that have one row for each token."""
+
+WEIGHTS_ONLY_HINT = "\nAdd --weights-only to continue without the optimizer's state."
 
 
-class Training(NamedTuple):
-    """Where training stood, in PyTorch's terms."""
+class TrainingState(NamedTuple):
+    """The state of a model's optimizer and scheduler, in the form that the bridge converts."""
 
     adamw: bridge.AdamW
     layout: bridge.Layout | None
     step: int | None = None
-    """The schedule's position. None: wherever the layout's scheduler stands."""
+    """A run's position in its schedule. It is None for a PyTorch file, whose position is in `layout.scheduler`."""
     clip_norm: float | None = None
-    schedule: dict[str, Any] | None = None
-    """The settings of its schedule, by dotted name, if the files beside it state them."""
+    schedule: bridge.schedulers.Schedule | None = None
+    """A PyTorch file's learning-rate schedule, if the file describes it."""
 
 
 class Lineage(NamedTuple):
-    """Where a model comes from, for its card."""
+    """Where a model comes from, for its model card."""
 
     sentences: tuple[str, ...] = ()
-    """In Markdown."""
+    """The model's history, in Markdown."""
     base_models: tuple[str, ...] = ()
+    """The Hub ids of the models that it was made from."""
     data_sets: tuple[str, ...] = ()
-    """By their ids on the Hub."""
+    """The Hub ids of the data sets that it was trained on."""
 
 
 class Adapter(NamedTuple):
-    weights: Mapping[str, np.ndarray]
-    """As `bridge.adapter_to_peft` takes them."""
+    """LoRA or a soft prompt, with the settings that were stored beside it."""
+
+    weights: Tensors
+    """The adapter's tensors, under the names that `bridge.adapters` lists."""
     scale: float = 1.0
-    """Of LoRA's updates."""
-    base: Callable[[], str | None] = lambda: None
-    """Gives the folder, or ID@COMMIT, at which transformers finds its very model."""
+    """The factor on LoRA's updates."""
+    find_base: Callable[[], str | None] = lambda: None
+    """Returns the folder or `ID@COMMIT` from which transformers would load exactly the adapter's base model."""
     tokenizer: Tokenizer | None = None
     data: DataConfig | None = None
-    """What it was trained with, if that is known."""
+    """The data settings that the adapter was trained with, if they are known."""
     chat_template: str | None = None
     end_ids: tuple[int, ...] = ()
-    """From the files beside it."""
+    """The end tokens in the generation_config.json of a PEFT folder."""
     config: ModelConfig | None = None
+    """If the adapter comes from a run, the config of the model that it was trained on."""
     changes: tuple[str, ...] = ()
-    """If it comes from a run, the model that it was trained on, and that model's `changes`."""
+    """What that run changed in its base model. See `StoredModel.changes`."""
 
 
 @dataclass(frozen=True)
@@ -67,29 +83,30 @@ class StoredModel:
     config: ModelConfig
     tokenizer: Tokenizer | None
     read: Callable[[], Tensors]
-    """Gives the weights by jaxlm's names, in their stored dtypes. Nothing is downloaded or read before."""
-    training: Callable[[], Training | None] = lambda: None
+    """Returns the weights under jaxlm's names, in their stored dtypes. No weight is downloaded or read before then."""
+    read_training_state: Callable[[], TrainingState | None] = lambda: None
     layout: bridge.Layout | None = None
+    """The structure of the PyTorch file that the model came from, which an export to PyTorch repeats."""
     generation_config: dict[str, Any] = field(default_factory=dict)
     lineage: Lineage = Lineage()  # noqa: RUF009 - it is a tuple
     data: DataConfig | None = None
-    """If it comes from a run, that run's."""
+    """The data settings of the run that the model comes from."""
     adapter: Adapter | None = None
-    """`read` includes LoRA, but not a prompt."""
+    """`read` returns the weights with LoRA merged in. A soft prompt is only here."""
     pinned: str | None = None
-    """ID@COMMIT, if the Hub has just these weights."""
+    """`ID@COMMIT`, if the Hub holds exactly these weights, so that a run need not store a copy."""
     path: str | None = None
-    """The absolute path of the Hugging Face folder that it was opened from, or ID@COMMIT once it is not `pinned`."""
+    """The absolute path of the Hugging Face folder that was opened, or `ID@COMMIT` for a Hub model that was resized."""
     step: int | None = None
-    """The checkpoint of the run that it was opened from."""
+    """The step of the checkpoint, if the model comes from a run."""
     own_model: str | None = None
-    """If the user's own code computes it, that code's name."""
+    """The name of the user's code that computes the model, if it is not one of the built-in families."""
     changes: tuple[str, ...] = ()
-    """What makes it compute otherwise than the model that was opened: fields of the config, and `tokenizer`."""
+    """Why the model's outputs differ from those of the model that was opened: config fields, or `tokenizer`."""
     new_tokens: tuple[int, ...] = ()
-    """The ids that another tokenizer has brought. Their rows have never been trained."""
+    """The ids of the tokens that another tokenizer has added. Their rows have never been trained."""
     is_tokenizer_guessed: bool = False
-    """Whether its tokenizer was only found beside its file."""
+    """Whether the tokenizer was merely found beside the model's file."""
 
     @property
     def prompt(self) -> np.ndarray | None:
@@ -97,8 +114,15 @@ class StoredModel:
 
     @property
     def hub_id(self) -> str | None:
-        """Where it was downloaded from. A run's lineage names its base, which is another model."""
-        return next(iter(self.lineage.base_models), None) if self.step is None else None
+        """The Hub id that the model was downloaded from."""
+        is_from_run = self.step is not None  # a run's lineage names its base, which is a different model
+        if is_from_run or not self.lineage.base_models:
+            return None
+        return self.lineage.base_models[0]
+
+    def map_weights(self, change: TensorChange) -> "StoredModel":
+        """Returns a model whose tensors pass through `change` as they are read."""
+        return dataclasses.replace(self, read=lambda: map_tensors(self.read(), change))
 
     def require_tokenizer(self, ref: object) -> Tokenizer:
         if self.tokenizer is None:
@@ -111,19 +135,50 @@ class StoredModel:
 
     def require_no_prompt(self, ref: object) -> None:
         if self.prompt is not None:
-            raise UserError(f"{ref} is a soft prompt. Start from its base model, and give it as --adapter.init-prompt.")
+            raise UserError(
+                f"{ref} is a soft prompt. Start from its base model, and give the prompt as --adapter.init-prompt."
+            )
+
+
+# Tensors and errors
+
+
+def map_tensors(tensors: Tensors, change: TensorChange) -> Tensors:
+    def load(name: str) -> np.ndarray:
+        return change(name, tensors[name])
+
+    return bridge.LazyTensors({name: functools.partial(load, name) for name in tensors})
+
+
+def loaders_of(tensors: Tensors) -> dict[str, Callable[[], np.ndarray]]:
+    """Returns a function for each tensor that reads it."""
+    return {name: functools.partial(tensors.__getitem__, name) for name in tensors}
 
 
 @contextlib.contextmanager
 def translate_errors(ref: object, remedy: str = "") -> Iterator[None]:
+    """Turns the bridge's errors into `UserError`s that name the model."""
     try:
         yield
     except bridge.BridgeError as error:
         raise UserError(f"{ref}: {error}{remedy}") from error
 
 
+def translate_read_errors(tensors: Tensors, ref: object) -> Tensors:
+    """Applies `translate_errors` to lazy tensors, whose faults show only when they are read."""
+
+    def load(name: str) -> np.ndarray:
+        with translate_errors(ref):
+            return tensors[name]
+
+    return bridge.LazyTensors({name: functools.partial(load, name) for name in tensors})
+
+
+# Configs
+
+
 def override_config(config: ModelConfig, overrides: Mapping[str, object]) -> ModelConfig:
-    """For a model that has been trained with `config`. Under a longer context, RoPE stretches the one that it had."""
+    """Changes a trained model's config. If the context grows, RoPE scaling starts from the context that it had."""
     changed = updated(config, overrides, "model.")
     if ORIGINAL_CONTEXT.removeprefix("model.") not in overrides:
         changed = keep_original_context(config, changed)
@@ -132,64 +187,94 @@ def override_config(config: ModelConfig, overrides: Mapping[str, object]) -> Mod
 
 
 def list_changes(before: ModelConfig, after: ModelConfig) -> tuple[str, ...]:
-    """The fields by which the same weights give other logits."""
-
-    def spell_out(config: ModelConfig) -> ModelConfig:
-        original = config.original_context if config.rope_type in ("llama3", "yarn") else None
-        return dataclasses.replace(
-            config,
-            num_key_value_heads=config.kv_heads,
-            head_dim=config.head_size,
-            rope_original_max_position_embeddings=original,
-        )
-
-    idle = {*TOKEN_IDS, "initializer_range", "dropout", "embd_pdrop"}
-    if before.reads("rope_theta"):  # no weight has that length
-        idle.add("max_position_embeddings")
+    """Lists the fields in which two configs differ, if they make the same weights give different logits."""
+    harmless = {*TOKEN_IDS, "initializer_range", "dropout", "embd_pdrop"}
+    if before.reads("rope_theta"):  # with RoPE, no weight depends on the length of the context
+        harmless.add("max_position_embeddings")
     if before.layers == after.layers:
-        idle |= {"layer_types", "no_rope_layers"}
-    names = differences(spell_out(before), spell_out(after))
-    return tuple(name for name in names if name not in idle and (before.reads(name) or after.reads(name)))
+        harmless |= {"layer_types", "no_rope_layers"}
+
+    changes = []
+    for name in differences(_with_implied_fields(before), _with_implied_fields(after)):
+        is_read = before.reads(name) or after.reads(name)
+        if is_read and name not in harmless:
+            changes.append(name)
+    return tuple(changes)
 
 
-def guard_tensors(tensors: Tensors, ref: object) -> Tensors:
-    """The same tensors, with a fault that shows only on reading one reported as the user's to fix."""
-    return bridge.LazyTensors({name: translate_errors(ref)(lambda name=name: tensors[name]) for name in tensors})
+def _with_implied_fields(config: ModelConfig) -> ModelConfig:
+    """Fills in the fields whose default follows from others, so that stating such a default is not a difference."""
+    original_context = config.original_context if config.rope_type in ("llama3", "yarn") else None
+    return dataclasses.replace(
+        config,
+        num_key_value_heads=config.kv_heads,
+        head_dim=config.head_size,
+        rope_original_max_position_embeddings=original_context,
+    )
 
 
-BY_TOKEN = ("embed_tokens.weight", "lm_head.weight", "lm_head.bias")
+def with_schedule(config: Config, schedule: bridge.schedulers.Schedule) -> Config:
+    """Returns a config that follows the schedule of a PyTorch scheduler."""
+    settings = {"optimizer.lr": schedule.peak, "train.steps": schedule.steps, "schedule": schedule.settings}
+    return updated(config, settings)
+
+
+# Changes to the weights
 
 
 def grow_vocabulary(model: StoredModel, size: int) -> StoredModel:
-    """New rows are the mean of the old, which barely moves the model's predictions."""
-    more = size - model.config.vocab_size
-    if more <= 0:
+    """Adds rows until there are `size`. Each is the mean of the old rows, which barely changes the predictions."""
+    added = size - model.config.vocab_size
+    if added <= 0:
         return model
 
-    def pad(tensors: Tensors, name: str) -> np.ndarray:
-        array = tensors[name]
-        if name not in BY_TOKEN:
+    def pad(name: str, array: np.ndarray) -> np.ndarray:
+        if name not in VOCABULARY_TENSORS:
             return array
-        mean = array.mean(0, dtype=np.float32, keepdims=True).astype(array.dtype)
-        return np.concatenate([array, mean.repeat(more, 0)])
-
-    def read() -> Tensors:
-        tensors = model.read()
-        return bridge.LazyTensors({name: functools.partial(pad, tensors, name) for name in tensors})
+        mean = array.mean(axis=0, dtype=np.float32, keepdims=True).astype(array.dtype)
+        return np.concatenate([array, mean.repeat(added, axis=0)])
 
     config = dataclasses.replace(model.config, vocab_size=size)
-    return dataclasses.replace(model, config=config, read=read, pinned=None, path=model.path or model.pinned)
+    return dataclasses.replace(model.map_weights(pad), config=config, pinned=None, path=model.path or model.pinned)
 
 
 def untie_head(model: StoredModel) -> StoredModel:
-    """The same model, with a head that is a copy of its embedding."""
+    """Returns an equivalent model whose head is a copy of its embedding."""
     if not model.config.tie_word_embeddings:
         return model
 
     def read() -> Tensors:
-        tensors = model.read()
-        sources = {name: name for name in tensors} | {"lm_head.weight": "embed_tokens.weight"}
-        return bridge.LazyTensors({name: functools.partial(tensors.__getitem__, x) for name, x in sources.items()})
+        loaders = loaders_of(model.read())
+        loaders[HEAD] = loaders[EMBEDDING]
+        return bridge.LazyTensors(loaders)
 
     config = dataclasses.replace(model.config, tie_word_embeddings=False)
     return dataclasses.replace(model, config=config, read=read, pinned=None)
+
+
+def interleave_rope(model: StoredModel) -> StoredModel:
+    """Returns an equivalent DeepSeek whose RoPE rotates adjacent channels together, instead of two halves.
+
+    For example, rotary channels in the order x0 x1 y0 y1 are put in the order x0 y0 x1 y1.
+    """
+    config = model.config
+    if config.rope_interleave:
+        return model
+    rotary = config.qk_rope_head_dim
+    # The rotary channels are the last rows of each query head, and the rows that follow the key-value latent.
+    block_sizes = {
+        "q_proj": config.head_size,
+        "q_b_proj": config.head_size,
+        "kv_a_proj_with_mqa": config.kv_lora_rank + rotary,
+    }
+
+    def reorder(name: str, array: np.ndarray) -> np.ndarray:
+        module = name.split(".")[-2]
+        if module not in block_sizes:
+            return array
+        order = np.arange(len(array)).reshape(-1, block_sizes[module])
+        halves = order[:, -rotary:].reshape(-1, 2, rotary // 2)
+        order[:, -rotary:] = halves.mT.reshape(-1, rotary)
+        return array[order.ravel()]
+
+    return dataclasses.replace(model.map_weights(reorder), config=dataclasses.replace(config, rope_interleave=True))

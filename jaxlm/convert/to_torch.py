@@ -1,10 +1,12 @@
-"""Writes a PyTorch or a Lightning checkpoint. It holds plain data alone, so `torch.load` takes it in its safe mode.
+"""Writes a PyTorch or Lightning checkpoint. It holds only plain data, so `torch.load` reads it in its safe mode.
 
-An imported model goes back under its own keys, with its RoPE tables, entry names, groups and scheduler state. If the
-schedule has changed since, that state holds its position alone. A model begun here gets its family's keys, in a dict of
-`model_state_dict`, `optimizer_state_dict`, `scheduler_state_dict` and `step`, with the decayed parameters as the first
-group. With Muon, the optimizers are a list of AdamW and Muon. For Lightning, keys that did not come from it get the
-prefix `model.`. The file also holds `config` and `tokenizer`, so jaxlm reads it with no flags.
+- An imported model is written as its file was: with the same keys, RoPE tables, entry names, parameter groups and
+  scheduler state. If the schedule has changed since the import, the scheduler's state holds only its position.
+- Any other model gets its family's keys, in a dict of `model_state_dict`, `optimizer_state_dict`,
+  `scheduler_state_dict` and `step`. The parameters with weight decay form the first group. With Muon, the optimizer's
+  entry is a list of AdamW and Muon.
+- In a Lightning checkpoint, keys that did not come from Lightning get the prefix `model.`.
+- The file also holds `config` and `tokenizer`, so jaxlm reads it back without any flags.
 """
 
 import dataclasses
@@ -19,51 +21,56 @@ import bridge
 from jaxlm.convert.adapters import PROMPT_FILES
 from jaxlm.convert.stored import StoredModel
 from jaxlm.models.adapters import PROMPT
+from jaxlm.tokenizer.base import Tokenizer
 
 
 def write_torch(model: StoredModel, file: Path, *, lightning: bool, weights_only: bool) -> None:
-    training = None if weights_only else model.training()
-    with tempfile.TemporaryDirectory() as folder:
-        if model.tokenizer is not None:
-            model.tokenizer.save(Path(folder))
-        tokenizer = {entry.name: entry.read_bytes() for entry in sorted(Path(folder).iterdir())}
+    state = None if weights_only else model.read_training_state()
     content = bridge.checkpoint_to_torch(
         dataclasses.asdict(model.config),
         model.read(),
-        training.adamw if training else None,
-        step=training.step if training else None,
-        layout=training.layout if training else model.layout,
+        state.adamw if state else None,
+        step=state.step if state else None,
+        layout=state.layout if state else model.layout,
         lightning=lightning,
-        tokenizer=tokenizer,
+        tokenizer=_files_of(model.tokenizer) if model.tokenizer else None,
     )
     _save(content, file)
 
 
 def write_prompt(model: StoredModel, folder: Path) -> None:
-    """The prompt as an embedding's state_dict, and where it started as a bare tensor."""
+    """Writes a soft prompt as the state_dict of an `nn.Embedding`, and its initial value as a bare tensor."""
     assert model.adapter is not None
     folder.mkdir()
     for name, array in model.adapter.weights.items():
-        _save({"weight": array} if name == PROMPT else array, folder / PROMPT_FILES[name])
+        content = {"weight": array} if name == PROMPT else array
+        _save(content, folder / PROMPT_FILES[name])
+
+
+def _files_of(tokenizer: Tokenizer) -> dict[str, bytes]:
+    with tempfile.TemporaryDirectory() as folder:
+        tokenizer.save(Path(folder))
+        return {file.name: file.read_bytes() for file in sorted(Path(folder).iterdir())}
 
 
 def _save(content: object, file: Path) -> None:
     try:
-        with file.open("wb") as stream:  # given a path, torch would name its records after the scratch file
-            torch.save(_with_tensors(content, {}), stream)
-    except RuntimeError as error:  # after a write has failed, torch fails again in closing the archive
+        with file.open("wb") as stream:  # given a path, torch would name the zip's records after the scratch file
+            torch.save(_arrays_to_tensors(content, {}), stream)
+    except RuntimeError as error:  # torch hides a failed write behind a second error, from closing the archive
         raise error.__context__ or error from None
 
 
-def _with_tensors(value: object, made: dict[int, torch.Tensor]) -> Any:
-    """An array that appears twice becomes one tensor, so that tied weights share their storage."""
+def _arrays_to_tensors(value: object, converted: dict[int, torch.Tensor]) -> Any:
+    """Converts every array under `value`. One that appears twice becomes one tensor, so tied weights stay tied."""
     if isinstance(value, dict):
-        return {key: _with_tensors(inner, made) for key, inner in value.items()}
+        return {key: _arrays_to_tensors(inner, converted) for key, inner in value.items()}
     if isinstance(value, list):
-        return [_with_tensors(inner, made) for inner in value]
+        return [_arrays_to_tensors(inner, converted) for inner in value]
     if not isinstance(value, np.ndarray):
         return value
-    if id(value) not in made:
-        own = np.require(value, requirements=["C", "W"])
-        made[id(value)] = torch.from_numpy(own.view(f"i{own.itemsize}")).view(getattr(torch, own.dtype.name))
-    return made[id(value)]
+    if id(value) not in converted:
+        array = np.require(value, requirements=["C_CONTIGUOUS", "WRITEABLE"])
+        bits = torch.from_numpy(array.view(f"i{array.itemsize}"))  # from_numpy does not know bfloat16
+        converted[id(value)] = bits.view(getattr(torch, array.dtype.name))
+    return converted[id(value)]

@@ -1,4 +1,4 @@
-"""Gives a trained model another tokenizer. Its rows in the embedding and the head follow their tokens."""
+"""Gives a trained model another tokenizer, by moving each token's row in the embedding and the head to its new id."""
 
 import dataclasses
 import functools
@@ -7,103 +7,105 @@ from typing import Any
 
 import numpy as np
 
-import bridge
 from jaxlm.config import ModelConfig
 from jaxlm.console import abridge
-from jaxlm.convert.stored import BY_TOKEN, WITHOUT_OPTIMIZER, StoredModel, Tensors, grow_vocabulary
+from jaxlm.convert.stored import VOCABULARY_TENSORS, WEIGHTS_ONLY_HINT, StoredModel, grow_vocabulary
 from jaxlm.errors import UserError
 from jaxlm.tokenizer.base import Tokenizer
 from jaxlm.tokenizer.matching import TokenMatch, match_tokens
 
-# The entries of a generation_config.json that hold ids, besides those that end in `_token_id`.
+# The entries of a generation_config.json that hold token ids, besides those whose names end in `_token_id`.
 _LISTS_OF_IDS = ("suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "force_words_ids", "sequence_bias")
 
 
 def with_tokenizer(model: StoredModel, tokenizer: Tokenizer, ref: object) -> StoredModel:
-    """For a model that is to be run or exported, so that nothing would train a new token's rows."""
-    tokenizer, own = tokenizer.cut_to(model.config.vocab_size), model.tokenizer
-    if own is None or (tokenizer.extends(own) and _adds_only_markers(tokenizer, own)):
+    """Replaces the tokenizer of a model that will be run or exported. New tokens are refused: nothing trains them."""
+    tokenizer = tokenizer.cut_to(model.config.vocab_size)
+    if model.tokenizer is None or _adds_only_markers(tokenizer, model.tokenizer):
         return dataclasses.replace(model, tokenizer=tokenizer)
     model = follow_tokens(model, tokenizer, ref)
     if model.new_tokens:
-        new = abridge([tokenizer.spell(token) for token in model.new_tokens])
+        spellings = abridge([tokenizer.spell(token) for token in model.new_tokens])
         raise UserError(
-            f"The tokenizer has {len(model.new_tokens)} token(s) that {ref} was never trained on: {new}. Use the "
-            "model's own, or train it with this one, by `jaxlm train --init-from` and --tokenizer."
+            f"The tokenizer has {len(model.new_tokens)} token(s) that {ref} was never trained on: {spellings}. Use the "
+            "model's own tokenizer, or first train the model with this one: jaxlm train --init-from ... --tokenizer ..."
         )
     return dataclasses.replace(model, tokenizer=tokenizer)
 
 
 def without_dropped_tokens(tokenizer: Tokenizer, model: StoredModel) -> Tokenizer:
-    """The tokenizer of a Gemma's sibling also has the token that the model has no row for. That is not a new one."""
+    """Removes the tokens that the model's own tokenizer also has but that the model has no rows for.
+
+    For example, every Gemma tokenizer has an image token that the text models lack. It must not count as a new token.
+    """
     cut = tokenizer.cut_to(model.config.vocab_size)
-    return cut if model.tokenizer and cut.dropped <= model.tokenizer.dropped else tokenizer
+    if model.tokenizer and cut.dropped <= model.tokenizer.dropped:
+        return cut
+    return tokenizer
 
 
 def follow_tokens(model: StoredModel, tokenizer: Tokenizer, ref: object) -> StoredModel:
-    """With a row for each of the tokenizer's ids. A new token's is the mean of the pieces that its text had.
+    """Returns the model with a row for each id of `tokenizer`. The result's own `tokenizer` is still the old one.
 
-    `model.tokenizer` stays the old one. A model that has none is taken to have been trained with this one.
+    A new token's row is the mean of the rows of the old tokens that spell its text. A model without a tokenizer is
+    assumed to have been trained with this one.
     """
-    rows = model.config.vocab_size
+    old_size = model.config.vocab_size
     if model.tokenizer is None:
         grown = grow_vocabulary(model, tokenizer.vocab_size)
-        return dataclasses.replace(grown, new_tokens=tuple(range(rows, tokenizer.vocab_size)))
+        return dataclasses.replace(grown, new_tokens=tuple(range(old_size, tokenizer.vocab_size)))
     match = match_tokens(model.tokenizer, tokenizer)
-    if not (match.moves_rows or match.pieces):
+    if not match.moves_rows and not match.pieces:
         return model
     if model.is_tokenizer_guessed and not tokenizer.extends(model.tokenizer):
         raise UserError(
-            f"Beside {ref} lies a tokenizer with other ids than the one that is named, and the file does not say which "
-            "it was trained with. If it was the named one, move the file to a folder of its own. If it was the other, "
-            "export the file first, and give the export."
+            f"The tokenizer beside {ref} has different ids from the one that you named, and the file does not say "
+            "which it was trained with. If it was the named one, move the file to a folder of its own. If it was the "
+            "one beside it, export the file first, and use the export."
         )
-    size = tokenizer.vocab_size if match.moves_rows else max(rows, tokenizer.vocab_size)
 
-    def read() -> Tensors:
-        tensors = model.read()
-        return bridge.LazyTensors({name: functools.partial(_arrange, tensors, name, match, size) for name in tensors})
+    def refuse_training_state() -> None:
+        if model.read_training_state():
+            raise UserError(f"The optimizer's state of {ref} fits only its own tokenizer's ids.{WEIGHTS_ONLY_HINT}")
 
-    def training() -> None:
-        if model.training():
-            raise UserError(f"The optimizer's state of {ref} is for the ids of its own tokenizer.{WITHOUT_OPTIMIZER}")
-
-    followed = dataclasses.replace(
-        model,
+    size = tokenizer.vocab_size if match.moves_rows else max(old_size, tokenizer.vocab_size)
+    rearranged = dataclasses.replace(
+        model.map_weights(functools.partial(_rearrange_rows, match, size)),
         config=dataclasses.replace(model.config, vocab_size=size),
-        read=read,
-        training=training,
+        read_training_state=refuse_training_state,
         pinned=None,
         path=model.path or model.pinned,
         new_tokens=tuple(sorted(match.pieces)),
     )
     if not match.moves_rows:
-        return followed
+        return rearranged
     return dataclasses.replace(
-        followed,
-        config=_move_token_ids(followed.config, match),
-        generation_config=_without_ids(model.generation_config),
+        rearranged,
+        config=_move_token_ids(rearranged.config, match),
+        generation_config=_without_token_ids(model.generation_config),
         changes=(*model.changes, "tokenizer"),
     )
 
 
-def _adds_only_markers(tokenizer: Tokenizer, own: Tokenizer) -> bool:
-    """Added tokens, such as a chat template's, leave the ids of ordinary text as they were."""
-    return all(map(tokenizer.is_added, set(tokenizer.vocabulary.values()) - set(own.vocabulary.values())))
+def _adds_only_markers(new: Tokenizer, old: Tokenizer) -> bool:
+    """Returns whether `new` is `old` plus added tokens, such as a chat template's. Ordinary text keeps its ids."""
+    if not new.extends(old):
+        return False
+    new_ids = set(new.vocabulary.values()) - set(old.vocabulary.values())
+    return all(map(new.is_added, new_ids))
 
 
-def _arrange(tensors: Tensors, name: str, match: TokenMatch, size: int) -> np.ndarray:
-    old = tensors[name]
-    if name not in BY_TOKEN:
+def _rearrange_rows(match: TokenMatch, size: int, name: str, old: np.ndarray) -> np.ndarray:
+    if name not in VOCABULARY_TENSORS:
         return old
+    mean = old.mean(axis=0, dtype=np.float32)
     new = np.empty((size, *old.shape[1:]), old.dtype)
-    mean = old.mean(0, dtype=np.float32)
     new[:] = mean
-    if not match.moves_rows:  # padded rows stay too
+    if not match.moves_rows:  # this also keeps the padding rows, which belong to no token
         new[: len(old)] = old
     new[list(match.same)] = old[list(match.same.values())]
     for token, pieces in match.pieces.items():
-        new[token] = old[pieces].mean(0, dtype=np.float32) if pieces else mean
+        new[token] = old[pieces].mean(axis=0, dtype=np.float32) if pieces else mean
     return new
 
 
@@ -117,6 +119,10 @@ def _move_token_ids(config: ModelConfig, match: TokenMatch) -> ModelConfig:
     )
 
 
-def _without_ids(generation_config: Mapping[str, Any]) -> dict[str, Any]:
-    """An export takes the start, end and padding ids from the model's config."""
-    return {key: x for key, x in generation_config.items() if not (key.endswith("_token_id") or key in _LISTS_OF_IDS)}
+def _without_token_ids(generation_config: Mapping[str, Any]) -> dict[str, Any]:
+    """Drops the entries that hold old ids. An export fills in the start, end and padding ids from the model config."""
+
+    def holds_ids(key: str) -> bool:
+        return key.endswith("_token_id") or key in _LISTS_OF_IDS
+
+    return {key: value for key, value in generation_config.items() if not holds_ids(key)}
