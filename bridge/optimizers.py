@@ -459,7 +459,7 @@ def _trained_tensors(config: Config) -> list[TensorSpec]:
 def _parameter_keys(model_keys: Sequence[str], config: Config) -> list[str]:
     """Returns the keys that `model.parameters()` covers: all except buffers and the second key of a tied weight."""
     keys = by_canonical_key(model_keys)
-    parameters = set()
+    parameters: set[str] = set()
     for spec in _trained_tensors(config):
         parameters.update(canonical_key(key) for key in torch_keys(spec, keys))
     if config["tie_word_embeddings"]:

@@ -184,7 +184,7 @@ def scheduler_to_torch(imported: State | None, step: int, groups: list[Group]) -
     Without an `imported` state, the result has just the entries that any of torch's schedulers needs for its position.
     """
     rates: list[Any] = [group.get("initial_lr", group["lr"]) for group in groups]
-    state = dict(imported or {"base_lrs": rates, "lr_lambdas": [None] * len(groups), "_step_count": 0})
+    state: dict[str, Any] = dict(imported or {"base_lrs": rates, "lr_lambdas": [None] * len(groups), "_step_count": 0})
     if is_muon_group(groups[0]):  # only AdamW's scheduler is kept on import
         state = _with_base_rates(state, rates)
     state["last_epoch"] = step

@@ -57,7 +57,7 @@ def tensors_from_hf(tensors: Tensors, config: Config) -> LazyTensors:
             raise BridgeError(f"The config ties {head} to {embedding}, but they differ. Set tie_word_embeddings=false.")
 
     table = list(family_of(config).table(config))
-    expected = {}
+    expected: dict[str, str] = {}
     for spec in table:
         expected |= {canonical_key(key): key for key in torch_keys(spec, keys)}
     optional = {spec.name for spec in table if is_empty(spec)}

@@ -1,19 +1,25 @@
-"""PyTorch references for the two families that transformers has no class for, and scripts' ways to train and save."""
+"""PyTorch references for the two families that transformers has no class for, and a plain PyTorch training loop."""
 
 import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional
 
+from jaxlm.cli import main
 from tests import helpers
 
-VOCAB, WIDTH, HEADS = 320, 24, 3
+VOCAB = 320
+WIDTH = 24
+HEADS = 3
 
 
 def module(**parts):
     holder = nn.Module()
     for name, part in parts.items():
-        holder.register_buffer(name, part) if type(part) is torch.Tensor else setattr(holder, name, part)
+        if type(part) is torch.Tensor:
+            holder.register_buffer(name, part)
+        else:
+            setattr(holder, name, part)
     return holder
 
 
@@ -25,7 +31,8 @@ def attend(q, k, v):
     return functional.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2)
 
 
-def turns(time, frequencies):
+def rotations(time, frequencies):
+    """Returns RoPE's rotation for each position and frequency, as a complex number."""
     return torch.polar(torch.ones(1), torch.outer(torch.arange(time).float(), frequencies))
 
 
@@ -54,7 +61,7 @@ class Gpt(nn.Module):
         for block in self.blocks:
             attention = block.multiheaded_attn
             q, k, v = map(by_head, attention.c_attn(x).chunk(3, -1))
-            q, k = (torch.complex(*y.chunk(2, -1)) * turns(ids.shape[1], attention.rope.inv_freq) for y in (q, k))
+            q, k = (torch.complex(*y.chunk(2, -1)) * rotations(ids.shape[1], attention.rope.inv_freq) for y in (q, k))
             q, k = (torch.cat([y.real, y.imag], -1) for y in (q, k))
             x = x + block.layernorm1(attention.c_proj(attend(q, k, v)))
             x = x + block.layernorm2(block.ffn.ffn(x))
@@ -98,10 +105,10 @@ class LatentMoe(nn.Module):
         self.lm_head.weight = self.embed_tokens.weight
 
     def forward(self, ids):
-        turn = turns(ids.shape[1], 1e4 ** -(torch.arange(0, WIDTH // 2, 2) / (WIDTH // 2)))
+        rotation = rotations(ids.shape[1], 1e4 ** -(torch.arange(0, WIDTH // 2, 2) / (WIDTH // 2)))
 
         def head(content, rotary):
-            rotated = torch.view_as_real(torch.view_as_complex(rotary.unflatten(-1, (-1, 2))) * turn).flatten(2)
+            rotated = torch.view_as_real(torch.view_as_complex(rotary.unflatten(-1, (-1, 2))) * rotation).flatten(2)
             return torch.cat([by_head(content), by_head(rotated)], -1)
 
         def outputs(experts, y):
@@ -109,10 +116,15 @@ class LatentMoe(nn.Module):
 
         x = self.embed_tokens(ids)
         for layer in self.layers:
-            a, moe, y = layer.self_attn, layer.mlp.moe, layer.input_layernorm(x)
-            kv, q = a.kv_proj_D(y), a.q_proj_D(y)
-            queries, keys = head(a.q_proj_U(q), a.rope_q(q)), head(a.k_proj_U(kv), a.rope_k(y))
-            x = x + a.o_proj(attend(queries, keys, by_head(a.v_proj_U(kv))))
+            attention = layer.self_attn
+            y = layer.input_layernorm(x)
+            kv = attention.kv_proj_D(y)
+            q = attention.q_proj_D(y)
+            queries = head(attention.q_proj_U(q), attention.rope_q(q))
+            keys = head(attention.k_proj_U(kv), attention.rope_k(y))
+            x = x + attention.o_proj(attend(queries, keys, by_head(attention.v_proj_U(kv))))
+
+            moe = layer.mlp.moe
             y = layer.post_attention_layernorm(x)
             scores = torch.sigmoid(moe.routing_fn(y) + moe.routing_bias)
             top, chosen = scores.topk(2)
@@ -139,7 +151,28 @@ FAMILIES = {
         | {"rope_theta": 1e4, "rms_norm_eps": 1e-6},
     ),
 }
-"""How to build each, and what its bare state_dict cannot tell."""
+"""For each family, a function that builds the model, and the settings that its bare state_dict does not reveal."""
+
+_SIZES = {"hidden_size": WIDTH, "num_attention_heads": HEADS, "num_key_value_heads": None}
+JAXLM_CONFIGS = {
+    "gpt_rope": {
+        **_SIZES,
+        "model_type": "gpt_rope",
+        "intermediate_size": 40,
+        "tie_word_embeddings": False,
+        "dropout": 0.2,
+    },
+    "latent_moe": {
+        **_SIZES,
+        "model_type": "latent_moe",
+        "kv_lora_rank": 10,
+        "q_lora_rank": 6,
+        "moe_intermediate_size": 20,
+        "n_routed_experts": 3,
+        "n_shared_experts": 2,
+    },
+}
+"""The fields that give a jaxlm model the shapes of `Gpt` or of `LatentMoe`."""
 
 
 def build(family, std=0.2):
@@ -157,20 +190,25 @@ def logits(model, ids):
 
 
 def loss(model, batch):
-    return (
-        functional.cross_entropy(
-            logits(model, batch.tokens).flatten(0, 1), torch.tensor(batch.targets).long().ravel(), reduction="none"
-        )
-        @ torch.tensor(batch.weights).ravel()
-        / batch.weights.sum()
-    )
+    targets = torch.tensor(batch.targets).long().ravel()
+    token_losses = functional.cross_entropy(logits(model, batch.tokens).flatten(0, 1), targets, reduction="none")
+    return token_losses @ torch.tensor(batch.weights).ravel() / batch.weights.sum()
+
+
+def import_run(source, family, *flags):
+    """Runs `jaxlm import` into a folder `run` beside the source, and returns the exit status."""
+    settings = [f"{name}={value}" for name, value in FAMILIES[family][1].items()]
+    if settings:
+        flags = (*flags, "--set", *settings)
+    return main(["import", str(source), str(source.parent / "run"), *flags])
 
 
 def train(model, optimizer, scheduler, batches):
     losses = []
     for batch in batches:
         optimizer.zero_grad()
-        (value := loss(model, batch)).backward()
+        value = loss(model, batch)
+        value.backward()
         optimizer.step()
         if scheduler:
             scheduler.step()

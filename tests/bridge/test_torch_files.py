@@ -19,12 +19,15 @@ from tests import torch_models
 
 
 def saved(value, **options):
-    torch.save(value, buffer := io.BytesIO(), **options)
+    buffer = io.BytesIO()
+    torch.save(value, buffer, **options)
     return buffer.getvalue()
 
 
-def with_structure(content, change):
-    with zipfile.ZipFile(io.BytesIO(content)) as old, zipfile.ZipFile(buffer := io.BytesIO(), "w") as new:
+def with_pickle(content, change):
+    """Returns a `torch.save` file whose pickle has been passed through `change`."""
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(io.BytesIO(content)) as old, zipfile.ZipFile(buffer, "w") as new:
         for name in old.namelist():
             new.writestr(name, change(old.read(name)) if name.endswith("data.pkl") else old.read(name))
     return buffer.getvalue()
@@ -60,7 +63,7 @@ def test_nothing_in_a_file_is_run_and_objects_become_stand_ins(tmp_path):
             return os.mkdir, (str(tmp_path / "sprung"),)
 
     content = saved({"trap": Trap(), "args": argparse.Namespace(n_head=4)})
-    found = bridge.read_torch(with_structure(content, lambda raw: raw.replace(b"argparse", b"longgone")))
+    found = bridge.read_torch(with_pickle(content, lambda raw: raw.replace(b"argparse", b"longgone")))
     assert (found["args"].name, found["args"].state) == ("longgone.Namespace", {"n_head": 4})
     assert found["trap"].arguments == (str(tmp_path / "sprung"),)
     assert not (tmp_path / "sprung").exists()
@@ -80,14 +83,14 @@ class View:
 @pytest.mark.parametrize(
     ("geometry", "message"),
     [
-        ((1, (6,), (1,)), "needs 7 values of a storage of 6"),
+        ((1, (6,), (1,)), "7 values.* 6"),
         ((0, (2, 3), (4, 1)), "needs 7 values"),
         ((0, (2,), (2**61,)), "needs"),
-        ((5, (6,), (-1,)), "not a natural number"),
-        ((-1, (1,), (1,)), "not a natural number"),
-        ((0, (2, 3), (1,)), "2 axes and 1 strides"),
-        ((0, (1,) * 9, (1,) * 9), "The most is 8"),
-        ((0, (2**20, 2**20), (0, 0)), "times the size of the file"),
+        ((5, (6,), (-1,)), "negative"),
+        ((-1, (1,), (1,)), "negative"),
+        ((0, (2, 3), (1,)), "1 strides"),
+        ((0, (1,) * 9, (1,) * 9), "9 axes"),
+        ((0, (2**20, 2**20), (0, 0)), "16 times"),
     ],
 )
 def test_a_view_must_lie_inside_its_storage(geometry, message):
@@ -97,13 +100,13 @@ def test_a_view_must_lie_inside_its_storage(geometry, message):
 
 def test_hostile_structures_are_refused_or_harmless():
     def read(structure):
-        return bridge.read_torch(with_structure(saved(0), lambda _: structure))
+        return bridge.read_torch(with_pickle(saved(0), lambda _: structure))
 
-    with pytest.raises(bridge.BridgeError, match="nested more than 100"):
+    with pytest.raises(bridge.BridgeError, match="nested"):
         read(b"})" + b"\x85" * 200_000 + b"Ns.")  # as a key, whose hash would overflow the stack
     assert len(read(b"})" + b"q\0h\0\x86" * 90 + b"Ns.")) == 1  # a key of 2**90 parts
     assert read(b"Nr\xff\xff\xff\x7f.") is None  # a memo of two billion entries
-    with pytest.raises(bridge.BridgeError, match="not a whole file"):
+    with pytest.raises(bridge.BridgeError, match=r"torch\.save"):
         read(b"\x8e" + (2**60).to_bytes(8, "little"))
 
 
@@ -121,7 +124,7 @@ def test_a_flipped_bit_in_a_tensor_and_an_lfs_pointer_are_noticed(tmp_path):
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 def test_fuzzed_files_give_a_result_or_a_bridge_error(tmp_path):
-    """`JAXLM_FUZZ=100000` is the long form."""
+    """Set `JAXLM_FUZZ=100000` for a thorough run."""
     model = torch_models.Gpt()
     del model.blocks[1]
     optimizer = torch.optim.AdamW(model.parameters())
@@ -130,7 +133,8 @@ def test_fuzzed_files_give_a_result_or_a_bridge_error(tmp_path):
     optimizer.step()
     parts = {"model": model, "optimizer": optimizer, "scheduler": scheduler}
     whole = saved({name: part.state_dict() for name, part in parts.items()} | {"args": argparse.Namespace(n_head=3)})
-    chance, outcomes = random.Random(0), collections.Counter()
+    chance = random.Random(0)
+    outcomes = collections.Counter()
 
     def mutated(raw):
         raw = bytearray(raw)
@@ -141,7 +145,7 @@ def test_fuzzed_files_give_a_result_or_a_bridge_error(tmp_path):
         return bytes(raw)
 
     for trial in range(int(os.environ.get("JAXLM_FUZZ", "600"))):
-        content = with_structure(whole, mutated) if trial % 4 else whole[:-4000] + mutated(whole[-4000:])
+        content = with_pickle(whole, mutated) if trial % 4 else whole[:-4000] + mutated(whole[-4000:])
         outcomes["tried"] += 1
         with contextlib.suppress(bridge.BridgeError):
             checkpoint = bridge.checkpoint_from(bridge.read_torch(content))

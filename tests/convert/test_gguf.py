@@ -1,5 +1,6 @@
 """GGUF files, read back with the gguf package and, where its programs are on the PATH, run in llama.cpp."""
 
+import itertools
 import json
 import shutil
 import subprocess
@@ -27,7 +28,7 @@ def llama_cpp(program, *arguments):
     return done.stdout.decode(errors="replace")
 
 
-def source(folder, tokenizer, **changes):
+def save_llama(folder, tokenizer, **changes):
     model = helpers.torch_llama(**{"hidden_size": 64, "num_attention_heads": 4, "vocab_size": 330} | changes)
     model.save_pretrained(folder)
     tokenizer.save(folder)
@@ -38,14 +39,14 @@ def source(folder, tokenizer, **changes):
     ("dtype", "kind", "error"), [("float32", "F32", 0), ("float16", "F16", 2**-11), ("q8_0", "Q8_0", 2**-7)]
 )
 def test_tensors_and_settings_are_as_llama_cpp_names_them(tokenizer, tmp_path, dtype, kind, error):
-    weights = source(tmp_path / "in", tokenizer).state_dict()
+    weights = save_llama(tmp_path / "in", tokenizer).state_dict()
     reader = gguf.GGUFReader(jaxlm.export(tmp_path / "in", tmp_path / "out.gguf", format="gguf", dtype=dtype))
     tensors = {tensor.name: tensor for tensor in reader.tensors}
     assert len(tensors) == len(weights)
     kinds = [tensors[f"blk.1.{name}.weight"].tensor_type.name for name in ("attn_k", "attn_norm", "ffn_down")]
     assert kinds == [kind, "F32", "F16" if dtype == "q8_0" else kind]  # rows of 80 make no blocks of 32
     keys = gguf.dequantize(tensors["blk.1.attn_k.weight"].data, tensors["blk.1.attn_k.weight"].tensor_type)
-    pairs = [16 * head + channel + half for head in range(2) for channel in range(8) for half in (0, 8)]
+    pairs = [16 * head + channel + half for head, channel, half in itertools.product(range(2), range(8), (0, 8))]
     helpers.assert_close(keys, weights["model.layers.1.self_attn.k_proj.weight"][pairs].numpy(), error)
     fields = {name: field.contents() for name, field in reader.fields.items()}
     assert (fields["llama.rope.freq_base"], fields["llama.attention.head_count_kv"]) == (500, 2)
@@ -57,10 +58,10 @@ def test_an_unknown_pre_tokenizer_and_what_llama_cpp_cannot_compute_are_refused(
     folder = shutil.copytree(hf_folder, tmp_path / "in")
     definition = json.loads((folder / "tokenizer.json").read_text())
     (folder / "tokenizer.json").write_text(json.dumps(definition | {"pre_tokenizer": {"type": "Whitespace"}}))
-    with pytest.raises(UserError, match=r"other ids.*Whitespace.*gpt-2, smollm"):
+    with pytest.raises(UserError, match=r"Whitespace.*gpt-2, smollm"):
         jaxlm.export(folder, tmp_path / "out.gguf", format="gguf")
     family_models.build("smollm3", attention_bias=False, mlp_bias=False).save_pretrained(folder)
-    with pytest.raises(UserError, match="smollm3 cannot have no_rope_layers other than every fourth"):
+    with pytest.raises(UserError, match="no_rope_layers"):
         jaxlm.export(folder, tmp_path / "out.gguf", format="gguf")
     assert [entry.name for entry in tmp_path.iterdir()] == ["in"]
 
@@ -80,20 +81,21 @@ LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_facto
     ],
 )
 def test_llama_cpp_writes_the_same_greedy_text(tokenizer, tmp_path, changes):
-    source(tmp_path / "in", tokenizer, max_position_embeddings=256, vocab_size=320, **changes)
-    file, prompt = jaxlm.export(tmp_path / "in", tmp_path / "out.gguf", format="gguf"), "the quick fox, 12 日本語"
+    save_llama(tmp_path / "in", tokenizer, max_position_embeddings=256, vocab_size=320, **changes)
+    file = jaxlm.export(tmp_path / "in", tmp_path / "out.gguf", format="gguf")
+    prompt = "the quick fox, 12 日本語"
     theirs = llama_cpp("simple", "-m", file, "-n", 24, prompt)
     ours = jaxlm.generate(*jaxlm.load(tmp_path / "in"), prompt, temperature=0, max_new_tokens=24)
     assert len(ours) > 10
     assert theirs.rstrip() == (prompt + ours).rstrip()
 
 
-WHOLE = {"use_sliding_window": False, "sliding_window": None, "layer_types": ..., "attention_bias": ...}
-KIN = [
+NO_WINDOW = {"use_sliding_window": False, "sliding_window": None, "layer_types": ..., "attention_bias": ...}
+FAMILIES = [
     ("mistral", {"sliding_window": 64}),
-    ("qwen2", WHOLE | {"head_dim": ...}),
-    ("qwen3", WHOLE),
-    ("smollm3", WHOLE | {"no_rope_layers": ..., "num_hidden_layers": 5, "mlp_bias": False}),
+    ("qwen2", NO_WINDOW | {"head_dim": ...}),
+    ("qwen3", NO_WINDOW),
+    ("smollm3", NO_WINDOW | {"no_rope_layers": ..., "num_hidden_layers": 5, "mlp_bias": False}),
     ("gemma3_text", {"attention_bias": False}),
     ("olmo2", {"attention_bias": False, "head_dim": ...}),
     ("gpt2", {}),
@@ -104,15 +106,15 @@ KIN = [
 
 
 @needs_llama_cpp
-@pytest.mark.slow
-@pytest.mark.parametrize(("family", "changes"), KIN, ids=str)
+@pytest.mark.parametrize(("family", "changes"), FAMILIES, ids=str)
 def test_llama_cpp_writes_transformers_greedy_ids_for_each_family(tokenizer, tmp_path, family, changes):
     changes = changes | {"vocab_size": 320}
     model = helpers.torch_deepseek(**changes) if family == "deepseek_v3" else family_models.build(family, **changes)
     model.set_experts_implementation("eager")
     model.save_pretrained(tmp_path / "in")
     tokenizer.save(tmp_path / "in")
-    file, prompt = jaxlm.export(tmp_path / "in", tmp_path / "out.gguf", format="gguf"), "the quick fox, 12 日本語"
+    file = jaxlm.export(tmp_path / "in", tmp_path / "out.gguf", format="gguf")
+    prompt = "the quick fox, 12 日本語"
     ids = torch.tensor([tokenizer.encode(prompt)])
     expected = model.generate(ids, do_sample=False, max_new_tokens=20, repetition_penalty=1.5)[0].tolist()
     exact = ["-ctk", "f32", "-ctv", "f32", "-fa", "off", "-no-cnv", "--temp", 0, "--repeat-penalty", 1.5]
@@ -126,7 +128,8 @@ def test_llama_cpp_writes_transformers_greedy_ids_for_each_family(tokenizer, tmp
 
 @pytest.fixture(scope="module")
 def weights_alone(tmp_path_factory):
-    helpers.torch_llama().save_pretrained(folder := tmp_path_factory.mktemp("weights"))
+    folder = tmp_path_factory.mktemp("weights")
+    helpers.torch_llama().save_pretrained(folder)
     return folder
 
 
@@ -134,16 +137,17 @@ def weights_alone(tmp_path_factory):
 @pytest.mark.parametrize("name", ["qwen2", "dbrx", "tekken", "llama-bpe"])
 def test_llama_cpp_splits_text_as_each_kind_of_tokenizer_does(weights_alone, tmp_path, name):
     text = "The fox's 12345 McDogs,\n\n  don't/\n naïve 日本語!"
-    (split, _), takes_words_whole = gguf_vocabulary._PRE_TOKENIZERS[name]
-    backend = tokenizers.Tokenizer(tokenizers.models.BPE(ignore_merges=takes_words_whole))
+    known = gguf_vocabulary.PRE_TOKENIZERS[name]
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(ignore_merges=known.ignore_merges))
     as_bytes = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     backend.pre_tokenizer = as_bytes  # so that there are merges across every place where it splits
     options = {"initial_alphabet": as_bytes.alphabet(), "special_tokens": ["<|endoftext|>"], "show_progress": False}
     backend.train_from_iterator([text], tokenizers.trainers.BpeTrainer(vocab_size=300, **options))
-    pattern, how = tokenizers.Regex(split["pattern"]["Regex"]), ("removed", True) if name == "dbrx" else ("isolated",)
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.Sequence(
-        [tokenizers.pre_tokenizers.Split(pattern, *how), as_bytes]
-    )
+    pattern = tokenizers.Regex(known.steps[0]["pattern"]["Regex"])
+    split = tokenizers.pre_tokenizers.Split(pattern, "isolated")
+    if name == "dbrx":  # OLMo 2's tokenizer.json states the same split in this way
+        split = tokenizers.pre_tokenizers.Split(pattern, "removed", invert=True)
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Sequence([split, as_bytes])
     backend.normalizer = tokenizers.normalizers.NFC() if name == "qwen2" else None
     backend.save(str(tmp_path / "tokenizer.json"))
     file = jaxlm.export(weights_alone, tmp_path / "out.gguf", format="gguf", tokenizer=str(tmp_path))
@@ -164,7 +168,8 @@ def test_a_tokenizer_json_of_llama_2s_kind_is_written_as_its_sentencepiece_model
         file = jaxlm.export(weights_alone, llama2 / f"{name}.gguf", format="gguf", tokenizer=str(llama2 / name))
         return {key.removeprefix("tokenizer.ggml."): x.contents() for key, x in gguf.GGUFReader(file).fields.items()}
 
-    original, converted = export("tokenizer.model"), export("converted.json")
+    original = export("tokenizer.model")
+    converted = export("converted.json")
     for key in ("model", "tokens", "token_type", "add_space_prefix", "eos_token_id"):
         assert converted[key] == original[key]
     merged = [n for n, text in enumerate(original["tokens"]) if len(text) > 1 and original["token_type"][n] == 1]
@@ -191,14 +196,15 @@ def test_the_models_sampling_settings_and_all_its_end_tokens_are_written(hf_fold
     ]
     assert written == [0.5, 20, 1.25]
     assert fields["tokenizer.ggml.eos_token_ids"].contents() == [0, 7, 8, 9]
-    with pytest.raises(UserError, match="7 end tokens"):
+    with pytest.raises(UserError, match="eos_token_id"):
         jaxlm.export(folder, tmp_path / "more.gguf", format="gguf", eos_token_id=list(range(7)))
 
 
 @needs_llama_cpp
 @pytest.mark.parametrize("place", [3, 4, 5])
 def test_llama_cpp_stops_at_a_fourth_end_token_and_later_ones(tokenizer, tmp_path, place):
-    model, prompt = source(tmp_path / "in", tokenizer, vocab_size=320), "the quick fox"
+    model = save_llama(tmp_path / "in", tokenizer, vocab_size=320)
+    prompt = "the quick fox"
     ids = torch.tensor([tokenizer.encode(prompt)])
     written = model.generate(ids, do_sample=False, max_new_tokens=4)[0, ids.shape[1] :].tolist()
     ends = [*[token for token in range(20) if token not in written][:place], written[3]]

@@ -1,4 +1,4 @@
-import json
+import re
 import shutil
 
 import numpy as np
@@ -7,7 +7,7 @@ import pytest
 import jaxlm
 from jaxlm.cli import main
 from jaxlm.tokenizer.loading import train_bpe
-from tests import helpers
+from tests import helpers, torch_models
 from tests.helpers import stored_weights
 
 
@@ -27,7 +27,7 @@ def test_a_weighted_average_loads_in_transformers_and_names_its_parts(hf_folder,
     parts = [{name: x.astype(np.float32) for name, x in stored_weights(one).items()} for one in (hf_folder, other)]
     assert_average(tmp_path / "out", parts, [3, 1])
     assert helpers.load_in_transformers(tmp_path / "out").config.rope_parameters["rope_theta"] == 500
-    assert "0.25 of `other`" in (tmp_path / "out/README.md").read_text()
+    assert re.search(r"0\.25.*`other`", (tmp_path / "out/README.md").read_text())
 
 
 @pytest.mark.parametrize("tied_first", [True, False])
@@ -50,8 +50,10 @@ def test_what_the_models_share_keeps_its_bits(hf_folder, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["lora", "gpt_rope"])
 def test_a_runs_last_checkpoints_make_a_model_to_train_on(config, hf_folder, tmp_path, kind):
-    own = {"model": {"model_type": kind, "num_key_value_heads": None, "tie_word_embeddings": False}}
-    settings = {"init_from": hf_folder, "adapter.kind": kind} if kind == "lora" else own
+    if kind == "lora":
+        settings = {"init_from": hf_folder, "adapter.kind": kind}
+    else:
+        settings = {"model": torch_models.JAXLM_CONFIGS[kind]}
     mirror = f"file://{tmp_path}/mirror"
     run = jaxlm.train(config, settings | {"train.steps": 4, "checkpoint": {"every": 1, "keep": 4, "mirror": mirror}})
     assert merge(mirror if kind == "lora" else run, "--last", 3, "--weights", 4, 2, 1, "--out", tmp_path / "out") == 0
@@ -67,22 +69,20 @@ def test_deepseek_merges_with_its_own_export(tmp_path):
     helpers.assert_same_bits(stored_weights(tmp_path / "out"), stored_weights(export))
 
 
-def test_what_has_no_average_is_refused(hf_folder, trained_run, tmp_path, capsys):
-    foreign, biased = (shutil.copytree(hf_folder, tmp_path / name) for name in ("foreign", "eps"))
+def test_models_that_cannot_be_averaged_are_refused(hf_folder, trained_run, tmp_path, capsys):
+    foreign = shutil.copytree(hf_folder, tmp_path / "foreign")
     train_bpe(["other words entirely"] * 9, 270).save(foreign)
-    (biased / "config.json").write_text(
-        json.dumps(json.loads((biased / "config.json").read_text()) | {"rms_norm_eps": 1})
-    )
+    helpers.torch_llama(rms_norm_eps=1.0).save_pretrained(tmp_path / "eps")
     helpers.torch_llama(rope_theta=900.0).save_pretrained(tmp_path / "rope")
     for arguments, message in [
         ([hf_folder, tmp_path / "rope"], "--set rope_theta=VALUE"),
-        ([hf_folder], "two models or more"),
-        ([hf_folder, hf_folder, "--weights", 1], "1 number(s) for 2"),
-        ([hf_folder, hf_folder, "--weights", 0, 0], "not only zeros"),
-        ([hf_folder, hf_folder, "--weights", 1, "nan"], "numbers from 0"),
+        ([hf_folder], "--last"),
+        ([hf_folder, hf_folder, "--weights", 1], "2 models"),
+        ([hf_folder, hf_folder, "--weights", 0, 0], "0.0 0.0"),
+        ([hf_folder, hf_folder, "--weights", 1, "nan"], "1.0 nan"),
         ([hf_folder, trained_run], "hidden_size 48"),
-        ([hf_folder, biased], "rms_norm_eps"),
-        ([hf_folder, foreign], "another tokenizer"),
+        ([hf_folder, tmp_path / "eps"], "rms_norm_eps"),
+        ([hf_folder, foreign], "tokenizer"),
         ([trained_run, "--last", 9], "checkpoint.keep"),
         ([hf_folder, "--last", 2], "run"),
     ]:

@@ -8,7 +8,6 @@ from torch.optim import lr_scheduler
 import jaxlm
 from jaxlm.runs.folder import RunFolder
 from tests import helpers, torch_models
-from tests.convert.test_optimizer_state import batches, imported, ten_steps  # noqa: F401
 
 
 @pytest.fixture(autouse=True)
@@ -17,19 +16,28 @@ def orthogonalize_in_fp32(monkeypatch):
 
 
 class Script:
-    def __init__(self, model, is_matrix=lambda name: "proj" in name, **muon):
-        self.model = model
-        rest, matrices = ([x for name, x in model.named_parameters() if is_matrix(name) == side] for side in (0, 1))
-        groups = [{"params": [x for x in rest if x.ndim > 1]}, {"params": [x for x in rest if x.ndim == 1]}]
-        groups[1]["weight_decay"] = 0
-        self.optimizers = [torch.optim.AdamW(groups, 1e-3, weight_decay=2.0), torch.optim.Muon(matrices, 5e-3, **muon)]
-        self.schedulers = [lr_scheduler.CosineAnnealingLR(x, 30, x.defaults["lr"] / 10) for x in self.optimizers]
+    """A PyTorch training script with AdamW, Muon and a scheduler for each."""
 
-    def train(self, batches):  # noqa: F811
+    def __init__(self, model, is_for_muon=lambda name: "proj" in name, **muon_options):
+        self.model = model
+        matrices = [parameter for name, parameter in model.named_parameters() if is_for_muon(name)]
+        rest = [parameter for name, parameter in model.named_parameters() if not is_for_muon(name)]
+        groups = [
+            {"params": [parameter for parameter in rest if parameter.ndim > 1]},
+            {"params": [parameter for parameter in rest if parameter.ndim == 1], "weight_decay": 0},
+        ]
+        self.optimizers = [
+            torch.optim.AdamW(groups, 1e-3, weight_decay=2.0),
+            torch.optim.Muon(matrices, 5e-3, **muon_options),
+        ]
+        self.schedulers = [lr_scheduler.CosineAnnealingLR(one, 30, one.defaults["lr"] / 10) for one in self.optimizers]
+
+    def train(self, batches):
         losses = []
         for batch in batches:
             self.model.zero_grad()
-            (loss := torch_models.loss(self.model, batch)).backward()
+            loss = torch_models.loss(self.model, batch)
+            loss.backward()
             for part in (*self.optimizers, *self.schedulers):
                 part.step()
             losses.append(loss.item())
@@ -37,8 +45,9 @@ class Script:
 
 
 def apart(script):
-    (adamw, muon), (first, second) = script.optimizers, script.schedulers
-    return {"model": script.model, "muon": muon, "muon_lr": second, "adamw": adamw, "adamw_lr": first}
+    adamw, muon = script.optimizers
+    adamw_lr, muon_lr = script.schedulers
+    return {"model": script.model, "muon": muon, "muon_lr": muon_lr, "adamw": adamw, "adamw_lr": adamw_lr}
 
 
 def in_lists(script):
@@ -57,15 +66,18 @@ def save(parts, file):
 @pytest.mark.parametrize(
     ("lay_out", "muon"), [(apart, {"weight_decay": 0.5}), (in_lists, {"adjust_lr_fn": "match_rms_adamw"})]
 )
-def test_ten_steps_on_each_side_and_ten_more_match_thirty(lay_out, muon, batches, ten_steps, tmp_path):  # noqa: F811
+def test_ten_steps_on_each_side_and_ten_more_match_thirty(lay_out, muon, batches, continue_in_jaxlm, tmp_path):
     straight, first, last = (Script(torch_models.build("llama", std=0.02), momentum=0.8, **muon) for _ in range(3))
     losses = first.train(batches[:10])
-    assert imported(save(lay_out(first), tmp_path / "in.pt"), "llama") == 0
-    losses += ten_steps()
+    assert torch_models.import_run(save(lay_out(first), tmp_path / "in.pt"), "llama") == 0
+    losses += continue_in_jaxlm()
     stored = torch.load(jaxlm.export(tmp_path / "run", tmp_path / "out.pt", format="torch"))
     for name, part in lay_out(last).items():
-        for one, state in zip(part, stored[name], strict=True) if isinstance(part, list) else [(part, stored[name])]:
-            one.load_state_dict(state)
+        if isinstance(part, list):
+            for one, state in zip(part, stored[name], strict=True):
+                one.load_state_dict(state)
+        else:
+            part.load_state_dict(stored[name])
     np.testing.assert_allclose(losses + last.train(batches[20:]), straight.train(batches), rtol=1e-4)
 
 
@@ -89,11 +101,11 @@ def test_a_run_of_the_recipe_goes_on_in_pytorch(config, tmp_path):
     ("options", "message"),
     [
         ({"nesterov": False}, "nesterov=False"),
-        ({"is_matrix": lambda name: "mlp" in name}, "differs in layers.0.self_attn.k_proj.weight"),
+        ({"is_for_muon": lambda name: "mlp" in name}, "layers.0.self_attn.k_proj.weight"),
     ],
 )
-def test_a_muon_that_cannot_be_continued_says_why(options, message, batches, tmp_path, capsys):  # noqa: F811
+def test_a_muon_that_cannot_be_continued_says_why(options, message, batches, tmp_path, capsys):
     script = Script(torch_models.build("llama"), **options)
     script.train(batches[:1])
-    assert imported(save(apart(script), tmp_path / "in.pt"), "llama") == 2
+    assert torch_models.import_run(save(apart(script), tmp_path / "in.pt"), "llama") == 2
     assert message in capsys.readouterr().err

@@ -12,17 +12,11 @@ from torch.optim import lr_scheduler
 
 import jaxlm
 from jaxlm.cli import main
+from jaxlm.convert.references import open_model
 from jaxlm.optimizers.schedule import schedule_of
 from jaxlm.runs.folder import RunFolder
 from tests import helpers, torch_models
-from tests.torch_models import FAMILIES
-
-
-@pytest.fixture(scope="module")
-def batches(corpus_file, tokenizer):
-    """The second ten are those that jaxlm starts with."""
-    with helpers.open_corpus(tokenizer, train=[corpus_file], seq_len=32) as corpus:
-        return [corpus.batch(8 * index, 8 * index + 8) for index in (*range(10, 20), *range(10), *range(20, 30))]
+from tests.torch_models import FAMILIES, import_run
 
 
 def one_group(model):
@@ -30,15 +24,18 @@ def one_group(model):
 
 
 def by_axes(model):
-    vectors, matrices = ([x for x in model.parameters() if (x.ndim > 1) == side] for side in (False, True))
+    vectors = [parameter for parameter in model.parameters() if parameter.ndim == 1]
+    matrices = [parameter for parameter in model.parameters() if parameter.ndim > 1]
     return [{"params": vectors, "weight_decay": 0}, {"params": matrices}]
 
 
 def by_name(model):
-    spared, rest = (
-        [(n, x) for n, x in model.named_parameters() if ("emb" in n or "0." in n) == side] for side in (1, 0)
-    )
-    return [{"params": rest}, {"params": spared, "weight_decay": 0}]
+    decayed = []
+    others = []
+    for name, parameter in model.named_parameters():
+        group = others if "emb" in name or "0." in name else decayed
+        group.append((name, parameter))
+    return [{"params": decayed}, {"params": others, "weight_decay": 0}]
 
 
 ONE_CYCLE = {"pct_start": 0.45, "cycle_momentum": False, "div_factor": 5}
@@ -56,7 +53,8 @@ def warm_cosine(optimizer):
     return lr_scheduler.SequentialLR(optimizer, parts, [14])
 
 
-def script(family, groups=one_group, schedule=lambda optimizer: None):
+def build_parts(family, groups=one_group, schedule=lambda optimizer: None):
+    """Returns a model, its optimizer and its scheduler."""
     model = torch_models.build(family, std=0.02)
     optimizer = torch.optim.AdamW(groups(model), 1e-3, (0.8, 0.9), 1e-7, weight_decay=2.0)
     return model, optimizer, schedule(optimizer)
@@ -66,22 +64,6 @@ def save(parts, file):
     names = ("model_state_dict", "optimizer_state_dict", "scheduler_state_dict")
     torch.save({name: part.state_dict() for name, part in zip(names, parts, strict=True) if part}, file)
     return file
-
-
-def imported(file, family, *flags):
-    given = [f"{name}={value}" for name, value in FAMILIES[family][1].items()]
-    return main(["import", str(file), str(file.parent / "run"), *flags, *(["--set", *given] if given else [])])
-
-
-@pytest.fixture
-def ten_steps(corpus_file, hf_folder, tmp_path):
-    def ten_steps(**settings):
-        settings |= {"data": {"train": [str(corpus_file)], "seq_len": 32, "tokenizer": str(hf_folder)}}
-        quiet = {"log.every": 1, "sample.every": 0, "parallel.device_count": 1, "router.bias_rate": 0}
-        run = jaxlm.train(None, {"run_dir": str(tmp_path / "run"), "train.stop_at": 20} | quiet | settings)
-        return list(helpers.logged(run, "train/loss").values())
-
-    return ten_steps
 
 
 @pytest.mark.slow
@@ -94,18 +76,18 @@ def ten_steps(corpus_file, hf_folder, tmp_path):
         ("deepseek_v3", by_axes, lambda optimizer: lr_scheduler.CosineAnnealingLR(optimizer, 30)),
     ],
 )
-def test_ten_steps_on_each_side_and_ten_more_match_thirty(family, groups, schedule, batches, ten_steps, tmp_path):
-    straight = script(family, groups, schedule)
+def test_ten_steps_on_each_side_and_ten_more_match_thirty(
+    family, groups, schedule, batches, continue_in_jaxlm, tmp_path
+):
+    straight = build_parts(family, groups, schedule)
     expected = torch_models.train(*straight, batches)
 
-    parts = script(family, groups, schedule)
+    parts = build_parts(family, groups, schedule)
     losses = torch_models.train(*parts, batches[:10])
-    assert imported(save(parts, tmp_path / "in.pt"), family) == 0
-    losses += ten_steps(**({} if parts[2] else {"train.steps": 30}))
-    stored, parts = (
-        torch.load(jaxlm.export(tmp_path / "run", tmp_path / "out.pt", format="torch")),
-        script(family, groups, schedule),
-    )
+    assert import_run(save(parts, tmp_path / "in.pt"), family) == 0
+    losses += continue_in_jaxlm({} if parts[2] else {"train.steps": 30})
+    stored = torch.load(jaxlm.export(tmp_path / "run", tmp_path / "out.pt", format="torch"))
+    parts = build_parts(family, groups, schedule)
     for part, name in zip(parts, ("model", "optimizer", "scheduler"), strict=True):
         if part:
             part.load_state_dict(stored[f"{name}_state_dict"])
@@ -118,11 +100,13 @@ def test_ten_steps_on_each_side_and_ten_more_match_thirty(family, groups, schedu
 class Module(lightning.LightningModule):
     def __init__(self, batches):
         super().__init__()
-        self.model, self.optimizer, self.scheduler = script("llama", one_group, one_cycle)
-        self.batches, self.losses = batches, []
+        self.model, self.optimizer, self.scheduler = build_parts("llama", one_group, one_cycle)
+        self.batches = batches
+        self.losses = []
 
     def training_step(self, _):
-        self.losses.append((loss := torch_models.loss(self.model, self.batches[self.global_step])).item())
+        loss = torch_models.loss(self.model, self.batches[self.global_step])
+        self.losses.append(loss.item())
         return loss
 
     def configure_optimizers(self):
@@ -142,14 +126,14 @@ class Module(lightning.LightningModule):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
-def test_lightning_resumes_from_the_exported_checkpoint(batches, ten_steps, tmp_path, capsys):
+def test_lightning_resumes_from_the_exported_checkpoint(batches, continue_in_jaxlm, tmp_path, capsys):
     first = Module(batches).fit(10)
     first.trainer.save_checkpoint(tmp_path / "in.ckpt")
-    assert imported(tmp_path / "in.ckpt", "llama") == 0
+    assert import_run(tmp_path / "in.ckpt", "llama") == 0
     said = capsys.readouterr().err
-    assert f"and the next is {first.scheduler.get_last_lr()[0]:.6g}" in said
-    assert "The data starts from its beginning" in said
-    middle = ten_steps()
+    assert f"{first.scheduler.get_last_lr()[0]:.6g}" in said
+    assert "beginning" in said
+    middle = continue_in_jaxlm()
     last = Module(batches).fit(30, ckpt_path=jaxlm.export(tmp_path / "run", tmp_path / "out.ckpt", format="lightning"))
     np.testing.assert_allclose(first.losses + middle + last.losses, Module(batches).fit(30).losses, rtol=1e-4)
 
@@ -168,16 +152,18 @@ def test_a_run_begun_here_goes_on_in_transformers_model(config, trained_run, tmp
     assert after == pytest.approx(helpers.logged(trained_run, "train/loss")[8], rel=1e-5)
 
 
-def test_what_the_file_lacks_is_asked_for(batches, ten_steps, tmp_path, capsys):
-    parts = script("llama", schedule=lambda optimizer: lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (1 + step)))
+def test_what_the_file_lacks_is_asked_for(batches, continue_in_jaxlm, tmp_path, capsys):
+    parts = build_parts(
+        "llama", schedule=lambda optimizer: lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (1 + step))
+    )
     torch_models.train(*parts, batches[:3])
-    assert imported(save(parts, tmp_path / "in.pt"), "llama") == 0
+    assert import_run(save(parts, tmp_path / "in.pt"), "llama") == 0
     said = capsys.readouterr().err
-    assert all(part in said for part in ("--schedule.kind", "--optimizer.lr 0.001", "is 0.00025", "--train.steps N"))
-    with pytest.raises(jaxlm.UserError, match=r"does not hold its schedule's shape\. Give --schedule\.kind"):
-        ten_steps(**{"train.steps": 30})
-    with pytest.raises(jaxlm.UserError, match=r"imported at step 3.*--train\.steps"):
-        ten_steps(**{"schedule.kind": "constant"})
+    assert all(part in said for part in ("--schedule.kind", "--optimizer.lr 0.001", "0.00025", "--train.steps N"))
+    with pytest.raises(jaxlm.UserError, match=r"--schedule\.kind"):
+        continue_in_jaxlm({"train.steps": 30})
+    with pytest.raises(jaxlm.UserError, match=r"step 3.*--train\.steps"):
+        continue_in_jaxlm({"schedule.kind": "constant"})
 
 
 @pytest.mark.slow
@@ -211,19 +197,21 @@ def test_a_checkpoint_of_the_trainer_goes_on_at_the_trainers_rates(tmp_path, opt
 def test_optimizer_state_in_shards_is_not_dropped_unasked(tmp_path, capsys):
     helpers.torch_llama().save_pretrained(tmp_path / "checkpoint-2")
     (tmp_path / "checkpoint-2/global_step2").mkdir()
-    assert imported(tmp_path / "checkpoint-2", "llama") == 2
-    assert "cannot be read: global_step2" in capsys.readouterr().err
-    assert imported(tmp_path / "checkpoint-2", "llama", "--weights-only") == 0
+    assert import_run(tmp_path / "checkpoint-2", "llama") == 2
+    assert "global_step2" in capsys.readouterr().err
+    assert import_run(tmp_path / "checkpoint-2", "llama", "--weights-only") == 0
 
 
 @pytest.mark.slow
-def test_a_schedule_that_was_lengthened_here_goes_on_in_pytorch(batches, ten_steps, tmp_path):
-    torch_models.train(*(parts := script("llama", schedule=one_cycle)), batches[:10])
-    assert imported(save(parts, tmp_path / "in.pt"), "llama") == 0
-    ten_steps(**{"train.steps": 50})
+def test_a_schedule_that_was_lengthened_here_goes_on_in_pytorch(batches, continue_in_jaxlm, tmp_path):
+    parts = build_parts("llama", schedule=one_cycle)
+    torch_models.train(*parts, batches[:10])
+    assert import_run(save(parts, tmp_path / "in.pt"), "llama") == 0
+    continue_in_jaxlm({"train.steps": 50})
     stored = torch.load(jaxlm.export(tmp_path / "run", tmp_path / "out.pt", format="torch"))
     longer = functools.partial(lr_scheduler.OneCycleLR, max_lr=1e-3, total_steps=50, **ONE_CYCLE)
-    resumed, straight = script("llama", schedule=longer), script("llama", schedule=longer)
+    resumed = build_parts("llama", schedule=longer)
+    straight = build_parts("llama", schedule=longer)
     resumed[1].load_state_dict(stored["optimizer_state_dict"])
     resumed[2].load_state_dict(stored["scheduler_state_dict"])
     for (_, optimizer, scheduler), steps in ((resumed, 25), (straight, 45)):
@@ -233,7 +221,6 @@ def test_a_schedule_that_was_lengthened_here_goes_on_in_pytorch(batches, ten_ste
     assert resumed[2].get_last_lr() == pytest.approx(straight[2].get_last_lr())
 
 
-@pytest.mark.slow
 def test_a_run_that_only_starts_from_a_file_counts_its_own_steps(config, hf_folder, tmp_path):
     torch.save({"model": helpers.torch_llama().state_dict(), "step": 700}, tmp_path / "in.pt")
     start = {"init_from": str(tmp_path / "in.pt"), "model.num_attention_heads": 6, "data.tokenizer": str(hf_folder)}
@@ -244,12 +231,12 @@ def test_a_run_that_only_starts_from_a_file_counts_its_own_steps(config, hf_fold
 
 @pytest.mark.parametrize(("name", "ref"), [("optimizer.pt", ""), ("optimizer.bin", "model.safetensors")])
 def test_a_folder_of_the_trainer_or_of_accelerate_brings_its_optimizer(batches, tmp_path, name, ref):
-    model, optimizer, _ = parts = script("llama", by_axes)
+    model, optimizer, _ = parts = build_parts("llama", by_axes)
     torch_models.train(*parts, batches[:2])
     model.save_pretrained(tmp_path / "checkpoint-2")
     torch.save(optimizer.state_dict(), tmp_path / "checkpoint-2" / name)
     source = tmp_path / "checkpoint-2" / ref
-    assert imported(source, "llama") == 0
+    assert import_run(source, "llama") == 0
     found = torch.load(jaxlm.export(source.parent / "run", tmp_path / "out.pt", format="torch"))["optimizer_state_dict"]
     torch.testing.assert_close(found["state"], optimizer.state_dict()["state"], rtol=0, atol=0)
 
@@ -259,26 +246,36 @@ def halves(model, **second):
     return [{"params": named[::2]}, {"params": named[1::2], **second}]
 
 
-@pytest.mark.slow
+def without_names(groups):
+    return [{"params": [parameter for _, parameter in group["params"]]} for group in groups]
+
+
 @pytest.mark.parametrize(
     ("build", "message"),
     [
-        (lambda m: torch.optim.AdamW([g | {"params": [x for _, x in g["params"]]} for g in halves(m)]), "not certain"),
-        (lambda m: torch.optim.AdamW(list(m.parameters())[::-1]), "do not follow the model's order"),
-        (lambda m: torch.optim.AdamW(list(m.parameters())[1:]), "has 19 parameters, but the model has 20"),
-        (lambda m: torch.optim.AdamW(halves(m, lr=0.5)), "different learning rates"),
-        (lambda m: torch.optim.AdamW(halves(m, weight_decay=0.5)), r"weight decays [0.01, 0.5]"),
-        (lambda m: torch.optim.AdamW(m.parameters(), amsgrad=True), "amsgrad"),
-        (lambda m: torch.optim.Adam(m.parameters(), weight_decay=0.1), "weight decay in the gradient"),
-        (lambda m: torch.optim.SGD(m.parameters(), momentum=0.9), "not AdamW"),
+        (lambda model: torch.optim.AdamW(without_names(halves(model))), "several"),
+        (lambda model: torch.optim.AdamW(list(model.parameters())[::-1]), "order"),
+        (lambda model: torch.optim.AdamW(list(model.parameters())[1:]), "19.*20"),
+        (lambda model: torch.optim.AdamW(halves(model, lr=0.5)), r"rates.*0\.001, 0\.5"),
+        (lambda model: torch.optim.AdamW(halves(model, weight_decay=0.5)), r"decays.*0\.01, 0\.5"),
+        (lambda model: torch.optim.AdamW(model.parameters(), amsgrad=True), "amsgrad"),
+        (lambda model: torch.optim.Adam(model.parameters(), weight_decay=0.1), "gradient"),
+        (lambda model: torch.optim.SGD(model.parameters(), momentum=0.9), "exp_avg"),
     ],
 )
-def test_an_optimizer_that_cannot_be_continued_says_why(build, message, batches, tmp_path, capsys):
+def test_an_optimizer_that_cannot_be_continued_is_refused(build, message, batches, tmp_path):
     model = torch_models.build("llama")
-    torch_models.train(*(parts := (model, build(model), None)), batches[:1])
-    assert imported(save(parts, tmp_path / "in.pt"), "llama") == 2
-    said = capsys.readouterr().err
-    assert message in said
-    assert "--weights-only" in said
-    assert imported(tmp_path / "in.pt", "llama", "--weights-only") == 0
+    parts = (model, build(model), None)
+    torch_models.train(*parts, batches[:1])
+    stored = open_model(save(parts, tmp_path / "in.pt"), overrides=FAMILIES["llama"][1])
+    with pytest.raises(jaxlm.UserError, match=f"(?s){message}.*--weights-only"):
+        stored.read_training_state()
+
+
+def test_weights_only_imports_a_file_whose_optimizer_is_refused(batches, tmp_path):
+    model = torch_models.build("llama")
+    parts = (model, torch.optim.SGD(model.parameters(), momentum=0.9), None)
+    torch_models.train(*parts, batches[:1])
+    assert import_run(save(parts, tmp_path / "in.pt"), "llama") == 2
+    assert import_run(tmp_path / "in.pt", "llama", "--weights-only") == 0
     assert RunFolder(tmp_path / "run").steps() == [0]

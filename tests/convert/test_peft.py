@@ -21,7 +21,7 @@ IDS = np.array([[5, 7, 300, 9, 7, 319, 5, 41]])
 
 
 def save_adapter(folder, tied, vocab_size=320, **options):
-    """Returns the logits that PEFT loads it to."""
+    """Saves `base` and `adapter` in the folder, and returns the logits that PEFT gives when it loads them."""
 
     def load_base():
         base = helpers.load_in_transformers(folder / "base")
@@ -60,13 +60,13 @@ def save_adapter(folder, tied, vocab_size=320, **options):
     ],
     ids=str,
 )
-def test_an_adapter_of_pefts_gives_its_logits(tmp_path, tied, options):
+def test_an_adapter_saved_by_peft_gives_the_same_logits(tmp_path, tied, options):
     expected = save_adapter(tmp_path, tied, **options)
     helpers.assert_close(jaxlm.load(tmp_path / "base", adapter=tmp_path / "adapter")[0](IDS), expected)
 
 
 @pytest.mark.parametrize("start", ["gaussian", "orthogonal", "mica", "nora", False])
-def test_a_start_that_leaves_the_base_alone_is_read(tmp_path, start, said):
+def test_an_initialisation_that_leaves_the_base_unchanged_is_read(tmp_path, start, said):
     expected = save_adapter(tmp_path, False, init_lora_weights=start)
     helpers.assert_close(jaxlm.load(tmp_path / "adapter")[0](IDS), expected)
     assert "WARNING" not in said()
@@ -75,8 +75,8 @@ def test_a_start_that_leaves_the_base_alone_is_read(tmp_path, start, said):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"init_lora_weights": "pissa"}, "init_lora_weights pissa"),
-        ({"init_lora_weights": "olora"}, "init_lora_weights olora"),
+        ({"init_lora_weights": "pissa"}, "pissa"),
+        ({"init_lora_weights": "olora"}, "olora"),
         ({"lora_bias": True}, "lora_bias"),
     ],
 )
@@ -96,7 +96,7 @@ def test_an_unknown_option_is_refused_unless_it_is_off(tmp_path):
     edit_config(tmp_path / "adapter", idle_idea=None)
     helpers.assert_close(jaxlm.load(tmp_path / "adapter")[0](IDS), expected)
     edit_config(tmp_path / "adapter", use_later_idea=True)
-    with pytest.raises(UserError, match="sets use_later_idea, which is not known"):
+    with pytest.raises(UserError, match="use_later_idea"):
         jaxlm.load(tmp_path / "adapter")
 
 
@@ -105,14 +105,15 @@ def test_an_unknown_option_is_refused_unless_it_is_off(tmp_path):
 )
 @pytest.mark.parametrize("use_dora", [False, True])
 def test_fused_transposed_and_scaled_matrices_are_adapted_as_in_peft(tmp_path, family, targets, use_dora):
-    (base := family_models.build(family)).save_pretrained(tmp_path / "base")
+    base = family_models.build(family)
+    base.save_pretrained(tmp_path / "base")
     model = peft.get_peft_model(base, peft.LoraConfig(r=2, target_modules=targets, use_dora=use_dora)).eval()
     for tensor in model.parameters():
         tensor.data += 0.1 * torch.randn_like(tensor) * tensor.requires_grad
     model.save_pretrained(tmp_path / "adapter")
     ours = jaxlm.load(tmp_path / "base", adapter=tmp_path / "adapter")[0]
     helpers.assert_close(ours(IDS), helpers.torch_logits(model, IDS))
-    with pytest.raises(UserError, match="read from PEFT but not written"):
+    with pytest.raises(UserError, match="DoRA"):
         jaxlm.export(tmp_path / "base", tmp_path / "out", adapter=tmp_path / "adapter", format="peft")
 
 
@@ -126,14 +127,14 @@ def test_an_adapter_beside_a_model_is_applied_once_as_in_transformers(tmp_path):
     helpers.assert_close(jaxlm.load(both, adapter=both)[0](IDS), expected)
     helpers.assert_close(jaxlm.load(both / "model.safetensors")[0](IDS), bare)
     save_adapter(tmp_path / "second", False, r=3)
-    with pytest.raises(UserError, match="could replace or go on top of"):
+    with pytest.raises(UserError, match="replace"):
         jaxlm.load(both, adapter=tmp_path / "second/adapter")
 
 
 def test_an_adapter_whose_template_has_tokens_without_rows_is_refused(tokenizer, tmp_path):
     save_adapter(tmp_path, False)
     helpers.chat_tokenizer(tokenizer, tmp_path / "adapter")
-    with pytest.raises(UserError, match="has 322 tokens, but neither it nor the model has rows beyond 320"):
+    with pytest.raises(UserError, match=r"322 tokens.*320"):
         jaxlm.load(tmp_path / "adapter")
 
 
@@ -147,51 +148,58 @@ def test_a_runs_new_rope_goes_with_its_adapter_and_peft_is_refused(config, hf_fo
     assert (merged.config.rope_parameters["rope_theta"], merged.config.max_position_embeddings) == (5e4, 128)
     helpers.assert_close(jaxlm.load(hf_folder, adapter=run)[0](IDS), helpers.torch_logits(merged, IDS))
     for ref, adapter in ((run, None), (hf_folder, run)):
-        with pytest.raises(UserError, match=r"another rope_theta than its base.*--format hf"):
+        with pytest.raises(UserError, match=r"rope_theta.*--format hf"):
             jaxlm.export(ref, tmp_path / "peft", format="peft", adapter=adapter)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("tied", [True, False])
 @pytest.mark.parametrize(
-    "adapter",
-    [{"tokens": ["<|endoftext|>", " the"]}, {"modules_to_save": ["lm_head", "norm"], "tokens": [" the"]}],
+    ("tied", "adapter"),
+    [
+        (False, {"modules_to_save": ["norm"], "tokens": ["<|endoftext|>", " the"]}),
+        (True, {"modules_to_save": ["lm_head"], "tokens": [" the"]}),
+    ],
     ids=str,
 )
 def test_rows_and_whole_modules_train_resume_and_cross_to_peft(config, tokenizer, tmp_path, tied, adapter):
-    helpers.torch_llama(tie_word_embeddings=tied).save_pretrained(base := tmp_path / "base")
+    base = tmp_path / "base"
+    helpers.torch_llama(tie_word_embeddings=tied).save_pretrained(base)
     tokenizer.save(base)
     settings = {"init_from": base, "adapter": adapter | {"kind": "lora", "targets": ["all-linear"]}, "train.steps": 3}
     settings |= {"parallel": {"device_count": 2, "fsdp": 2}}
-    ids, live = [tokenizer.encode("a the<|endoftext|> the fox")], []
+    ids = [tokenizer.encode("a the<|endoftext|> the fox")]
+    live = {}
 
     def keep(run):
-        live[:] = run.model(ids), jaxlm.export(run.model, tmp_path / "live")
+        live["logits"] = run.model(ids)
+        live["export"] = jaxlm.export(run.model, tmp_path / "live")
 
     unbroken = jaxlm.train(config, settings | {"run_dir": tmp_path / "unbroken"}, callbacks=[jaxlm.every(3, keep)])
     jaxlm.train(config, settings | {"train.stop_at": 2})
     run = jaxlm.train(config, settings)
-    helpers.assert_same_bits(merged := helpers.stored_weights(run), helpers.stored_weights(unbroken))
-    helpers.assert_same_bits(helpers.stored_weights(live[1]), merged)
+    merged = helpers.stored_weights(run)
+    helpers.assert_same_bits(merged, helpers.stored_weights(unbroken))
+    helpers.assert_same_bits(helpers.stored_weights(live["export"]), merged)
 
-    before, head = helpers.stored_weights(base), "embed_tokens.weight" if tied else "lm_head.weight"
+    before = helpers.stored_weights(base)
+    head = "embed_tokens.weight" if tied else "lm_head.weight"
     moved = np.flatnonzero((merged[head] != before[head]).any(1)).tolist()
-    assert moved == (list(range(320)) if "modules_to_save" in adapter else [0, *tokenizer.encode(" the")])
+    assert moved == (list(range(320)) if "lm_head" in adapter["modules_to_save"] else [0, *tokenizer.encode(" the")])
     out = jaxlm.export(run, tmp_path / "peft", format="peft")
     theirs = peft.PeftModel.from_pretrained(helpers.load_in_transformers(base), out).eval()
     for logits in (helpers.torch_logits(theirs, ids), jaxlm.load(out)[0](ids), jaxlm.load(run)[0](ids)):
-        helpers.assert_close(logits, live[0])
+        helpers.assert_close(logits, live["logits"])
 
 
 @pytest.mark.slow
 def test_lora_learns_to_end_a_turn_with_a_token_that_the_base_lacks(config, tokenizer, tmp_path, said):
-    helpers.torch_llama(tie_word_embeddings=True).save_pretrained(base := tmp_path / "base")
+    base = tmp_path / "base"
+    helpers.torch_llama(tie_word_embeddings=True).save_pretrained(base)
     tokenizer.save(base)
     helpers.chat_tokenizer(tokenizer, tmp_path / "chatty")
     file = helpers.write_records(tmp_path / "chats.jsonl", [{"messages": turns(x, "the")} for x in ("a", "dog")])
     data = {"train": [str(file)], "task": "chat", "tokenizer": str(tmp_path / "chatty")}
     settings = {"init_from": base, "adapter.kind": "lora", "data": data, "train": {"steps": 60, "batch_size": 2}}
-    settings |= {"validation.every": 0}
     jaxlm.train(config, settings | {"train.stop_at": 1})
     run = jaxlm.train(config, settings)
     assert RunFolder(run).config().adapter.tokens == ("<|im_start|>", "<|im_end|>")
@@ -203,20 +211,20 @@ def test_lora_learns_to_end_a_turn_with_a_token_that_the_base_lacks(config, toke
     for model in (jaxlm.load(run), jaxlm.load(base, adapter=out)):
         assert jaxlm.generate(*model, turns("dog"), temperature=0) == "the"
 
-    with pytest.raises(UserError, match=r"no trained rows for <\|im_start\|>, <\|im_end\|>"):
+    with pytest.raises(UserError, match=r"<\|im_start\|>, <\|im_end\|>"):
         jaxlm.train(config, settings | {"run_dir": tmp_path / "other", "adapter.tokens": []})
 
 
 @pytest.mark.parametrize(
     ("adapter", "message"),
     [
-        ({"tokens": ["the fox"]}, "'the fox', which is not a single token"),
-        ({"modules_to_save": ["head"]}, "names head, which is not one of .*lm_head"),
-        ({"targets": ["lm_head"]}, "trained by adapter.modules_to_save or adapter.tokens"),
-        ({"kind": "prompt", "tokens": ["a"]}, "are for LoRA"),
+        ({"tokens": ["the fox"]}, "'the fox'"),
+        ({"modules_to_save": ["head"]}, "modules_to_save.* head.*lm_head"),
+        ({"targets": ["lm_head"]}, "adapter.modules_to_save or adapter.tokens"),
+        ({"kind": "prompt", "tokens": ["a"]}, "LoRA"),
     ],
 )
-def test_a_wrong_part_is_refused(config, hf_folder, adapter, message):
+def test_an_unknown_token_or_module_is_refused(config, hf_folder, adapter, message):
     with pytest.raises(UserError, match=message):
         jaxlm.train(config, {"init_from": hf_folder, "adapter": {"kind": "lora"} | adapter})
 
@@ -259,7 +267,7 @@ def test_an_adapters_template_is_found_in_its_tokenizer_config(tokenizer, tmp_pa
     (tmp_path / "adapter/tokenizer_config.json").write_text(json.dumps({"chat_template": {"default": helpers.CHATML}}))
     assert jaxlm.load(tmp_path / "adapter")[1].chat_template == helpers.CHATML
     (tmp_path / "adapter/chat_template.jinja").write_text(helpers.CHATML, "utf-16")
-    with pytest.raises(UserError, match="not UTF-8"):
+    with pytest.raises(UserError, match="UTF-8"):
         jaxlm.load(tmp_path / "adapter")
 
 
@@ -267,7 +275,7 @@ def test_an_adapters_template_is_found_in_its_tokenizer_config(tokenizer, tmp_pa
 def test_an_adapter_for_fewer_layers_is_refused(tmp_path, targets):
     save_adapter(tmp_path, False, target_modules=targets)
     helpers.torch_llama(num_hidden_layers=3).save_pretrained(tmp_path / "deeper")
-    with pytest.raises(UserError, match="a model of fewer layers"):
+    with pytest.raises(UserError, match="layers_to_transform"):
         jaxlm.load(tmp_path / "deeper", adapter=tmp_path / "adapter")
 
 

@@ -36,15 +36,14 @@ def test_a_model_and_an_adapter_never_share_a_repository(hub, hf_folder, tmp_pat
     torch.save(torch.ones(3, 48), tmp_path / "prompt.pt")
     flags = ["--format", "peft", "--adapter", str(tmp_path / "prompt.pt")] if format == "peft" else []
     assert main(["export", str(hf_folder), str(tmp_path / "out"), "--push-to-hub", "me/mine", *flags]) == 2
-    assert "one repository cannot hold both" in capsys.readouterr().err
+    assert f"delete {held}" in capsys.readouterr().err
     assert not hub.commit
     assert not (tmp_path / "out").exists()
 
 
 def test_a_failed_upload_leaves_the_export(hub, hf_folder, tmp_path, capsys):
     hub.refusing = True
-    assert (
-        main(["export", str(hf_folder), str(tmp_path / "a.gguf"), "--format", "gguf", "--push-to-hub", "me/mine"]) == 2
-    )
+    flags = ["--format", "gguf", "--push-to-hub", "me/mine"]
+    assert main(["export", str(hf_folder), str(tmp_path / "a.gguf"), *flags]) == 2
     assert f"hf upload --private me/mine {tmp_path}/a.gguf" in capsys.readouterr().err
     assert (tmp_path / "a.gguf").is_file()

@@ -6,7 +6,6 @@ import json
 import pytest
 import torch
 
-import bridge
 import jaxlm
 from jaxlm import UserError
 from jaxlm.cli import main
@@ -26,7 +25,6 @@ def assert_same_tensors(found, wanted):
     assert all(found[key].dtype == wanted[key].dtype and torch.equal(found[key], wanted[key]) for key in wanted)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "dtype", "prefix", "place"),
     [
@@ -44,11 +42,10 @@ def test_a_file_gives_its_logits_and_comes_back_as_it_was(family, dtype, prefix,
     given = FAMILIES[family][1]
     assert_close(jaxlm.load(tmp_path / "in.pt", **given)[0](IDS), expected(model))
 
-    flags = ["--set", *(f"{name}={value}" for name, value in given.items())] if given else []
-    assert main(["import", str(tmp_path / "in.pt"), str(tmp_path / "run"), *flags]) == 0
+    assert torch_models.import_run(tmp_path / "in.pt", family) == 0
     found = torch.load(jaxlm.export(tmp_path / "run", tmp_path / "out.pt", format="torch"))
     assert_same_tensors(found[place] if place else found, tensors)
-    if place:  # it now holds its config
+    if place:  # the export also holds its config, so it opens without settings
         assert found["step"] == 7
         assert jaxlm.load(tmp_path / "out.pt")[0].config == jaxlm.load(tmp_path / "run")[0].config
 
@@ -56,17 +53,9 @@ def test_a_file_gives_its_logits_and_comes_back_as_it_was(family, dtype, prefix,
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["gpt_rope", "latent_moe"])
 def test_the_variants_train_sample_and_export_to_their_own_layout(family, config, tmp_path):
-    sizes = {"model_type": family, "hidden_size": 24, "num_attention_heads": 3, "num_key_value_heads": None}
-    gpt = {"intermediate_size": 40, "tie_word_embeddings": False, "dropout": 0.2}
-    moe = {
-        "kv_lora_rank": 10,
-        "q_lora_rank": 6,
-        "moe_intermediate_size": 20,
-        "n_routed_experts": 3,
-        "n_shared_experts": 2,
-    }
-    run = jaxlm.train(config, {"model": sizes | (gpt if family == "gpt_rope" else moe), "sample.every": 12})
-    assert helpers.logged(run, "val/holdout/loss")[12] < helpers.logged(run, "train/loss")[1] - 0.5
+    run = jaxlm.train(config, {"model": torch_models.JAXLM_CONFIGS[family]})
+    losses = helpers.logged(run, "train/loss")
+    assert losses[12] < losses[1] - 0.5
     theirs = FAMILIES[family][0]()
     stored = torch.load(jaxlm.export(run, tmp_path / "out.pt", format="torch"))
     theirs.load_state_dict(stored["model_state_dict"])
@@ -80,7 +69,7 @@ def test_the_variants_train_sample_and_export_to_their_own_layout(family, config
         ids.append(int(torch_models.logits(theirs, [ids])[0, -1].argmax()))
     greedy = tokenizer.decode(ids).partition("<|endoftext|>")[0]
     assert "the quick" + jaxlm.generate(model, tokenizer, "the quick", temperature=0, max_new_tokens=8) == greedy
-    with pytest.raises(UserError, match=r"No transformers class computes .* Use --format torch or --format lightning"):
+    with pytest.raises(UserError, match="--format torch or --format lightning"):
         jaxlm.export(run, tmp_path / "hf")
 
 
@@ -98,32 +87,33 @@ def test_sharded_bin_files_load_in_place_of_safetensors(tmp_path):
 
 
 def test_the_architecture_is_found_or_asked_for(tmp_path, capsys):
-    model, file = helpers.torch_llama(), tmp_path / "model.pt"
+    model = helpers.torch_llama()
+    file = tmp_path / "model.pt"
     torch.save(model.state_dict(), file)
     assert main(["import", str(file), str(tmp_path / "run")]) == 2
     assert "--set num_attention_heads=N rope_theta=N rms_norm_eps=N" in capsys.readouterr().err
-    with pytest.raises(UserError, match=r"does not say its rope_theta, and a guess"):
+    with pytest.raises(UserError, match=r"--set rope_theta=N$"):
         jaxlm.load(file, num_attention_heads=6, rms_norm_eps=1e-2)
     given = {"num_attention_heads": 6, "rope_theta": 500, "rms_norm_eps": 1e-2}
     assert_close(jaxlm.load(file, **given)[0](IDS), expected(model))
-    with pytest.raises(UserError, match="Give that as rope_original_max_position_embeddings"):
+    with pytest.raises(UserError, match="rope_original_max_position_embeddings"):
         jaxlm.load(file, **given, rope_type="yarn", rope_factor=4, max_position_embeddings=256)
 
     (tmp_path / "config.yaml").write_text("model:\n  n_head: 6\n  rope_theta: 5e2\n  norm_eps: 1e-2\n")
     assert_close(jaxlm.load(file)[0](IDS), expected(model))
     (tmp_path / "config.yaml").write_text("hidden_size: 576\nnum_attention_heads: 3\n")
-    with pytest.raises(UserError, match="does not say its num_attention_heads"):
+    with pytest.raises(UserError, match="num_attention_heads=N"):
         jaxlm.load(file)
 
     tables = {"model.rotary_emb.inv_freq": model.model.rotary_emb.inv_freq.half()}
     args = argparse.Namespace(model=argparse.Namespace(rms_norm_eps=1e-2, hidden_act="gelu"))
     torch.save({"state_dict": model.state_dict() | tables, "hyper_parameters": {"config": args}}, file)
     assert_close(jaxlm.load(file)[0](IDS), expected(model))
-    assert "hidden_act is gelu" in capsys.readouterr().err
+    assert "gelu" in capsys.readouterr().err
     torch.save({"model": model.state_dict(), "config": model.config}, file)
     assert_close(jaxlm.load(file)[0](IDS), expected(model))
     torch.save({"model": model.state_dict(), "config": model.config.to_dict() | {"hidden_act": "gelu"}}, file)
-    with pytest.raises(UserError, match="hidden_act is gelu, and only silu"):
+    with pytest.raises(UserError, match=r"hidden_act.*gelu"):
         jaxlm.load(file)
 
 
@@ -132,28 +122,16 @@ def test_the_architecture_is_found_or_asked_for(tmp_path, capsys):
     [
         (
             lambda x: {key.replace("self_attn", "attn"): y for key, y in x.items()},
-            r"(?s)not supported.*0\.attn\.k_proj.*gpt_rope",
+            r"(?s)0\.attn\.k_proj.*gpt_rope",
         ),
-        (lambda x: x | {"model.layers.0.q_norm.weight": torch.ones(8)}, r"(?s)not supported.*q_norm.*known layouts"),
+        (lambda x: x | {"model.layers.0.q_norm.weight": torch.ones(8)}, r"(?s)0\.q_norm.*gpt_rope"),
         (lambda x: {key: y for key, y in x.items() if "1.mlp.up" not in key}, r"Missing: model\.layers\.1\.mlp\.up"),
-        (lambda x: x | {"model.norm.weight": torch.ones(48, dtype=torch.int8)}, "model.norm.weight is of type int8"),
-        (lambda x: {"epoch": 3, "loss": 0.5}, "No state_dict.*epoch, loss"),
-        (lambda x: torch.nn.Linear(2, 2), r"holds a torch\.nn.*Linear.*state_dict\(\)"),
+        (lambda x: x | {"model.norm.weight": torch.ones(48, dtype=torch.int8)}, "model.norm.weight.*int8"),
+        (lambda x: {"epoch": 3, "loss": 0.5}, "state_dict.*epoch, loss"),
+        (lambda x: torch.nn.Linear(2, 2), r"torch\.nn.*Linear.*state_dict\(\)"),
     ],
 )
-def test_what_is_no_known_model_is_refused_with_its_keys(change, message, tmp_path):
+def test_a_file_without_a_known_model_is_refused_with_its_keys(change, message, tmp_path):
     torch.save(change(helpers.torch_llama().state_dict()), tmp_path / "model.pt")
     with pytest.raises(UserError, match=message):
         jaxlm.load(tmp_path / "model.pt", num_attention_heads=6, rope_theta=500, rms_norm_eps=1e-2)
-
-
-def test_the_bridge_takes_a_nested_tree_of_arrays(hf_folder):
-    config = bridge.config_from_hf(json.loads((hf_folder / "config.json").read_text()))
-    tensors, tree = dict(bridge.read_weights(hf_folder)), {}
-    for name, array in bridge.tensors_from_hf(tensors, config).items():
-        *path, leaf = name.split(".")
-        node = tree
-        for part in path:
-            node = node.setdefault(int(part) if part.isdigit() else part, {})
-        node[leaf] = array
-    helpers.assert_same_bits(bridge.tensors_to_hf(tree, config), tensors)

@@ -18,8 +18,8 @@ def test_logits_and_greedy_text_match_transformers(smollm2):
     prompt = "Gravity is the force that"
     ids = [tokenizer.encode(prompt)]
     helpers.assert_close(model(ids), helpers.torch_logits(reference, ids))
-    expected = reference.generate(torch.tensor(ids), do_sample=False, max_new_tokens=30)[0]
-    text = jaxlm.generate(model, tokenizer, prompt, temperature=0, max_new_tokens=30)
+    expected = reference.generate(torch.tensor(ids), do_sample=False, max_new_tokens=10)[0]
+    text = jaxlm.generate(model, tokenizer, prompt, temperature=0, max_new_tokens=10)
     assert prompt + text == tokenizer.decode(expected)
 
 

@@ -3,7 +3,8 @@
 import contextlib
 import http.server
 import json
-import threading
+
+from jaxlm.threads import in_background
 
 
 class Handler(http.server.BaseHTTPRequestHandler):
@@ -12,7 +13,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
         self.reply(old if "/tree/" in self.path else {"name": "me", "id": "me/mine", "sha": "0" * 40, "siblings": []})
 
     def do_POST(self):
-        body, url = self.rfile.read(int(self.headers["Content-Length"])), f"{self.server.url}/me/mine"
+        body = self.rfile.read(int(self.headers["Content-Length"]))
+        url = f"{self.server.url}/me/mine"
         if self.path.endswith("/create"):
             self.server.created = json.loads(body)
         if "/commit/" in self.path:
@@ -24,8 +26,9 @@ class Handler(http.server.BaseHTTPRequestHandler):
         return self.reply({"url": url, "files": modes, "commitUrl": f"{url}/commit/{'1' * 40}", "commitOid": "1" * 40})
 
     def reply(self, value, status=200):
+        content = json.dumps(value).encode()
         self.send_response(status)
-        self.send_header("Content-Length", str(len(content := json.dumps(value).encode())))
+        self.send_header("Content-Length", str(len(content)))
         self.end_headers()
         self.wfile.write(content)
 
@@ -35,11 +38,13 @@ class Handler(http.server.BaseHTTPRequestHandler):
 
 @contextlib.contextmanager
 def serve_uploads():
-    """The server's `files` are the names that its one repository holds, and `commit` gets what is sent."""
+    """Yields the server. Its `files` name what its one repository holds, and its `commit` collects what is sent."""
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.url = f"http://127.0.0.1:{server.server_port}"
-        server.files, server.commit, server.refusing = [], [], False
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        server.files = []
+        server.commit = []
+        server.refusing = False
+        in_background(lambda: server.serve_forever(poll_interval=0.01), name="upload-server")
         try:
             yield server
         finally:
