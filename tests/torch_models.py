@@ -84,22 +84,19 @@ class LatentMoe(nn.Module):
         sizes = {"kv_proj_D": (WIDTH, 10), "q_proj_D": (WIDTH, 6), "k_proj_U": (10, half), "v_proj_U": (10, WIDTH)}
         sizes |= {"q_proj_U": (6, half), "rope_k": (WIDTH, half), "rope_q": (6, half), "o_proj": (WIDTH, WIDTH)}
         self.embed_tokens = nn.Embedding(VOCAB, WIDTH)
-        self.layers = nn.ModuleList(
-            module(
-                self_attn=linears(**sizes),
-                input_layernorm=nn.RMSNorm(WIDTH, 1e-5),
-                mlp=module(
-                    moe=module(
-                        routing_bias=nn.Parameter(torch.zeros(3)),
-                        shared_experts=experts(2),
-                        routed_experts=experts(3),
-                        routing_fn=nn.Linear(WIDTH, 3, bias=False),
-                    )
-                ),
-                post_attention_layernorm=nn.RMSNorm(WIDTH, 1e-5),
-            )
-            for _ in range(2)
+        moe = module(
+            routing_bias=nn.Parameter(torch.zeros(3)),
+            shared_experts=experts(2),
+            routed_experts=experts(3),
+            routing_fn=nn.Linear(WIDTH, 3, bias=False),
         )
+        layer = module(
+            self_attn=linears(**sizes),
+            input_layernorm=nn.RMSNorm(WIDTH, 1e-5),
+            mlp=module(moe=moe),
+            post_attention_layernorm=nn.RMSNorm(WIDTH, 1e-5),
+        )
+        self.layers = nn.ModuleList([layer])
         self.norm = nn.RMSNorm(WIDTH, 1e-5)
         self.lm_head = nn.Linear(WIDTH, VOCAB, bias=False)
         self.lm_head.weight = self.embed_tokens.weight
@@ -141,12 +138,19 @@ def llama():
     return helpers.torch_llama(tie_word_embeddings=True, rms_norm_eps=1e-5, rope_theta=1e4)
 
 
+def deepseek():
+    """Its first layer is dense, and its second has experts."""
+    return helpers.torch_deepseek(
+        num_hidden_layers=2, rms_norm_eps=1e-6, rope_theta=1e4, experts_implementation="eager"
+    )
+
+
 FAMILIES = {
     "llama": (llama, {"num_attention_heads": 6, "rope_theta": 1e4, "rms_norm_eps": 1e-5}),
     "gpt_rope": (Gpt, {}),
     "latent_moe": (LatentMoe, {"num_attention_heads": HEADS, "num_experts_per_tok": 2}),
     "deepseek_v3": (
-        lambda: helpers.torch_deepseek(rms_norm_eps=1e-6, rope_theta=1e4, experts_implementation="eager"),
+        deepseek,
         {"num_experts_per_tok": 3, "n_group": 4, "topk_group": 2, "routed_scaling_factor": 1.7}
         | {"rope_theta": 1e4, "rms_norm_eps": 1e-6},
     ),
@@ -165,6 +169,7 @@ JAXLM_CONFIGS = {
     "latent_moe": {
         **_SIZES,
         "model_type": "latent_moe",
+        "num_hidden_layers": 1,
         "kv_lora_rank": 10,
         "q_lora_rank": 6,
         "moe_intermediate_size": 20,

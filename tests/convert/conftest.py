@@ -1,14 +1,7 @@
 import pytest
 
 import jaxlm
-from jaxlm.config import updated
 from tests import helpers
-
-
-@pytest.fixture
-def config(config):
-    """No conversion depends on validation, which would be one more program to compile for each model."""
-    return updated(config, {"validation.every": 0})
 
 
 @pytest.fixture(scope="session")
@@ -28,7 +21,6 @@ def imported_run_settings(corpus_file, hf_folder, tmp_path):
         "train.stop_at": 20,
         "log.every": 1,
         "sample.every": 0,
-        "validation.every": 0,
         "parallel.device_count": 1,
         "router.bias_rate": 0,
     }

@@ -18,6 +18,8 @@ from jaxlm.runs.folder import RunFolder
 from tests import helpers, torch_models
 from tests.torch_models import FAMILIES, import_run
 
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
+
 
 def one_group(model):
     return model.parameters()
@@ -166,15 +168,14 @@ def test_what_the_file_lacks_is_asked_for(batches, continue_in_jaxlm, tmp_path, 
         continue_in_jaxlm({"schedule.kind": "constant"})
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
         {},
-        {"lr_scheduler_type": "cosine", "warmup_steps": 0.15},
-        {"lr_scheduler_type": "cosine_with_min_lr", "lr_scheduler_kwargs": {"min_lr": 2e-4}, "warmup_steps": 2},
-        {"lr_scheduler_type": "constant_with_warmup", "warmup_steps": 2},
-        {"lr_scheduler_type": "inverse_sqrt", "warmup_steps": 2},
+        slow({"lr_scheduler_type": "cosine", "warmup_steps": 0.15}),
+        slow({"lr_scheduler_type": "cosine_with_min_lr", "lr_scheduler_kwargs": {"min_lr": 2e-4}, "warmup_steps": 2}),
+        slow({"lr_scheduler_type": "constant_with_warmup", "warmup_steps": 2}),
+        slow({"lr_scheduler_type": "inverse_sqrt", "warmup_steps": 2}),
     ],
     ids=str,
 )

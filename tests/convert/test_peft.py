@@ -163,7 +163,7 @@ def test_a_runs_new_rope_goes_with_its_adapter_and_peft_is_refused(config, hf_fo
 )
 def test_rows_and_whole_modules_train_resume_and_cross_to_peft(config, tokenizer, tmp_path, tied, adapter):
     base = tmp_path / "base"
-    helpers.torch_llama(tie_word_embeddings=tied).save_pretrained(base)
+    helpers.torch_llama(tie_word_embeddings=tied, num_hidden_layers=1).save_pretrained(base)
     tokenizer.save(base)
     settings = {"init_from": base, "adapter": adapter | {"kind": "lora", "targets": ["all-linear"]}, "train.steps": 3}
     settings |= {"parallel": {"device_count": 2, "fsdp": 2}}
@@ -174,11 +174,13 @@ def test_rows_and_whole_modules_train_resume_and_cross_to_peft(config, tokenizer
         live["logits"] = run.model(ids)
         live["export"] = jaxlm.export(run.model, tmp_path / "live")
 
-    unbroken = jaxlm.train(config, settings | {"run_dir": tmp_path / "unbroken"}, callbacks=[jaxlm.every(3, keep)])
-    jaxlm.train(config, settings | {"train.stop_at": 2})
-    run = jaxlm.train(config, settings)
+    run = jaxlm.train(config, settings | {"checkpoint.every": 2}, callbacks=[jaxlm.every(3, keep)])
     merged = helpers.stored_weights(run)
-    helpers.assert_same_bits(merged, helpers.stored_weights(unbroken))
+    shutil.rmtree(RunFolder(run).checkpoint(3))
+    assert RunFolder(run).steps() == [2]
+    resumed = jaxlm.train(config, settings)
+    assert RunFolder(resumed).steps() == [2, 3]
+    helpers.assert_same_bits(helpers.stored_weights(resumed), merged)
     helpers.assert_same_bits(helpers.stored_weights(live["export"]), merged)
 
     before = helpers.stored_weights(base)
@@ -194,12 +196,13 @@ def test_rows_and_whole_modules_train_resume_and_cross_to_peft(config, tokenizer
 @pytest.mark.slow
 def test_lora_learns_to_end_a_turn_with_a_token_that_the_base_lacks(config, tokenizer, tmp_path, said):
     base = tmp_path / "base"
-    helpers.torch_llama(tie_word_embeddings=True).save_pretrained(base)
+    helpers.torch_llama(tie_word_embeddings=True, num_hidden_layers=1).save_pretrained(base)
     tokenizer.save(base)
     helpers.chat_tokenizer(tokenizer, tmp_path / "chatty")
     file = helpers.write_records(tmp_path / "chats.jsonl", [{"messages": turns(x, "the")} for x in ("a", "dog")])
     data = {"train": [str(file)], "task": "chat", "tokenizer": str(tmp_path / "chatty")}
     settings = {"init_from": base, "adapter.kind": "lora", "data": data, "train": {"steps": 60, "batch_size": 2}}
+    settings |= {"validation.every": 0}
     jaxlm.train(config, settings | {"train.stop_at": 1})
     run = jaxlm.train(config, settings)
     assert RunFolder(run).config().adapter.tokens == ("<|im_start|>", "<|im_end|>")
