@@ -150,7 +150,7 @@ def _rank_options(ranks: dict[str, int], scale: float) -> dict[str, Any]:
 
 
 def _pad_to_fused(array: np.ndarray, spec: TensorSpec) -> np.ndarray:
-    """Places a tensor's rows within those of the fused projection that it is part of, with zeros for the others."""
+    """Puts a tensor's rows within those of the fused projection that it is part of, with zeros for the others."""
     if spec.keys or not spec.fused:
         return array
     parts = [np.zeros_like(array)] * spec.fused.parts
