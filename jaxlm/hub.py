@@ -1,11 +1,11 @@
-"""Local folders for references that may be Hugging Face Hub ids."""
+"""Turns a local path or a Hugging Face Hub id into a local folder, and makes small requests to the Hub."""
 
 import fnmatch
 import logging
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from jaxlm import network
 from jaxlm.errors import Outage, UserError
@@ -15,67 +15,75 @@ from jaxlm.threads import in_background
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-PATIENCE_SECONDS = 8.0
-_FILE_ENDINGS = (".pt", ".pth", ".ckpt", ".bin", ".model", ".json", ".safetensors")
+_TIMEOUT_SECONDS = 8.0
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@[\w.-]+)?")
+_FILE_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".model", ".json", ".safetensors")
 
 
 class Unreachable(UserError):
-    """The Hub did not hand over a model, a tokenizer or a data set."""
+    """A model, a tokenizer or a data set could not be fetched from the Hub."""
 
 
-class _Down(Unreachable, Outage):
-    pass
+class _HubOutage(Unreachable, Outage):
+    """The Hub could not be reached for a reason that may be temporary."""
 
 
-def refusal(error: Exception, message: str) -> Unreachable:
-    """An outage if the failure may pass, and otherwise a mistake."""
-    cause = error.__cause__ if type(error) is ConnectionError and isinstance(error.__cause__, Exception) else error
-    return _Down(message) if network.may_pass(cause) else Unreachable(message)
+def folder_of(ref: str, patterns: Sequence[str]) -> Path:
+    """Returns `ref` itself if it is a local path, and otherwise a download of the Hub repository `ID[@REVISION]`.
+
+    Only the top-level files that match `patterns` are downloaded. If the Hub is down, an earlier download is used.
+    """
+    path = expand_home(ref)
+    if path.exists():
+        return path
+    is_in_local_folder = "/" in ref and path.parent.is_dir()
+    if not _HUB_ID.fullmatch(ref) or is_in_local_folder or path.suffix in _FILE_SUFFIXES:
+        raise UserError(f"{ref} does not exist. Give a local path, or a Hub id such as HuggingFaceTB/SmolLM2-135M.")
+    return _download(ref, patterns)
 
 
 def ask(question: Callable[[], T]) -> T:
-    """Makes one small request to the Hub. Raises `ConnectionError`, with a one-line reason, within seconds."""
+    """Makes one small request to the Hub. If it fails, raises `ConnectionError` with a one-line reason in seconds."""
 
     def request() -> T:
         return network.retry(question, network.START_UP_PAUSES, lambda error, _: network.is_hiccup(error))
 
-    answer = in_background(request)  # the client's own timeouts cover neither name look-ups nor its retries
+    answer = in_background(request)  # the Hub client's own timeouts cover neither DNS look-ups nor its retries
     try:
-        failure = answer.exception(PATIENCE_SECONDS)
+        failure = answer.exception(_TIMEOUT_SECONDS)
     except TimeoutError:
-        raise ConnectionError(f"no answer in {PATIENCE_SECONDS:.0f} seconds") from None
+        raise ConnectionError(f"no answer in {_TIMEOUT_SECONDS:.0f} seconds") from None
     if failure is None:
         return answer.result()
-    if (response := getattr(failure, "response", None)) is not None:
+    response = getattr(failure, "response", None)
+    if response is not None:
         raise ConnectionError(f"HTTP {response.status_code} {response.reason_phrase}") from failure
-    raise ConnectionError(str(failure).strip().partition("\n")[0] or type(failure).__name__) from failure
+    first_line = str(failure).strip().partition("\n")[0]
+    raise ConnectionError(first_line or type(failure).__name__) from failure
 
 
-def folder_of(ref: str, patterns: Sequence[str]) -> Path:
-    """`ref` itself if it exists, or else the Hub repository ID[@REVISION], with its files that match `patterns`."""
-    path = expand_home(ref)
-    if path.exists():
-        return path
-    if (
-        not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?(@[\w.-]+)?", ref)
-        or ("/" in ref and path.parent.is_dir())
-        or path.suffix in _FILE_ENDINGS
-    ):
-        raise UserError(f"{ref} does not exist. Give a local path, or a Hub id such as HuggingFaceTB/SmolLM2-135M.")
+def refusal(error: Exception, message: str) -> Unreachable:
+    """Returns the exception to raise for a failed Hub request. It is an `Outage` if the failure may be temporary."""
+    if type(error) is ConnectionError and isinstance(error.__cause__, Exception):  # `ask` has wrapped the real error
+        error = error.__cause__
+    return _HubOutage(message) if network.may_pass(error) else Unreachable(message)
 
+
+def _download(ref: str, patterns: Sequence[str]) -> Path:
     import huggingface_hub
 
-    repo, _, revision = ref.partition("@")
-    where: dict[str, Any] = {"repo_id": repo, "revision": revision or None}
+    repo, _, named_revision = ref.partition("@")
+    revision = named_revision or None
 
-    def find_download(name: str) -> Path | None:
-        file = huggingface_hub.try_to_load_from_cache(filename=name, **where)
+    def find_cached_folder(name: str) -> Path | None:
+        file = huggingface_hub.try_to_load_from_cache(repo_id=repo, filename=name, revision=revision)
         return Path(file).parent if isinstance(file, str) else None
 
     try:
-        info = ask(lambda: huggingface_hub.model_info(**where))
+        info = ask(lambda: huggingface_hub.model_info(repo_id=repo, revision=revision))
     except ConnectionError as error:
-        if cached := find_download("config.json") or find_download("tokenizer.json"):
+        cached = find_cached_folder("config.json") or find_cached_folder("tokenizer.json")
+        if cached:
             log.info("Cannot reach %s on the Hub (%s); using the downloaded copy.", ref, error)
             return cached
         raise refusal(
@@ -83,13 +91,21 @@ def folder_of(ref: str, patterns: Sequence[str]) -> Path:
             f"{ref} is not a local path, and the Hugging Face Hub did not supply it ({error}). "
             "Check the name and the network, and run `hf auth login` for a private or gated repository.",
         ) from error
+
+    # If every wanted file of the current commit is in the cache, no further request is needed.
     names = [file.rfilename for file in info.siblings or () if "/" not in file.rfilename]
-    folders = {find_download(name) for name in names if any(fnmatch.fnmatch(name, pattern) for pattern in patterns)}
-    folder = folders.pop() if len(folders) == 1 else None
-    if folder and folder.name == info.sha:
-        return folder
+    wanted = [name for name in names if any(fnmatch.fnmatch(name, pattern) for pattern in patterns)]
+    cached_folders = {find_cached_folder(name) for name in wanted}
+    if len(cached_folders) == 1:
+        cached = cached_folders.pop()
+        if cached and cached.name == info.sha:
+            return cached
+
     log.info("Downloading from %s.", ref)
     try:
-        return Path(huggingface_hub.snapshot_download(**where, allow_patterns=list(patterns), ignore_patterns="*/*"))
-    except Exception as error:  # besides OSError, those of its HTTP library and of Xet
+        folder = huggingface_hub.snapshot_download(
+            repo_id=repo, revision=revision, allow_patterns=list(patterns), ignore_patterns="*/*"
+        )
+    except Exception as error:  # besides OSError, the client raises errors of its HTTP library and of Xet
         raise refusal(error, f"The download of {ref} failed: {error}\nRun the command again to continue it.") from error
+    return Path(folder)

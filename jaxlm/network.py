@@ -1,4 +1,4 @@
-"""Reading over a network that fails now and then."""
+"""Opens remote file systems, retries failed requests, and tells a temporary outage from a user's mistake."""
 
 import logging
 import time
@@ -14,13 +14,14 @@ from jaxlm.urls import reveal
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-DATA_PAUSES: Sequence[float] = (1, 2, 4, 8, 16, 32, 64, 128, 128)  # longer than the Hub's five-minute rate window
-START_UP_PAUSES: Sequence[float] = (0.25, 0.5, 1, 2)  # a mistyped address should fail in seconds
-_FAILED_REFRESHES = ("NonRetryableError", "RefreshError")
+DATA_PAUSES: Sequence[float] = (1, 2, 4, 8, 16, 32, 64, 128, 128)
+"""Seconds between retries during a run. Together they outlast the five-minute window of the Hub's rate limit."""
+START_UP_PAUSES: Sequence[float] = (0.25, 0.5, 1, 2)
+"""Seconds between retries at start-up, where a mistyped address should fail quickly."""
 
 
 def with_secrets(url: str) -> str:
-    """The URL as it was given, for a request and for nothing else."""
+    """Returns a redacted URL with its password or signature restored. Never log or store the result."""
     try:
         return reveal(url)
     except KeyError:
@@ -31,6 +32,7 @@ def with_secrets(url: str) -> str:
 
 
 def require_back_end(url: str) -> None:
+    """Refuses a URL whose secrets are unknown, or whose protocol fsspec cannot use with the installed packages."""
     with_secrets(url)
     protocol = url.partition("://")[0].rpartition("::")[2]
     if protocol in ("s3", "s3a"):
@@ -42,14 +44,15 @@ def require_back_end(url: str) -> None:
 
 
 def open_file_system(url: str, **options: object) -> tuple[fsspec.AbstractFileSystem, str]:
-    """With the path in it. Left alone, aiohttp ignores proxy variables, and asks for ranges of a compressed form."""
+    """Returns the fsspec file system of a URL, and the URL's path in it."""
     if url.startswith(("http://", "https://")):
-        options |= {"headers": {"Accept-Encoding": "identity"}, "client_kwargs": {"trust_env": True}}
+        options["headers"] = {"Accept-Encoding": "identity"}  # or byte ranges may refer to a gzipped copy
+        options["client_kwargs"] = {"trust_env": True}  # or aiohttp ignores HTTP_PROXY and HTTPS_PROXY
     return fsspec.url_to_fs(with_secrets(url), **options)
 
 
 def retry(request: Callable[[], T], pauses: Sequence[float], should_retry: Callable[[Exception, float], bool]) -> T:
-    """Repeats a request after each pause. `should_retry` is given the error and the pause that would follow."""
+    """Calls `request`, and again after each pause for as long as it fails and `should_retry(error, pause)` is true."""
     for pause in pauses:
         try:
             return request()
@@ -60,73 +63,97 @@ def retry(request: Callable[[], T], pauses: Sequence[float], should_retry: Calla
     return request()
 
 
-def fetch(request: Callable[[], T], what: str, pauses: Sequence[float] | None = None, admitted: bool = False) -> T:
-    """Retries while a failure may pass, and says so. One that lasts is the user's to see.
+def fetch(request: Callable[[], T], what: str, pauses: Sequence[float] | None = None, retry_403: bool = False) -> T:
+    """Calls `request`, and retries temporary failures with a warning. `what` names the thing that is read.
 
-    `admitted`: the source has been read before, so a 403 is a fault of its server. The Hub's CDN has such spells.
+    Raises `Outage` when the retries run out, and `UserError` at once for a failure that no retry can cure. Set
+    `retry_403` for a source that has answered before: the Hub's CDN sometimes answers 403 for a while by mistake.
     """
 
-    def passes(error: Exception) -> bool:
-        return may_pass(error) or (admitted and _status(error) == 403)
+    def is_temporary(error: Exception) -> bool:
+        return may_pass(error) or (retry_403 and _http_status(error) == 403)
 
-    def warn(error: Exception, pause: float) -> bool:
-        if passes(error):
-            log.warning("Reading %s failed (%s). Trying again in %g s.", what, _cause(error), pause)
-        return passes(error)
+    def should_retry(error: Exception, pause: float) -> bool:
+        if not is_temporary(error):
+            return False
+        log.warning("Reading %s failed (%s). Trying again in %g s.", what, _describe(error), pause)
+        return True
 
+    if pauses is None:
+        pauses = DATA_PAUSES
     try:
-        return retry(request, DATA_PAUSES if pauses is None else pauses, warn)
+        return retry(request, pauses, should_retry)
     except Exception as error:
-        failure = f"Cannot read {what}: {_cause(error)}"
-        if is_disk_error(error):
-            raise  # of the place that it is downloaded to
-        if passes(error):
+        if is_disk_error(error):  # the local disk that receives a download has failed, and not the network
+            raise
+        failure = f"Cannot read {what}: {_describe(error)}"
+        if is_temporary(error):
             raise Outage(f"{failure}, also after retries. Run the same command once it answers again.") from error
-        doubtful = "your credentials" if is_denied(error) else "your access to it"
-        raise UserError(f"{failure}. Check the address and {doubtful}.") from error
+        if is_denied(error):
+            raise UserError(f"{failure}. Check the address and your credentials.") from error
+        raise UserError(f"{failure}. Check the address and your access to it.") from error
 
 
 def is_hiccup(error: Exception) -> bool:
-    """Whether a server is there, and was busy or broke off its reply."""
-    status = _status(error) or 0
-    return status in (408, 429) or status >= 500 or type(error).__name__ in ("RemoteProtocolError", "ReadError")
+    """Returns whether the server was reached, but was overloaded, failed internally or broke off its reply."""
+    if type(error).__name__ in ("RemoteProtocolError", "ReadError"):  # from httpx
+        return True
+    status = _http_status(error)
+    return status is not None and (status in (408, 429) or status >= 500)
 
 
 def may_pass(error: Exception) -> bool:
-    return is_hiccup(error) if _status(error) else not _is_final(error)
+    """Returns whether a failure may be temporary, so that the same request could succeed later."""
+    if _http_status(error):
+        return is_hiccup(error)
+    return not _is_permanent(error)
 
 
 def is_denied(error: BaseException) -> bool:
-    """botocore, Google's client and gcsfs each have errors of their own for bad credentials."""
-    kind = type(error).__name__
-    by_kind = isinstance(error, PermissionError) or "Credentials" in kind or kind in _FAILED_REFRESHES
-    return by_kind or _status(error) in (401, 403)
+    """Returns whether a request failed because its credentials are missing, expired or not sufficient."""
+    if isinstance(error, PermissionError) or _http_status(error) in (401, 403):
+        return True
+    # botocore, google-auth and gcsfs are optional packages, so their errors are recognised by name.
+    name = type(error).__name__
+    return "Credentials" in name or name in ("NonRetryableError", "RefreshError")
 
 
-def _cause(error: Exception) -> str:
-    status = _status(error)
+def _describe(error: Exception) -> str:
+    status = _http_status(error)
     return f"HTTP {status}" if status else reason(error)
 
 
-def _status(error: BaseException | None) -> int | None:
-    """The HTTP status behind an error. fsspec reports some as a missing file, with the real one as the cause."""
-    if error is None:
-        return None
+def _http_status(error: BaseException | None) -> int | None:
+    """Returns the HTTP error status of an exception or of one of its causes, or None if there is none.
+
+    The causes matter because fsspec reports some statuses as `FileNotFoundError`.
+    """
+    while error is not None:
+        status = _stated_status(error)
+        if isinstance(status, int) and status >= 400:
+            return status
+        error = error.__cause__
+    return None
+
+
+def _stated_status(error: BaseException) -> object:
+    """Reads the status from wherever the exception's client library keeps it."""
     response = getattr(error, "response", None)
-    status = getattr(error, "status", None) or getattr(response, "status_code", None)
-    if type(error).__name__ == "HttpError":  # gcsfs's
-        status = getattr(error, "code", None)
-    if type(error) is OSError and str(error).startswith("Forbidden"):  # gcsfs's too
-        status = 403
-    if isinstance(response, dict):  # botocore's, where a request that timed out has status 400
-        timed_out = response.get("Error", {}).get("Code") == "RequestTimeout"
-        status = 408 if timed_out else response.get("ResponseMetadata", {}).get("HTTPStatusCode")
-    return status if isinstance(status, int) and status >= 400 else _status(error.__cause__)
+    if isinstance(response, dict):  # botocore
+        if response.get("Error", {}).get("Code") == "RequestTimeout":  # S3 reports a timeout with status 400
+            return 408
+        return response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+    if type(error) is OSError and str(error).startswith("Forbidden"):  # gcsfs
+        return 403
+    if type(error).__name__ == "HttpError":  # gcsfs
+        return getattr(error, "code", None)
+    return getattr(error, "status", None) or getattr(response, "status_code", None)  # aiohttp, or else httpx
 
 
-def _is_final(error: BaseException) -> bool:
+def _is_permanent(error: BaseException) -> bool:
+    """Returns whether a failure that has no HTTP status would happen again on every retry."""
     if isinstance(error, FileNotFoundError) and error.__cause__ is not None:
-        return _is_final(error.__cause__)
-    final = FileNotFoundError | NotADirectoryError | ImportError | ValueError | TypeError
-    offline = type(error).__name__ == "OfflineModeIsEnabled"
-    return isinstance(error, final) or is_denied(error) or is_disk_error(error) or offline
+        return _is_permanent(error.__cause__)
+    if isinstance(error, FileNotFoundError | NotADirectoryError | ImportError | ValueError | TypeError):
+        return True
+    return is_denied(error) or is_disk_error(error) or type(error).__name__ == "OfflineModeIsEnabled"

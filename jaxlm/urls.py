@@ -1,7 +1,7 @@
-"""URLs that hold a password or a signature.
+"""Keeps passwords and signatures in URLs out of files, logs and messages.
 
-Settings keep only a URL's clean form, so no file, log or message can have the secret. The secret stays in this
-process's memory, and is put back only to make a request.
+For example, `https://ada:pw@host/a.txt?sig=abc` becomes `https://REDACTED@host/a.txt?REDACTED`. A config holds only this
+redacted URL. The secret stays in the memory of the process, and `reveal` puts it back just before a request.
 """
 
 import hashlib
@@ -12,18 +12,24 @@ from dataclasses import dataclass, field
 REDACTED = "REDACTED"
 
 
-def _compile_url(ends: str) -> re.Pattern[str]:
-    """For a URL that any of these characters ends."""
+def _compile_url(terminators: str) -> re.Pattern[str]:
+    """Returns a pattern for a URL that ends before any of these characters. The URL may be followed by `@WEIGHT`."""
     return re.compile(
-        rf"(?P<scheme>\b[a-z][a-z0-9+.-]*://)(?:(?P<user>[^/?{ends}]+)@)?(?P<host>[^/?{ends}]*)(?P<path>[^?{ends}]*)"
-        rf"(?:\?(?P<query>[^{ends}]*?))?(?P<weight>@[\d.]+(?:e-?\d+)?)?(?=[{ends}]|$)",
+        r"(?P<scheme>\b[a-z][a-z0-9+.-]*://)"
+        rf"(?:(?P<user>[^/?{terminators}]+)@)?"
+        rf"(?P<host>[^/?{terminators}]*)"
+        rf"(?P<path>[^?{terminators}]*)"
+        rf"(?:\?(?P<query>[^{terminators}]*?))?"
+        r"(?P<weight>@[\d.]+(?:e-?\d+)?)?"
+        rf"(?=[{terminators}]|$)",
         re.IGNORECASE,
     )
 
 
-_URL_IN_TEXT, _WHOLE_URL = _compile_url(r"\s'\""), _compile_url(r"\n")
+_URL_IN_TEXT = _compile_url(r"\s'\"")
+_WHOLE_URL = _compile_url(r"\n")  # a setting is one URL, which may contain spaces and quotes
 _HARMLESS_PARAMETERS = ("download", "dl", "raw", "export", "format", "ref", "revision")
-# These change when a URL is signed anew, and the file stays the same.
+# These query parameters change whenever a URL is signed again, although it still names the same file.
 _SIGNATURE_PARAMETER = re.compile(
     r"x-(amz|goog)-.*|.*(signature|token|key|keyid|accessid|secret|password|expires)|policy|key-pair-id|sig|s[eprtv]|sk.*",
     re.IGNORECASE,
@@ -32,60 +38,92 @@ _SIGNATURE_PARAMETER = re.compile(
 
 @dataclass(frozen=True)
 class Secret:
-    """Shows nothing when it is printed."""
+    """A string that is left out of every `repr`."""
 
     value: str = field(repr=False)
 
 
-_secrets: dict[str, Secret] = {}  # by the clean start of a URL, or by a whole clean URL for its query
+# A `user:password` is stored under its host and under its redacted URL. A query is stored under its redacted URL.
+_secrets: dict[str, Secret] = {}
 
 
 def redact(text: str) -> str:
-    """The text with each URL in its clean form."""
-    return _URL_IN_TEXT.sub(lambda url: _clean(url)[0], text)
+    """Returns the text with the secrets of all its URLs removed. The secrets are not remembered."""
+
+    def replace(url: re.Match[str]) -> str:
+        redacted, _ = _split_off_secrets(url)
+        return redacted
+
+    return _URL_IN_TEXT.sub(replace, text)
 
 
 def hide_secrets(setting: str) -> str:
-    """A value that may be a URL, in its clean form. `reveal` undoes this."""
+    """Redacts a setting that may be a URL, and remembers its secrets so that `reveal` can restore them."""
 
     def hide(url: re.Match[str]) -> str:
-        clean, secrets = _clean(url)
+        redacted, secrets = _split_off_secrets(url)
         _secrets.update(secrets)
-        return clean
+        return redacted
 
     return _WHOLE_URL.sub(hide, setting)
 
 
-def reveal(clean: str) -> str:
-    """The URL as it was given, for a request. Raises KeyError if this process was not given it."""
+def reveal(redacted: str) -> str:
+    """Returns the URL as the user gave it. Raises `KeyError` if this process has never seen its secrets."""
 
     def restore(url: re.Match[str]) -> str:
-        user, query = url["user"], url["query"]
+        user = url["user"]
         if user == REDACTED:
-            user = (_secrets.get(_join(url, REDACTED, None)) or _secrets[url["scheme"] + url["host"]]).value
+            secret = _secrets.get(_format_url(url, REDACTED, None))
+            if secret is None:  # for example, a file that was found by listing a folder on this host
+                secret = _secrets[url["scheme"] + url["host"]]
+            user = secret.value
+        query = url["query"]
         if query and query.startswith(REDACTED):
-            query = _secrets[_join(url, url["user"], query)].value
-        return _join(url, user, query) + (url["weight"] or "")
+            query = _secrets[_format_url(url, url["user"], query)].value
+        return _format_url(url, user, query) + (url["weight"] or "")
 
-    return _WHOLE_URL.sub(restore, clean)
+    return _WHOLE_URL.sub(restore, redacted)
 
 
-def _clean(url: re.Match[str]) -> tuple[str, dict[str, Secret]]:
-    user, query, secrets = url["user"], url["query"], {}
+def _split_off_secrets(url: re.Match[str]) -> tuple[str, dict[str, Secret]]:
+    """Returns the redacted URL, and the entries for `_secrets` that can restore it."""
+    secrets = {}
     is_http = url["scheme"].lower().startswith("http")
-    if user and user != REDACTED and (is_http or ":" in user):  # elsewhere, a name alone is no secret
-        secrets[url["scheme"] + url["host"]] = secrets[_join(url, REDACTED, None)] = Secret(user)
+
+    user = url["user"]
+    # Over HTTP, a user name alone may be an access token. In other protocols it is only a name.
+    if user and user != REDACTED and (is_http or ":" in user):
+        secrets[url["scheme"] + url["host"]] = Secret(user)
+        secrets[_format_url(url, REDACTED, None)] = Secret(user)
         user = REDACTED
-    parameters = urllib.parse.parse_qsl(query or "", keep_blank_values=True)
-    is_query = is_http or "=" in (query or "")  # elsewhere, a question mark may belong to a glob
-    if is_query and not all(name in _HARMLESS_PARAMETERS or name.startswith(REDACTED) for name, _ in parameters):
-        lasting = [(name, value) for name, value in parameters if not _SIGNATURE_PARAMETER.fullmatch(name)]
-        tag = f"-{hashlib.sha256(repr(lasting).encode()).hexdigest()[:8]}" if lasting else ""  # tells files apart
-        secrets[_join(url, user, REDACTED + tag)] = Secret(query)
-        query = REDACTED + tag
-    return _join(url, user, query) + (url["weight"] or ""), secrets
+
+    query = url["query"]
+    # Outside HTTP, a question mark may be the wildcard of a glob.
+    if query and (is_http or "=" in query):
+        parameters = urllib.parse.parse_qsl(query, keep_blank_values=True)
+        if not all(name in _HARMLESS_PARAMETERS or name.startswith(REDACTED) for name, _ in parameters):
+            placeholder = _make_placeholder(parameters)
+            secrets[_format_url(url, user, placeholder)] = Secret(query)
+            query = placeholder
+    return _format_url(url, user, query) + (url["weight"] or ""), secrets
 
 
-def _join(url: re.Match[str], user: str | None, query: str | None) -> str:
-    start = url["scheme"] + (f"{user}@" if user else "") + url["host"]
-    return start + url["path"] + ("" if query is None else f"?{query}")
+def _make_placeholder(parameters: list[tuple[str, str]]) -> str:
+    """Returns what replaces a query. It tells `?id=1` from `?id=2`, but stays the same under a new signature."""
+    identifying = [(name, value) for name, value in parameters if not _SIGNATURE_PARAMETER.fullmatch(name)]
+    if not identifying:
+        return REDACTED
+    digest = hashlib.sha256(repr(identifying).encode()).hexdigest()
+    return f"{REDACTED}-{digest[:8]}"
+
+
+def _format_url(url: re.Match[str], user: str | None, query: str | None) -> str:
+    """Returns the matched URL with this user and this query in place of its own."""
+    text = url["scheme"]
+    if user:
+        text += f"{user}@"
+    text += url["host"] + url["path"]
+    if query is not None:
+        text += f"?{query}"
+    return text

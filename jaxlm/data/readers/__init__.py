@@ -1,1 +1,1 @@
-"""From a file or a Python object to its documents and records."""
+"""Turns a file or a Python object into documents and records. `documents` chooses the reader for each format."""

@@ -1,10 +1,10 @@
-"""Finds the column that holds the text, or the ids."""
+"""Chooses the column of a table, or the key of a record, that holds the text or the token ids."""
 
 import functools
 import itertools
 import logging
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jaxlm.data.readers.files import DataFile
@@ -13,184 +13,231 @@ from jaxlm.errors import UserError
 log = logging.getLogger(__name__)
 
 CHAT_NAMES = ("messages", "conversations", "conversation", "chat", "dialog", "dialogue")
-SURE_ID_NAMES = ("input_ids", "token_ids")
-ID_NAMES = (*SURE_ID_NAMES, "tokens", "ids")
-MASK = "attention_mask"
-LABELS = ("labels", "loss_mask", "completion_mask", "assistant_masks", "assistant_tokens_mask")
-"""The columns that say which ids are to be learnt."""
+_UNAMBIGUOUS_ID_NAMES = ("input_ids", "token_ids")
+ID_NAMES = (*_UNAMBIGUOUS_ID_NAMES, "tokens", "ids")
+ATTENTION_MASK = "attention_mask"
+LABEL_NAMES = ("labels", "loss_mask", "completion_mask", "assistant_masks", "assistant_tokens_mask")
+"""The columns that say which ids count in the loss."""
 
-_ROWS_TO_FIND_COLUMN = 100
-_WORDS_IN_A_TITLE = 3
-_USUAL_NAMES = ("content", "document", "body", "article", "story", "sentence", "raw_content", "markdown", "code")
-_BOOKKEEPING = re.compile(
+_OTHER_TEXT_NAMES = ("content", "document", "body", "article", "story", "sentence", "raw_content", "markdown", "code")
+_METADATA_NAME = re.compile(
     r"(.*[_ -])?(id|uid|uuid|idx|index|hash|url|path|date|time|timestamp)|source|split|subset|dataset|lang|language"
     r"|licen[sc]e|category|topic|model|meta|metadata|filename|file_name|parallel_tool_calls"
 )
+_RECORDS_TO_INSPECT = 100
+_MAX_WORDS_IN_A_TITLE = 3
 
 
 class IdRow(NamedTuple):
+    """The columns of one tokenized record, as they are in the file."""
+
     ids: Any
-    mask: Any
+    attention_mask: Any
     labels: Mapping[str, Any]
-    """Its values under the names of `LABELS`."""
+    """The record's values in those columns of `LABEL_NAMES` that it has."""
 
 
 class Columns(NamedTuple):
+    """The names of a table's columns."""
+
     names: Sequence[str]
-    textual: Sequence[str]
-    """Those that hold strings."""
-    of_ids: Sequence[str] = ()
-    """Those that hold lists of integers."""
+    string_columns: Sequence[str]
+    id_columns: Sequence[str] = ()
+    """The columns that hold lists of integers."""
 
 
-def plain(name: str) -> str:
-    """A column's name without the differences that people don't mean."""
-    return name.strip().casefold()
+def text_values(records: Iterator[tuple[int, object]], wanted: str | None, file: DataFile) -> Iterator[tuple[int, Any]]:
+    """Yields the number of each record and its text, or an `IdRow` if it holds ids. `wanted` is `data.column`.
+
+    The column is chosen from the first hundred records. A record that is no dict, such as a bare string, is passed on.
+    """
+    head = list(itertools.islice(records, _RECORDS_TO_INSPECT))
+    samples = [record for _, record in head if isinstance(record, dict) and record]
+    names = list(dict.fromkeys(itertools.chain.from_iterable(samples)))
+    string_columns = [name for name in names if any(isinstance(record.get(name), str) for record in samples)]
+    id_columns = [name for name in names if any(_is_list_of_ids(record.get(name)) for record in samples)]
+    column = wanted or "text"
+    if samples:
+        column = choose_column(Columns(names, string_columns, id_columns), wanted, file)
+    holds_ids = column in id_columns or is_id_column_name(column)
+
+    for number, record in itertools.chain(head, records):
+        if not isinstance(record, dict):
+            yield number, record
+        elif holds_ids:
+            yield number, make_id_row(record, column)
+        else:
+            value = _look_up(record, column)
+            if value is None and not wanted:
+                value = _find_text_in_other_column(record, column, f"{file.location}, record {number}")
+            yield number, value
 
 
-def is_bookkeeping(name: str) -> bool:
-    """Whether a key of this name says where a record is from, and nothing that a model should learn."""
-    return _BOOKKEEPING.fullmatch(plain(name)) is not None
+def choose_column(columns: Columns, wanted: str | None, file: DataFile) -> str:
+    """Returns the column to read: the one that `data.column` names, or else the text column, or else that of ids."""
+    id_column = _find_id_column(columns)
+    column = find_named_column(columns.names, wanted)
+    if not column and not wanted:
+        column = id_column
+    if not column:
+        column = _guess_text_column(columns, wanted, file)
+    if id_column:
+        columns = columns._replace(id_columns=[*columns.id_columns, id_column])
+    warn_of_unused_columns(columns, column, wanted)
+    return column
 
 
-def is_named_for_ids(name: str, file: DataFile) -> bool:
-    """Then its strings are lists of numbers."""
-    return plain(name) in SURE_ID_NAMES and not file.as_first_release
+def choose_text_column(names: Sequence[str], string_columns: Sequence[str], wanted: str | None, subject: str) -> str:
+    """Returns the column that has the right name, or else the only one with strings. An error starts with `subject`."""
+    column = find_named_column(names, wanted)
+    if column:
+        return column
+    if wanted is None and len(string_columns) == 1:
+        return string_columns[0]
+    problem = f"has no column {wanted!r}" if wanted else "has no obvious text column"
+    listed = ", ".join(repr(name[:40]) for name in names[:30])
+    raise UserError(f"{subject} {problem}. Its columns: {listed}. Choose one with --data.column.")
 
 
-def named_column(names: Sequence[str], wanted: str | None) -> str | None:
-    """The column that was asked for or, if none was, the one whose name shows that it is the text."""
+def find_named_column(names: Sequence[str], wanted: str | None) -> str | None:
+    """Returns the column called `wanted`. Without that, returns `text`, or else the only other usual name for text."""
     if wanted in names:
         return wanted
-    for candidates in [(plain(wanted),)] if wanted else [("text",), _USUAL_NAMES]:
-        matches = [name for name in names if plain(name) in candidates]
-        if len({plain(name) for name in matches}) == 1:
+    preferences = [(normalize_name(wanted),)] if wanted else [("text",), _OTHER_TEXT_NAMES]
+    for accepted in preferences:
+        matches = [name for name in names if normalize_name(name) in accepted]
+        if len({normalize_name(name) for name in matches}) == 1:
             return matches[0]
     return None
 
 
-def make_id_row(record: Mapping[str, Any], column: str) -> IdRow:
-    labels = {plain(name): value for name, value in record.items() if plain(name) in LABELS and value is not None}
-    return IdRow(_look_up(record, column), _look_up(record, MASK), labels)
-
-
-def list_other_texts(names: Sequence[str], chosen: str, wanted: str | None, file: DataFile) -> list[str]:
-    """The columns that hold a record's text where the chosen one is empty, as in two exports that were joined."""
-    if wanted or file.rules < 3:
-        return []
-    return [name for name in names if plain(name) in ("text", *_USUAL_NAMES) and plain(name) != plain(chosen)]
-
-
-def text_values(found: Iterator[tuple[int, object]], column: str | None, file: DataFile) -> Iterator[tuple[int, Any]]:
-    """Each record's number, and what it has in the text column. A bare string is its own text."""
-    head = list(itertools.islice(found, _ROWS_TO_FIND_COLUMN))
-    objects = [record for _, record in head if isinstance(record, dict) and record]
-    names = list(dict.fromkeys(key for record in objects for key in record))
-    textual = [name for name in names if any(isinstance(record.get(name), str) for record in objects)]
-    of_ids = [name for name in names if any(_holds_ids(record.get(name)) for record in objects)]
-    chosen = choose_column(Columns(names, textual, of_ids), column, file) if objects else column or "text"
-    is_ids = chosen in of_ids or is_named_for_ids(chosen, file)
-    for number, record in itertools.chain(head, found):
-        if not isinstance(record, dict):
-            yield number, record
-        elif is_ids:
-            yield number, make_id_row(record, chosen)
-        elif (value := _look_up(record, chosen)) is not None or file.rules < 3:
-            yield number, value
-        else:
-            yield number, _find_text_elsewhere(record, chosen, column, file, number)
-
-
-def _find_text_elsewhere(record: Mapping[str, Any], chosen: str, wanted: str | None, file: DataFile, at: int) -> Any:
-    """For a record with nothing in the text column. None if it has no text."""
-    texts = [name for name, value in record.items() if isinstance(value, str | list) and value]
-    if others := list_other_texts(texts, chosen, wanted, file):
-        return record[others[0]]
-    has_column = any(plain(name) == plain(chosen) for name in record)
-    unread = [name for name in texts if not is_bookkeeping(name) and len(str(record[name]).split()) > _WORDS_IN_A_TITLE]
-    if unread and not has_column and not wanted:
-        raise UserError(
-            f"{file.location}, record {at}: it has {unread[0]!r:.40}, where the others have {chosen!r:.40}. "
-            f"Give all one key, or skip such records with --data.column {chosen:.40}."
-        )
+def find_first_column(names: Sequence[str], candidates: Iterable[str]) -> str | None:
+    """Returns the column that matches the earliest of the candidate names, or None if none matches."""
+    for candidate in candidates:
+        column = find_named_column(names, candidate)
+        if column:
+            return column
     return None
 
 
-def choose_column(columns: Columns, wanted: str | None, file: DataFile) -> str:
-    """That of the text, or else that of the ids."""
-    names, textual, of_ids = columns
-    if file.as_first_release:
-        return text_column(names, textual, wanted, file.location)
-    ids = _find_ids(columns)
-    chosen = named_column(names, wanted) or (None if wanted else ids) or _guess_text(columns, wanted, file)
-    warn_of_unused(columns._replace(of_ids=[*of_ids, *filter(None, [ids])]), chosen, wanted)
-    return chosen
+def list_fallback_columns(names: Sequence[str], column: str, wanted: str | None) -> list[str]:
+    """Returns the columns to try where `column` is empty. Two joined exports may have both `text` and `content`."""
+    if wanted:
+        return []
+    accepted = {"text", *_OTHER_TEXT_NAMES} - {normalize_name(column)}
+    return [name for name in names if normalize_name(name) in accepted]
 
 
-def warn_of_unused(columns: Columns, chosen: str, wanted: str | None) -> None:
-    """Of those that could have been meant and, beside ids, of any other numbers."""
-    known = (plain(chosen), MASK, *LABELS, "")
-    others = [name for name in columns.names if plain(name) not in known and not is_bookkeeping(name)]
-    rivals = columns.textual if chosen in columns.of_ids else columns.of_ids
-    if rivals := [name for name in others if name in rivals and not wanted]:
-        say_once(
-            logging.WARNING, f"The column {chosen:.40} is read, and {rivals[0]:.40} is not used. See --data.column."
-        )
-    for name in others if chosen in columns.of_ids else ():
-        if name not in columns.textual:
-            say_once(logging.WARNING, f"The column {name:.40} is not used: every id is learnt.")
+def make_id_row(record: Mapping[str, Any], column: str) -> IdRow:
+    labels = {}
+    for name, value in record.items():
+        if normalize_name(name) in LABEL_NAMES and value is not None:
+            labels[normalize_name(name)] = value
+    return IdRow(_look_up(record, column), _look_up(record, ATTENTION_MASK), labels)
 
 
-def _find_ids(columns: Columns) -> str | None:
-    """`tokens` and `ids` are also the names of other things, so they give way to any text."""
-    sure = [name for usual in SURE_ID_NAMES for name in columns.names if plain(name) == usual]
-    has_text = not all(map(is_bookkeeping, columns.textual))
-    return next(iter(sure or [name for name in columns.of_ids if plain(name) in ID_NAMES and not has_text]), None)
+def warn_of_unused_columns(columns: Columns, column: str, wanted: str | None) -> None:
+    """Warns if a table has both text and ids, or if it has numbers beside its ids that might be an unknown mask."""
+    used = (normalize_name(column), ATTENTION_MASK, *LABEL_NAMES, "")
+    unused = [name for name in columns.names if normalize_name(name) not in used and not is_metadata(name)]
+    reads_ids = column in columns.id_columns
+    other_kind = columns.string_columns if reads_ids else columns.id_columns
+    alternatives = [name for name in unused if name in other_kind]
+    if alternatives and not wanted:
+        message = f"The column {column:.40} is read, and {alternatives[0]:.40} is not used. See --data.column."
+        say_once(logging.WARNING, message)
+    if reads_ids:
+        for name in unused:
+            if name not in columns.string_columns:
+                say_once(logging.WARNING, f"The column {name:.40} is not used: every id counts in the loss.")
 
 
-def _guess_text(columns: Columns, wanted: str | None, file: DataFile) -> str:
-    names, textual, _ = columns
-    chats = [name for name in names if plain(name) in CHAT_NAMES and name not in textual]
-    if not wanted and {"chosen", "rejected"} <= set(names):
-        raise UserError(
-            f"{file.location} holds preference pairs. Train on them with --data.task preference --objective.kind dpo, "
-            "or on one column as plain text with --data.column."
-        )
-    if not wanted and (chats or {"instruction", "output"} <= set(names) or {"prompt", "completion"} <= set(names)):
-        raise UserError(
-            f"{file.location} holds chats, in {', '.join(names):.200}. Train on them with --data.task chat, or on "
-            "one column as plain text with --data.column."
-        )
-    is_only_an_id = len(names) > len(textual) and any(map(is_bookkeeping, textual))
-    chosen = text_column(names, [] if is_only_an_id else textual, wanted, file.location)
-    if len(names) > 1 and file.format not in ("csv", "tsv"):
-        say_once(logging.INFO, f"The text is taken from the column {chosen!r:.40}, the only one with strings.")
-    return chosen
+def normalize_name(name: str) -> str:
+    """Returns a column's name in lower case and without surrounding spaces, for comparing."""
+    return name.strip().casefold()
 
 
-def text_column(names: Sequence[str], textual: Sequence[str], wanted: str | None, place: str) -> str:
-    """Chooses among `names`, of which `textual` hold strings: by its name, or as the only such column."""
-    if found := named_column(names, wanted):
-        return found
-    if wanted is None and len(textual) == 1:
-        return textual[0]
-    problem = f"has no column {wanted!r}" if wanted else "has no obvious text column"
-    listed = ", ".join(repr(name[:40]) for name in names[:30])
-    raise UserError(f"{place} {problem}. Its columns: {listed}. Choose one with --data.column.")
+def is_metadata(name: str) -> bool:
+    """Returns whether a key such as `id` or `source` only describes a record, and holds nothing to train on."""
+    return _METADATA_NAME.fullmatch(normalize_name(name)) is not None
 
 
-def _holds_ids(value: Any) -> bool:
-    listed = value.tolist() if hasattr(value, "tolist") else value
-    return isinstance(listed, list | tuple) and len(listed) > 0 and type(listed[0]) is int
-
-
-def _look_up(record: Mapping[str, Any], column: str) -> Any:
-    if column in record:
-        return record[column]
-    return next((value for key, value in record.items() if plain(key) == plain(column)), None)
+def is_id_column_name(name: str) -> bool:
+    """Returns whether the name alone shows that a column holds ids, even if they are stored as strings like `[1, 2]`."""
+    return normalize_name(name) in _UNAMBIGUOUS_ID_NAMES
 
 
 @functools.cache
 def say_once(level: int, text: str) -> None:
-    """A data set may have a thousand files of one form."""
+    """Logs a message only the first time, since a data set may have a thousand files with the same columns."""
     log.log(level, "%s", text)
+
+
+def _find_text_in_other_column(record: Mapping[str, Any], column: str, place: str) -> Any:
+    """Returns the text of a record that has nothing in `column`, or None. Refuses to skip what looks like text."""
+    filled = [name for name, value in record.items() if isinstance(value, str | list) and value]
+    fallbacks = list_fallback_columns(filled, column, wanted=None)
+    if fallbacks:
+        return record[fallbacks[0]]
+    if any(normalize_name(name) == normalize_name(column) for name in record):  # an explicit null
+        return None
+    for name in filled:
+        if not is_metadata(name) and len(str(record[name]).split()) > _MAX_WORDS_IN_A_TITLE:
+            raise UserError(
+                f"{place}: it has the key {name!r:.40}, where the others have {column!r:.40}. "
+                f"Use one key in all records, or skip such records with --data.column {column:.40}."
+            )
+    return None
+
+
+def _find_id_column(columns: Columns) -> str | None:
+    for id_name in _UNAMBIGUOUS_ID_NAMES:
+        for name in columns.names:
+            if normalize_name(name) == id_name:
+                return name
+    # `tokens` and `ids` can also mean other things, so they only count in a table without text.
+    if not all(is_metadata(name) for name in columns.string_columns):
+        return None
+    return next((name for name in columns.id_columns if normalize_name(name) in ID_NAMES), None)
+
+
+def _guess_text_column(columns: Columns, wanted: str | None, file: DataFile) -> str:
+    """Returns the only column of strings, unless the table is data for another task."""
+    if not wanted:
+        _refuse_other_tasks(columns, file)
+    candidates = columns.string_columns
+    has_other_types = len(columns.names) > len(candidates)
+    if has_other_types and any(is_metadata(name) for name in candidates):  # such as an id beside a list of sentences
+        candidates = []
+    column = choose_text_column(columns.names, candidates, wanted, file.location)
+    if len(columns.names) > 1 and file.format not in ("csv", "tsv"):
+        say_once(logging.INFO, f"The text is taken from the column {column!r:.40}, the only one with strings.")
+    return column
+
+
+def _refuse_other_tasks(columns: Columns, file: DataFile) -> None:
+    names = set(columns.names)
+    if {"chosen", "rejected"} <= names:
+        raise UserError(
+            f"{file.location} holds preference pairs. Train on them with --data.task preference --objective.kind dpo, "
+            "or on one column as plain text with --data.column."
+        )
+    has_messages = any(normalize_name(name) in CHAT_NAMES for name in names - set(columns.string_columns))
+    if has_messages or {"instruction", "output"} <= names or {"prompt", "completion"} <= names:
+        raise UserError(
+            f"{file.location} holds chats, in {', '.join(columns.names):.200}. Train on them with --data.task chat, or "
+            "on one column as plain text with --data.column."
+        )
+
+
+def _is_list_of_ids(value: Any) -> bool:
+    if hasattr(value, "tolist"):  # an array or a tensor
+        value = value.tolist()
+    return isinstance(value, list | tuple) and len(value) > 0 and type(value[0]) is int
+
+
+def _look_up(record: Mapping[str, Any], column: str) -> Any:
+    """Returns the record's value in this column, ignoring case and spaces in its keys, or None."""
+    if column in record:
+        return record[column]
+    return next((value for key, value in record.items() if normalize_name(key) == normalize_name(column)), None)

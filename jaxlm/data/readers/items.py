@@ -1,4 +1,4 @@
-"""Data that is passed in Python: a list, a `datasets.Dataset`, a Grain source or the like."""
+"""Reads the data that is passed to `jaxlm.train(data=...)`: a list, a `datasets.Dataset`, a Grain source or the like."""
 
 import functools
 import hashlib
@@ -12,60 +12,70 @@ import numpy as np
 
 from jaxlm.data.readers import token_files
 from jaxlm.data.readers.columns import IdRow, text_values
-from jaxlm.data.readers.csv_files import Wanted
+from jaxlm.data.readers.csv_files import HeaderHint
 from jaxlm.data.readers.documents import Document, Reading
 from jaxlm.data.readers.files import DataFile
 from jaxlm.errors import UserError, reason
 from jaxlm.tokenizer.base import Tokenizer
 
 OWN_DATA = "<data>"
-"""Stands for it in `data.train`."""
-_BLOCK = 1024
+"""The entry of `data.train` that stands for the data passed in Python."""
+
+_ITEMS_PER_FETCH = 1024
 
 
 @runtime_checkable
 class Indexable(Protocol):
+    """Anything that works like a map-style PyTorch `Dataset`."""
+
     def __len__(self) -> int: ...
 
     def __getitem__(self, index: int, /) -> Any: ...
 
 
 class Items:
+    """Checks the user's data, and iterates over it."""
+
     def __init__(self, data: Indexable) -> None:
         if isinstance(data, str | bytes | Mapping) or not isinstance(data, Indexable):
             raise UserError(
                 f"data= takes a sequence of texts, records or arrays of ids, and not a {type(data).__name__}. "
-                "Of a DatasetDict, give one split. A path or a stream goes in data.train."
+                "For a DatasetDict, give one split. A path or a stream goes in data.train."
             )
         if not 0 < len(data) < sys.maxsize:
             raise UserError("data= is empty or endless. Give each item once: a run repeats them by itself.")
-        self._data, self.is_arrow = data, hasattr(data, "features")
+        self._data = data
+        self.is_arrow = hasattr(data, "features")  # a `datasets.Dataset`
 
     def __iter__(self) -> Iterator[tuple[int, Any]]:
-        """Each with its index, and with arrays as NumPy's."""
-        data = self._data
-        fetch_block = getattr(data, "__getitems__", lambda indices: [data[index] for index in indices])
-        for first in range(0, len(data), _BLOCK):
-            try:
-                block = fetch_block(list(range(first, min(first + _BLOCK, len(data)))))
-            except LookupError as error:
-                raise UserError(
-                    f"data= has no item {reason(error)}. It must be indexed from 0, as a list is."
-                ) from error
-            for index, item in enumerate(block, first):
+        """Yields each index and its item. Any kind of mapping becomes a dict."""
+        count = len(self._data)
+        for first in range(0, count, _ITEMS_PER_FETCH):
+            items = self._fetch(list(range(first, min(first + _ITEMS_PER_FETCH, count))))
+            for index, item in enumerate(items, first):
                 yield index, dict(item) if isinstance(item, Mapping) else item
 
     @functools.cached_property
     def file(self) -> DataFile:
-        """Its version is a hash of every item, by which the token cache and a resume know it."""
+        """A stand-in file whose version is a hash of all items, so that the cache and a resume notice any change."""
         digest = hashlib.sha256()
         for _, item in self:
-            digest.update(json.dumps(item, default=_as_json).encode() + b"\n")
+            digest.update(json.dumps(item, default=_to_json).encode() + b"\n")
         return DataFile("data", f"{len(self._data)} items, sha256 {digest.hexdigest()[:32]}", content=b"")
+
+    def _fetch(self, indices: list[int]) -> list[Any]:
+        try:
+            if hasattr(self._data, "__getitems__"):  # PyTorch's protocol for fetching many items at once
+                return self._data.__getitems__(indices)
+            return [self._data[index] for index in indices]
+        except LookupError as error:
+            raise UserError(f"data= has no item {reason(error)}. It must be indexed from 0, as a list is.") from error
 
 
 @dataclass(frozen=True, kw_only=True)
 class ItemReading(Reading):
+    """Reads `Items` as if they were the records of a file."""
+
     items: Items
 
     @property
@@ -73,27 +83,31 @@ class ItemReading(Reading):
         return "item"
 
     @property
-    def pads_records(self) -> bool:
+    def is_arrow(self) -> bool:
         return self.items.is_arrow
 
-    def records(self, csv_column: Wanted) -> Iterator[tuple[int, Any]]:
+    def records(self, header_hint: HeaderHint) -> Iterator[tuple[int, Any]]:
         return iter(self.items)
 
     def documents(self, tokenizer: Tokenizer | None) -> Iterator[Document]:
-        def convert(index: int, value: Any) -> Any:
-            if isinstance(value, str | IdRow) or not (isinstance(value, list | tuple) or hasattr(value, "__array__")):
-                return value
-            place = f"data, item {index}"
-            ids = np.asarray(value) if hasattr(value, "__array__") or all(map(np.isscalar, value)) else None
-            if ids is None or ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
-                raise UserError(f"{place}: expected a text, a record or a flat array of ids, not {value!r:.60}.")
+        values = text_values(iter(self.items), self.column, self.file)
+        converted = ((index, _convert_ids(value, tokenizer, f"data, item {index}")) for index, value in values)
+        return (document for _, document in self._convert_values(converted, tokenizer))
+
+
+def _convert_ids(value: Any, tokenizer: Tokenizer | None, place: str) -> Any:
+    """Turns a list or a tensor of ids into a NumPy array, and checks it. Any other value is returned unchanged."""
+    is_array = hasattr(value, "__array__")
+    if isinstance(value, str | IdRow) or not (is_array or isinstance(value, list | tuple)):
+        return value
+    if is_array or all(map(np.isscalar, value)):
+        ids = np.asarray(value)
+        if token_files.is_flat_integers(ids):
             token_files.require_in_vocabulary(ids, token_files.require_tokenizer(tokenizer, place), place)
             return ids
-
-        values = text_values(iter(self.items), self.column, self.file)
-        return self._check_texts(((index, convert(index, value)) for index, value in values), tokenizer)
+    raise UserError(f"{place}: expected a text, a record or a flat array of ids, not {value!r:.60}.")
 
 
-def _as_json(value: object) -> Any:
-    """What is neither text nor numbers, such as an image, plays no part."""
+def _to_json(value: object) -> Any:
+    """Arrays are hashed by their values. Other objects, such as images, are never trained on, so their type will do."""
     return value.tolist() if hasattr(value, "tolist") else type(value).__name__

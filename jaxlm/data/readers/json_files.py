@@ -1,4 +1,7 @@
-"""The text values in JSON and JSON Lines files."""
+"""Reads JSON and JSON Lines files, one record at a time.
+
+A `.json` file may hold an array of records, a wrapper such as `{"data": [...]}`, or one record after another.
+"""
 
 import json
 import logging
@@ -7,145 +10,178 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from jaxlm.data.readers import text
-from jaxlm.data.readers.columns import CHAT_NAMES, ID_NAMES, named_column, plain, text_values
+from jaxlm.data.readers.columns import CHAT_NAMES, ID_NAMES, find_named_column, normalize_name, text_values
 from jaxlm.data.readers.files import DataFile
 from jaxlm.errors import UserError
 
 log = logging.getLogger(__name__)
 
+_SHARED_KEYS = ("system", "system_prompt", "tools")
+_BLANK = re.compile(r"[ \t\n\x1a\ufeff]*")
+
+_Unwrap = Callable[[object], list[object]]
+"""Returns the records of a file that consists of this single value."""
+
 
 def values(file: DataFile, column: str | None, encoding: str | None) -> Iterator[tuple[int, Any]]:
-    """Each record's line, and what it has in the text column."""
-    return text_values(_read_records(file, encoding, lambda value: _unwrap(value, column)), column, file)
+    """Yields each record's line, and its text or `IdRow`."""
+    return text_values(_read_records(file, encoding, lambda value: _unwrap_records(value, column)), column, file)
 
 
 def records(file: DataFile, encoding: str | None) -> Iterator[tuple[int, Any]]:
-    """Each record with its line, whole."""
-    return _read_records(file, encoding, lambda value: [value] if _is_example(value) else _unwrap_examples(value, file))
+    """Yields each record's line, and the whole record."""
+    return _read_records(file, encoding, lambda value: _unwrap_examples(value, file))
 
 
-def _unwrap_examples(wrapper: object, file: DataFile) -> list[Any]:
-    """A system text or tools beside the records hold for each."""
-    if not isinstance(wrapper, dict):
-        return [wrapper]
-    shared = {key: value for key, value in wrapper.items() if plain(key) in ("system", "system_prompt", "tools")}
-    rest = {key: value for key, value in wrapper.items() if key not in shared}
-    if (found := _unwrap(rest, None)) == [rest]:
-        return [wrapper]
-    if unused := [key for key, value in wrapper.items() if key not in shared and not isinstance(value, list)]:
-        log.info("%s has %s beside its records, which is not used.", file.location, f"{', '.join(unused):.200}")
-    return [shared | record if isinstance(record, dict) else record for record in found]
+def _read_records(file: DataFile, encoding: str | None, unwrap: _Unwrap) -> Iterator[tuple[int, Any]]:
+    if file.format == "jsonl" and _Scanner(file, encoding).peek() != "[":  # some `.jsonl` files hold an array
+        return _read_json_lines(file, encoding)
+    return _read_json(file, encoding, unwrap)
 
 
-def _read_records(
-    file: DataFile, encoding: str | None, unwrap: Callable[[object], list[object]]
-) -> Iterator[tuple[int, Any]]:
-    by_lines = file.format == "jsonl" and _Scanner(file, encoding).peek() != "["
-    return _json_lines(file, encoding) if by_lines else _json(file, unwrap, encoding)
-
-
-def _is_example(value: object) -> bool:
-    """Whether a file's one object is a record, and not a wrapper around them."""
-    fields = {plain(key): inner for key, inner in value.items()} if isinstance(value, dict) else {}
-    turns = [fields[name][0] for name in CHAT_NAMES if isinstance(fields.get(name), list) and fields[name]]
-    has_turns = any(isinstance(turn, dict) and turn.keys() & {"role", "from"} for turn in turns)
-    return has_turns or bool(fields.keys() & {"messages", "prompt", "instruction"})
-
-
-def _json_lines(file: DataFile, encoding: str | None) -> Iterator[tuple[int, Any]]:
-    decoder = json.JSONDecoder(strict=False)  # a raw tab in a string means a tab
+def _read_json_lines(file: DataFile, encoding: str | None) -> Iterator[tuple[int, Any]]:
+    decoder = json.JSONDecoder(strict=False)  # accepts a raw tab in a string
     for number, line in text.lines(file, encoding):
         if line and not line.isspace():
             try:
                 yield number, decoder.decode(line)
             except (ValueError, RecursionError) as error:
-                raise _not_json(file, number, error) from None
+                raise _invalid_json(file, number, error) from None
 
 
-def _json(file: DataFile, unwrap: Callable[[object], list[object]], encoding: str | None) -> Iterator[tuple[int, Any]]:
-    """An array of records, which is streamed; an object around one; or one record after another."""
-    source = _Scanner(file, encoding)
-    first = True
-    while source.peek():
-        if source.peek() != "[":
-            line, record = source.value()
-            whole_file, first = first and not source.peek(), False
-            yield from ((line, inner) for inner in (unwrap(record) if whole_file else [record]))
+def _read_json(file: DataFile, encoding: str | None, unwrap: _Unwrap) -> Iterator[tuple[int, Any]]:
+    scanner = _Scanner(file, encoding)
+    is_first = True
+    while scanner.peek():
+        if scanner.peek() == "[":
+            yield from scanner.read_array()
             continue
-        source.take("[")
-        while source.peek() != "]":
-            yield source.value()
-            if source.peek() != "]":
-                source.take(",")
-        source.take("]")
+        line, value = scanner.read_value()
+        is_whole_file = is_first and not scanner.peek()
+        is_first = False
+        if is_whole_file:
+            yield from ((line, record) for record in unwrap(value))
+        else:
+            yield line, value
 
 
-def _unwrap(value: object, column: str | None) -> list[Any]:
-    """The records in a file's one object: its list of texts, its one list of records, or else the object itself."""
+def _unwrap_records(value: object, column: str | None) -> list[Any]:
+    """Returns the records in `{"text": [...]}` or in `{"data": [...]}`. Any other value is a record itself."""
     if not isinstance(value, dict):
         return [value]
-    if name := named_column(list(value), column):
-        return [{name: inner} for inner in value[name]] if isinstance(value[name], list) else [value]
-    if any(isinstance(x, list) and x and isinstance(x[0], int) for x in map(value.get, ID_NAMES)):
+    name = find_named_column(list(value), column)
+    if name:
+        if isinstance(value[name], list):
+            return [{name: item} for item in value[name]]
         return [value]
-    lists = [inner for inner in value.values() if isinstance(inner, list) and inner]
-    return lists[0] if len(lists) == 1 and (len(value) == 1 or isinstance(lists[0][0], dict)) else [value]
+    lists = {key: inner for key, inner in value.items() if isinstance(inner, list) and inner}
+    holds_ids = any(key in ID_NAMES and isinstance(items[0], int) for key, items in lists.items())
+    if len(lists) == 1 and not holds_ids:
+        (items,) = lists.values()
+        if len(value) == 1 or isinstance(items[0], dict):
+            return items
+    return [value]
+
+
+def _unwrap_examples(value: object, file: DataFile) -> list[Any]:
+    """Unwraps the records of a task such as chat. A system prompt or tools beside the records are added to each."""
+    if not isinstance(value, dict) or _is_example(value):
+        return [value]
+    shared = {key: inner for key, inner in value.items() if normalize_name(key) in _SHARED_KEYS}
+    rest = {key: inner for key, inner in value.items() if key not in shared}
+    unwrapped = _unwrap_records(rest, None)
+    if unwrapped == [rest]:
+        return [value]
+    unused = [key for key, inner in rest.items() if not isinstance(inner, list)]
+    if unused:
+        log.info("%s has %.200s beside its records, which is not used.", file.location, ", ".join(unused))
+    return [shared | record if isinstance(record, dict) else record for record in unwrapped]
+
+
+def _is_example(value: dict[str, Any]) -> bool:
+    """Returns whether an object is one chat or instruction. Its list of messages must not be taken for records."""
+    fields = {normalize_name(key): inner for key, inner in value.items()}
+    if fields.keys() & {"messages", "prompt", "instruction"}:
+        return True
+    first_turns = [fields[name][0] for name in CHAT_NAMES if isinstance(fields.get(name), list) and fields[name]]
+    return any(isinstance(turn, dict) and turn.keys() & {"role", "from"} for turn in first_turns)
 
 
 class _Scanner:
-    """Reads JSON values one at a time, holding little more than the current one."""
-
-    _BLANK = re.compile(r"[ \t\n\x1a\ufeff]*")
+    """Parses a file's JSON values one at a time, and holds little more than the current one in memory."""
 
     def __init__(self, file: DataFile, encoding: str | None) -> None:
-        self._file, self._blocks = file, text.blocks(file, encoding)
+        self._file = file
+        self._blocks = text.blocks(file, encoding)
         self._decoder = json.JSONDecoder(strict=False)
-        self._text, self._at, self._line = "", 0, 1
+        self._buffer = ""
+        self._position = 0
+        self._line = 1
 
     def peek(self) -> str:
-        """The next character that is not blank, or nothing at the end."""
+        """Skips white space and returns the next character, or "" at the end of the file."""
         while True:
-            self._advance(self._BLANK.match(self._text, self._at).end())  # type: ignore[union-attr]
-            if self._at < len(self._text) or not self._read_more():
-                return self._text[self._at : self._at + 1]
+            blank = _BLANK.match(self._buffer, self._position)
+            assert blank is not None  # the pattern also matches the empty string
+            self._advance_to(blank.end())
+            if self._position < len(self._buffer) or not self._read_more():
+                return self._buffer[self._position : self._position + 1]
 
-    def take(self, character: str) -> None:
-        if self.peek() != character:
-            raise _not_json(self._file, self._line, ValueError(f"expected {character!r}"))
-        self._at += 1
+    def read_array(self) -> Iterator[tuple[int, Any]]:
+        """Yields the line and the value of each element of the array that comes next."""
+        self._expect("[")
+        while self.peek() != "]":
+            yield self.read_value()
+            if self.peek() != "]":
+                self._expect(",")
+        self._expect("]")
 
-    def value(self) -> tuple[int, Any]:
+    def read_value(self) -> tuple[int, Any]:
+        """Returns the line on which the next value begins, and the value."""
         while True:
             try:
-                value, end = self._decoder.raw_decode(self._text, self._at)
+                value, end = self._decoder.raw_decode(self._buffer, self._position)
             except json.JSONDecodeError as error:
-                # Only a fault at the very end of the text, or a string still open, can be cured by more text.
-                if (error.msg.startswith("Unterminated") or error.pos > len(self._text) - 16) and self._read_more():
+                # More text can only cure a string that is still open, or an error at the very end of the buffer.
+                may_be_incomplete = error.msg.startswith("Unterminated") or error.pos > len(self._buffer) - 16
+                if may_be_incomplete and self._read_more():
                     continue
-                raise _not_json(self._file, self._line + self._text.count("\n", self._at, error.pos), error) from None
+                line = self._line + self._buffer.count("\n", self._position, error.pos)
+                raise _invalid_json(self._file, line, error) from None
             except (ValueError, RecursionError) as error:
-                raise _not_json(self._file, self._line, error) from None
+                raise _invalid_json(self._file, self._line, error) from None
             line = self._line
-            self._advance(end)
+            self._advance_to(end)
             return line, value
 
-    def _advance(self, to: int) -> None:
-        self._line, self._at = self._line + self._text.count("\n", self._at, to), to
+    def _expect(self, character: str) -> None:
+        if self.peek() != character:
+            raise _invalid_json(self._file, self._line, ValueError(f"expected {character!r}"))
+        self._position += 1
+
+    def _advance_to(self, position: int) -> None:
+        self._line += self._buffer.count("\n", self._position, position)
+        self._position = position
 
     def _read_more(self) -> bool:
-        """At least doubles what is held, so that parsing a long value again and again stays linear."""
-        held = [self._text[self._at :]]
-        text.require_within_limit(len(held[0]), f"{self._file.location}, line {self._line}")
+        """Extends the buffer, or returns False at the end of the file.
+
+        The unparsed text at least doubles, so that parsing a long value again after each read stays linear in time.
+        """
+        unparsed = self._buffer[self._position :]
+        text.require_within_limit(len(unparsed), f"{self._file.location}, line {self._line}")
+        added = []
         for block in self._blocks:
-            held.append(block)
-            if sum(map(len, held)) > 2 * len(held[0]):
+            added.append(block)
+            if sum(map(len, added)) > len(unparsed):
                 break
-        if grew := any(held[1:]):
-            self._text, self._at = "".join(held), 0
-        return grew
+        if not any(added):
+            return False
+        self._buffer = "".join([unparsed, *added])
+        self._position = 0
+        return True
 
 
-def _not_json(file: DataFile, line: int, error: Exception) -> UserError:
-    return UserError(
-        f"{file.location}, line {line}: not valid JSON ({getattr(error, 'msg', error)}). Repair that line."
-    )
+def _invalid_json(file: DataFile, line: int, error: Exception) -> UserError:
+    cause = error.msg if isinstance(error, json.JSONDecodeError) else error
+    return UserError(f"{file.location}, line {line}: not valid JSON ({cause}). Repair that line.")

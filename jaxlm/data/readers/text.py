@@ -1,13 +1,15 @@
-"""Bytes to text, whatever the byte order mark and the line endings, and plain text to documents.
+"""Decodes a file's bytes, and splits plain text into documents.
 
-Text is UTF-8, or UTF-16 or UTF-32 with a byte order mark. A code page is never guessed: `data.encoding` names it. Every
-line ending becomes a line feed, and a text file loses the blank lines at its two ends.
+Text is UTF-8, or UTF-16 with a byte order mark. Any other encoding, such as cp1252 or utf-32, is never guessed and must
+be named in `data.encoding`. Every line ending becomes a line feed, and blank lines at both ends of a text file are
+dropped.
 
-Special tokens that a text spells out, as `text + tokenizer.eos_token` or a chat template leaves them.
+A text may spell out special tokens, as `text + tokenizer.eos_token` or a chat template leaves them:
 
-- An end token's spelling ends a document: the tokenizer's own, and the usual ones of other tokenizers.
-- A document that begins with a special token has been through a chat template, and all its special tokens count.
-- A spelling that is only mentioned stays text: one in quotes, or a stray one between two spaces.
+- A spelled-out end token, such as `<|endoftext|>`, ends the document. This holds for the tokenizer's own end token and
+  for the usual ones of other tokenizers.
+- If a document begins with a special token, it has been through a chat template, and all its special tokens count.
+- An end token that is only mentioned stays text: one in quotes, or a stray one in the middle of a sentence.
 """
 
 import codecs
@@ -16,77 +18,84 @@ import itertools
 import re
 from collections.abc import Iterable, Iterator
 
+import webencodings
+
 from jaxlm.data.readers.files import DataFile
 from jaxlm.errors import UserError
 from jaxlm.tokenizer.base import Tokenizer
 
 RECORD_LIMIT = 2**26
-"""Most characters in one line, row or JSON value: about twenty times War and Peace."""
+"""The maximum number of characters in one line, row or JSON value: about twenty times War and Peace."""
+
+END_OF_TEXT_SPELLINGS = (
+    "<|endoftext|>", "<|end_of_text|>", "<\uff5cend\u2581of\u2581sentence\uff5c>", "</s>", "<eos>", "<EOS>", "<eod>",
+    "[EOS]",
+)  # fmt: skip
 
 _BLOCK_BYTES = 2**20
-_MARKS = {  # UTF-32's marks begin with UTF-16's, so they come first
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
-
-
-def blocks(file: DataFile, encoding: str | None) -> Iterator[str]:
-    """The file's text in blocks of no set length, with every line ending as `\\n`."""
-    with file.open() as stream:
-        data = stream.read(_BLOCK_BYTES)
-        encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), encoding or "utf-8")
-        decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
-        line = 1
-        while True:
-            try:
-                text = decoder.decode(data, final=not data)
-            except UnicodeDecodeError as error:
-                line += error.object[: error.start].decode(error.encoding, "replace").count("\n")
-                raise _not_text(file, line, f"byte 0x{error.object[error.start]:02x} is not {encoding}") from None
-            except UnicodeError as error:
-                raise _not_text(file, line, str(error)) from None
-            nul = text.find("\0")
-            if nul >= 0:
-                raise _not_text(file, line + text.count("\n", 0, nul), "a NUL byte shows binary data or UTF-16")
-            yield text
-            if not data:
-                return
-            line += text.count("\n")
-            data = stream.read(_BLOCK_BYTES)
-
-
-def lines(file: DataFile, encoding: str | None) -> Iterator[tuple[int, str]]:
-    """Each line with its number, and without its ending."""
-    number, parts = 1, [""]
-    for block in blocks(file, encoding):
-        first, *others = block.split("\n")
-        parts.append(first)
-        require_within_limit(sum(map(len, parts)), f"{file.location}, line {number}")
-        if others:
-            for line in ("".join(parts), *others[:-1]):
-                yield number, line.removeprefix("\ufeff")  # files joined with cat have marks within
-                number += 1
-            parts = others[-1:]
-    if last := "".join(parts).removesuffix("\x1a"):  # the end-of-file mark of DOS tools
-        yield number, last.removeprefix("\ufeff")
+_BYTE_ORDER_MARK = "\ufeff"
+_DOS_END_OF_FILE = "\x1a"
+_QUOTES = tuple("\"'`\u201c\u201d\u2018\u2019")
+_MAX_MENTIONS = 2  # if a piece of text has more end tokens than this within its sentences, they separate documents
 
 
 def documents(file: DataFile, split: str, encoding: str | None, separator: str | None) -> Iterator[Iterable[str]]:
-    """The documents of a plain text file, each as its text in blocks, so that none is ever held whole."""
+    """Yields the documents of a plain text file. Each comes as blocks of text, so none has to fit in memory."""
     if separator:
-        for _, numbered in itertools.groupby(_split(blocks(file, encoding), separator), key=lambda part: part[0]):
-            yield _trimmed((text for _, text in numbered), file.location)
+        numbered_blocks = _split_at_separator(blocks(file, encoding), separator)
+        for _, group in itertools.groupby(numbered_blocks, key=lambda entry: entry[0]):
+            yield _trim((block for _, block in group), file.location)
     elif split == "file":
-        yield _trimmed(blocks(file, encoding), file.location)
+        yield _trim(blocks(file, encoding), file.location)
     elif split == "line":
-        yield from ([line] for _, line in lines(file, encoding) if line.strip())
+        for _, line in lines(file, encoding):
+            if line.strip():
+                yield [line]
     else:
-        for filled, group in itertools.groupby(lines(file, encoding), key=lambda line: bool(line[1].strip())):
-            if filled:
-                yield (f"\n{line}" if index else line for index, (_, line) in enumerate(group))
+        all_lines = (line for _, line in lines(file, encoding))
+        for is_blank, paragraph in itertools.groupby(all_lines, key=lambda line: not line.strip()):
+            if not is_blank:
+                yield (f"\n{line}" if index else line for index, line in enumerate(paragraph))
+
+
+def blocks(file: DataFile, encoding: str | None) -> Iterator[str]:
+    """Yields the file's text in blocks of any length, with every line ending turned into a line feed."""
+    newlines = io.IncrementalNewlineDecoder(None, translate=True)
+    line = 1
+    with file.open() as stream:
+        try:
+            for decoded in _decode(iter(lambda: stream.read(_BLOCK_BYTES), b""), encoding or "utf-8"):
+                block = newlines.decode(decoded)
+                if "\0" in block:
+                    line += block.count("\n", 0, block.index("\0"))
+                    raise _decoding_error(file, line, "a NUL byte suggests binary data, UTF-16 or UTF-32")
+                yield block
+                line += block.count("\n")
+        except UnicodeDecodeError as error:
+            line += error.object[: error.start].decode(error.encoding, "replace").count("\n")
+            cause = f"byte 0x{error.object[error.start]:02x} is not valid {encoding or error.encoding}"
+            raise _decoding_error(file, line, cause) from None
+        except UnicodeError as error:
+            raise _decoding_error(file, line, str(error)) from None
+    yield newlines.decode("", final=True)
+
+
+def lines(file: DataFile, encoding: str | None) -> Iterator[tuple[int, str]]:
+    """Yields each line's number, from 1, and its text without the line ending."""
+    number = 1
+    unfinished = [""]  # the fragments of a line that spans several blocks
+    for block in blocks(file, encoding):
+        first, *others = block.split("\n")
+        unfinished.append(first)
+        require_within_limit(sum(map(len, unfinished)), f"{file.location}, line {number}")
+        if others:
+            for line in ("".join(unfinished), *others[:-1]):
+                yield number, line.removeprefix(_BYTE_ORDER_MARK)  # files joined with `cat` have marks in the middle
+                number += 1
+            unfinished = others[-1:]
+    last_line = "".join(unfinished).removesuffix(_DOS_END_OF_FILE)
+    if last_line:
+        yield number, last_line.removeprefix(_BYTE_ORDER_MARK)
 
 
 def require_within_limit(length: int, place: str) -> None:
@@ -94,93 +103,121 @@ def require_within_limit(length: int, place: str) -> None:
         raise UserError(f"{place}: this record is beyond the limit of {RECORD_LIMIT:,} characters. Split it up.")
 
 
-def _split(text: Iterable[str], separator: str) -> Iterator[tuple[int, str]]:
-    """Each stretch of text, after the number of its document."""
-    number, held = 0, ""
-    for block in text:
-        *ended, held = (held + block).split(separator)
-        yield from enumerate(ended, number)
-        number += len(ended)
-        sure = max(len(held) - len(separator) + 1, 0)  # the rest may be the start of a separator
-        yield number, held[:sure]
-        held = held[sure:]
-    yield number, held
+def _decode(byte_blocks: Iterable[bytes], encoding: str) -> Iterator[str]:
+    """Decodes by the byte order mark if there is one, and otherwise with Python's codec of this name."""
+    codec = codecs.lookup(encoding)
+    if codec.name == "utf-32":  # webencodings does not know UTF-32, and would take its mark for that of UTF-16
+        return codecs.iterdecode(byte_blocks, encoding)
+    text, _ = webencodings.iter_decode(byte_blocks, webencodings.Encoding(encoding, codec), errors="strict")
+    return text
 
 
-def _trimmed(text: Iterable[str], place: str) -> Iterator[str]:
-    """Drops blank lines before the text and white space after it, which editors add and remove unasked."""
-    held: list[str] = []
-    started = False
-    for block in text:
-        body = block.rstrip(" \t\n\x1a")
-        if not body:
-            held.append(block)
-            require_within_limit(sum(map(len, held)), f"{place}, a stretch of white space")
-            continue
-        body, held = "".join([*held, body]), [block[len(body) :]]
-        if not started:
-            indent = len(body) - len(body.lstrip())
-            body, started = body[body.rfind("\n", 0, indent) + 1 :], True
-        yield body
-
-
-def _not_text(file: DataFile, line: int, cause: str) -> UserError:
+def _decoding_error(file: DataFile, line: int, cause: str) -> UserError:
     return UserError(
         f"{file.location}, line {line}: {cause}. Save the file as UTF-8, or name its encoding with --data.encoding "
-        "(such as cp1252 or utf-16-le)."
+        "(such as cp1252, utf-16-le or utf-32)."
     )
 
 
-END_OF_TEXT_SPELLINGS = (
-    "<|endoftext|>", "<|end_of_text|>", "<\uff5cend\u2581of\u2581sentence\uff5c>", "</s>", "<eos>", "<EOS>", "<eod>",
-    "[EOS]",
-)  # fmt: skip
-_QUOTES = tuple("\"'`\u201c\u201d\u2018\u2019")
-_MOST_MENTIONS = 2  # between spaces, in one piece of text. More are separators
+def _split_at_separator(text: Iterable[str], separator: str) -> Iterator[tuple[int, str]]:
+    """Yields the text without its separators, as pairs of a document's number and a block of that document."""
+    number = 0
+    pending = ""
+    for block in text:
+        *finished, pending = (pending + block).split(separator)
+        yield from enumerate(finished, number)
+        number += len(finished)
+        safe_length = max(len(pending) - len(separator) + 1, 0)  # the rest may be the start of a separator
+        yield number, pending[:safe_length]
+        pending = pending[safe_length:]
+    yield number, pending
+
+
+def _trim(text: Iterable[str], location: str) -> Iterator[str]:
+    """Drops blank lines before the text and white space after it, since editors add and remove those unasked."""
+    white_space: list[str] = []  # held back until more text follows it
+    is_first = True
+    for block in text:
+        body = block.rstrip(" \t\n" + _DOS_END_OF_FILE)
+        if not body:
+            white_space.append(block)
+            require_within_limit(sum(map(len, white_space)), f"{location}, in a run of white space")
+            continue
+        trailing = block[len(body) :]
+        body = "".join(white_space) + body
+        white_space = [trailing]
+        if is_first:  # the first line keeps its indentation
+            first_character = len(body) - len(body.lstrip())
+            body = body[body.rfind("\n", 0, first_character) + 1 :]
+            is_first = False
+        yield body
 
 
 class EndTokens:
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer, self._own = tokenizer, tokenizer.spell(tokenizer.end_id)
-        self._any = re.compile("|".join(map(re.escape, (self._own, *END_OF_TEXT_SPELLINGS))))
-        self._between = tokenizer.mark_special(self._own + "".join(map(tokenizer.spell, tokenizer.opening)))
+    """Finds the end tokens that a text spells out, such as `<|endoftext|>`, and turns them into real ones."""
 
-    def is_templated(self, start: str) -> bool:
-        """Whether a document that starts so has been through a chat template."""
-        head = start[:100].lstrip()
-        return self._tokenizer.mark_special(head)[:1] != head[:1] and not self._any.match(head)
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        end_token = tokenizer.spell(tokenizer.end_id)
+        self._spellings = (end_token, *END_OF_TEXT_SPELLINGS)
+        self._pattern = re.compile("|".join(map(re.escape, self._spellings)))
+        self._start_tokens = "".join(map(tokenizer.spell, tokenizer.opening))
+        self._document_break = tokenizer.mark_special(end_token + self._start_tokens)
+
+    def is_templated(self, document: str) -> bool:
+        """Returns whether a document has been through a chat template, judging by its first token."""
+        start = document[:100].lstrip()
+        starts_with_special_token = self._tokenizer.mark_special(start)[:1] != start[:1]
+        return starts_with_special_token and not self._pattern.match(start)
 
     def strip(self, text: str) -> str:
-        """Without the end token at its end, which whoever reads it will add."""
-        body = text.rstrip()
-        while spelling := next((x for x in (self._own, *END_OF_TEXT_SPELLINGS) if body.endswith(x)), None):
-            text = body = body.removesuffix(spelling).rstrip()
+        """Removes end tokens from the end of a text, with the white space around them. The caller adds the real one."""
+        while text.rstrip().endswith(self._spellings):
+            text = text.rstrip()
+            spelling = next(spelling for spelling in self._spellings if text.endswith(spelling))
+            text = text.removesuffix(spelling).rstrip()
         return text
 
-    def mark(self, text: str, first: bool, last: bool, templated: bool) -> str:
-        """A piece of a document, with marks that `Tokenizer.encode_plain` turns into the special tokens."""
-        text = self.strip(text) if last else text
-        if templated:
-            opening = "".join(map(self._tokenizer.spell, self._tokenizer.opening))
-            return self._tokenizer.mark_special(text.removeprefix(opening) if first else text)
-        separators = self._find_separators(text)
-        if not separators:
+    def mark(self, text: str, is_first: bool, is_last: bool, is_templated: bool) -> str:
+        """Marks the special tokens in one piece of a document, so that `Tokenizer.encode_plain` gives their ids."""
+        if is_last:
+            text = self.strip(text)
+        if is_templated:
+            if is_first:  # every document gets the start tokens when it is tokenized
+                text = text.removeprefix(self._start_tokens)
+            return self._tokenizer.mark_special(text)
+
+        segments = []
+        start = 0
+        for separator in self._find_separators(text):
+            segments.append(text[start : separator.start()])
+            start = separator.end()
+        if not segments:
             return text
-        edges = [0, *(edge for found in separators for edge in found.span()), len(text)]
-        documents = [text[start:stop] for start, stop in zip(edges[::2], edges[1::2], strict=True)]
-        head, *middle, tail = documents
-        head, tail = head.rstrip(), tail.lstrip("\n")
-        middle = [document.lstrip("\n").rstrip() for document in middle if document.strip()]
-        return self._between.join([head, *middle, tail] if head or not first else [*middle, tail])
+        # The first and the last segment may belong to documents that continue in the neighbouring pieces.
+        kept = []
+        if segments[0].strip() or not is_first:
+            kept.append(segments[0].rstrip())
+        kept += [segment.lstrip("\n").rstrip() for segment in segments[1:] if segment.strip()]
+        kept.append(text[start:].lstrip("\n"))
+        return self._document_break.join(kept)
 
     def _find_separators(self, text: str) -> list[re.Match[str]]:
-        sure: list[re.Match[str]] = []
-        spaced: list[re.Match[str]] = []
-        for found in self._any.finditer(text):
-            before, after = text[max(found.start() - 1, 0) : found.start()], text[found.end() : found.end() + 1]
-            is_html = found[0] == "</s>" and text.rfind("<s>", max(found.start() - 200, 0), found.start()) > 0
-            if (before in _QUOTES and after in _QUOTES) or (is_html and after not in ("", "\n", "<")):
+        """Returns the spelled-out end tokens that separate documents, and leaves out those that are only mentioned."""
+        separators = []
+        mentions = []
+        for match in self._pattern.finditer(text):
+            before = text[max(match.start() - 1, 0) : match.start()]
+            after = text[match.end() : match.end() + 1]
+            if before in _QUOTES and after in _QUOTES:
                 continue
-            is_in_a_sentence = before in (" ", "(") and after in (" ", ".", ",", ")")
-            (spaced if is_in_a_sentence else sure).append(found)
-        return sorted(sure + spaced, key=re.Match.start) if len(spaced) > _MOST_MENTIONS else sure
+            closes_html_tag = match[0] == "</s>" and text.rfind("<s>", max(match.start() - 200, 0), match.start()) > 0
+            if closes_html_tag and after not in ("", "\n", "<"):
+                continue
+            if before in (" ", "(") and after in (" ", ".", ",", ")"):
+                mentions.append(match)
+            else:
+                separators.append(match)
+        if len(mentions) > _MAX_MENTIONS:
+            return sorted(separators + mentions, key=re.Match.start)
+        return separators

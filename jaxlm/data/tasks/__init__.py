@@ -1,1 +1,5 @@
-"""The corpus for each `data.task`, and the form of its batches."""
+"""How each `data.task` turns a source into rows.
+
+`running_text` is the task `text`. Every other task trains on separate examples: `chats`, `pairs`, `labelled_texts` and
+`tokenized` convert a record to examples, `examples` stores those in the token cache, and `example_rows` packs them.
+"""
