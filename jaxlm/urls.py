@@ -1,7 +1,7 @@
 """Keeps passwords and signatures in URLs out of files, logs and messages.
 
-For example, `https://ada:pw@host/a.txt?sig=abc` becomes `https://REDACTED@host/a.txt?REDACTED`. A config holds only this
-redacted URL. The secret stays in the memory of the process, and `reveal` puts it back just before a request.
+For example, `https://ada:pw@host/a.txt?sig=abc` becomes `https://REDACTED@host/a.txt?REDACTED`. A config holds only
+this redacted URL. The secret stays in the memory of the process, and `reveal` puts it back just before a request.
 """
 
 import hashlib

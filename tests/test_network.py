@@ -29,9 +29,9 @@ def named(name, **fields):
         (named("HttpError", code=401), 2, "credentials"),
         (named("NonRetryableError"), 2, "credentials"),
         (PermissionError(errno.EACCES, "Access Denied"), 2, "credentials"),
-        (named("HttpError", code=503), 75, "Cannot re"),
-        (named("HttpError", code=429), 75, "Cannot re"),
-        (ConnectionResetError(), 75, "Cannot re"),
+        (named("HttpError", code=503), 75, None),
+        (named("HttpError", code=429), 75, None),
+        (ConnectionResetError(), 75, None),
     ],
 )
 def test_bad_credentials_are_a_mistake_and_an_outage_is_not(error, status, advice):

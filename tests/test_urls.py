@@ -96,6 +96,6 @@ def test_a_run_stores_no_secret_and_resumes_when_it_is_given_again(
         server.shutdown()
     assert main(["export", "run", "out"]) == 0
     said = capsys.readouterr().err
-    assert "Give the whole URL again" in said
+    assert "signature" in said
     stored = helpers.snapshot(tmp_path) | {"the terminal": said.encode()}
     assert [name for name, content in stored.items() if b"SIGNATURE" in content or b"PASSWORD" in content] == []

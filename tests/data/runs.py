@@ -9,6 +9,7 @@ import tokenizers
 
 from jaxlm.config import Config, updated
 from jaxlm.data.corpus import Places
+from jaxlm.data.policy import RULES
 from jaxlm.launch.data import open_stage_data, open_stage_sources
 from jaxlm.launch.request import make_request
 from jaxlm.launch.resolve import resolve
@@ -49,11 +50,12 @@ class Seen(NamedTuple):
     scored: list[int]
 
 
-def read_run(tmp_path, settings, seed=0):
-    """Between stages, the run's places pass through JSON, as they do in a checkpoint."""
+def read_run(tmp_path, settings, seed=0, rules=RULES):
+    """Between stages, the run's bookmarks pass through JSON, as they do in a checkpoint."""
     usual = {"run_dir": tmp_path / "run", "data.seq_len": 16, "train.batch_size": 4, "train.seed": seed}
     resolved = resolve(make_request(updated(Config(), usual | {"data.cache_dir": tmp_path / "cache"}), settings))
-    resolved = dataclasses.replace(resolved, pins={})
+    progress = dataclasses.replace(resolved.progress, data_rules=rules)
+    resolved = dataclasses.replace(resolved, pins={}, origin=dataclasses.replace(resolved.origin, progress=progress))
     stages, places, seen = resolved.config.in_each_stage(), Places({}, {}), []
     with contextlib.ExitStack() as stack:
         sources = open_stage_sources(resolved, range(len(stages)))

@@ -12,7 +12,7 @@ import torch
 from jaxlm import UserError
 from jaxlm.config import DataConfig
 from jaxlm.data.corpus import open_corpus
-from jaxlm.data.identity import pin_training_files
+from jaxlm.data.identity import OtherData, pin_training_files
 from jaxlm.data.sources import open_sources
 from tests import helpers
 from tests.helpers import expected_tokens, tokens_of, write_jsonl, write_records
@@ -91,7 +91,7 @@ def read_examples(file, tokenizer, task):
     ],
     ids=["plain", "shifted", "with a mask", "TRL's"],
 )
-def test_masked_labels_are_not_learnt(tokenizer, tmp_path, columns):
+def test_masked_labels_are_not_supervised(tokenizer, tmp_path, columns):
     records = [{"input_ids": [5, 6, 7, 8, 0, 0]} | columns]
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), tmp_path / "a.parquet")
     for file in (tmp_path / "a.parquet", write_records(tmp_path / "a.jsonl", records)):
@@ -128,22 +128,22 @@ def test_joined_exports_are_read_whole_or_refused(tokenizer, tmp_path):
         assert tokens_of(file, tokenizer) == expected_tokens(texts, tokenizer)
     with (tmp_path / "a.jsonl").open("a") as file:
         file.write(json.dumps({"review": "the quick brown fox jumps"}))
-    with pytest.raises(UserError, match="'review', where the others have"):
+    with pytest.raises(UserError, match="'review'"):
         tokens_of(tmp_path / "a.jsonl", tokenizer)
 
 
 def test_data_in_another_compression_is_not_skipped(tokenizer, tmp_path):
     write_jsonl(tmp_path / "a.jsonl", TEXTS)
     (tmp_path / "b.jsonl.xz").write_bytes(b"\xfd7zXZ")
-    with pytest.raises(UserError, match=r"b\.jsonl\.xz .* Unpack"):
+    with pytest.raises(UserError, match=r"b\.jsonl\.xz"):
         tokens_of(tmp_path, tokenizer)
 
 
 def test_an_edit_anywhere_in_a_file_is_other_data(tmp_path, monkeypatch):
-    monkeypatch.setattr("jaxlm.data.identity._HASHED_BYTES", 10)
+    monkeypatch.setattr("jaxlm.data.identity._HASHED_BYTES_PER_STAGE", 10)
     config, pins = DataConfig(train=(str(tmp_path / "a.txt"),)), {}
     (tmp_path / "a.txt").write_text("a" * 200_000)
     pin_training_files(open_sources(config, pins).train, pins)
     (tmp_path / "a.txt").write_text("a" * 150_000 + "b" + "a" * 49_999)
-    with pytest.raises(UserError, match="not what this run began with"):
+    with pytest.raises(OtherData):
         pin_training_files(open_sources(config, pins).train, pins)

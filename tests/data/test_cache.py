@@ -3,6 +3,7 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -12,9 +13,10 @@ from hypothesis import strategies as st
 
 import jaxlm
 from jaxlm.cli import main
-from jaxlm.console import show_logs
 from jaxlm.data import chunks
+from jaxlm.tokenizer.loading import train_bpe
 from tests import helpers
+from tests.data.runs import read_run
 from tests.helpers import expected_tokens, open_corpus, sentences, tokens_of, write_jsonl
 
 TEXTS = sentences(300)
@@ -66,7 +68,7 @@ def unbroken(tokenizer, folder, corpus_file, tmp_path_factory):
     """More than an epoch, read in one go from a cold cache."""
     cache = tmp_path_factory.mktemp("cache")
     with mixed(tokenizer, folder, corpus_file, cache) as corpus:
-        assert corpus.mixture.counts(2400)[0] > corpus.train[0].rows.count()
+        assert corpus.mixture.counts(2400)[0] > corpus.train[0].count()
         return corpus.batch(0, 2400).targets, cache
 
 
@@ -114,18 +116,20 @@ def test_only_what_is_needed_is_tokenized_and_never_twice(tokenizer, folder, all
         assert len(list(batches)) == 2
     assert len(tokenized) == 2  # a chunk of each source
     with open_corpus(tokenizer, **settings) as corpus:
-        assert corpus.train[0].rows.stream.read(0, 10**9).tolist() == all_ids
+        assert corpus.train[0].stream.read(0, 10**9).tolist() == all_ids
     assert len(tokenized) == len(list(tmp_path.rglob("*.npy"))) > 10
 
 
 def test_the_next_window_is_tokenized_before_it_is_asked_for(tokenizer, folder, tmp_path):
     other = write_jsonl(tmp_path / "other.jsonl", TEXTS[:2])
     with open_corpus(tokenizer, train=[folder], validation=[other], shuffle_window=3200, cache_dir=tmp_path) as corpus:
-        stream = corpus.train[0].rows.stream
+        stream = corpus.train[0].stream
         with corpus.batches(0, 10_000, 4) as batches:
             next(batches)
-            with stream._changed:
-                assert stream._changed.wait_for(lambda: stream.available >= 6400, timeout=60)
+            deadline = time.monotonic() + 60
+            while stream.available < 6400:
+                assert time.monotonic() < deadline
+                time.sleep(0.01)
 
 
 def test_two_runs_fill_one_cache_at_once(tokenizer, folder, all_ids, tmp_path):
@@ -134,14 +138,14 @@ def test_two_runs_fill_one_cache_at_once(tokenizer, folder, all_ids, tmp_path):
     assert not list(tmp_path.rglob("*.tmp"))
 
 
-def test_a_changed_file_or_tokenizer_is_noticed(tokenizer, trained_run, tmp_path):
+def test_a_changed_file_or_tokenizer_is_noticed(tokenizer, tmp_path):
     file = tmp_path / "a.txt"
     file.write_text("the quick fox " * 20 + "a")
     before = file.stat()
     tokens_of(file, tokenizer)
     file.write_text("the quick dog " * 20 + "a")
     os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))  # the same size and the same time
-    for each in (tokenizer, jaxlm.load(trained_run)[1]):
+    for each in (tokenizer, train_bpe(TEXTS[:20], 280)):
         assert tokens_of(file, each) == expected_tokens([file.read_text()], each)
 
 
@@ -210,28 +214,39 @@ def test_epochs_train_on_every_token_once_and_validate_each_file_apart(config, f
     assert helpers.snapshot(jaxlm.train(config, settings | {"train.epochs": 2})) == before
 
 
-@pytest.mark.parametrize(("rows", "warns"), [(3, False), (20, True)])
-def test_a_run_that_repeats_its_data_many_times_is_warned(tokenizer, corpus_file, capsys, rows, warns):
-    show_logs()
+@pytest.mark.parametrize(("epochs", "warns"), [(3, False), (20, True)])
+def test_a_run_that_repeats_its_data_many_times_is_warned(tokenizer, corpus_file, said, epochs, warns):
     with (
         open_corpus(tokenizer, train=[corpus_file]) as corpus,
-        corpus.batches(0, rows * corpus.epoch_rows(), 4) as batches,
+        corpus.batches(0, epochs * corpus.epoch_rows(), 4) as batches,
     ):
         next(batches)
-    assert ("passes over corpus 20 times" in capsys.readouterr().err) == warns
+        next(batches)
+    assert said().count("--train.steps") == warns
+
+
+def test_lost_tokens_that_come_out_differently_are_refused(tokenizer, folder, tmp_path, monkeypatch):
+    with open_corpus(tokenizer, train=[folder], cache_dir=tmp_path) as corpus:
+        corpus.epoch_rows()
+        for file in list(tmp_path.rglob("*.npy")):
+            os.truncate(file, 0)
+        monkeypatch.setattr(chunks, "tokenize", lambda *given, real=chunks.tokenize: real(*given)[::-1].copy())
+        with pytest.raises(jaxlm.UserError, match=r"launches\.jsonl"):
+            corpus.batch(0, 8)
 
 
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"train.epochs": 1, "train.steps": 5}, "Give one of them"),
-        ({"train.epochs": 1, "data.train": ["file://{}"]}, "is a stream"),
-        ({"data.validation": ["{}"]}, "is also validation data"),
-        ({"data.train": ["{}@0"]}, "must be above 0"),
-        ({"data.encoding": "klingon"}, "klingon is unknown"),
-        ({"data.cache_dir": "{}"}, "Cannot create the folder"),
+        ({"train.epochs": 1, "train.steps": 5}, "train.epochs"),
+        ({"train.epochs": 1, "data.train": ["file://{}"]}, "stream"),
+        ({"data.validation": ["{}"]}, "--data.validation"),
+        ({"data.train": ["{}@0"]}, "weight"),
+        ({"data.encoding": "klingon"}, "klingon"),
+        ({"data.cache_dir": "{}"}, "create"),
     ],
 )
-def test_contradictory_data_settings_are_refused(config, corpus_file, changes, message):
+def test_contradictory_data_settings_are_refused(corpus_file, tmp_path, changes, message):
+    changes = json.loads(json.dumps(changes).replace("{}", str(corpus_file)))
     with pytest.raises(jaxlm.UserError, match=message):
-        jaxlm.train(config, json.loads(json.dumps(changes).replace("{}", str(corpus_file))))
+        read_run(tmp_path, {"data.train": [corpus_file]} | changes)

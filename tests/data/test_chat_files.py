@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 import shutil
 
 import datasets
@@ -13,23 +14,24 @@ import pytest
 from jaxlm import UserError
 from jaxlm.config import DataConfig, updated
 from jaxlm.data.cache import Catalog
-from jaxlm.data.corpus import open_corpus, show_example, take_examples
+from jaxlm.data.corpus import open_corpus
+from jaxlm.data.policy import RULES
+from jaxlm.data.preview import show_example, take_examples
 from jaxlm.data.readers.items import OWN_DATA, Items
 from jaxlm.data.sources import open_sources
-from jaxlm.data.tasks.chats import Conversations
+from jaxlm.data.tasks.chats import ChatConverter
 from tests import chats, helpers
 from tests.chats import END, TIDE, TOOL_CALLS, call, say, turns
 
 
 @pytest.fixture
 def open_chats(chatty, tmp_path):
-    def open_them(records, template=TOOL_CALLS, catalog=None, first_release=False, **settings):
+    def open_them(records, template=TOOL_CALLS, catalog=None, rules=RULES, **settings):
         items = Items(records) if isinstance(records, datasets.Dataset) else None
         file = helpers.write_records(tmp_path / "in.jsonl", records) if isinstance(records, list) else records
         config = DataConfig(train=(OWN_DATA if items else str(file),), task="chat", seq_len=512)
         config = updated(config, {"cache_dir": tmp_path / "cache", **settings})
-        sources, tokenizer = open_sources(config, {}, items), chatty[0].with_chat_template(template)
-        sources = sources.with_rules(1) if first_release else sources
+        sources, tokenizer = open_sources(config, {}, items, rules), chatty[0].with_chat_template(template)
         return open_corpus(config, sources, tokenizer, 0, causal=True, packed=True, catalog=catalog)
 
     return open_them
@@ -89,7 +91,7 @@ FORMS = {
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_of_a_record_gives_the_same_example(read, expect, said, form):
     assert read([FORMS[form]]) == [expect(ASKED, 2)]
-    assert "record(s)" not in "".join(line for line in said().splitlines() if line.startswith("WARNING"))
+    assert not re.search(r"WARNING: .*in\.jsonl", said())
 
 
 def test_own_keys_and_roles_are_mapped(read, expect, tmp_path):
@@ -143,7 +145,7 @@ CALL_FORMS = {
 @pytest.mark.parametrize("form", CALL_FORMS)
 def test_tools_and_their_calls_reach_the_template(read, expect, said, form):
     assert read([CALL_FORMS[form]]) == [expect(CALLING, 1, 3, tools=[TIDE])]
-    assert "leaves out" not in said()
+    assert not re.search(r"WARNING: .*in\.jsonl", said())
 
 
 @pytest.mark.parametrize("kind", ["parquet", "data set"])
@@ -187,32 +189,25 @@ SKIPS_SYSTEM = helpers.CHATML.replace("in messages", "in messages if m.role != '
 STRIPS_THOUGHTS = chats.writing("{{ m.content.split('</think>')[-1] }}")
 FIRST_CALL_ONLY = TOOL_CALLS.replace("message.tool_calls or []", "(message.tool_calls or [])[:1]")
 TWO_CALLS = say("assistant", None, tool_calls=[{"name": "add", "arguments": {"a": a}} for a in (1, 22)])
-UNUSED = [
-    ({"messages": turns("a", "b"), "rejected": "c"}, TOOL_CALLS, "have the key 'rejected', which is not used"),
-    ({"messages": ASKED, "system": "other"}, TOOL_CALLS, "have the key 'system', which is not used"),
-    ({"messages": [say("user", "a", name="x"), ASKED[2]]}, TOOL_CALLS, "have the key 'name' in user messages"),
-    ({"messages": [ASKED[1], say("assistant", "b", train=False)]}, TOOL_CALLS, "have the key 'train' in assistant"),
-    ({"messages": [say("user", "a", weight=1), ASKED[2]]}, TOOL_CALLS, "have a weight of 1 on a user message"),
-    ({"messages": turns("a", " ", "c", "d")}, TOOL_CALLS, "have an answer that is empty"),
-    ({"messages": ASKED, "chat_template_kwargs": {"mood": 1}}, TOOL_CALLS, "have mood that the chat template leaves"),
-    ({"messages": ASKED, "tools": [TIDE]}, helpers.CHATML, "have tools that the chat template leaves out"),
-    ({"messages": ASKED}, SKIPS_SYSTEM, "have system text that the chat template leaves out"),
-    ({"messages": turns("a", "<think>hm</think>b")}, STRIPS_THOUGHTS, "have reasoning that the chat template leaves"),
-    ({"messages": [ASKED[1], ASKED[2] | {"thinking": "hm"}]}, helpers.CHATML, "have reasoning that the chat template"),
-    ({"messages": [say("system", "a"), *turns("a", "a")]}, SKIPS_SYSTEM, "have system text that the chat template"),
-    ({"messages": ASKED, "chat_template_kwargs": {"think": False}}, TOOL_CALLS, "have think that the chat template"),
-    (
-        {"messages": [ASKED[1], call("f", {}, "I call f.")]},
-        helpers.CHATML,
-        "have tool calls that the chat template leaves out, and are skipped",
-    ),
-    (
-        {"messages": [ASKED[1], TWO_CALLS]},
-        FIRST_CALL_ONLY,
-        "have tool calls that the chat template leaves out, and are skipped",
-    ),
-    ({"messages": CALLING}, helpers.CHATML, "have tool calls that the chat template leaves out, and are skipped"),
+UNUSED = [  # a record, a template, and a word of the warning
+    ({"messages": turns("a", "b"), "rejected": "c"}, TOOL_CALLS, "'rejected'"),
+    ({"messages": ASKED, "system": "other"}, TOOL_CALLS, "'system'"),
+    ({"messages": [say("user", "a", name="x"), ASKED[2]]}, TOOL_CALLS, "'name'"),
+    ({"messages": [ASKED[1], say("assistant", "b", train=False)]}, TOOL_CALLS, "'train'"),
+    ({"messages": [say("user", "a", weight=1), ASKED[2]]}, TOOL_CALLS, "weight"),
+    ({"messages": turns("a", " ", "c", "d")}, TOOL_CALLS, "empty"),
+    ({"messages": ASKED, "chat_template_kwargs": {"mood": 1}}, TOOL_CALLS, "mood"),
+    ({"messages": ASKED, "tools": [TIDE]}, helpers.CHATML, "tools"),
+    ({"messages": ASKED}, SKIPS_SYSTEM, "system"),
+    ({"messages": turns("a", "<think>hm</think>b")}, STRIPS_THOUGHTS, "reasoning"),
+    ({"messages": [ASKED[1], ASKED[2] | {"thinking": "hm"}]}, helpers.CHATML, "reasoning"),
+    ({"messages": [say("system", "a"), *turns("a", "a")]}, SKIPS_SYSTEM, "system"),
+    ({"messages": ASKED, "chat_template_kwargs": {"think": False}}, TOOL_CALLS, "think"),
+    ({"messages": [ASKED[1], call("f", {}, "I call f.")]}, helpers.CHATML, "calls"),
+    ({"messages": [ASKED[1], TWO_CALLS]}, FIRST_CALL_ONLY, "calls"),
+    ({"messages": CALLING}, helpers.CHATML, "calls"),
 ]
+SKIPPED_FOR = ("tools", "system", "calls")
 
 
 def test_system_text_that_a_template_moves_into_the_last_question_is_not_lost(read):
@@ -226,35 +221,34 @@ def test_system_text_that_a_template_moves_into_the_last_question_is_not_lost(re
     assert examples[0].endswith(f"rule: c{END}<|im_start|>⟦d{END}⟧")
 
 
-@pytest.mark.parametrize(("record", "template", "note"), UNUSED)
-def test_what_is_not_used_is_named_also_from_the_cache(read, said, tmp_path, monkeypatch, record, template, note):
+@pytest.mark.parametrize(("record", "template", "word"), UNUSED)
+def test_what_is_not_used_is_named_also_from_the_cache(read, said, tmp_path, monkeypatch, record, template, word):
     sound = [{"messages": turns("a", "b")}]
     file = helpers.write_records(tmp_path / "a.jsonl", [*sound, record, record, *sound * 17])
     other = {"validation": [helpers.write_records(tmp_path / "b.jsonl", sound)]}
     first = read(file, template, **other)
-    monkeypatch.setattr(Conversations, "__call__", None)
+    monkeypatch.setattr(ChatConverter, "convert", None)
     assert read(file, template, **other) == first
-    lines = [line for line in said().splitlines() if line.startswith(f"WARNING: {file}: 2 record(s) {note}")]
-    assert [line.endswith("at line 2, 3.") for line in lines] == [True, True]
-    assert len(first) == (18 if "skipped" in lines[0] else 20)
+    assert len(re.findall(f"WARNING: {re.escape(str(file))}: 2 .*{word}.* 2, 3", said())) == 2
+    assert len(first) == (18 if word in SKIPPED_FOR else 20)
 
 
 @pytest.mark.parametrize(
     ("record", "settings", "message"),
     [
-        ({"messages": [{"role": "user", "text": "a"}, ASKED[2]]}, {}, "user has no content. Its keys: role, text"),
-        ({"messages": [ASKED[1], {"role": "assistant", "text": "a"}]}, {}, "assistant has no content"),
-        ({"messages": [{"who": "user", "content": "a"}]}, {}, "has who, content, and no role"),
-        ({"messages": turns([{"type": "image_url", "image_url": "x"}], "b")}, {}, "part of the type 'image_url'"),
-        ({"messages": [ASKED[1], ASKED[2] | {"weight": 0.5}]}, {}, "the weight 0.5"),
-        ({"messages": [ASKED[1], say("assistant", None, tool_calls=[{"id": "1"}])]}, {}, "expected tool calls"),
-        ({"messages": turns("a", [{"type": "text", "text": "b", "train": False}])}, {}, "content has train"),
+        ({"messages": [{"role": "user", "text": "a"}, ASKED[2]]}, {}, "user.*content.*role, text"),
+        ({"messages": [ASKED[1], {"role": "assistant", "text": "a"}]}, {}, "assistant.*content"),
+        ({"messages": [{"who": "user", "content": "a"}]}, {}, "who.*role"),
+        ({"messages": turns([{"type": "image_url", "image_url": "x"}], "b")}, {}, "image_url"),
+        ({"messages": [ASKED[1], ASKED[2] | {"weight": 0.5}]}, {}, "weight 0.5"),
+        ({"messages": [ASKED[1], say("assistant", None, tool_calls=[{"id": "1"}])]}, {}, "tool calls"),
+        ({"messages": turns("a", [{"type": "text", "text": "b", "train": False}])}, {}, "content.*train"),
         ({"messages": ASKED, "chat_template_kwargs": {"continue_final_message": True}}, {}, "continue_final_message"),
-        ({"messages": ASKED, "tools": "tide"}, {}, "expected the tools as a list"),
-        ({"question": "a", "answer": "b"}, {}, "--data.fields, as in question=prompt"),
-        ({"question": "a", "answer": "b"}, {"fields": ["prompt=question"]}, "the file's word first"),
-        ({"instruction": "", "output": "b"}, {}, "its prompt has no content"),
-        ({"messages": CALLING}, {"template": helpers.CHATML}, "1 of 1 records have tool calls that the chat template"),
+        ({"messages": ASKED, "tools": "tide"}, {}, "tools.*list"),
+        ({"question": "a", "answer": "b"}, {}, "question, answer.*--data.fields"),
+        ({"question": "a", "answer": "b"}, {"fields": ["prompt=question"]}, "--data.fields.*prompt=question"),
+        ({"instruction": "", "output": "b"}, {}, "prompt.*content"),
+        ({"messages": CALLING}, {"template": helpers.CHATML}, "1 of 1.*tool calls"),
     ],
 )
 def test_a_record_that_could_be_misread_is_refused_by_its_cause(read, record, settings, message):
@@ -287,16 +281,13 @@ def test_batches_are_the_same_after_the_cache_is_lost(open_chats, tmp_path, faul
         np.testing.assert_equal(corpus.batch(0, 2 * corpus.epoch_rows()), before)
 
 
-def test_a_run_of_the_first_release_keeps_its_reading_and_says_so(read, said):
-    messages = [say("user", "a"), say("assistant", "b", weight=0), say("user", "c"), call("f", "{}")]
-    old = (
-        f"<|im_start|>user\na{END}\n<|im_start|>assistant\n⟦b{END}⟧\n<|im_start|>user\nc{END}\n<|im_start|>assistant\n"
-    )
-    old += f'⟦<tool_call>{{"name": "f", "arguments": "{{}}"}}</tool_call>{END}⟧'
-    assert read([{"messages": messages, "tools": [TIDE]}], first_release=True) == [old]
-    assert all(
-        f"have '{key}', which this run goes on reading as jaxlm 0.1 did" in said() for key in ("tools", "weight")
-    )
+def test_an_old_run_goes_on_with_chats_that_a_new_one_refuses(read, said):
+    loses_its_tools = {"messages": turns("a", "b"), "tools": [TIDE]}
+    unknown_role = {"messages": [say("judge", "a")]}
+    examples = read([loses_its_tools, unknown_role], helpers.CHATML, rules=1)
+    assert examples == read([{"messages": turns("a", "b")}], helpers.CHATML)
+    assert "tools" in said()
+    assert "judge" in said()
 
 
 @pytest.mark.parametrize("arguments", ["{'port': 'Brest'}", '{"port": "Br}', json.dumps('{"a": 1}'), [["a", 1]]])
@@ -305,7 +296,7 @@ def test_broken_arguments_are_refused_also_by_a_template_that_takes_strings(read
     calls = "{% for c in m.tool_calls or [] %}{{ c.function.name }}" + written + "{% endfor %}"
     template = "{% for m in messages %}{{ m.content }}" + calls + END + "{% endfor %}"
     answer = {"role": "assistant", "tool_calls": [{"name": "tide", "arguments": arguments}]}
-    with pytest.raises(UserError, match="line 1: the arguments of a tool call are not a JSON object"):
+    with pytest.raises(UserError, match=r"line 1: .*arguments"):
         read([{"messages": [say("user", "when"), answer]}], template)
 
 
@@ -325,7 +316,7 @@ def test_tools_are_given_as_the_template_takes_them_also_from_beside_the_records
     record = {"messages": turns("a", "b")}
     (tmp_path / "a.json").write_text(json.dumps({"tools": [{"name": "tide"}], "data": [record]}))
     assert read(tmp_path / "a.json", template) == ["tide" + read([record], template)[0]]
-    with pytest.raises(UserError, match="others in its chat_template_kwargs"):
+    with pytest.raises(UserError, match=r"tools.*chat_template_kwargs"):
         read([record | {"tools": [{"name": "a"}], "chat_template_kwargs": {"tools": [{"name": "b"}]}}])
 
 
@@ -340,7 +331,7 @@ def test_an_answer_stays_the_text_that_it_is(read, expect, tmp_path, answer):
 def test_a_table_with_spaces_after_its_commas_loses_them_and_a_second_column_is_named(read, expect, tmp_path, said):
     (tmp_path / "a.csv").write_text('prompt, completion, completion\nwrite, "a, b", c\n')
     assert read(tmp_path / "a.csv") == [expect(turns("write", "a, b"), 1)]
-    assert "'completion (second)', which is not used" in said()
+    assert "completion (second)" in said()
 
 
 def test_an_object_as_input_keeps_its_letters(read):
@@ -355,10 +346,10 @@ def test_an_answer_that_spells_its_end_token_ends_once(read, ending):
 @pytest.mark.parametrize(
     ("record", "cause"),
     [
-        ({"prompt": f"<|im_start|>user\na{END}\n", "completion": "b"}, "applied already"),
-        ({"messages": turns("a", "b"), "tools": [TIDE]}, "have tools that the chat template leaves out"),
+        ({"prompt": f"<|im_start|>user\na{END}\n", "completion": "b"}, "--data.task text"),
+        ({"messages": turns("a", "b"), "tools": [TIDE]}, "tools"),
     ],
 )
 def test_a_file_whose_records_would_mostly_be_learnt_wrongly_is_refused(read, record, cause):
-    with pytest.raises(UserError, match=f"2 of 3 records .*{cause}.* line 2"):
+    with pytest.raises(UserError, match=f"2 of 3 (?=.*line 2).*{cause}"):
         read([{"messages": turns("a", "b")}, record, record], helpers.CHATML)

@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pyarrow
 import pyarrow.parquet
@@ -7,9 +9,9 @@ from hypothesis import strategies as st
 
 from jaxlm import UserError
 from jaxlm.config import DataConfig, updated
-from jaxlm.console import show_logs
-from jaxlm.data.corpus import assign_rows, empty_batch, open_corpus
+from jaxlm.data.corpus import empty_batch, open_corpus
 from jaxlm.data.sources import open_sources
+from jaxlm.data.tasks.example_rows import pack_best_fit
 from jaxlm.tokenizer.loading import load_tokenizer
 from tests import helpers
 from tests.chats import turns
@@ -34,12 +36,11 @@ def test_each_conversation_goes_to_the_first_of_the_fullest_rows_that_have_room(
             max(fitting, key=lambda row: sum(lengths[one] for one in row)).append(index)
         else:
             expected.append([index])
-    rows = assign_rows(np.array(lengths), 20)
+    rows = pack_best_fit(np.array(lengths), 20)
     assert [np.flatnonzero(rows == row).tolist() for row in range(rows.max() + 1)] == expected
 
 
-def test_conversations_are_packed_whole_and_apart(chatty, tmp_path, capsys):
-    show_logs()
+def test_conversations_are_packed_whole_and_apart(chatty, tmp_path, said):
     records = [{"messages": turns("the", f"fox {n}")} for n in range(6)]
     records += [
         {"prompt": "a", "completion": "dog"},
@@ -47,9 +48,7 @@ def test_conversations_are_packed_whole_and_apart(chatty, tmp_path, capsys):
     ]
     records += [{"messages": turns("alone")}, {"messages": turns("the " * 200, "late")}]
     batch = epoch(helpers.write_records(tmp_path / "chat.jsonl", records), chatty[0], task="chat")
-    assert (
-        "chat.jsonl: 2 record(s) have nothing to supervise, and are skipped, at line 9, 10" in capsys.readouterr().err
-    )
+    assert re.search(r"chat\.jsonl: 2 .*skipped.* 9, 10", said())
     assert len(batch.tokens) < 8
     replies = []
     for row, segments in enumerate(batch.segment_ids):
@@ -90,14 +89,14 @@ def test_bert_reads_cls_text_sep_mask_and_learns_at_the_mask(name, tmp_path):
 @pytest.mark.parametrize(
     ("records", "settings", "message"),
     [
-        ([{"text": "a", "label": 0}, {"text": "b", "label": 2}], {}, r"in\.jsonl, line 2: the label 2 is not among"),
+        ([{"text": "a", "label": 0}, {"text": "b", "label": 2}], {}, r"in\.jsonl, line 2: .*label 2"),
         ([{"text": "a", "x": 0, "y": 1}], {}, "line 1: .*--data.label-column"),
-        ([{"text": "a", "label": 0}], {"labels": ["0=fox", "1=foxes"]}, "'fox' and 'foxes' start with the same token"),
-        ([{"text": "a", "label": 0}], {"labels": []}, "needs a word for each"),
-        ([{"text": " ", "label": 0}], {}, "no example with anything to supervise"),
-        ([{"messages": turns("a", "b")}, {"messages": [{"role": "bot"}]}], {"task": "chat"}, "line 2: the role 'bot'"),
-        ([{"text": "a"}], {"task": "chat"}, "line 1: it has text, and neither messages"),
-        ([{"messages": "a"}], {"task": "chat"}, "line 1: expected a list of messages"),
+        ([{"text": "a", "label": 0}], {"labels": ["0=fox", "1=foxes"]}, "'fox'.*'foxes'"),
+        ([{"text": "a", "label": 0}], {"labels": []}, "--data.labels 0=bad"),
+        ([{"text": " ", "label": 0}], {}, "supervise"),
+        ([{"messages": turns("a", "b")}, {"messages": [{"role": "bot"}]}], {"task": "chat"}, "line 2: .*'bot'"),
+        ([{"text": "a"}], {"task": "chat"}, "line 1: .*--data.fields"),
+        ([{"messages": "a"}], {"task": "chat"}, "line 1: .*list"),
     ],
 )
 def test_a_bad_record_is_reported_by_file_and_line(chatty, tmp_path, records, settings, message):

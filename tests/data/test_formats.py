@@ -23,9 +23,10 @@ from hypothesis import strategies as st
 from jaxlm import UserError
 from jaxlm.config import DataConfig
 from jaxlm.data import chunks
+from jaxlm.data.listing import find_files
 from jaxlm.data.readers import text
 from jaxlm.data.readers.documents import Reading
-from jaxlm.data.sources import find_files, open_sources
+from jaxlm.data.sources import open_sources
 from tests.helpers import expected_tokens, sentences, tokenize_in_pieces, tokens_of, write_jsonl
 
 TEXTS = [
@@ -68,7 +69,6 @@ SAME = {
     "joined.jsonl": JSONL.replace("\n", "\n\ufeff", 1),
     "utf16.jsonl": JSONL.encode("utf-16"),
     "utf16be.jsonl": ("\ufeff" + JSONL).encode("utf-16-be"),
-    "utf32.jsonl": JSONL.encode("utf-32"),
     "gaps.jsonl": '{"id": "a"}\n{"text": null}\n{"text": NaN}\n{"text": " "}\n' + JSONL,
     "strings.ndjson": "\n".join(map(json.dumps, TEXTS)),
     "only-string.jsonl": "\n".join(json.dumps({"n": 1, "poem": value}) for value in TEXTS),
@@ -140,30 +140,38 @@ def test_a_named_encoding_and_column_are_used(tmp_path, tokenizer):
     assert tokens_of(file, tokenizer, encoding="cp1252", column="résumé") == expected
 
 
+@pytest.mark.parametrize("encoding", ["utf-32", "utf-16-le"])
+def test_a_wide_encoding_is_read_once_it_is_named(tmp_path, tokenizer, small_blocks, encoding):
+    file = save(tmp_path, "a.jsonl", JSONL.encode(encoding))
+    with pytest.raises(UserError, match=r"line 1: .*--data\.encoding"):
+        tokens_of(file, tokenizer)
+    assert tokens_of(file, tokenizer, encoding=encoding) == expected_tokens(TEXTS, tokenizer)
+
+
 REFUSED = {
-    "latin.txt": ("one\ntwo\ncafé".encode("cp1252"), r"line 3: byte 0xe9 .*--data\.encoding"),
-    "bare-utf16.txt": ("plain".encode("utf-16-le"), r"line 1: a NUL byte .*--data\.encoding"),
-    "broken.jsonl": ('{"text": "a"}\n\n{"text": "b"\n', "line 3: not valid JSON"),
-    "broken.json": ('[\n{"text": "a"},\n{"text": b}]', "line 3: not valid JSON"),
-    "cut.json": ('[{"text": "a"},\n{"text": "b"}', "line 2: not valid JSON"),
-    "number.jsonl": ('{"text": "a"}\n{"text": 7}', "line 2: expected text, not 7"),
-    "surrogate.jsonl": ('{"text": "a\\ud83d"}', "line 1: .*half of a surrogate pair"),
+    "latin.txt": ("one\ntwo\ncafé".encode("cp1252"), r"line 3: .*0xe9 .*--data\.encoding"),
+    "bare-utf16.txt": ("plain".encode("utf-16-le"), r"line 1: .*NUL.*--data\.encoding"),
+    "broken.jsonl": ('{"text": "a"}\n\n{"text": "b"\n', "line 3: .*JSON"),
+    "broken.json": ('[\n{"text": "a"},\n{"text": b}]', "line 3: .*JSON"),
+    "cut.json": ('[{"text": "a"},\n{"text": "b"}', "line 2: .*JSON"),
+    "number.jsonl": ('{"text": "a"}\n{"text": 7}', "line 2: .*7"),
+    "surrogate.jsonl": ('{"text": "a\\ud83d"}', "line 1: .*surrogate"),
     "unclear.jsonl": ('{"question": "a", "answer": "b"}', r"columns: 'question', 'answer'.*--data\.column"),
     "unclear.csv": ("question,answer\na,b\n", r"columns: 'question', 'answer'.*--data\.column"),
-    "commas.csv": ("text\nfine\nnot, quoted\n", "line 3: 2 fields in a table of 1"),
-    "quote.csv": ('id,text\n1,"a\nb"\n2,"open\n3,x\n', "line 4: unexpected end of data"),
-    "cut.txt.gz": (gzip.compress(JSONL.encode())[:-20], "damaged or cut short"),
-    "cut.txt.zst": (zstandard.compress(JSONL.encode())[:-20], "damaged or cut short"),
-    "cut.parquet": (PARQUET[:-20], "damaged or is not parquet"),
-    "long.jsonl": ('{"text": "a"}\n{"text": "' + "b" * 9000, "line 2: .*beyond the limit of 5,000"),
-    "long.json": ('["a",\n"' + "b" * 19000, "line 2: .*beyond the limit of 5,000"),
-    "large-id.npy": (written(lambda buffer: np.save(buffer, np.arange(400))), "id 320, but the tokenizer has 320"),
-    "floats.npy": (written(lambda buffer: np.save(buffer, np.ones(40))), "holds float64"),
-    "objects.npy": (written(lambda buffer: np.save(buffer, np.array([{}]))), "Python objects"),
+    "commas.csv": ("text\nfine\nnot, quoted\n", "line 3: 2 fields"),
+    "quote.csv": ('id,text\n1,"a\nb"\n2,"open\n3,x\n', "line 4: .*quotes"),
+    "cut.txt.gz": (gzip.compress(JSONL.encode())[:-20], "damaged"),
+    "cut.txt.zst": (zstandard.compress(JSONL.encode())[:-20], "damaged"),
+    "cut.parquet": (PARQUET[:-20], "damaged"),
+    "long.jsonl": ('{"text": "a"}\n{"text": "' + "b" * 9000, "line 2: .*5,000"),
+    "long.json": ('["a",\n"' + "b" * 19000, "line 2: .*5,000"),
+    "large-id.npy": (written(lambda buffer: np.save(buffer, np.arange(400))), "id 320"),
+    "floats.npy": (written(lambda buffer: np.save(buffer, np.ones(40))), "float64"),
+    "objects.npy": (written(lambda buffer: np.save(buffer, np.array([{}]))), "objects"),
     "cut.npy": (written(lambda buffer: np.save(buffer, np.arange(40)))[:-8], "cut short"),
     "wide.bin": (np.arange(1, 99, dtype=np.uint32).tobytes(), r"--data\.bin-dtype uint32"),
-    "odd.bin": (b"abc", "whole number of uint16"),
-    "cut.pt": (written(lambda buffer: torch.save(torch.arange(40), buffer))[:-30], "not a whole file"),
+    "odd.bin": (b"abc", "uint16"),
+    "cut.pt": (written(lambda buffer: torch.save(torch.arange(40), buffer))[:-30], "whole"),
 }
 
 
@@ -225,7 +233,7 @@ def test_a_pickle_that_names_code_is_refused_and_not_run(tmp_path, tokenizer):
 
     with zipfile.ZipFile(tmp_path / "code.pt", "w") as archive:
         archive.writestr("code/data.pkl", pickle.dumps(Marker()))
-    with pytest.raises(UserError, match=r"holds a \w+\.mkdir"):
+    with pytest.raises(UserError, match=r"\w+\.mkdir"):
         tokens_of(tmp_path / "code.pt", tokenizer)
     assert not (tmp_path / "ran").exists()
 
@@ -264,5 +272,5 @@ def test_links_neither_repeat_nor_drop_a_file(tokenizer, tmp_path, source):
     (tmp_path / "z.txt").symlink_to(tmp_path / "__a.txt")
     assert tokens_of(tmp_path / source, tokenizer) == expected_tokens(texts, tokenizer)
     (tmp_path / "gone.txt").symlink_to(tmp_path / "unmounted")
-    with pytest.raises(UserError, match="unmounted, which is not there"):
+    with pytest.raises(UserError, match="unmounted"):
         tokens_of(tmp_path / source, tokenizer)

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from jaxlm.config import DataConfig
 from jaxlm.data import parts
-from jaxlm.data.holdout import CopySearch, Passage
+from jaxlm.data.holdout import Passage, PassageFinder
 from jaxlm.data.sources import open_sources
 from tests import helpers
 from tests.data.runs import chat, read_run, words, write_words
@@ -30,7 +30,7 @@ def test_the_search_finds_what_comparing_at_every_position_finds(text, passages)
         for start in range(len(text)):
             if text[start : start + len(ids)] == ids and not (is_document and start and text[start - 1] != 0):
                 expected[start : start + len(ids)] = True
-    search = CopySearch([Passage("file", *passage) for passage in passages], end_id=0)
+    search = PassageFinder([Passage("file", *passage) for passage in passages], end_id=0)
     assert search.find(np.array(text, np.uint16)).tolist() == expected.tolist()
 
 
@@ -87,7 +87,7 @@ def test_a_text_that_only_repeats_itself_is_all_trained_on(tmp_path, said):
     (tmp_path / "a.txt").write_text(f"{words(3, 40)} " * 100)
     ((trained, _),) = read_run(tmp_path, EPOCH | {"data.train": [tmp_path / "a.txt"]})
     assert len(trained) == 3700
-    assert "validation scores text that is trained on" in said()
+    assert "repetitive" in said()
 
 
 @pytest.mark.parametrize("pack", [True, False])

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxlm.data.order import Mixture, key_of, permute, permute_many
+from jaxlm.data.order import Mixture, permute, permute_many, shuffle_key
 from tests.helpers import expected_tokens, open_corpus, sentences, write_jsonl
 
 
@@ -20,10 +20,10 @@ def test_many_are_permuted_as_each_is(count, key):
 
 
 def test_a_permutation_is_well_mixed():
-    order = np.array([permute(index, 5000, key_of(0)) for index in range(5000)])
+    order = np.array([permute(index, 5000, shuffle_key(0)) for index in range(5000)])
     assert abs(np.corrcoef(order, np.arange(5000))[0, 1]) < 0.05
     assert abs(np.corrcoef(order[1:], order[:-1])[0, 1]) < 0.05
-    firsts = collections.Counter(permute(0, 5, key_of(seed)) for seed in range(2000))
+    firsts = collections.Counter(permute(0, 5, shuffle_key(seed)) for seed in range(2000))
     assert all(330 < count < 470 for count in firsts.values())
 
 
@@ -55,7 +55,7 @@ def test_each_epoch_holds_every_token_once_and_none_that_is_held_out(
     file = write_jsonl(tmp_path_factory.mktemp("data") / "texts.jsonl", texts)
     ids = expected_tokens(texts, tokenizer)
     with open_corpus(tokenizer, seed, train=[file], seq_len=seq_len, shuffle_window=window) as corpus:
-        rest = corpus.train[0].rows.stream.read(0, 10**9).tolist()
+        rest = corpus.train[0].stream.read(0, 10**9).tolist()
         rows = [tuple(rest[start : start + seq_len]) for start in range(0, len(rest), seq_len)]
         for epoch in range(3):
             assert sorted(targets(corpus.batch(epoch * len(rows), (epoch + 1) * len(rows)))) == sorted(rows)
@@ -71,7 +71,7 @@ def test_each_seed_and_each_epoch_has_an_order_of_its_own(tokenizer, corpus_file
     orders = []
     for seed in (0, 1):
         with open_corpus(tokenizer, seed, train=[corpus_file]) as corpus:
-            count = corpus.train[0].rows.count()
+            count = corpus.train[0].count()
             orders += [tuple(targets(corpus.batch(epoch * count, epoch * count + 8))) for epoch in range(3)]
     assert len(set(orders)) == 6
 
@@ -86,4 +86,4 @@ def test_weighted_sources_give_their_share_of_the_rows_and_are_scored_apart(toke
 
 def test_the_shuffle_is_frozen():
     """Saved runs store only a position, so a change here would move the data under every one of them."""
-    assert [permute(index, 1000, key_of(0, 0, 0, 0)) for index in range(6)] == [853, 653, 863, 179, 642, 979]
+    assert [permute(index, 1000, shuffle_key(0, 0, 0, 0)) for index in range(6)] == [853, 653, 863, 179, 642, 979]

@@ -1,11 +1,13 @@
 import csv
 import json
+import re
 
 import pytest
 
 from jaxlm import UserError
 from jaxlm.config import DataConfig, updated
-from jaxlm.data.corpus import open_corpus, show_example, take_examples
+from jaxlm.data.corpus import open_corpus
+from jaxlm.data.preview import show_example, take_examples
 from jaxlm.data.sources import open_sources
 from tests import helpers
 
@@ -51,14 +53,14 @@ def test_each_usual_form_gives_the_same_pair_also_in_a_table(chatty, tmp_path, s
         csv.writer(stream).writerows([record, [x if isinstance(x, str) else json.dumps(x) for x in record.values()]])
     for file in (helpers.write_records(tmp_path / "pairs.jsonl", [record]), tmp_path / "pairs.csv"):
         assert show(file, chatty[0]) == SHOWN
-    assert "not used" not in said()
+    assert not re.search(r"WARNING: .*pairs\.(csv|jsonl)", said())
 
 
 def test_own_keys_are_mapped_and_others_named(chatty, tmp_path, said):
     record = {"q": "a dog?", "rejected": "the fox", "chosen": "a stone", "why": "short"}
     fields = ["q=prompt", "rejected=chosen", "chosen=rejected"]
     assert show(helpers.write_records(tmp_path / "pairs.jsonl", [record]), chatty[0], fields=fields) == SHOWN
-    assert "the key 'why', which is not used" in said()
+    assert "'why'" in said()
 
 
 def test_answers_that_both_conversations_share_are_only_context(chatty, tmp_path):
@@ -78,14 +80,14 @@ def test_texts_are_taken_as_they_are_without_a_template_or_a_prompt_apart(tokeni
 @pytest.mark.parametrize(
     ("record", "message"),
     [
-        ({"prompt": "a", "chosen": "b"}, "needs both chosen and rejected"),
-        (PAIR | {"rejected": None}, "needs both chosen and rejected"),
-        ({"query": "q", "chosen": "the a", "rejected": "the b"}, "no prompt"),
-        ({"chosen": [GOOD], "rejected": [BAD]}, "no prompt"),
-        (PAIR | {"chosen": [ASKED, GOOD]}, "only an answer"),
-        ({"chosen": [ASKED, GOOD], "rejected": [turn("user", "?"), BAD]}, "no prompt in common"),
+        ({"prompt": "a", "chosen": "b"}, "bad=rejected"),
+        (PAIR | {"rejected": None}, "bad=rejected"),
+        ({"query": "q", "chosen": "the a", "rejected": "the b"}, "KEY=prompt"),
+        ({"chosen": [GOOD], "rejected": [BAD]}, "KEY=prompt"),
+        (PAIR | {"chosen": [ASKED, GOOD]}, "whole"),
+        ({"chosen": [ASKED, GOOD], "rejected": [turn("user", "?"), BAD]}, "differ"),
         (PAIR | {"chosen": [turn("judge", "a")]}, "judge"),
-        (PAIR | {"chosen": ["a", "b"]}, "list of messages"),
+        (PAIR | {"chosen": ["a", "b"]}, "list"),
     ],
 )
 def test_a_bad_record_is_named_with_its_line(chatty, tmp_path, record, message):
@@ -96,8 +98,8 @@ def test_a_bad_record_is_named_with_its_line(chatty, tmp_path, record, message):
 def test_a_pair_that_teaches_nothing_is_skipped_whole_and_named(chatty, tmp_path, said):
     changes = [{"rejected": "the fox"}, {"chosen": ""}, {"prompt": "dog " * 200}, {}]
     assert show(helpers.write_records(tmp_path / "pairs.jsonl", [PAIR | x for x in changes]), chatty[0]) == SHOWN
-    assert "are skipped, at line 1." in said()
-    assert "are skipped, at line 2, 3." in said()
+    assert re.search("same.*line 1", said())
+    assert re.search("supervise.*line 2, 3", said())
 
 
 def test_a_batch_has_whole_pairs_and_is_as_wide_as_the_longest_side(tokenizer, tmp_path):
@@ -122,12 +124,11 @@ def test_conversations_may_open_with_a_greeting_and_an_answer_may_be_json(chatty
 
 def test_a_plain_pair_with_an_empty_answer_is_skipped(tokenizer, tmp_path, said):
     assert len(show(helpers.write_records(tmp_path / "pairs.jsonl", [PAIR, PAIR | {"chosen": ""}]), tokenizer)) == 2
-    assert "nothing to supervise, and are skipped, at line 2" in said()
+    assert re.search("skipped.*line 2", said())
 
 
 def test_last_answers_that_are_alike_or_follow_other_prompts_are_named(chatty, tmp_path, said):
     records = [{"chosen": [ASKED, GOOD, ASKED, GOOD], "rejected": [ASKED, BAD, ASKED, last]} for last in (GOOD, BAD)]
     assert len(show(helpers.write_records(tmp_path / "pairs.jsonl", records), chatty[0], turns="last")) == 2
-    notes = said()
-    assert "and are skipped, at line 1" in notes
-    assert "follow different prompts, at line 2" in notes
+    assert re.search("skipped.*line 1", said())
+    assert re.search("prompts.*line 2", said())

@@ -58,7 +58,8 @@ def split_into_row_ranges(file: DataFile, size: int) -> list[range]:
     except pyarrow.ArrowException:  # the file is gzipped or damaged, and reading it will show which
         return []
     ranges = []
-    start = stop = 1
+    start = 1
+    stop = 1
     byte_count = 0
     for index in range(metadata.num_row_groups):
         group = metadata.row_group(index)

@@ -69,7 +69,7 @@ def text_values(records: Iterator[tuple[int, object]], wanted: str | None, file:
         else:
             value = _look_up(record, column)
             if value is None and not wanted:
-                value = _find_text_in_other_column(record, column, f"{file.location}, record {number}")
+                value = _find_text_in_other_column(record, column, file, number)
             yield number, value
 
 
@@ -163,7 +163,7 @@ def is_metadata(name: str) -> bool:
 
 
 def is_id_column_name(name: str) -> bool:
-    """Returns whether the name alone shows that a column holds ids, even if they are stored as strings like `[1, 2]`."""
+    """Returns whether the name alone shows that a column holds ids, even if they are strings like `[1, 2]`."""
     return normalize_name(name) in _UNAMBIGUOUS_ID_NAMES
 
 
@@ -173,7 +173,7 @@ def say_once(level: int, text: str) -> None:
     log.log(level, "%s", text)
 
 
-def _find_text_in_other_column(record: Mapping[str, Any], column: str, place: str) -> Any:
+def _find_text_in_other_column(record: Mapping[str, Any], column: str, file: DataFile, number: int) -> Any:
     """Returns the text of a record that has nothing in `column`, or None. Refuses to skip what looks like text."""
     filled = [name for name, value in record.items() if isinstance(value, str | list) and value]
     fallbacks = list_fallback_columns(filled, column, wanted=None)
@@ -183,8 +183,8 @@ def _find_text_in_other_column(record: Mapping[str, Any], column: str, place: st
         return None
     for name in filled:
         if not is_metadata(name) and len(str(record[name]).split()) > _MAX_WORDS_IN_A_TITLE:
-            raise UserError(
-                f"{place}: it has the key {name!r:.40}, where the others have {column!r:.40}. "
+            file.refuse(
+                f"{file.location}, record {number}: it has the key {name!r:.40}, where the others have {column!r:.40}. "
                 f"Use one key in all records, or skip such records with --data.column {column:.40}."
             )
     return None
@@ -218,13 +218,13 @@ def _guess_text_column(columns: Columns, wanted: str | None, file: DataFile) -> 
 def _refuse_other_tasks(columns: Columns, file: DataFile) -> None:
     names = set(columns.names)
     if {"chosen", "rejected"} <= names:
-        raise UserError(
+        file.refuse(
             f"{file.location} holds preference pairs. Train on them with --data.task preference --objective.kind dpo, "
             "or on one column as plain text with --data.column."
         )
     has_messages = any(normalize_name(name) in CHAT_NAMES for name in names - set(columns.string_columns))
     if has_messages or {"instruction", "output"} <= names or {"prompt", "completion"} <= names:
-        raise UserError(
+        file.refuse(
             f"{file.location} holds chats, in {', '.join(columns.names):.200}. Train on them with --data.task chat, or "
             "on one column as plain text with --data.column."
         )

@@ -135,7 +135,7 @@ class Reading:
             place = f"{self.file.location}, {unit} {number}"
             if isinstance(value, IdRow):
                 tokenizer = token_files.require_tokenizer(tokenizer, place)
-                value = token_files.read_row(value, tokenizer, self.pad_id, place)
+                value = token_files.read_row(value, tokenizer, self.pad_id, file=self.file, place=place)
             if isinstance(value, np.ndarray):
                 padding_check.add(value)
                 yield number, value

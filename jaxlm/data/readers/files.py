@@ -13,6 +13,7 @@ import bisect
 import contextlib
 import gzip
 import io
+import logging
 import mmap
 import re
 import sys
@@ -24,9 +25,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
-import fsspec.compression
-
-from jaxlm.data.policy import DataPolicy, policy_for
+from jaxlm.data.policy import RULES, DataPolicy, policy_for
 from jaxlm.errors import UserError
 from jaxlm.network import fetch, open_file_system
 from jaxlm.threads import in_background
@@ -36,8 +35,7 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
-RULES = 3
-"""The format version whose `DataPolicy` a new run follows."""
+log = logging.getLogger(__name__)
 
 FORMATS = {
     ".txt": "text", ".text": "text", ".md": "text", ".markdown": "text", ".rst": "text",
@@ -50,7 +48,7 @@ ID_FORMATS = ("npy", "bin", "pt")
 _COMPRESSION_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd")
 _GZIP_MAGIC = b"\x1f\x8b\x08"
 _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
-_ZSTD_OPTIONS = {zstd.DecompressionParameter.window_log_max: 31}  # for files that were made with `zstd --long=31`
+_ZSTD_OPTIONS: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}  # allows `zstd --long=31`
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 
 UNPACKED_BYTES = 2**25
@@ -63,6 +61,7 @@ _SMALL_GAP_BYTES = 2**18
 _SMALL_GAP_RATIO = 8
 
 _folders_that_answered: set[str] = set()
+_files_warned_of: set[str] = set()
 
 
 class Section(NamedTuple):
@@ -106,7 +105,7 @@ class DataFile:
     content: bytes | None = field(default=None, repr=False)
     """The bytes of a file in memory."""
     rules: int = RULES
-    """The format version under which the run began. It selects `policy`, and never changes how the file is read."""
+    """The format version under which the run began. It selects `policy`."""
     section: Section | None = None
     """None stands for the whole file."""
 
@@ -128,6 +127,14 @@ class DataFile:
     @property
     def format(self) -> str | None:
         return FORMATS.get(self.name.suffix.lower())
+
+    def refuse(self, message: str) -> None:
+        """Refuses doubtful data that old releases accepted. A run that one of them began only gets a warning."""
+        if self.policy.is_strict:
+            raise UserError(message)
+        if self.location not in _files_warned_of:
+            _files_warned_of.add(self.location)
+            log.warning("%s This run goes on, since the release that began it accepted the file.", message)
 
     @contextlib.contextmanager
     def open(self) -> Iterator[Any]:
@@ -159,11 +166,12 @@ class DataFile:
             return file
         start = file.peek(len(_LFS_POINTER))
         if start.startswith(_LFS_POINTER):
-            raise UserError(f"{self.location} is a Git LFS pointer, and not the data. Run `git lfs pull`.")
+            self.refuse(f"{self.location} is a Git LFS pointer, and not the data. Run `git lfs pull`.")
+        unpacked: io.BufferedIOBase
         if start.startswith(_GZIP_MAGIC):
-            unpacked = fsspec.compression.compr["gzip"](file, mode="rb")
+            unpacked = gzip.GzipFile(fileobj=file)
         elif start.startswith(_ZSTD_MAGIC):
-            unpacked = fsspec.compression.compr["zstd"](file, mode="rb", options=_ZSTD_OPTIONS)
+            unpacked = zstd.ZstdFile(file, options=_ZSTD_OPTIONS)
         else:
             return file
         # With a buffer this large, the first read already refuses a file that is beyond the limit.

@@ -1,4 +1,4 @@
-"""Reads the data that is passed to `jaxlm.train(data=...)`: a list, a `datasets.Dataset`, a Grain source or the like."""
+"""Reads the data that is passed to `jaxlm.train(data=...)`: a list, a `datasets.Dataset` or a Grain source."""
 
 import functools
 import hashlib

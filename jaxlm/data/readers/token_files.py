@@ -75,15 +75,18 @@ def read_ids(file: DataFile, tokenizer: Tokenizer, pad_id: int | None, bin_dtype
     padding_check.finish()
 
 
-def read_row(row: IdRow, tokenizer: Tokenizer, pad_id: int | None, place: str) -> np.ndarray | None:
+def read_row(row: IdRow, tokenizer: Tokenizer, pad_id: int | None, file: DataFile, place: str) -> np.ndarray | None:
     """Returns a table's row of ids as one document of running text, or None if the row is empty."""
     if pad_id is None:
         pad_id = tokenizer.pad_id
     try:
         ids, is_attended = _parse_row(row)
-        _require_all_supervised(row, ids, is_text=is_attended & (ids != pad_id) & (ids != tokenizer.end_id))
     except UserError as error:
         raise UserError(f"{place}: {error}.") from None
+    try:
+        _require_all_supervised(row, ids, is_text=is_attended & (ids != pad_id) & (ids != tokenizer.end_id))
+    except UserError as error:
+        file.refuse(f"{place}: {error}.")
     if not is_attended.any():
         return None
     if row.attention_mask is not None:  # the mask alone says what is padding
@@ -102,7 +105,8 @@ def read_example(row: IdRow, tokenizer: Tokenizer, pad_id: int | None) -> tuple[
     if row.attention_mask is None:
         if pad_id is None:
             pad_id = tokenizer.pad_id
-        start = stop = 0
+        start = 0
+        stop = 0
         text = np.flatnonzero((ids != pad_id) & (ids != tokenizer.end_id))
         if text.size:
             start = text[0]
@@ -164,7 +168,7 @@ class UnknownPaddingCheck:
         values, counts = np.unique(ids[2:][equals_previous_two], return_counts=True)
         if len(ids) >= _MIN_IDS_TO_JUDGE_PADDING and counts.max(initial=0) > len(ids) // 4:
             repeated = values[counts.argmax()]
-            raise UserError(
+            self._file.refuse(
                 f"{self._file.location} has long runs of the id {repeated}, which is not the tokenizer's padding. "
                 f"If it is padding, add --data.pad-id {repeated}. If it is text, add --data.pad-id=-1."
             )
@@ -327,7 +331,7 @@ def _parse_bin_header(start: bytes, file: DataFile) -> tuple[str, int] | None:
         stated_count = int.from_bytes(start[8:12], "little")
         count = ((file.size or 0) - _LLM_C_HEADER_BYTES) // np.dtype(dtype).itemsize
         if file.location.endswith(".bin") and 0 < count < stated_count:  # a compressed file's size tells nothing
-            raise UserError(f"{file.location} is cut short: its header counts {stated_count:,} ids, but it has {count:,}.")
+            file.refuse(f"{file.location} is cut short: its header counts {stated_count:,} ids, but it has {count:,}.")
         return dtype, _LLM_C_HEADER_BYTES
 
     if start.startswith(b"LITPKDS") and len(start) >= _LIT_LLAMA_HEADER.size:
@@ -360,12 +364,12 @@ def _refuse_wider_ids(start: bytes, file: DataFile, dtype: str) -> None:
         if np.count_nonzero(values.any(axis=1)) < _MIN_VALUES_TO_JUDGE_LAYOUT:
             continue
         if not values[:, size // 2 :].any():
-            raise UserError(
+            file.refuse(
                 f"{file.location} has zeros between its ids, so they are wider than {np.dtype(dtype)}. "
                 f"Set --data.bin-dtype {wider}."
             )
         if not values[:, : size // 2].any():
-            raise UserError(f"{file.location} seems to hold big-endian ids. Save them as a .npy file.")
+            file.refuse(f"{file.location} seems to hold big-endian ids. Save them as a .npy file.")
 
 
 def _refuse_unknown_header(start: bytes, file: DataFile, dtype: str) -> None:
@@ -378,16 +382,14 @@ def _refuse_unknown_header(start: bytes, file: DataFile, dtype: str) -> None:
     # A chunk of litdata begins with a count of items, and then their rising offsets from the end of that header.
     offsets = words[1 : first + 2]
     if len(offsets) > 1 and offsets[0] == 4 * (first + 2) and all(a < b for a, b in itertools.pairwise(offsets)):
-        raise UserError(
-            f"{file.location} is a chunk of litdata, with a header of offsets. Save its ids as a .npy file."
-        )
+        file.refuse(f"{file.location} is a chunk of litdata, with a header of offsets. Save its ids as a .npy file.")
 
     # Forks of llm.c have another magic number, then a small version number, and mostly zeros.
     is_like_llm_c = len(start) == _LLM_C_HEADER_BYTES and first != 0 and 0 < second < 100 and not any(words[8:])
     count_size = 4 if second else 8
     starts_with_count = count_size + first * np.dtype(dtype).itemsize == file.size
     if is_like_llm_c or starts_with_count:
-        raise UserError(
+        file.refuse(
             f"{file.location} begins with a header of an unknown kind, whose first number is {first}. Save its ids "
             "as a .npy file. If that is no header after all, state the type of the ids with --data.bin-dtype."
         )
@@ -401,7 +403,7 @@ def _read_pt(stream: BinaryIO, file: DataFile) -> Iterator[np.ndarray]:
         column = "input_ids" if "input_ids" in content else "tokens"
         warn_of_unused_columns(Columns(names, (), [column]), column, None)
         mask = content.get(find_named_column(names, ATTENTION_MASK))
-        _refuse_masked_labels(content, column, mask, file.location)
+        _refuse_masked_labels(content, column, mask, file)
         content = content.get(column)
 
     is_list = isinstance(content, list | tuple) and all(isinstance(row, np.ndarray) for row in content)
@@ -433,7 +435,7 @@ def _load_pt(stream: BinaryIO, file: DataFile) -> Any:
     return content
 
 
-def _refuse_masked_labels(content: dict, column: str, attention_masks: Any, location: str) -> None:
+def _refuse_masked_labels(content: dict, column: str, attention_masks: Any, file: DataFile) -> None:
     """Refuses the dict of a `.pt` file if its labels leave out more than the padding."""
     for name, rows in content.items():
         if normalize_name(str(name)) not in LABEL_NAMES or not np.iterable(rows):
@@ -445,9 +447,9 @@ def _refuse_masked_labels(content: dict, column: str, attention_masks: Any, loca
                 is_masked &= np.asarray(attention_masks[index]) > 0
             # The first id is never a target, and a masked run at the end of a row is only padding.
             if is_masked[1:].any() and not is_masked[is_masked.argmax() :].all():
-                raise UserError(
-                    f"{location}: its {name} leave some of its {column} out of the loss. Save the rows as Parquet or "
-                    "JSON Lines, and train on them with --data.task tokenized."
+                file.refuse(
+                    f"{file.location}: its {name} leave some of its {column} out of the loss. Save the rows as Parquet "
+                    "or JSON Lines, and train on them with --data.task tokenized."
                 )
 
 

@@ -1,4 +1,4 @@
-"""A text and its label as an example."""
+"""The task `classification`: the model reads a text, and predicts the first token of its label's word."""
 
 import logging
 from collections.abc import Mapping
@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from jaxlm.config import DataConfig
-from jaxlm.data.readers.columns import named_column, plain, text_column
-from jaxlm.data.readers.csv_files import Wanted
+from jaxlm.data.readers.columns import choose_text_column, find_first_column, find_named_column, normalize_name
+from jaxlm.data.readers.csv_files import HeaderHint
 from jaxlm.data.readers.documents import Reading
 from jaxlm.data.tasks.examples import CUT, EMPTY, Notes
 from jaxlm.errors import UserError
@@ -18,87 +18,120 @@ from jaxlm.tokenizer.chat import Masked
 _LABEL_NAMES = ("label", "labels", "class", "category", "sentiment", "target")
 
 
-class LabelledTexts:
-    """A causal model gives the label's word right after the text, and BERT at a mask that follows it."""
+class LabelledTextConverter:
+    """A causal model predicts the label right after the text. BERT reads `[CLS] text [SEP] [MASK]`, and fills it in."""
 
     def __init__(self, config: DataConfig, tokenizer: Tokenizer, causal: bool) -> None:
-        self._config, self._tokenizer = config, tokenizer
-        self.csv_column: Wanted = config.column
-        self._before, self._after = tokenizer.opening, []
-        if not causal:
-            first, *self._after = (tokenizer.special_id(role) for role in ("cls", "sep", "mask"))
-            self._before = [first]
-        self.tokens: dict[str, int] = {}
-        """The first token of each label's word."""
-        words: dict[int, str] = {}
-        for entry in config.labels:
-            label, _, word = entry.rpartition("=")
-            token = _first_token(tokenizer, word)
-            if token in words:
-                raise UserError(
-                    f"The label words {words[token]!r} and {word!r} start with the same token, "
-                    f"{tokenizer.decode([token])!r}, which is all that is predicted. Choose another word."
-                )
-            if _spell(label or word) in self.tokens:
-                raise UserError(f"--data.labels gives the label {label or word} twice. Keep one.")
-            words[token], self.tokens[_spell(label or word)] = word, token
-        self.key: object = [config.seq_len, config.label_column, self.tokens, self._before, self._after]
+        self._config = config
+        self._tokenizer = tokenizer
+        if causal:
+            self._prefix = list(tokenizer.opening)
+            self._suffix = []
+        else:
+            self._prefix = [tokenizer.special_id("cls")]
+            self._suffix = [tokenizer.special_id("sep"), tokenizer.special_id("mask")]
+        self.token_of_label = _map_labels_to_tokens(config.labels, tokenizer)
+        self.header_hint: HeaderHint = config.column
+        self.cache_key: object = [config.seq_len, config.label_column, self.token_of_label, self._prefix, self._suffix]
 
-    def _find_columns(self, record: Mapping[str, Any], reading: Reading) -> tuple[str, str]:
-        """That of the text, and that of the label."""
-        names = list(record)
-        wanted = [self._config.label_column] if self._config.label_column else _LABEL_NAMES
-        label = next(filter(None, (_column(names, name) for name in wanted)), None)
-        others = [name for name in names if name != label]
-        textual = [name for name in others if isinstance(record[name], str) and _spell(record[name]) not in self.tokens]
-        textual = textual[:1] if names == ["1", "2"] and label is None else textual
-        text = _column(others, reading.column) or text_column(others, textual, reading.column, "it")
-        if label is None and (self._config.label_column or len(names) != 2):
-            raise UserError(f"it has {', '.join(names)}. Name the one with the labels with --data.label-column")
-        return text, label or next(name for name in names if name != text)
-
-    def identify(self, record: Mapping[str, Any], reading: Reading) -> object:
-        return record[self._find_columns(record, reading)[0]].strip()
-
-    def __call__(self, record: Mapping[str, Any], reading: Reading, notes: Notes) -> list[Masked]:
-        text, label = self._find_columns(record, reading)
-        value = record[label]
-        if unused := [name for name in record if name not in (text, label)]:
+    def convert(self, record: Mapping[str, Any], reading: Reading, notes: Notes) -> list[Masked]:
+        text_column, label_column = self._find_columns(record, reading)
+        unused = [name for name in record if name not in (text_column, label_column)]
+        if unused:
             notes[f"have columns that are not used ({', '.join(unused):.200})"] = logging.INFO
-        if not isinstance(record[text], str | None):
-            raise UserError(f"expected text, not {record[text]!r:.60}")
-        if not (record[text] or "").strip():
+
+        text = record[text_column]
+        if not isinstance(text, str | None):
+            raise UserError(f"expected text, not {text!r:.60}")
+        if text is None or not text.strip():
             notes[EMPTY] = logging.WARNING
             return []
-        if (target := self.tokens.get(_spell(value))) is None:
-            raise UserError(f"the label {value!r:.60} is not among --data.labels ({', '.join(self.tokens)})")
-        (ids,) = self._tokenizer.encode_plain([record[text]])
-        room = self._config.seq_len - len(self._before + self._after)
-        if len(ids) > room:
+        label = record[label_column]
+        target = self.token_of_label.get(_normalize_label(label))
+        if target is None:
+            raise UserError(f"the label {label!r:.60} is not among --data.labels ({', '.join(self.token_of_label)})")
+
+        (ids,) = self._tokenizer.encode_plain([text])
+        max_length = self._config.seq_len - len(self._prefix) - len(self._suffix)
+        if len(ids) > max_length:
             notes[CUT] = logging.WARNING
-        sequence = np.array([*self._before, *ids[:room], *self._after, target], np.int32)
-        return [Masked(sequence, np.arange(len(sequence)) == len(sequence) - 1)]
+        sequence = np.array([*self._prefix, *ids[:max_length], *self._suffix, target], np.int32)
+        is_last = np.arange(len(sequence)) == len(sequence) - 1
+        return [Masked(sequence, is_last)]
+
+    def identify(self, record: Mapping[str, Any], reading: Reading) -> object:
+        text_column, _ = self._find_columns(record, reading)
+        return record[text_column].strip()
+
+    def _find_columns(self, record: Mapping[str, Any], reading: Reading) -> tuple[str, str]:
+        """Returns the column of the text, and that of the label."""
+        names = list(record)
+        if self._config.label_column:
+            label_column = _find_by_name_or_number(names, self._config.label_column)
+        else:
+            label_column = find_first_column(names, _LABEL_NAMES)
+
+        others = [name for name in names if name != label_column]
+        text_column = _find_by_name_or_number(others, reading.column)
+        if not text_column:
+            candidates = [name for name in others if self._may_be_text(record[name])]
+            if names == ["1", "2"] and label_column is None:  # a table without a header has its text first
+                candidates = candidates[:1]
+            text_column = choose_text_column(others, candidates, reading.column, "it")
+
+        if label_column is None:
+            if self._config.label_column or len(names) != 2:
+                raise UserError(f"it has {', '.join(names)}. Name the one with the labels with --data.label-column")
+            label_column = next(name for name in names if name != text_column)
+        return text_column, label_column
+
+    def _may_be_text(self, value: object) -> bool:
+        return isinstance(value, str) and _normalize_label(value) not in self.token_of_label
 
 
-def _column(names: list[str], wanted: str | None) -> str | None:
-    """By its name, or by its number from 1."""
-    if wanted and wanted.isdecimal() and wanted not in names:
-        return names[int(wanted) - 1] if 0 < int(wanted) <= len(names) else None
-    return named_column(names, wanted) if wanted else None
+def _map_labels_to_tokens(entries: tuple[str, ...], tokenizer: Tokenizer) -> dict[str, int]:
+    """Parses `data.labels`, in which an entry is `0=bad`, or just `bad` if the label is a word itself."""
+    token_of_label: dict[str, int] = {}
+    word_of_token: dict[int, str] = {}
+    for entry in entries:
+        label, _, word = entry.rpartition("=")
+        label = label or word
+        token = _find_first_token(tokenizer, word)
+        if token in word_of_token:
+            raise UserError(
+                f"The label words {word_of_token[token]!r} and {word!r} start with the same token, "
+                f"{tokenizer.decode([token])!r}, and only that token is predicted. Choose another word."
+            )
+        if _normalize_label(label) in token_of_label:
+            raise UserError(f"--data.labels gives the label {label} twice. Keep one.")
+        word_of_token[token] = word
+        token_of_label[_normalize_label(label)] = token
+    return token_of_label
 
 
-def _spell(label: object) -> str:
-    """Spreadsheets and pandas turn 1 into 1.0, 1,00 or 1E+00."""
-    text = plain(str(label))
+def _find_by_name_or_number(names: list[str], wanted: str | None) -> str | None:
+    """Columns are numbered from 1."""
+    if not wanted:
+        return None
+    if not wanted.isdecimal() or wanted in names:
+        return find_named_column(names, wanted)
+    if 1 <= int(wanted) <= len(names):
+        return names[int(wanted) - 1]
+    return None
+
+
+def _normalize_label(label: object) -> str:
+    """Spreadsheets and pandas write the label 1 as `1.0`, `1,00` or `1E+00`. All of those become `1`."""
+    text = normalize_name(str(label))
     try:
         return repr(float(text.replace(",", "."))).removesuffix(".0")
     except ValueError:
         return text
 
 
-def _first_token(tokenizer: Tokenizer, word: str) -> int:
-    """As the word stands after another, since tokenizers differ in where they put the space."""
-    alone, followed = tokenizer.encode_plain(["a", f"a {word.strip()}"])
-    if not word.strip() or len(followed) <= len(alone):
+def _find_first_token(tokenizer: Tokenizer, word: str) -> int:
+    """The word is encoded after another word, since tokenizers differ in where they put the space."""
+    without_word, with_word = tokenizer.encode_plain(["a", f"a {word.strip()}"])
+    if not word.strip() or len(with_word) <= len(without_word):
         raise UserError(f"The label word {word!r} has no tokens. Write each of --data.labels as LABEL=WORD.")
-    return followed[len(alone)]
+    return with_word[len(without_word)]
