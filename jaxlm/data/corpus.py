@@ -84,7 +84,7 @@ class Corpus:
         self.validation: dict[str, ValidationData] = {}
         self._holdout_names: set[str] = set()
         self._rows_elsewhere = [0] * len(sources.train)
-        self._places = Places({}, {})
+        self._state = Places({}, {})
         self._has_drawn_holdout = False
         self._is_open = False
 
@@ -215,10 +215,10 @@ class Corpus:
 
     # Bookmarks
 
-    def read_on(self, places: Places, position: int) -> None:
+    def read_on(self, state: Places, position: int) -> None:
         """Takes over the run's bookmarks, before the batch at `position` is read. Restarts the sources that need it."""
-        bookmarks = {fingerprint: dict(marks) for fingerprint, marks in places.bookmarks.items()}
-        restarts = dict(places.restarts)
+        bookmarks = {fingerprint: dict(marks) for fingerprint, marks in state.bookmarks.items()}
+        restarts = dict(state.restarts)
         fingerprints = [source.order.fingerprint for source in self.sources.train]
         of_other_sources = [marks for fingerprint, marks in bookmarks.items() if fingerprint not in fingerprints]
         row_counts = self.count_rows_by_source(position)
@@ -227,22 +227,22 @@ class Corpus:
             if found:
                 bookmarks[fingerprint] = bookmarks.get(fingerprint, {}) | found
                 restarts[fingerprint] = [row_counts[index], bookmarks[fingerprint]]
-            if restarts.get(fingerprint) != self._places.restarts.get(fingerprint):
+            if restarts.get(fingerprint) != self._state.restarts.get(fingerprint):
                 self.train[index] = self.train[index].restart(*restarts[fingerprint])
-        self._places = Places(bookmarks, restarts)
+        self._state = Places(bookmarks, restarts)
 
     def places_at(self, position: int) -> Places:
         """Returns the run's bookmarks after all rows before `position` have been read."""
-        bookmarks = dict(self._places.bookmarks)
+        bookmarks = dict(self._state.bookmarks)
         row_counts = self.count_rows_by_source(position)
         for source, rows, row_count in zip(self.sources.train, self.train, row_counts, strict=True):
             fingerprint = source.order.fingerprint
-            count_at_restart, marks_at_restart = self._places.restarts.get(fingerprint, (0, {}))
+            count_at_restart, marks_at_restart = self._state.restarts.get(fingerprint, (0, {}))
             if source.policy.keeps_bookmarks and row_count > count_at_restart:
                 marks = rows.bookmarks_at(row_count)
                 bookmarks[fingerprint] = {} if marks is None else marks_at_restart | marks
         bookmarks = {fingerprint: marks for fingerprint, marks in bookmarks.items() if marks}
-        return Places(bookmarks, self._places.restarts)
+        return Places(bookmarks, self._state.restarts)
 
 
 def open_corpus(

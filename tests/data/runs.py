@@ -54,19 +54,23 @@ def read_run(tmp_path, settings, seed=0, rules=RULES):
     """Between stages, the run's bookmarks pass through JSON, as they do in a checkpoint."""
     usual = {"run_dir": tmp_path / "run", "data.seq_len": 16, "train.batch_size": 4, "train.seed": seed}
     resolved = resolve(make_request(updated(Config(), usual | {"data.cache_dir": tmp_path / "cache"}), settings))
-    progress = dataclasses.replace(resolved.progress, data_rules=rules)
-    resolved = dataclasses.replace(resolved, pins={}, origin=dataclasses.replace(resolved.origin, progress=progress))
-    stages, places, seen = resolved.config.in_each_stage(), Places({}, {}), []
+    origin = dataclasses.replace(resolved.origin, progress=dataclasses.replace(resolved.progress, data_rules=rules))
+    resolved = dataclasses.replace(resolved, pins={}, origin=origin)
+    stages = resolved.config.in_each_stage()
+    state = Places({}, {})
+    seen = []
     with contextlib.ExitStack() as stack:
         sources = open_stage_sources(resolved, range(len(stages)))
         for stage, data in zip(stages, open_stage_data(resolved, sources, WORDS, True, stack).values(), strict=True):
-            corpus, stop = data.corpus, min(data.start + data.steps * stage.train.batch_size, data.end)
-            corpus.read_on(places, data.start)
+            corpus = data.corpus
+            stop = min(data.start + data.steps * stage.train.batch_size, data.end)
+            corpus.read_on(state, data.start)
             is_whole = corpus.holdout.was_sized_for(stage.validation)
-            sets = corpus.validation_sets(stage.validation.most_rows(4, stage.data.seq_len), is_whole).values()
-            scored = [word for one in sets for word in list_targets(corpus.pack(one.rows, len(one.rows)))]
+            scored = []
+            for rows, _ in corpus.validation_sets(stage.validation.most_rows(4, stage.data.seq_len), is_whole).values():
+                scored += list_targets(corpus.pack(rows, len(rows)))
             seen.append(Seen(list_targets(corpus.batch(data.start, stop)), scored))
-            places = Places(*json.loads(json.dumps(corpus.places_at(stop))))
+            state = Places(*json.loads(json.dumps(corpus.places_at(stop))))
     return seen
 
 

@@ -28,7 +28,7 @@ from jaxlm.data.readers.text import EndTokens
 from jaxlm.data.tasks.examples import EMPTY, UNUSABLE, Notes, truncate
 from jaxlm.errors import UserError
 from jaxlm.tokenizer.base import Tokenizer
-from jaxlm.tokenizer.chat import Chat, Masked, find_idle_keys, find_idle_variables, find_omissions
+from jaxlm.tokenizer.chat import Chat, Masked, Omission, find_idle_keys, find_idle_variables, find_omissions
 from jaxlm.tokenizer.messages import (
     MESSAGE_FIELDS,
     ROLES,
@@ -139,7 +139,7 @@ class ChatConverter:
         return supervised
 
     def _find_lost_context(
-        self, dialogue: Dialogue, omissions: set[tuple[int, str]], supervised: Sequence[int], notes: Notes
+        self, dialogue: Dialogue, omissions: set[Omission], supervised: Sequence[int], notes: Notes
     ) -> list[str]:
         """Returns what the template leaves out although the answers may depend on it. Lesser losses go to `notes`."""
         lost = []
