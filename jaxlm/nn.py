@@ -1,4 +1,4 @@
-"""The parts that jaxlm's models are made of, for making your own. docs/extending.md shows how."""
+"""The layers that jaxlm's models are built from, for use in your own models. docs/extending.md shows how."""
 
 from jaxlm.models.attention import AttentionInputs, GroupedQueryAttention, attend
 from jaxlm.models.decoder import Decoder

@@ -1,1 +1,1 @@
-"""Using a model: scoring text and generating it."""
+"""Running a trained model: generating text, and scoring it on data and on benchmark tasks."""

@@ -1,4 +1,4 @@
-"""Scores a model on any source, and on the harness's tasks."""
+"""`jaxlm.evaluate`, which scores a model on data sources and on the tasks of lm-evaluation-harness."""
 
 import contextlib
 import dataclasses
@@ -19,7 +19,7 @@ from jaxlm.data.batch import Batch
 from jaxlm.data.corpus import open_corpus
 from jaxlm.data.sources import open_sources
 from jaxlm.errors import UserError, require_extra
-from jaxlm.inference.scoring import Scoring, rows_at_a_time, score
+from jaxlm.inference.scoring import Scoring, score, scoring_batch_size
 from jaxlm.models.base import LanguageModel
 from jaxlm.models.building import cast_for_inference
 from jaxlm.models.weights import weights_of
@@ -32,8 +32,10 @@ DATA_SETTINGS = (
     "task", "labels", "column", "label_column", "encoding", "split", "pad_id", "bin_dtype", "cache_dir", "seq_len",
     "separator", "fields", "roles", "turns",
 )  # fmt: skip
+"""The fields of `DataConfig` that `jaxlm evaluate` offers as flags."""
 
 Scores = dict[str, dict[str, float]]
+"""The metrics of each data set or task, by its name."""
 
 
 def evaluate(
@@ -48,27 +50,32 @@ def evaluate(
     precision: str = "auto",
     **data_settings: object,
 ) -> dict[str, Scores]:
-    """Returns what `jaxlm evaluate --json` prints: under `data` and `tasks`, the metrics of each by its name.
+    """Scores a model, and returns what `jaxlm evaluate --json` prints.
+
+    The result looks like `{"data": {"test": {"loss": 2.9, ...}}, "tasks": {"piqa": {"acc": 0.68, ...}}}`.
 
     Args:
-        model: From `jaxlm.load` or a callback's `run.model`, or anything that `jaxlm.load` takes.
-        tokenizer: Needed for a model in memory. Otherwise, one to use in place of the model's own.
-        data: Sources. With none and no tasks, a run's own validation files.
-        tasks: Of lm-evaluation-harness, by name or as YAML files.
-        limit: The most rows of each source, and examples of each task.
-        shots: Examples in each of a task's prompts. None: as the task says.
-        chat: Put the tasks' prompts through the chat template.
-        precision: As for `jaxlm.load`. A model in memory keeps its own.
-        **data_settings: Fields of `DataConfig`, such as `seq_len` or `task`. A run's own are the defaults.
+        model: A model from `jaxlm.load`, a callback's `run.model`, or any path or name that `jaxlm.load` takes.
+        tokenizer: It is required for a model in memory. For any other, it replaces the model's own tokenizer.
+        data: The data sources to score. If there are none and no tasks, a run is scored on its own validation files.
+        tasks: Tasks of lm-evaluation-harness, by name or as YAML files.
+        limit: The largest number of rows to score from each source, and of examples from each task.
+        shots: The number of few-shot examples in a task's prompts. By default, each task decides.
+        chat: Whether to put the tasks' prompts through the chat template.
+        precision: The precision to load the model in, as for `jaxlm.load`. A model in memory keeps its own.
+        **data_settings: Fields of `DataConfig`, such as `seq_len` or `task`. For a run, its own are the defaults.
     """
-    tasks = [tasks] if isinstance(tasks, str) else tasks
+    if isinstance(tasks, str):
+        tasks = [tasks]
     stored = open_model(model, tokenizer=tokenizer)
     config = check_evaluation(stored, data, tasks, limit, data_settings, chat)
-    tokenizer = stored.require_tokenizer(IN_MEMORY if isinstance(model, LanguageModel) else model)
-    if not isinstance(model, LanguageModel):
+    if isinstance(model, LanguageModel):
+        tokenizer = stored.require_tokenizer(IN_MEMORY)
+        if precision != "auto":
+            raise UserError(f"precision={precision!r} cannot change a model in memory. Give it to jaxlm.load.")
+    else:
+        tokenizer = stored.require_tokenizer(model)
         model = instantiate(stored, model, precision, keep_values=False)
-    elif precision != "auto":
-        raise UserError(f"precision={precision!r} cannot change a model in memory. Give it to jaxlm.load.")
     return run_evaluation(cast_for_inference(model), tokenizer, config, tasks, limit, shots, chat)
 
 
@@ -80,18 +87,24 @@ def check_evaluation(
     settings: Mapping[str, object],
     chat: bool,
 ) -> DataConfig:
-    """Refuses what it can before the weights are read. Returns the data's settings, with the sources to score."""
+    """Checks the arguments before any weights are read. Returns a data config whose `validation` is what to score."""
     if limit is not None and limit < 1:
         raise UserError(f"--limit {limit} leaves nothing to score. Give 1 or more.")
     if chat and not tasks:
         raise UserError("--chat applies the chat template to --tasks. To score a file of chats, give --task chat.")
     if tasks:
         require_extra("eval", "--tasks")
-    own = stored.data or DataConfig()
-    data = updated(own, {**settings, "train": (), "validation": sources or (() if tasks else own.validation)})
-    if not (data.validation or tasks):
+
+    defaults = stored.data or DataConfig()
+    if not sources:
+        sources = () if tasks else defaults.validation
+    data = updated(defaults, {**settings, "train": (), "validation": sources})
+    if not data.validation and not tasks:
         raise UserError("There is nothing to evaluate on. Give --data a source, or --tasks a task.")
-    context = stored.config.max_position_embeddings - (0 if stored.prompt is None else len(stored.prompt))
+
+    context = stored.config.max_position_embeddings
+    if stored.prompt is not None:
+        context -= len(stored.prompt)
     if "seq_len" in settings and data.seq_len > context:
         raise UserError(
             f"--seq-len {data.seq_len} is beyond the model's context of {context}. Lower it or, if the model was made "
@@ -109,36 +122,45 @@ def run_evaluation(
     shots: int | None,
     chat: bool,
 ) -> dict[str, Scores]:
-    results = {"data": evaluate_data(model, tokenizer, data, limit) if data.validation else {}, "tasks": {}}
+    """Scores a loaded model on `data`, as `check_evaluation` returned it, and on the tasks."""
+    results: dict[str, Scores] = {"data": {}, "tasks": {}}
+    if data.validation:
+        results["data"] = evaluate_data(model, tokenizer, data, limit)
     if tasks:
-        from jaxlm.inference.harness import evaluate_tasks  # late, as the harness is optional
+        from jaxlm.inference.harness import evaluate_tasks  # here, because the harness is an optional dependency
 
-        with contextlib.redirect_stdout(sys.stderr):  # the harness prints
+        with contextlib.redirect_stdout(sys.stderr):  # the harness prints, and stdout is only for results
             results["tasks"] = evaluate_tasks(model, tokenizer, tasks, limit, shots, chat)
     return results
 
 
-def evaluate_data(model: LanguageModel, tokenizer: Tokenizer, data: DataConfig, most_rows: int | None) -> Scores:
-    """The metrics of each of `data.validation`'s sets, by name."""
+def evaluate_data(model: LanguageModel, tokenizer: Tokenizer, data: DataConfig, max_rows: int | None) -> Scores:
+    """Returns the metrics of each data set in `data.validation`."""
     packed = model.separates_documents
     data = dataclasses.replace(data, train=(), mask_documents=data.mask_documents and packed)
     sources = dataclasses.replace(open_sources(data, {}), train=[])
-    mesh = make_mesh(list(jnp.asarray(next(iter(weights_of(model).values()))).devices()))
+    any_weight = next(iter(weights_of(model).values()))
+    mesh = make_mesh(list(jnp.asarray(any_weight).devices()))
+    scoring = Scoring(paired=data.task == "preference")
+    max_batch_size = scoring_batch_size(model, data.sides * data.seq_len)
+
     with open_corpus(data, sources, tokenizer, 0, causal=model.config.causal, packed=packed) as corpus:
 
-        def batches(name: str, rows: list[Any], counts: list[int]) -> Iterator[Batch]:
-            size = min(rows_at_a_time(model, data.sides * data.seq_len), len(rows))
-            for first in track(range(0, len(rows), size), name):
-                batch = corpus.pack(rows[first : first + size], size)
-                counts.append(int(batch.weights.sum()))
-                yield batch
+        def score_set(name: str, rows: list[Any], text_bytes: int) -> dict[str, float]:
+            batch_size = min(max_batch_size, len(rows))
+            targets = 0
 
-        results = {}
-        for name, (rows, text_bytes) in corpus.validation_sets(most_rows).items():
+            def make_batches() -> Iterator[Batch]:
+                nonlocal targets
+                for first in track(range(0, len(rows), batch_size), name):
+                    batch = corpus.pack(rows[first : first + batch_size], batch_size)
+                    targets += int(batch.weights.sum())
+                    yield batch
+
             log.info("Scoring %d row(s) of %s.", len(rows), name)
-            counts: list[int] = []
-            scoring = Scoring(paired=data.task == "preference")
-            results[name] = score(model, batches(name, rows, counts), mesh, text_bytes, scoring)
-            model.require_no_overflow(results[name]["loss"])
-            results[name]["targets"] = sum(counts)
-    return results
+            metrics = score(model, make_batches(), mesh, text_bytes, scoring)
+            model.require_no_overflow(metrics["loss"])
+            return metrics | {"targets": targets}
+
+        sets = corpus.validation_sets(max_rows)
+        return {name: score_set(name, rows, text_bytes) for name, (rows, text_bytes) in sets.items()}

@@ -1,10 +1,11 @@
-"""Runs lm-evaluation-harness tasks on the JAX model."""
+"""Runs the tasks of lm-evaluation-harness on a jaxlm model, with the results that its `--model hf` would give."""
 
+import collections
 import contextlib
 import difflib
 import itertools
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 from unittest import mock
@@ -25,8 +26,9 @@ from jaxlm.config.sections import Sampling
 from jaxlm.console import track
 from jaxlm.data.batch import Batch
 from jaxlm.errors import UserError
-from jaxlm.inference.generation import continue_ids, sampling_of
-from jaxlm.inference.scoring import rows_at_a_time
+from jaxlm.inference.decoding import next_power_of_two
+from jaxlm.inference.generation import continue_ids, default_sampling
+from jaxlm.inference.scoring import scoring_batch_size
 from jaxlm.models.base import LanguageModel
 from jaxlm.tokenizer.base import Tokenizer
 from jaxlm.tokenizer.chat import Chat
@@ -36,72 +38,87 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_LENGTHS = ("max_gen_toks", "max_new_tokens", "max_tokens", "max_completion_tokens")  # in the harness's own order
-_FILTERS = ("top_k", "top_p", "min_p", "repetition_penalty")
-_ROWS_TO_GENERATE = 16
+# The names under which a task may limit the length of an answer, in the harness's order of precedence.
+_LENGTH_KEYS = ("max_gen_toks", "max_new_tokens", "max_tokens", "max_completion_tokens")
+_DEFAULT_LENGTH = 256
+_FILTER_KEYS = ("top_k", "top_p", "min_p", "repetition_penalty")
+_GENERATION_BATCH_SIZE = 16
 
 
 def evaluate_tasks(
     model: LanguageModel, tokenizer: Tokenizer, tasks: Sequence[str], limit: int | None, shots: int | None, chat: bool
 ) -> dict[str, dict[str, float]]:
-    """Each of `tasks` is the name of one of the harness's, or a YAML file that defines one."""
+    """Returns the metrics of each task. A task is the name of one in the harness, or a YAML file that defines one."""
     if not model.config.causal:
-        raise UserError("The harness's tasks need a model that predicts the next token, and BERT does not.")
+        raise UserError("The harness's tasks need a model that predicts the next token. Score BERT with --data.")
     logging.getLogger("lm_eval").setLevel(logging.ERROR)
-    named = [task for task in tasks if not Path(task).is_file()]
-    manager = lm_eval.tasks.TaskManager(include_defaults=bool(named))
-    if unknown := [task for task in named if task not in manager.all_tasks]:
-        similar = ", ".join(difflib.get_close_matches(unknown[0], manager.all_tasks)) or "none"
-        raise UserError(f"{unknown[0]} is neither a file nor a task of the harness. Similar tasks: {similar}.")
-    options = {"limit": limit, "num_fewshot": shots, "log_samples": False, "bootstrap_iters": 1000}
-    harnessed = Harnessed(model, tokenizer, Chat(tokenizer) if chat else None)
+    names = [task for task in tasks if not Path(task).is_file()]
+    manager = lm_eval.tasks.TaskManager(include_defaults=bool(names))
+    for name in names:
+        if name not in manager.all_tasks:
+            similar = ", ".join(difflib.get_close_matches(name, manager.all_tasks)) or "none"
+            raise UserError(f"{name} is neither a file nor a task of the harness. Similar tasks: {similar}.")
+
+    harness_model = HarnessModel(model, tokenizer, Chat(tokenizer) if chat else None)
     try:
-        with _quiet():
-            results = lm_eval.simple_evaluate(
-                harnessed, tasks=[*tasks], task_manager=manager, apply_chat_template=chat, **options
+        with _quiet_harness():
+            output = lm_eval.simple_evaluate(
+                harness_model,
+                tasks=list(tasks),
+                task_manager=manager,
+                apply_chat_template=chat,
+                limit=limit,
+                num_fewshot=shots,
+                log_samples=False,
+                bootstrap_iters=1000,
             )
     except UserError:
         raise
-    except Exception as error:  # a task runs its own templates and code, and loads its own data
+    except (
+        Exception
+    ) as error:  # a task runs its own templates and code and loads its own data, so it may raise anything
         raise UserError(f"The harness failed on {' '.join(tasks)}: {type(error).__name__}: {error!s:.400}") from error
-    return {
-        task: {
-            name.removesuffix(",none"): float(x) for name, x in found.items() if "," in name and not isinstance(x, str)
-        }
-        for task, found in results["results"].items()
-    }
+    return {task: _numeric_metrics(results) for task, results in output["results"].items()}
+
+
+def _numeric_metrics(results: Mapping[str, Any]) -> dict[str, float]:
+    """Picks the numbers out of a task's results. The harness names them "metric,filter", as in "acc,none"."""
+    metrics = {}
+    for name, value in results.items():
+        if "," in name and not isinstance(value, str):
+            metrics[name.removesuffix(",none")] = float(value)
+    return metrics
 
 
 @contextlib.contextmanager
-def _quiet() -> Iterator[None]:
-    """The harness has no setting against its bars, or against running git and pip for a report that is not used."""
+def _quiet_harness() -> Iterator[None]:
+    """Hides the harness's progress bars, and keeps it from running git and pip. It has no setting for either."""
+    real_init = tqdm.tqdm.__init__
 
-    def hidden(self: Any, *arguments: Any, create: Any = tqdm.tqdm.__init__, **options: Any) -> None:
-        create(self, *arguments, **options | {"disable": True})
+    def init_hidden_bar(bar: Any, *arguments: Any, **options: Any) -> None:
+        options["disable"] = True
+        real_init(bar, *arguments, **options)
 
-    unused = {name: mock.Mock() for name in ("get_git_commit_hash", "add_env_info")}
     with (
-        mock.patch.object(tqdm.tqdm, "__init__", hidden),
-        mock.patch.multiple("lm_eval.evaluator", create=True, **unused),
+        mock.patch.object(tqdm.tqdm, "__init__", init_hidden_bar),
+        mock.patch("lm_eval.evaluator.get_git_commit_hash", create=True),
+        mock.patch("lm_eval.evaluator.add_env_info", create=True),
     ):
         yield
 
 
-class Harnessed(lm_eval.api.model.TemplateLM):
+class HarnessModel(lm_eval.api.model.TemplateLM):
+    """Presents a jaxlm model through the harness's interface. With `chat`, prompts go through the chat template."""
+
     def __init__(self, model: LanguageModel, tokenizer: Tokenizer, chat: Chat | None = None) -> None:
         super().__init__()
-        self._model, self._tokenizer, self._chat = model, tokenizer, chat
+        self._model = model
+        self._tokenizer = tokenizer
+        self._chat = chat
 
     @property
     def tokenizer_name(self) -> str:
         return self._tokenizer.fingerprint
-
-    def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
-        """Without the generation prompt, the last message is the start of the answer."""
-        assert self._chat is not None
-        messages = chat_history if add_generation_prompt else chat_history[:-1]
-        text = self._chat.template.render(*self._chat.template.fit(Dialogue(messages, {})), ask=True).text
-        return text if add_generation_prompt else text + chat_history[-1]["content"]
 
     @property
     def eot_token_id(self) -> int:
@@ -111,100 +128,155 @@ class Harnessed(lm_eval.api.model.TemplateLM):
     def prefix_token_id(self) -> int:
         return self.eot_token_id if self._tokenizer.bos_id is None else self._tokenizer.bos_id
 
+    def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
+        if not add_generation_prompt:  # the last message is the beginning of the assistant's answer
+            return self.apply_chat_template(chat_history[:-1]) + chat_history[-1]["content"]
+        assert self._chat is not None
+        template = self._chat.template
+        return template.render(*template.fit(Dialogue(chat_history, {})), ask=True).text
+
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: object) -> list[int]:
-        opening = self._tokenizer.opening
+        start_tokens = self._tokenizer.opening
         if self._chat is None:
-            ids = self._tokenizer.encode(string)[len(opening) :]
+            ids = self._tokenizer.encode(string)[len(start_tokens) :]
         else:
             ids = self._tokenizer.encode_marked(string)[0]
-        if add_special_tokens is False or ids[: len(opening)] == opening:  # a template may write the start token
+        has_start_tokens = ids[: len(start_tokens)] == start_tokens  # a chat template may have written them
+        if add_special_tokens is False or has_start_tokens:
             return ids
-        return opening + ids
+        return start_tokens + ids
 
     def _loglikelihood_tokens(
-        self, requests: list[tuple[object, list[int], list[int]]], **_: object
+        self, requests: Sequence[tuple[object, list[int], list[int]]], **_: object
     ) -> list[tuple[float, bool]]:
-        """Rows of like length go together, and a context that is too long loses its start."""
+        """Returns each continuation's log-probability, and whether greedy decoding would produce it.
+
+        A request is `(key, prompt, continuation)`. A prompt that is too long loses its beginning.
+        """
         context = self._model.context
-        if any(len(continuation) > context for _, _, continuation in requests):
-            raise UserError(f"A task's continuation is longer than the model's context of {context}.")
-        rows = [((before or [self.prefix_token_id]) + after)[-context - 1 :] for _, before, after in requests]
-        widths = [min(_bucket(len(row) - 1), context) for row in rows]
-        chunks = []
-        for width, group in itertools.groupby(sorted(range(len(rows)), key=widths.__getitem__), widths.__getitem__):
-            indices, size = list(group), rows_at_a_time(self._model, width)
-            size = min(size, len(indices))
-            chunks += [(width, size, indices[first : first + size]) for first in range(0, len(indices), size)]
+        rows = []
+        for _key, prompt, continuation in requests:
+            if len(continuation) > context:
+                raise UserError(
+                    f"A task's continuation has {len(continuation)} tokens, which is longer than the model's context "
+                    f"of {context}. Use a model with a longer context."
+                )
+            row = (prompt or [self.prefix_token_id]) + continuation
+            rows.append(row[-(context + 1) :])  # the last token is only a target
 
         answers: dict[int, tuple[float, bool]] = {}
-        for width, size, indices in _track(chunks, "log-likelihood"):
-            grid = np.zeros((size, width + 1), np.int32)
-            for line, index in zip(grid, indices, strict=False):
-                line[: len(rows[index])] = rows[index]
-            log_probs, greedy = jax.device_get(_token_scores(self._model, grid[:, :-1], grid[:, 1:]))
+        for width, batch_size, indices in _track(self._batch_by_length(rows), "log-likelihood"):
+            tokens = np.zeros((batch_size, width + 1), np.int32)
+            for place, index in enumerate(indices):
+                tokens[place, : len(rows[index])] = rows[index]
+            log_probs, is_greedy = jax.device_get(_token_scores(self._model, tokens[:, :-1], tokens[:, 1:]))
             self._model.require_no_overflow(log_probs)
-            for row, index in enumerate(indices):
+            for place, index in enumerate(indices):
+                _key, _prompt, continuation = requests[index]
                 end = len(rows[index]) - 1
-                span = np.s_[row, end - len(requests[index][2]) : end]
-                answers[index] = (float(log_probs[span].sum(dtype=np.float64)), bool(greedy[span].all()))
+                start = end - len(continuation)
+                log_prob = float(log_probs[place, start:end].sum(dtype=np.float64))
+                answers[index] = (log_prob, bool(is_greedy[place, start:end].all()))
         return [answers[index] for index in range(len(rows))]
 
+    def _batch_by_length(self, rows: list[list[int]]) -> list[tuple[int, int, list[int]]]:
+        """Groups rows of similar length. Returns each batch's padded width, its padded size, and its rows' indices."""
+        indices_by_width = collections.defaultdict(list)
+        for index, row in enumerate(rows):
+            width = min(_bucket(len(row) - 1), self._model.context)
+            indices_by_width[width].append(index)
+
+        batches = []
+        for width, indices in sorted(indices_by_width.items()):
+            batch_size = min(scoring_batch_size(self._model, width), len(indices))
+            for batch in _split(indices, batch_size):
+                batches.append((width, batch_size, batch))
+        return batches
+
     def loglikelihood_rolling(self, requests: list[Instance], **_: object) -> list[float]:
-        windows: list[Any] = [
-            (index, *lm_eval.utils.make_disjoint_window(window))
-            for index, request in enumerate(requests)
-            for window in lm_eval.utils.get_rolling_token_windows(
-                self.tok_encode(request.args[0], False), self.prefix_token_id, self._model.context, 1
-            )
-        ]
-        sums = [0.0] * len(requests)
-        for (index, _before, _after), (log_prob, _greedy) in zip(
-            windows, self._loglikelihood_tokens(windows), strict=True
-        ):
-            sums[index] += log_prob
-        return sums
+        """Returns the log-probability of each whole text. A long text is scored one context window at a time."""
+        windows = []
+        for index, request in enumerate(requests):
+            ids = self.tok_encode(request.args[0], add_special_tokens=False)
+            for window in lm_eval.utils.get_rolling_token_windows(ids, self.prefix_token_id, self._model.context, 1):
+                prompt, continuation = lm_eval.utils.make_disjoint_window(window)
+                windows.append((index, prompt, continuation))
+
+        totals = [0.0] * len(requests)
+        scores = self._loglikelihood_tokens(windows)
+        for (index, _prompt, _continuation), (log_prob, _is_greedy) in zip(windows, scores, strict=True):
+            totals[index] += log_prob
+        return totals
 
     def generate_until(self, requests: list[Instance], **_: object) -> list[str]:
-        runs = [list(run) for _, run in itertools.groupby(requests, lambda request: request.args[1])]
-        chunks = [run[at : at + _ROWS_TO_GENERATE] for run in runs for at in range(0, len(run), _ROWS_TO_GENERATE)]
+        """Returns a generated text for each request, whose `args` are its prompt and its generation options."""
+        batches = []
+        for _options, with_same_options in itertools.groupby(requests, lambda request: request.args[1]):
+            batches += _split(list(with_same_options), _GENERATION_BATCH_SIZE)
+
+        context = self._model.context
+        end_ids = self._chat.turn_ends if self._chat else ()
         texts: list[str] = []
-        for chunk in _track(chunks, "generation"):
-            asked = chunk[0].args[1]
-            length = next((asked[name] for name in _LENGTHS if asked.get(name) is not None), 256)
-            settings = sampling_of(self._model)  # as in `--model hf`, where a task says nothing else
-            temperature = asked.get("temperature", (settings.get("temperature") or 1) if asked.get("do_sample") else 0)
-            temperature = temperature if asked.get("do_sample", True) else 0
-            settings |= {name: asked[name] for name in _FILTERS if name in asked}
-            settings |= {"max_new_tokens": length, "temperature": temperature, "seed": len(texts)}
-            sampling = updated(Sampling(), settings | {"stop": asked.get("until")})
-            room = max(self._model.context - length, self._model.context // 2)
-            prompts = [self.tok_encode(request.args[0])[-room:] or [self.prefix_token_id] for request in chunk]
-            ends = self._chat.turn_ends if self._chat else ()
-            texts += [one.text for one in continue_ids(self._model, self._tokenizer, prompts, sampling, end_ids=ends)]
+        for batch in _track(batches, "generation"):
+            sampling = self._sampling_for(batch[0].args[1], seed=len(texts))
+            max_prompt_length = max(context - sampling.max_new_tokens, context // 2)
+            prompts = []
+            for request in batch:
+                ids = self.tok_encode(request.args[0])[-max_prompt_length:]
+                prompts.append(ids or [self.prefix_token_id])
+            completions = continue_ids(self._model, self._tokenizer, prompts, sampling, end_ids=end_ids)
+            texts += [completion.text for completion in completions]
         return texts
+
+    def _sampling_for(self, options: Mapping[str, Any], seed: int) -> Sampling:
+        """Applies a task's generation options on top of the model's generation_config.json, as `--model hf` does."""
+        settings = default_sampling(self._model)
+        if not options.get("do_sample", True):
+            settings["temperature"] = 0
+        elif "temperature" in options:
+            settings["temperature"] = options["temperature"]
+        elif options.get("do_sample"):
+            settings["temperature"] = settings.get("temperature") or 1
+        else:  # a task is greedy unless it asks to sample
+            settings["temperature"] = 0
+
+        lengths = [options[key] for key in _LENGTH_KEYS if options.get(key) is not None]
+        settings["max_new_tokens"] = lengths[0] if lengths else _DEFAULT_LENGTH
+        settings["stop"] = options.get("until")
+        settings["seed"] = seed
+        settings |= {key: options[key] for key in _FILTER_KEYS if key in options}
+        return updated(Sampling(), settings)
 
 
 def _bucket(length: int) -> int:
-    """16, 24, 32, 48, 64 and so on: few programs to compile, and little padding."""
-    power = max(1 << (length - 1).bit_length(), 16)
-    return power * 3 // 4 if power > 16 and length <= power * 3 // 4 else power
+    """Rounds up to 16, 24, 32, 48, 64 and so on, which gives few programs to compile and little padding."""
+    if length <= 16:
+        return 16
+    power = next_power_of_two(length)
+    three_quarters = power * 3 // 4
+    return three_quarters if length <= three_quarters else power
 
 
-def _track(chunks: list[T], what: str) -> Iterable[T]:
-    log.info("Running %s requests, in %d batches.", what, len(chunks))
-    return track(chunks, what)
+def _split(items: list[T], size: int) -> list[list[T]]:
+    return [items[first : first + size] for first in range(0, len(items), size)]
+
+
+def _track(batches: list[T], kind: str) -> Iterable[T]:
+    log.info("Running %s requests, in %d batches.", kind, len(batches))
+    return track(batches, kind)
 
 
 @jax.jit
 def _token_scores(
     model: LanguageModel, tokens: Int[Array, "batch time"], targets: Int[Array, "batch time"]
 ) -> tuple[Float[Array, "batch time"], Bool[Array, "batch time"]]:
-    """Each target's log-probability, and whether it is the likeliest token."""
+    """Returns each target's log-probability, and whether it is the likeliest token."""
 
-    def one(token: tuple[Array, Array]) -> tuple[Array, Array]:
-        logits = model.head(token[0])
-        return logits[token[1]] - jax.nn.logsumexp(logits), jnp.argmax(logits) == token[1]
+    def score_token(state_and_target: tuple[Float[Array, " embed"], Int[Array, ""]]) -> tuple[Array, Array]:
+        state, target = state_and_target
+        logits = model.head(state)  # [vocab]
+        return logits[target] - jax.nn.logsumexp(logits), jnp.argmax(logits) == target
 
-    states = model.forward(Batch(tokens)).states.reshape(tokens.size, -1)
-    scores = jax.lax.map(one, (states, targets.ravel()), batch_size=model.execution.loss_chunk)
-    return jax.tree.map(lambda x: x.reshape(tokens.shape), scores)
+    states = model.forward(Batch(tokens)).states.reshape(tokens.size, -1)  # [batch*time, embed]
+    log_probs, is_greedy = jax.lax.map(score_token, (states, targets.ravel()), batch_size=model.execution.loss_chunk)
+    return log_probs.reshape(tokens.shape), is_greedy.reshape(tokens.shape)

@@ -1,1 +1,1 @@
-"""Pure functions for the costly parts of a model. A plain reference stands beside each fast path."""
+"""Pure functions for the expensive parts of a model. Each fast implementation has a plain reference beside it."""

@@ -1,12 +1,14 @@
-"""Causal grouped-query attention.
+"""Kernels for causal grouped-query attention.
 
-Every kernel takes `(q, k, v, segment_ids, scale, window)`. With segment ids, a token sees only its own segment, which
-is a run of equal ids. With a window, it sees only that many positions, its own among them.
+Every kernel takes `(q, k, v, segment_ids, scale, window)`. A segment is a run of equal ids, such as one document in a
+packed row, and a token attends only within its own. With a sliding `window` of 4, a token attends to itself and to
+the three tokens before it.
 
-To add a kernel, write that function and give it a record in `KERNELS`.
+To add a kernel, write such a function and add it to `KERNELS`.
 """
 
 import functools
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -17,7 +19,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxlm.kernels import choice
-from jaxlm.kernels.matmul import einsum
+from jaxlm.kernels.matmul import ceil_div, einsum
 from jaxlm.parallel.devices import Device, cuda_capability
 
 Queries = Float[Array, "batch time heads qk"]
@@ -28,27 +30,24 @@ Segments = Int[Array, "batch time"] | None
 Window = int | None
 
 DETERMINISTIC = {"xla_gpu_deterministic_ops": True}
-"""Under this option of the compiler, cuDNN takes another backward pass."""
-_ROOT_OF_PENALTY = 2**10  # it fits fp16, and its square is far beyond any real score
-_TPU_LANES = 128
-_SHORT_WINDOW = 8  # in the self-check, so that one position more or less shows
-_MIN_BLOCK = 128
-_MAX_BLOCKS = 8  # blocks are unrolled, so more of them cost compile time
+"""The compiler options of a deterministic run. With them, cuDNN uses a different backward pass."""
 
 
 class Shape(NamedTuple):
-    """The attention that a model needs."""
+    """The sizes and features of a model's attention, which a kernel has to support."""
 
     heads: int
     kv_heads: int
     qk: int
+    """The width of a query or key head."""
     v: int
+    """The width of a value head."""
     time: int
     dtype: str
     masked: bool = False
-    """Whether rows may come with segment ids."""
+    """Whether rows may have segment ids."""
     window: Window = None
-    """Of the layers that have one."""
+    """The sliding window, if any layer has one."""
     deterministic: bool = False
 
 
@@ -56,97 +55,170 @@ class Shape(NamedTuple):
 class Kernel(choice.Kernel[Shape]):
     call: Callable[..., Attended]
     kept_bytes: Callable[[Shape], int] = lambda shape: 0
-    """What each layer holds of a token until the backward pass, besides the kernel's inputs and output."""
+    """The bytes per token that every layer saves for the backward pass, besides the kernel's inputs and output."""
     scratch_bytes: Callable[[Shape], int] = lambda shape: 0
-    """What the layer that is running needs for a token."""
+    """The bytes per token of temporary memory, which only the running layer needs."""
     copies_inputs: bool = True
-    """Whether it brings q, k and v into a layout of its own."""
+    """Whether the kernel copies q, k and v into a layout of its own."""
 
 
 def reference(q: Queries, k: Keys, v: Values, segment_ids: Segments, scale: float, window: Window = None) -> Attended:
-    """The textbook form, with the whole time-by-time matrix."""
-    k, v = (jnp.repeat(x, q.shape[2] // x.shape[2], axis=2) for x in (k, v))
+    """Computes attention in the textbook way, with the whole time-by-time matrix of scores."""
+    time, heads = q.shape[1:3]
+    k = jnp.repeat(k, heads // k.shape[2], axis=2)
+    v = jnp.repeat(v, heads // v.shape[2], axis=2)
     scores = einsum("bthd,bshd->bhts", q, k, jnp.float32) * scale
-    weights = jax.nn.softmax(jnp.where(_visible(0, 0, q.shape[1], 1, segment_ids, window), scores, -jnp.inf))
+    mask = _attention_mask(0, 0, time, 1, segment_ids, window)
+    weights = jax.nn.softmax(jnp.where(mask, scores, -jnp.inf))
     return einsum("bhts,bshd->bthd", weights.astype(v.dtype), v)
 
 
-def cudnn(q: Queries, k: Keys, v: Values, segment_ids: Segments, scale: float, window: Window = None) -> Attended:
-    """cuDNN's flash attention. Extra channels of q and k keep the segments apart."""
+def _attention_mask(
+    first_key: int, start: int, stop: int, group: int, segment_ids: Segments, window: Window
+) -> Bool[Array, "#batch 1 rows keys"]:
+    """Returns which of the keys `first_key:stop` each of the queries `start:stop` may attend to.
+
+    Each query has `group` consecutive rows in the mask, one for each query head that shares a key head.
+    """
+    rows = jnp.arange(start * group, stop * group)[None, None, :, None]
+    keys = jnp.arange(first_key, stop) * group  # as the first row of the query at the key's position
+    mask = rows >= keys
+    if window is not None:
+        mask &= rows < keys + window * group
     if segment_ids is not None:
-        q, k = _separate_segments(q, k, segment_ids)
+        row_segments = jnp.repeat(segment_ids[:, start:stop], group, axis=1)
+        mask &= row_segments[:, None, :, None] == segment_ids[:, None, None, first_key:stop]
+    return mask
+
+
+def cached(
+    q: Float[Array, "batch heads qk"],
+    k: Float[Array, "batch*kv_heads capacity qk"],
+    v: Float[Array, "batch*kv_heads capacity v"],
+    positions: Int[Array, " batch"],
+    scale: float,
+) -> Float[Array, "batch heads v"]:
+    """Attends from one new token in each row to the KV cache, up to and including the token's own position.
+
+    A position beyond the cache's capacity, as with a sliding window, attends to the whole cache.
+    """
+    batch, heads, width = q.shape
+    cache_rows, capacity, _ = k.shape
+    mask = jnp.arange(capacity) <= jnp.repeat(positions, cache_rows // batch)[:, None, None]
+    q = q.reshape(cache_rows, -1, width)  # [batch*kv_heads, group, qk]
+    # The keys are the left operand, which a CPU does not repack. The barrier keeps them there.
+    scores = jax.lax.optimization_barrier(einsum("rsd,rgd->rsg", k, q, jnp.float32)).mT
+    weights = jax.nn.softmax(jnp.where(mask, scores * scale, -jnp.inf))  # [batch*kv_heads, group, capacity]
+    return einsum("rgs,rsd->rgd", weights.astype(v.dtype), v).reshape(batch, heads, -1)
+
+
+# cuDNN's flash attention, for NVIDIA GPUs.
+
+_SQRT_OF_PENALTY = 2**10  # it fits in fp16, and its square is far larger than any real score
+
+
+def cudnn(q: Queries, k: Keys, v: Values, segment_ids: Segments, scale: float, window: Window = None) -> Attended:
+    """Runs cuDNN's flash attention. Segments are kept apart by extra channels of q and k, which needs no mask."""
+    if segment_ids is not None:
+        q, k = _add_segment_channels(q, k, segment_ids)
     return cudnn_mask(q, k, v, None, scale, window)
 
 
 def cudnn_mask(q: Queries, k: Keys, v: Values, segment_ids: Segments, scale: float, window: Window = None) -> Attended:
-    """The same, for heads with no room for extra channels. Every head reads a time-by-time mask of the segments."""
-    # cuDNN wants an even length, and heads of one width that divides by 8. Zeros are inert, and so is a later token.
-    time, v_width = q.shape[1], v.shape[-1]
+    """Runs cuDNN's flash attention with a time-by-time mask of the segments, which every head has to read.
+
+    It is for heads that are too wide to take extra channels.
+    """
+    # cuDNN needs an even length, and one head width that is a multiple of 8. The padding changes no result: zero
+    # channels add nothing to a score, and no real token attends to a later one.
+    time = q.shape[1]
+    v_width = v.shape[-1]
     width = _cudnn_width(q.shape[-1], v_width)
     q, k, v = (jnp.pad(x, ((0, 0), (0, time % 2), (0, 0), (0, width - x.shape[-1]))) for x in (q, k, v))
     mask = None
     if segment_ids is not None:
         ids = jnp.pad(segment_ids, ((0, 0), (0, time % 2)), mode="edge")
-        mask = ids[:, None, :, None] == ids[:, None, None, :]
-    reach = (window - 1, 0) if window and window < time else None
+        mask = ids[:, None, :, None] == ids[:, None, None, :]  # [batch, 1, time, time]
+    local_window = None
+    if window and window < time:
+        local_window = (window - 1, 0)  # the tokens before and after the query
     out = jax.nn.dot_product_attention(
-        q, k, v, mask=mask, scale=scale, is_causal=True, local_window_size=reach, implementation="cudnn"
+        q, k, v, mask=mask, scale=scale, is_causal=True, local_window_size=local_window, implementation="cudnn"
     )
     return out[:, :time, :, :v_width]
 
 
-def _separate_segments(q: Queries, k: Keys, segment_ids: Int[Array, "batch time"]) -> tuple[Queries, Keys]:
-    """Adds channels that sink the scores of earlier segments.
+def _add_segment_channels(q: Queries, k: Keys, segment_ids: Int[Array, "batch time"]) -> tuple[Queries, Keys]:
+    """Appends channels to q and k that give a hugely negative score to every key in an earlier segment.
 
-    Segments are numbered in their order. The query's number is larger than an earlier one, so it has a bit that the
-    key's lacks, and each such bit costs a penalty. Within a segment every added product is zero, so no score changes.
+    The segments of a row are numbered in order. A query's extra channels hold the bits of its segment's number, and
+    a key's hold those bits minus one. So each bit that is 1 for the query and 0 for the key subtracts a penalty. An
+    earlier segment has a smaller number, so there is at least one such bit. Within a segment there is none, and the
+    scores are unchanged.
     """
-    numbers = (jnp.diff(segment_ids, prepend=segment_ids[:, :1]) != 0).cumsum(1)
-    bits = (numbers[:, :, None, None] >> jnp.arange(_segment_channels(q.shape[1]))) & 1
+    starts_segment = jnp.diff(segment_ids, prepend=segment_ids[:, :1]) != 0
+    numbers = starts_segment.cumsum(1)  # [batch, time]
+    bits = (numbers[:, :, None, None] >> jnp.arange(_count_segment_channels(q.shape[1]))) & 1  # [batch, time, 1, bits]
 
-    def extend(x: Array, channels: Array) -> Array:
+    def append_to_each_head(x: Array, channels: Array) -> Array:
         return jnp.concatenate([x, jnp.tile(channels.astype(x.dtype), (1, 1, x.shape[2], 1))], axis=-1)
 
-    return extend(q, bits * _ROOT_OF_PENALTY), extend(k, (bits - 1) * _ROOT_OF_PENALTY)
+    return append_to_each_head(q, bits * _SQRT_OF_PENALTY), append_to_each_head(k, (bits - 1) * _SQRT_OF_PENALTY)
 
 
-def _segment_channels(time: int) -> int:
-    return (time - 1).bit_length()
+def _count_segment_channels(time: int) -> int:
+    return (time - 1).bit_length()  # every token could be a segment of its own
 
 
 def _cudnn_width(qk: int, v: int) -> int:
-    return -(-max(qk, v) // 8) * 8
+    return 8 * ceil_div(max(qk, v), 8)
 
 
 def _cudnn_obstacle(device: Device, shape: Shape, extra_channels: bool) -> str | None:
-    if obstacle := choice.needs_ampere_and_16_bits(device, shape.dtype):
+    obstacle = choice.needs_ampere_and_16_bits(device, shape.dtype)
+    if obstacle:
         return obstacle
-    extra = _segment_channels(shape.time) if extra_channels and shape.masked else 0
-    width = _cudnn_width(shape.qk + extra, shape.v)
+    qk = shape.qk
+    if extra_channels and shape.masked:
+        qk += _count_segment_channels(shape.time)
+    width = _cudnn_width(qk, shape.v)
     widest = 256 if cuda_capability(device) == 9 else 128  # only Hopper has a backward pass for wider heads
     if width > widest:
         return f"takes heads of up to {widest} channels on the {device.device_kind}, and these have {width}"
     return None
 
 
-def _cudnn_workspace(shape: Shape) -> int:
-    """The deterministic backward pass writes out the gradients of the scores, in 16 bits."""
+def _cudnn_scratch_bytes(shape: Shape) -> int:
+    # The deterministic backward pass writes out the gradients of the scores, in 16 bits.
     return 2 * shape.heads * shape.time if shape.deterministic else 0
+
+
+def _cudnn_mask_scratch_bytes(shape: Shape) -> int:
+    mask_bytes = 2 * shape.time if shape.masked else 0
+    return _cudnn_scratch_bytes(shape) + mask_bytes
+
+
+# Splash attention, for TPUs.
+
+_TPU_LANES = 128
+_MAX_SPLASH_BLOCK = 512
 
 
 def splash(
     q: Queries, k: Keys, v: Values, segment_ids: Segments, scale: float, window: Window = None, interpret: bool = False
 ) -> Attended:
-    """Pallas's flash attention for TPUs. With `interpret`, any device emulates it."""
-    from jax.experimental.pallas.ops.tpu import splash_attention as library  # late, as it is slow to import
+    """Runs Pallas's flash attention for TPUs. With `interpret`, it is emulated on any device."""
+    from jax.experimental.pallas.ops.tpu import splash_attention as library  # here, because it is slow to import
 
     time, heads = q.shape[1:3]
-    padding = -time % _TPU_LANES  # later tokens, which no real one sees
-    square = (time + padding, time + padding)
-    mask: library.Mask = library.CausalMask(square)
-    if window is not None:
-        mask = library.LocalMask(square, window_size=(window - 1, 0), offset=0)
-    block = min((time + padding) & -(time + padding), 512)  # the largest power of two that divides the length
+    padding = -time % _TPU_LANES  # it goes at the end, where no real token attends to it
+    length = time + padding
+    mask: library.Mask
+    if window is None:
+        mask = library.CausalMask((length, length))
+    else:
+        mask = library.LocalMask((length, length), window_size=(window - 1, 0), offset=0)
+    block = math.gcd(length, _MAX_SPLASH_BLOCK)
     blocks = library.BlockSizes(
         block_q=block, block_kv=block, block_q_dkv=block, block_kv_dkv=block, use_fused_bwd_kernel=True
     )
@@ -155,7 +227,7 @@ def splash(
             library.MultiHeadMask([mask] * heads), block_sizes=blocks, interpret=interpret
         )
 
-    def heads_first(x: Array) -> Array:
+    def heads_first(x: Float[Array, "batch time heads width"]) -> Float[Array, "batch heads length width"]:
         return jnp.pad(x.swapaxes(1, 2), ((0, 0), (0, 0), (0, padding), (0, 0)))
 
     segments = None
@@ -166,125 +238,131 @@ def splash(
     return out[:, :, :time].swapaxes(1, 2)
 
 
-def _splash_scratch(shape: Shape) -> int:
-    """The backward pass writes a gradient of the queries for each block of keys, and then adds them up."""
-    return 2 * shape.heads * max(shape.qk, _TPU_LANES) * -(-shape.time // 512)
+def _splash_scratch_bytes(shape: Shape) -> int:
+    # The backward pass writes a gradient of the queries for each block of keys, and then adds them up.
+    key_blocks = ceil_div(shape.time, _MAX_SPLASH_BLOCK)
+    return 2 * shape.heads * max(shape.qk, _TPU_LANES) * key_blocks
 
 
-@functools.partial(jax.jit, static_argnames=("scale", "window"))  # traced once for all layers
+# Blockwise attention in plain JAX, for any device. The `group` query heads that share a key head become rows of one
+# matmul, in these layouts.
+
+_GroupedQueries = Float[Array, "batch kv_heads time*group qk"]
+_GroupedOutput = Float[Array, "batch kv_heads time*group v"]
+_HeadsFirst = Float[Array, "batch kv_heads time width"]
+
+_MIN_BLOCK = 128
+_MAX_BLOCKS = 8  # the blocks are unrolled, so more of them take longer to compile
+
+
+@functools.partial(jax.jit, static_argnames=("scale", "window"))  # so that it is traced once for all layers
 def blockwise(q: Queries, k: Keys, v: Values, segment_ids: Segments, scale: float, window: Window = None) -> Attended:
-    """Blocks of queries against the keys that each block reaches, which skips most of what is masked.
+    """Attends one block of queries at a time, to only the keys within its reach. That skips most masked scores.
 
-    The query heads that share a key head become rows of one matmul, and the backward pass recomputes the weights.
+    The attention weights are not saved: the backward pass recomputes them.
     """
-    batch, time, heads, _ = q.shape
+    batch, time, heads, width = q.shape
     kv_heads = k.shape[2]
-    rows = (q * scale).reshape(batch, time, kv_heads, -1).swapaxes(1, 2).reshape(batch, kv_heads, -1, q.shape[-1])
-    out = _attend_folded(rows, k.swapaxes(1, 2), v.swapaxes(1, 2), segment_ids, window)
+    q = (q * scale).reshape(batch, time, kv_heads, -1).swapaxes(1, 2)  # [batch, kv_heads, time, group*qk]
+    q = q.reshape(batch, kv_heads, -1, width)
+    out = _attend_grouped(q, k.swapaxes(1, 2), v.swapaxes(1, 2), segment_ids, window)
     return out.reshape(batch, kv_heads, time, -1).swapaxes(1, 2).reshape(batch, time, heads, -1)
 
 
-def cached(
-    q: Float[Array, "batch heads qk"],
-    k: Float[Array, "batch*kv_heads capacity qk"],
-    v: Float[Array, "batch*kv_heads capacity v"],
-    positions: Int[Array, " batch"],
-    scale: float,
-) -> Float[Array, "batch heads v"]:
-    """One new token a row, against the cache up to and including its position. Beyond its end, that is all of it."""
-    rows, capacity, width = k.shape
-    visible = jnp.arange(capacity) <= jnp.repeat(positions, rows // len(q))[:, None, None]
-    # The keys go on the left, where a CPU does not repack them.
-    scores = jax.lax.optimization_barrier(einsum("rsd,rgd->rsg", k, q.reshape(rows, -1, width), jnp.float32)).mT
-    weights = jax.nn.softmax(jnp.where(visible, scores * scale, -jnp.inf))
-    return einsum("rgs,rsd->rgd", weights.astype(v.dtype), v).reshape(*q.shape[:2], -1)
-
-
-def _visible(
-    first: int, start: int, stop: int, group: int, segment_ids: Segments, window: Window
-) -> Bool[Array, "#batch 1 rows keys"]:
-    """Which keys from `first` on each query from `start` to `stop` may see, with `group` rows for a query."""
-    rows, keys = jnp.arange(start * group, stop * group)[None, None, :, None], jnp.arange(first, stop) * group
-    visible = rows >= keys if window is None else (rows >= keys) & (rows < keys + window * group)
-    if segment_ids is None:
-        return visible
-    of_rows = jnp.repeat(segment_ids[:, start:stop], group, axis=1)
-    return visible & (of_rows[:, None, :, None] == segment_ids[:, None, None, first:stop])
-
-
-# Below, queries are [batch, kv_heads, time * group, qk], and keys and values [batch, kv_heads, time, width].
-
-
-def _score_blocks(q: Array, k: Array, segment_ids: Segments, window: Window) -> Iterator[tuple[slice, slice, Array]]:
-    """Each block's rows, the keys that it reaches, and its masked scores."""
-    time, group = k.shape[2], q.shape[2] // k.shape[2]
-    slides = window is not None and 2 * window <= time  # then a block's masked corners are much of its work
-    size = max(_MIN_BLOCK, -(-time // (2 * _MAX_BLOCKS if slides else _MAX_BLOCKS)))
+def _score_blocks(
+    q: _GroupedQueries, k: _HeadsFirst, segment_ids: Segments, window: Window
+) -> Iterator[tuple[slice, slice, Float[Array, "batch kv_heads rows keys"]]]:
+    """Yields, for each block, its rows of `q`, the keys within its reach, and their masked scores."""
+    time = k.shape[2]
+    group = q.shape[2] // time
+    max_blocks = _MAX_BLOCKS
+    if window is not None and 2 * window <= time:
+        max_blocks *= 2  # with a short window, the masked corners would be much of a large block's work
+    size = max(_MIN_BLOCK, ceil_div(time, max_blocks))
     for start in range(0, time, size):
-        first, stop = max(start - (window or time), 0), min(start + size, time)
-        rows, keys = slice(start * group, stop * group), slice(first, stop)
+        stop = min(start + size, time)
+        first_key = max(start - window, 0) if window else 0
+        rows = slice(start * group, stop * group)
+        keys = slice(first_key, stop)
         scores = einsum("bkrd,bksd->bkrs", q[:, :, rows], k[:, :, keys], jnp.float32)
-        yield rows, keys, jnp.where(_visible(first, start, stop, group, segment_ids, window), scores, -jnp.inf)
+        mask = _attention_mask(first_key, start, stop, group, segment_ids, window)
+        yield rows, keys, jnp.where(mask, scores, -jnp.inf)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
-def _attend_folded(q: Array, k: Array, v: Array, segment_ids: Segments, window: Window) -> Array:
-    return _forward(q, k, v, segment_ids, window)[0]
+def _attend_grouped(
+    q: _GroupedQueries, k: _HeadsFirst, v: _HeadsFirst, segment_ids: Segments, window: Window
+) -> _GroupedOutput:
+    out, _ = _forward(q, k, v, segment_ids, window)
+    return out
 
 
-def _forward(q: Array, k: Array, v: Array, segment_ids: Segments, window: Window) -> tuple[Array, tuple]:
-    outs, normalizers = [], []
+def _forward(
+    q: _GroupedQueries, k: _HeadsFirst, v: _HeadsFirst, segment_ids: Segments, window: Window
+) -> tuple[_GroupedOutput, tuple]:
+    outs = []
+    logsumexps = []
     for _, keys, scores in _score_blocks(q, k, segment_ids, window):
-        peak = scores.max(-1, keepdims=True)
-        weights = jnp.exp(scores - peak)
+        largest = scores.max(-1, keepdims=True)
+        weights = jnp.exp(scores - largest)
         total = weights.sum(-1, keepdims=True)
         outs.append(einsum("bkrs,bksd->bkrd", weights.astype(v.dtype), v[:, :, keys], jnp.float32) / total)
-        normalizers.append(peak + jnp.log(total))
+        logsumexps.append(largest + jnp.log(total))
     out = jnp.concatenate(outs, axis=2).astype(v.dtype)
-    return out, (q, k, v, segment_ids, out, jnp.concatenate(normalizers, axis=2))
+    logsumexp = jnp.concatenate(logsumexps, axis=2)  # [batch, kv_heads, time*group, 1]
+    return out, (q, k, v, segment_ids, out, logsumexp)
 
 
-def _backward(window: Window, saved: tuple, d_out: Array) -> tuple[Array, Array, Array, None]:
-    # Without the barrier, XLA sees that the scores were computed before, and keeps those of every layer alive.
-    (q, k, v, segment_ids, out, normalizer), d_out = jax.lax.optimization_barrier((saved, d_out))
-    mean = (d_out.astype(jnp.float32) * out).sum(-1, keepdims=True)
-    d_q, d_k, d_v = [], [], []
+def _backward(
+    window: Window, saved: tuple, d_out: _GroupedOutput
+) -> tuple[_GroupedQueries, _HeadsFirst, _HeadsFirst, None]:
+    # Without the barrier, XLA would reuse the forward pass's scores, and so keep those of every layer in memory.
+    saved, d_out = jax.lax.optimization_barrier((saved, d_out))
+    q, k, v, segment_ids, out, logsumexp = saved
+    # Softmax's gradient needs the weighted mean of `d_weights` in each row, which equals this cheaper sum.
+    mean_d_weights = (d_out.astype(jnp.float32) * out).sum(-1, keepdims=True)
+    d_q_blocks, d_k_blocks, d_v_blocks = [], [], []
     for rows, keys, scores in _score_blocks(q, k, segment_ids, window):
-        weights = jnp.exp(scores - normalizer[:, :, rows])
+        weights = jnp.exp(scores - logsumexp[:, :, rows])
         d_weights = einsum("bkrd,bksd->bkrs", d_out[:, :, rows], v[:, :, keys], jnp.float32)
-        d_scores = (weights * (d_weights - mean[:, :, rows])).astype(q.dtype)
-        d_q.append(einsum("bkrs,bksd->bkrd", d_scores, k[:, :, keys]))
-        # These two are built transposed, so that what XLA has to transpose is narrow and not the scores.
-        d_k.append((keys, einsum("bkrd,bkrs->bkds", q[:, :, rows], d_scores, jnp.float32)))
-        d_v.append((keys, einsum("bkrd,bkrs->bkds", d_out[:, :, rows], weights, jnp.float32)))
-    return jnp.concatenate(d_q, axis=2), _total(d_k).mT.astype(k.dtype), _total(d_v).mT.astype(v.dtype), None
+        d_scores = (weights * (d_weights - mean_d_weights[:, :, rows])).astype(q.dtype)
+        d_q_blocks.append(einsum("bkrs,bksd->bkrd", d_scores, k[:, :, keys]))
+        # These two are built as [batch, kv_heads, width, keys], so that XLA transposes narrow arrays, not the scores.
+        d_k_blocks.append((keys, einsum("bkrd,bkrs->bkds", q[:, :, rows], d_scores, jnp.float32)))
+        d_v_blocks.append((keys, einsum("bkrd,bkrs->bkds", d_out[:, :, rows], weights, jnp.float32)))
+    d_q = jnp.concatenate(d_q_blocks, axis=2)
+    d_k = _sum_blocks(d_k_blocks).mT.astype(k.dtype)
+    d_v = _sum_blocks(d_v_blocks).mT.astype(v.dtype)
+    return d_q, d_k, d_v, None
 
 
-def _total(parts: list[tuple[slice, Array]]) -> Array:
-    """Adds arrays that each cover a slice of the last axis."""
-    keys, last = parts[-1]
+_attend_grouped.defvjp(_forward, _backward)
+
+
+def _sum_blocks(
+    blocks: list[tuple[slice, Float[Array, "batch kv_heads width keys"]]],
+) -> Float[Array, "batch kv_heads width time"]:
+    """Adds up gradients that each cover a slice of the keys. The last one's slice ends at the last key."""
+    keys, last = blocks[-1]
     total = jnp.pad(last, ((0, 0), (0, 0), (0, 0), (keys.start, 0)))
-    for keys, part in parts[:-1]:
-        total = jax.lax.dynamic_update_slice_in_dim(total, total[..., keys] + part, keys.start, axis=-1)
+    for keys, block in blocks[:-1]:
+        total = jax.lax.dynamic_update_slice_in_dim(total, total[..., keys] + block, keys.start, axis=-1)
     return total
 
 
-_attend_folded.defvjp(_forward, _backward)
-
-
 def _score_bytes(shape: Shape) -> int:
-    """One token's scores, in fp32."""
+    """Returns the size of one token's scores in fp32."""
     return 4 * shape.heads * shape.time
 
 
-# `auto` takes the first that applies.
+# `auto` takes the first kernel that suits the device and the shapes.
 KERNELS = {
     "cudnn": Kernel(
         call=cudnn,
         platforms=("gpu",),
         obstacle=functools.partial(_cudnn_obstacle, extra_channels=True),
         fused=True,
-        scratch_bytes=_cudnn_workspace,
+        scratch_bytes=_cudnn_scratch_bytes,
         copies_inputs=False,
     ),
     "cudnn_mask": Kernel(
@@ -292,7 +370,7 @@ KERNELS = {
         platforms=("gpu",),
         obstacle=functools.partial(_cudnn_obstacle, extra_channels=False),
         fused=True,
-        scratch_bytes=lambda shape: _cudnn_workspace(shape) + 2 * shape.time * shape.masked,
+        scratch_bytes=_cudnn_mask_scratch_bytes,
         copies_inputs=False,
     ),
     "splash": Kernel(
@@ -300,7 +378,7 @@ KERNELS = {
         platforms=("tpu",),
         obstacle=lambda device, shape: choice.needs_tpu_and_bf16(device, shape.dtype),
         fused=True,
-        scratch_bytes=_splash_scratch,
+        scratch_bytes=_splash_scratch_bytes,
     ),
     "blockwise": Kernel(call=blockwise, scratch_bytes=lambda shape: 3 * _score_bytes(shape)),
     "reference": Kernel(
@@ -311,31 +389,40 @@ KERNELS = {
     ),
 }
 
+_SELF_CHECK_WINDOW = 8  # short, so that an off-by-one error changes the result visibly
+
 
 def self_check(name: str, shape: Shape) -> str | None:
-    """Why a kernel cannot be trusted with this attention on the default device, or None if it can.
+    """Tests a kernel on the default device. Returns what went wrong, or None if it passed.
 
-    It is compiled for rows of the real length, and compared with the reference on short ones. Those leave the same
-    remainder by 128, on which it depends what path cuDNN takes.
+    The kernel is compiled for rows of the real length, and then compared with the reference on short rows.
     """
-    call, options = KERNELS[name].call, DETERMINISTIC if shape.deterministic else None
+    kernel = KERNELS[name].call
+    options = DETERMINISTIC if shape.deterministic else None
     sizes = {"query": (shape.heads, shape.qk), "key": (shape.kv_heads, shape.qk), "value": (shape.kv_heads, shape.v)}
 
-    def bind(function: Callable[..., Attended], time: int, window: Window) -> Callable[..., Attended]:
+    def of_qkv(function: Callable[..., Attended], window: Window) -> Callable[[Queries, Keys, Values], Attended]:
         def attend(q: Queries, k: Keys, v: Values) -> Attended:
-            segment_ids = jnp.arange(time) // jnp.array([[50], [90]]) if shape.masked else None
+            segment_ids = None
+            if shape.masked:  # documents of 50 tokens in the first row, and of 90 in the second
+                segment_ids = jnp.arange(q.shape[1]) // jnp.array([[50], [90]])
             return function(q, k, v, segment_ids, shape.qk**-0.5, window)
 
         return attend
 
     real_rows = [jax.ShapeDtypeStruct((2, shape.time, *size), shape.dtype) for size in sizes.values()]
-    for window in dict.fromkeys([None, shape.window]):
-        if fault := choice.compile_error(bind(call, shape.time, window), real_rows, options):
-            return fault
+    windows = [None, shape.window] if shape.window else [None]
+    for window in windows:
+        problem = choice.compile_error(of_qkv(kernel, window), real_rows, options)
+        if problem:
+            return problem
 
-    time, random = 256 + shape.time % 128, np.random.default_rng(0)
-    short_rows = {label: random.normal(size=(2, time, *size)).astype(shape.dtype) for label, size in sizes.items()}
-    for window in [None, _SHORT_WINDOW] if shape.window else [None]:
-        if fault := choice.disagreement(bind(call, time, window), bind(reference, time, window), short_rows, options):
-            return fault
+    short_time = 256 + shape.time % 128  # cuDNN's code path depends on this remainder
+    random = np.random.default_rng(0)
+    short_rows = {key: random.normal(size=(2, short_time, *size)).astype(shape.dtype) for key, size in sizes.items()}
+    windows = [None, _SELF_CHECK_WINDOW] if shape.window else [None]
+    for window in windows:
+        problem = choice.disagreement(of_qkv(kernel, window), of_qkv(reference, window), short_rows, options)
+        if problem:
+            return problem
     return None

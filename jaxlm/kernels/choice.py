@@ -1,4 +1,8 @@
-"""Chooses a kernel from a table of records. One that only a device can confirm has to match the reference there."""
+"""Chooses a kernel that suits the device and the model's shapes.
+
+A fused kernel, such as cuDNN's attention, runs only on one kind of device. Before it is used, it has to pass a
+self-check on that device, which compares its output and its gradients with those of the plain reference.
+"""
 
 import functools
 import logging
@@ -15,22 +19,24 @@ from jaxlm.parallel.devices import Device, cuda_capability
 log = logging.getLogger(__name__)
 
 Shape = TypeVar("Shape")
-"""The sizes and the dtype that a kernel is needed for."""
+"""The sizes and the dtype that a kernel has to support."""
 
-_TOLERANCE = 0.03  # of the largest value; bf16 rounding gives about 0.005, and a wrong mask about 1
-_KERNEL_ERRORS = (RuntimeError, ValueError, TypeError, ImportError, AttributeError)  # the last two: a newer JAX
+# Relative to the reference's largest value. bf16 rounding gives an error of about 0.005, and a wrong mask about 1.
+_TOLERANCE = 0.03
+# A newer JAX that has moved or removed a kernel raises one of the last two.
+_KERNEL_ERRORS = (RuntimeError, ValueError, TypeError, ImportError, AttributeError)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Kernel(Generic[Shape]):
-    """Where a kernel applies. Attention and experts each add the kernel's call and its memory to this record."""
+    """Describes where a kernel can run. The subclasses for attention and experts add its function and memory use."""
 
     platforms: tuple[str, ...] = ("cpu", "gpu", "tpu")
-    """Where `auto` considers it."""
+    """The platforms on which `auto` considers the kernel."""
     obstacle: Callable[[Device, Shape], str | None] = lambda device, shape: None
-    """Why it does not suit this device and these sizes, or None if it does."""
+    """Returns why the kernel does not suit a device and a shape, such as "needs a TPU", or None if it does."""
     fused: bool = False
-    """A fused kernel is code for one kind of device, and has to pass a self-check. The others run anywhere."""
+    """Whether the kernel is code for one kind of device, and so needs a self-check. Other kernels run anywhere."""
 
 
 def choose_kernel(
@@ -41,41 +47,44 @@ def choose_kernel(
     shapes: Sequence[Shape],
     self_check: Callable[[str, Shape], str | None],
 ) -> str:
-    """Under `auto`, the first kernel in the table that applies to all the shapes.
+    """Returns the name of the kernel to use, where `wanted` is the user's value for `setting`.
 
-    One that is asked for by name is used or refused. A name also stands for its variants, as `cudnn` does for
-    `cudnn_mask`.
+    `auto` gives the first of `kernels` that works for all the shapes. A kernel that the user names is either used or
+    refused, but its name also covers its variants: `cudnn` may give `cudnn_mask`.
     """
     if wanted == "auto":
-        names = [name for name, kernel in kernels.items() if device.platform in kernel.platforms]
+        candidates = [name for name, kernel in kernels.items() if device.platform in kernel.platforms]
     elif kernels[wanted].fused:
-        names = [name for name in kernels if name.startswith(wanted)]
+        candidates = [name for name in kernels if name.startswith(wanted)]
     else:
         return wanted
 
-    def first_fault(find: Callable[[Shape], str | None]) -> str | None:
-        return next(filter(None, map(find, dict.fromkeys(shapes))), None)
-
-    faults: dict[str, str] = {}  # of the fused kernels, each with the first kernel that has it
-    level = logging.INFO
-    for name in names:
+    rejections: dict[str, str] = {}  # by reason, so that a reason which several fused kernels share is given once
+    any_check_failed = False
+    for name in candidates:
         kernel = kernels[name]
-        fault = first_fault(functools.partial(kernel.obstacle, device))
-        if kernel.fused and not fault:
+        problem = _first_problem(functools.partial(kernel.obstacle, device), shapes)
+        if kernel.fused and not problem:
             with jax.default_device(device):
-                if mismatch := first_fault(functools.partial(self_check, name)):
-                    fault, level = f"failed its self-check: {mismatch}", logging.WARNING
-        if not fault:
-            if faults and (not kernel.fused or level == logging.WARNING):
-                log.log(level, "Using %s for %s, because %s.", name, setting, _list_faults(faults))
-            return name
-        if kernel.fused:
-            faults.setdefault(fault, name)
-    raise UserError(f"{setting} is {wanted}, but {_list_faults(faults)}. Use auto.")
+                failure = _first_problem(functools.partial(self_check, name), shapes)
+            if failure:
+                problem = f"failed its self-check: {failure}"
+                any_check_failed = True
+        if problem:
+            if kernel.fused:
+                rejections.setdefault(problem, name)
+            continue
+
+        if any_check_failed:
+            log.warning("Using %s for %s, because %s.", name, setting, _describe(rejections))
+        elif rejections and not kernel.fused:
+            log.info("Using %s for %s, because %s.", name, setting, _describe(rejections))
+        return name
+    raise UserError(f"{setting} is {wanted}, but {_describe(rejections)}. Set it to auto.")
 
 
 def needs_ampere_and_16_bits(device: Device, dtype: str) -> str | None:
-    """The obstacle that the fused kernels for NVIDIA's cards share."""
+    """Returns why the fused kernels for NVIDIA GPUs cannot run on this device in this dtype, or None if they can."""
     if (cuda_capability(device) or 0) < 8:
         return f"needs an NVIDIA GPU from Ampere on, and the device is a {device.device_kind}"
     if dtype == "float32":
@@ -84,6 +93,7 @@ def needs_ampere_and_16_bits(device: Device, dtype: str) -> str | None:
 
 
 def needs_tpu_and_bf16(device: Device, dtype: str) -> str | None:
+    """Returns why the fused kernels for TPUs cannot run on this device in this dtype, or None if they can."""
     if device.platform != "tpu":
         return f"needs a TPU, and the device is a {device.device_kind}"
     if dtype != "bfloat16":
@@ -92,11 +102,11 @@ def needs_tpu_and_bf16(device: Device, dtype: str) -> str | None:
 
 
 def compile_error(kernel: Callable, inputs: Iterable[Any], options: dict[str, Any] | None = None) -> str | None:
-    """Why the kernel and its gradients do not compile for these shapes, or None if they do. Nothing runs."""
+    """Compiles a kernel's forward and backward passes without running them. Returns why that fails, or None."""
 
     def both_passes(*arrays: jax.Array) -> tuple[jax.Array, ...]:
-        out, pull = jax.vjp(kernel, *arrays)
-        return pull(out)
+        out, backward = jax.vjp(kernel, *arrays)
+        return backward(out)
 
     try:
         jax.jit(both_passes, compiler_options=options).lower(*inputs).compile()
@@ -108,29 +118,40 @@ def compile_error(kernel: Callable, inputs: Iterable[Any], options: dict[str, An
 def disagreement(
     kernel: Callable, reference: Callable, inputs: dict[str, np.ndarray], options: dict[str, Any] | None = None
 ) -> str | None:
-    """How a kernel's output or a gradient differs from the reference's in fp32, or None if they match."""
+    """Compares a kernel's output and gradients with those of the fp32 reference. Returns how they differ, or None."""
 
-    def results(function: Callable, arrays: Iterable[np.ndarray]) -> list[np.ndarray]:
-        def run(*arrays: jax.Array) -> tuple[jax.Array, ...]:
-            out, pull = jax.vjp(function, *arrays)
-            return out, *pull(np.random.default_rng(1).normal(size=out.shape).astype(out.dtype))
+    def output_and_gradients(function: Callable, arrays: Iterable[np.ndarray]) -> list[np.ndarray]:
+        def both_passes(*arrays: jax.Array) -> tuple[jax.Array, ...]:
+            out, backward = jax.vjp(function, *arrays)
+            d_out = np.random.default_rng(1).normal(size=out.shape).astype(out.dtype)
+            return out, *backward(d_out)
 
-        return [np.asarray(x, np.float32) for x in jax.jit(run, compiler_options=options)(*arrays)]
+        return [np.asarray(x, np.float32) for x in jax.jit(both_passes, compiler_options=options)(*arrays)]
 
     try:
-        found = results(kernel, inputs.values())
+        of_kernel = output_and_gradients(kernel, inputs.values())
     except _KERNEL_ERRORS as error:
         return f"it failed to run ({_first_line(error)})"
-    wanted = results(reference, (x.astype(np.float32) for x in inputs.values()))
-    for label, actual, expected in zip(["output", *(f"{x} gradient" for x in inputs)], found, wanted, strict=True):
-        gap = np.abs(actual - expected).max() / np.abs(expected).max()
-        if not gap < _TOLERANCE:
-            return f"its {label} is off by {gap:.2g} of the reference's largest value"
+    of_reference = output_and_gradients(reference, [x.astype(np.float32) for x in inputs.values()])
+
+    labels = ["output"] + [f"{name} gradient" for name in inputs]
+    for label, actual, expected in zip(labels, of_kernel, of_reference, strict=True):
+        relative_error = np.abs(actual - expected).max() / np.abs(expected).max()
+        if np.isnan(relative_error) or relative_error >= _TOLERANCE:
+            return f"its {label} is off by {relative_error:.2g} of the reference's largest value"
     return None
 
 
-def _list_faults(faults: Mapping[str, str]) -> str:
-    return "; ".join(f"{name} {fault}" for fault, name in faults.items())
+def _first_problem(find_problem: Callable[[Shape], str | None], shapes: Sequence[Shape]) -> str | None:
+    for shape in dict.fromkeys(shapes):  # each distinct shape once, since a self-check compiles
+        problem = find_problem(shape)
+        if problem:
+            return problem
+    return None
+
+
+def _describe(rejections: Mapping[str, str]) -> str:
+    return "; ".join(f"{name} {problem}" for problem, name in rejections.items())
 
 
 def _first_line(error: Exception) -> str:

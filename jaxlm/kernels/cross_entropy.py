@@ -1,4 +1,7 @@
-"""The output head and its cross-entropy, for each token or as one weighted sum."""
+"""Cross-entropy fused with the output head, so that the [tokens, vocab] logits never exist all at once.
+
+`log_probs` gives a value for each token. `chunked` gives only the weighted sum, and its gradient is cheaper.
+"""
 
 import functools
 import math
@@ -10,201 +13,244 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxlm.kernels.matmul import einsum, scale_into_fp16
+from jaxlm.kernels.matmul import ceil_div, einsum, scale_into_fp16
 
-Hidden = Float[Array, "tokens embed"]
-Head = Float[Array, "vocab embed"]
+States = Float[Array, "tokens embed"]
+HeadWeight = Float[Array, "vocab embed"]
+Bias = Float[Array, " vocab"] | None
 Targets = Int[Array, " tokens"]
 PerToken = Float[Array, " tokens"]
-Wanted = Bool[Array, " tokens"] | None
-Bias = Float[Array, " vocab"] | None
+TokenMask = Bool[Array, " tokens"] | None
 
-_LARGEST_EXPONENT = 50  # e**88 is the largest fp32 number, and the sums over the vocabulary need some room
-_ALIGNMENT = 8  # tensor cores want each side of a matrix to be a multiple of this
-
-
-class _Gradients(NamedTuple):
-    hidden: Hidden
-    head: Head
-    weights: PerToken
-    """Each token's loss."""
-    bias: Bias
+_LARGEST_EXPONENT = 50  # the largest fp32 number is e**88, and the sums over the vocabulary need some headroom
+_ALIGNMENT = 8  # tensor cores need each side of a matrix to be a multiple of this
 
 
-def reference(hidden: Hidden, head: Head, targets: Targets, weights: PerToken, bias: Bias = None) -> Float[Array, ""]:
-    """The textbook form, with all logits at once."""
-    everything = jax.nn.log_softmax(einsum("te,ve->tv", hidden, head, jnp.float32) + (0 if bias is None else bias))
-    return -(jnp.take_along_axis(everything, targets[:, None], axis=1)[:, 0] * weights).sum()
+def reference(
+    hidden: States, head: HeadWeight, targets: Targets, weights: PerToken, bias: Bias = None
+) -> Float[Array, ""]:
+    """Computes the weighted sum of the tokens' losses in the textbook way, with all logits at once."""
+    all_log_probs = jax.nn.log_softmax(_logits(hidden, head, bias))
+    return -(jnp.take_along_axis(all_log_probs, targets[:, None], axis=1)[:, 0] * weights).sum()
 
 
 def cap_logits(logits: Array, cap: float | None) -> Array:
+    """Applies Gemma's logit soft-capping, if there is a cap."""
     return logits if cap is None else cap * jnp.tanh(logits / cap)
 
 
 def log_probs(
-    hidden: Hidden,
-    head: Head,
+    hidden: States,
+    head: HeadWeight,
     targets: Targets,
     chunk: int,
     bias: Bias = None,
     cap: float | None = None,
-    wanted: Wanted = None,
+    wanted: TokenMask = None,
 ) -> PerToken:
-    """Each target's log-probability. The logits of `chunk` tokens exist at a time, and again in the backward pass.
+    """Returns each target's log-probability.
 
-    Given the `wanted` tokens, it works on those alone, and the results of the others mean nothing.
+    The logits are computed for `chunk` tokens at a time, and are recomputed in the backward pass. If `wanted` is
+    given, the work for the other tokens is skipped, and their results are meaningless.
     """
 
-    def of_chunk(x: Hidden, target: Targets) -> PerToken:
-        logits = cap_logits(einsum("te,ve->tv", x, head, jnp.float32) + (0 if bias is None else bias), cap)
+    def score_chunk(x: States, target: Targets) -> PerToken:
+        logits = cap_logits(_logits(x, head, bias), cap)
         return -jax.nn.logsumexp(logits - jnp.take_along_axis(logits, target[:, None], axis=1), axis=1)
 
-    def if_wanted(x: Hidden, target: Targets, flags: Bool[Array, " tokens"]) -> PerToken:
-        return jax.lax.cond(flags.any(), of_chunk, lambda *_: jnp.zeros(len(target)), x, target)
+    def score_chunk_if_wanted(x: States, target: Targets, is_wanted: Bool[Array, " tokens"]) -> PerToken:
+        return jax.lax.cond(is_wanted.any(), score_chunk, lambda *_: jnp.zeros(len(target)), x, target)
 
     def map_chunks(function: Callable[..., PerToken], *arrays: Array) -> PerToken:
         recomputed = jax.checkpoint(lambda chunks: function(*chunks), prevent_cse=False)
-        return join(jax.lax.map(recomputed, [split(x, chunk) for x in arrays]), len(targets))
+        results = jax.lax.map(recomputed, [split_chunks(x, chunk) for x in arrays])
+        return join_chunks(results, len(targets))
 
     if wanted is None:
-        return map_chunks(of_chunk, hidden, targets)
-    order = jnp.argsort(~wanted)
-    return map_chunks(if_wanted, hidden[order], targets[order], wanted[order])[jnp.argsort(order)]
+        return map_chunks(score_chunk, hidden, targets)
+    order = jnp.argsort(~wanted)  # the wanted tokens first, so that whole chunks can be skipped
+    sorted_results = map_chunks(score_chunk_if_wanted, hidden[order], targets[order], wanted[order])
+    return sorted_results[jnp.argsort(order)]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
 def chunked(
-    hidden: Hidden, head: Head, targets: Targets, weights: PerToken, chunk: int, bias: Bias = None
+    hidden: States, head: HeadWeight, targets: Targets, weights: PerToken, chunk: int, bias: Bias = None
 ) -> Float[Array, ""]:
-    """The reference's sum, with the logits of at most `chunk` tokens alive at a time.
+    """Computes the same sum as `reference`, with the logits of at most `chunk` tokens in memory at a time.
 
-    Under differentiation it is three matmuls and no other pass over the logits. A softmax subtracts the largest
-    logit, which takes a pass to find. This subtracts the target's, which is known beforehand, and starts again in
-    the rare case that an exponent then comes near overflow. fp16 lacks the range for that, and takes a plain softmax.
+    When it is differentiated, the forward pass computes each chunk's gradients while its logits exist. That takes
+    three matmuls, and no other pass over the logits.
     """
     return -(log_probs(hidden, head, targets, chunk, bias) * weights).sum()
 
 
+def split_chunks(x: Float[Array, "tokens *rest"], chunk: int) -> Float[Array, "chunks size *rest"]:
+    """Splits the first axis into equal chunks of at most `chunk` tokens. The last chunk is padded with zeros."""
+    count = ceil_div(len(x), chunk)
+    padding = [(0, -len(x) % count)] + [(0, 0)] * (x.ndim - 1)
+    return jnp.pad(x, padding).reshape(count, -1, *x.shape[1:])
+
+
+def join_chunks(chunks: Float[Array, "chunks size *rest"], tokens: int) -> Float[Array, "tokens *rest"]:
+    """Undoes `split_chunks`."""
+    return chunks.reshape(-1, *chunks.shape[2:])[:tokens]
+
+
+class _Gradients(NamedTuple):
+    """The gradients of the summed loss with respect to the arguments of `chunked`."""
+
+    hidden: States
+    head: HeadWeight
+    weights: PerToken
+    """The gradient with respect to a token's weight is that token's loss."""
+    bias: Bias
+
+
 def _forward(
-    hidden: Hidden, head: Head, targets: Targets, weights: PerToken, chunk: int, bias: Bias
+    hidden: States, head: HeadWeight, targets: Targets, weights: PerToken, chunk: int, bias: Bias
 ) -> tuple[Array, tuple]:
-    differentiate = _differentiate_softmax if hidden.dtype == jnp.float16 else _differentiate_odds
-    gradients = differentiate(hidden, head, bias, targets, weights, chunk)
-    return (gradients.weights * weights).sum(), (gradients, _Gradients(hidden, head, weights, bias))
+    if hidden.dtype == jnp.float16:
+        gradients = _gradients_by_softmax(hidden, head, bias, targets, weights, chunk)
+    else:
+        gradients = _gradients_by_odds(hidden, head, bias, targets, weights, chunk)
+    losses = gradients.weights
+    inputs = _Gradients(hidden, head, weights, bias)  # the backward pass needs only their dtypes
+    return (losses * weights).sum(), (gradients, inputs)
 
 
 def _backward(chunk: int, saved: tuple, d_loss: Array) -> tuple[Array | None, ...]:
     gradients, inputs = saved
-    scaled = jax.tree.map(lambda gradient, like: (d_loss * gradient).astype(like.dtype), gradients, inputs)
+    scaled = jax.tree.map(lambda gradient, x: (d_loss * gradient).astype(x.dtype), gradients, inputs)
     return scaled.hidden, scaled.head, None, scaled.weights, scaled.bias
 
 
 chunked.defvjp(_forward, _backward)
 
+_HeadSums = tuple[HeadWeight, Bias]
+"""The gradients of the head's weight and bias, summed over the chunks so far."""
 
-def _differentiate_softmax(
-    hidden: Hidden, head: Head, bias: Bias, targets: Targets, weights: PerToken, chunk: int
+
+def _gradients_by_softmax(
+    hidden: States, head: HeadWeight, bias: Bias, targets: Targets, weights: PerToken, chunk: int
 ) -> _Gradients:
-    """The loss scale is not known yet. So the logits' gradients have a factor of their own, and results are fp32."""
-    factor, narrow_head = scale_into_fp16(abs(weights).max()), head.astype(hidden.dtype)
+    """Computes the gradients with an ordinary softmax. This is for fp16, which lacks the range for the odds.
 
-    def add_chunk(sums: tuple[Head, Bias], tokens: tuple[Array, ...]) -> tuple[tuple[Head, Bias], tuple[Array, ...]]:
-        (d_head, d_bias), (x, target, weight) = sums, tokens
-        logits = einsum("te,ve->tv", x, narrow_head, jnp.float32) + (0 if bias is None else bias)
-        log_probs = jax.nn.log_softmax(logits)
+    The run's loss scale arrives only in the backward pass. So the logits' gradients are kept from underflowing by a
+    scale of their own, and the results are fp32.
+    """
+    scale = scale_into_fp16(abs(weights).max())
+    fp16_head = head.astype(hidden.dtype)
+
+    def add_chunk(sums: _HeadSums, tokens: tuple[Array, ...]) -> tuple[_HeadSums, tuple[States, PerToken]]:
+        d_head, d_bias = sums
+        x, target, weight = tokens
+        all_log_probs = jax.nn.log_softmax(_logits(x, fp16_head, bias))  # [tokens, vocab]
         is_target = jnp.arange(len(head)) == target[:, None]
-        d_logits = ((jnp.exp(log_probs) - is_target) * (factor * weight[:, None])).astype(x.dtype)
-        d_x = einsum("tv,ve->te", d_logits, narrow_head, jnp.float32) / factor
+        d_logits = ((jnp.exp(all_log_probs) - is_target) * (scale * weight[:, None])).astype(x.dtype)
+        d_x = einsum("tv,ve->te", d_logits, fp16_head, jnp.float32) / scale
         d_head += einsum("tv,te->ve", d_logits, x, jnp.float32)
         if d_bias is not None:
             d_bias += d_logits.sum(0, dtype=jnp.float32)
-        return (d_head, d_bias), (d_x, -jnp.where(is_target, log_probs, 0).sum(1))
+        loss = -jnp.where(is_target, all_log_probs, 0).sum(1)
+        return (d_head, d_bias), (d_x, loss)
 
     zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, jnp.float32), (head, bias))
-    sums, by_chunk = jax.lax.scan(add_chunk, zeros, tuple(split(x, chunk) for x in (hidden, targets, weights)))
-    d_head, d_bias = jax.tree.map(lambda total: total / factor, sums)
-    d_hidden, losses = (join(x, len(targets)) for x in by_chunk)
-    return _Gradients(d_hidden, d_head, losses, d_bias)
+    chunks = tuple(split_chunks(x, chunk) for x in (hidden, targets, weights))
+    sums, (d_hidden, losses) = jax.lax.scan(add_chunk, zeros, chunks)
+    d_head, d_bias = jax.tree.map(lambda total: total / scale, sums)
+    return _Gradients(join_chunks(d_hidden, len(targets)), d_head, join_chunks(losses, len(targets)), d_bias)
 
 
-def _differentiate_odds(
-    hidden: Hidden, head: Head, bias: Bias, targets: Targets, weights: PerToken, chunk: int
+def _gradients_by_odds(
+    hidden: States, head: HeadWeight, bias: Bias, targets: Targets, weights: PerToken, chunk: int
 ) -> _Gradients:
-    differentiate = functools.partial(_differentiate_shifted, hidden, head, bias, targets, weights, chunk)
+    """Computes the gradients from `exp(logit - target's logit)`, the odds of each word against the target.
+
+    An ordinary softmax subtracts the largest logit, which takes a pass over the logits to find. The target's logit
+    is known beforehand. In the rare case that the odds come close to overflowing, everything is computed again with
+    the logsumexp subtracted instead.
+    """
+    compute = functools.partial(_gradients_with_shifts, hidden, head, bias, targets, weights, chunk)
     target_logits = _target_logits(hidden, head, bias, targets)
-    first_try, in_range = differentiate(shifts=target_logits)
-    return jax.lax.cond(
-        in_range,
-        lambda: first_try,
-        lambda: differentiate(shifts=target_logits - log_probs(hidden, head, targets, chunk, bias))[0],
-    )
+    gradients, in_range = compute(shifts=target_logits)
+
+    def compute_again() -> _Gradients:
+        logsumexp = target_logits - log_probs(hidden, head, targets, chunk, bias)
+        return compute(shifts=logsumexp)[0]
+
+    return jax.lax.cond(in_range, lambda: gradients, compute_again)
 
 
-def _differentiate_shifted(
-    hidden: Hidden, head: Head, bias: Bias, targets: Targets, weights: PerToken, chunk: int, shifts: PerToken
+def _gradients_with_shifts(
+    hidden: States, head: HeadWeight, bias: Bias, targets: Targets, weights: PerToken, chunk: int, shifts: PerToken
 ) -> tuple[_Gradients, Bool[Array, ""]]:
-    """The gradients, from the odds `exp(logit - shift)`, and whether those of every token that counts were in range."""
-    dtype, width = hidden.dtype, head.shape[1]
-    # Columns of ones make the first matmul subtract the shifts, and the second sum the odds. What is left to do
-    # between the two has no other input, so a GPU does it in the first one's epilogue.
-    with_ones = jnp.concatenate([head.astype(dtype), jnp.ones((len(head), _ALIGNMENT), dtype)], axis=1)
+    """Computes the gradients from the odds `exp(logit - shift)`.
 
-    def add_chunk(sums: tuple[Head, Bias], tokens: tuple[Array, ...]) -> tuple[tuple[Head, Bias], tuple[Array, ...]]:
-        (d_head, d_bias), (x, target, weight, shift) = sums, tokens
-        exponents = _logits(jnp.concatenate([x, _as_columns(-shift, dtype)], axis=1), with_ones, bias)
-        odds = jnp.exp(jnp.minimum(exponents, _LARGEST_EXPONENT)).astype(dtype)
-        mixed = einsum("ve,vt->et", with_ones, odds, jnp.float32).T
-        total = mixed[:, width]
-        scale = weight / total
-        d_x = scale[:, None] * mixed[:, :width] - weight[:, None] * _round(head[target], dtype)
-        # The target's term is taken from the same rounded factors, or a confident token's gradient would be noise.
-        scaled_x = _round(scale[:, None] * x, dtype)
+    Also returns whether the odds were safely within range for every token whose weight is not zero.
+    """
+    dtype = hidden.dtype
+    vocab, width = head.shape
+    # With columns of ones appended to the head, the first matmul also subtracts the shifts, and the second also sums
+    # the odds. The step between the two then has no other input, so a GPU fuses it into the first one's epilogue.
+    head_with_ones = jnp.concatenate([head.astype(dtype), jnp.ones((vocab, _ALIGNMENT), dtype)], axis=1)
+
+    def add_chunk(sums: _HeadSums, tokens: tuple[Array, ...]) -> tuple[_HeadSums, tuple[States, PerToken]]:
+        d_head, d_bias = sums
+        x, target, weight, shift = tokens
+        x_with_shift = jnp.concatenate([x, _as_exact_columns(-shift, dtype)], axis=1)  # [tokens, embed + 8]
+        # With the vocabulary as their first axis, no later matmul has to transpose the odds.
+        exponents = einsum("ve,te->vt", head_with_ones, x_with_shift, jnp.float32)
+        if bias is not None:
+            exponents += bias[:, None]
+        odds = jnp.exp(jnp.minimum(exponents, _LARGEST_EXPONENT)).astype(dtype)  # [vocab, tokens]
+
+        weighted_rows = einsum("ve,vt->et", head_with_ones, odds, jnp.float32).T  # [tokens, embed + 8]
+        total_odds = weighted_rows[:, width]
+        scale = weight / total_odds
+        d_x = scale[:, None] * weighted_rows[:, :width] - weight[:, None] * _round_to(head[target], dtype)
+
+        # For a confident token, the two terms of `d_head` nearly cancel. They use the same rounded factors, or else
+        # their difference would be rounding noise.
+        scaled_x = _round_to(scale[:, None] * x, dtype)
         d_head += einsum("vt,te->ve", odds, scaled_x, jnp.float32)
-        d_head = d_head.at[target].add(-total[:, None] * scaled_x)
+        d_head = d_head.at[target].add(-total_odds[:, None] * scaled_x)
         if d_bias is not None:
-            d_bias = (d_bias + (odds * scale).sum(1)).at[target].add(-weight)
-        return (d_head, d_bias), (d_x.astype(dtype), total)
+            d_bias += (odds * scale).sum(1)
+            d_bias = d_bias.at[target].add(-weight)
+        return (d_head, d_bias), (d_x.astype(dtype), total_odds)
 
     zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, jnp.float32), (head, bias))
-    chunks = tuple(split(x, chunk) for x in (hidden, targets, weights, shifts))
-    (d_head, d_bias), by_chunk = jax.lax.scan(add_chunk, zeros, chunks)
-    d_hidden, totals = (join(x, len(targets)) for x in by_chunk)
+    chunks = tuple(split_chunks(x, chunk) for x in (hidden, targets, weights, shifts))
+    (d_head, d_bias), (d_hidden, totals) = jax.lax.scan(add_chunk, zeros, chunks)
+    d_hidden = join_chunks(d_hidden, len(targets))
+    totals = join_chunks(totals, len(targets))
     losses = jnp.log(totals) + (shifts - _target_logits(hidden, head, bias, targets))
     in_range = ((totals < math.exp(_LARGEST_EXPONENT - 1)) | (weights == 0)).all()
     return _Gradients(d_hidden, d_head.astype(head.dtype), losses, d_bias), in_range
 
 
-def _round(x: Array, dtype: DTypeLike) -> Array:
-    """To the values of `dtype`, in fp32. XLA may drop a cast there and back."""
-    return jax.lax.reduce_precision(x.astype(jnp.float32), exponent_bits=8, mantissa_bits=jnp.finfo(dtype).nmant)
+def _logits(hidden: States, head: HeadWeight, bias: Bias) -> Float[Array, "tokens vocab"]:
+    return einsum("te,ve->tv", hidden, head, jnp.float32) + (0 if bias is None else bias)
 
 
-def _as_columns(values: PerToken, dtype: DTypeLike) -> Float[Array, "tokens columns"]:
-    """Numbers of this dtype that add up to each fp32 value exactly: three of 8 bits hold its 24."""
-    columns = []
-    for _ in range(3):
-        columns.append(_round(values, jnp.bfloat16))
-        values -= columns[-1]
-    return jnp.pad(jnp.stack(columns, axis=1), ((0, 0), (0, _ALIGNMENT - len(columns)))).astype(dtype)
-
-
-def _logits(x: Hidden, matrix: Head, bias: Bias) -> Float[Array, "vocab tokens"]:
-    """With the vocabulary first, no later matmul has to transpose them."""
-    logits = einsum("ve,te->vt", matrix, x, jnp.float32)
-    return logits if bias is None else logits + bias[:, None]
-
-
-def _target_logits(hidden: Hidden, head: Head, bias: Bias, targets: Targets) -> PerToken:
-    logits = (hidden * _round(head[targets], hidden.dtype)).sum(1)
+def _target_logits(hidden: States, head: HeadWeight, bias: Bias, targets: Targets) -> PerToken:
+    logits = (hidden * _round_to(head[targets], hidden.dtype)).sum(1)
     return logits if bias is None else logits + bias[targets]
 
 
-def split(x: Array, chunk: int) -> Array:
-    """Equal chunks of at most `chunk` tokens, the last of them padded with zeros."""
-    count = -(-len(x) // chunk)
-    padded = jnp.pad(x, [(0, -len(x) % count)] + [(0, 0)] * (x.ndim - 1))
-    return padded.reshape(count, -1, *x.shape[1:])
+def _round_to(x: Array, dtype: DTypeLike) -> Array:
+    """Rounds `x` to the precision of `dtype`, and returns it as fp32. XLA may remove a cast there and back."""
+    return jax.lax.reduce_precision(x.astype(jnp.float32), exponent_bits=8, mantissa_bits=jnp.finfo(dtype).nmant)
 
 
-def join(chunks: Array, tokens: int) -> Array:
-    return chunks.reshape(-1, *chunks.shape[2:])[:tokens]
+def _as_exact_columns(values: PerToken, dtype: DTypeLike) -> Float[Array, "tokens alignment"]:
+    """Splits each fp32 value into numbers of `dtype` that add up to it exactly.
+
+    Three bf16 numbers, with 8 significant bits each, hold fp32's 24. The remaining columns are zero.
+    """
+    columns = []
+    for _ in range(3):
+        columns.append(_round_to(values, jnp.bfloat16))
+        values -= columns[-1]
+    return jnp.pad(jnp.stack(columns, axis=1), ((0, 0), (0, _ALIGNMENT - len(columns)))).astype(dtype)

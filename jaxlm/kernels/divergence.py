@@ -1,4 +1,7 @@
-"""How far a student's next tokens are from a teacher's, without all of either's logits at once."""
+"""The distillation loss: the divergence between a student's and a teacher's next-token distributions.
+
+As in `cross_entropy`, the loss is fused with the output heads, so that neither model's logits exist all at once.
+"""
 
 import dataclasses
 import functools
@@ -10,8 +13,8 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float
 
-from jaxlm.kernels.cross_entropy import Bias, Hidden, PerToken, Targets, cap_logits, join, split
-from jaxlm.kernels.matmul import einsum, scale_into_fp16
+from jaxlm.kernels.cross_entropy import Bias, PerToken, States, Targets, cap_logits, join_chunks, split_chunks
+from jaxlm.kernels.matmul import ceil_div, einsum, scale_into_fp16
 
 Logits = Float[Array, "tokens vocab"]
 
@@ -19,108 +22,156 @@ Logits = Float[Array, "tokens vocab"]
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Head:
+    """A model's output head, which turns hidden states into logits."""
+
     weight: Float[Array, "vocab embed"] | None
-    """None if the states are the logits."""
+    """None if the model's states already are its logits."""
     bias: Bias = None
     cap: float | None = dataclasses.field(default=None, metadata={"static": True})
 
-    def project(self, states: Hidden) -> Logits:
-        return states if self.weight is None else einsum("te,ve->tv", states, self.weight, jnp.float32)
+    def project(self, states: States) -> Logits:
+        if self.weight is None:
+            return states
+        return einsum("te,ve->tv", states, self.weight, jnp.float32)
 
-    def finish(self, products: Logits) -> Logits:
-        return cap_logits(products if self.bias is None else products + self.bias, self.cap)
+    def add_bias_and_cap(self, projected: Logits) -> Logits:
+        if self.bias is not None:
+            projected = projected + self.bias
+        return cap_logits(projected, self.cap)
 
 
 class Side(NamedTuple):
-    states: Hidden
+    """The final hidden states and the head of the student, or of the teacher."""
+
+    states: States
     head: Head
 
 
 class Labels(NamedTuple):
     targets: Targets
     divergence: PerToken
+    """Each token's weight in the divergence from the teacher."""
     cross_entropy: PerToken
-    """Each token's weight in these two terms."""
+    """Each token's weight in the cross-entropy with its target."""
 
 
 class Settings(NamedTuple):
     mix: float = 0.0
+    """0 is the forward KL, 1 the reverse KL, and a value between them the generalised Jensen-Shannon divergence."""
     temperature: float = 1.0
     has_cross_entropy: bool = False
 
 
 def reference(student: Side, teacher: Side, labels: Labels, settings: Settings) -> Float[Array, ""]:
-    """The weighted sum, with all logits at once."""
+    """Computes the weighted sum of the tokens' losses, with all logits at once."""
     return _sum_loss(student.head.project(student.states), student.head, teacher, labels, settings)
-
-
-def _sum_loss(products: Logits, head: Head, teacher: Side, labels: Labels, settings: Settings) -> Float[Array, ""]:
-    logits, taught = head.finish(products), teacher.head.finish(teacher.head.project(teacher.states))
-    divergence = _diverge(logits / settings.temperature, taught / settings.temperature, settings.mix)
-    total = (labels.divergence * divergence).sum()
-    if settings.has_cross_entropy:
-        total += (labels.cross_entropy * optax.softmax_cross_entropy_with_integer_labels(logits, labels.targets)).sum()
-    return total
-
-
-def _diverge(ours: Logits, theirs: Logits, mix: float) -> PerToken:
-    """Over the rows that both have. Whatever the student gives to further ones counts against it."""
-    shared = min(ours.shape[1], theirs.shape[1])
-    waste = jax.nn.logsumexp(ours, 1) - jax.nn.logsumexp(ours[:, :shared], 1) if ours.shape[1] > shared else 0
-    ours, theirs = ours[:, :shared], theirs[:, :shared]
-    if mix in (0, 1):
-        return waste + (_kl(ours, theirs) if mix else _kl(theirs, ours))
-    log_q, log_p = jax.nn.log_softmax(ours), jax.nn.log_softmax(theirs)
-    log_m = jnp.logaddexp(log_p + math.log(mix), log_q + math.log1p(-mix))
-    return waste + (mix * jnp.exp(log_p) * (log_p - log_m) + (1 - mix) * jnp.exp(log_q) * (log_q - log_m)).sum(1)
-
-
-def _kl(first: Logits, second: Logits) -> PerToken:
-    """Only sums are normalised, which spares passes over the logits."""
-    first, second = (x - jax.lax.stop_gradient(x.max(1, keepdims=True)) for x in (first, second))
-    odds = jnp.exp(first)
-    total = odds.sum(1)
-    return (odds * (first - second)).sum(1) / total + jnp.log(jnp.exp(second).sum(1) / total)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(3, 4))
 def chunked(student: Side, teacher: Side, labels: Labels, settings: Settings, chunk: int) -> Float[Array, ""]:
-    """The reference's sum over the tokens that count, `chunk` at a time. Only the student has a gradient."""
-    return _forward(student, teacher, labels, settings, chunk)[0]  # XLA drops the gradients
+    """Computes the same sum as `reference`, `chunk` tokens at a time, and skips the tokens whose weights are zero.
+
+    Only the student gets a gradient.
+    """
+    loss, _ = _forward(student, teacher, labels, settings, chunk)  # XLA removes the unused gradients
+    return loss
+
+
+def _sum_loss(projected: Logits, head: Head, teacher: Side, labels: Labels, settings: Settings) -> Float[Array, ""]:
+    """Computes the loss from the result of the student's `head.project`."""
+    student_logits = head.add_bias_and_cap(projected)
+    teacher_logits = teacher.head.add_bias_and_cap(teacher.head.project(teacher.states))
+    divergence = _divergence(student_logits / settings.temperature, teacher_logits / settings.temperature, settings.mix)
+    total = (labels.divergence * divergence).sum()
+    if settings.has_cross_entropy:
+        cross_entropy = optax.softmax_cross_entropy_with_integer_labels(student_logits, labels.targets)
+        total += (labels.cross_entropy * cross_entropy).sum()
+    return total
+
+
+def _divergence(student: Logits, teacher: Logits, mix: float) -> PerToken:
+    """Computes the divergence over the part of the vocabulary that both models have.
+
+    If the student has more embedding rows than the teacher, any probability that it puts on them counts as error.
+    """
+    shared = min(student.shape[1], teacher.shape[1])
+    extra_rows_penalty: PerToken | int = 0
+    if student.shape[1] > shared:
+        extra_rows_penalty = jax.nn.logsumexp(student, 1) - jax.nn.logsumexp(student[:, :shared], 1)
+    student = student[:, :shared]
+    teacher = teacher[:, :shared]
+    if mix == 0:
+        return extra_rows_penalty + _kl(teacher, student)
+    if mix == 1:
+        return extra_rows_penalty + _kl(student, teacher)
+    return extra_rows_penalty + _jensen_shannon(student, teacher, mix)
+
+
+def _kl(p: Logits, q: Logits) -> PerToken:
+    """Computes KL(p || q). It normalises the sums and not every logit, which saves passes over the logits."""
+    p, q = (x - jax.lax.stop_gradient(x.max(1, keepdims=True)) for x in (p, q))
+    p_odds = jnp.exp(p)
+    p_total = p_odds.sum(1)
+    return (p_odds * (p - q)).sum(1) / p_total + jnp.log(jnp.exp(q).sum(1) / p_total)
+
+
+def _jensen_shannon(student: Logits, teacher: Logits, mix: float) -> PerToken:
+    log_student = jax.nn.log_softmax(student)
+    log_teacher = jax.nn.log_softmax(teacher)
+    log_mixture = jnp.logaddexp(log_teacher + math.log(mix), log_student + math.log1p(-mix))
+    teacher_terms = mix * jnp.exp(log_teacher) * (log_teacher - log_mixture)
+    student_terms = (1 - mix) * jnp.exp(log_student) * (log_student - log_mixture)
+    return (teacher_terms + student_terms).sum(1)
 
 
 def _forward(student: Side, teacher: Side, labels: Labels, settings: Settings, chunk: int) -> tuple[Array, tuple]:
-    """Finishes each chunk's gradients while its logits exist."""
-    counts = (labels.divergence != 0) | (labels.cross_entropy != 0)
-    order = jnp.argsort(~counts)
-    chunks = jax.tree.map(lambda x: split(x[order], chunk), (student.states, teacher.states, labels))
+    """Computes the loss, and also each chunk's gradients while that chunk's logits exist."""
+    has_weight = (labels.divergence != 0) | (labels.cross_entropy != 0)
+    order = jnp.argsort(~has_weight)  # the tokens with a weight first, so that the loop can stop after them
+    chunks = jax.tree.map(lambda x: split_chunks(x[order], chunk), (student.states, teacher.states, labels))
+    student_chunks = chunks[0]  # [chunks, size, embed]
 
-    head, dtype = student.head, student.states.dtype
-    unscaled_dtype = jnp.float32 if dtype == jnp.float16 else dtype  # the loss scale is not known yet
-    narrow = dataclasses.replace(head, weight=optax.tree.cast(head.weight, dtype))
-    differentiate = jax.value_and_grad(_sum_loss, argnums=(0, 1))
+    dtype = student.states.dtype
+    is_fp16 = dtype == jnp.float16
+    # The run's loss scale arrives only in the backward pass. Until then, fp16 gradients would underflow.
+    gradient_dtype = jnp.float32 if is_fp16 else dtype
+    cast_head = dataclasses.replace(student.head, weight=optax.tree.cast(student.head.weight, dtype))
+    # Autodiff handles everything after the head's matmul. The gradients of the matmul itself are written out.
+    head_without_weight = dataclasses.replace(student.head, weight=None)
+    loss_and_gradients = jax.value_and_grad(_sum_loss, argnums=(0, 1))
 
     def add_chunk(index: Array, sums: tuple[Array, Array, Head]) -> tuple[Array, Array, Head]:
-        (total, d_states, d_head), (ours, theirs, some) = sums, jax.tree.map(lambda x: x[index], chunks)
-        rest, taught = dataclasses.replace(head, weight=None), Side(theirs, teacher.head)
-        loss, (d_ours, d_rest) = differentiate(narrow.project(ours), rest, taught, some, settings)
-        if narrow.weight is not None:  # its gradient is built transposed, so that the logits' need not be
-            factor = scale_into_fp16(abs(d_ours).max()) if dtype == jnp.float16 else 1
-            d_products = (factor * d_ours).astype(dtype)
-            d_ours = einsum("tv,ve->te", d_products, narrow.weight, unscaled_dtype) / factor
-            d_rest = dataclasses.replace(d_rest, weight=einsum("te,tv->ev", ours, d_products, jnp.float32) / factor)
-        return total + loss, d_states.at[index].set(d_ours.astype(unscaled_dtype)), optax.tree.add(d_head, d_rest)
+        total, d_states, d_head = sums
+        x, teacher_states, chunk_labels = jax.tree.map(lambda array: array[index], chunks)
+        loss, (d_projected, d_chunk_head) = loss_and_gradients(
+            cast_head.project(x), head_without_weight, Side(teacher_states, teacher.head), chunk_labels, settings
+        )
+        if cast_head.weight is None:
+            d_x = d_projected
+        else:
+            scale = scale_into_fp16(abs(d_projected).max()) if is_fp16 else 1
+            d_projected = (scale * d_projected).astype(dtype)
+            d_x = einsum("tv,ve->te", d_projected, cast_head.weight, gradient_dtype) / scale
+            # This is built as [embed, vocab], so that the much larger `d_projected` need not be transposed.
+            d_weight = einsum("te,tv->ev", x, d_projected, jnp.float32) / scale
+            d_chunk_head = dataclasses.replace(d_chunk_head, weight=d_weight)
+        return total + loss, d_states.at[index].set(d_x.astype(gradient_dtype)), optax.tree.add(d_head, d_chunk_head)
 
-    no_states = jnp.zeros_like(chunks[0], unscaled_dtype)
-    zeros = jnp.zeros(()), no_states, jax.tree.map(lambda x: jnp.zeros(x.shape[::-1]), head)
-    total, d_states, d_head = jax.lax.fori_loop(0, -(-counts.sum() // chunks[0].shape[1]), add_chunk, zeros)
-    gradients = Side(join(d_states, len(order))[jnp.argsort(order)], jax.tree.map(jnp.transpose, d_head))
-    return total, (gradients, student)
+    d_states = jnp.zeros_like(student_chunks, gradient_dtype)
+    total = jnp.zeros(())
+    d_head = jax.tree.map(lambda x: jnp.zeros(x.shape[::-1]), student.head)
+    chunks_with_weight = ceil_div(has_weight.sum(), student_chunks.shape[1])
+    total, d_states, d_head = jax.lax.fori_loop(0, chunks_with_weight, add_chunk, (total, d_states, d_head))
+
+    d_states = join_chunks(d_states, len(order))[jnp.argsort(order)]
+    d_head = jax.tree.map(jnp.transpose, d_head)
+    return total, (Side(d_states, d_head), student)
 
 
 def _backward(settings: Settings, chunk: int, saved: tuple, d_loss: Array) -> tuple[Side, None, None]:
     gradients, student = saved
-    return jax.tree.map(lambda gradient, like: (d_loss * gradient).astype(like.dtype), gradients, student), None, None
+    d_student = jax.tree.map(lambda gradient, x: (d_loss * gradient).astype(x.dtype), gradients, student)
+    return d_student, None, None
 
 
 chunked.defvjp(_forward, _backward)

@@ -1,10 +1,8 @@
-"""The one matmul, so that precision means the same on every device, and its fastest forms for a linear layer.
-
-XLA uses a CPU's bf16 instructions only for a product with an fp32 result that sums over the left operand's last axis.
-"""
+"""Matrix multiplication that has the same precision on every device, and its fastest forms for a linear layer."""
 
 import functools
 import re
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,12 +10,17 @@ from jax.experimental.layout import Layout, with_layout_constraint
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
+Integers = TypeVar("Integers", int, Array)
+
 FEW_ROWS = 64
-"""Up to here, a product takes as long as reading its matrix does."""
+"""With up to this many input rows, a matmul is memory-bound: it takes as long as reading the weight matrix does."""
 
 
 def einsum(spec: str, left: Array, right: Array, dtype: DTypeLike | None = None) -> Array:
-    """An einsum in the dtype of `left`, with a result in `dtype`. fp32 stays fp32, where a GPU would take TF32."""
+    """Computes an einsum in the dtype of `left`, and returns the result in `dtype` (by default that of `left`).
+
+    fp32 operands are multiplied in full fp32, also on a GPU, whose default is TF32.
+    """
     if left.dtype == jnp.float32:
         return jnp.einsum(spec, left, right.astype(left.dtype), precision="highest", preferred_element_type=dtype)
     return _einsum_16_bits(spec, jnp.dtype(dtype or left.dtype), left, right)
@@ -26,25 +29,39 @@ def einsum(spec: str, left: Array, right: Array, dtype: DTypeLike | None = None)
 def linear(
     x: Float[Array, "*batch inputs"], matrix: Float[Array, "outputs inputs"], dtype: DTypeLike | None = None
 ) -> Float[Array, "*batch outputs"]:
-    """`x @ matrix.T`. A CPU repacks the right operand of each matmul, so with few rows the matrix goes on the left."""
-    rows = x.reshape(-1, x.shape[-1])  # with more axes, XLA copies a transposed operand for the matrix's gradient
+    """Computes `x @ matrix.T`.
+
+    A CPU repacks the right operand of every matmul. So when `x` has few rows, as in decoding, the matrix is made the
+    left operand.
+    """
+    # With more than two axes, XLA would copy a transposed operand to compute the matrix's gradient.
+    rows = x.reshape(-1, x.shape[-1])  # [tokens, inputs]
     if len(rows) == 1:
         out = einsum("oi,i->o", matrix.astype(x.dtype), rows[0], dtype)
-    elif len(rows) <= FEW_ROWS:  # without the barrier, XLA swaps the operands back
-        out = jax.lax.optimization_barrier(einsum("oi,ti->ot", matrix.astype(x.dtype), rows, dtype)).T
+    elif len(rows) <= FEW_ROWS:
+        transposed = einsum("oi,ti->ot", matrix.astype(x.dtype), rows, dtype)
+        out = jax.lax.optimization_barrier(transposed).T  # without the barrier, XLA swaps the operands back
     else:
         out = einsum("ti,oi->to", rows, matrix, dtype)
     return out.reshape(*x.shape[:-1], -1)
 
 
 def scale_into_fp16(largest: Float[Array, ""]) -> Float[Array, ""]:
-    """A factor that takes values of up to `largest` to the top of fp16's range, so that the small ones survive."""
+    """Returns a factor that moves `largest` near the top of fp16's range, so that smaller values do not underflow."""
     return 2**14 / jnp.maximum(largest, 1e-20)
+
+
+def ceil_div(numerator: Integers, denominator: int) -> Integers:
+    """Divides and rounds up."""
+    return -(-numerator // denominator)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _einsum_16_bits(spec: str, dtype: DTypeLike, left: Array, right: Array) -> Array:
-    """Its gradients are 16-bit matmuls too. Autodiff would multiply by the fp32 cotangent of an fp32 result."""
+    """Computes a bf16 or fp16 einsum whose gradients are 16-bit matmuls too.
+
+    If the result is fp32, so is its gradient, and autodiff would run the backward matmuls in fp32.
+    """
     return _multiply(spec, dtype, left, right.astype(left.dtype))
 
 
@@ -75,22 +92,27 @@ def _multiply(spec: str, dtype: DTypeLike, left: Array, right: Array) -> Array:
 
 
 def _multiply_on_cpu(spec: str, left: Array, right: Array) -> Array:
-    """The one form that XLA runs on a CPU's bf16 instructions: an fp32 result, and a sum over the left's last axis.
+    """Rewrites an einsum into the only form for which XLA uses a CPU's bf16 instructions.
 
-    For any other, it converts both operands to fp32.
+    That form has an fp32 result, and contracts the last axis of the left operand. For any other form, XLA converts
+    both operands to fp32.
     """
     left_axes, right_axes, out_axes = re.split(",|->", spec)
     batch = "".join(axis for axis in left_axes if axis in right_axes and axis in out_axes)
-    summed = "".join(axis for axis in left_axes if axis not in out_axes)
+    contracted = "".join(axis for axis in left_axes if axis not in out_axes)
     rows = "".join(axis for axis in left_axes if axis not in right_axes)
     columns = "".join(axis for axis in right_axes if axis not in left_axes)
-    ordered = batch + rows + summed
-    left = _row_major(jnp.einsum(f"{left_axes}->{ordered}", left))
-    axes = [([*map(ordered.index, group)], [*map(right_axes.index, group)]) for group in (summed, batch)]
-    out = jax.lax.dot_general(left, _row_major(right), (axes[0], axes[1]), preferred_element_type=jnp.float32)
+    reordered = batch + rows + contracted
+
+    def positions_in_operands(axes: str) -> tuple[list[int], list[int]]:
+        return [reordered.index(axis) for axis in axes], [right_axes.index(axis) for axis in axes]
+
+    left = _row_major(jnp.einsum(f"{left_axes}->{reordered}", left))
+    dimensions = (positions_in_operands(contracted), positions_in_operands(batch))
+    out = jax.lax.dot_general(left, _row_major(right), dimensions, preferred_element_type=jnp.float32)
     return jnp.einsum(f"{batch}{rows}{columns}->{out_axes}", _row_major(out))
 
 
 def _row_major(x: Array) -> Array:
-    """Keeps XLA from folding a transpose of `x` into the matmul next to it, which a barrier does not."""
+    """Keeps XLA from folding a transpose of `x` into the adjacent matmul. An optimization barrier does not do that."""
     return with_layout_constraint(x, Layout(tuple(range(x.ndim))))

@@ -1,1 +1,5 @@
-"""Flax NNX modules. They are built as shapes alone; `weights` fills them with arrays."""
+"""The models, as Flax NNX modules.
+
+A new module holds only the shapes of its weights, like a PyTorch module on the meta device. The functions in `weights`
+fill it with arrays. Start reading at `decoder`.
+"""

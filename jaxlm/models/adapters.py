@@ -1,4 +1,7 @@
-"""Small trainable additions to a frozen model: low-rank updates, some tokens' rows, whole modules, or a soft prompt."""
+"""Adapters, which train a small part of an otherwise frozen model.
+
+An adapter is either a soft prompt or LoRA. LoRA may also train whole modules, and the embeddings of chosen tokens.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -12,11 +15,16 @@ from jaxlm.models.base import LanguageModel
 from jaxlm.models.layers import Embedding, Linear, SoftPrompt
 from jaxlm.models.weights import Adapting, AdaptingParam, role_of
 
-PROMPT, PROMPT_START = "prompt.weight", "prompt.start"
+# The names of a soft prompt's two arrays among the model's weights.
+PROMPT = "prompt.weight"
+PROMPT_START = "prompt.start"
+
 ALL_LINEAR = "all-linear"
 
 
 class LoraLinear(Linear):
+    """A linear layer with the low-rank update `scale * lora_B @ lora_A` added to its frozen weight."""
+
     def __init__(self, base: Linear, rank: int, scale: float) -> None:
         outputs, inputs = base.weight.get_value().shape
         super().__init__(inputs, outputs, base.bias is not None)
@@ -24,85 +32,115 @@ class LoraLinear(Linear):
         self.lora_B = AdaptingParam(jax.ShapeDtypeStruct((outputs, rank), jnp.float32))
         self.scale = scale
 
-    def finish(self, x: Float[Array, "*batch inputs"], y: Float[Array, "*batch outputs"]) -> Array:
-        return super().finish(x, y) + self.scale * linear(linear(x, self.lora_A[...]), self.lora_B[...])
+    def after_matmul(
+        self, x: Float[Array, "*batch inputs"], product: Float[Array, "*batch outputs"]
+    ) -> Float[Array, "*batch outputs"]:
+        return super().after_matmul(x, product) + self.scale * linear(linear(x, self.lora_A[...]), self.lora_B[...])
 
     @property
-    def matrix(self) -> Float[Array, "outputs inputs"]:
+    def effective_weight(self) -> Float[Array, "outputs inputs"]:
         return self.weight[...] + self.scale * self.lora_B[...] @ self.lora_A[...]
 
 
 class TokenRows(Embedding):
-    """An embedding or a head, in which `rows` stand in for the weight's rows at `ids`."""
+    """A frozen embedding or output head in which the trainable `rows` replace the rows of the tokens `ids`."""
 
     def __init__(self, base: Embedding | Linear, count: int) -> None:
-        self.weight, self.bias = base.weight, getattr(base, "bias", None)
+        self.weight = base.weight
+        self.bias = getattr(base, "bias", None)
         self.rows = AdaptingParam(jax.ShapeDtypeStruct((count, base.weight.shape[1]), jnp.float32), role="table")
         self.ids = Adapting(jax.ShapeDtypeStruct((count,), jnp.int32))
 
     @property
-    def matrix(self) -> Float[Array, "vocab embed"]:
+    def effective_weight(self) -> Float[Array, "vocab embed"]:
         return self.weight[...].at[self.ids[...]].set(self.rows[...].astype(self.weight.dtype))
 
 
 def add_adapter(model: LanguageModel, adapter: AdapterConfig) -> None:
+    """Adds the adapter's parameters to `model` in place, as shapes without values."""
     if adapter.kind == "prompt":
         model.prompt = SoftPrompt(adapter.length, model.config.hidden_size)
         return
-    is_tied = model.config.tie_word_embeddings
-    whole = {"embed_tokens" if is_tied and name == "lm_head" else name for name in adapter.modules_to_save}
-    _train_whole(model, whole)
-    _add_updates(model, adapter, whole)
-    for name in ["embed_tokens"] if is_tied else ["embed_tokens", "lm_head"]:
-        if adapter.tokens and name not in whole:
-            setattr(model, name, TokenRows(getattr(model, name), len(adapter.tokens)))
+
+    fully_trained = set(adapter.modules_to_save)
+    token_tables = ["embed_tokens", "lm_head"]
+    if model.config.tie_word_embeddings:  # the embedding is the head
+        token_tables.remove("lm_head")
+        if "lm_head" in fully_trained:
+            fully_trained.remove("lm_head")
+            fully_trained.add("embed_tokens")
+
+    _train_fully(model, fully_trained)
+    _add_lora(model, adapter, fully_trained)
+    if adapter.tokens:
+        for name in token_tables:
+            if name not in fully_trained:
+                setattr(model, name, TokenRows(getattr(model, name), len(adapter.tokens)))
 
 
 def without_adapter(model: LanguageModel) -> LanguageModel:
-    """The base, on the same arrays. Modules that are trained whole stay as they are."""
+    """Returns the base model, which shares its arrays with `model`. Fully trained modules keep their new values."""
     base = nnx.clone(model)
     base.prompt = None
-    for _, owner in list(nnx.iter_modules(base)):
-        for name, child in list(nnx.iter_children(owner)):
+    for _, parent in list(nnx.iter_modules(base)):
+        for name, child in list(nnx.iter_children(parent)):
             if isinstance(child, LoraLinear | TokenRows):
-                plain = Linear(0, 0) if isinstance(child, LoraLinear) else Embedding(0, 0)
-                plain.weight, plain.bias = child.weight, nnx.data(child.bias)  # type: ignore[union-attr]
-                setattr(owner, str(name), plain)
+                setattr(parent, str(name), _base_layer(child))
     return base
 
 
-def _add_updates(model: LanguageModel, adapter: AdapterConfig, whole: set[str]) -> None:
-    projections = [
-        (owner, str(name), child)
-        for path, owner in nnx.iter_modules(model)
-        for name, child in nnx.iter_children(owner)
-        if isinstance(child, Linear) and path[:1] == ("layers",)
-    ]
+def _base_layer(adapted: LoraLinear | TokenRows) -> Linear | Embedding:
+    layer = Linear(0, 0) if isinstance(adapted, LoraLinear) else Embedding(0, 0)
+    layer.weight = adapted.weight
+    layer.bias = nnx.data(adapted.bias)  # type: ignore[union-attr]
+    return layer
+
+
+def _add_lora(model: LanguageModel, adapter: AdapterConfig, fully_trained: set[str]) -> None:
+    """Replaces each linear layer that `adapter.targets` names, in every transformer block, with a `LoraLinear`."""
+    projections = []
+    for path, parent in nnx.iter_modules(model):
+        if path[:1] == ("layers",):
+            for name, child in nnx.iter_children(parent):
+                if isinstance(child, Linear):
+                    projections.append((parent, str(name), child))
+
     known = sorted({name for _, name, _ in projections})
-    if unknown := [name for name in adapter.targets if name not in (*known, ALL_LINEAR)]:
-        raise UserError(
-            f"adapter.targets names {unknown[0]}, which this model lacks. It has {', '.join(known)}, and {ALL_LINEAR} "
-            "means them all. The embedding and the head are trained by adapter.modules_to_save or adapter.tokens."
-        )
-    if both := whole & set(adapter.targets):
-        raise UserError(f"{both.pop()} is in both adapter.targets and adapter.modules_to_save. Leave it in one.")
-    targets = set(known if ALL_LINEAR in adapter.targets else adapter.targets or known) - whole
-    for owner, name, child in projections:
+    for name in adapter.targets:
+        if name not in known and name != ALL_LINEAR:
+            raise UserError(
+                f"adapter.targets names {name}, which this model lacks. It has {', '.join(known)}, and {ALL_LINEAR} "
+                "means all of them. To train the embedding or the head, use adapter.modules_to_save or adapter.tokens."
+            )
+    for name in adapter.targets:
+        if name in fully_trained:
+            raise UserError(f"{name} is in both adapter.targets and adapter.modules_to_save. Remove it from one.")
+
+    targets = set(adapter.targets)
+    if not targets or ALL_LINEAR in targets:
+        targets = set(known) - fully_trained
+    for parent, name, child in projections:
         if name in targets:
-            setattr(owner, name, LoraLinear(child, adapter.rank, adapter.alpha / adapter.rank))
+            setattr(parent, name, LoraLinear(child, adapter.rank, adapter.alpha / adapter.rank))
 
 
-def _train_whole(model: LanguageModel, names: set[str]) -> None:
-    """A name means every module that is called so, in any layer."""
-    modules = [
-        (str(path[-1]), module)
-        for path, module in nnx.iter_modules(model)
-        if path and hasattr(module, "weight") and "experts" not in path and path[-1] != "gate"
-    ]
-    known = sorted({name for name, _ in modules} | {"lm_head"})
-    if unknown := sorted(names - set(known)):
-        raise UserError(f"adapter.modules_to_save names {unknown[0]}, which is not one of {', '.join(known)}.")
-    for module in (module for name, module in modules if name in names):
+def _train_fully(model: LanguageModel, names: set[str]) -> None:
+    """Makes whole modules part of the adapter. A name such as `input_layernorm` means that module in every layer."""
+    modules = []
+    for path, module in nnx.iter_modules(model):
+        if not path or not hasattr(module, "weight"):
+            continue
+        is_routed_expert_or_router = "experts" in path or path[-1] == "gate"
+        if not is_routed_expert_or_router:
+            modules.append((str(path[-1]), module))
+
+    known = {name for name, _ in modules} | {"lm_head"}
+    unknown = sorted(names - known)
+    if unknown:
+        raise UserError(f"adapter.modules_to_save names {unknown[0]}, which is not one of {', '.join(sorted(known))}.")
+    for name, module in modules:
+        if name not in names:
+            continue
         for attribute, param in list(vars(module).items()):
             if isinstance(param, nnx.Param):
                 setattr(module, attribute, AdaptingParam(param.get_value(), role=role_of(param)))

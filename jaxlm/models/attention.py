@@ -1,4 +1,4 @@
-"""Grouped-query attention, over whole rows or one cached token at a time."""
+"""The grouped-query attention layer, and its KV cache."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -11,22 +11,31 @@ from jaxtyping import Array, Float, Int, Key
 from jaxlm.config import ModelConfig
 from jaxlm.kernels import attention
 from jaxlm.kernels.attention import Attended, Keys, Queries, Values
-from jaxlm.models.execution import Execution, keep
-from jaxlm.models.layers import NORMS, Linear, apply_together
+from jaxlm.models.execution import Execution, save_for_backward
+from jaxlm.models.layers import NORMS, Linear, fused_linear
 from jaxlm.models.rope import NoRotation, Rotation
 
 LayerCache = tuple[Float[Array, "batch*heads capacity width"], ...]
-"""In the shape that the matmuls take. With a reshape between them and the update, XLA copies the cache each step."""
+"""One layer's KV cache, which usually is (keys, values).
+
+It has the shape that the attention matmuls take. With a reshape between the update and the matmuls, XLA would copy the
+whole cache at every step.
+"""
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class AttentionInputs:
-    """What a layer is given besides the tokens' states.
+    """Everything that an attention layer is given besides the hidden states and its cache.
 
-    `positions` and `segment_ids` are [rows, time], and the ids are None if a row is one text. `rotate(x)` applies RoPE.
-    `dropout_keys` has a key for each row, other ones for each layer, and is None outside training. `window` and
-    `scale` are the layer's own, if its family gives it any, and `attend` applies them.
+    Args:
+        positions: The position of each token, as [batch, time].
+        segment_ids: The document that each token belongs to, as [batch, time]. It is None if each row is one text.
+        rotate: `rotate(x)` applies RoPE to queries or keys.
+        dropout_keys: A random key for each row, which differs from layer to layer. It is None outside training.
+        execution: The run's dtype and kernels.
+        window: This layer's sliding window, if it has one. `attend` applies it.
+        scale: This layer's factor on the attention scores, if its family sets one. `attend` applies it.
     """
 
     positions: Int[Array, "batch time"]
@@ -41,70 +50,35 @@ class AttentionInputs:
 Attention = Callable[[Array, AttentionInputs, LayerCache | None], tuple[Array, LayerCache | None]]
 
 
-def update_kv_cache(
-    cache: LayerCache | None, new: tuple[Float[Array, "batch time heads width"], ...], at: Array
-) -> LayerCache:
-    """A cache made of whole rows, or `cache` with one more token in each row, at that row's position.
-
-    A sliding layer's cache is a ring of its window's length.
-    """
-    rows = tuple(x.swapaxes(1, 2).reshape(-1, x.shape[1], x.shape[3]) for x in new)
-    if cache is None:
-        return rows
-    index = (jnp.arange(len(rows[0])), jnp.repeat(at[:, 0] % cache[0].shape[1], new[0].shape[2]))
-    return tuple(old.at[index].set(x[:, 0], mode="promise_in_bounds") for old, x in zip(cache, rows, strict=True))
-
-
-def size_cache(
-    cache: LayerCache | None, lengths: Int[Array, " batch"], capacity: int, window: int | None
-) -> LayerCache | None:
-    """From one of whole rows, which hold `lengths` tokens, to one with room for `capacity` or for the window."""
-    if window is None or window >= capacity:
-        return jax.tree.map(lambda x: jnp.pad(x, ((0, 0), (0, capacity - x.shape[1]), (0, 0))), cache)
-    last = lengths[:, None] - 1
-    kept = jnp.maximum(last - (last - jnp.arange(window)) % window, 0)  # for each slot, its latest position
-    return jax.tree.map(lambda x: jnp.take_along_axis(x, kept.repeat(len(x) // len(kept), 0)[..., None], 1), cache)
-
-
-def attend_rows(q: Queries, k: Keys, v: Values, inputs: AttentionInputs, scale: float) -> Attended:
-    kernel = attention.KERNELS[inputs.execution.attention]
-    if not kernel.copies_inputs:  # otherwise XLA would keep both these and the copies
-        q, k, v = keep(q), keep(k), keep(v)
-    return kernel.call(q, k, v, inputs.segment_ids, scale, inputs.window)
-
-
-def attend(
-    q: Queries, k: Keys, v: Values, inputs: AttentionInputs, cache: LayerCache | None
-) -> tuple[Float[Array, "batch time heads*v"], LayerCache]:
-    """Causal attention by the run's kernel or, given a cache, of one new token a row.
-
-    Takes [rows, time, heads, width], with the same or fewer heads in `k` and `v`, and by default scales by
-    `width ** -0.5`. Returns the heads side by side, and the new cache.
-    """
-    keys, values = update_kv_cache(cache, (k, v), inputs.positions)
-    scale = inputs.scale or q.shape[-1] ** -0.5
-    if cache is None:
-        out = attend_rows(q, k, v, inputs, scale)
-    else:
-        out = attention.cached(q[:, 0], keys, values, inputs.positions[:, 0], scale)
-    return out.reshape(*q.shape[:2], -1), (keys, values)
-
-
 class GroupedQueryAttention(nnx.Module):
-    """Llama's attention. `project(x)` gives its queries, keys and values, each [rows, time, heads, width]."""
+    """Llama's attention layer.
+
+    A subclass can call `project(x)` for the queries, keys and values, each as [batch, time, heads, width].
+    """
 
     def __init__(self, config: ModelConfig) -> None:
-        width, size, family = config.hidden_size, config.head_size, config.family
-        bias = config.attention_bias or "qkv" in family.biases
-        self.q_proj = Linear(width, config.num_attention_heads * size, bias)
-        self.k_proj = Linear(width, config.kv_heads * size, bias)
-        self.v_proj = Linear(width, config.kv_heads * size, bias)
-        self.o_proj = Linear(config.num_attention_heads * size, width, config.attention_bias or "o" in family.biases)
-        self.heads, self.kv_heads, self.head_size = config.num_attention_heads, config.kv_heads, size
+        family = config.family
+        self.heads = config.num_attention_heads
+        self.kv_heads = config.kv_heads
+        self.head_size = config.head_size
+
+        q_width = self.heads * self.head_size
+        kv_width = self.kv_heads * self.head_size
+        qkv_bias = config.attention_bias or "qkv" in family.biases
+        o_bias = config.attention_bias or "o" in family.biases
+        self.q_proj = Linear(config.hidden_size, q_width, qkv_bias)
+        self.k_proj = Linear(config.hidden_size, kv_width, qkv_bias)
+        self.v_proj = Linear(config.hidden_size, kv_width, qkv_bias)
+        self.o_proj = Linear(q_width, config.hidden_size, o_bias)
+
         self.qk_norm = family.qk_norm
-        if family.qk_norm:
-            spanned = (1, 1) if family.qk_norm == "head" else (self.heads, self.kv_heads)
-            self.q_norm, self.k_norm = (NORMS[family.norm](heads * size, config.rms_norm_eps) for heads in spanned)
+        norm = NORMS[family.norm]
+        if family.qk_norm == "head":
+            self.q_norm = norm(self.head_size, config.rms_norm_eps)
+            self.k_norm = norm(self.head_size, config.rms_norm_eps)
+        elif family.qk_norm == "width":
+            self.q_norm = norm(q_width, config.rms_norm_eps)
+            self.k_norm = norm(kv_width, config.rms_norm_eps)
 
     def __call__(
         self, x: Float[Array, "batch time embed"], inputs: AttentionInputs, cache: LayerCache | None
@@ -114,10 +88,81 @@ class GroupedQueryAttention(nnx.Module):
         return self.o_proj(out), cache
 
     def project(self, x: Float[Array, "batch time embed"]) -> tuple[Queries, Keys, Values]:
-        projected = keep(apply_together([self.q_proj, self.k_proj, self.v_proj], x))
-        all_heads = projected.reshape(*x.shape[:2], -1, self.head_size)
-        q, k, v = jnp.split(all_heads, [self.heads, self.heads + self.kv_heads], axis=2)
-        if self.qk_norm:
-            pairs = ((self.q_norm, q), (self.k_norm, k))
-            q, k = (norm(y.reshape(*x.shape[:2], -1, len(norm.weight[...]))).reshape(y.shape) for norm, y in pairs)
+        batch, time, _ = x.shape
+        qkv = save_for_backward(fused_linear([self.q_proj, self.k_proj, self.v_proj], x))
+        qkv = qkv.reshape(batch, time, -1, self.head_size)  # [batch, time, heads + 2 * kv_heads, head_size]
+        q, k, v = jnp.split(qkv, [self.heads, self.heads + self.kv_heads], axis=2)
+        if self.qk_norm:  # a norm spans one head or all heads, as the length of its weight says
+            q = self.q_norm(q.reshape(batch, time, -1, len(self.q_norm.weight[...]))).reshape(q.shape)
+            k = self.k_norm(k.reshape(batch, time, -1, len(self.k_norm.weight[...]))).reshape(k.shape)
         return q, k, v
+
+
+def attend(
+    q: Queries, k: Keys, v: Values, inputs: AttentionInputs, cache: LayerCache | None
+) -> tuple[Float[Array, "batch time heads*v"], LayerCache]:
+    """Computes causal attention, and returns the concatenated heads and the new KV cache.
+
+    `q`, `k` and `v` are [batch, time, heads, width], and `k` and `v` may have fewer heads than `q`. The scores are
+    scaled by `inputs.scale`, or by default by `width ** -0.5`. Without a cache, the run's attention kernel processes
+    whole rows. With a cache, each row is one new token.
+    """
+    batch, time, _, width = q.shape
+    keys, values = update_kv_cache(cache, (k, v), inputs.positions)
+    scale = inputs.scale or width**-0.5
+    if cache is None:
+        out = attend_without_cache(q, k, v, inputs, scale)
+    else:
+        out = attention.cached(q[:, 0], keys, values, inputs.positions[:, 0], scale)
+    return out.reshape(batch, time, -1), (keys, values)
+
+
+def attend_without_cache(q: Queries, k: Keys, v: Values, inputs: AttentionInputs, scale: float) -> Attended:
+    kernel = attention.KERNELS[inputs.execution.attention]
+    if not kernel.copies_inputs:  # if it did, XLA would save both these arrays and the kernel's copies
+        q, k, v = (save_for_backward(x) for x in (q, k, v))
+    return kernel.call(q, k, v, inputs.segment_ids, scale, inputs.window)
+
+
+def update_kv_cache(
+    cache: LayerCache | None,
+    new: tuple[Float[Array, "batch time heads width"], ...],
+    positions: Int[Array, "batch time"],
+) -> LayerCache:
+    """Writes each row's one new token into the cache. If there is no cache yet, builds one from whole rows.
+
+    The cache of a sliding-window layer is a ring buffer, which is as long as the window.
+    """
+    _, time, heads, _ = new[0].shape
+    entries = tuple(x.swapaxes(1, 2).reshape(-1, time, x.shape[3]) for x in new)  # [batch*heads, time, width]
+    if cache is None:
+        return entries
+    cache_rows, capacity, _ = cache[0].shape
+    rows = jnp.arange(cache_rows)
+    slots = jnp.repeat(positions[:, 0] % capacity, heads)
+    return tuple(
+        old.at[rows, slots].set(entry[:, 0], mode="promise_in_bounds")
+        for old, entry in zip(cache, entries, strict=True)
+    )
+
+
+def resize_cache(
+    cache: LayerCache | None, lengths: Int[Array, " batch"], capacity: int, window: int | None
+) -> LayerCache | None:
+    """Prepares the cache of a prefill, whose rows hold `lengths` tokens, for decoding.
+
+    The cache is padded to `capacity` tokens. If the layer's window is shorter than that, the cache becomes a ring
+    buffer of each row's last `window` tokens.
+    """
+    if window is None or window >= capacity:
+        return jax.tree.map(lambda x: jnp.pad(x, ((0, 0), (0, capacity - x.shape[1]), (0, 0))), cache)
+
+    # Position p belongs in slot p % window. Find the latest position for each slot.
+    last = lengths[:, None] - 1
+    positions = jnp.maximum(last - (last - jnp.arange(window)) % window, 0)  # [batch, window]
+
+    def fill_ring(x: Float[Array, "batch*heads time width"]) -> Float[Array, "batch*heads window width"]:
+        heads = len(x) // len(lengths)
+        return jnp.take_along_axis(x, positions.repeat(heads, axis=0)[..., None], axis=1)
+
+    return jax.tree.map(fill_ring, cache)

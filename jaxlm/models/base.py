@@ -1,4 +1,4 @@
-"""What every model offers: a forward pass behind an optional soft prompt, a head, and the loss through that head."""
+"""`LanguageModel`, the base class of every model: the forward pass, the output head, and the loss through that head."""
 
 import contextlib
 import contextvars
@@ -16,7 +16,7 @@ from jaxlm.config import DataConfig, ModelConfig
 from jaxlm.data.batch import Batch
 from jaxlm.errors import UserError
 from jaxlm.kernels import cross_entropy
-from jaxlm.kernels.cross_entropy import PerToken, Targets, Wanted
+from jaxlm.kernels.cross_entropy import PerToken, Targets, TokenMask
 from jaxlm.kernels.divergence import Head
 from jaxlm.kernels.matmul import linear
 from jaxlm.models.attention import LayerCache
@@ -26,23 +26,26 @@ from jaxlm.models.moe import Routing
 
 
 class Hidden(NamedTuple):
+    """The result of a forward pass, up to the output head."""
+
     states: Float[Array, "batch time embed"]
+    """The final hidden states, which are the head's input."""
     cache: list[LayerCache | None]
-    """Of each layer. One that cannot decode from a cache gives None."""
+    """Each layer's KV cache. It is None for a layer that cannot decode from a cache."""
     routing: dict[int, Routing]
-    """Of each layer that has experts."""
+    """The router's decisions in each layer that has experts, by the layer's index."""
 
 
 class Provenance(NamedTuple):
-    """What a model's source knew besides its weights, so that it evaluates and exports as that source does."""
+    """Settings from the run or folder that a model was loaded from, so that it evaluates and exports the same way."""
 
     data: DataConfig | None = None
     generation_config: str = "{}"
-    """As JSON, since a module's static attributes are hashed."""
+    """The content of generation_config.json. It is a string because JAX hashes a module's static attributes."""
 
 
 class LanguageModel(nnx.Module):
-    """Call it on token ids for logits."""
+    """A model that is called on token ids and returns logits. A subclass provides the layers and `hidden`."""
 
     embed_tokens: Embedding
     lm_head: nnx.Module | None
@@ -53,49 +56,59 @@ class LanguageModel(nnx.Module):
         self.provenance = Provenance()
         self.prompt: SoftPrompt | None = nnx.data(None)
         self.ensemble: nnx.List[LanguageModel] = nnx.List([])
-        """Further frozen models that train the prompt together with this one."""
+        """Other frozen models, through which the soft prompt is trained at the same time."""
         self.frozen_models: nnx.Dict = nnx.Dict()
-        """Those that the run's objective asks for, such as a teacher."""
+        """The frozen models that the run's objective needs, such as a teacher, by name."""
 
     def __call__(
         self, input_ids: Int[ArrayLike, "batch time"], attention_mask: Int[ArrayLike, "batch time"] | None = None
     ) -> Float[Array, "batch time vocab"]:
-        """The float32 logits of rows of ids. `attention_mask` is 0 on padding. A soft prompt's positions have none."""
+        """Returns the float32 logits for [batch, time] token ids, as [batch, time, vocab].
+
+        `attention_mask` is 0 on padding. If the model has a soft prompt, the prompt's positions get no logits.
+        """
+        # Under jit, the ids have no values to check.
         ids = input_ids if isinstance(input_ids, jax.core.Tracer) else self._check_ids(input_ids)
-        mask = None if attention_mask is None else jnp.asarray(attention_mask, jnp.int32)
-        if mask is not None and mask.shape != ids.shape:
-            raise UserError(
-                f"attention_mask has the shape {list(mask.shape)}. Give it that of the ids, {[*ids.shape]}."
-            )
+        mask = None
+        if attention_mask is not None:
+            mask = jnp.asarray(attention_mask, jnp.int32)
+            if mask.shape != ids.shape:
+                raise UserError(
+                    f"attention_mask has the shape {list(mask.shape)}, but input_ids has the shape {list(ids.shape)}. "
+                    "Give the mask one entry for each id."
+                )
         return _compute_logits(self, Batch(ids, segment_ids=mask))
 
     def logits(self, batch: Batch) -> Float[Array, "batch time vocab"]:
-        """All of a batch's logits, with its packed documents kept apart."""
+        """Returns all logits of a `Batch`. Documents that are packed into one row do not attend to each other."""
         return self.head(self.forward(batch).states)
 
     def forward(self, batch: Batch) -> Hidden:
-        """From tokens to what the head takes."""
+        """Runs the model from the tokens to the final hidden states. Dropout is on if the batch has seeds."""
         shared = _SHARED_PASS.get()
-        if shared and shared.is_of(self, batch):
+        if shared and shared.has_same_inputs(self, batch):
             return shared.hidden
         if batch.seeds is None:
             return self._forward(batch, None)
         keys = jax.random.wrap_key_data(batch.seeds, impl="threefry2x32")
-        return self._reseed(keys[0])._forward(batch, keys)
+        return self._with_flax_dropout(keys[0])._forward(batch, keys)
 
     @contextlib.contextmanager
     def share_forward(self, batch: Batch) -> Iterator[Hidden]:
-        """Runs the forward pass, and has calls in the block on the very same arrays take that one."""
+        """Runs the forward pass once. Within the block, `forward` on the very same arrays returns that result.
+
+        That is how the training step reads the routers' decisions from the pass that the objective uses.
+        """
         hidden = self.forward(batch)
-        token = _SHARED_PASS.set(_SharedPass(_inputs(self, batch), hidden))
+        token = _SHARED_PASS.set(_SharedPass(_input_arrays(self, batch), hidden))
         try:
             yield hidden
         finally:
             _SHARED_PASS.reset(token)
 
     def embed(self, input_ids: Int[Array, "batch time"]) -> Float[Array, "batch time embed"]:
-        rows = self.embed_tokens(input_ids).astype(jnp.float32)
-        return (rows * self.config.embedding_scale).astype(self.execution.dtype)
+        embeddings = self.embed_tokens(input_ids).astype(jnp.float32)
+        return (embeddings * self.config.embedding_scale).astype(self.execution.dtype)
 
     def hidden(
         self,
@@ -105,28 +118,36 @@ class LanguageModel(nnx.Module):
         cache: list[LayerCache | None] | None = None,
         dropout_keys: Key[Array, " batch"] | None = None,
     ) -> Hidden:
-        """From embeddings to what the head takes. With a cache, `x` is one new token a row."""
+        """Runs the layers on the embeddings `x`. With a cache, each row of `x` is one new token."""
         raise NotImplementedError
 
     def head(self, states: Float[Array, "*batch embed"]) -> Float[Array, "*batch vocab"]:
         logits = linear(states, self.head_weight, jnp.float32)
-        logits = logits if self.head_bias is None else logits + self.head_bias
+        if self.head_bias is not None:
+            logits += self.head_bias
         return cross_entropy.cap_logits(logits, self.config.logit_cap)
 
-    def log_probs(self, states: Float[Array, "tokens embed"], targets: Targets, wanted: Wanted = None) -> PerToken:
-        """Of each target, or only of those that are wanted."""
-        chunk, cap = self.execution.loss_chunk, self.config.logit_cap
-        return cross_entropy.log_probs(states, self.head_weight, targets, chunk, self.head_bias, cap, wanted)
+    def log_probs(self, states: Float[Array, "tokens embed"], targets: Targets, wanted: TokenMask = None) -> PerToken:
+        """Returns each target's log-probability. If `wanted` is given, only the results for those tokens are valid."""
+        return cross_entropy.log_probs(
+            states,
+            self.head_weight,
+            targets,
+            chunk=self.execution.loss_chunk,
+            bias=self.head_bias,
+            cap=self.config.logit_cap,
+            wanted=wanted,
+        )
 
     def sum_loss(self, states: Float[Array, "tokens embed"], targets: Targets, weights: PerToken) -> Float[Array, ""]:
-        """The weighted sum of `-log_probs`, in three matmuls where those take four."""
-        if self.config.logit_cap:  # the three rely on logits that are linear in the states
+        """Returns the weighted sum of the cross-entropy. With gradients, that is three matmuls; `log_probs` is four."""
+        if self.config.logit_cap:  # the faster kernel needs logits that are linear in the states
             return -(self.log_probs(states, targets) * weights).sum()
         chunk = self.execution.loss_chunk
         return cross_entropy.chunked(states, self.head_weight, targets, weights, chunk, self.head_bias)
 
     def require_no_overflow(self, results: ArrayLike) -> None:
-        """Only the values show whether a model's activations are too large for fp16."""
+        """Refuses fp16 results that are not finite. Whether a model's activations overflow shows only when it runs."""
         if self.execution.dtype == "float16" and not np.isfinite(results).all():
             raise UserError(
                 "The model's results are not finite in fp16, whose largest number is 65,504. "
@@ -134,7 +155,7 @@ class LanguageModel(nnx.Module):
             )
 
     def members(self) -> list["LanguageModel"]:
-        """This model, and the rest of its ensemble behind the same prompt."""
+        """Returns this model and the other models of its ensemble, each with this model's soft prompt."""
         others = [nnx.clone(other) for other in self.ensemble]
         for other in others:
             other.prompt = self.prompt
@@ -143,7 +164,9 @@ class LanguageModel(nnx.Module):
     @property
     def head_weight(self) -> Float[Array, "vocab embed"]:
         head = self.embed_tokens if self.config.tie_word_embeddings else cast(Linear, self.lm_head)
-        return head.matrix if isinstance(head, Embedding) else head.weight[...]
+        if isinstance(head, Embedding):  # an untied head is one too if an adapter trains some of its rows
+            return head.effective_weight
+        return head.weight[...]
 
     @property
     def head_bias(self) -> Float[Array, " vocab"] | None:
@@ -152,6 +175,7 @@ class LanguageModel(nnx.Module):
 
     @property
     def head_arrays(self) -> Head:
+        """The output head, in the form that the distillation kernel takes."""
         return Head(self.head_weight, self.head_bias, self.config.logit_cap)
 
     @property
@@ -160,29 +184,37 @@ class LanguageModel(nnx.Module):
 
     @property
     def context(self) -> int:
-        """The most tokens in a row."""
+        """The largest number of tokens in a row. A soft prompt takes up some of the model's positions."""
         return self.config.max_position_embeddings - self.prompt_length
 
     @property
     def separates_documents(self) -> bool:
-        """Whether documents may share a row without seeing each other. A prompt stands before the first alone."""
+        """Whether documents can be packed into one row without attending to each other.
+
+        With a soft prompt they cannot, because only the first document of a row would follow the prompt.
+        """
         return self.prompt is None
 
     def _forward(self, batch: Batch, dropout_keys: Key[Array, " batch"] | None) -> Hidden:
-        """Only the cache includes a prompt's positions."""
-        x, segment_ids = self.embed(batch.tokens), batch.segment_ids
+        x = self.embed(batch.tokens)
+        segment_ids = batch.segment_ids
         if self.prompt is None:
             return self.hidden(x, batch.positions, segment_ids, dropout_keys=dropout_keys)
-        vectors = self.prompt.weight[...].astype(x.dtype)
-        x = jnp.concatenate([jnp.broadcast_to(vectors, (len(x), *vectors.shape)), x], axis=1)
-        if segment_ids is not None:  # here they only mark padding
-            segment_ids = jnp.pad(segment_ids, ((0, 0), (len(vectors), 0)), constant_values=1)
+
+        prompt = self.prompt.weight[...].astype(x.dtype)  # [prompt_length, embed]
+        x = jnp.concatenate([jnp.broadcast_to(prompt, (len(x), *prompt.shape)), x], axis=1)
+        if segment_ids is not None:  # with a soft prompt, the ids are 1 on tokens and 0 on padding
+            segment_ids = jnp.pad(segment_ids, ((0, 0), (len(prompt), 0)), constant_values=1)
         states, cache, routing = self.hidden(x, None, segment_ids, dropout_keys=dropout_keys)
-        states, routing = jax.tree.map(lambda array: array[:, len(vectors) :], (states, routing))
+        # The prompt's positions stay only in the cache.
+        states, routing = jax.tree.map(lambda array: array[:, len(prompt) :], (states, routing))
         return Hidden(states, cache, routing)
 
-    def _reseed(self, key: Key[Array, ""]) -> "LanguageModel":
-        """Turns on Flax's own dropout layers, if there are any. Their keys follow from the step, and are not saved."""
+    def _with_flax_dropout(self, key: Key[Array, ""]) -> "LanguageModel":
+        """Returns the model with Flax's own dropout layers, if it has any, in training mode and seeded from `key`.
+
+        `key` depends on the step, so a checkpoint needs no random state.
+        """
         if not nnx.state(self, nnx.RngKey):
             return self
         model = nnx.clone(self)
@@ -196,31 +228,37 @@ class LanguageModel(nnx.Module):
             ids = np.asarray(input_ids)
         except ValueError as error:
             raise UserError("The rows of input_ids differ in length. Pad them, and give an attention_mask.") from error
-        if ids.ndim != 2 or not ids.size or ids.dtype.kind not in "iu":
+        if ids.ndim != 2 or not ids.size or not np.issubdtype(ids.dtype, np.integer):
             raise UserError(f"input_ids must be integers of shape [batch, time], not {ids.dtype} {list(ids.shape)}.")
         if ids.min() < 0 or ids.max() >= self.config.vocab_size:
             raise UserError(
                 f"input_ids run from {ids.min()} to {ids.max()}, but the embedding has {self.config.vocab_size} rows. "
                 "Use the model's own tokenizer."
             )
-        has_table = self.config.family.learned_positions or not self.config.causal
-        if has_table and ids.shape[1] > self.context:
-            raise UserError(f"A row has {ids.shape[1]} tokens, but there are positions for {self.context}. Shorten it.")
+        has_position_table = self.config.family.learned_positions or not self.config.causal
+        if has_position_table and ids.shape[1] > self.context:
+            raise UserError(
+                f"A row of input_ids has {ids.shape[1]} tokens, but the model has position embeddings for only "
+                f"{self.context}. Shorten it."
+            )
         return ids.astype(np.int32)
 
 
 class _SharedPass(NamedTuple):
+    """The forward pass that `share_forward` has run, and the arrays that it ran on."""
+
     inputs: list[Array]
     hidden: Hidden
 
-    def is_of(self, model: LanguageModel, batch: Batch) -> bool:
-        return [*map(id, self.inputs)] == [*map(id, _inputs(model, batch))]
+    def has_same_inputs(self, model: LanguageModel, batch: Batch) -> bool:
+        # Traced arrays have no values to compare, so they are compared by identity.
+        return [id(x) for x in self.inputs] == [id(x) for x in _input_arrays(model, batch)]
 
 
 _SHARED_PASS: contextvars.ContextVar[_SharedPass | None] = contextvars.ContextVar("shared_pass", default=None)
 
 
-def _inputs(model: LanguageModel, batch: Batch) -> list[Array]:
+def _input_arrays(model: LanguageModel, batch: Batch) -> list[Array]:
     return jax.tree.leaves((model, batch.tokens, batch.positions, batch.segment_ids, batch.seeds))
 
 

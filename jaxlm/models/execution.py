@@ -1,12 +1,13 @@
-"""How a model is computed. None of this is stored with the weights, so all of it can change between runs.
+"""How a model is computed: its dtype, its kernels, and which activations it saves for the backward pass.
 
-What a layer keeps for its backward pass. What is cheap is computed again, which halves the activations' memory.
+None of this is stored with the weights, so all of it can change from one run to the next.
 """
 
+import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 from flax import nnx
@@ -24,55 +25,73 @@ from jaxlm.parallel.fsdp import gather_shards
 
 @dataclass(frozen=True)
 class Execution:
+    """The settings that decide a model's speed and memory use. The defaults suit a CPU."""
+
     dtype: str = "float32"
+    """The compute dtype, which activations and matmuls have."""
     attention: str = "blockwise"
+    """A name in `attention.KERNELS`."""
     experts: str = "loop"
+    """A name in `grouped_matmul.KERNELS`."""
     remat: bool = False
+    """Whether each layer is recomputed in the backward pass, which PyTorch calls activation checkpointing."""
     loss_chunk: int = 512
+    """The number of tokens whose logits are in memory at a time."""
     gather_by_layer: bool = False
-    """Under FSDP: each layer gathers its weights when it runs, in place of all being gathered once a step."""
+    """Under FSDP, whether each layer gathers its own weights when it runs. Otherwise all are gathered once a step."""
     on_cpu: bool = True
-    """On a CPU memory is what is scarce, and on an accelerator passes over it."""
+    """On a CPU, the model prefers to save memory. On an accelerator, it prefers to save memory bandwidth."""
 
 
 @dataclass(frozen=True)
 class Workload:
-    """The rows that a model will be run on."""
+    """Describes the rows of tokens that a model will run on."""
 
     time: int
+    """The number of tokens in a row."""
     masked: bool
-    """Whether they have segment ids."""
+    """Whether the rows have segment ids."""
     deterministic: bool = False
 
 
 def choose_execution(
     models: Sequence[ModelConfig], workloads: Sequence[Workload], wanted: KernelConfig, dtype: str, device: Device
 ) -> Execution:
-    """The kernels for models that run together, such as a student and its teacher. Training and inference share it."""
-    chosen: dict[str, Any] = {}
-    if heads := [attention_shape(model, rows, dtype) for model in models if model.causal for rows in workloads]:
-        chosen["attention"] = choose_kernel(
-            "kernels.attention", wanted.attention, attention.KERNELS, device, heads, attention.self_check
+    """Chooses kernels that suit all of `models`, such as a student and its teacher, for training or for inference."""
+    execution = Execution(dtype=dtype, on_cpu=device.platform == "cpu")
+
+    causal_models = [model for model in models if model.causal]
+    attention_shapes = [
+        attention_shape(model, rows, dtype) for model, rows in itertools.product(causal_models, workloads)
+    ]
+    if attention_shapes:
+        kernel = choose_kernel(
+            "kernels.attention", wanted.attention, attention.KERNELS, device, attention_shapes, attention.self_check
         )
-    if experts := [experts_shape(model, dtype) for model in models if model.expert_layers]:
-        chosen["experts"] = choose_kernel(
-            "kernels.experts", wanted.experts, grouped_matmul.KERNELS, device, experts, grouped_matmul.self_check
+        execution = dataclasses.replace(execution, attention=kernel)
+
+    expert_shapes = [experts_shape(model, dtype) for model in models if model.expert_layers]
+    if expert_shapes:
+        kernel = choose_kernel(
+            "kernels.experts", wanted.experts, grouped_matmul.KERNELS, device, expert_shapes, grouped_matmul.self_check
         )
-    on_cpu = device.platform == "cpu"
+        execution = dataclasses.replace(execution, experts=kernel)
+
     if wanted.loss_chunk:
-        chosen["loss_chunk"] = wanted.loss_chunk
-    elif not on_cpu:
-        chosen["loss_chunk"] = 8192 if models[0].vocab_size <= 2**17 else 4096
-    return Execution(dtype=dtype, on_cpu=on_cpu, **chosen)
+        execution = dataclasses.replace(execution, loss_chunk=wanted.loss_chunk)
+    elif not execution.on_cpu:
+        execution = dataclasses.replace(execution, loss_chunk=8192 if models[0].vocab_size <= 2**17 else 4096)
+    return execution
 
 
 def inference_workloads(model: ModelConfig) -> list[Workload]:
-    """A loaded model may be given anything. Its whole context could be too long to check a mask for."""
-    time = min(model.max_position_embeddings, 4096)
+    """Returns the workloads to prepare a loaded model for. Its user may pass rows with or without a mask."""
+    time = min(model.max_position_embeddings, 4096)  # a mask for the whole context could be too large to check
     return [Workload(time, masked=True), Workload(time, masked=False)]
 
 
 def attention_shape(model: ModelConfig, workload: Workload, dtype: str) -> attention.Shape:
+    windows = [layer.window for layer in model.layers if layer.window]
     return attention.Shape(
         heads=model.num_attention_heads,
         kv_heads=model.kv_heads,
@@ -81,50 +100,65 @@ def attention_shape(model: ModelConfig, workload: Workload, dtype: str) -> atten
         time=workload.time,
         dtype=dtype,
         masked=workload.masked,
-        window=next((layer.window for layer in model.layers if layer.window), None),
+        window=windows[0] if windows else None,
         deterministic=workload.deterministic,
     )
 
 
 def experts_shape(model: ModelConfig, dtype: str) -> grouped_matmul.Shape:
     return grouped_matmul.Shape(
-        model.n_routed_experts, model.num_experts_per_tok, model.hidden_size, model.moe_intermediate_size, dtype
+        experts=model.n_routed_experts,
+        per_token=model.num_experts_per_tok,
+        width=model.hidden_size,
+        inner=model.moe_intermediate_size,
+        dtype=dtype,
     )
 
 
 def check_kernel_names(wanted: KernelConfig) -> None:
     for field, kernels in (("attention", attention.KERNELS), ("experts", grouped_matmul.KERNELS)):
-        if (name := getattr(wanted, field)) not in ("auto", *kernels):
-            raise UserError(f"kernels.{field} is {name!r}. Use auto, or one of {', '.join(kernels)}.")
+        name = getattr(wanted, field)
+        if name != "auto" and name not in kernels:
+            raise UserError(
+                f"kernels.{field} is {name!r}, which is no kernel. Use auto, or one of {', '.join(kernels)}."
+            )
 
 
-_NOT_KEPT = {
+# Even without remat, the backward pass recomputes the results of these cheap operations instead of saving them. That
+# halves the memory of the activations.
+_RECOMPUTED = {
     "add", "sub", "mul", "div", "neg", "square", "integer_pow", "logistic", "tanh", "one_minus_square",
     "convert_element_type", "reshape", "transpose", "broadcast_in_dim", "split", "slice",
     "concatenate", "pad", "all_gather",
 }  # fmt: skip
 
 
-def keep(x: Array) -> Array:
-    """Has the backward pass keep `x`, if it needs it, in place of what `x` was made from."""
+def save_for_backward(x: Array) -> Array:
+    """Marks `x` so that, if the backward pass needs it, it is saved instead of being recomputed from its inputs."""
     return checkpoint_name(x, "kept")
 
 
 def run_layer(execution: Execution, layer: nnx.Module, *inputs: PyTree) -> PyTree:
-    """`layer(*inputs)`, with its weights gathered if they are shards. Under remat, only the inputs are kept."""
-    return _make_runner(execution.remat, in_turn=execution.remat or execution.gather_by_layer)(layer, *inputs)
+    """Returns `layer(*inputs)`, after gathering the layer's weights if they are still FSDP shards.
+
+    With remat, only the inputs are saved for the backward pass.
+    """
+    needs_barrier = execution.remat or execution.gather_by_layer
+    return _layer_runner(execution.remat, needs_barrier)(layer, *inputs)
 
 
 @functools.cache
-def _make_runner(remat: bool, in_turn: bool) -> Callable[..., PyTree]:
+def _layer_runner(remat: bool, needs_barrier: bool) -> Callable[..., PyTree]:
     def call(layer: nnx.Module, x: Array, *inputs: PyTree) -> PyTree:
-        if in_turn:  # XLA would gather all weights early, and put off their gradients, holding what they are made from
+        if needs_barrier:
+            # This makes the layers run one after another. Otherwise XLA would gather all weights early, and would
+            # postpone the weights' gradients while it keeps their inputs in memory.
             layer, x = jax.lax.optimization_barrier((layer, x))
         return gather_shards(layer)(x, *inputs)
 
-    # Under jit, layers of one shape are traced and differentiated once. XLA still sees them unrolled.
-    return jax.jit(jax.checkpoint(call, policy=None if remat else _is_worth_keeping))
+    # With jit, layers of the same shape are traced and differentiated only once. XLA still sees them unrolled.
+    return jax.jit(jax.checkpoint(call, policy=None if remat else _should_save))
 
 
-def _is_worth_keeping(primitive: Primitive, *_: object, **__: object) -> bool:
-    return primitive.name not in _NOT_KEPT
+def _should_save(primitive: Primitive, *_: object, **__: object) -> bool:
+    return primitive.name not in _RECOMPUTED

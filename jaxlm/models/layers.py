@@ -1,4 +1,7 @@
-"""The small layers. Weights are stored as PyTorch stores them, (out, in), which is also the faster layout on a CPU."""
+"""The basic layers: linear layers, embeddings, norms, MLPs and dropout.
+
+Matrices are stored as (outputs, inputs), as in PyTorch. That is also the faster layout on a CPU.
+"""
 
 import itertools
 import math
@@ -10,55 +13,69 @@ from flax import nnx
 from jaxtyping import Array, Float, Int, Key
 
 from jaxlm.kernels.matmul import FEW_ROWS, linear
-from jaxlm.models.execution import keep
+from jaxlm.models.execution import save_for_backward
 from jaxlm.models.weights import Adapting, AdaptingParam, Role, parameter
 
 
 class Linear(nnx.Module):
-    """Computes in the dtype of its input. Its `weight` is (outputs, inputs)."""
+    """A linear layer that computes in the dtype of its input. Its `weight` is (outputs, inputs), as in PyTorch."""
 
     def __init__(self, inputs: int, outputs: int, bias: bool = False, role: Role = "matrix") -> None:
         self.weight = parameter(outputs, inputs, role=role)
         self.bias = parameter(outputs, role="bias") if bias else None
 
     def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
-        return keep(self.finish(x, linear(x, self.weight[...])))
+        return save_for_backward(self.after_matmul(x, linear(x, self.weight[...])))
 
-    def finish(self, x: Float[Array, "*batch inputs"], y: Float[Array, "*batch outputs"]) -> Array:
-        """The output, from the input and its product with the weight."""
-        return y if self.bias is None else y + self.bias[...].astype(y.dtype)
+    def after_matmul(
+        self, x: Float[Array, "*batch inputs"], product: Float[Array, "*batch outputs"]
+    ) -> Float[Array, "*batch outputs"]:
+        """Turns `product`, which is `x @ weight.T`, into the layer's output. LoRA adds its update here."""
+        if self.bias is None:
+            return product
+        return product + self.bias[...].astype(product.dtype)
 
     @property
-    def matrix(self) -> Float[Array, "outputs inputs"]:
-        """All that an input is multiplied by."""
+    def effective_weight(self) -> Float[Array, "outputs inputs"]:
+        """The weight, with an adapter's update merged into it if the layer has one."""
         return self.weight[...]
 
 
-def apply_together(layers: Sequence[Linear], x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
-    """The layers' outputs side by side. As one matmul, the gradient of `x` is one too, and not a sum of several."""
-    if math.prod(x.shape[:-1]) <= FEW_ROWS:  # joining the weights would take longer than the products
+def fused_linear(layers: Sequence[Linear], x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch all_outputs"]:
+    """Applies several linear layers to the same input in one matmul, and returns their outputs concatenated.
+
+    The gradient of `x` is then also one matmul, instead of a sum of several.
+    """
+    if math.prod(x.shape[:-1]) <= FEW_ROWS:  # concatenating the weights would take longer than the matmuls
         return jnp.concatenate([layer(x) for layer in layers], axis=-1)
     weights = [layer.weight[...] for layer in layers]
-    ends = list(itertools.accumulate(map(len, weights)))
+    ends = list(itertools.accumulate(len(weight) for weight in weights))
     products = jnp.split(linear(x, jnp.concatenate(weights)), ends[:-1], axis=-1)
-    return jnp.concatenate([layer.finish(x, y) for layer, y in zip(layers, products, strict=True)], axis=-1)
+    outputs = [layer.after_matmul(x, product) for layer, product in zip(layers, products, strict=True)]
+    return jnp.concatenate(outputs, axis=-1)
 
 
 class Embedding(nnx.Module):
-    """A row of its `weight` for each id."""
+    """An embedding table, which looks up a row of its (vocab, width) `weight` for each id."""
 
     def __init__(self, vocab: int, width: int, role: Role = "embedding") -> None:
         self.weight = parameter(vocab, width, role=role)
 
     def __call__(self, ids: Int[Array, "*batch"]) -> Float[Array, "*batch embed"]:
-        return jnp.take(self.matrix, ids, axis=0)
+        return jnp.take(self.effective_weight, ids, axis=0)
 
     @property
-    def matrix(self) -> Float[Array, "vocab embed"]:
+    def effective_weight(self) -> Float[Array, "vocab embed"]:
+        """The weight, with an adapter's rows put into it if the layer has any."""
         return self.weight[...]
 
 
 class SoftPrompt(nnx.Module):
+    """Trainable vectors that go before the embeddings of every row, as in prompt tuning.
+
+    `start` keeps their initial values, so that a run can log how far they have moved.
+    """
+
     def __init__(self, length: int, width: int) -> None:
         self.weight = AdaptingParam(jax.ShapeDtypeStruct((length, width), jnp.float32), role="table")
         self.start = Adapting(jax.ShapeDtypeStruct((length, width), jnp.float32))
@@ -66,16 +83,16 @@ class SoftPrompt(nnx.Module):
 
 
 class RMSNorm(nnx.Module):
-    """Over the last axis, in fp32."""
+    """RMS normalization over the last axis. It computes in fp32, and returns the dtype of its input."""
 
     def __init__(self, width: int, eps: float) -> None:
         self.weight = parameter(width, role="norm")
         self.eps = eps
 
     def __call__(self, x: Float[Array, "*batch embed"]) -> Float[Array, "*batch embed"]:
-        wide = x.astype(jnp.float32)
-        scale = jax.lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + self.eps)
-        return (wide * scale * self.gain).astype(x.dtype)
+        x32 = x.astype(jnp.float32)
+        scale = jax.lax.rsqrt(jnp.square(x32).mean(-1, keepdims=True) + self.eps)
+        return (x32 * scale * self.gain).astype(x.dtype)
 
     @property
     def gain(self) -> Float[Array, " embed"]:
@@ -83,7 +100,7 @@ class RMSNorm(nnx.Module):
 
 
 class OffsetRMSNorm(RMSNorm):
-    """Gemma's, whose weight is the gain less one."""
+    """Gemma's RMS normalization, which scales by `1 + weight`. So its weight starts at 0."""
 
     def __init__(self, width: int, eps: float) -> None:
         self.weight = parameter(width, role="norm", fill=0)
@@ -95,7 +112,7 @@ class OffsetRMSNorm(RMSNorm):
 
 
 class LayerNorm(nnx.Module):
-    """Over the last axis, in fp32, with a bias."""
+    """Layer normalization over the last axis, with a bias. It computes in fp32, and returns the dtype of its input."""
 
     def __init__(self, width: int, eps: float) -> None:
         self.weight = parameter(width, role="norm")
@@ -103,26 +120,28 @@ class LayerNorm(nnx.Module):
         self.eps = eps
 
     def __call__(self, x: Float[Array, "*batch embed"]) -> Float[Array, "*batch embed"]:
-        wide = x.astype(jnp.float32)
-        standard = (wide - wide.mean(-1, keepdims=True)) * jax.lax.rsqrt(wide.var(-1, keepdims=True) + self.eps)
-        return (standard * self.weight[...] + self.bias[...]).astype(x.dtype)
+        x32 = x.astype(jnp.float32)
+        normalized = (x32 - x32.mean(-1, keepdims=True)) * jax.lax.rsqrt(x32.var(-1, keepdims=True) + self.eps)
+        return (normalized * self.weight[...] + self.bias[...]).astype(x.dtype)
 
 
 NORMS: dict[str, type[RMSNorm | LayerNorm]] = {"rms": RMSNorm, "offset_rms": OffsetRMSNorm, "layer": LayerNorm}
 
 
 class GeluMLP(nnx.Module):
-    def __init__(self, width: int, inner: int, by_tanh: bool = False) -> None:
-        self.by_tanh = by_tanh
+    """The feed-forward layer of GPT-2 and BERT. With `approximate`, it uses GELU's tanh approximation."""
+
+    def __init__(self, width: int, inner: int, approximate: bool = False) -> None:
+        self.approximate = approximate
         self.up_proj = Linear(width, inner, bias=True)
         self.down_proj = Linear(inner, width, bias=True)
 
     def __call__(self, x: Float[Array, "*batch embed"]) -> Float[Array, "*batch embed"]:
-        return self.down_proj(nnx.gelu(self.up_proj(x), approximate=self.by_tanh))
+        return self.down_proj(nnx.gelu(self.up_proj(x), approximate=self.approximate))
 
 
 class GatedMLP(nnx.Module):
-    """SwiGLU feed-forward layer."""
+    """Llama's SwiGLU feed-forward layer, which computes `down_proj(silu(gate_proj(x)) * up_proj(x))`."""
 
     def __init__(self, width: int, inner: int, bias: bool = False) -> None:
         self.gate_proj = Linear(width, inner, bias)
@@ -134,15 +153,25 @@ class GatedMLP(nnx.Module):
 
 
 class GatedGeluMLP(GatedMLP):
-    """GeGLU, with GELU's approximation by tanh."""
+    """Gemma's GeGLU feed-forward layer, which uses GELU's tanh approximation."""
 
     def __call__(self, x: Float[Array, "*batch embed"]) -> Float[Array, "*batch embed"]:
         gate = nnx.gelu(self.gate_proj(x).astype(jnp.float32), approximate=True)
         return self.down_proj((gate * self.up_proj(x)).astype(x.dtype))
 
 
-def dropout(x: Float[Array, "batch *rest"], rate: float, keys: Key[Array, " batch"] | None) -> Array:
-    """With a key for each row, the result does not depend on how rows are split among devices or micro-batches."""
+def swiglu(gate: Float[Array, "*batch inner"], up: Float[Array, "*batch inner"]) -> Float[Array, "*batch inner"]:
+    """Computes `silu(gate) * up` in fp32, and rounds once. In bf16, a CPU would convert after every operation."""
+    return (nnx.silu(gate.astype(jnp.float32)) * up).astype(up.dtype)
+
+
+def dropout(
+    x: Float[Array, "batch *rest"], rate: float, keys: Key[Array, " batch"] | None
+) -> Float[Array, "batch *rest"]:
+    """Applies dropout, or does nothing if `keys` is None.
+
+    Each row has its own key, so the result does not depend on how rows are split among devices or micro-batches.
+    """
     if keys is None or not rate:
         return x
     kept = jax.vmap(lambda key: jax.random.bernoulli(key, 1 - rate, x.shape[1:]))(keys)
@@ -150,9 +179,7 @@ def dropout(x: Float[Array, "batch *rest"], rate: float, keys: Key[Array, " batc
 
 
 def fold_in(keys: Key[Array, " batch"] | None, number: int) -> Key[Array, " batch"] | None:
-    return None if keys is None else jax.vmap(lambda key: jax.random.fold_in(key, number))(keys)
-
-
-def swiglu(gate: Array, up: Array) -> Array:
-    """In fp32, with one rounding at the end. A CPU would convert to bf16 and back after each operation."""
-    return (nnx.silu(gate.astype(jnp.float32)) * up).astype(up.dtype)
+    """Derives a new key for each row. Different numbers give independent keys."""
+    if keys is None:
+        return None
+    return jax.vmap(lambda key: jax.random.fold_in(key, number))(keys)

@@ -1,4 +1,8 @@
-"""A model's arrays as a flat dict, under Hugging Face's names less their `model.` prefix, and the role of each."""
+"""Reads, replaces and initializes a model's weights, as a flat dict like PyTorch's `state_dict`.
+
+The names are Hugging Face's without the `model.` prefix, such as `layers.0.mlp.up_proj.weight`. Each weight also has
+a role, which decides its initial values, its precision, its weight decay and its optimizer.
+"""
 
 import functools
 import re
@@ -17,108 +21,136 @@ from jaxlm.parallel.mesh import from_host
 
 Module = TypeVar("Module", bound=nnx.Module)
 Weights = dict[str, Any]
-"""Arrays, or their shapes."""
+"""Arrays by name, or only their shapes, as `jax.ShapeDtypeStruct`s."""
 Role = Literal["embedding", "head", "matrix", "router", "norm", "bias", "table"]
-"""What a weight is for. A table is any other array that is looked up or added, such as learned positions."""
+"""What a weight is for. A `table` is any other array that is looked up or added, such as learned positions."""
 MULTIPLIED: tuple[Role, ...] = ("embedding", "head", "matrix")
-"""The roles of the weights that are only ever read in the precision of the compute."""
+"""The roles of the weights that are always cast to the compute dtype before use, and so may be stored in it."""
 
 _IS_WEIGHT = nnx.All(nnx.Variable, nnx.Not(nnx.RngState))
+_IN_A_LAYER = re.compile(r"((ensemble|frozen_models)\.\w+\.)?layers\.")
 
 
 class Adapting(nnx.Variable):
-    """Belongs to an adapter. If a model has any of these, all its other weights are frozen."""
+    """A variable that belongs to an adapter. If a model has any, all of its other weights are frozen."""
 
 
 class AdaptingParam(Adapting, nnx.Param):
-    """And is trained."""
+    """A trainable parameter of an adapter."""
 
 
 def parameter(*shape: int, role: Role | None = None, fill: float | None = None) -> nnx.Param:
-    """A parameter with a shape and no values yet.
+    """Declares a trainable parameter. It has only a shape until a run initializes or loads it.
 
     Args:
-        *shape: A matrix is (outputs, inputs).
-        role: `embedding`, `head`, `matrix`, `router`, `norm`, `bias` or `table`. Muon takes matrices, and norms and
-            biases have no weight decay. Routers, norms, biases and tables stay fp32. None: a matrix or a bias, by rank.
-        fill: A constant to start from. None: 1 for a norm, 0 for a bias, and otherwise a normal draw.
+        *shape: The size of each axis. A matrix is (outputs, inputs), as in PyTorch.
+        role: `embedding`, `head`, `matrix`, `router`, `norm`, `bias` or `table`. Muon updates only matrices. Norms and
+            biases have no weight decay. Routers, norms, biases and tables stay in fp32. By default, a vector is a
+            `bias`, and anything with more axes is a `matrix`.
+        fill: A constant initial value. By default, a norm starts at 1, a bias at 0, and anything else is drawn from a
+            normal distribution.
     """
     return nnx.Param(jax.ShapeDtypeStruct(shape, jnp.float32), role=role, fill=fill)
 
 
 def variables_of(model: nnx.Module, which: nnx.filterlib.Filter = ...) -> dict[str, nnx.Variable]:
+    """Returns the model's NNX variables by name. `which` selects some of them, as `nnx.Param` does the parameters."""
     state = nnx.state(model, nnx.All(_IS_WEIGHT, which))
     return {_name(path): variable for path, variable in nnx.to_flat_state(state)}
 
 
 def weights_of(model: nnx.Module, which: nnx.filterlib.Filter = ...) -> Weights:
-    """The arrays of a filled model, or the shapes of a new one."""
+    """Returns the model's arrays by name, or their shapes if it has not been filled yet."""
     return {name: variable.get_value() for name, variable in variables_of(model, which).items()}
 
 
 def with_weights(model: Module, weights: Mapping[str, object]) -> Module:
-    """A copy of `model` that holds these arrays."""
+    """Returns a copy of `model` that holds these arrays."""
     graph, state, *rest = nnx.split(model, _IS_WEIGHT, ...)
     filled = nnx.map_state(lambda path, variable: variable.replace(weights[_name(path)]), state)
     return nnx.merge(graph, filled, *rest, copy=True)
+
+
+def role_of(variable: nnx.Variable) -> Role:
+    """Returns the role that a variable declares. Flax's own layers declare none, so theirs is inferred."""
+    declared = variable.get_metadata("role", None)
+    if declared:
+        return declared
+    if not isinstance(variable, nnx.Param):
+        return "table"
+    return "matrix" if variable.get_value().ndim > 1 else "bias"
 
 
 def roles_of(model: nnx.Module) -> dict[str, Role]:
     return {name: role_of(variable) for name, variable in variables_of(model).items()}
 
 
-def plan_gathering(model: nnx.Module, execution: Execution) -> dict[str, Gathering]:
-    """In what form each weight reaches the forward pass."""
-
-    def plan(name: str, role: Role) -> Gathering:
-        by_layer = execution.gather_by_layer and bool(re.match(r"((ensemble|frozen_models)\.\w+\.)?layers\.", name))
-        if role in ("embedding", "head"):  # the gradient is a sum of many rows, which needs fp32
-            return Gathering(execution.dtype, by_layer, widen=True)
-        return Gathering(execution.dtype if role == "matrix" else None, by_layer)
-
-    return {name: plan(name, role) for name, role in roles_of(model).items()}
-
-
 def module_of(name: str) -> str:
-    """The layer that a weight is in, such as `layers.3`, or else its module, such as `embed_tokens`."""
-    return ".".join(name.split(".")[: 2 if name.startswith("layers.") else 1])
+    """Returns the layer or top-level module that a weight belongs to, such as `layers.3` or `embed_tokens`."""
+    parts = name.split(".")
+    if parts[0] == "layers":
+        return ".".join(parts[:2])
+    return parts[0]
+
+
+def plan_gathering(model: nnx.Module, execution: Execution) -> dict[str, Gathering]:
+    """Decides in which dtype each weight reaches the forward pass, and whether FSDP gathers it layer by layer."""
+    plan = {}
+    for name, role in roles_of(model).items():
+        by_layer = execution.gather_by_layer and _IN_A_LAYER.match(name) is not None
+        if role in ("embedding", "head"):  # their gradients are sums over many tokens, which need fp32
+            plan[name] = Gathering(execution.dtype, by_layer, widen=True)
+        elif role == "matrix":
+            plan[name] = Gathering(execution.dtype, by_layer)
+        else:
+            plan[name] = Gathering(None, by_layer)
+    return plan
 
 
 def fresh_weights(
     model: nnx.Module, std: float, seed: int, shapes: Weights | None = None, zero_outputs: bool = False
 ) -> Weights:
-    """First values for all weights, or for those in `shapes`, each made where its shape's sharding says."""
-    variables = variables_of(model)
+    """Returns initial values for all of the model's weights, or for only those in `shapes`.
 
-    def make(name: str, like: jax.ShapeDtypeStruct) -> jax.Array:
+    Each array is created with the sharding of its shape. Its random values depend on the seed and on its name, so
+    renaming a parameter changes them. With `zero_outputs`, the projections into the residual stream start at zero.
+    """
+    variables = variables_of(model)
+    if shapes is None:
+        shapes = weights_of(model)
+
+    def initialize(name: str, like: jax.ShapeDtypeStruct) -> jax.Array:
         variable = variables[name]
         if not isinstance(variable.get_value(), jax.ShapeDtypeStruct):  # Flax's own layers come with values
             return from_host(np.array(variable.get_value(), like.dtype), like.sharding)
-        fill = variable.get_metadata("fill", None)
-        if fill is None:
-            fill = {"norm": 1, "bias": 0}.get(role_of(variable))
-        if zero_outputs and fill is None and name.endswith((".o_proj.weight", ".down_proj.weight")):
-            fill = 0
-        if fill is not None:
-            return jnp.full(like.shape, fill, like.dtype, device=like.sharding)
+        constant = _initial_constant(name, variable, zero_outputs)
+        if constant is not None:
+            return jnp.full(like.shape, constant, like.dtype, device=like.sharding)
         key = jax.random.fold_in(jax.random.key(seed), zlib.crc32(name.encode()))
-        return _normal(like.shape, like.sharding)(key, std * variable.get_metadata("std_factor", 1))
+        return _normal_sampler(like.shape, like.sharding)(key, std * variable.get_metadata("std_factor", 1))
 
-    return {name: make(name, like) for name, like in (weights_of(model) if shapes is None else shapes).items()}
+    return {name: initialize(name, like) for name, like in shapes.items()}
 
 
-def role_of(variable: nnx.Variable) -> Role:
-    if role := variable.get_metadata("role", None):
-        return role
-    if not isinstance(variable, nnx.Param):
-        return "table"
-    return "matrix" if variable.get_value().ndim > 1 else "bias"
+def _initial_constant(name: str, variable: nnx.Variable, zero_outputs: bool) -> float | None:
+    """Returns the constant that a weight starts from, or None if it is drawn at random."""
+    declared = variable.get_metadata("fill", None)
+    if declared is not None:
+        return declared
+    if role_of(variable) == "norm":
+        return 1
+    if role_of(variable) == "bias":
+        return 0
+    if zero_outputs and name.endswith((".o_proj.weight", ".down_proj.weight")):
+        return 0
+    return None
 
 
 @functools.cache
-def _normal(shape: tuple[int, ...], sharding: jax.sharding.Sharding | None) -> jax.stages.Wrapped:
+def _normal_sampler(shape: tuple[int, ...], sharding: jax.sharding.Sharding | None) -> jax.stages.Wrapped:
     return jax.jit(lambda key, std: std * jax.random.normal(key, shape), out_shardings=sharding)
 
 
 def _name(path: tuple[Hashable, ...]) -> str:
-    return ".".join(map(str, path)).removeprefix("module.")  # where a `PlainModel` keeps the user's
+    # A `PlainModel` keeps the user's module in its attribute `module`, which is left out of the names.
+    return ".".join(map(str, path)).removeprefix("module.")

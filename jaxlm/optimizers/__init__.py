@@ -1,1 +1,1 @@
-"""From gradients to updates: AdamW and Muon, the use of any optax transformation, and the learning rate."""
+"""AdamW and Muon, the code that applies any optax transformation, and the learning-rate schedules."""

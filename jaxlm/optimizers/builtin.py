@@ -1,5 +1,6 @@
-"""AdamW and Muon, as optax transformations over weights by name."""
+"""The built-in optimizers, AdamW and Muon, as optax transformations of a flat dict of weights."""
 
+import fnmatch
 import functools
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -16,46 +17,62 @@ from jaxlm.optimizers.update import Optimizer
 
 
 class AdamState(NamedTuple):
-    """Checkpoints and PyTorch's exports hold these fields. The paths in a chain's own state would move with it."""
+    """The state of both built-in optimizers.
+
+    Checkpoints and PyTorch exports rely on these field names. The key paths in the state of an `optax.chain` would
+    change whenever the chain does.
+    """
 
     updates: Int[Array, ""]
+    """The number of updates so far."""
     mu: Weights
+    """AdamW's first moment, or Muon's momentum, for every trained parameter."""
     nu: Weights
-    """Of the parameters that AdamW updates. Muon has no second moment."""
+    """The second moment, for only the parameters that AdamW updates."""
 
 
 def make_optimizer(
     config: OptimizerConfig, roles: Mapping[str, Role], dtype: str = "float32", mesh: Mesh | None = None
 ) -> Optimizer:
-    """Muon takes the matrices inside the layers, each expert's by itself, and AdamW all else.
+    """Builds AdamW or Muon, as `config.kind` says.
 
-    Muon's matmuls are in `dtype`, and are shared out among the devices of `mesh`.
+    Muon updates only the matrices inside the layers, and treats each expert's matrix separately. AdamW updates all
+    other parameters. Muon's matmuls run in `dtype`, and are divided among the devices of `mesh`.
     """
     adam = optax.scale_by_adam(config.beta1, config.beta2, config.eps)
 
-    def split(tree: Weights) -> tuple[Weights, Weights]:
-        for_muon = {name: x for name, x in tree.items() if config.kind == "muon" and roles[name] == "matrix"}
-        return {name: x for name, x in tree.items() if name not in for_muon}, for_muon
+    def uses_muon(name: str) -> bool:
+        return config.kind == "muon" and roles[name] == "matrix"
+
+    def adam_part(tree: Weights) -> Weights:
+        return {name: x for name, x in tree.items() if not uses_muon(name)}
+
+    def muon_part(tree: Weights) -> Weights:
+        return {name: x for name, x in tree.items() if uses_muon(name)}
 
     def init(params: Weights) -> AdamState:
-        return AdamState(jnp.int32(0), optax.tree.zeros_like(params), optax.tree.zeros_like(split(params)[0]))
+        return AdamState(jnp.int32(0), mu=optax.tree.zeros_like(params), nu=optax.tree.zeros_like(adam_part(params)))
 
-    def descend(directions: Weights, params: Weights, lr: Array, weight_decay: float) -> Weights:
-        decayed = {name: is_decayed(config, name, roles[name]) for name in params}
-        step = optax.chain(optax.add_decayed_weights(weight_decay, decayed), optax.scale_by_learning_rate(lr))
-        return step.update(directions, step.init(params), params)[0]
+    def to_updates(directions: Weights, params: Weights, lr: Array, weight_decay: float) -> Weights:
+        """Returns `-lr * (direction + weight_decay * param)` for each parameter."""
+        decay_mask = {name: is_decayed(config, name, roles[name]) for name in params}
+        chain = optax.chain(optax.add_decayed_weights(weight_decay, decay_mask), optax.scale_by_learning_rate(lr))
+        updates, _ = chain.update(directions, chain.init(params), params)
+        return updates
 
     def update(lr: Array, gradients: Weights, state: AdamState, params: Weights) -> tuple[Weights, AdamState]:
-        (for_adam, for_muon), (adam_mu, muon_mu) = split(gradients), split(state.mu)
-        adam_params, muon_params = split(params)
-        directions, moments = adam.update(for_adam, optax.ScaleByAdamState(state.updates, adam_mu, state.nu))
-        orthogonal, muon_mu = muon_directions(config, for_muon, muon_mu, dtype, mesh)
-        updates = descend(directions, adam_params, lr, config.weight_decay)
-        updates |= descend(orthogonal, muon_params, lr * config.muon_lr_ratio, config.decay_of_muon)
-        return updates, AdamState(moments.count, moments.mu | muon_mu, moments.nu)
+        adam_state = optax.ScaleByAdamState(state.updates, adam_part(state.mu), state.nu)
+        by_adam, adam_state = adam.update(adam_part(gradients), adam_state)
+        by_muon, momentum = muon_directions(config, muon_part(gradients), muon_part(state.mu), dtype, mesh)
+        updates = to_updates(by_adam, adam_part(params), lr, config.weight_decay)
+        updates |= to_updates(by_muon, muon_part(params), lr * config.muon_lr_ratio, config.decay_of_muon)
+        return updates, AdamState(adam_state.count, adam_state.mu | momentum, adam_state.nu)
 
     return lambda lr: optax.GradientTransformation(init, functools.partial(update, lr))
 
 
 def is_decayed(config: OptimizerConfig, name: str, role: Role) -> bool:
-    return config.decays(name, axes=1 if role in ("norm", "bias") else 2)
+    """Returns whether a parameter gets weight decay."""
+    if any(fnmatch.fnmatchcase(name, pattern) for pattern in config.no_decay):
+        return False
+    return config.decay_norms_and_biases or role not in ("norm", "bias")

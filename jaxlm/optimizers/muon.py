@@ -1,6 +1,6 @@
-"""Muon's direction: Nesterov momentum, made nearly orthogonal by Newton-Schulz iterations.
+"""Muon's update direction: Nesterov momentum, made nearly orthogonal by Newton-Schulz iterations.
 
-Matrices of one shape are stacked, so that a model of any depth takes a few batched matmuls.
+Matrices of the same shape are stacked, so that a model of any depth needs only a few batched matmuls.
 """
 
 import collections
@@ -23,49 +23,55 @@ Stack = Float[Array, "matrices outputs inputs"]
 _COEFFICIENTS = (3.4445, -4.7750, 2.0315)  # Keller Jordan's, as in torch.optim.Muon
 _ITERATIONS = 5
 _EPS = 1e-8
-_ADAMW_UPDATE_RMS = 0.2  # Muon's updates are scaled to this, so that one rate serves both (arXiv 2502.16982)
+# Muon's updates are scaled to this RMS, so that the same learning rate suits Muon and AdamW (arXiv 2502.16982).
+_ADAMW_UPDATE_RMS = 0.2
 
 
 def muon_directions(
     config: OptimizerConfig, gradients: Weights, momentum: Weights, dtype: str, mesh: Mesh | None
 ) -> tuple[Weights, Weights]:
-    """The directions and the new momentum, both in fp32. The iterations run in `dtype`."""
+    """Returns the update directions and the new momentum, both in fp32. The iterations run in `dtype`."""
     beta = config.muon_momentum
     momentum = {name: beta * momentum[name] + (1 - beta) * gradient for name, gradient in gradients.items()}
     nesterov = {name: beta * momentum[name] + (1 - beta) * gradient for name, gradient in gradients.items()}
 
-    by_shape = collections.defaultdict(list)
+    names_by_shape = collections.defaultdict(list)
     for name in sorted(nesterov):
-        by_shape[nesterov[name].shape[-2:]].append(name)
+        names_by_shape[nesterov[name].shape[-2:]].append(name)
 
-    stack_dtype = "float32" if dtype == "float16" else dtype  # gradients are too small for fp16 until normalised
+    # Until they are normalized, gradients are too small for fp16.
+    stack_dtype = "float32" if dtype == "float16" else dtype
+    orthogonalize = functools.partial(_orthogonalize, dtype=dtype)
     directions = {}
-    for shape, names in by_shape.items():
-        parts = [nesterov[name].reshape(-1, *shape).astype(stack_dtype) for name in names]  # experts are stacks already
-        stack = share_out_matrices(functools.partial(_orthogonalize, dtype=dtype), jnp.concatenate(parts), mesh)
+    for (outputs, inputs), names in names_by_shape.items():
+        # An ordinary matrix becomes a stack of one. The experts' matrices already are a stack.
+        parts = [nesterov[name].reshape(-1, outputs, inputs).astype(stack_dtype) for name in names]
+        stack = share_out_matrices(orthogonalize, jnp.concatenate(parts), mesh)
         ends = list(itertools.accumulate(len(part) for part in parts))
+        scale = _update_scale(config, outputs, inputs)
         for name, part in zip(names, jnp.split(stack, ends[:-1]), strict=True):
-            directions[name] = _scale_for(config, *shape) * part.reshape(nesterov[name].shape).astype(jnp.float32)
+            directions[name] = scale * part.reshape(nesterov[name].shape).astype(jnp.float32)
     return directions, momentum
 
 
 @functools.partial(jax.jit, static_argnames="dtype")
 def _orthogonalize(stack: Stack, dtype: str) -> Stack:
-    """Takes each matrix's singular values to about 1. The Gram matrix is that of its shorter side."""
+    """Moves the singular values of each matrix close to 1."""
     stack = stack.astype(jnp.float32)
     x = (stack / (jnp.linalg.norm(stack, axis=(1, 2), keepdims=True) + _EPS)).astype(dtype)
     is_wide = x.shape[1] <= x.shape[2]
     a, b, c = _COEFFICIENTS
     for _ in range(_ITERATIONS):
+        # Take the smaller Gram matrix: x @ x.T if x is wide, and x.T @ x if it is tall.
         gram = einsum("nik,njk->nij" if is_wide else "nki,nkj->nij", x, x)
-        square = einsum("nik,nkj->nij", gram, gram, jnp.float32)
-        polynomial = (b * gram.astype(jnp.float32) + c * square).astype(dtype)
-        left, right = (polynomial, x) if is_wide else (x, polynomial)
-        x = (a * x.astype(jnp.float32) + einsum("nik,nkj->nij", left, right, jnp.float32)).astype(dtype)
+        gram_squared = einsum("nik,nkj->nij", gram, gram, jnp.float32)
+        polynomial = (b * gram.astype(jnp.float32) + c * gram_squared).astype(dtype)
+        factors = (polynomial, x) if is_wide else (x, polynomial)
+        x = (a * x.astype(jnp.float32) + einsum("nik,nkj->nij", *factors, jnp.float32)).astype(dtype)
     return x
 
 
-def _scale_for(config: OptimizerConfig, outputs: int, inputs: int) -> float:
+def _update_scale(config: OptimizerConfig, outputs: int, inputs: int) -> float:
     if config.muon_scaling == "original":
         return math.sqrt(max(1, outputs / inputs))
     return _ADAMW_UPDATE_RMS * math.sqrt(max(outputs, inputs))

@@ -1,4 +1,4 @@
-"""The learning rate of each step."""
+"""Learning-rate schedules. They run on the host, which passes each step's rate to the training step."""
 
 import functools
 import logging
@@ -13,108 +13,163 @@ from jaxlm.config import Config, ScheduleConfig
 
 log = logging.getLogger(__name__)
 
-_BLOCK = 4096
+_BLOCK_STEPS = 4096
 
 
 @dataclass(frozen=True)
 class Schedule:
+    """A learning-rate schedule. `schedule(done)` is the rate of the update that follows `done` steps of the run."""
+
     config: ScheduleConfig
     peak: float
     steps: int
     start: int = 0
-    """The steps of the run that come before this schedule."""
+    """The number of steps that the run takes before this schedule begins."""
     rewarm: tuple[int, float] | None = field(default=None, repr=False, compare=False)
-    """For a run that was extended: the steps done by then, and the rate from which it warms up again."""
+    """If the run was extended and warms up again: the step at which it does so, and the rate that it starts from."""
 
     @property
     def warmup(self) -> int:
-        steps = _steps(self.config.warmup, self.steps)
-        return self.steps // 10 if self.config.warmup >= 1 and steps > self.steps / 2 else steps
+        """The number of warm-up steps. The last of them has the peak rate.
+
+        If a warm-up that is given in steps would take more than half of the schedule, it is shortened to 10% of it.
+        """
+        steps = _as_steps(self.config.warmup, self.steps)
+        is_given_in_steps = self.config.warmup >= 1
+        if is_given_in_steps and steps > self.steps / 2:
+            return self.steps // 10
+        return steps
 
     def __call__(self, done: int) -> float:
-        """The rate of the update that follows `done` steps of the run. The last step of the warm-up has the peak."""
         if self.config.kind == "one_cycle":
             rate = self._one_cycle(done - self.start)
         else:
-            block, offset = divmod(done - self.start, _BLOCK)
+            block, offset = divmod(done - self.start, _BLOCK_STEPS)
             rate = float(_compute_block(self, block)[offset])
-        if self.rewarm is None or not self.start < self.rewarm[0] <= done:
-            return rate
-        since, lowest = self.rewarm
-        share = (done - since + 1) / self.count_rewarm_steps(since)
-        return rate if share >= 1 else min(rate, lowest + share * (rate - lowest))
-
-    def count_rewarm_steps(self, done: int) -> int:
-        """As many as the warm-up has or, without one, a tenth of what is left. At most half of what is left."""
-        left = self.start + self.steps - done
-        return max(min(self.warmup or min(left // 10, int(ScheduleConfig.warmup)), left // 2), 1)
-
-    def after(self, old: "Schedule", done: int) -> "Schedule":
-        """For a run that has followed `old` so far. Where a new length would make the rate jump, it warms up again."""
-        is_extended = self.start == old.start < done < self.start + self.steps and self.steps != old.steps
-        if is_extended and self(done) - old(done - 1) > self.peak / max(self.warmup, 10):
-            return replace(self, rewarm=(done, old(done - 1)))
-        return replace(self, rewarm=old.rewarm)
-
-    def as_optax(self) -> optax.Schedule:
-        """Of the steps since its start. optax's warm-up would begin at 0, and waste a step."""
-        config, warmup = self.config, self.warmup
-        held = max(warmup, self.steps - _steps(config.decay, self.steps)) if config.kind == "wsd" else warmup
-        length = max(self.steps - held, 1)
-        rise = optax.linear_schedule(self.peak / max(warmup, 1), self.peak, max(warmup - 1, 1))
-        if config.kind == "constant":
-            fall = optax.constant_schedule(self.peak)
-        elif config.kind == "cosine" or (config.kind == "wsd" and config.shape == "cosine"):
-            fall = optax.cosine_decay_schedule(self.peak, length, config.final_ratio)
-        else:
-            fall = optax.linear_schedule(self.peak, self.peak * config.final_ratio, length)
-        return optax.join_schedules([rise, fall], [held])
+        return self._limit_while_rewarming(rate, done)
 
     def next_rate(self, done: int) -> float:
-        """The same, but past the end it stays where the schedule has led."""
-        return self(min(done, self.start + self.steps - (self.config.kind == "one_cycle")))
+        """Returns the rate after `done` steps. Beyond the end of the schedule, that stays at its final value."""
+        last = self.start + self.steps
+        if self.config.kind == "one_cycle":  # it reaches its final value one step earlier
+            last -= 1
+        return self(min(done, last))
+
+    def after(self, old: "Schedule", done: int) -> "Schedule":
+        """Returns this schedule for a run that has followed `old` for `done` steps.
+
+        When a finished cosine run is extended, for example, the rate would jump from its final value back toward the
+        peak. The returned schedule warms up again instead.
+        """
+        is_under_way = self.start == old.start and self.start < done < self.start + self.steps
+        if is_under_way and self.steps != old.steps:
+            last_rate = old(done - 1)
+            largest_rise = self.peak / max(self.warmup, 10)
+            if self(done) - last_rate > largest_rise:
+                return replace(self, rewarm=(done, last_rate))
+        return replace(self, rewarm=old.rewarm)
+
+    def count_rewarm_steps(self, done: int) -> int:
+        """Returns the length of a second warm-up that begins after `done` steps.
+
+        It is as long as the first warm-up. If there was none, it takes 10% of the remaining steps, up to the default
+        warm-up. It never takes more than half of the remaining steps.
+        """
+        remaining = self.start + self.steps - done
+        steps = self.warmup
+        if steps == 0:
+            steps = min(remaining // 10, int(ScheduleConfig.warmup))
+        return max(min(steps, remaining // 2), 1)
 
     def announce(self) -> None:
-        if self.config.kind != "one_cycle" and self.warmup != _steps(self.config.warmup, self.steps):
-            outcome = f"shrinks to {self.warmup}" if self.warmup else "is left out"
-            log.info("The warm-up of %d steps %s, to fit a schedule of %d.", self.config.warmup, outcome, self.steps)
+        """Tells the user if the warm-up was shortened."""
+        if self.config.kind == "one_cycle" or self.warmup == _as_steps(self.config.warmup, self.steps):
+            return
+        outcome = f"is shortened to {self.warmup}" if self.warmup else "is left out"
+        log.info("The warm-up of %d steps %s, to fit a schedule of %d steps.", self.config.warmup, outcome, self.steps)
 
-    def _one_cycle(self, done: int) -> float:
-        """torch's, whose corners lie between steps. optax's has others."""
+    def as_optax(self) -> optax.Schedule:
+        """Returns the warm-up and the decay as an optax schedule of the steps since `start`."""
         config = self.config
-        first, top = self.peak / config.div_factor, config.pct_start * self.steps - 1
-        corners = [(0.0, first), (top, self.peak)]
-        corners += [(2 * top, first)] if config.three_phase else []
-        corners.append((self.steps - 1, first / config.final_div_factor))
-        index = next((index for index in range(1, len(corners)) if done <= corners[index][0]), len(corners) - 1)
-        (start, old), (end, new) = corners[index - 1 : index + 1]
-        return _between(old, new, (done - start) / (end - start), config.shape != "linear") if end != start else new
+        decay_start = self.warmup
+        if config.kind == "wsd":
+            decay_start = max(self.warmup, self.steps - _as_steps(config.decay, self.steps))
+        decay_steps = max(self.steps - decay_start, 1)
 
+        # optax's own warm-up begins at 0, which would waste a step.
+        warmup = optax.linear_schedule(self.peak / max(self.warmup, 1), self.peak, max(self.warmup - 1, 1))
+        if config.kind == "constant":
+            decay = optax.constant_schedule(self.peak)
+        elif config.kind == "cosine" or (config.kind == "wsd" and config.shape == "cosine"):
+            decay = optax.cosine_decay_schedule(self.peak, decay_steps, config.final_ratio)
+        else:
+            decay = optax.linear_schedule(self.peak, self.peak * config.final_ratio, decay_steps)
+        return optax.join_schedules([warmup, decay], [decay_start])
 
-@functools.lru_cache(maxsize=8)
-def _compute_block(schedule: Schedule, block: int) -> np.ndarray:
-    """Many rates at once, since asking the device for each would make the host wait for the running step."""
-    with jax.enable_x64():
-        return np.asarray(schedule.as_optax()(np.arange(block * _BLOCK, (block + 1) * _BLOCK, dtype=np.float64)))
+    def _limit_while_rewarming(self, rate: float, done: int) -> float:
+        if self.rewarm is None:
+            return rate
+        rewarm_start, start_rate = self.rewarm
+        if not self.start < rewarm_start <= done:
+            return rate
+        fraction = (done - rewarm_start + 1) / self.count_rewarm_steps(rewarm_start)
+        if fraction >= 1:
+            return rate
+        return min(rate, start_rate + fraction * (rate - start_rate))
+
+    def _one_cycle(self, step: int) -> float:
+        """Returns the rate of PyTorch's `OneCycleLR`. Its phases may end between two steps, unlike those of optax."""
+        config = self.config
+        initial_rate = self.peak / config.div_factor
+        peak_step = config.pct_start * self.steps - 1
+        corners = [(0.0, initial_rate), (peak_step, self.peak)]  # (step, rate)
+        if config.three_phase:
+            corners.append((2 * peak_step, initial_rate))
+        corners.append((self.steps - 1, initial_rate / config.final_div_factor))
+
+        phase = 0
+        while phase < len(corners) - 2 and step > corners[phase + 1][0]:
+            phase += 1
+        start, start_rate = corners[phase]
+        end, end_rate = corners[phase + 1]
+        if end == start:
+            return end_rate
+        fraction = (step - start) / (end - start)
+        remaining = 1 - fraction if config.shape == "linear" else (1 + math.cos(math.pi * fraction)) / 2
+        return end_rate + (start_rate - end_rate) * remaining
 
 
 def schedule_of(config: Config, stage: int, rewarm: tuple[int, float] | None = None) -> Schedule:
-    """Neighbouring stages share one schedule, unless its settings or the rate differ, or the optimizer is reset."""
+    """Returns the schedule that a stage follows.
+
+    Consecutive stages share one schedule. A new one begins at a stage that changes the schedule's settings or the
+    learning rate, or that resets the optimizer.
+    """
     stages = config.in_each_stage()
-    settings = [(one.schedule, one.optimizer.lr) for one in stages]
-    breaks = [
+    settings = [(stage_config.schedule, stage_config.optimizer.lr) for stage_config in stages]
+    boundaries = [
         index
         for index in range(1, len(stages))
         if settings[index] != settings[index - 1] or config.stages[index].reset_optimizer
     ]
-    first = max((index for index in breaks if index <= stage), default=0)
-    end = min((index for index in breaks if index > stage), default=len(stages))
-    return Schedule(*settings[stage], sum(config.lengths[first:end]), sum(config.lengths[:first]), rewarm)
+    first = max((index for index in boundaries if index <= stage), default=0)
+    end = min((index for index in boundaries if index > stage), default=len(stages))
+    schedule_config, peak = settings[stage]
+    steps = sum(config.lengths[first:end])
+    return Schedule(schedule_config, peak, steps, start=sum(config.lengths[:first]), rewarm=rewarm)
 
 
-def _steps(span: float, whole: int) -> int:
-    return round(span * whole if span < 1 else span)
+@functools.lru_cache(maxsize=8)
+def _compute_block(schedule: Schedule, block: int) -> np.ndarray:
+    """Computes the rates of many steps at once.
+
+    optax computes on the device. Asking it for each step's rate would make the host wait for the running step.
+    """
+    steps = np.arange(block * _BLOCK_STEPS, (block + 1) * _BLOCK_STEPS, dtype=np.float64)
+    with jax.enable_x64():
+        return np.asarray(schedule.as_optax()(steps))
 
 
-def _between(old: float, new: float, part: float, cosine: bool) -> float:
-    return new + (old - new) * ((1 + math.cos(math.pi * part)) / 2 if cosine else 1 - part)
+def _as_steps(length: float, total_steps: int) -> int:
+    """Converts a setting to steps. A value below 1 is a fraction of `total_steps`."""
+    return round(length * total_steps if length < 1 else length)

@@ -1,4 +1,4 @@
-"""Applies any optax transformation, and gives its state the form in which it is stored."""
+"""Applies any optax transformation, and converts its state to and from the flat form that checkpoints hold."""
 
 import math
 import re
@@ -13,46 +13,63 @@ from jaxtyping import Array, Float, PyTree
 from jaxlm.models.weights import Weights
 
 Optimizer = Callable[[Array], optax.GradientTransformation]
-"""From the learning rate to a transformation. It is called inside the step, so the rate is a traced value."""
+"""A function from the learning rate to a transformation. It is called inside the jitted step, with a traced rate."""
 
 FlatState = dict[tuple[str, ...], Any]
-"""The leaves of an optimizer's state, by key path."""
+"""The leaves of an optimizer's state by their key paths, such as `("mu", "norm.weight")`."""
 
 
 def apply_gradients(
     transformation: optax.GradientTransformation, params: Weights, state: PyTree, gradients: Weights, loss: Array
 ) -> tuple[Weights, PyTree]:
-    def holds_rate(node: object) -> bool:
-        return hasattr(node, "hyperparams")
-
-    def refresh(old: PyTree, new: PyTree) -> PyTree:
-        return old._replace(hyperparams=new.hyperparams) if holds_rate(old) else old
-
-    # optax.inject_hyperparams keeps the rate in its state, where it would stay the first step's.
-    state = jax.tree.map(refresh, state, transformation.init(params), is_leaf=holds_rate)
+    """Returns the parameters and the optimizer's state after one update."""
+    state = _refresh_hyperparams(state, transformation.init(params))
     updates, state = optax.with_extra_args_support(transformation).update(gradients, state, params, value=loss)
     return optax.apply_updates(params, updates), state
 
 
-def global_norm(gradients: Weights) -> Float[Array, ""]:
-    """Summed from the last layer to the first.
+def _refresh_hyperparams(state: PyTree, fresh_state: PyTree) -> PyTree:
+    """Copies this step's hyperparameters into `state`.
 
-    XLA's CPU scheduler follows this sum. In any other order, it puts off the matrices' gradients until the backward
-    pass is over, and keeps what they are made from: nearly twice the memory.
+    `optax.inject_hyperparams` stores the learning rate in its state, where it would keep the first step's value.
     """
 
-    def depth(name: str) -> float:
-        layer = re.match(r"layers\.(\d+)", name)
-        return int(layer[1]) if layer else math.inf if name.startswith(("norm.", "lm_head.")) else -1
+    def has_hyperparams(node: object) -> bool:
+        return hasattr(node, "hyperparams")
 
-    return optax.tree.norm([gradients[name].astype(jnp.float32) for name in sorted(gradients, key=depth, reverse=True)])
+    def refresh(node: PyTree, fresh_node: PyTree) -> PyTree:
+        return node._replace(hyperparams=fresh_node.hyperparams) if has_hyperparams(node) else node
+
+    return jax.tree.map(refresh, state, fresh_state, is_leaf=has_hyperparams)
+
+
+def global_norm(gradients: Weights) -> Float[Array, ""]:
+    """Returns the L2 norm of all gradients together.
+
+    The sum runs from the last layer to the first, because XLA's CPU scheduler follows its order. With any other order,
+    XLA postpones the matrices' gradients until the end of the backward pass and keeps their inputs until then, which
+    takes nearly twice the memory.
+    """
+    names = sorted(gradients, key=_depth, reverse=True)
+    return optax.tree.norm([gradients[name].astype(jnp.float32) for name in names])
+
+
+def _depth(name: str) -> float:
+    """Returns where a weight comes in the forward pass: embeddings, then the layers, then the final norm and head."""
+    layer = re.match(r"layers\.(\d+)", name)
+    if layer:
+        return int(layer[1])
+    if name.startswith(("norm.", "lm_head.")):
+        return math.inf
+    return -1
 
 
 def flatten_state(state: PyTree) -> FlatState:
-    return {
-        tuple(jax.tree_util.keystr((key,), simple=True) for key in path) or ("state",): leaf
-        for path, leaf in jax.tree.leaves_with_path(state)
-    }
+    leaves = {}
+    for path, leaf in jax.tree.leaves_with_path(state):
+        keys = tuple(jax.tree_util.keystr((key,), simple=True) for key in path)
+        leaves[keys or ("state",)] = leaf  # a state that is a single array has an empty path
+    return leaves
 
 
 def unflatten_state(leaves: FlatState, like: PyTree) -> PyTree:
@@ -60,10 +77,17 @@ def unflatten_state(leaves: FlatState, like: PyTree) -> PyTree:
 
 
 def covers(leaves: FlatState, like: PyTree) -> bool:
-    """Whether a state of these shapes can be taken from the leaves, as it can after more weights are frozen."""
+    """Returns whether `leaves` has every array of the state `like`, in the right shape.
 
-    def shape(leaf: jax.ShapeDtypeStruct) -> tuple[int, ...]:  # a random key is stored as its bits
-        is_key = jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-        return (jax.eval_shape(jax.random.key_data, leaf) if is_key else leaf).shape
+    It may have more, as it does when a resumed run freezes more weights.
+    """
+    for path, wanted in flatten_state(like).items():
+        if path not in leaves or _stored_shape(leaves[path]) != _stored_shape(wanted):
+            return False
+    return True
 
-    return all(path in leaves and shape(leaves[path]) == shape(x) for path, x in flatten_state(like).items())
+
+def _stored_shape(leaf: jax.ShapeDtypeStruct) -> tuple[int, ...]:
+    if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):  # a random key is stored as its raw bits
+        return jax.eval_shape(jax.random.key_data, leaf).shape
+    return leaf.shape

@@ -11,7 +11,7 @@ from lm_eval.models.huggingface import HFLM
 
 import jaxlm
 from jaxlm.cli import main
-from jaxlm.inference.harness import Harnessed
+from jaxlm.inference.harness import HarnessModel
 from jaxlm.tokenizer.chat import Chat
 from tests import helpers
 from tests.chats import turns
@@ -57,7 +57,7 @@ def theirs(hf_folder):
 
 @pytest.mark.slow
 def test_each_kind_of_request_is_answered_as_by_the_harnesss_own_model(hf_folder, theirs):
-    ours, long = Harnessed(*jaxlm.load(hf_folder)), " ".join(helpers.sentences(12))
+    ours, long = HarnessModel(*jaxlm.load(hf_folder)), " ".join(helpers.sentences(12))
 
     def both(kind, *arguments):
         requests = [Instance(kind, {}, each, index) for index, each in enumerate(arguments)]
@@ -104,7 +104,7 @@ def test_a_chat_has_one_start_token_as_in_the_harnesss_own_model(tokenizer, tmp_
     chatty.add_bos_token, chatty.chat_template = True, start + helpers.CHATML
     chatty.save_pretrained(tmp_path)
     model, loaded = jaxlm.load(tmp_path)
-    ours, theirs = Harnessed(model, loaded, Chat(loaded)), HFLM(str(tmp_path), device="cpu", dtype="float32")
+    ours, theirs = HarnessModel(model, loaded, Chat(loaded)), HFLM(str(tmp_path), device="cpu", dtype="float32")
     found, expected = (one.tok_encode(one.apply_chat_template(turns("a dog"))) for one in (ours, theirs))
     assert found == expected
     assert found.count(0) == 1

@@ -10,8 +10,8 @@ import transformers
 import jaxlm
 from jaxlm.config.sections import Sampling
 from jaxlm.inference import decoding
-from jaxlm.inference.decoding import sample
 from jaxlm.inference.generation import complete
+from jaxlm.inference.sampling import sample
 from tests import chats
 from tests.helpers import load_in_transformers, random_ids, torch_llama, torch_logits
 

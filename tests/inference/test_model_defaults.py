@@ -11,7 +11,7 @@ import jaxlm
 from jaxlm import UserError
 from jaxlm.cli import main
 from jaxlm.inference.generation import Conversation
-from jaxlm.inference.harness import Harnessed
+from jaxlm.inference.harness import HarnessModel
 from tests import helpers
 from tests.chats import TIDE, turns
 
@@ -29,7 +29,7 @@ def test_the_generation_config_gives_the_defaults_as_in_transformers(hf_folder, 
     assert expected != plain
     assert jaxlm.generate(model, tokenizer, "the fox", max_new_tokens=30) == expected
     request = Instance("generate_until", {}, ("the fox", {"max_gen_toks": 30}), 0)
-    assert Harnessed(model, tokenizer).generate_until([request]) == [expected]
+    assert HarnessModel(model, tokenizer).generate_until([request]) == [expected]
     for flags, text in (([], expected), (["--repetition-penalty", "1"], plain)):
         assert main(["generate", str(folder), "--prompt", "the fox", "--max-new-tokens", "30", "--json", *flags]) == 0
         assert json.loads(capsys.readouterr().out)["text"] == text

@@ -8,7 +8,7 @@ from jaxlm.models.weights import fresh_weights, with_weights
 
 
 @pytest.mark.parametrize(
-    ("mlp", "projections"), [(GatedMLP(8, 24), 2), (GatedGeluMLP(8, 24), 2), (GeluMLP(8, 24, by_tanh=True), 1)]
+    ("mlp", "projections"), [(GatedMLP(8, 24), 2), (GatedGeluMLP(8, 24), 2), (GeluMLP(8, 24, approximate=True), 1)]
 )
 def test_a_feed_forward_layer_keeps_its_projections_and_no_part_of_its_activation(mlp, projections):
     def forward(weights, x):

@@ -1,1 +1,1 @@
-"""The modules that only one family has. The families themselves are rows in `config/families.py`."""
+"""Modules that only one model family uses. The families themselves are described in `config/families.py`."""

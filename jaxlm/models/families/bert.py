@@ -1,4 +1,4 @@
-"""BERT as a masked language model. All tokens are of the first type, and there is no dropout."""
+"""BERT as a masked language model. Every token has token type 0, and there is no dropout."""
 
 import jax
 import jax.numpy as jnp
@@ -16,15 +16,21 @@ from jaxlm.models.weights import parameter
 
 class BidirectionalAttention(nnx.Module):
     def __init__(self, width: int, heads: int) -> None:
-        self.q_proj, self.k_proj, self.v_proj, self.o_proj = (Linear(width, width, bias=True) for _ in range(4))
+        self.q_proj = Linear(width, width, bias=True)
+        self.k_proj = Linear(width, width, bias=True)
+        self.v_proj = Linear(width, width, bias=True)
+        self.o_proj = Linear(width, width, bias=True)
         self.heads = heads
 
     def __call__(
-        self, x: Float[Array, "batch time embed"], real: Bool[Array, "batch time"]
+        self, x: Float[Array, "batch time embed"], is_token: Bool[Array, "batch time"]
     ) -> Float[Array, "batch time embed"]:
-        q, k, v = (proj(x).reshape(*x.shape[:2], self.heads, -1) for proj in (self.q_proj, self.k_proj, self.v_proj))
+        batch, time, _ = x.shape
+        q = self.q_proj(x).reshape(batch, time, self.heads, -1)
+        k = self.k_proj(x).reshape(batch, time, self.heads, -1)
+        v = self.v_proj(x).reshape(batch, time, self.heads, -1)
         scores = einsum("bthd,bshd->bhts", q, k, jnp.float32) * q.shape[-1] ** -0.5
-        weights = jax.nn.softmax(jnp.where(real[:, None, None], scores, jnp.finfo(jnp.float32).min))
+        weights = jax.nn.softmax(jnp.where(is_token[:, None, None], scores, jnp.finfo(jnp.float32).min))
         return self.o_proj(einsum("bhts,bshd->bthd", weights.astype(v.dtype), v).reshape(x.shape))
 
 
@@ -36,13 +42,15 @@ class BertLayer(nnx.Module):
         self.post_feedforward_layernorm = LayerNorm(config.hidden_size, config.rms_norm_eps)
 
     def __call__(
-        self, x: Float[Array, "batch time embed"], real: Bool[Array, "batch time"]
+        self, x: Float[Array, "batch time embed"], is_token: Bool[Array, "batch time"]
     ) -> Float[Array, "batch time embed"]:
-        x = self.post_attention_layernorm(x + self.self_attn(x, real))
+        x = self.post_attention_layernorm(x + self.self_attn(x, is_token))
         return self.post_feedforward_layernorm(x + self.mlp(x))
 
 
 class _TiedHead(nnx.Module):
+    """The output head shares the embedding's matrix, so it holds only a bias."""
+
     def __init__(self, vocab: int) -> None:
         self.bias = parameter(vocab, role="bias")
 
@@ -68,10 +76,12 @@ class Bert(LanguageModel):
         cache: list[LayerCache | None] | None = None,
         dropout_keys: Key[Array, " batch"] | None = None,
     ) -> Hidden:
-        """A segment id of 0 marks padding."""
-        real = jnp.ones(x.shape[:2], bool) if segment_ids is None else segment_ids > 0
-        added = self.embed_positions.weight[: x.shape[1]] + self.embed_types.weight[0]
-        x = self.embed_norm(x + added).astype(x.dtype)
+        """Runs the encoder. `segment_ids` only marks padding, with 0, and the arguments for decoding are unused."""
+        batch, time, _ = x.shape
+        is_token = jnp.ones((batch, time), bool) if segment_ids is None else segment_ids > 0
+        position_and_type = self.embed_positions.weight[:time] + self.embed_types.weight[0]  # [time, embed]
+        x = self.embed_norm(x + position_and_type).astype(x.dtype)
         for layer in self.layers:
-            x = run_layer(self.execution, layer, x, real)
-        return Hidden(self.norm(nnx.gelu(self.transform(x), approximate=False)), [], {})
+            x = run_layer(self.execution, layer, x, is_token)
+        x = self.norm(nnx.gelu(self.transform(x), approximate=False))
+        return Hidden(x, cache=[], routing={})

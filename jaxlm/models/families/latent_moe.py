@@ -1,8 +1,12 @@
-"""The parts in which latent_moe, a simplified DeepSeek, differs from the real one.
+"""The attention and the router of `latent_moe`, a simplified DeepSeek.
 
-Its latents have no norm. Half of each head is rotary, and one rotation of adjacent pairs spans all heads. Every layer
-has experts, the shared ones are averaged, and the router's bias is a trained parameter inside the sigmoid. Its cache
-holds keys and values.
+It differs from DeepSeek-V3 in these ways:
+
+- The latents are not normalized, and the KV cache holds ordinary keys and values.
+- Half of each head is rotary, and each head has its own rotary key. One RoPE of adjacent pairs spans the rotary halves
+  of all heads, so each head gets its own band of frequencies.
+- Every layer has experts, and the shared experts are averaged instead of summed.
+- The router's bias is inside the sigmoid. It is trained by gradient descent, and not adjusted by the experts' loads.
 """
 
 import jax
@@ -19,10 +23,10 @@ from jaxlm.models.weights import parameter
 
 
 class SimpleLatentAttention(nnx.Module):
-    """Latents with no norm, and rotary keys for each head, in a band of frequencies of its own."""
-
     def __init__(self, config: ModelConfig) -> None:
-        width, kv_rank, q_rank = config.hidden_size, config.kv_lora_rank, config.q_lora_rank or 0
+        width = config.hidden_size
+        kv_rank = config.kv_lora_rank
+        q_rank = config.q_lora_rank or 0  # `ModelConfig.check` refuses None for this family
         self.kv_a_proj = Linear(width, kv_rank)
         self.q_a_proj = Linear(width, q_rank)
         self.k_b_proj = Linear(kv_rank, width // 2)
@@ -36,29 +40,34 @@ class SimpleLatentAttention(nnx.Module):
     def __call__(
         self, x: Float[Array, "batch time embed"], inputs: AttentionInputs, cache: LayerCache | None
     ) -> tuple[Float[Array, "batch time embed"], LayerCache]:
-        def join_by_head(*parts: Array) -> Float[Array, "batch time heads width"]:
-            return jnp.concatenate([part.reshape(*x.shape[:2], self.heads, -1) for part in parts], axis=-1)
+        batch, time, _ = x.shape
 
-        def rotate(pairs: Array) -> Array:
-            halves = pairs.reshape(*x.shape[:2], -1, 2).mT
-            return inputs.rotate(halves.reshape(*x.shape[:2], 1, -1)).reshape(halves.shape).mT
+        def join_by_head(*parts: Float[Array, "batch time *channels"]) -> Float[Array, "batch time heads width"]:
+            return jnp.concatenate([part.reshape(batch, time, self.heads, -1) for part in parts], axis=-1)
 
-        kv_latent, q_latent = self.kv_a_proj(x), self.q_a_proj(x)
+        def rotate(interleaved: Float[Array, "batch time pairs*2"]) -> Float[Array, "batch time pairs 2"]:
+            halves = interleaved.reshape(batch, time, -1, 2).mT  # [batch, time, 2, pairs]
+            rotated = inputs.rotate(halves.reshape(batch, time, 1, -1))  # as a single wide head
+            return rotated.reshape(halves.shape).mT
+
+        kv_latent = self.kv_a_proj(x)
+        q_latent = self.q_a_proj(x)
         q = join_by_head(self.q_b_proj(q_latent), rotate(self.q_rotary_proj(q_latent)))
         k = join_by_head(self.k_b_proj(kv_latent), rotate(self.k_rotary_proj(x)))
-        out, cache = attend(q, k, join_by_head(self.v_b_proj(kv_latent)), inputs, cache)
+        v = join_by_head(self.v_b_proj(kv_latent))
+        out, cache = attend(q, k, v, inputs, cache)
         return self.o_proj(out), cache
 
 
 class SimpleRouter(nnx.Module):
-    """With a trained bias inside the sigmoid, in place of a steered one."""
+    """Chooses the experts with the highest sigmoid scores. Their weights are those scores, normalized."""
 
     def __init__(self, config: ModelConfig) -> None:
         self.weight = parameter(config.n_routed_experts, config.hidden_size, role="router")
         self.bias = parameter(config.n_routed_experts, role="bias")
-        self.count = config.num_experts_per_tok
+        self.experts_per_token = config.num_experts_per_tok
 
     def __call__(self, x: Float[Array, "tokens embed"]) -> tuple[Float[Array, "tokens k"], Routing]:
         logits = einsum("te,ne->tn", x.astype(jnp.float32), self.weight[...]) + self.bias[...]
-        weights, chosen = jax.lax.top_k(nnx.sigmoid(logits), self.count)
+        weights, chosen = jax.lax.top_k(nnx.sigmoid(logits), self.experts_per_token)
         return weights / (weights.sum(-1, keepdims=True) + 1e-20), Routing(logits, chosen)
