@@ -11,11 +11,10 @@ from jax.sharding import Mesh
 from jaxtyping import PyTree
 
 from jaxlm.data.batch import Batch
+from jaxlm.losses.language_model import compare_answers, language_model_loss
+from jaxlm.losses.sums import LossFunction, LossSums, call_loss
 from jaxlm.models.base import LanguageModel
 from jaxlm.models.weights import Weights, plan_gathering, weights_of, with_weights
-from jaxlm.objectives.base import LossSums, Objective, call_objective
-from jaxlm.objectives.language_model import language_model_loss
-from jaxlm.objectives.preference import compare_answers
 from jaxlm.parallel.fsdp import sum_over_devices
 from jaxlm.parallel.mesh import by_rows, from_host
 
@@ -26,7 +25,7 @@ _MAX_LOG_PERPLEXITY = 700  # math.exp overflows a little above this
 class Scoring:
     """Says which metrics to compute. By default they are the cross-entropy, the perplexity and the bits per byte."""
 
-    objective: Objective | None = None
+    objective: LossFunction | None = None
     """An objective to compute as well. Its mean loss is reported as `objective`, along with its own metrics."""
     paired: bool = False
     """Whether the rows are preference pairs. The objective, or else `compare_answers`, then gives all the metrics."""
@@ -41,9 +40,9 @@ class Scoring:
     def sum_losses(self, model: LanguageModel, rows: Batch) -> tuple[LossSums, LossSums | None]:
         """Returns the sums of the main loss, and those of the additional objective if there is one."""
         if self.paired:
-            return call_objective(self.objective or compare_answers, model, rows), None
+            return call_loss(self.objective or compare_answers, model, rows), None
         with model.share_forward(rows):
-            objective_sums = call_objective(self.objective, model, rows) if self.objective else None
+            objective_sums = call_loss(self.objective, model, rows) if self.objective else None
             return language_model_loss(model, rows), objective_sums
 
     def take_means(self, sums: PyTree, text_bytes: int) -> dict[str, float]:
