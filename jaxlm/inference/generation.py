@@ -68,7 +68,7 @@ def generate(
     settings = updated(Sampling(), default_sampling(model) | sampling)
     if all(isinstance(prompt, str) for prompt in batch):
         if tools and batch:
-            raise UserError("tools are passed to the chat template, which a text skips. Give a list of messages.")
+            raise UserError("tools= needs a list of messages as the prompt, since a text skips the chat template.")
         completions = complete(model, tokenizer, batch, settings, on_text)
     else:
         completions = _answer_chats(model, tokenizer, batch, tools, settings, on_text)
@@ -246,7 +246,7 @@ def _answer_chats(
     for prompt in conversations:
         if not isinstance(prompt, list | tuple) or not prompt or not isinstance(prompt[0], Mapping):
             raise UserError(
-                f"Cannot use {prompt!r:.60} as a prompt here. Give either only texts or only lists of messages. "
+                f"Cannot use {prompt!r:.60} as a prompt. Give either only texts or only lists of messages. "
                 "To turn token ids into a text, use tokenizer.decode."
             )
     require_fit(tokenizer, model.config.vocab_size)
@@ -262,11 +262,10 @@ def _answer_chats(
 
 def _require_nothing_dropped(chat: Chat, dialogue: Dialogue) -> None:
     """Refuses a conversation if the chat template drops part of it, since the model would never see that part."""
-    dropped = [
-        f"the {part} of a {dialogue.messages[index]['role']} message"
-        for index, part in sorted(find_omissions(chat, dialogue))
-        if part != "reasoning"  # templates drop the reasoning of earlier turns on purpose
-    ]
+    dropped = []
+    for index, part in sorted(find_omissions(chat, dialogue)):
+        if part != "reasoning":  # templates drop the reasoning of earlier turns on purpose
+            dropped.append(f"the {part} of a {dialogue.messages[index]['role']} message")
     if dialogue.variables.get("tools") and "tools" not in chat.template.source:
         dropped.append("tools")
     if dropped:

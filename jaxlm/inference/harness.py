@@ -74,9 +74,8 @@ def evaluate_tasks(
             )
     except UserError:
         raise
-    except (
-        Exception
-    ) as error:  # a task runs its own templates and code and loads its own data, so it may raise anything
+    except Exception as error:
+        # A task runs its own templates and code, and loads its own data, so it may raise anything.
         raise UserError(f"The harness failed on {' '.join(tasks)}: {type(error).__name__}: {error!s:.400}") from error
     return {task: _numeric_metrics(results) for task, results in output["results"].items()}
 

@@ -321,7 +321,9 @@ def _backward(
     q, k, v, segment_ids, out, logsumexp = saved
     # Softmax's gradient needs the weighted mean of `d_weights` in each row, which equals this cheaper sum.
     mean_d_weights = (d_out.astype(jnp.float32) * out).sum(-1, keepdims=True)
-    d_q_blocks, d_k_blocks, d_v_blocks = [], [], []
+    d_q_blocks = []
+    d_k_blocks = []
+    d_v_blocks = []
     for rows, keys, scores in _score_blocks(q, k, segment_ids, window):
         weights = jnp.exp(scores - logsumexp[:, :, rows])
         d_weights = einsum("bkrd,bksd->bkrs", d_out[:, :, rows], v[:, :, keys], jnp.float32)
@@ -401,7 +403,9 @@ def self_check(name: str, shape: Shape) -> str | None:
     options = DETERMINISTIC if shape.deterministic else None
     sizes = {"query": (shape.heads, shape.qk), "key": (shape.kv_heads, shape.qk), "value": (shape.kv_heads, shape.v)}
 
-    def of_qkv(function: Callable[..., Attended], window: Window) -> Callable[[Queries, Keys, Values], Attended]:
+    def bind_other_arguments(
+        function: Callable[..., Attended], window: Window
+    ) -> Callable[[Queries, Keys, Values], Attended]:
         def attend(q: Queries, k: Keys, v: Values) -> Attended:
             segment_ids = None
             if shape.masked:  # documents of 50 tokens in the first row, and of 90 in the second
@@ -413,7 +417,7 @@ def self_check(name: str, shape: Shape) -> str | None:
     real_rows = [jax.ShapeDtypeStruct((2, shape.time, *size), shape.dtype) for size in sizes.values()]
     windows = [None, shape.window] if shape.window else [None]
     for window in windows:
-        problem = choice.compile_error(of_qkv(kernel, window), real_rows, options)
+        problem = choice.compile_error(bind_other_arguments(kernel, window), real_rows, options)
         if problem:
             return problem
 
@@ -422,7 +426,9 @@ def self_check(name: str, shape: Shape) -> str | None:
     short_rows = {key: random.normal(size=(2, short_time, *size)).astype(shape.dtype) for key, size in sizes.items()}
     windows = [None, _SELF_CHECK_WINDOW] if shape.window else [None]
     for window in windows:
-        problem = choice.disagreement(of_qkv(kernel, window), of_qkv(reference, window), short_rows, options)
+        actual = bind_other_arguments(kernel, window)
+        expected = bind_other_arguments(reference, window)
+        problem = choice.disagreement(actual, expected, short_rows, options)
         if problem:
             return problem
     return None

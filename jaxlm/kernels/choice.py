@@ -50,7 +50,7 @@ def choose_kernel(
     """Returns the name of the kernel to use, where `wanted` is the user's value for `setting`.
 
     `auto` gives the first of `kernels` that works for all the shapes. A kernel that the user names is either used or
-    refused, but its name also covers its variants: `cudnn` may give `cudnn_mask`.
+    refused, but its name also stands for its variants: `cudnn` may give `cudnn_mask`.
     """
     if wanted == "auto":
         candidates = [name for name, kernel in kernels.items() if device.platform in kernel.platforms]

@@ -98,7 +98,8 @@ def _multiply_on_cpu(spec: str, left: Array, right: Array) -> Array:
     both operands to fp32.
     """
     left_axes, right_axes, out_axes = re.split(",|->", spec)
-    batch = "".join(axis for axis in left_axes if axis in right_axes and axis in out_axes)
+    in_both = [axis for axis in left_axes if axis in right_axes]
+    batch = "".join(axis for axis in in_both if axis in out_axes)
     contracted = "".join(axis for axis in left_axes if axis not in out_axes)
     rows = "".join(axis for axis in left_axes if axis not in right_axes)
     columns = "".join(axis for axis in right_axes if axis not in left_axes)

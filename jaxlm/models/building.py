@@ -175,7 +175,8 @@ def cast_for_inference(model: LanguageModel) -> LanguageModel:
         return model
     weights = weights_of(model)
     roles = roles_of(model)
-    to_cast = {name: weight for name, weight in weights.items() if roles[name] in MULTIPLIED and weight.dtype != dtype}
+    matrices = {name: weight for name, weight in weights.items() if roles[name] in MULTIPLIED}
+    to_cast = {name: matrix for name, matrix in matrices.items() if matrix.dtype != dtype}
     if not to_cast:
         return model
     return with_weights(model, weights | _cast(to_cast, dtype))

@@ -120,7 +120,7 @@ def check_kernel_names(wanted: KernelConfig) -> None:
         name = getattr(wanted, field)
         if name != "auto" and name not in kernels:
             raise UserError(
-                f"kernels.{field} is {name!r}, which is no kernel. Use auto, or one of {', '.join(kernels)}."
+                f"kernels.{field} is {name!r}, but there is no such kernel. Use auto, or one of {', '.join(kernels)}."
             )
 
 

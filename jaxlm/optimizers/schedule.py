@@ -147,11 +147,10 @@ def schedule_of(config: Config, stage: int, rewarm: tuple[int, float] | None = N
     """
     stages = config.in_each_stage()
     settings = [(stage_config.schedule, stage_config.optimizer.lr) for stage_config in stages]
-    boundaries = [
-        index
-        for index in range(1, len(stages))
-        if settings[index] != settings[index - 1] or config.stages[index].reset_optimizer
-    ]
+    boundaries = []
+    for index in range(1, len(stages)):
+        if settings[index] != settings[index - 1] or config.stages[index].reset_optimizer:
+            boundaries.append(index)
     first = max((index for index in boundaries if index <= stage), default=0)
     end = min((index for index in boundaries if index > stage), default=len(stages))
     schedule_config, peak = settings[stage]
