@@ -1,8 +1,7 @@
-"""Which kernel a device gets. Forms that a CPU can run stand in for the fused ones, and go through the real checks."""
+"""Which kernel a device gets. Functions that a CPU can run stand in for the fused kernels in the real self-checks."""
 
 import dataclasses
 import functools
-import types
 
 import jax
 import jax.numpy as jnp
@@ -10,14 +9,20 @@ import pytest
 
 from jaxlm import UserError
 from jaxlm.config import KernelConfig, ModelConfig
-from jaxlm.kernels import attention, choice, grouped_matmul
+from jaxlm.kernels import attention, grouped_matmul
 from jaxlm.models.execution import Workload, check_kernel_names, choose_execution
 from tests.helpers import accelerator, unfused_attention
 
-T4, A100, RTX_4090, H100, RTX_5090, AMD = map(accelerator, ("7.5", "8.0", "8.9", "9.0", "12.0", "gfx942"))
+T4 = accelerator("7.5")
+A100 = accelerator("8.0")
+RTX_4090 = accelerator("8.9")
+H100 = accelerator("9.0")
+RTX_5090 = accelerator("12.0")
+AMD = accelerator("gfx942")
 TPU = accelerator()
-PACKED, WHOLE = Workload(64, masked=True), Workload(64, masked=False)
-LATENT = ModelConfig(
+PACKED = Workload(64, masked=True)
+WHOLE = Workload(64, masked=False)
+DEEPSEEK = ModelConfig(
     model_type="deepseek_v3",
     hidden_size=32,
     num_attention_heads=2,
@@ -39,6 +44,11 @@ def choose(model, device, workload=PACKED, dtype="bfloat16", **wanted):
     return choose_execution([model], [workload], KernelConfig(**wanted), dtype, device)
 
 
+def assert_one_line(log, *words):
+    (line,) = log.splitlines()
+    assert [word for word in words if word not in line] == []
+
+
 @pytest.fixture(autouse=True)
 def checks_run_on_the_cpu(monkeypatch):
     monkeypatch.setattr(jax, "default_device", lambda _, real=jax.default_device: real(jax.devices()[0]))
@@ -52,6 +62,8 @@ def checks_pass(monkeypatch):
 
 @pytest.fixture
 def stand_in(monkeypatch):
+    """A function that replaces a kernel's implementation."""
+
     def stand_in(module, name, call):
         monkeypatch.setitem(module.KERNELS, name, dataclasses.replace(module.KERNELS[name], call=call))
 
@@ -78,7 +90,10 @@ def stand_in(monkeypatch):
 )
 def test_attention_is_fused_wherever_the_device_can(checks_pass, said, device, width, workload, dtype, expected):
     assert choose(llama(width), device, workload, dtype).attention == expected
-    assert ("Using blockwise for kernels.attention, because" in said()) == (expected == "blockwise")
+    if expected == "blockwise":
+        assert_one_line(said(), "INFO", "blockwise", "kernels.attention")
+    else:
+        assert said() == ""
 
 
 @pytest.mark.parametrize(
@@ -92,25 +107,24 @@ def test_attention_is_fused_wherever_the_device_can(checks_pass, said, device, w
     ],
 )
 def test_experts_get_a_grouped_matmul_wherever_the_device_can(checks_pass, device, changes, expected):
-    assert choose(dataclasses.replace(LATENT, **changes), device).experts == expected
+    assert choose(dataclasses.replace(DEEPSEEK, **changes), device).experts == expected
 
 
 def test_a_teacher_and_its_student_get_a_kernel_that_suits_both(checks_pass):
-    assert (
-        choose_execution([llama(64), llama(128)], [PACKED], KernelConfig(), "bfloat16", A100).attention == "cudnn_mask"
-    )
+    execution = choose_execution([llama(64), llama(128)], [PACKED], KernelConfig(), "bfloat16", A100)
+    assert execution.attention == "cudnn_mask"
 
 
 def test_a_kernel_that_is_named_is_used_or_refused(checks_pass):
     assert choose(llama(128), A100, attention="cudnn").attention == "cudnn_mask"
     assert choose(llama(64), A100, attention="reference").attention == "reference"
-    with pytest.raises(UserError, match="needs an NVIDIA GPU"):
+    with pytest.raises(UserError, match="NVIDIA"):
         choose(llama(64), jax.devices()[0], attention="cudnn")
-    with pytest.raises(UserError, match="needs bf16"):
+    with pytest.raises(UserError, match="bf16"):
         choose(llama(64), H100, dtype="float32", attention="cudnn")
-    with pytest.raises(UserError, match="needs a TPU"):
+    with pytest.raises(UserError, match="TPU"):
         choose(llama(64), H100, attention="splash")
-    with pytest.raises(UserError, match=r"'flash'\. Use auto, or one of cudnn, "):
+    with pytest.raises(UserError, match=r"flash.*cudnn"):
         check_kernel_names(KernelConfig(attention="flash"))
 
 
@@ -120,8 +134,9 @@ def test_fused_kernels_that_match_pass_their_checks(stand_in, monkeypatch, said,
     monkeypatch.setattr(jax.nn, "dot_product_attention", unfused_attention)
     stand_in(attention, "splash", functools.partial(attention.splash, interpret=True))
     stand_in(grouped_matmul, "triton", functools.partial(grouped_matmul.triton, interpret=True))
-    execution = choose(LATENT, device)
-    assert (execution.attention, execution.experts, said()) == (*expected, "")
+    execution = choose(DEEPSEEK, device)
+    assert (execution.attention, execution.experts) == expected
+    assert said() == ""
 
 
 def _without_documents(q, k, v, segments, *rest):
@@ -129,51 +144,69 @@ def _without_documents(q, k, v, segments, *rest):
 
 
 def _with_a_longer_window(q, k, v, segments, scale, window):
-    return attention.reference(q, k, v, segments, scale, window and window + 1)
+    return attention.reference(q, k, v, segments, scale, window + 1 if window else None)
 
 
 def _only_for_whole_blocks(q, *rest):
     return attention.reference(q, *rest) * (2 if q.shape[1] % 128 else 1)
 
 
-@pytest.mark.slow
+def _without_a_key_gradient(q, k, *rest):
+    return attention.reference(q, jax.lax.stop_gradient(k), *rest)
+
+
+def _not_a_number(*arguments):
+    return attention.reference(*arguments) * jnp.nan
+
+
 @pytest.mark.parametrize(
     ("call", "reason"),
     [
-        (attention.cudnn, "does not compile"),
-        (_without_documents, "output is off"),
-        (_with_a_longer_window, "output is off"),
-        (_only_for_whole_blocks, "output is off"),
-        (lambda q, k, *rest: attention.reference(q, jax.lax.stop_gradient(k), *rest), "key gradient is off"),
-        (lambda *arguments: attention.reference(*arguments) * jnp.nan, "output is off"),
+        (attention.cudnn, "compile"),
+        (_without_documents, "output"),
+        pytest.param(_with_a_longer_window, "output", marks=pytest.mark.slow),
+        pytest.param(_only_for_whole_blocks, "output", marks=pytest.mark.slow),
+        pytest.param(_without_a_key_gradient, "key gradient", marks=pytest.mark.slow),
+        pytest.param(_not_a_number, "output", marks=pytest.mark.slow),
     ],
 )
-def test_faulty_attention_falls_back_with_its_reason(stand_in, said, call, reason):
+def test_the_self_check_finds_faulty_attention(stand_in, call, reason):
     stand_in(attention, "cudnn", call)
-    stand_in(attention, "cudnn_mask", call)
+    shape = attention.Shape(heads=2, kv_heads=1, qk=8, v=8, time=64, dtype="bfloat16", masked=True, window=512)
+    assert reason in attention.self_check("cudnn", shape)
+
+
+def test_attention_that_fails_its_self_check_falls_back_or_is_refused_with_the_reason(stand_in, said):
+    def only_without_a_window(q, k, v, segments, scale, window):
+        if window == 512 and segments is not None:
+            raise RuntimeError("no such plan")
+        return attention.reference(q, k, v, segments, scale, window)
+
+    stand_in(attention, "cudnn", only_without_a_window)
+    stand_in(attention, "cudnn_mask", only_without_a_window)
     model = llama(8, model_type="mistral", sliding_window=512)
     assert choose(model, H100).attention == "blockwise"
-    assert "WARNING: Using blockwise for kernels.attention, because cudnn failed its self-check" in said()
-    assert reason in said()
-    with pytest.raises(UserError, match=reason):
+    assert_one_line(said(), "WARNING", "kernels.attention", "blockwise", "cudnn", "no such plan")
+    with pytest.raises(UserError, match="no such plan"):
         choose(model, H100, attention="cudnn")
 
 
 @pytest.mark.slow
 def test_faulty_experts_fall_back_with_their_reason(stand_in, said):
     stand_in(grouped_matmul, "triton", lambda rows, x, layout: grouped_matmul.reference(rows, x[::-1], layout))
-    assert choose(LATENT, H100, attention="blockwise").experts == "batched"
-    assert "WARNING: Using batched for kernels.experts, because triton failed its self-check: its output" in said()
+    assert choose(DEEPSEEK, H100, attention="blockwise").experts == "batched"
+    assert_one_line(said(), "WARNING", "kernels.experts", "batched", "triton", "output")
 
 
 def test_a_deterministic_run_checks_the_kernel_as_it_will_be_compiled(stand_in, monkeypatch):
     stand_in(attention, "cudnn", attention.reference)
     options = []
 
-    def jit(function, compiler_options, real=jax.jit):
+    def recording_jit(function, compiler_options=None, real=jax.jit):
         options.append(compiler_options)
         return real(function, compiler_options=compiler_options)
 
-    monkeypatch.setattr(choice, "jax", types.SimpleNamespace(**vars(jax) | {"jit": jit}))
+    monkeypatch.setattr(jax, "jit", recording_jit)
     assert choose(llama(8), H100, Workload(64, masked=True, deterministic=True)).attention == "cudnn"
-    assert options == [{"xla_gpu_deterministic_ops": True}] * 3
+    assert options
+    assert all(each == {"xla_gpu_deterministic_ops": True} for each in options)

@@ -7,36 +7,51 @@ import transformers
 import jaxlm
 from tests import helpers
 
-MASK = (np.arange(14) < np.array([14, 5, 9])[:, None]).astype(int)
+MASK = (np.arange(14) < np.array([14, 5, 9])[:, None]).astype(int)  # rows of 14, 5 and 9 tokens
 
 
-def assert_same_logits(ours, theirs, vocab):
-    ids = np.random.default_rng(0).integers(vocab, size=MASK.shape) * MASK
+def assert_same_logits(ours, theirs):
+    ids = np.random.default_rng(0).integers(theirs.config.vocab_size, size=MASK.shape) * MASK
     with torch.no_grad():
-        helpers.assert_close(ours(ids, MASK), theirs(torch.tensor(ids), torch.tensor(MASK)).logits.numpy())
+        expected = theirs(torch.tensor(ids), torch.tensor(MASK)).logits.numpy()
+    helpers.assert_close(ours(ids, MASK), expected)
 
 
-def test_logits_match_transformers_with_padding_in_both_directions(tmp_path):
+def rewrite_as_the_first_berts_were_saved(file):
+    tensors = {}
+    for key, tensor in safetensors.torch.load_file(file).items():
+        tensors[key.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta")] = tensor
+    tensors["bert.pooler.dense.bias"] = torch.ones(24)
+    tensors["bert.embeddings.position_ids"] = torch.arange(48)[None]
+    safetensors.torch.save_file(tensors, file)
+
+
+def test_logits_of_padded_rows_match_transformers_after_import_and_export(tmp_path):
     theirs = helpers.bert_folder(tmp_path / "in")
-    tensors = safetensors.torch.load_file(file := tmp_path / "in" / "model.safetensors")
-    old = {key.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta"): x for key, x in tensors.items()}
-    old |= {"bert.pooler.dense.bias": torch.ones(24), "bert.embeddings.position_ids": torch.arange(48)[None]}
-    safetensors.torch.save_file(old, file)  # as the first BERTs were saved
+    rewrite_as_the_first_berts_were_saved(tmp_path / "in" / "model.safetensors")
     ours, _ = jaxlm.load(tmp_path / "in")
-    assert_same_logits(ours, theirs, 40)
+    assert_same_logits(ours, theirs)
+
     out = jaxlm.export(tmp_path / "in", tmp_path / "out")
-    assert_same_logits(ours, transformers.AutoModelForMaskedLM.from_pretrained(out), 40)
+    assert_same_logits(ours, transformers.AutoModelForMaskedLM.from_pretrained(out))
     assert transformers.AutoTokenizer.from_pretrained(out).mask_token_id == 4
-    with pytest.raises(jaxlm.UserError, match="cannot continue a text"):
-        jaxlm.generate(*jaxlm.load(out), "the")
+
+
+def test_generation_and_rows_beyond_the_position_table_are_refused(tmp_path):
+    helpers.bert_folder(tmp_path)
+    model, tokenizer = jaxlm.load(tmp_path)
+    with pytest.raises(jaxlm.UserError, match="BERT"):
+        jaxlm.generate(model, tokenizer, "the")
+    with pytest.raises(jaxlm.UserError, match=r"49.*48"):
+        model([[1] * 49])
 
 
 @pytest.mark.slow
 @pytest.mark.hub
-def test_real_bert_matches_transformers():
+def test_the_released_bert_matches_transformers():
     name = "google-bert/bert-base-uncased"
     try:
         ours, _ = jaxlm.load(name)
     except jaxlm.hub.Unreachable as error:
         pytest.skip(str(error))
-    assert_same_logits(ours, transformers.AutoModelForMaskedLM.from_pretrained(name), 30522)
+    assert_same_logits(ours, transformers.AutoModelForMaskedLM.from_pretrained(name))

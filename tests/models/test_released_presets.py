@@ -1,6 +1,6 @@
-"""The presets whose models the tests cannot download, each on a small model with the quirks of its release.
+"""The Qwen3 and Gemma 3 presets, whose models the tests cannot download, on small models with the same quirks.
 
-The templates are written for these tests, with the habits of the released ones.
+The chat templates are written for these tests, and behave like the released ones.
 """
 
 import io
@@ -27,7 +27,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 TEXT = "the quick fox\n    12 naïve dogs,\n         a river  <think>"
 CHAT = [say("system", "a river"), *turns("the fox", "a dog", "the stone", "12 dogs")]
-SIZES = {"hidden_size": 24, "intermediate_size": 40, "num_attention_heads": 4, "head_dim": 16}  # heads wider than it
+SIZES = {"hidden_size": 24, "intermediate_size": 40, "num_attention_heads": 4, "head_dim": 16}  # heads * 16 > 24
 
 # Only the last answer has a <think> block, which is written even if it is empty.
 QWEN3_TEMPLATE = (
@@ -35,7 +35,7 @@ QWEN3_TEMPLATE = (
     "{% if m.role == 'assistant' and loop.last %}<think>\n{{ m.reasoning_content }}\n</think>\n\n{% endif %}"
     "{{ m.content }}<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
-# It writes the start token, puts the system text into the first turn, calls the assistant `model`, and trims.
+# This writes the start token, puts the system text into the first turn, calls the assistant `model`, and trims texts.
 GEMMA3_TEMPLATE = (
     "{{ bos_token }}{% set has_system = messages[0].role == 'system' %}"
     "{% for m in (messages[1:] if has_system else messages) %}"
@@ -54,7 +54,7 @@ def save_model(folder, preset, **settings):
 
 
 def save_qwen3(folder):
-    """More rows than tokens, <think> as an ordinary added token, and a start id that the tokenizer never writes."""
+    """Qwen3 has more rows than tokens, <think> as an ordinary token, and a start id that is never written."""
     train_bpe(helpers.sentences(300), 320, as_qwen=True).save(folder)
     tokenizer = transformers.Qwen2Tokenizer.from_pretrained(folder, bos_token=None, unk_token=None)
     tokenizer.add_special_tokens({"additional_special_tokens": ["<|im_start|>"], "eos_token": "<|im_end|>"})
@@ -70,15 +70,15 @@ def save_qwen3(folder):
 
 
 def save_gemma3(folder):
-    """One token more than rows, runs of spaces as tokens, and a turn's end that is not the tokenizer's end token."""
+    """Gemma 3 has one token more than rows, tokens for runs of spaces, and ends a turn with another token than EOS."""
     options = {"model_type": "bpe", "byte_fallback": True, "vocab_size": 330, "minloglevel": 2}
     options |= {"normalization_rule_name": "identity", "remove_extra_whitespaces": False, "add_dummy_prefix": False}
     options |= {"pad_id": 0, "eos_id": 1, "bos_id": 2, "unk_id": 3, "bos_piece": "<bos>", "eos_piece": "<eos>"}
     markers = ["<mask>", "<start_of_turn>", "<end_of_turn>"]
     options |= {"user_defined_symbols": [*markers, "\n", "\n\n", *("▁" * count for count in range(2, 13))]}
-    sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(helpers.sentences(200)), model_writer=(model := io.BytesIO()), **options
-    )
+    model = io.BytesIO()
+    sentences = iter(helpers.sentences(200))
+    sentencepiece.SentencePieceTrainer.train(sentence_iterator=sentences, model_writer=model, **options)
     (folder / "tokenizer.model").write_bytes(model.getvalue())
     tokenizer = transformers.GemmaTokenizer.from_pretrained(folder, add_bos_token=True, extra_special_tokens=[])
     tokenizer.add_special_tokens({"additional_special_tokens": [*markers[1:], "<image_soft_token>"]})
@@ -92,10 +92,14 @@ def save_gemma3(folder):
     (folder / "generation_config.json").write_text(json.dumps(sampling | {"eos_token_id": ends}))
 
 
-@pytest.fixture(scope="module", params=["qwen3_0_6b", "gemma3_270m"])
+SAVERS = {"qwen3_0_6b": save_qwen3, "gemma3_270m": save_gemma3}
+
+
+@pytest.fixture(scope="module", params=SAVERS)
 def release(request, tmp_path_factory):
+    """A preset's name, and the folder of a small model like its own."""
     folder = tmp_path_factory.mktemp(request.param)
-    (save_qwen3 if request.param == "qwen3_0_6b" else save_gemma3)(folder)
+    SAVERS[request.param](folder)
     return request.param, folder
 
 
@@ -103,31 +107,36 @@ def in_transformers(folder):
     return helpers.load_in_transformers(folder, dtype=torch.float32)
 
 
-def test_it_has_transformers_ids_and_logits_here_and_in_its_export(release, tmp_path):
+def test_ids_and_logits_match_transformers_after_import_and_export(release, tmp_path):
     _, folder = release
-    (model, tokenizer), out = jaxlm.load(folder), jaxlm.export(folder, tmp_path / "out")
-    original, exported = (transformers.AutoTokenizer.from_pretrained(one) for one in (folder, out))
+    model, tokenizer = jaxlm.load(folder)
+    out = jaxlm.export(folder, tmp_path / "out")
+    original = transformers.AutoTokenizer.from_pretrained(folder)
+    exported = transformers.AutoTokenizer.from_pretrained(out)
     ids = original.encode(TEXT)
     assert tokenizer.encode(TEXT) == exported.encode(TEXT) == ids
     assert exported.apply_chat_template(CHAT)["input_ids"] == original.apply_chat_template(CHAT)["input_ids"]
     assert max(tokenizer.encode("<image_soft_token>")) < model.config.vocab_size
     helpers.assert_close(model([ids]), helpers.torch_logits(in_transformers(folder), [ids]))
     helpers.assert_same_bits(helpers.stored_weights(out), helpers.stored_weights(folder))
-    before, after = (transformers.GenerationConfig.from_pretrained(one) for one in (folder, out))
-    assert (after.eos_token_id, after.top_k) == (before.eos_token_id, before.top_k)
+    before = transformers.GenerationConfig.from_pretrained(folder)
+    after = transformers.GenerationConfig.from_pretrained(out)
+    assert after.eos_token_id == before.eos_token_id
+    assert after.top_k == before.top_k
 
 
 @pytest.mark.skipif(not shutil.which("llama-tokenize"), reason="llama.cpp is not installed")
-def test_llama_cpp_splits_and_spells_its_indentation_as_transformers_does(release, tmp_path):
+def test_llama_cpp_tokenizes_indentation_as_transformers_does(release, tmp_path):
     _, folder = release
     command = ["llama-tokenize", "-m", jaxlm.export(folder, tmp_path / "out.gguf", format="gguf"), "-p", TEXT]
-    ids, pieces = (subprocess.check_output([*command, *flags], stderr=subprocess.DEVNULL) for flags in (["--ids"], []))
+    ids = subprocess.check_output([*command, "--ids"], stderr=subprocess.DEVNULL)
+    pieces = subprocess.check_output(command, stderr=subprocess.DEVNULL)
     assert json.loads(ids) == transformers.AutoTokenizer.from_pretrained(folder).encode(TEXT)
     assert "▁".encode() not in pieces
 
 
 @pytest.mark.slow
-def test_its_preset_tunes_it_for_chat_and_peft_loads_that_on_the_unchanged_base(release, tmp_path):
+def test_a_chat_lora_has_transformers_loss_and_loads_in_peft_on_the_unchanged_base(release, tmp_path):
     preset, folder = release
     file = helpers.write_records(tmp_path / "chats.jsonl", [{"messages": CHAT}])
     flags = ["--config", preset, "--init-from", folder, "--tokenizer", folder, "--run-dir", tmp_path / "run"]
@@ -136,10 +145,11 @@ def test_its_preset_tunes_it_for_chat_and_peft_loads_that_on_the_unchanged_base(
     flags += ["--log.every", 1, "--sample.every", 0, "--parallel.device-count", 1]
     assert main(["train", *map(str, flags)]) == 0
 
-    tokenizer, base = transformers.AutoTokenizer.from_pretrained(folder), in_transformers(folder)
-    asked = tokenizer.apply_chat_template(CHAT[:-1], add_generation_prompt=True)["input_ids"]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    prompt = tokenizer.apply_chat_template(CHAT[:-1], add_generation_prompt=True)["input_ids"]
     ids = tokenizer.apply_chat_template(CHAT)["input_ids"][:-1]  # without the newline after the turn's end
-    loss = base(torch.tensor([ids]), labels=torch.tensor([[-100] * len(asked) + ids[len(asked) :]])).loss
+    labels = [-100] * len(prompt) + ids[len(prompt) :]
+    loss = in_transformers(folder)(torch.tensor([ids]), labels=torch.tensor([labels])).loss
     assert helpers.logged(tmp_path / "run", "train/loss")[1] == pytest.approx(loss.item(), rel=1e-4)
     assert RunFolder(tmp_path / "run").config().adapter.tokens == ()
 

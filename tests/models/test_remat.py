@@ -10,10 +10,10 @@ from jaxlm.models.weights import fresh_weights, with_weights
 @pytest.mark.parametrize(
     ("mlp", "projections"), [(GatedMLP(8, 24), 2), (GatedGeluMLP(8, 24), 2), (GeluMLP(8, 24, approximate=True), 1)]
 )
-def test_a_feed_forward_layer_keeps_its_projections_and_no_part_of_its_activation(mlp, projections):
+def test_an_mlp_saves_its_projections_for_the_backward_pass_and_recomputes_its_activation(mlp, projections):
     def forward(weights, x):
         return run_layer(Execution(), with_weights(mlp, weights), x)
 
     _, backward = jax.vjp(forward, fresh_weights(mlp, 0.1, 0), jnp.ones((3, 5, 8), jnp.bfloat16))
-    kept = [x.dtype for x in jax.tree.leaves(backward) if x.shape == (3, 5, 24)]
-    assert kept == [jnp.bfloat16] * projections
+    saved = [x.dtype for x in jax.tree.leaves(backward) if x.shape == (3, 5, 24)]
+    assert saved == [jnp.bfloat16] * projections

@@ -19,7 +19,7 @@ def expected():
     return helpers.torch_logits(model, IDS)
 
 
-def test_yarn_that_was_added_to_a_config_gives_the_stretched_context(tmp_path, expected):
+def test_yarn_that_was_added_to_config_json_multiplies_the_context(tmp_path, expected):
     helpers.torch_llama().save_pretrained(tmp_path)
     stored = json.loads((tmp_path / "config.json").read_text())
     del stored["rope_parameters"]
@@ -29,13 +29,14 @@ def test_yarn_that_was_added_to_a_config_gives_the_stretched_context(tmp_path, e
     helpers.assert_close(model(IDS), expected)
 
 
-def test_yarn_with_a_longer_context_stretches_the_one_that_the_model_had(hf_folder, expected):
+def test_yarn_given_to_load_scales_from_the_context_that_the_model_had(hf_folder, expected):
     model = jaxlm.load(hf_folder, rope_type="yarn", rope_factor=4, max_position_embeddings=256)[0]
     helpers.assert_close(model(IDS), expected)
 
 
 @pytest.mark.parametrize("context", [{}, {"model.max_position_embeddings": 256}], ids=str)
-def test_init_from_does_so_too(config, hf_folder, context):
+def test_yarn_given_with_init_from_scales_from_the_context_that_the_model_had(config, hf_folder, context):
     settings = {"init_from": hf_folder, "model.rope_type": "yarn", "model.rope_factor": 4, "data.seq_len": 256}
     model = resolve(make_request(config, settings | context)).config.model
-    assert (model.max_position_embeddings, model.original_context) == (256, 64)
+    assert model.max_position_embeddings == 256
+    assert model.original_context == 64
