@@ -157,8 +157,8 @@ def _gradients_by_softmax(
 
     zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, jnp.float32), (head, bias))
     chunks = tuple(split_chunks(x, chunk) for x in (hidden, targets, weights))
-    sums, (d_hidden, losses) = jax.lax.scan(add_chunk, zeros, chunks)
-    d_head, d_bias = jax.tree.map(lambda total: total / scale, sums)
+    (d_head, d_bias), (d_hidden, losses) = jax.lax.scan(add_chunk, zeros, chunks)
+    d_head, d_bias = jax.tree.map(lambda total: total / scale, (d_head, d_bias))
     return _Gradients(join_chunks(d_hidden, len(targets)), d_head, join_chunks(losses, len(targets)), d_bias)
 
 

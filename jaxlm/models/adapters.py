@@ -13,7 +13,7 @@ from jaxlm.errors import UserError
 from jaxlm.kernels.matmul import linear
 from jaxlm.models.base import LanguageModel
 from jaxlm.models.layers import Embedding, Linear, SoftPrompt
-from jaxlm.models.weights import Adapting, AdaptingParam, role_of
+from jaxlm.models.weights import AdapterParam, Adapting, role_of
 
 # The names of a soft prompt's two arrays among the model's weights.
 PROMPT = "prompt.weight"
@@ -28,8 +28,8 @@ class LoraLinear(Linear):
     def __init__(self, base: Linear, rank: int, scale: float) -> None:
         outputs, inputs = base.weight.get_value().shape
         super().__init__(inputs, outputs, base.bias is not None)
-        self.lora_A = AdaptingParam(jax.ShapeDtypeStruct((rank, inputs), jnp.float32))
-        self.lora_B = AdaptingParam(jax.ShapeDtypeStruct((outputs, rank), jnp.float32))
+        self.lora_A = AdapterParam(jax.ShapeDtypeStruct((rank, inputs), jnp.float32))
+        self.lora_B = AdapterParam(jax.ShapeDtypeStruct((outputs, rank), jnp.float32))
         self.scale = scale
 
     def after_matmul(
@@ -48,7 +48,7 @@ class TokenRows(Embedding):
     def __init__(self, base: Embedding | Linear, count: int) -> None:
         self.weight = base.weight
         self.bias = getattr(base, "bias", None)
-        self.rows = AdaptingParam(jax.ShapeDtypeStruct((count, base.weight.shape[1]), jnp.float32), role="table")
+        self.rows = AdapterParam(jax.ShapeDtypeStruct((count, base.weight.shape[1]), jnp.float32), role="table")
         self.ids = Adapting(jax.ShapeDtypeStruct((count,), jnp.int32))
 
     @property
@@ -143,4 +143,4 @@ def _train_fully(model: LanguageModel, names: set[str]) -> None:
             continue
         for attribute, param in list(vars(module).items()):
             if isinstance(param, nnx.Param):
-                setattr(module, attribute, AdaptingParam(param.get_value(), role=role_of(param)))
+                setattr(module, attribute, AdapterParam(param.get_value(), role=role_of(param)))

@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, Int, Key
 
 from jaxlm.kernels.matmul import FEW_ROWS, linear
 from jaxlm.models.execution import save_for_backward
-from jaxlm.models.weights import Adapting, AdaptingParam, Role, parameter
+from jaxlm.models.weights import AdapterParam, Adapting, Role, parameter
 
 
 class Linear(nnx.Module):
@@ -77,7 +77,7 @@ class SoftPrompt(nnx.Module):
     """
 
     def __init__(self, length: int, width: int) -> None:
-        self.weight = AdaptingParam(jax.ShapeDtypeStruct((length, width), jnp.float32), role="table")
+        self.weight = AdapterParam(jax.ShapeDtypeStruct((length, width), jnp.float32), role="table")
         self.start = Adapting(jax.ShapeDtypeStruct((length, width), jnp.float32))
         self.length = length
 

@@ -35,7 +35,7 @@ class Adapting(nnx.Variable):
     """A variable that belongs to an adapter. If a model has any, all of its other weights are frozen."""
 
 
-class AdaptingParam(Adapting, nnx.Param):
+class AdapterParam(Adapting, nnx.Param):
     """A trainable parameter of an adapter."""
 
 

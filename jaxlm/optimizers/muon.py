@@ -66,8 +66,8 @@ def _orthogonalize(stack: Stack, dtype: str) -> Stack:
         gram = einsum("nik,njk->nij" if is_wide else "nki,nkj->nij", x, x)
         gram_squared = einsum("nik,nkj->nij", gram, gram, jnp.float32)
         polynomial = (b * gram.astype(jnp.float32) + c * gram_squared).astype(dtype)
-        factors = (polynomial, x) if is_wide else (x, polynomial)
-        x = (a * x.astype(jnp.float32) + einsum("nik,nkj->nij", *factors, jnp.float32)).astype(dtype)
+        left, right = (polynomial, x) if is_wide else (x, polynomial)
+        x = (a * x.astype(jnp.float32) + einsum("nik,nkj->nij", left, right, jnp.float32)).astype(dtype)
     return x
 
 
