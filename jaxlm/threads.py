@@ -1,6 +1,7 @@
-"""Work that the caller may stop waiting for.
+"""Background threads. jaxlm starts all of its threads here.
 
-Compiling, validating and sampling run here, so that a signal never waits for XLA.
+They are daemon threads, so that Ctrl-C can end the process during a stuck download or a long compilation.
+Python would wait for the threads of a `ThreadPoolExecutor` before it exits.
 """
 
 import collections
@@ -16,45 +17,47 @@ _NAME = "jaxlm-background"
 
 
 def in_background(work: Callable[[], T], name: str = _NAME) -> Future[T]:
-    """Runs `work` in a thread that, unlike an executor's, does not keep the process from ending.
+    """Runs `work` in a daemon thread, and returns a future for its result or its exception.
 
     Give a `name` to a long-lived service, such as a watchdog, so that `any_abandoned` does not count it.
     """
-    outcome: Future[T] = Future()
+    future: Future[T] = Future()
 
     def run() -> None:
         try:
-            outcome.set_result(work())
+            future.set_result(work())
         except BaseException as error:  # noqa: BLE001 - raised again in the thread that asks for the result
-            outcome.set_exception(error)
+            future.set_exception(error)
 
     threading.Thread(target=run, name=name, daemon=True).start()
-    return outcome
+    return future
 
 
 def any_abandoned() -> bool:
+    """Returns whether any unnamed background work is still running. At exit, nobody wants its result any more."""
     return any(thread.name == _NAME for thread in threading.enumerate())
 
 
 class Lookahead(Iterator[T]):
-    """An iterator whose next items can be made in the background, in their order. None of them may be None."""
+    """An iterator that can prefetch its next items in the background, in order. No item may be None."""
 
     def __init__(self, items: Iterator[T]) -> None:
         self._items = items
-        self._coming: collections.deque[Future[T | None]] = collections.deque()
+        self._prefetched: collections.deque[Future[T | None]] = collections.deque()
 
     def __next__(self) -> T:
-        item = self._coming.popleft().result() if self._coming else next(self._items, None)
+        item = self._prefetched.popleft().result() if self._prefetched else next(self._items, None)
         if item is None:
             raise StopIteration
         return item
 
     def prefetch(self, count: int) -> None:
-        while len(self._coming) < count:
-            before = self._coming[-1] if self._coming else None
-            self._coming.append(in_background(functools.partial(self._take_after, before)))
+        """Starts fetching items, until `count` of them are ready or on their way."""
+        while len(self._prefetched) < count:
+            previous = self._prefetched[-1] if self._prefetched else None
+            self._prefetched.append(in_background(functools.partial(self._fetch_after, previous)))
 
-    def _take_after(self, before: Future[T | None] | None) -> T | None:
-        if before:
-            before.result()
+    def _fetch_after(self, previous: Future[T | None] | None) -> T | None:
+        if previous:
+            previous.result()  # only one thread at a time may advance an iterator
         return next(self._items, None)

@@ -1,1 +1,1 @@
-"""Devices, the mesh over them, and where each array lives."""
+"""Devices and hosts: which ones a run uses, how arrays are sharded over them, and how they communicate."""

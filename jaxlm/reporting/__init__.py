@@ -1,1 +1,1 @@
-"""What a run tells about itself: metrics, samples, its log, TensorBoard, W&B, the plot and the closing summary."""
+"""What a run reports: metrics, samples, its log, TensorBoard, W&B, plots, comparisons and the final summary."""

@@ -1,4 +1,4 @@
-"""A run's metrics as curves over its steps, its tokens or its time."""
+"""Reads a run's metrics.jsonl as curves over steps, tokens or time, for `jaxlm plot` and `jaxlm compare`."""
 
 import os
 from collections.abc import Sequence
@@ -15,38 +15,56 @@ Axis = Literal["steps", "tokens", "time"]
 
 
 class Curves:
+    """The logged metrics of one run."""
+
     def __init__(self, folder: Path) -> None:
-        RunFolder(folder).is_run()  # refuses one of a later release
-        if not (folder / "metrics.jsonl").is_file():
+        self._run = RunFolder(folder)
+        self._run.is_run()  # raises if a newer jaxlm wrote the folder. A folder with only metrics.jsonl is fine.
+        if not self._run.metrics.is_file():
             raise UserError(f"{folder} has no metrics.jsonl. Give a folder that `jaxlm train` wrote.")
-        self._folder, self._records = folder, read_lines(folder / "metrics.jsonl")
+        self._records = read_lines(self._run.metrics)
         if not self._records:
             raise UserError(f"{folder} has logged no step yet. Train it further first.")
-        self.names = list(dict.fromkeys(name for record in self._records for name in record))
         self.last_step: int = max(record["step"] for record in self._records)
+        names: dict[str, None] = {}
+        for record in self._records:
+            names |= dict.fromkeys(record)
+        self.names = list(names)
+        """The names of all metrics, in the order in which they first appear."""
 
     def series(self, name: str, axis: Axis = "steps") -> tuple[np.ndarray, np.ndarray]:
-        """A value that was not finite is NaN."""
-        found = [record for record in self._records if name in record]
-        steps = np.array([record["step"] for record in found], float)
-        return self.place(steps, axis), np.array([record[name] for record in found], float)
+        """Returns the x and y values of a metric's curve. A value that was not finite is NaN."""
+        records = [record for record in self._records if name in record]
+        steps = np.array([record["step"] for record in records], float)
+        values = np.array([record[name] for record in records], float)
+        return self._convert_steps(steps, axis), values
 
-    def place(self, steps: np.ndarray, axis: Axis) -> np.ndarray:
-        """Time is the seconds in steps alone, so that a pause or a resume adds none."""
+    def length(self, axis: Axis) -> float:
+        """Returns how far the run has come, in steps, tokens or seconds."""
+        return self._convert_steps(np.array([self.last_step]), axis)[0]
+
+    def _convert_steps(self, steps: np.ndarray, axis: Axis) -> np.ndarray:
+        """Converts step numbers to tokens or seconds. Only time in steps counts, so a pause or a resume adds none."""
         if axis == "steps":
             return steps
-        name = "train/tokens" if axis == "tokens" else "perf/step_seconds"
-        logged, values = self.series(name)
-        if not len(logged):
-            return np.zeros(len(steps))
-        launches = read_lines(self._folder / "launches.jsonl") if RunFolder(self._folder).imported_from() else []
-        first = launches[0]["step"] if launches else 0  # an import's earlier steps were not this run's
-        totals = values if axis == "tokens" else (values * np.diff(logged, prepend=first)).cumsum()
-        return np.interp(steps, [first, *logged], [0, *totals])
+        first_step = self._first_step()
+        if axis == "tokens":
+            logged_steps, totals = self.series("train/tokens")
+        else:
+            logged_steps, seconds_per_step = self.series("perf/step_seconds")
+            totals = np.cumsum(seconds_per_step * np.diff(logged_steps, prepend=first_step))
+        return np.interp(steps, [first_step, *logged_steps], [0, *totals])
+
+    def _first_step(self) -> int:
+        """Returns the step at which jaxlm began to train. An imported run took its earlier steps elsewhere."""
+        if not self._run.imported_from():
+            return 0
+        launches = read_lines(self._run.path / "launches.jsonl")
+        return launches[0]["step"] if launches else 0
 
 
 def name_runs(folders: Sequence[Path]) -> list[str]:
-    """As much of each path as tells it from the others."""
+    """Names each run by its path without the shared part: runs/a/1 and runs/b/1 become a/1 and b/1."""
     paths = [folder.resolve() for folder in folders]
     shared = os.path.commonpath([path.parent for path in paths])
     return [str(path.relative_to(shared)) for path in paths]

@@ -1,11 +1,14 @@
-"""The picture and the short summary with which every run ends."""
+"""Writes summary.txt and plot.png whenever a run stops."""
 
+import fnmatch
 import logging
 import statistics
+from collections.abc import Sequence
 
 from jaxlm.console import listing, printable
 from jaxlm.files import read_lines, write_bytes
 from jaxlm.reporting.plot import plot
+from jaxlm.reporting.records import Record
 from jaxlm.runs.folder import RunFolder
 from jaxlm.runs.retention import rank, survey
 
@@ -13,44 +16,61 @@ log = logging.getLogger(__name__)
 
 
 def write_summary(run: RunFolder, outcome: str) -> None:
-    """Works from the folder alone. Nothing that fails here changes how the run has ended."""
-    if not run.steps():
+    """Logs and saves a summary that starts with `outcome`, such as "Finished". It needs only the run's folder."""
+    steps = run.steps()
+    if not steps:
         return
     try:
-        rows = _rows(run)
+        rows = _summarize(run)
         if read_lines(run.metrics):
             plot([run.path], run.path / "plot.png")
             rows["plot"] = str(run.path / "plot.png")
-        text = f"{outcome} at step {run.steps()[-1]} of {run.config().train.steps}.\n{listing(rows)}"
+        text = f"{outcome} at step {steps[-1]} of {run.config().train.steps}.\n{listing(rows)}"
         log.info("%s", text)
         write_bytes(run.path / "summary.txt", (printable(text) + "\n").encode(errors="replace"))
-    except Exception as error:  # noqa: BLE001
+    except Exception as error:  # noqa: BLE001 - a failed summary must not change how the run has ended
         log.warning("The summary and the plot could not be written: %s", error)
 
 
-def _accuracy(record: dict[str, float], name: str) -> str:
-    key = f"val/{name}/accuracy"
-    return f" (accuracy {record[key]:.1%})" if key in record else ""
-
-
-def _rows(run: RunFolder) -> dict[str, str]:
+def _summarize(run: RunFolder) -> dict[str, str]:
+    """Returns the summary's rows by label. They describe the run as of its latest checkpoint."""
     steps = run.steps()
     progress = run.progress(steps[-1])
     records = [record for record in read_lines(run.metrics) if record["step"] <= progress.step]
+
     rows = {"trained on": f"{progress.tokens:,} tokens in {progress.samples:,} rows"}
     if progress.smoothed_loss is not None:
         rows["loss"] = f"{progress.smoothed_loss:.4f}, smoothed"
-    for record in records:
-        losses = {key[4:-5]: x for key, x in record.items() if key.startswith("val/") and key.endswith("/loss") and x}
-        if losses:
-            rows["validation"] = ", ".join(f"{x:.4f} on {name}{_accuracy(record, name)}" for name, x in losses.items())
-            rows["validation"] += f", at step {record['step']}"
-    if speeds := [record["perf/tokens_per_second"] for record in records if "perf/tokens_per_second" in record]:
+    validation = _describe_last_validation(records)
+    if validation:
+        rows["validation"] = validation
+    speeds = [record["perf/tokens_per_second"] for record in records if "perf/tokens_per_second" in record]
+    if speeds:
         rows["speed"] = f"{statistics.median(speeds):,.0f} tokens/s"
     if progress.skipped:
         rows["skipped"] = f"{progress.skipped:,} step(s) whose loss or gradient was not finite"
     rows["checkpoints"] = ", ".join(map(str, steps))
-    metric, values = rank(run, run.config().checkpoint, survey(run))
-    for step, value in list(values.items())[:1]:
-        rows["best"] = f"step {step}, with {metric} {value:.5g}"
+    ranking = rank(run, run.config().checkpoint, survey(run))
+    best = ranking.best_step
+    if best is not None:
+        rows["best"] = f"step {best}, with {ranking.metric} {ranking.values[best]:.5g}"
     return rows
+
+
+def _describe_last_validation(records: Sequence[Record]) -> str | None:
+    """Returns a text such as "2.3100 on holdout, at step 100", or None if no validation had a finite loss."""
+    for record in reversed(records):
+        losses = [metric for metric in fnmatch.filter(record, "val/*/loss") if record[metric] is not None]
+        if losses:
+            results = ", ".join(_describe_validation_set(record, metric) for metric in losses)
+            return f"{results}, at step {record['step']}"
+    return None
+
+
+def _describe_validation_set(record: Record, loss_metric: str) -> str:
+    name = loss_metric.removeprefix("val/").removesuffix("/loss")
+    text = f"{record[loss_metric]:.4f} on {name}"
+    accuracy = record.get(f"val/{name}/accuracy")
+    if accuracy is not None:
+        text += f" (accuracy {accuracy:.1%})"
+    return text

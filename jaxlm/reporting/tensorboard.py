@@ -1,4 +1,7 @@
-"""TensorBoard's events. Each start writes them anew from the records, so no step is doubled or lost to a kill."""
+"""Writes a run's metrics and samples as TensorBoard events.
+
+Every start rebuilds the events from metrics.jsonl and samples.jsonl, so after a kill no step is missing or doubled.
+"""
 
 import contextlib
 import itertools
@@ -15,36 +18,27 @@ from jaxlm.reporting.records import Record, values_of
 from jaxlm.runs.folder import RunFolder
 
 
-@contextlib.contextmanager
-def _without_torch() -> Iterator[None]:
-    """tensorboardX imports torch wherever that is installed, for one annotation, which takes three seconds."""
-    modules: dict[str, Any] = sys.modules
-    hidden = modules.setdefault("torch", None) is None
-    try:
-        yield
-    finally:
-        if hidden:
-            del modules["torch"]
-
-
 class TensorBoard(contextlib.AbstractContextManager):
+    """A `Sink` that writes to the run's `tensorboard/` folder."""
+
     def __init__(self, run: RunFolder) -> None:
-        with _without_torch():
+        with _hide_torch():
             from tensorboardX import event_file_writer, summary
             from tensorboardX.proto import event_pb2
 
-        self._summary, self._events = summary, event_pb2
+        self._make_text_summary = summary.text
+        self._make_event = event_pb2.Event
         folder = run.path.absolute() / "tensorboard"
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(exist_ok=True)
         self._writer = event_file_writer.EventsWriter(str(folder / "events"), f".{time.time_ns()}")
-        # This makes a TensorBoard that is already watching forget what it has read.
+        # A START event makes a TensorBoard server that is already running forget the events that it has read.
         self._write(0, time.time(), session_log=event_pb2.SessionLog(status=event_pb2.SessionLog.START))
         for record in read_lines(run.metrics):
             self._write_metrics(record)
         for _, records in itertools.groupby(read_lines(run.samples), lambda record: record["step"]):
             self._write_samples(list(records))
-        self._writer.flush()  # which syncs the disk
+        self._writer.flush()  # a flush syncs the disk, so there is only one for all the old records
 
     def metrics(self, record: Record) -> None:
         self._write_metrics(record)
@@ -63,9 +57,26 @@ class TensorBoard(contextlib.AbstractContextManager):
 
     def _write_samples(self, records: Sequence[Record]) -> None:
         for index, record in enumerate(records):
-            # TensorBoard reads Markdown, in which an indented block is shown as it is.
+            # TensorBoard renders text as Markdown, where an indented block is shown verbatim.
             text = textwrap.indent(printable(record["prompt"] + record["text"]), "    ")
-            self._write(record["step"], time.time(), summary=self._summary.text(f"samples/{index}", text))
+            self._write(record["step"], time.time(), summary=self._make_text_summary(f"samples/{index}", text))
 
     def _write(self, step: int, wall_time: float, **content: object) -> None:
-        self._writer.write_event(self._events.Event(step=step, wall_time=wall_time, **content))
+        self._writer.write_event(self._make_event(step=step, wall_time=wall_time, **content))
+
+
+@contextlib.contextmanager
+def _hide_torch() -> Iterator[None]:
+    """Makes `import torch` fail in the block, unless torch has been imported already.
+
+    tensorboardX imports torch if it is installed, for the sake of one annotation, and that takes three seconds.
+    """
+    modules: dict[str, Any] = sys.modules
+    if "torch" in modules:
+        yield
+        return
+    modules["torch"] = None  # Python raises ImportError for such an entry
+    try:
+        yield
+    finally:
+        del modules["torch"]

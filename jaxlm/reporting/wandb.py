@@ -1,12 +1,16 @@
-"""Weights & Biases. Every call to it is made in one thread of its own, where no failure or delay reaches training."""
+"""Sends a run's metrics, samples, code and checkpoints to Weights & Biases.
+
+W&B's client buffers and uploads in a process of its own. If it raises or hangs, jaxlm warns and keeps training.
+"""
 
 import contextlib
 import html
 import itertools
 import logging
-import queue
 import sys
+import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
@@ -25,12 +29,13 @@ from jaxlm.urls import hide_secrets, redact
 
 log = logging.getLogger(__name__)
 
-CLOSING_PATIENCE_SECONDS = 60.0
-_SLOWEST_UPLOAD = 2e6  # bytes a second that closing waits for, on top of its patience
+TIMEOUT_SECONDS = 60.0
+"""How long training waits for one call to the client."""
+_SLOWEST_UPLOAD = 2e6  # bytes per second. The end of a run also waits as long as its checkpoints take at this rate.
 
 
 def require_acceptable(config: WandbConfig) -> None:
-    """With a project or a tag that the client refuses, it would not even log offline."""
+    """Refuses a project name or a tag that the client would reject. With those, it would not even log offline."""
     require_extra("wandb", "--wandb.project")
     import wandb
 
@@ -42,117 +47,163 @@ def require_acceptable(config: WandbConfig) -> None:
 
 
 class WeightsAndBiases(contextlib.AbstractContextManager):
+    """A `Sink` that logs to the W&B run with this run's id. Steps up to `recorded_step` are not logged again."""
+
     def __init__(self, run: RunFolder, config: Config, recorded_step: int) -> None:
-        self._run, self._config = run, config
-        self._client: Any = None
+        self._run = run
+        self._config = config
+        self._client: Any = None  # the `wandb.Run`, once it has started
         self._first_step = recorded_step + 1
-        self._uploaded = -1
-        self._warned: set[str] = set()
-        self._calls: queue.SimpleQueue[tuple[str, Callable[[], None]] | None] = queue.SimpleQueue()
-        self._calls.put(("start", self._start))
+        self._last_uploaded_step = -1
+        self._upload_lock = threading.Lock()
+        self._latest_calls: dict[str, Future[None]] = {}  # by action
+        self._failed_actions: set[str] = set()
+
+        # The client tries to connect for 90 seconds, and only then can `_start` fall back to offline mode.
+        self._attempt("start", self._start, 3 * TIMEOUT_SECONDS)
         if config.wandb.code:
-            self._calls.put(("upload the code", self._upload_code))
-        self._worker = in_background(self._work)
+            self._attempt("upload the code", self._upload_code, TIMEOUT_SECONDS)
 
     def metrics(self, record: Record) -> None:
-        self._calls.put(("log metrics", lambda: self._log(record["step"], values_of(record))))
+        self._attempt("log metrics", lambda: self._log(record["step"], values_of(record)), TIMEOUT_SECONDS)
 
     def samples(self, records: Sequence[Record]) -> None:
-        def send() -> None:
-            import wandb
-
-            blocks = (f"<pre><b>{html.escape(r['prompt'])}</b>{html.escape(r['text'])}</pre>" for r in records)
-            self._log(records[0]["step"], {"samples": wandb.Html("".join(blocks), data_is_not_path=True)})
-
-        self._calls.put(("log samples", send))
+        self._attempt("log samples", lambda: self._log_samples(records), TIMEOUT_SECONDS)
 
     def saved(self, step: int) -> None:
+        """Uploads a new checkpoint if `wandb.checkpoints` is "all". The checkpoint writer's thread calls this."""
         if self._config.wandb.checkpoints == "all":
-            self._calls.put(("upload a checkpoint", lambda: self._upload(step)))
+            self._attempt("upload a checkpoint", lambda: self._upload_checkpoint(step), TIMEOUT_SECONDS)
 
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
-        uploads = self._run.steps() if self._config.wandb.checkpoints != "none" else []
-        for step in uploads:
-            self._calls.put(("upload a checkpoint", lambda step=step: self._upload(step)))  # type: ignore[misc]
-        self._calls.put(("finish", lambda: self._client.finish(exit_code=int(failure is not None))))
-        self._calls.put(None)
-        size = sum(file.stat().st_size for file in self._run.checkpoints.rglob("*"))
-        try:
-            self._worker.result(CLOSING_PATIENCE_SECONDS + (size / _SLOWEST_UPLOAD if uploads else 0))
-        except TimeoutError:
-            log.warning("W&B has not finished. Upload the rest with: wandb sync %s/wandb/*run-*", self._run.path)
+        timeout = TIMEOUT_SECONDS
+        if self._config.wandb.checkpoints != "none":
+            size = sum(file.stat().st_size for file in self._run.checkpoints.rglob("*"))
+            timeout += size / _SLOWEST_UPLOAD
+        self._attempt("finish", lambda: self._finish(exit_code=0 if failure is None else 1), timeout)
+        if "finish" in self._failed_actions:
+            log.warning("To upload what W&B is missing, run: wandb sync %s/wandb/*run-*", self._run.path)
 
-    def _work(self) -> None:
-        for what, call in iter(self._calls.get, None):
-            try:
-                if self._client is not None or what == "start":
-                    call()
-            except Exception as error:  # noqa: BLE001 - whatever the client raises, training goes on
-                if what not in self._warned:
-                    log.warning("W&B could not %s: %s. Training goes on.", what, reason(error))
-                self._warned.add(what)
+    def _attempt(self, action: str, call: Callable[[], None], timeout: float) -> None:
+        """Makes a call to the client. If it raises or takes too long, that is a warning, given once for each action."""
+        if self._client is None and action != "start":
+            return
+        previous = self._latest_calls.get(action)
+        if previous and not previous.done():  # it timed out and still hangs, so this call would hang too
+            return
+        self._latest_calls[action] = in_background(call)
+        try:
+            self._latest_calls[action].result(timeout)
+        except Exception as error:  # noqa: BLE001 - no failure of W&B may end a run
+            if action not in self._failed_actions:
+                log.warning("W&B could not %s: %s. Training is not affected.", action, reason(error))
+            self._failed_actions.add(action)
 
     def _start(self) -> None:
         import wandb
 
-        settings = self._config.wandb
-        options: dict[str, Any] = {
-            "project": settings.project,
-            "entity": settings.entity,
-            "name": settings.name or self._run.path.resolve().name,
-            "tags": settings.tags or None,
+        mode = wandb.setup().settings.mode  # from WANDB_MODE, `wandb offline` or `wandb disabled`
+        if not self._config.wandb.offline and mode not in ("offline", "dryrun", "disabled"):
+            try:
+                self._start_online()
+                return
+            except Exception as error:  # noqa: BLE001 - the client raises its own errors, and those of the network
+                log.warning("W&B could not connect (%s), so it logs offline, for `wandb sync`.", reason(error))
+
+        with contextlib.suppress(OSError, ValueError):  # there is no such file before the first step is logged
+            self._first_step = max(self._first_step, int(self._last_step_file.read_bytes()) + 1)
+        self._client = wandb.init(**self._init_options(), mode="disabled" if mode == "disabled" else "offline")
+
+    def _start_online(self) -> None:
+        import wandb
+
+        # A prompt for the key would hold up a batch job. If the caller has a W&B run of their own open, the client is
+        # logged in, although `login` says that it is not.
+        if wandb.run is None and not wandb.login(prompt=False):
+            raise PermissionError("there is no API key; run `wandb login`")
+        self._client = wandb.init(**self._init_options(), resume="allow")
+        self._first_step = max(self._first_step, self._client.step)
+        log.info("W&B shows this run at %s", self._client.url)
+
+    def _init_options(self) -> dict[str, Any]:
+        config = self._config.wandb
+        settings: dict[str, Any] = {"silent": True, "console": "off"}
+        has_secret_argument = any(hide_secrets(argument) != argument for argument in sys.argv)
+        if has_secret_argument:  # W&B would record the command line, in the run's metadata and in a job
+            settings |= {"x_disable_meta": True, "disable_job_creation": True}
+        return {
+            "project": config.project,
+            "entity": config.entity,
+            "name": config.name or self._run.path.resolve().name,
+            "tags": config.tags or None,
             "id": self._run.id(),
             "dir": self._run.path.absolute(),
             "config": plain(flatten(self._config)),
             "reinit": "create_new",
-            "settings": {"silent": True, "console": "off"},
+            "settings": settings,
         }
-        if any(hide_secrets(argument) != argument for argument in sys.argv):  # these two record the command line
-            options["settings"] |= {"x_disable_meta": True, "disable_job_creation": True}
-        own = wandb.setup().settings  # from the variables, and from `wandb offline` and `wandb disabled`
-        if not settings.offline and own.mode not in ("offline", "dryrun", "disabled"):
-            try:
-                # A question from this thread would be lost under the progress bar. Beside a run of the caller's own,
-                # the client is signed in, but says that it is not.
-                if wandb.run is None and not wandb.login(prompt=False):
-                    raise PermissionError("there is no API key; run `wandb login`")
-                self._client = wandb.init(**options, resume="allow")
-                self._first_step = max(self._first_step, self._client.step)
-                log.info("W&B shows this run at %s", self._client.url)
-                return
-            except Exception as error:  # noqa: BLE001 - its own errors, and those of the network
-                log.warning("W&B could not connect (%s), so it logs offline, for `wandb sync`.", reason(error))
-        self._client = wandb.init(**options, mode="disabled" if own.mode == "disabled" else "offline")
-        with contextlib.suppress(OSError, ValueError):
-            self._first_step = max(self._first_step, int(self._mark.read_bytes()) + 1)
 
     @property
-    def _mark(self) -> Path:
-        """The last step that was logged. Offline there is no server to ask, and a sent step cannot be taken back."""
+    def _last_step_file(self) -> Path:
+        """The file that holds the last step sent to W&B.
+
+        A resume must not send a step twice, since W&B cannot take one back. Offline, there is no server to ask.
+        """
         return self._run.path / "wandb" / f"last-step-{self._run.id()}"
 
     def _log(self, step: int, values: dict[str, Any]) -> None:
         if step >= self._first_step:
-            write_bytes(self._mark, b"%d" % step)
+            write_bytes(self._last_step_file, str(step).encode())
             self._client.log(values, step=step)
 
-    def _upload(self, step: int) -> None:
-        """Never an older step after a newer one, as the alias `latest` goes to whatever came last."""
-        if step > self._uploaded and self._run.checkpoint(step).exists():
-            best = list(rank(self._run, self._config.checkpoint, survey(self._run)).values)[:1]
-            aliases = [f"step-{step}", "best"] if step in best else [f"step-{step}"]
-            self._client.log_artifact(as_artifact(self._run, step), aliases=aliases)
-            self._uploaded = step
-
-    def _upload_code(self) -> None:
+    def _log_samples(self, records: Sequence[Record]) -> None:
         import wandb
 
-        artifact, root = wandb.Artifact(f"code-{self._run.id()}", type="code"), Path(__file__).parents[2]
-        for file in (*root.glob("jaxlm/**/*.py"), *root.glob("bridge/**/*.py"), *root.glob("configs/*.py")):
-            artifact.add_file(str(file), name=file.relative_to(root).as_posix())
-        arguments = [part for argument in sys.argv for part in argument.split("=", 1)]
-        named = (value for option, value in itertools.pairwise(arguments) if option == "--config")
-        for file in {Path(name) for name in (sys.argv[0], *named) if Path(name).suffix and Path(name).is_file()}:
+        page = ""
+        for record in records:
+            page += f"<pre><b>{html.escape(record['prompt'])}</b>{html.escape(record['text'])}</pre>"
+        self._log(records[0]["step"], {"samples": wandb.Html(page, data_is_not_path=True)})
+
+    def _upload_checkpoint(self, step: int) -> None:
+        with self._upload_lock:  # an upload that timed out may still be running
+            # W&B gives the alias `latest` to the last upload, so an older step must never follow a newer one.
+            if step <= self._last_uploaded_step or not self._run.checkpoint(step).exists():
+                return
+            aliases = [f"step-{step}"]
+            if step == rank(self._run, self._config.checkpoint, survey(self._run)).best_step:
+                aliases.append("best")
+            self._client.log_artifact(as_artifact(self._run, step), aliases=aliases)
+            self._last_uploaded_step = step
+
+    def _upload_code(self) -> None:
+        """Uploads jaxlm's own source, and the user's script and config files without the secrets in their URLs."""
+        import wandb
+
+        artifact = wandb.Artifact(f"code-{self._run.id()}", type="code")
+        root = Path(__file__).parents[2]
+        for pattern in ("jaxlm/**/*.py", "bridge/**/*.py", "configs/*.py"):
+            for file in root.glob(pattern):
+                artifact.add_file(str(file), name=file.relative_to(root).as_posix())
+        for file in _files_on_command_line():
+            text = file.read_bytes().decode("latin-1")  # latin-1 gives back any bytes unchanged
             with artifact.new_file(file.name, "wb") as copy:
-                copy.write(redact(file.read_bytes().decode("latin-1")).encode("latin-1"))
+                copy.write(redact(text).encode("latin-1"))
         self._client.log_artifact(artifact)
+
+    def _finish(self, exit_code: int) -> None:
+        try:
+            if self._config.wandb.checkpoints != "none":
+                for step in self._run.steps():
+                    self._upload_checkpoint(step)
+        finally:
+            self._client.finish(exit_code=exit_code)
+
+
+def _files_on_command_line() -> set[Path]:
+    """Returns the script that is running, and each file that was given as `--config`."""
+    words = []
+    for argument in sys.argv:
+        words += argument.split("=", 1)
+    paths = [Path(sys.argv[0])]
+    paths += [Path(value) for option, value in itertools.pairwise(words) if option == "--config"]
+    return {path for path in paths if path.suffix and path.is_file()}  # the `jaxlm` command itself has no suffix

@@ -1,1 +1,1 @@
-"""The run folder: its checkpoints, which of them are kept, and its copies elsewhere."""
+"""The run folder: its files and checkpoints, which checkpoints are kept, and its remote copies."""

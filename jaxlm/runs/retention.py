@@ -1,4 +1,8 @@
-"""Which checkpoints are best, which are kept, and which one a reference means."""
+"""Ranks a run's checkpoints by a metric, decides which ones to delete, and picks the one that `--step` means.
+
+Two checkpoints are compared only if they have the same metric on the same data. If a run changes its validation set
+halfway, the best checkpoint on the old set and the best on the new set are both kept.
+"""
 
 import collections
 import fnmatch
@@ -15,22 +19,28 @@ from jaxlm.runs.progress import Progress
 log = logging.getLogger(__name__)
 
 Step = int | Literal["best"] | None
+"""A value of `--step`. None means the latest checkpoint that is not damaged."""
 Survey = Mapping[int, Progress | None]
-"""Checkpoints by step. None stands for one that cannot be read or is another run's, and is never deleted."""
+"""The progress of each checkpoint by step. It is None if unreadable or from another run, and that is never deleted."""
 
 
 class Ranking(NamedTuple):
     metric: str
     values: dict[int, float]
-    """By step, the best first. Steps at which the metric was not logged, or on other rows, are left out."""
+    """The metric's value by step, best first. A step that lacks the metric, or had other data for it, is left out."""
+
+    @property
+    def best_step(self) -> int | None:
+        return next(iter(self.values), None)
 
 
-class _Scale(NamedTuple):
-    """Values can be compared if this is equal."""
+class _Group(NamedTuple):
+    """Scores can be compared with each other if they are in the same group."""
 
     metric: str
-    """Without the name of the validation set, where the rows are known."""
-    rows: str | None
+    """If `data` is known, this omits the validation set's name, so that a renamed set stays in its group."""
+    data: str | None
+    """The fingerprint of the data on which the metric was measured, or None if the checkpoint does not record it."""
     mode: str
 
 
@@ -38,115 +48,172 @@ class _Score(NamedTuple):
     step: int
     metric: str
     value: float
-    scale: _Scale
+    group: _Group
 
 
 def survey(run: RunFolder) -> Survey:
-    def read(step: int) -> Progress | None:
+    """Reads the progress of each of the run's checkpoints."""
+    saved: dict[int, Progress | None] = {}
+    for step in run.steps():
         try:
-            return run.progress(step) if run.is_own(step) else None
+            saved[step] = run.progress(step) if run.is_own(step) else None
         except UserError:
-            return None
-
-    return {step: read(step) for step in run.steps()}
+            saved[step] = None
+    return saved
 
 
 def rank(run: RunFolder, config: CheckpointConfig, saved: Survey) -> Ranking:
-    """Those that can be compared with the latest that has the metric. Format version 1 kept no record of the rows."""
-    scores = _score(run, config, saved)
-    wanted = [score for score in scores if config.best_metric in (None, score.metric)]
-    if not wanted:
+    """Ranks the latest checkpoint that has `checkpoint.best_metric`, together with all that are comparable to it."""
+    scores = _score_checkpoints(run, config, saved)
+    with_metric = [score for score in scores if config.best_metric is None or score.metric == config.best_metric]
+    if not with_metric:
         return Ranking(config.best_metric or "the validation loss", {})
-    latest = max(wanted)
-    unknown = latest.scale._replace(metric=latest.metric, rows=None)
-    comparable = _best_first(score for score in scores if score.scale in (latest.scale, unknown))
-    return Ranking(latest.metric, {score.step: score.value for score in comparable})
+    latest = max(with_metric, key=lambda score: score.step)
+    # A checkpoint that does not record its data is assumed to be comparable if its metric has the same name.
+    on_unknown_data = _Group(latest.metric, None, latest.group.mode)
+    comparable = [score for score in scores if score.group in (latest.group, on_unknown_data)]
+    return Ranking(latest.metric, {score.step: score.value for score in _best_first(comparable)})
 
 
 def find_best(run: RunFolder, config: CheckpointConfig, saved: Survey) -> set[int]:
-    """The best on each scale, so that none gives way to a value that it cannot be compared with."""
-    by_scale = collections.defaultdict(list)
-    for score in _best_first(_score(run, config, saved)) if config.keep_best else ():
-        by_scale[score.scale].append(score.step)
-    return {step for steps in by_scale.values() for step in steps[: config.keep_best]}
+    """Returns the steps of the `checkpoint.keep_best` best checkpoints in each group of comparable ones."""
+    if not config.keep_best:
+        return set()
+    steps_by_group = collections.defaultdict(list)
+    for score in _best_first(_score_checkpoints(run, config, saved)):
+        steps_by_group[score.group].append(score.step)
+    best = set()
+    for steps in steps_by_group.values():
+        best.update(steps[: config.keep_best])
+    return best
 
 
 def find_expired(run: RunFolder, config: CheckpointConfig, saved: Survey) -> list[int]:
-    """The checkpoints that are not among the last or the best, and do not end a stage."""
-    known = {step: progress for step, progress in sorted(saved.items()) if progress}
-    if not known or known[max(known)].skipped_in_a_row:  # then an older one may be the only way back
+    """Returns the steps to delete: those that are not among the latest or the best, and do not end a stage."""
+    readable = _readable(saved)
+    steps = list(readable)
+    if not steps:
         return []
-    spared = find_best(run, config, saved)
-    return [step for step in list(known)[: -config.keep] if step not in spared and not known[step].ends_stage]
+    if readable[steps[-1]].skipped_in_a_row:  # the run may be diverging, so an older step may be the only way back
+        return []
+    best = find_best(run, config, saved)
+    older = steps[: -config.keep]
+    return [step for step in older if step not in best and not readable[step].ends_stage]
 
 
-def _score(run: RunFolder, config: CheckpointConfig, saved: Survey) -> list[_Score]:
-    """Each checkpoint by the config's metric or, if it lacks that, by the one under which it was made.
-
-    If none has the config's, the validation loss stands in, so a misspelt name costs nothing.
-    """
-    known = {step: progress for step, progress in sorted(saved.items()) if progress}
-    logged = _read_metrics(run, config, known)
-    wanted = config.best_metric or next(filter(None, map(_first_loss, reversed(logged.values()))), None)
-    is_logged = any(wanted in values for values in logged.values())
-    scores = []
-    for step, progress in known.items():
-        values = logged[step]
-        candidates = [(wanted, config.best_mode), (progress.best_metric or _first_loss(values), progress.best_mode)]
-        candidates += [] if is_logged else [(_first_loss(values), "min")]
-        for metric, mode in candidates:
-            if metric and metric in values:
-                rows = progress.measured_on.get(metric.rpartition("/")[0])
-                name = f"val/{metric.rpartition('/')[2]}" if rows and metric.startswith("val/") else metric
-                scores.append(_Score(step, metric, values[metric], _Scale(name, rows, mode)))
-                break
-    return scores
-
-
-def _read_metrics(
-    run: RunFolder, config: CheckpointConfig, known: Mapping[int, Progress]
-) -> dict[int, dict[str, float]]:
-    """A checkpoint has its own, but for a validation that was made up for after an interrupt."""
-    logged = {step: dict(progress.metrics) for step, progress in known.items()}
-    for record in read_lines(run.metrics, containing=(config.best_metric or "val/").partition("/")[0]):
-        if record["step"] in logged:
-            logged[record["step"]] |= {name: value for name, value in record.items() if value is not None}
-    return logged
-
-
-def _first_loss(names: Iterable[str]) -> str | None:
-    return next((name for name in names if fnmatch.fnmatchcase(name, "val/*/loss")), None)
-
-
-def _best_first(scores: Iterable[_Score]) -> list[_Score]:
-    return sorted(scores, key=lambda score: -score.value if score.scale.mode == "max" else score.value)
-
-
-def choose(
+def choose_step(
     ref: object,
     run: RunFolder,
     steps: list[int],
     asked: Step,
-    find_corruption: Callable[[int], str | None],
-    look: Callable[[], Survey],
+    find_damage: Callable[[int], str | None],
+    read_survey: Callable[[], Survey],
 ) -> int:
-    """The step that was asked for, or else the newest that is whole."""
+    """Returns the one of `steps` that `asked` means, after checking that its checkpoint is not damaged.
+
+    The two functions are arguments because, for a remote run, they download what they need. `ref` names the run.
+    """
     if not steps:
         raise UserError(f"{ref} has no checkpoint yet. Train it further first.")
+    if asked is None:
+        return _latest_undamaged(ref, steps, find_damage)
+
     listing = ", ".join(map(str, steps))
     if asked == "best":
-        ranking = rank(run, run.config().checkpoint, look())
-        if not ranking.values:
+        ranking = rank(run, run.config().checkpoint, read_survey())
+        if ranking.best_step is None:
             raise UserError(f"{ref} logged {ranking.metric} at none of its steps. Give --step one of {listing}.")
-        asked = next(iter(ranking.values))
-    if asked is not None:
-        if asked not in steps:
-            raise UserError(f"{ref} has no step {asked}. Its steps: {listing}.")
-        if fault := find_corruption(asked):
-            raise UserError(f"Step {asked} of {ref} is damaged ({fault}). Give --step another of {listing}.")
-        return asked
+        step = ranking.best_step
+    else:
+        step = asked
+    if step not in steps:
+        raise UserError(f"{ref} has no step {step}. Its steps: {listing}.")
+    damage = find_damage(step)
+    if damage:
+        raise UserError(f"Step {step} of {ref} is damaged ({damage}). Give --step another of {listing}.")
+    return step
+
+
+def _latest_undamaged(ref: object, steps: list[int], find_damage: Callable[[int], str | None]) -> int:
     for step in reversed(steps):
-        if not (fault := find_corruption(step)):
+        damage = find_damage(step)
+        if not damage:
             return step
-        log.warning("The checkpoint of step %d in %s is damaged (%s), so it is passed over.", step, ref, fault)
+        log.warning("The checkpoint of step %d in %s is damaged (%s), so it is skipped.", step, ref, damage)
     raise UserError(f"Every checkpoint of {ref} is damaged. Restore one from a copy, or start again with --fresh.")
+
+
+def _readable(saved: Survey) -> dict[int, Progress]:
+    """Returns the checkpoints whose progress is known, from the earliest to the latest."""
+    return {step: progress for step, progress in sorted(saved.items()) if progress is not None}
+
+
+def _score_checkpoints(run: RunFolder, config: CheckpointConfig, saved: Survey) -> list[_Score]:
+    """Scores each checkpoint by the first of these metrics that it has:
+
+    1. `checkpoint.best_metric` as it is now. Its default is the loss on the first validation set.
+    2. `checkpoint.best_metric` as it was when the checkpoint was saved.
+    3. The validation loss, but only if no checkpoint has the first. So a misspelt name never deletes a good checkpoint.
+    """
+    readable = _readable(saved)
+    metrics_by_step = _read_metrics(run, config, readable)
+    current_metric = config.best_metric or _latest_validation_loss(metrics_by_step)
+    current_is_logged = any(current_metric in metrics for metrics in metrics_by_step.values())
+
+    scores = []
+    for step, progress in readable.items():
+        metrics = metrics_by_step[step]
+        validation_loss = _first_validation_loss(metrics)
+        candidates: list[tuple[str | None, str]] = [
+            (current_metric, config.best_mode),
+            (progress.best_metric or validation_loss, progress.best_mode),
+        ]
+        if not current_is_logged:
+            candidates.append((validation_loss, "min"))
+        for metric, mode in candidates:
+            if metric and metric in metrics:
+                scores.append(_Score(step, metric, metrics[metric], _find_group(metric, mode, progress)))
+                break
+    return scores
+
+
+def _find_group(metric: str, mode: str, progress: Progress) -> _Group:
+    data_name, _, quantity = metric.rpartition("/")  # for example, "val/dev" and "loss"
+    data = progress.measured_on.get(data_name)
+    if data and metric.startswith("val/"):
+        return _Group(f"val/{quantity}", data, mode)
+    return _Group(metric, data, mode)
+
+
+def _read_metrics(
+    run: RunFolder, config: CheckpointConfig, checkpoints: Mapping[int, Progress]
+) -> dict[int, dict[str, float]]:
+    """Returns the metrics of each checkpoint's step.
+
+    A checkpoint stores its own. But if an interrupt came before the validation, the resume validates that step later,
+    and only metrics.jsonl has the result.
+    """
+    metrics_by_step = {step: dict(progress.metrics) for step, progress in checkpoints.items()}
+    prefix = (config.best_metric or "val/").partition("/")[0]
+    for record in read_lines(run.metrics, containing=prefix):
+        if record["step"] in metrics_by_step:
+            metrics_by_step[record["step"]] |= {name: value for name, value in record.items() if value is not None}
+    return metrics_by_step
+
+
+def _first_validation_loss(names: Iterable[str]) -> str | None:
+    """Returns the first name of the form `val/NAME/loss`."""
+    return next((name for name in names if fnmatch.fnmatchcase(name, "val/*/loss")), None)
+
+
+def _latest_validation_loss(metrics_by_step: dict[int, dict[str, float]]) -> str | None:
+    """Returns the name of the first validation loss of the latest checkpoint that has any."""
+    for metrics in reversed(metrics_by_step.values()):
+        name = _first_validation_loss(metrics)
+        if name:
+            return name
+    return None
+
+
+def _best_first(scores: Iterable[_Score]) -> list[_Score]:
+    return sorted(scores, key=lambda score: -score.value if score.group.mode == "max" else score.value)

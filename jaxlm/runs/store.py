@@ -1,7 +1,10 @@
-"""Checkpoints, through Orbax. Each is separate items: trees of arrays by name, and a record of progress.
+"""Saves and reads the arrays of checkpoints, with Orbax.
 
-Orbax writes a checkpoint, and this commits it: checksums, a sync and a rename. Orbax's manager would show a step before
-it has checksums, and it deletes in place.
+A checkpoint consists of items: `params`, `buffers` and `optimizer` are trees of arrays by name, and `progress` is JSON.
+
+Orbax writes the items to a hidden folder. jaxlm then adds checksums, syncs the folder to disk, and renames it to its
+step. So a kill at any moment leaves either a complete checkpoint or none. Orbax's own `CheckpointManager` is not used,
+because it would make a step visible before it has checksums, and it deletes old steps without renaming them first.
 """
 
 import contextlib
@@ -11,7 +14,7 @@ import os
 import re
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, Protocol, Self
 
@@ -30,120 +33,119 @@ from jaxlm.parallel.hosts import is_leader
 from jaxlm.runs.folder import SETTINGS, RunFolder, write_checksums
 from jaxlm.runs.progress import Progress
 from jaxlm.runs.retention import find_expired, survey
+from jaxlm.threads import in_background
 
 _ARRAY_ITEMS = ("params", "buffers", "optimizer")
-_TIMEOUT_SECONDS = 3600  # Orbax's own ten minutes are too few for a billion parameters on a slow shared disk
+_TIMEOUT_SECONDS = 3600  # Orbax's default of ten minutes is too short for a billion parameters on a slow shared disk
+
+
+# Writing
 
 
 class Keeper(Protocol):
-    """Keeps what a checkpoint needs besides its arrays and its progress."""
+    """Supplies what a checkpoint needs besides its arrays and its progress."""
 
     def collect_files(self) -> Mapping[str, bytes]:
-        """Those that go into it, by relative path."""
+        """Returns further files to put into the checkpoint, by relative path."""
 
     def prepare_folder(self) -> None:
-        """Called just before it gets its name."""
+        """Updates the rest of the run folder. It is called just before the checkpoint is renamed to its step."""
 
 
 class CheckpointWriter(contextlib.AbstractContextManager):
-    """Saves in the background. A step gets its name only when it is whole and on disk, and older ones go after that.
+    """Saves checkpoints in the background, one at a time. Old ones are deleted only once the new one is on disk.
 
-    Orbax's `CheckpointManager` would show a step before it has its checksums, and deletes in place.
+    Every host has a writer, and writes its own shards. Only the leader has a `keeper`, and completes the checkpoint.
+    Each of the `listeners` is then called with the step, in the background thread.
     """
 
     def __init__(self, run: RunFolder, keeper: Keeper | None, listeners: Sequence[Callable[[int], None]] = ()) -> None:
-        """Only the leader has a `keeper`."""
-        self._run, self._keeper, self._listeners = run, keeper, listeners
-        self._orbax = ocp.AsyncCheckpointer(_composite(), _TIMEOUT_SECONDS)
-        self._committer = ThreadPoolExecutor(1, "checkpoint")
+        self._run = run
+        self._keeper = keeper
+        self._listeners = listeners
+        self._orbax = ocp.AsyncCheckpointer(_checkpoint_handler(), _TIMEOUT_SECONDS)
         self._pending: Future[None] | None = None
-        self._remove_leftovers()
+        self._remove_unfinished()
 
     def save(self, progress: Progress, items: Mapping[str, PyTree], keep: CheckpointConfig) -> None:
-        """Returns once the arrays have been copied, so they may be donated."""
+        """Starts a save. It returns once the arrays have been copied, so the next step may overwrite them."""
         self.wait()
         files = self._keeper.collect_files() if self._keeper else {}
         scratch = self._run.checkpoints / f".{progress.step}.partial"
-        with self._failures():
+        with self._explain_write_errors():
             scratch.parent.mkdir(exist_ok=True)
-            self._orbax.save(_LiteralPath(scratch), args=_arguments(progress, items))
-        self._pending = self._committer.submit(self._commit, scratch, progress.step, files, keep)
+            self._orbax.save(_LiteralPath(scratch), args=_save_arguments(progress, items))
+        self._pending = in_background(lambda: self._commit(scratch, progress.step, files, keep), name="checkpoint")
 
     def check(self) -> None:
-        """Raises if a save in the background has failed."""
+        """Raises if the last save has failed. It does not wait for one that is still running."""
         if self._pending and self._pending.done():
             self.wait()
 
     def wait(self) -> None:
-        pending, self._pending = self._pending, None
+        """Waits for the last save to finish, and raises if it has failed."""
+        pending = self._pending
+        self._pending = None
         if pending:
-            with self._failures():
+            with self._explain_write_errors():
                 pending.result()
 
     def __exit__(self, *exception: object) -> None:
-        with self._committer, contextlib.closing(self._orbax):
+        with contextlib.closing(self._orbax):
             self.wait()
 
     def _commit(self, scratch: Path, step: int, files: Mapping[str, bytes], keep: CheckpointConfig) -> None:
         self._orbax.wait_until_finished()
         if self._keeper is None:
             return
-        _finish(scratch, files)
+        _add_files_and_checksums(scratch, files)
         for path in (scratch, self._run.metrics, self._run.samples):
             flush_to_disk(path)
         self._keeper.prepare_folder()
         scratch.rename(self._run.checkpoint(step))
-        flush_to_disk(scratch.parent, recursive=False)
-        for old in find_expired(self._run, keep, survey(self._run)):
-            self._run.remove_step(old)
+        flush_to_disk(self._run.checkpoints, recursive=False)  # makes the rename survive a power cut
+
+        for expired in find_expired(self._run, keep, survey(self._run)):
+            self._run.remove_step(expired)
         for listener in self._listeners:
             listener(step)
 
-    def _remove_leftovers(self) -> None:
-        for leftover in self._run.checkpoints.glob(".[0-9]*") if is_leader() else ():
-            shutil.rmtree(leftover, ignore_errors=True)
+    def _remove_unfinished(self) -> None:
+        """Removes the hidden folders that an interrupted save or deletion has left behind."""
+        if is_leader():
+            for folder in self._run.checkpoints.glob(".[0-9]*"):
+                shutil.rmtree(folder, ignore_errors=True)
 
     @contextlib.contextmanager
-    def _failures(self) -> Iterator[None]:
+    def _explain_write_errors(self) -> Iterator[None]:
         try:
             yield
-        except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError
-            self._remove_leftovers()
-            code = re.search(r"os_error_code='(\d+)'", str(error))
+        except (
+            OSError,
+            ValueError,
+        ) as error:  # TensorStore, which Orbax writes with, reports a full disk as ValueError
+            self._remove_unfinished()
+            error_code = re.search(r"os_error_code='(\d+)'", str(error))
+            cause = os.strerror(int(error_code[1])) if error_code else str(error)[:300]
             raise UserError(
-                f"Saving to {self._run.checkpoints} failed: {os.strerror(int(code[1])) if code else error!s:.300}.\n"
-                "Earlier checkpoints are whole. Make room on the disk, and run the same command again."
+                f"Saving to {self._run.checkpoints} failed: {cause}.\n"
+                "Earlier checkpoints are intact. Make room on the disk, and run the same command again."
             ) from error
 
 
 def write_lazily(run: RunFolder, progress: Progress, items: Mapping[str, PyTree]) -> None:
-    """Writes a step whose leaves are `functools.partial`s that give the arrays. One array is held at a time."""
-    registry = ocp.type_handlers.create_type_handler_registry(
-        (functools.partial, _OneByOne(deepcopy_host_arrays=False))
-    )
-    with ocp.Checkpointer(_composite(type_handler_registry=registry)) as writer:
-        writer.save(_LiteralPath(run.checkpoint(progress.step)), args=_arguments(progress, items))
-    _finish(run.checkpoint(progress.step), {SETTINGS: run.description().to_bytes()})
+    """Writes a checkpoint with only one array in memory at a time. Each leaf is a `functools.partial` that loads one."""
+    lazy_handler = _LazyArrayHandler(deepcopy_host_arrays=False)
+    registry = ocp.type_handlers.create_type_handler_registry((functools.partial, lazy_handler))
+    checkpoint = run.checkpoint(progress.step)
+    with ocp.Checkpointer(_checkpoint_handler(type_handler_registry=registry)) as writer:
+        writer.save(_LiteralPath(checkpoint), args=_save_arguments(progress, items))
+    _add_files_and_checksums(checkpoint, {SETTINGS: run.description().to_bytes()})
 
 
-def _finish(checkpoint: Path, files: Mapping[str, bytes]) -> None:
-    """Where Orbax finds no host's arrays to merge, it only warns, and leaves an item that cannot be read."""
-    for item in (checkpoint / name for name in _ARRAY_ITEMS):
-        if item.exists() and not (item / "manifest.ocdbt").exists():
-            raise OSError(f"Orbax has left {item.name} without its index")
-    for name, content in files.items():
-        write_bytes(checkpoint / name, content)
-    write_checksums(checkpoint)
+class _LazyArrayHandler(ocp.type_handlers.NumpyHandler):
+    """Takes functions that load arrays, and finishes writing each array before it loads the next."""
 
-
-class _LiteralPath(PosixGPath):
-    """Orbax finds each host's arrays by a glob, in which epath takes any [ ] in the folder's own path for a pattern."""
-
-    def glob(self, pattern: str) -> Iterator[Self]:
-        return map(type(self), Path(self).glob(pattern))
-
-
-class _OneByOne(ocp.type_handlers.NumpyHandler):
     async def serialize(self, values: Sequence[Any], infos: Sequence[Any], args: Any = None) -> list[Any]:
         for load, info, arg in zip(values, infos, args, strict=True):
             for commit in await super().serialize([load()], [info], [arg]):
@@ -151,78 +153,122 @@ class _OneByOne(ocp.type_handlers.NumpyHandler):
         return []
 
 
-def _arguments(progress: Progress, items: Mapping[str, PyTree]) -> ocp.args.Composite:
+def _save_arguments(progress: Progress, items: Mapping[str, PyTree]) -> ocp.args.Composite:
     arrays = {name: ocp.args.PyTreeSave(tree) for name, tree in items.items() if tree}
     return ocp.args.Composite(progress=ocp.args.JsonSave(dataclasses.asdict(progress)), **arrays)
 
 
-def _composite(**options: object) -> ocp.CompositeCheckpointHandler:
-    handlers: dict[str, Any] = {item: _handler(**options) for item in _ARRAY_ITEMS}
-    return ocp.CompositeCheckpointHandler(progress=ocp.JsonCheckpointHandler(filename="progress.json"), **handlers)
+def _add_files_and_checksums(checkpoint: Path, files: Mapping[str, bytes]) -> None:
+    # Orbax merges the hosts' arrays into one index. If it finds none, it only warns, and the item cannot be read.
+    for item in _ARRAY_ITEMS:
+        folder = checkpoint / item
+        if folder.exists() and not (folder / "manifest.ocdbt").exists():
+            raise OSError(f"Orbax has left {item} without its index")
+    for name, content in files.items():
+        write_bytes(checkpoint / name, content)
+    write_checksums(checkpoint)
+
+
+# Reading
 
 
 def read_item(run: RunFolder, step: int, item: str, like: PyTree) -> PyTree:
-    """One tree of a checkpoint, with the dtypes and shardings of `like`."""
+    """Reads one item of a checkpoint onto the devices, with the structure, dtypes and shardings of `like`."""
+    if not like:
+        return {}
     folder = run.checkpoint(step) / item
-    with _reading(folder):
-        return _restore(folder, like, ocp.checkpoint_utils.construct_restore_args(like)) if like else {}
+    with _explain_read_errors(folder):
+        return _restore(folder, like, ocp.checkpoint_utils.construct_restore_args(like))
 
 
 def read_shapes(run: RunFolder, step: int, item: str) -> dict[tuple[str, ...], jax.ShapeDtypeStruct]:
-    """Of each array of an item, by key path. An item with no arrays is not stored."""
+    """Returns the shape and dtype of each array in an item, by key path, without reading the arrays."""
     folder = run.checkpoint(step) / item
-    with _reading(folder):
-        tree = _handler().metadata(_LiteralPath(folder)).tree if folder.exists() else {}
-    return {path: jax.ShapeDtypeStruct(x.shape, x.dtype) for path, x in traverse_util.flatten_dict(tree).items()}
+    if not folder.exists():  # an item without arrays is not stored
+        return {}
+    metadata = traverse_util.flatten_dict(_read_metadata(folder))
+    return {path: jax.ShapeDtypeStruct(array.shape, array.dtype) for path, array in metadata.items()}
 
 
 def read_lazily(run: RunFolder, step: int, item: str, branch: str | None = None) -> dict[str, Callable[[], np.ndarray]]:
-    """A loader for each array of an item, or of one branch of it. Only one layer's arrays are held at a time."""
+    """Returns a function for each array of an item, which reads it. `branch` selects a subtree, such as Adam's `mu`.
+
+    Every read has a high fixed cost. So the arrays of a layer are read together, and the last layer read is cached.
+    """
     folder = run.checkpoint(step) / item
-    if item == "buffers" and not folder.exists():
+    if item == "buffers" and not folder.exists():  # most models have none
         return {}
-    with _reading(folder):
-        tree = _handler().metadata(_LiteralPath(folder)).tree
-    arrays = tree[branch] if branch else tree
+    metadata = _read_metadata(folder)
+    if branch:
+        metadata = metadata[branch]
 
-    @functools.lru_cache(maxsize=1)  # a read has a fixed cost that is too high for each array
-    def module(name: str) -> dict[str, np.ndarray]:
-        part = {key: like for key, like in arrays.items() if module_of(key) == name}
-        with _reading(folder):
-            return _as_stored(folder, {branch: part})[branch] if branch else _as_stored(folder, part)
+    @functools.lru_cache(maxsize=1)
+    def read_module(module: str) -> dict[str, np.ndarray]:
+        wanted = {name: like for name, like in metadata.items() if module_of(name) == module}
+        if branch:
+            return _read_numpy(folder, {branch: wanted})[branch]
+        return _read_numpy(folder, wanted)
 
-    return {key: functools.partial(lambda key: module(module_of(key))[key], key) for key in arrays}
+    def read_array(name: str) -> np.ndarray:
+        return read_module(module_of(name))[name]
+
+    return {name: functools.partial(read_array, name) for name in metadata}
 
 
 def read_updates(run: RunFolder, step: int) -> int:
-    folder = run.checkpoint(step) / "optimizer"
-    with _reading(folder):
-        return int(_as_stored(folder, {"updates": 0})["updates"])
+    """Returns the optimizer's count of updates, which is the `step` in PyTorch's Adam. Skipped steps are not in it."""
+    return int(_read_numpy(run.checkpoint(step) / "optimizer", {"updates": 0})["updates"])
 
 
-def _as_stored(folder: Path, like: PyTree) -> PyTree:
-    return _restore(folder, like, jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), like))
+def _read_metadata(folder: Path) -> PyTree:
+    with _explain_read_errors(folder):
+        return _item_handler().metadata(_LiteralPath(folder)).tree
 
 
-def _restore(folder: Path, like: PyTree, args: PyTree) -> PyTree:
-    """Through the handler alone. A `Checkpointer` would wait for every host, and some reads are the leader's only."""
-    with contextlib.closing(_handler()) as handler:
-        return handler.restore(
-            _LiteralPath(folder), args=ocp.args.PyTreeRestore(like, restore_args=args, partial_restore=True)
-        )
+def _read_numpy(folder: Path, like: PyTree) -> PyTree:
+    """Reads the arrays that `like` names as NumPy arrays, in their stored dtypes."""
+    restore_args = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), like)
+    with _explain_read_errors(folder):
+        return _restore(folder, like, restore_args)
+
+
+def _restore(folder: Path, like: PyTree, restore_args: PyTree) -> PyTree:
+    # This uses the handler directly. A `Checkpointer` would wait for all hosts, but some reads are the leader's alone.
+    arguments = ocp.args.PyTreeRestore(like, restore_args=restore_args, partial_restore=True)
+    with contextlib.closing(_item_handler()) as handler:
+        return handler.restore(_LiteralPath(folder), args=arguments)
 
 
 @contextlib.contextmanager
-def _reading(folder: Path) -> Iterator[None]:
+def _explain_read_errors(folder: Path) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # Orbax wraps TensorStore's failures in a bare Exception
+        cause = str(error.__cause__ or error)[:300]
         raise UserError(
-            f"The checkpoint {folder} cannot be read: {str(error.__cause__ or error)[:300]}\n"
+            f"The checkpoint {folder} cannot be read: {cause}\n"
             f"Move {folder.parent} away to fall back on an earlier step."
         ) from error
 
 
-def _handler(**options: object) -> ocp.PyTreeCheckpointHandler:
-    # Weights barely compress, and trying costs a core.
+# Orbax's handlers, for both writing and reading
+
+
+def _checkpoint_handler(**options: object) -> ocp.CompositeCheckpointHandler:
+    handlers: dict[str, Any] = {item: _item_handler(**options) for item in _ARRAY_ITEMS}
+    return ocp.CompositeCheckpointHandler(progress=ocp.JsonCheckpointHandler(filename="progress.json"), **handlers)
+
+
+def _item_handler(**options: object) -> ocp.PyTreeCheckpointHandler:
+    # Weights barely compress, and trying would keep a core busy.
     return ocp.PyTreeCheckpointHandler(use_compression=False, **options)
+
+
+class _LiteralPath(PosixGPath):
+    """A path for Orbax that works in a folder such as `runs/a[1]`.
+
+    Orbax finds each host's arrays with `glob`, and its own path class would read those brackets as a pattern.
+    """
+
+    def glob(self, pattern: str) -> Iterator[Self]:
+        return map(type(self), Path(self).glob(pattern))

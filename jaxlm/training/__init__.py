@@ -1,1 +1,4 @@
-"""The optimizer, the jitted step, the loop around it, and everything that a run reports."""
+"""The training step, the loop around it, and the view of a run that a callback gets.
+
+Read `step.py` first, and then `trainer.py`.
+"""

@@ -1,7 +1,8 @@
-"""fp16's dynamic loss scale: the loss is multiplied by it, so that small gradients do not round to zero.
+"""Dynamic loss scaling for fp16: the loss is multiplied by a scale, so that small gradients do not round to zero.
 
-PyTorch's GradScaler skips a step whose gradients overflow. Here that step is computed again with half the scale, so no
-batch is lost. The scale multiplies the sum over a micro-batch's tokens, so it is smaller than one for their mean.
+PyTorch's GradScaler skips a step whose gradients overflow. jaxlm computes that step again with half the scale, so no
+batch is lost. The scale multiplies the loss summed over a micro-batch's tokens, not their mean, so it is smaller than
+GradScaler's would be.
 """
 
 from collections.abc import Callable
@@ -18,19 +19,19 @@ from jaxlm.models.weights import Weights
 from jaxlm.objectives.routers import StepSums
 
 SMALLEST_SCALE = 2.0**-12
-"""Gradients that are not finite at this scale are taken for divergence."""
+"""If the gradients are not finite even at this scale, the cause is divergence, and the step is skipped."""
 _LARGEST_SCALE = 2.0**24
-_GROWTH_INTERVAL = 500  # steps. Doubling too far costs one repeated step
+_GROWTH_INTERVAL = 500  # steps without an overflow before the scale doubles. Doubling too far costs one repeated step.
 
 
 class LossScale(NamedTuple):
     value: ArrayLike = np.float32(2**8)
     steady_steps: ArrayLike = np.int32(0)
-    """Since the value last changed."""
+    """The number of steps since the value last changed."""
 
 
 class Backward(NamedTuple):
-    """The result of both passes over a batch. The gradients and their norm include the scale."""
+    """The result of the forward and backward pass over a batch. The gradients and their norm are still scaled."""
 
     gradients: Weights
     norm: Float[Array, ""]
@@ -42,26 +43,35 @@ class Backward(NamedTuple):
 
 
 def halve_until_finite(backward: Callable[[Array], Backward], scale: LossScale) -> tuple[Backward, Array]:
-    """`backward(value)` at the largest value, from the scale's own down, that does not overflow; and that value."""
+    """Calls `backward(scale.value)`, and again with half the value for as long as the gradients overflow.
 
-    def overflows(attempt: tuple[Backward, Array]) -> Array:
+    Returns the last result, and the value with which it was computed.
+    """
+    backward = jax.jit(backward)
+
+    def should_retry(attempt: tuple[Backward, Array]) -> Array:
         result, value = attempt
-        can_help = jnp.isfinite(result.sums.loss) & (value > SMALLEST_SCALE)  # no scale mends the forward pass
-        return can_help & ~jnp.isfinite(result.norm)
+        # If the loss itself is not finite, the forward pass is at fault, and no scale can help.
+        halving_can_help = jnp.isfinite(result.sums.loss) & (value > SMALLEST_SCALE)
+        return halving_can_help & ~jnp.isfinite(result.norm)
 
-    def try_half(attempt: tuple[Backward, Array]) -> tuple[Backward, Array]:
-        value = attempt[1] / 2
-        return backward(value), value
+    def retry_with_half(attempt: tuple[Backward, Array]) -> tuple[Backward, Array]:
+        _, value = attempt
+        half = value / 2
+        return backward(half), half
 
-    # The loop starts as if twice the scale had overflowed, so that the program holds the passes only once.
-    backward, doubled = jax.jit(backward), 2 * jnp.asarray(scale.value)
-    nothing = optax.tree.zeros_like(jax.eval_shape(backward, doubled))
-    return jax.lax.while_loop(overflows, try_half, (nothing._replace(norm=jnp.float32(jnp.inf)), doubled))
+    # The loop starts from a made-up overflow at twice the scale. So the first real attempt is inside the loop too,
+    # and the compiled program contains the forward and backward pass only once.
+    doubled = 2 * jnp.asarray(scale.value)
+    zeros = optax.tree.zeros_like(jax.eval_shape(backward, doubled))
+    overflow = zeros._replace(norm=jnp.float32(jnp.inf))
+    return jax.lax.while_loop(should_retry, retry_with_half, (overflow, doubled))
 
 
 def next_scale(scale: LossScale, used: Array, finite: Array) -> LossScale:
-    """After a step that was computed with the value `used`. A skipped step changes nothing."""
+    """Returns the scale for the next step, after one that ended with the value `used`. A skipped step keeps `scale`."""
     steady_steps = jnp.where(used == scale.value, scale.steady_steps + 1, 0)
     grows = steady_steps == _GROWTH_INTERVAL
     value = jnp.where(grows, jnp.minimum(2 * used, _LARGEST_SCALE), used)
-    return optax.tree.where(finite, LossScale(value, jnp.where(grows, 0, steady_steps)), scale)
+    steady_steps = jnp.where(grows, 0, steady_steps)
+    return optax.tree.where(finite, LossScale(value, steady_steps), scale)

@@ -1,17 +1,20 @@
-"""Follows the steps as they finish: the throughput, the logged metrics and skipped steps."""
+"""Collects the results of steps as they finish: logs their metrics, measures throughput and detects divergence."""
 
+import collections
 import contextlib
 import dataclasses
 import logging
+import math
 import time
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import jax
 
 from jaxlm.parallel.devices import peak_memory, used_memory
 from jaxlm.parallel.hosts import CollectiveError
-from jaxlm.reporting.logs import StepBar
 from jaxlm.reporting.records import Records
+from jaxlm.reporting.step_bar import StepBar
 from jaxlm.runs.progress import Progress
 from jaxlm.training.stage import ActiveStage
 from jaxlm.training.step import Metrics
@@ -23,107 +26,168 @@ HOST_METRICS = (
     "perf/tokens_per_second", "perf/mfu", "perf/step_seconds", "perf/data_wait_seconds",
     "perf/memory_gb", "perf/peak_memory_gb",
 )  # fmt: skip
-"""Logged beside the metrics that the step returns."""
-_SMOOTHING = 0.95
+"""The names of the metrics that `Monitor.log_metrics` adds to those that the compiled step returns."""
+
+_SMOOTHING = 0.95  # the decay of the loss's moving average
 
 
 class Diverged(CollectiveError):
-    """Steps were not finite."""
+    """Training cannot go on, because the loss, the gradients or the weights are not finite."""
+
+
+class _DispatchedStep(NamedTuple):
+    progress: Progress
+    lr: float
+    metrics: Metrics
+    """The device may still be computing these."""
 
 
 class Monitor:
+    """Follows the steps of one stage. JAX runs a step asynchronously, and this is where the host waits for it."""
+
     def __init__(self, stage: ActiveStage, records: Records, start: Progress) -> None:
         self.progress = start
-        """As of the last step that has finished."""
+        """The progress after the last step that has finished on the device."""
         self.bar = StepBar(start.step, stage.config.train.last_step)
-        self._stage, self._records = stage, records
-        self._in_flight: list[tuple[Progress, float, Metrics]] = []
-        self._latest: tuple[float, Metrics] = (0, {})
-        self._first = self._logged = start
-        self._diverged = False
-        self._busy = self._logged_busy = self._waited = 0.0  # seconds spent on steps, and of those on waiting for data
-        self._clock = time.perf_counter()
+        self._stage = stage
+        self._records = records
+        self._first_step = start.step
+        self._in_flight: collections.deque[_DispatchedStep] = collections.deque()
+        self._last_finished = _DispatchedStep(start, lr=0, metrics={})
+        self._last_logged = start
+        self._has_diverged = False
+
+        # These times leave out whatever happens in `paused`, such as validation and saving.
+        self._timer_start = time.perf_counter()
+        self._total_seconds = 0.0
+        self._seconds_since_log = 0.0
+        self._data_seconds_since_log = 0.0
 
     def add_step(self, progress: Progress, lr: float, metrics: Metrics) -> None:
-        """Takes a step that has been started, and waits for the one before."""
-        self._in_flight.append((progress, lr, metrics))
-        self._wait(leave=1)
+        """Registers a step that has just been dispatched, and waits for the step before it to finish."""
+        self._in_flight.append(_DispatchedStep(progress, lr, metrics))
+        while len(self._in_flight) > 1:
+            self._finish_oldest_step()
 
     @contextlib.contextmanager
     def paused(self, activity: str) -> Iterator[None]:
-        """Waits for all steps, shows another activity on the bar, and keeps its time out of the throughput."""
-        self._wait(leave=0)
+        """Waits for all steps, shows `activity` on the bar, and keeps the block's time out of the throughput."""
+        while self._in_flight:
+            self._finish_oldest_step()
         self.bar.show_activity(str(activity))
         yield
         self.bar.show_activity("train")
-        self._clock = time.perf_counter()
+        self._timer_start = time.perf_counter()
 
     @contextlib.contextmanager
     def waiting_for_data(self) -> Iterator[None]:
-        began = time.perf_counter()
+        """Counts the block's time towards `perf/data_wait_seconds`."""
+        start = time.perf_counter()
         yield
-        self._waited += time.perf_counter() - began
+        self._data_seconds_since_log += time.perf_counter() - start
 
-    def check(self) -> None:
-        if self._diverged:
-            in_fp16 = self._stage.plan.precision == "fp16"
-            raise Diverged(
-                f"Training diverged: more than {self._stage.config.train.max_skipped_steps} steps in a row had a loss "
-                "or a gradient that was not finite. They changed nothing, and the last good state is saved.\n"
-                "--debug.nans finds the operation at fault. To go on, lower --optimizer.lr with --allow-changes, or "
-                "use --branch-from with an earlier --step."
-                + (" If the model's activations overflow fp16, --train.precision fp32 helps." if in_fp16 else "")
-            )
+    def raise_if_diverged(self) -> None:
+        if not self._has_diverged:
+            return
+        message = (
+            f"Training diverged: more than {self._stage.config.train.max_skipped_steps} steps in a row "
+            "(train.max_skipped_steps) had a loss or a gradient that was not finite. "
+            "Those steps were skipped, and the last good state is saved.\n"
+            "--debug.nans finds the operation at fault. To continue, lower --optimizer.lr and add --allow-changes, or "
+            "use --branch-from with an earlier --step."
+        )
+        if self._stage.plan.precision == "fp16":
+            message += " If the model's activations overflow fp16, --train.precision fp32 helps."
+        raise Diverged(message)
 
     def log_metrics(self) -> None:
-        """Records the last finished step, unless that has been done."""
-        progress, plan, (lr, metrics) = self.progress, self._stage.plan, self._latest
-        if steps := progress.step - self._logged.step:
-            device, speed = plan.mesh.local_devices[0], self._speed()
-            counts = (progress.smoothed_loss or float("nan"), lr, progress.tokens, progress.samples, progress.skipped)
-            pace = (speed, speed * plan.flops_per_token / plan.peak_flops)
-            seconds = ((self._busy - self._logged_busy) / steps, self._waited / steps)
-            memory = (used_memory(device) / 1e9, peak_memory(device) / 1e9)
-            values = {name: float(value) for name, value in jax.device_get(metrics).items() if "/" in name}
-            values |= dict(zip(HOST_METRICS, (*counts, *pace, *seconds, *memory), strict=True))
-            self._records.metrics(progress.step, values)
-            self._logged, self._logged_busy, self._waited = progress, self._busy, 0.0
+        """Logs the metrics of the last finished step, unless they are logged already."""
+        progress = self.progress
+        steps = progress.step - self._last_logged.step
+        if steps == 0:
+            return
+        plan = self._stage.plan
+        device = plan.mesh.local_devices[0]
+        tokens_per_second = self._tokens_per_second()
+        step_metrics = jax.device_get(self._last_finished.metrics)
+        values = {name: float(value) for name, value in step_metrics.items() if name not in ("finite", "tokens")}
+        values |= {
+            "train/smoothed_loss": progress.smoothed_loss or math.nan,
+            "train/lr": self._last_finished.lr,
+            "train/tokens": progress.tokens,
+            "train/samples": progress.samples,
+            "train/skipped_steps": progress.skipped,
+            "perf/tokens_per_second": tokens_per_second,
+            "perf/mfu": tokens_per_second * plan.flops_per_token / plan.peak_flops,
+            "perf/step_seconds": self._seconds_since_log / steps,
+            "perf/data_wait_seconds": self._data_seconds_since_log / steps,
+            "perf/memory_gb": used_memory(device) / 1e9,
+            "perf/peak_memory_gb": peak_memory(device) / 1e9,
+        }
+        self._records.metrics(progress.step, values)
+        self._last_logged = progress
+        self._seconds_since_log = 0.0
+        self._data_seconds_since_log = 0.0
 
-    def _wait(self, leave: int) -> None:
-        while len(self._in_flight) > leave:
-            self._finish_step(*self._in_flight[0])
-            self._in_flight.pop(0)
+    def _finish_oldest_step(self) -> None:
+        config = self._stage.config
+        finished = self._in_flight[0]
+        step = finished.progress.step
+        loss = float(finished.metrics["train/loss"])  # here the host waits for the device
+        self.progress = _add_results(finished, self.progress)
+        self._last_finished = finished
 
-    def _finish_step(self, progress: Progress, lr: float, metrics: Metrics) -> None:
-        loss, config = float(metrics["train/loss"]), self._stage.config  # here the host waits for the device
-        self.progress, self._latest = _tally(progress, self.progress, loss, metrics), (lr, metrics)
-        if in_a_row := self.progress.skipped_in_a_row:
-            self._diverged |= in_a_row > config.train.max_skipped_steps
-            norm = float(metrics["train/grad_norm"])
-            log.warning(
-                "step %d  skipped: loss %.4g, gradient norm %.4g (%d in a row)", progress.step, loss, norm, in_a_row
-            )
+        in_a_row = self.progress.skipped_in_a_row
+        if in_a_row:
+            norm = float(finished.metrics["train/grad_norm"])
+            log.warning("step %d  skipped: loss %.4g, gradient norm %.4g (%d in a row)", step, loss, norm, in_a_row)
+        if in_a_row > config.train.max_skipped_steps:
+            self._has_diverged = True
 
         now = time.perf_counter()
-        self._busy, self._clock = self._busy + now - self._clock, now
-        left = (config.train.last_step - progress.step) * self._busy / (progress.step - self._first.step)
-        due = progress.step % config.log.every == 0 or progress.step in (1, self._stage.last_step)
-        self.bar.show_step(self.progress, lr, metrics, self._speed(), left, due)
-        if due:
+        self._total_seconds += now - self._timer_start
+        self._seconds_since_log += now - self._timer_start
+        self._timer_start = now
+        seconds_per_step = self._total_seconds / (step - self._first_step)
+        seconds_left = (config.train.last_step - step) * seconds_per_step
+
+        log_now = step % config.log.every == 0 or step in (1, self._stage.last_step)
+        speed = self._tokens_per_second()
+        self.bar.show_step(self.progress, finished.lr, finished.metrics, speed, seconds_left, log_now)
+        if log_now:
             self.log_metrics()
+        # This comes last. If logging fails on a full disk, `paused` fails in the same way, and no checkpoint is saved
+        # for a step whose metrics are missing.
+        self._in_flight.popleft()
 
-    def _speed(self) -> float:
-        return (self.progress.tokens - self._logged.tokens) / (self._busy - self._logged_busy)
+    def _tokens_per_second(self) -> float:
+        return (self.progress.tokens - self._last_logged.tokens) / self._seconds_since_log
 
 
-def _tally(progress: Progress, before: Progress, loss: float, metrics: Metrics) -> Progress:
-    """Adds what only a finished step tells. The smoothed loss is a moving average, corrected for its start."""
-    finite, tokens = bool(metrics["finite"]), before.tokens + int(metrics["tokens"])
-    smoothed, skipped = before.smoothed_loss, before.skipped + (not finite)
-    if finite:
-        weight = (1 - _SMOOTHING) / (1 - _SMOOTHING ** (progress.step - skipped))
-        smoothed = loss if smoothed is None else smoothed + weight * (loss - smoothed)
-    in_a_row = 0 if finite else before.skipped_in_a_row + 1
+def _add_results(finished: _DispatchedStep, before: Progress) -> Progress:
+    """Returns the step's progress with what is known only once it has finished: tokens, loss and skipped steps."""
+    tokens = before.tokens + int(finished.metrics["tokens"])
+    smoothed_loss = before.smoothed_loss
+    if bool(finished.metrics["finite"]):
+        skipped = before.skipped
+        skipped_in_a_row = 0
+        loss = float(finished.metrics["train/loss"])
+        smoothed_loss = _update_average(smoothed_loss, loss, count=finished.progress.step - skipped)
+    else:
+        skipped = before.skipped + 1
+        skipped_in_a_row = before.skipped_in_a_row + 1
     return dataclasses.replace(
-        progress, tokens=tokens, smoothed_loss=smoothed, skipped=skipped, skipped_in_a_row=in_a_row
+        finished.progress,
+        tokens=tokens,
+        smoothed_loss=smoothed_loss,
+        skipped=skipped,
+        skipped_in_a_row=skipped_in_a_row,
     )
+
+
+def _update_average(average: float | None, value: float, count: int) -> float:
+    """Adds the `count`-th value to an exponential moving average, with bias correction as in Adam."""
+    if average is None:
+        return value
+    weight = (1 - _SMOOTHING) / (1 - _SMOOTHING**count)
+    return average + weight * (value - average)

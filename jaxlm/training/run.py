@@ -1,4 +1,4 @@
-"""What a callback is, and the view of the run that it is given."""
+"""The interface of a callback, and the `Run` object that it receives."""
 
 import json
 from collections.abc import Mapping
@@ -24,8 +24,13 @@ from jaxlm.training.step import TrainState
 
 
 class Callback(Protocol):
+    """Code that runs between two training steps. `jaxlm.every` makes one from a function."""
+
     def due(self, run: "Run") -> bool:
-        """Asked after every step, without waiting for the device. All hosts must give the same answer."""
+        """Returns whether to call the callback now. All hosts must give the same answer.
+
+        The loop asks after every step, while the device may still be computing that step.
+        """
 
     def __call__(self, run: "Run") -> object: ...
 
@@ -41,34 +46,42 @@ class Run:
     records: Records
     interrupts: Interrupts
     monitor: Monitor = field(init=False, repr=False)
-    """The current stage's."""
+    """The trainer sets a new monitor at the start of each stage."""
     waiting: list[Callback] = field(default_factory=list)
-    """The user's callbacks that are due at this step, and have yet to return."""
+    """The user's callbacks that are due at this step and have not returned yet."""
     stopping: bool = False
+    """Whether `stop` has been called."""
     logged_step: int = -1
+    """The last step at which `log` was called."""
     _model: LanguageModel | None = None
 
     @property
     def step(self) -> int:
-        """How many steps are done."""
+        """The number of steps that the run has taken."""
         return self.progress.step
 
     @property
     def model(self) -> LanguageModel:
-        """A copy of the model as it is now, whole on this host's first device. All hosts must ask for it together."""
+        """A copy of the model with its current weights, unsharded, on this host's first device.
+
+        With several hosts, all of them must read this property at the same step, because it gathers the weights.
+        """
         if self._model is None:
             self._model = _copy_model(self.stage, self.state)
         return self._model
 
     @property
     def tokenizer(self) -> Tokenizer:
-        """The run's."""
+        """The tokenizer that the run trains with."""
         return self.stage.corpus.tokenizer
 
     def log(self, metrics: Mapping[str, SupportsFloat]) -> None:
-        """Records numbers under this step, in metrics.jsonl, TensorBoard and W&B."""
-        if wrong := [name for name in metrics if name in ("step", "time") or not isinstance(name, str)]:
-            raise UserError(f"run.log cannot record a metric named {wrong[0]!r}. Give it another name.")
+        """Logs numbers, such as `{"my/score": 0.5}`, for the current step to metrics.jsonl, TensorBoard and W&B."""
+        for name in metrics:
+            if not isinstance(name, str) or name in ("step", "time"):
+                raise UserError(
+                    f"run.log cannot record a metric named {name!r}. Use a string other than 'step' and 'time'."
+                )
         try:
             values = {name: float(value) for name, value in metrics.items()}
         except (TypeError, ValueError) as error:
@@ -77,32 +90,37 @@ class Run:
         self.logged_step = self.step
 
     def history(self, name: str) -> dict[int, float]:
-        """A metric's finite values so far by step, those from before a resume included."""
+        """Returns `{step: value}` for every finite value of a metric so far, including those from before a resume."""
         records = read_lines(self.folder.metrics, containing=json.dumps(name, ensure_ascii=False))
         return {record["step"]: record[name] for record in records if record.get(name) is not None}
 
     def stop(self) -> None:
-        """Ends this invocation here, with a validation and a checkpoint, as `train.stop_at` would."""
+        """Stops training after this step, with a validation and a checkpoint, as `train.stop_at` would."""
         self.stopping = True
 
     @property
     def is_over(self) -> bool:
-        """Whether this invocation takes no further step in this stage."""
+        """Whether this invocation has taken its last step in the current stage."""
         return self.stopping or self.step >= self.stage.last_step
 
     def is_time(self, every: int) -> bool:
-        """For work that is done every so many steps, or never if 0, and after the last."""
-        return self.step > self.stage.start and (self.is_over or (every > 0 and self.step % every == 0))
+        """Returns whether periodic work is due: every `every` steps, and after the last. 0 means only the last."""
+        if self.step <= self.stage.start:
+            return False
+        if self.is_over:
+            return True
+        return every > 0 and self.step % every == 0
 
     def forget_model(self) -> None:
+        """Drops the copy that `model` has made, to free its memory. The next access makes a new copy."""
         self._model = None
 
 
 def _copy_model(stage: ActiveStage, state: TrainState) -> LanguageModel:
-    """The state's own arrays are donated to the next step."""
-    shapes = stage.plan.model
-    model = with_execution(shapes, stage.plan.inference_execution)
-    model.frozen_models = nnx.Dict()
-    model.provenance = shapes.provenance._replace(data=stage.config.data)
-    weights = state.weights
-    return with_weights(model, copy_to_one_device({name: weights[name] for name in weights_of(model)}, stage.plan.mesh))
+    """Builds a model for inference. It needs copies of the weights, since the next step overwrites the state's."""
+    model = with_execution(stage.plan.model, stage.plan.inference_execution)
+    model.frozen_models = nnx.Dict()  # a teacher or a reference model is not copied
+    model.provenance = stage.plan.model.provenance._replace(data=stage.config.data)
+    all_weights = state.weights
+    weights = {name: all_weights[name] for name in weights_of(model)}
+    return with_weights(model, copy_to_one_device(weights, stage.plan.mesh))

@@ -1,4 +1,4 @@
-"""What the trainer is given for each stage of a run."""
+"""What the trainer needs for one stage of a run: its settings, its data, its schedule and its plan for the devices."""
 
 import contextlib
 import dataclasses
@@ -25,114 +25,129 @@ from jaxlm.runs.progress import Progress
 
 @dataclass(frozen=True, eq=False)
 class DevicePlan:
-    """How a config runs on this machine."""
+    """How a config runs on this machine: the mesh, the micro-batch size, the precision and the kernels."""
 
     model: LanguageModel
-    """Shapes alone."""
+    """The model with shapes in place of weights, as on PyTorch's meta device. Its `execution` names the kernels."""
     mesh: Mesh
     micro_batch_size: int
     flops_per_token: int = 0
     step_bytes: int = 0
-    """An estimate, for each device."""
+    """An estimate of the memory that a step needs on each device."""
     free_bytes: float = math.inf
-    """What each device had free when the plan was made."""
+    """The memory that was free on each device when the plan was made."""
     smaller: Callable[[], "DevicePlan | None"] = lambda: None
-    """Gives the plan to try next if the compiled step does not fit."""
+    """Returns the plan to try next if the compiled step does not fit, or None if this plan is the smallest."""
     kernels: KernelConfig = dataclasses.field(default_factory=KernelConfig)
-    """Those that were asked for."""
+    """The kernel settings as the user gave them, where `auto` is not yet resolved."""
 
     @property
     def precision(self) -> str:
+        """The compute precision, as `train.precision` spells it: fp32, bf16 or fp16."""
         return next(name for name, dtype in DTYPES.items() if dtype == self.model.execution.dtype)
 
     @property
     def stamp(self) -> dict[str, Any]:
-        """What `Progress` records of it."""
-        remat = self.model.execution.remat
-        return {"micro_batch_size": self.micro_batch_size, "remat": remat, "precision": self.precision}
+        """The fields of `Progress` that record this plan."""
+        return {
+            "micro_batch_size": self.micro_batch_size,
+            "remat": self.model.execution.remat,
+            "precision": self.precision,
+        }
 
     @functools.cached_property
     def inference_execution(self) -> Execution:
-        """For samples and callbacks, whose rows are not training's. A CPU decodes ten times slower in 16 bits."""
-        training, device = self.model.execution, self.mesh.local_devices[0]
-        dtype = "float32" if training.on_cpu else training.dtype
+        """The dtype and the kernels for sampling and for callbacks, whose inputs have other shapes than training's."""
+        training = self.model.execution
+        dtype = "float32" if training.on_cpu else training.dtype  # a CPU decodes ten times slower in 16 bits
         configs = [member.config for member in (self.model, *self.model.ensemble)]
-        return choose_execution(configs, inference_workloads(self.model.config), self.kernels, dtype, device)
+        workloads = inference_workloads(self.model.config)
+        return choose_execution(configs, workloads, self.kernels, dtype, self.mesh.local_devices[0])
 
     @property
     def peak_flops(self) -> float:
+        """The peak FLOP/s of the whole mesh, which is the denominator of the MFU."""
         return peak_flops(list(self.mesh.devices.flat), jnp.dtype(self.model.execution.dtype))
 
 
 @dataclass(frozen=True)
 class ActiveStage:
-    """A stage, with its settings final, its data open and its place in the run known."""
+    """A stage that is ready to train: its settings are final and its data is open. Most runs have only one stage."""
 
     index: int
     config: Config
     start: int
+    """The number of steps that the run has taken when the stage begins."""
     stop: int
-    """The steps done before it, and at its end."""
+    """The number of steps that the run has taken when the stage ends."""
     data: str
-    """The fingerprint under which `Progress` keeps the position."""
+    """The fingerprint of the training data. It is the stage's key in `Progress.positions`."""
     end: int
-    """The position at which the data ends, if the stage is given in epochs."""
+    """The row at which the data ends, if the stage's length is given in epochs."""
     step_tokens: int
-    """What a step takes of a budget."""
+    """The tokens in one batch, padding included. A token budget is counted in these."""
     corpus: AnyCorpus
     validation: dict[str, ValidationSet]
     plan: DevicePlan
     schedule: Schedule
     optimizer: str
-    """Its kind, or the name of the user's own."""
+    """`optimizer.kind`, or the name of the user's own optimizer function."""
     reset_optimizer: bool
     stamp: dict[str, Any]
-    """The fields of `Progress` that are the same after each of its steps, besides the plan's."""
+    """The fields of `Progress` that are constant during the stage. The plan's `stamp` has some more."""
     description: str = ""
-    """For the log, as the stage begins."""
+    """The text that is logged when the stage begins."""
 
     @property
     def last_step(self) -> int:
-        """Where this invocation leaves it."""
+        """The step at which this invocation leaves the stage. `train.stop_at` can make it earlier than `stop`."""
         return min(self.stop, self.config.train.last_step)
 
     @property
     def local_rows(self) -> range:
+        """The rows of each batch that this host works on."""
         return local_rows(self.plan.mesh, self.config.train.batch_size)
 
     def position(self, progress: Progress) -> int:
+        """Returns how many rows of this stage's data the run has used."""
         return progress.positions.get(self.data, 0)
 
     def read_on(self, progress: Progress) -> None:
-        """Has the data go on from where the run stands in it."""
+        """Moves the corpus to where the run stopped reading each file."""
         self.corpus.read_on(Places(progress.bookmarks, progress.restarts), self.position(progress))
 
     def note_places(self, progress: Progress) -> Progress:
-        """For a checkpoint, or for the next stage."""
+        """Returns `progress` with how far each file has been read, for a checkpoint or for the next stage."""
         places = self.corpus.places_at(self.position(progress))
         return dataclasses.replace(progress, bookmarks=places.bookmarks, restarts=places.restarts)
 
     def open_batches(self, progress: Progress) -> contextlib.AbstractContextManager[Iterator[Batch]]:
-        """This host's rows of each step that is left."""
-        position, batch_size = self.position(progress), self.config.train.batch_size
-        end = min(self.end, position + (self.last_step - progress.step) * batch_size)
-        return self.corpus.batches(position, end, batch_size, self.local_rows)
+        """Opens an iterator over this host's rows of each remaining batch."""
+        batch_size = self.config.train.batch_size
+        first_row = self.position(progress)
+        steps_left = self.last_step - progress.step
+        end_row = min(self.end, first_row + steps_left * batch_size)
+        return self.corpus.batches(first_row, end_row, batch_size, self.local_rows)
 
     def place(self, rows: Batch, step: int) -> Batch:
-        """This host's rows as its part of the step's batch."""
-        first = self.local_rows.start * len(rows.tokens) // len(self.local_rows)
-        rows = rows.with_seeds(self.config.train.seed, step, first)
+        """Gives this host's rows their random seeds, and makes them this host's shard of the global batch."""
+        # One example can be several rows: two for a preference pair, and any number after a rollout.
+        first_row = self.local_rows.start * len(rows.tokens) // len(self.local_rows)
+        rows = rows.with_seeds(self.config.train.seed, step, first_row)
         return from_local_rows(rows, self.plan.mesh) if is_multihost() else rows
 
     def advance(self, progress: Progress) -> Progress:
-        rows = min(self.config.train.batch_size, self.end - self.position(progress))
+        """Returns the progress after one more step. `Monitor` adds the step's results when it has finished."""
+        position = self.position(progress)
+        rows = min(self.config.train.batch_size, self.end - position)  # the last batch of the data may be short
+        earlier_stage_rows = progress.stage_rows if progress.stage == self.index else 0
         return dataclasses.replace(
             progress,
             step=progress.step + 1,
             spent_tokens=progress.spent_tokens + self.step_tokens,
-            positions=progress.positions | {self.data: self.position(progress) + rows},
+            positions=progress.positions | {self.data: position + rows},
             stage=self.index,
-            stage_rows=rows + (progress.stage_rows if progress.stage == self.index else 0),
+            stage_rows=earlier_stage_rows + rows,
             ends_stage=progress.step + 1 == self.stop,
             **self.stamp,
             **self.plan.stamp,

@@ -1,4 +1,8 @@
-"""The training step: one donated, jitted function over the mesh, with accumulation inside it."""
+"""The training step: the forward pass, the backward pass and the optimizer's update, compiled as one program.
+
+`TrainStep.train_step` is what `loss.backward()`, `clip_grad_norm_` and `optimizer.step()` are in a PyTorch loop.
+Gradient accumulation and the communication between devices happen inside it too.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -30,22 +34,20 @@ from jaxlm.parallel.mesh import by_rows, from_host, replicated, with_shardings
 from jaxlm.training.loss_scale import Backward, LossScale, halve_until_finite, next_scale
 from jaxlm.training.stage import DevicePlan
 
-# The default schedule puts off the weights' gradients, which keeps a third more memory alive and gains no speed.
-_CPU_OPTIONS: dict[str, object] = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
-# XLA would merge the gate's matmul with the one beside it, and then copy the halves of the result apart.
-_GPU_OPTIONS: dict[str, object] = {"xla_gpu_dot_merger_threshold_mb": 0}
-
 Metrics = dict[str, Array]
+"""What a step reports. All but `finite` and `tokens` are logged under their names, such as `train/loss`."""
 
 
 class TrainState(NamedTuple):
+    """All the arrays that a step reads or updates. Weights are flat dicts by name, like PyTorch's `state_dict`."""
+
     params: Weights
     buffers: Weights
     optimizer: PyTree
     base: Weights
-    """The models under an adapter or beside an objective. They have no gradient, and are in no checkpoint."""
+    """Frozen weights: an adapter's base model, a teacher or a reference model. Checkpoints do not include them."""
     loss_scale: LossScale | None = None
-    """Only in fp16."""
+    """This is None unless the precision is fp16."""
 
     @property
     def weights(self) -> Weights:
@@ -53,65 +55,42 @@ class TrainState(NamedTuple):
 
 
 class TrainStep:
-    """`jitted(state, batch, lr)` gives the next state and the step's metrics.
+    """Builds the jitted step for a config and a device plan: `state, metrics = step.jitted(state, batch, lr)`.
 
-    The rate is an argument, so that one compiled program serves every schedule and every length of run.
-    A step whose loss or gradient is not finite returns the state that it was given.
+    The old state is donated: its arrays are reused for the new one, and must not be read again.
+    The learning rate is an argument, so that one compiled program serves every schedule and every length of run.
+    If the loss or the gradient is not finite, the step is skipped, and returns the state unchanged.
     """
 
     def __init__(
         self, config: Config, plan: DevicePlan, objective: Objective | None = None, optimizer: Optimizer | None = None
     ) -> None:
-        self._config, self.plan = config, plan
-        self._own_code, dtype = (objective, optimizer), plan.model.execution.dtype
+        dtype = plan.model.execution.dtype
+        self.plan = plan
+        self._config = config
         self._objective = objective or language_model_loss
+        self._user_optimizer = optimizer
         self._optimizer = optimizer or make_optimizer(config.optimizer, roles_of(plan.model), dtype, plan.mesh)
+
         parts = partition(plan.model)
-        self.trained, self._fixed = tuple(parts.trained), parts.frozen
+        self.trained = tuple(parts.trained)
+        """The names of the parameters that get gradients."""
+        self._frozen = parts.frozen
+
         optimizer_state = jax.eval_shape(self._init_optimizer, parts.params)
         loss_scale = LossScale() if dtype == "float16" else None
         shapes = TrainState(parts.params, parts.buffers, optimizer_state, parts.base, loss_scale)
         self.shapes: TrainState = with_shardings(shapes, plan.mesh)
-        self._shardings = jax.tree.map(lambda like: like.sharding, self.shapes)
+        """The state with a shape, a dtype and a sharding in place of each array."""
+        self._shardings = jax.tree.map(lambda shape: shape.sharding, self.shapes)
 
-        options = {"cpu": _CPU_OPTIONS, "gpu": _GPU_OPTIONS}.get(plan.mesh.devices.flat[0].platform, {})
         self.jitted = jax.jit(
             self.train_step,
             in_shardings=(self._shardings, by_rows(plan.mesh), replicated(plan.mesh)),
             out_shardings=(self._shardings, replicated(plan.mesh)),
             donate_argnums=0,
-            compiler_options=options | (DETERMINISTIC if config.train.deterministic else {}) or None,
+            compiler_options=_compiler_options(plan.mesh.devices.flat[0].platform, config.train.deterministic),
         )
-
-    def with_plan(self, plan: DevicePlan) -> "TrainStep":
-        return TrainStep(self._config, plan, *self._own_code)
-
-    @functools.cached_property
-    def smaller(self) -> "TrainStep | None":
-        """The same step in less memory, if there is one. It takes the same state."""
-        plan = self.plan.smaller()
-        return None if plan is None else self.with_plan(plan)
-
-    def make_state(
-        self, weights: Weights, optimizer_state: PyTree = None, loss_scale: Sequence[ArrayLike] | None = None
-    ) -> TrainState:
-        """With no state for the optimizer or the loss scale, those start anew."""
-        parts = (self.shapes.params, self.shapes.buffers, self.shapes.base)
-        params, buffers, base = ({name: weights[name] for name in part} for part in parts)
-        if optimizer_state is None:
-            optimizer_state = jax.jit(self._init_optimizer, out_shardings=self._shardings.optimizer)(params)
-        state = TrainState(params, buffers, optimizer_state, base)
-        if self.shapes.loss_scale is None:
-            return state
-
-        def place(number: ArrayLike, like: jax.ShapeDtypeStruct) -> Array:
-            return from_host(np.asarray(number, like.dtype), like.sharding)
-
-        return state._replace(loss_scale=jax.tree.map(place, LossScale(*loss_scale or ()), self.shapes.loss_scale))
-
-    def lower(self, batch: Batch | None = None) -> jax.stages.Lowered:
-        """For a batch of these shapes, or else of those that the config's data has."""
-        return self.jitted.lower(self.shapes, batch or batch_shapes(self._config, self.plan.model), np.float32(0))
 
     def train_step(self, state: TrainState, batch: Batch, lr: Array) -> tuple[TrainState, Metrics]:
         backward = functools.partial(self._backward, state.weights, batch)
@@ -121,73 +100,109 @@ class TrainStep:
         else:
             result, scale = halve_until_finite(backward, state.loss_scale)
             state = state._replace(loss_scale=next_scale(state.loss_scale, scale, result.finite))
-        gradients, sums, finite = result.gradients, result.sums, result.finite
-        count = jnp.where(sums.count > 0, sums.count, 1)
-        divisor = count * scale  # of the gradients
-        norm = result.norm / divisor
+        finite = result.finite
+
+        # The loss and the gradients are sums over the batch. `count` is how many terms they have, such as tokens.
+        count = jnp.where(result.sums.count > 0, result.sums.count, 1)
+        divisor = count * scale  # turns the scaled sum of the gradients into their mean
+        grad_norm = result.norm / divisor
         with jax.named_scope("optimizer"):
             state = self._update(state, result, count, divisor, lr)
 
-        statistics = {name: total / count for name, total in sums.metrics.items()}
-        statistics |= {"grad_norm": norm} | imbalance(sums.loads)
+        metrics = {f"train/{name}": total / count for name, total in result.sums.metrics.items()}
+        metrics["train/grad_norm"] = grad_norm
+        metrics |= {f"train/{name}": value for name, value in imbalance(result.sums.loads).items()}
         if state.loss_scale is not None:
-            statistics["loss_scale"] = scale
+            metrics["train/loss_scale"] = scale
         if PROMPT in state.params:
-            statistics["prompt_distance"] = jnp.linalg.norm(state.params[PROMPT] - state.buffers[PROMPT_START])
-        metrics = {f"train/{name}": value for name, value in statistics.items()}
-        metrics |= {"finite": finite, "tokens": sums.tokens}
+            metrics["train/prompt_distance"] = jnp.linalg.norm(state.params[PROMPT] - state.buffers[PROMPT_START])
         if self._config.log.layer_norms:
-            metrics |= {f"weight_norm/{name}": x for name, x in _norms_by_module(state.params).items()}
-            metrics |= {f"grad_norm/{name}": x / divisor for name, x in _norms_by_module(gradients).items()}
+            for module, norm in _norms_by_module(state.params).items():
+                metrics[f"weight_norm/{module}"] = norm
+            for module, norm in _norms_by_module(result.gradients).items():
+                metrics[f"grad_norm/{module}"] = norm / divisor
+        metrics["finite"] = finite
+        metrics["tokens"] = result.sums.tokens
         return state, metrics
 
-    def loss(self, trained: Weights, others: Weights, batch: Batch, scale: ArrayLike) -> tuple[Array, StepSums]:
-        model = with_weights(self.plan.model, trained | others)
-        sums = sum_with_routers(self._objective, model, batch, self._config.router)
-        return sums.loss * scale, sums
-
     def _backward(self, weights: Weights, batch: Batch, scale: ArrayLike) -> Backward:
-        """The gradients of `scale` times the loss, summed over the batch."""
-        model, accumulate = self.plan.model, functools.partial(self._accumulate, scale=scale)
+        """Computes the gradients of `scale` times the loss, summed over the rows of all devices."""
+        model = self.plan.model
+        accumulate = functools.partial(self._accumulate, scale=scale)
         gathering = plan_gathering(model, model.execution)
         gradients, sums = sum_over_devices(accumulate, weights, batch, self.plan.mesh, gathering, self.trained)
         with jax.named_scope("optimizer"):
             return Backward(gradients, global_norm(gradients), sums)
 
     def _accumulate(self, weights: Weights, rows: Batch, scale: ArrayLike) -> tuple[Weights, StepSums]:
-        """The gradients and the sums of one device's rows."""
-        size = self.plan.micro_batch_size * self._config.data.sides
+        """Sums the gradients and the losses over one device's rows, one micro-batch at a time."""
         trained = {name: weights[name] for name in self.trained}
         others = {name: weight for name, weight in weights.items() if name not in trained}
-        gradient = jax.jit(jax.grad(functools.partial(self.loss, scale=scale), has_aux=True))
-        if len(rows.tokens) == size:
-            return gradient(trained, others, rows)
+        grad_fn = jax.jit(jax.grad(functools.partial(self.loss, scale=scale), has_aux=True))
+        micro_batch_rows = self.plan.micro_batch_size * self._config.data.sides  # a preference pair has two sides
+        if len(rows.tokens) == micro_batch_rows:
+            return grad_fn(trained, others, rows)
 
         def add_micro_batch(total: PyTree, micro_batch: Batch) -> tuple[PyTree, None]:
-            return optax.tree.add(total, gradient(trained, others, micro_batch)), None
+            return optax.tree.add(total, grad_fn(trained, others, micro_batch)), None
 
-        micro_batches = jax.tree.map(lambda x: x.reshape(-1, size, *x.shape[1:]), rows)
-        gradients, sums = gradient.eval_shape(trained, others, jax.tree.map(lambda x: x[0], micro_batches))
-        zeros = optax.tree.zeros_like(gradients, jnp.float32), optax.tree.zeros_like(sums)
-        return jax.lax.scan(add_micro_batch, zeros, micro_batches)[0]
+        micro_batches = jax.tree.map(lambda x: x.reshape(-1, micro_batch_rows, *x.shape[1:]), rows)
+        first_micro_batch = jax.tree.map(lambda x: x[0], micro_batches)
+        gradient_shapes, sum_shapes = grad_fn.eval_shape(trained, others, first_micro_batch)
+        zeros = (optax.tree.zeros_like(gradient_shapes, jnp.float32), optax.tree.zeros_like(sum_shapes))
+        total, _ = jax.lax.scan(add_micro_batch, zeros, micro_batches)
+        return total
+
+    def loss(self, trained: Weights, others: Weights, batch: Batch, scale: ArrayLike) -> tuple[Array, StepSums]:
+        """Runs the forward pass. Returns the scaled loss, which is differentiated by `trained`, and the plain sums."""
+        model = with_weights(self.plan.model, trained | others)
+        sums = sum_with_routers(self._objective, model, batch, self._config.router)
+        return sums.loss * scale, sums
 
     def _update(self, state: TrainState, result: Backward, count: Array, divisor: Array, lr: Array) -> TrainState:
-        gradients, norm, sums = result.gradients, result.norm / divisor, result.sums
-        clip_norm = self._config.optimizer.clip_norm
+        """Clips the gradients, applies the optimizer and updates the routers' biases, unless the step is not finite."""
+        grad_norm = result.norm / divisor
+        max_norm = self._config.optimizer.clip_norm
 
         def update(params: Weights, optimizer_state: PyTree, buffers: Weights) -> tuple[Weights, PyTree, Weights]:
-            # The mean and the clipping are one factor, so that the gradients are read twice and never rewritten.
-            factor = (jnp.minimum(1, clip_norm / norm) if clip_norm else 1) / divisor
-            mean = optax.tree.scale(factor, optax.tree.cast(gradients, jnp.float32))
-            stepped = apply_gradients(self._optimizer(lr), params, optimizer_state, mean, sums.loss / count)
-            return *stepped, rebalance(buffers, sums.loads, self._config.router.bias_rate)
+            clipping = jnp.minimum(1, max_norm / grad_norm) if max_norm else 1
+            # One factor both averages and clips. So the gradients are read twice, for their norm and here, and are
+            # never written back to memory.
+            factor = clipping / divisor
+            gradients = optax.tree.scale(factor, optax.tree.cast(result.gradients, jnp.float32))
+            params, optimizer_state = apply_gradients(
+                self._optimizer(lr), params, optimizer_state, gradients, result.sums.loss / count
+            )
+            buffers = rebalance(buffers, result.sums.loads, self._config.router.bias_rate)
+            return params, optimizer_state, buffers
 
-        trained = {name: state.params[name] for name in self.trained}
-        moving = {name: buffer for name, buffer in state.buffers.items() if name not in self._fixed}
-        trained, optimizer_state, moving = jax.lax.cond(
-            result.finite, update, lambda *unchanged: unchanged, trained, state.optimizer, moving
-        )
-        return state._replace(params=state.params | trained, buffers=state.buffers | moving, optimizer=optimizer_state)
+        def skip(params: Weights, optimizer_state: PyTree, buffers: Weights) -> tuple[Weights, PyTree, Weights]:
+            return params, optimizer_state, buffers
+
+        params = {name: state.params[name] for name in self.trained}
+        buffers = {name: buffer for name, buffer in state.buffers.items() if name not in self._frozen}
+        # This has to be a branch. With `jnp.where` on the old and the new state, XLA would copy the whole state.
+        params, optimizer_state, buffers = jax.lax.cond(result.finite, update, skip, params, state.optimizer, buffers)
+        return state._replace(params=state.params | params, buffers=state.buffers | buffers, optimizer=optimizer_state)
+
+    def make_state(
+        self, weights: Weights, optimizer_state: PyTree = None, loss_scale: Sequence[ArrayLike] | None = None
+    ) -> TrainState:
+        """Builds the state for this step. An optimizer state or a loss scale that is not given starts afresh."""
+        params = {name: weights[name] for name in self.shapes.params}
+        buffers = {name: weights[name] for name in self.shapes.buffers}
+        base = {name: weights[name] for name in self.shapes.base}
+        if optimizer_state is None:
+            optimizer_state = jax.jit(self._init_optimizer, out_shardings=self._shardings.optimizer)(params)
+        state = TrainState(params, buffers, optimizer_state, base)
+        if self.shapes.loss_scale is None:
+            return state
+
+        def to_device(number: ArrayLike, like: jax.ShapeDtypeStruct) -> Array:
+            return from_host(np.asarray(number, like.dtype), like.sharding)
+
+        scale = LossScale(*loss_scale) if loss_scale else LossScale()
+        return state._replace(loss_scale=jax.tree.map(to_device, scale, self.shapes.loss_scale))
 
     def _init_optimizer(self, params: Weights) -> PyTree:
         transformation = self._optimizer(jnp.float32(self._config.optimizer.lr))
@@ -196,15 +211,45 @@ class TrainStep:
             raise UserError(f"The function given as optimizer= must return an optax transformation, and not a {found}.")
         return transformation.init({name: params[name] for name in self.trained})
 
+    def lower(self, batch: Batch | None = None) -> jax.stages.Lowered:
+        """Traces the step without compiling it, for the shapes of `batch` or else those that the config implies."""
+        if batch is None:
+            batch = batch_shapes(self._config, self.plan.model)
+        return self.jitted.lower(self.shapes, batch, np.float32(0))
+
+    def with_plan(self, plan: DevicePlan) -> "TrainStep":
+        """Returns the same step for another device plan."""
+        return TrainStep(self._config, plan, self._objective, self._user_optimizer)
+
+    @functools.cached_property
+    def smaller(self) -> "TrainStep | None":
+        """A step that takes the same state and needs less memory, or None if there is no such step."""
+        plan = self.plan.smaller()
+        return None if plan is None else self.with_plan(plan)
+
 
 def batch_shapes(config: Config, model: LanguageModel) -> Batch:
-    row = empty_batch(config.data, config.model.causal, packed=model.separates_documents).with_seeds(0, 0)
+    """Returns the shapes and dtypes of a global training batch, without reading any data."""
+    example = empty_batch(config.data, config.model.causal, packed=model.separates_documents).with_seeds(0, 0)
     rows = config.train.batch_size * config.data.sides
-    return jax.tree.map(lambda x: jax.ShapeDtypeStruct((rows, *x.shape[1:]), x.dtype), row)
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct((rows, *x.shape[1:]), x.dtype), example)
 
 
-def _norms_by_module(tree: Weights) -> Metrics:
-    modules: dict[str, list[Array]] = {}
-    for name, array in tree.items():
-        modules.setdefault(module_of(name), []).append(array.astype(jnp.float32))
-    return {module: optax.tree.norm(arrays) for module, arrays in modules.items()}
+def _compiler_options(platform: str, deterministic: bool) -> dict[str, object] | None:
+    options: dict[str, object] = {}
+    if platform == "cpu":
+        # The default scheduler delays the weights' gradients, which takes a third more memory and is no faster.
+        options["xla_cpu_scheduler_type"] = "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
+    if platform == "gpu":
+        # XLA would merge the MLP's gate and up projections into one matmul, and then copy the two halves apart.
+        options["xla_gpu_dot_merger_threshold_mb"] = 0
+    if deterministic:
+        options |= DETERMINISTIC
+    return options or None
+
+
+def _norms_by_module(weights: Weights) -> Metrics:
+    arrays_by_module: dict[str, list[Array]] = {}
+    for name, array in weights.items():
+        arrays_by_module.setdefault(module_of(name), []).append(array.astype(jnp.float32))
+    return {module: optax.tree.norm(arrays) for module, arrays in arrays_by_module.items()}

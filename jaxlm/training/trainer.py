@@ -1,8 +1,6 @@
-"""Takes the state through the stages: compiles each one's step, and runs the loop.
+"""The training loop. `Trainer.train` goes through the stages of a run, and `Trainer._run_steps` is the loop of one."""
 
-The training loop.
-"""
-
+import contextlib
 import dataclasses
 import functools
 import logging
@@ -29,189 +27,248 @@ from jaxlm.training.step import Metrics, TrainState, TrainStep, batch_shapes
 
 log = logging.getLogger(__name__)
 
-Step = Callable[[TrainState, Batch, np.float32], tuple[TrainState, Metrics]]
+CompiledStep = Callable[[TrainState, Batch, np.float32], tuple[TrainState, Metrics]]
 Rollout = Callable[[Run, Batch], Batch]
+"""An objective's hook that replaces each batch before the step, for example with samples from the model."""
 
 
 class Saver(Callback, Protocol):
+    """The callback that saves checkpoints.
+
+    The hosts' clocks differ, so no host may decide alone that a timed save is due. The loop asks `is_late` on each
+    host, and sets `overdue` on all of them if any has said yes.
+    """
+
     overdue: bool
-    """Clocks differ, so the loop sets this from what all hosts say to `is_late`."""
 
     def is_late(self, run: Run) -> bool: ...
 
 
 class Callbacks(NamedTuple):
+    """Everything that runs between two steps, in the order in which it runs."""
+
     periodic: Sequence[Callback]
+    """The built-in callbacks, such as sampling and validation."""
     own: Sequence[Callback]
-    """The user's. They come after validation, so that they know its result."""
+    """The user's callbacks. They run after validation, so that they can read its result."""
     save: Saver
-    """It comes last, so that it knows whether the step is among the best."""
-
-
-def run_steps(
-    run: Run, step_for: Callable[[Batch], Step], batches: Iterator[Batch], rollout: Rollout | None, callbacks: Callbacks
-) -> None:
-    """Trains to the stage's last step.
-
-    The host stays one step ahead: it dispatches a step, and only then waits for the metrics of the one before.
-    """
-    monitor, save = run.monitor, callbacks.save
-    while True:
-        try:
-            _call_back(run, callbacks)
-            monitor.check()
-            if run.is_over:
-                return
-            save.overdue = run.interrupts.poll(save.is_late(run))
-            with run.interrupts.deferred(False), monitor.waiting_for_data():
-                batch = next(batches)
-            if rollout:
-                batch = _roll_out(rollout, run, batch)
-            batch = run.stage.place(batch, run.step)
-            step = step_for(batch)
-        except (Exception, KeyboardInterrupt) as error:  # whatever went wrong between steps, the state is whole
-            if isinstance(error, CollectiveError | Interrupted) or not is_multihost():  # a save takes every host
-                _call(save, run)
-            raise
-        lr = run.stage.schedule(run.step)
-        run.state, metrics = step(run.state, batch, np.float32(lr))
-        run.progress = run.stage.advance(run.progress)
-        monitor.add_step(run.progress, lr, metrics)
-        run.waiting = [callback for callback in callbacks.own if callback.due(run)]
-
-
-def _call_back(run: Run, callbacks: Callbacks) -> None:
-    def call_those_due(candidates: Sequence[Callback]) -> None:
-        for callback in candidates:
-            if callback.due(run):
-                _call(callback, run)
-
-    call_those_due(callbacks.periodic)
-    if run.waiting:
-        for callback in run.waiting:
-            _call(callback, run)
-        run.waiting = []
-        run.stopping = any(gather(run.stopping))
-        if run.stopping:  # this has become the last step
-            run.monitor.log_metrics()
-            call_those_due(callbacks.periodic)
-    call_those_due([callbacks.save])
-
-
-def _call(callback: Callback, run: Run) -> None:
-    with run.monitor.paused(getattr(callback, "name", "callback")):
-        run.progress = run.monitor.progress
-        callback(run)
-    run.forget_model()  # it may have been changed, and the next callback may need the room
-
-
-def _roll_out(rollout: Rollout, run: Run, rows: Batch) -> Batch:
-    batch, count = rollout(run, rows), len(rows.tokens)
-    run.forget_model()
-    is_batch = isinstance(batch, Batch) and batch.weights is not None
-    lengths = {len(x) if np.ndim(x) else 0 for x in jax.tree.leaves(batch)} if is_batch else {0}
-    if len(lengths) > 1 or 0 in lengths or lengths.pop() % count:
-        raise UserError(
-            f"rollout must return a jaxlm.Batch with weights, in which all arrays have {count} rows, or one multiple."
-        )
-    return jax.device_get(batch)
+    """Saving runs last, so that it knows whether this step is among the best."""
 
 
 class Trainer:
+    """Compiles the step of each stage, and trains a `Run` through the stages."""
+
     def __init__(self, stages: Sequence[ActiveStage], objective: Objective | None, optimizer: Optimizer | None) -> None:
-        self.stages, self.objective = stages, objective
+        self.stages = stages
+        self.objective = objective
         self.rollout: Rollout | None = getattr(objective, "rollout", None)
-        self._compiling: dict[tuple[TrainStep, Hashable], Future[jax.stages.Compiled]] = {}
-        self._fitted: dict[tuple[int, Hashable], Step] = {}
-        self.steps: dict[int, TrainStep] = {}
-        """By stage. Those that differ only in their data and their rate share one."""
-        shared: dict[Hashable, TrainStep] = {}
-        for stage in stages:
-            config = stage.config
-            key = (stage.plan, dataclasses.replace(config.optimizer, lr=1), config.router, config.log.layer_norms)
-            if key not in shared:
-                shared[key] = TrainStep(config, stage.plan, objective, optimizer)
-            self.steps[stage.index] = shared[key]
-
-    def start_compiling(self, stage: ActiveStage) -> None:
-        if not self.rollout:  # only a rollout knows the shapes of its batches
-            self._compile(self.steps[stage.index], batch_shapes(stage.config, stage.plan.model))
-
-    def step_for(self, run: Run, batch: Batch) -> Step:
-        """The compiled step for batches of this shape. If it has to step down to fit, the run's plan follows."""
-        key = (run.stage.index, _signature(batch))
-        if key in self._fitted:
-            return self._fitted[key]
-
-        def wait_for_compiler(step: TrainStep) -> jax.stages.Compiled:
-            compiling = self._compile(step, batch)
-            if not compiling.done():
-                log.info("Compiling the step.")
-            return run.interrupts.wait_for(compiling.result)
-
-        step, program = compile_to_fit(self.steps[run.stage.index], wait_for_compiler)
-        self.steps[run.stage.index] = step
-        run.stage = dataclasses.replace(run.stage, plan=step.plan)
-        require_fit(step.plan, program)
-        self._fitted[key] = program
-        return program
+        self.steps = _make_steps(stages, objective, optimizer)
+        """The step of each stage, by the stage's index."""
+        self._compilations: dict[tuple[TrainStep, Hashable], Future[jax.stages.Compiled]] = {}
+        self._ready_steps: dict[tuple[int, Hashable], CompiledStep] = {}  # compiled, and checked against the memory
 
     def train(self, run: Run, callbacks: Callbacks) -> None:
-        if run.progress.callbacks_waiting:
+        """Trains until the last stage ends, `train.stop_at` is reached, or a callback stops the run."""
+        if run.progress.callbacks_waiting:  # the last invocation was interrupted before these had returned
             run.waiting = [callback for callback in callbacks.own if callback.due(run)]
-        step_for = functools.partial(self.step_for, run)
         for stage in self.stages:
-            if run.stopping or (stage.index > run.progress.stage and run.step >= stage.last_step):
+            is_new_stage = stage.index > run.progress.stage
+            if run.stopping or (is_new_stage and run.step >= stage.last_step):
                 break
-            run.stage, run.monitor = stage, Monitor(stage, run.records, run.progress)
+            run.stage = stage
+            run.monitor = Monitor(stage, run.records, run.progress)
             with explain_out_of_memory(lambda: run.stage), run.monitor.bar:
                 with run.monitor.paused("compile"):
-                    self._enter(run)
+                    self._begin_stage(run)
                 with stage.open_batches(run.progress) as batches:
-                    run_steps(run, step_for, fail_together(batches), self.rollout, callbacks)
+                    self._run_steps(run, fail_together(batches), callbacks)
             run.progress = run.monitor.progress
             if stage is not self.stages[-1]:
                 run.progress = stage.note_places(run.progress)
 
-    def _enter(self, run: Run) -> None:
-        stage, progress = run.stage, run.progress
-        stage.read_on(progress)
-        if run.is_over:  # only its last validation is left
+    def _run_steps(self, run: Run, batches: Iterator[Batch], callbacks: Callbacks) -> None:
+        """Trains to the last step of the current stage.
+
+        The host stays one step ahead of the device: it dispatches a step, and only then waits for the metrics of the
+        step before. So the device is not idle while the host logs and fetches the next batch.
+        """
+        while True:
+            with _save_on_failure(run, callbacks.save):
+                _run_callbacks(run, callbacks)
+                run.monitor.raise_if_diverged()
+                if run.is_over:
+                    return
+                callbacks.save.overdue = run.interrupts.poll(wants_save=callbacks.save.is_late(run))
+                batch = self._next_batch(run, batches)
+                step = self.step_for(run, batch)
+
+            lr = run.stage.schedule(run.step)
+            run.state, metrics = step(run.state, batch, np.float32(lr))
+            run.progress = run.stage.advance(run.progress)
+            run.monitor.add_step(run.progress, lr, metrics)
+            run.waiting = [callback for callback in callbacks.own if callback.due(run)]
+
+    def _next_batch(self, run: Run, batches: Iterator[Batch]) -> Batch:
+        with run.interrupts.deferred(False), run.monitor.waiting_for_data():  # Ctrl-C must end a stuck download
+            batch = next(batches)
+        if self.rollout:
+            batch = _apply_rollout(self.rollout, run, batch)
+        return run.stage.place(batch, run.step)
+
+    def _begin_stage(self, run: Run) -> None:
+        """Seeks in the data, logs the stage's description, prepares the optimizer's state and compiles the step."""
+        stage = run.stage
+        stage.read_on(run.progress)
+        if run.is_over:  # only the last validation is left to do
             return
-        count = self.stages[-1].index + 1
-        which = f", stage {stage.index + 1} of {count}" if count > 1 else ""
+
         verb = "Resuming" if run.step > stage.start else "Training"
-        log.info("%s %s%s\n%s", verb, run.folder.path, which, stage.description)
+        heading = f"{verb} {run.folder.path}"
+        stage_count = self.stages[-1].index + 1
+        if stage_count > 1:
+            heading += f", stage {stage.index + 1} of {stage_count}"
+        log.info("%s\n%s", heading, stage.description)
         stage.schedule.announce()
-        if stage.index > progress.stage:
-            run.state = self._carry_over(run.state, stage, progress.optimizer)
+
+        if stage.index > run.progress.stage:
+            run.state = self._state_for_new_stage(run.state, stage, run.progress.optimizer)
         if not self.rollout:
             self.step_for(run, batch_shapes(stage.config, stage.plan.model))
         log.info("Starting at step %d.", run.step)
 
-    def _compile(self, step: TrainStep, batch: Batch) -> Future[jax.stages.Compiled]:
-        """Traces here, where a fault in the user's code shows at once, and compiles in the background."""
-        key = (step, _signature(batch))
-        if key not in self._compiling:
-            self._compiling[key] = in_background(functools.partial(compile_step, step.lower(batch)))
-        return self._compiling[key]
-
-    def _carry_over(self, state: TrainState, stage: ActiveStage, last_optimizer: str | None) -> TrainState:
-        step, leaves = self.steps[stage.index], flatten_state(state.optimizer)
-        if not stage.reset_optimizer and stage.optimizer == last_optimizer and covers(leaves, step.shapes.optimizer):
-            return step.make_state(state.weights, unflatten_state(leaves, step.shapes.optimizer), state.loss_scale)
+    def _state_for_new_stage(self, state: TrainState, stage: ActiveStage, previous_optimizer: str | None) -> TrainState:
+        """Keeps the weights. The optimizer's state is kept too, unless the stage resets it or needs a different one."""
+        step = self.steps[stage.index]
+        moments = flatten_state(state.optimizer)
+        keeps_optimizer = stage.optimizer == previous_optimizer and not stage.reset_optimizer
+        if keeps_optimizer and covers(moments, step.shapes.optimizer):
+            return step.make_state(state.weights, unflatten_state(moments, step.shapes.optimizer), state.loss_scale)
         log.info("The optimizer starts from zero moments.")
-        for leaf in leaves.values():  # first, to make room
-            leaf.delete()
+        for moment in moments.values():
+            moment.delete()  # frees the memory before the new moments are allocated
         return step.make_state(state.weights, None, state.loss_scale)
+
+    def start_compiling(self, stage: ActiveStage) -> None:
+        """Starts compiling the stage's step in the background, so that it overlaps with loading the weights."""
+        if not self.rollout:  # the shapes of a rollout's batches are unknown until it has made one
+            self._compile_in_background(self.steps[stage.index], batch_shapes(stage.config, stage.plan.model))
+
+    def step_for(self, run: Run, batch: Batch) -> CompiledStep:
+        """Returns the compiled step for the current stage and the shapes of this batch, and compiles it if needed.
+
+        If the step fits the memory only with a smaller plan, `run.stage.plan` becomes that plan.
+        """
+        key = (run.stage.index, _shape_key(batch))
+        if key in self._ready_steps:
+            return self._ready_steps[key]
+
+        def compile_and_wait(step: TrainStep) -> jax.stages.Compiled:
+            compilation = self._compile_in_background(step, batch)
+            if not compilation.done():
+                log.info("Compiling the step.")
+            return run.interrupts.wait_for(compilation.result)
+
+        step, program = compile_to_fit(self.steps[run.stage.index], compile_and_wait)
+        self.steps[run.stage.index] = step
+        run.stage = dataclasses.replace(run.stage, plan=step.plan)
+        require_fit(step.plan, program)
+        self._ready_steps[key] = program
+        return program
+
+    def _compile_in_background(self, step: TrainStep, batch: Batch) -> Future[jax.stages.Compiled]:
+        key = (step, _shape_key(batch))
+        if key not in self._compilations:
+            lowered = step.lower(batch)  # traced in this thread, so that an error in the user's code shows at once
+            self._compilations[key] = in_background(functools.partial(compile_step, lowered))
+        return self._compilations[key]
 
 
 def compile_step(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
-    step = lowered.compile()
+    """Compiles a traced step, and returns the compiler's scratch memory to the operating system."""
+    program = lowered.compile()
     release_heap()
-    return step
+    return program
 
 
-def _signature(batch: Batch) -> Hashable:
+def _make_steps(
+    stages: Sequence[ActiveStage], objective: Objective | None, optimizer: Optimizer | None
+) -> dict[int, TrainStep]:
+    """Builds each stage's step. Stages that differ only in their data or their learning rate share one."""
+    by_settings: dict[Hashable, TrainStep] = {}
+    by_stage = {}
+    for stage in stages:
+        config = stage.config
+        optimizer_without_lr = dataclasses.replace(config.optimizer, lr=1)
+        settings = (stage.plan, optimizer_without_lr, config.router, config.log.layer_norms)
+        if settings not in by_settings:
+            by_settings[settings] = TrainStep(config, stage.plan, objective, optimizer)
+        by_stage[stage.index] = by_settings[settings]
+    return by_stage
+
+
+def _shape_key(batch: Batch) -> Hashable:
+    """Returns a key that is equal for all batches that one compiled program accepts."""
     arrays, structure = jax.tree.flatten(batch)
-    return structure, tuple((x.shape, jax.dtypes.canonicalize_dtype(x.dtype)) for x in arrays)
+    return structure, tuple((array.shape, jax.dtypes.canonicalize_dtype(array.dtype)) for array in arrays)
+
+
+@contextlib.contextmanager
+def _save_on_failure(run: Run, save: Saver) -> Iterator[None]:
+    """Saves a checkpoint if the block raises. Between steps the state is consistent, whatever has gone wrong."""
+    try:
+        yield
+    except (Exception, KeyboardInterrupt) as error:
+        # All hosts take part in a save, so it is possible only if all of them have this error.
+        if not is_multihost() or isinstance(error, CollectiveError | Interrupted):
+            _call(save, run)
+        raise
+
+
+def _run_callbacks(run: Run, callbacks: Callbacks) -> None:
+    _call_if_due(callbacks.periodic, run)
+    if run.waiting:
+        for callback in run.waiting:
+            _call(callback, run)
+        run.waiting = []
+        run.stopping = any(gather(run.stopping))  # `run.stop()` on one host stops all of them
+        if run.stopping:  # this has become the last step, so it is logged and validated
+            run.monitor.log_metrics()
+            _call_if_due(callbacks.periodic, run)
+    _call_if_due([callbacks.save], run)
+
+
+def _call_if_due(callbacks: Sequence[Callback], run: Run) -> None:
+    for callback in callbacks:
+        if callback.due(run):
+            _call(callback, run)
+
+
+def _call(callback: Callback, run: Run) -> None:
+    with run.monitor.paused(getattr(callback, "name", "callback")):
+        run.progress = run.monitor.progress  # this includes the results of the step that has just finished
+        callback(run)
+    run.forget_model()  # the callback may have changed its copy of the model, and the next may need the memory
+
+
+def _apply_rollout(rollout: Rollout, run: Run, rows: Batch) -> Batch:
+    batch = rollout(run, rows)
+    run.forget_model()
+    row_count = len(rows.tokens)
+    if not _is_valid_rollout(batch, row_count):
+        raise UserError(
+            "rollout must return a jaxlm.Batch with weights. All its arrays must have the same number of rows: "
+            f"{row_count}, or a multiple of {row_count}."
+        )
+    return jax.device_get(batch)
+
+
+def _is_valid_rollout(batch: object, row_count: int) -> bool:
+    if not isinstance(batch, Batch) or batch.weights is None:
+        return False
+    arrays = jax.tree.leaves(batch)
+    if any(np.ndim(array) == 0 for array in arrays):
+        return False
+    length = len(arrays[0])
+    if any(len(array) != length for array in arrays):
+        return False
+    return length > 0 and length % row_count == 0

@@ -1,0 +1,79 @@
+"""Shows steps as they finish: on a progress bar in a terminal, and as lines in the log."""
+
+import contextlib
+import logging
+import time
+from collections.abc import Mapping
+from typing import Self, SupportsFloat
+
+import rich.progress
+
+from jaxlm.console import console, duration, printable
+from jaxlm.parallel.hosts import is_leader
+from jaxlm.runs.progress import Progress
+
+log = logging.getLogger(__name__)
+
+_MAX_SILENCE_SECONDS = 30  # without a bar, a line is logged at least this often, whatever `log.every` is
+
+
+class StepBar(contextlib.AbstractContextManager):
+    """The progress bar of a training run. It is drawn only by the leader, and only in a terminal."""
+
+    def __init__(self, done: int, total: int) -> None:
+        self._total = total
+        self._last_line_time = time.perf_counter()
+        self._is_visible = console.is_terminal and is_leader()
+        # rich redraws the bar from its own thread, so the spinner and the clock keep moving during a slow step.
+        self._bar = rich.progress.Progress(
+            rich.progress.SpinnerColumn(),
+            rich.progress.TextColumn("{task.description}", markup=False),
+            rich.progress.BarColumn(bar_width=None),
+            rich.progress.MofNCompleteColumn(),
+            rich.progress.TimeElapsedColumn(),
+            rich.progress.TextColumn("{task.fields[status]}"),
+            console=console,
+            disable=not self._is_visible,
+            transient=True,
+            refresh_per_second=4,
+            redirect_stdout=False,
+        )
+        self._task = self._bar.add_task("train", total=total, completed=done, status="")
+
+    def __enter__(self) -> Self:
+        self._bar.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._is_visible:
+            self._bar.stop()
+
+    def show_activity(self, activity: str) -> None:
+        """Sets the label in front of the bar, such as "train" or "validate"."""
+        self._bar.update(self._task, description=printable(activity))
+
+    def show_step(
+        self,
+        progress: Progress,
+        lr: float,
+        metrics: Mapping[str, SupportsFloat],
+        tokens_per_second: float,
+        seconds_left: float,
+        log_line: bool,
+    ) -> None:
+        """Updates the bar. It also logs a line if `log_line` is set, or if nothing has been shown for a while."""
+        loss = float(metrics["train/loss"])
+        speed = f"{tokens_per_second:,.0f} tokens/s  ETA {duration(seconds_left)}"
+        self._bar.update(self._task, completed=progress.step, status=f"loss {loss:.4f}  {speed}")
+
+        has_been_silent = not self._is_visible and time.perf_counter() - self._last_line_time > _MAX_SILENCE_SECONDS
+        if not (log_line or has_been_silent):
+            return
+        smoothed = progress.smoothed_loss or loss
+        parts = [f"step {progress.step}/{self._total}", f"loss {loss:.4f}", f"smoothed {smoothed:.4f}"]
+        for name, value in metrics.items():
+            if name.startswith("train/") and name not in ("train/loss", "train/grad_norm"):
+                parts.append(f"{name.removeprefix('train/')} {float(value):.4g}")
+        parts += [f"lr {lr:.2e}", speed]
+        log.info("%s", "  ".join(parts), extra={"on_bar": self._is_visible})  # with a bar, only train.log gets it
+        self._last_line_time = time.perf_counter()
