@@ -15,8 +15,8 @@ import optax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
+from jaxlm.losses.routers import StepSums
 from jaxlm.models.weights import Weights
-from jaxlm.objectives.routers import StepSums
 
 SMALLEST_SCALE = 2.0**-12
 """If the gradients are not finite even at this scale, the cause is divergence, and the step is skipped."""
