@@ -4,7 +4,8 @@ This is what `torch.distributed` offers: `connect` is `init_process_group`, and 
 `broadcast`. All hosts must call these in the same order. In a single process they cost nothing.
 
 All of them use one small all-gather, so a host that has failed can answer whichever of them the others are in.
-JAX's `multihost_utils` cannot replace it: its collectives wait for their result, which `DelayedMax` must not do.
+JAX's `multihost_utils` cannot replace it. Its collectives wait for their result, which `DelayedMax` must not do, and
+they fail if the hosts have different numbers of devices.
 """
 
 import atexit

@@ -1,6 +1,6 @@
 """A run's two logs: train.log for people, and launches.jsonl, which records how each invocation was started.
 
-An entry in train.log begins with a timestamp. If it is about a step, `step N` comes next, and `rewind_log` relies on it.
+An entry in train.log begins with a timestamp. If it is about a step, `step N` comes next. `rewind_log` relies on that.
 """
 
 import contextlib
@@ -82,7 +82,7 @@ class _LogFileHandler(logging.Handler):
             self._file.write(f"{timestamp} {printable(record.getMessage())}\n".encode(errors="replace"))
 
 
-def launch(step: int) -> dict[str, Any]:
+def describe_launch(step: int) -> dict[str, Any]:
     """Returns this invocation's record for launches.jsonl: its command, machine, commits and package versions."""
     versions = {"python": platform.python_version()}
     for package in _RECORDED_PACKAGES:

@@ -1,16 +1,16 @@
 """Sends a run's metrics, samples, code and checkpoints to Weights & Biases.
 
-W&B's client buffers and uploads in a process of its own. If it raises or hangs, jaxlm warns and keeps training.
+W&B's client buffers and uploads in a process of its own, so logging does not wait for the network.
+If the client raises, jaxlm warns and keeps training.
 """
 
 import contextlib
+import functools
 import html
 import itertools
 import logging
 import sys
-import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
@@ -29,8 +29,8 @@ from jaxlm.urls import hide_secrets, redact
 
 log = logging.getLogger(__name__)
 
-TIMEOUT_SECONDS = 60.0
-"""How long training waits for one call to the client."""
+FINISH_TIMEOUT_SECONDS = 60.0
+"""How long the end of a run waits for the client's uploads."""
 _SLOWEST_UPLOAD = 2e6  # bytes per second. The end of a run also waits as long as its checkpoints take at this rate.
 
 
@@ -47,53 +47,46 @@ def require_acceptable(config: WandbConfig) -> None:
 
 
 class WeightsAndBiases(contextlib.AbstractContextManager):
-    """A `Sink` that logs to the W&B run with this run's id. Steps up to `recorded_step` are not logged again."""
+    """A `Sink` that logs to the W&B run with this run's id. Steps up to `last_logged_step` are not logged again."""
 
-    def __init__(self, run: RunFolder, config: Config, recorded_step: int) -> None:
+    def __init__(self, run: RunFolder, config: Config, last_logged_step: int) -> None:
         self._run = run
         self._config = config
         self._client: Any = None  # the `wandb.Run`, once it has started
-        self._first_step = recorded_step + 1
+        self._first_step = last_logged_step + 1
         self._last_uploaded_step = -1
-        self._upload_lock = threading.Lock()
-        self._latest_calls: dict[str, Future[None]] = {}  # by action
         self._failed_actions: set[str] = set()
-
-        # The client tries to connect for 90 seconds, and only then can `_start` fall back to offline mode.
-        self._attempt("start", self._start, 3 * TIMEOUT_SECONDS)
+        self._attempt("start", self._start)
         if config.wandb.code:
-            self._attempt("upload the code", self._upload_code, TIMEOUT_SECONDS)
+            self._attempt("upload the code", self._upload_code)
 
     def metrics(self, record: Record) -> None:
-        self._attempt("log metrics", lambda: self._log(record["step"], values_of(record)), TIMEOUT_SECONDS)
+        self._attempt("log metrics", lambda: self._log(record["step"], values_of(record)))
 
     def samples(self, records: Sequence[Record]) -> None:
-        self._attempt("log samples", lambda: self._log_samples(records), TIMEOUT_SECONDS)
+        self._attempt("log samples", lambda: self._log_samples(records))
 
     def saved(self, step: int) -> None:
         """Uploads a new checkpoint if `wandb.checkpoints` is "all". The checkpoint writer's thread calls this."""
         if self._config.wandb.checkpoints == "all":
-            self._attempt("upload a checkpoint", lambda: self._upload_checkpoint(step), TIMEOUT_SECONDS)
+            self._attempt("upload a checkpoint", lambda: self._upload_checkpoint(step))
 
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
-        timeout = TIMEOUT_SECONDS
+        timeout = FINISH_TIMEOUT_SECONDS
         if self._config.wandb.checkpoints != "none":
+            for step in self._run.steps():
+                self._attempt("upload a checkpoint", functools.partial(self._upload_checkpoint, step))
             size = sum(file.stat().st_size for file in self._run.checkpoints.rglob("*"))
             timeout += size / _SLOWEST_UPLOAD
-        self._attempt("finish", lambda: self._finish(exit_code=0 if failure is None else 1), timeout)
-        if "finish" in self._failed_actions:
-            log.warning("To upload what W&B is missing, run: wandb sync %s/wandb/*run-*", self._run.path)
+        exit_code = 0 if failure is None else 1
+        self._attempt("finish", lambda: self._finish(exit_code, timeout))
 
-    def _attempt(self, action: str, call: Callable[[], None], timeout: float) -> None:
-        """Makes a call to the client. If it raises or takes too long, that is a warning, given once for each action."""
+    def _attempt(self, action: str, call: Callable[[], None]) -> None:
+        """Calls the client. If that raises, it logs a warning, only once for each action."""
         if self._client is None and action != "start":
             return
-        previous = self._latest_calls.get(action)
-        if previous and not previous.done():  # it timed out and still hangs, so this call would hang too
-            return
-        self._latest_calls[action] = in_background(call)
         try:
-            self._latest_calls[action].result(timeout)
+            call()
         except Exception as error:  # noqa: BLE001 - no failure of W&B may end a run
             if action not in self._failed_actions:
                 log.warning("W&B could not %s: %s. Training is not affected.", action, reason(error))
@@ -165,15 +158,14 @@ class WeightsAndBiases(contextlib.AbstractContextManager):
         self._log(records[0]["step"], {"samples": wandb.Html(page, data_is_not_path=True)})
 
     def _upload_checkpoint(self, step: int) -> None:
-        with self._upload_lock:  # an upload that timed out may still be running
-            # W&B gives the alias `latest` to the last upload, so an older step must never follow a newer one.
-            if step <= self._last_uploaded_step or not self._run.checkpoint(step).exists():
-                return
-            aliases = [f"step-{step}"]
-            if step == rank(self._run, self._config.checkpoint, survey(self._run)).best_step:
-                aliases.append("best")
-            self._client.log_artifact(as_artifact(self._run, step), aliases=aliases)
-            self._last_uploaded_step = step
+        # W&B gives the alias `latest` to the last upload, so an older step must never follow a newer one.
+        if step <= self._last_uploaded_step:
+            return
+        aliases = [f"step-{step}"]
+        if step == rank(self._run, self._config.checkpoint, survey(self._run)).best_step:
+            aliases.append("best")
+        self._client.log_artifact(as_artifact(self._run, step), aliases=aliases)
+        self._last_uploaded_step = step
 
     def _upload_code(self) -> None:
         """Uploads jaxlm's own source, and the user's script and config files without the secrets in their URLs."""
@@ -190,13 +182,14 @@ class WeightsAndBiases(contextlib.AbstractContextManager):
                 copy.write(redact(text).encode("latin-1"))
         self._client.log_artifact(artifact)
 
-    def _finish(self, exit_code: int) -> None:
+    def _finish(self, exit_code: int, timeout: float) -> None:
+        # During an outage the client would retry for ever. Its own `finish_timeout` has to be set at the start, when
+        # the size of the checkpoints is not known yet.
+        finishing = in_background(lambda: self._client.finish(exit_code=exit_code))
         try:
-            if self._config.wandb.checkpoints != "none":
-                for step in self._run.steps():
-                    self._upload_checkpoint(step)
-        finally:
-            self._client.finish(exit_code=exit_code)
+            finishing.result(timeout)
+        except TimeoutError:
+            log.warning("W&B has not finished. Upload the rest with: wandb sync %s/wandb/*run-*", self._run.path)
 
 
 def _files_on_command_line() -> set[Path]:

@@ -40,7 +40,7 @@ from jaxlm.data.cache import Catalog
 from jaxlm.errors import UserError
 from jaxlm.files import atomic, json_bytes, read_json, read_json_if_any, write_bytes
 from jaxlm.runs import migration
-from jaxlm.runs.migration import FIRST_RELEASE_SETTINGS, FORMAT_VERSION
+from jaxlm.runs.migration import FORMAT_VERSION, V1_SETTINGS
 from jaxlm.runs.progress import Progress, parse_progress
 from jaxlm.tokenizer.base import Tokenizer
 from jaxlm.tokenizer.loading import tokenizer_in
@@ -58,7 +58,7 @@ WEIGHTS = ("params", "buffers", "progress", "settings")
 """The items that are needed to load a model. Only training needs the others."""
 
 ENTRIES = (
-    "config.json", FIRST_RELEASE_SETTINGS, "generation_config.json", "tokenizer", "data", "source", "base",
+    "config.json", V1_SETTINGS, "generation_config.json", "tokenizer", "data", "source", "base",
     "imported.json", "launches.jsonl", "metrics.jsonl", "samples.jsonl", "train.log", "tensorboard", "summary.txt",
     "plot.png",
 )  # fmt: skip
@@ -94,13 +94,6 @@ class Description:
         if self.config.branch_from and isinstance(step, int):
             return step
         return None
-
-    def owns(self, run_id: str, steps: Collection[int]) -> bool:
-        """Returns whether this run may write to a mirror that has this id and these checkpoints."""
-        if run_id == self.id:
-            return True
-        has_own_checkpoint = any(step != self.borrowed_step for step in steps)
-        return run_id in self.failed_starts and not has_own_checkpoint
 
     def to_bytes(self) -> bytes:
         values = dataclasses.asdict(dataclasses.replace(self, config=persistent_config(self.config)))
@@ -202,9 +195,9 @@ class RunFolder:
 
     def clear(self) -> None:
         """Removes the files of an attempt that never saved a checkpoint of its own. Only config.json is kept."""
-        borrowed_step = self.description().borrowed_step
-        if borrowed_step is not None and self.steps() == [borrowed_step]:
-            self.remove_step(borrowed_step)
+        copied_step = self.description().borrowed_step
+        if copied_step is not None and self.steps() == [copied_step]:
+            self.remove_step(copied_step)
         for entry in ENTRIES:
             path = self.path / entry
             if path.is_dir():

@@ -5,7 +5,9 @@
 | 1 | jaxlm 0.1 | A checkpoint has no copy of its settings, and validation has no limit in tokens. |
 | 2 | jaxlm 0.2 | Data is read, held out and ordered by other rules. |
 
-A field that an old file lacks needs no code here if its default means what the old version did.
+A field that an old file lacks needs no code here if its default means what the old version did. Version 1 also lacks
+`Progress.precision` and `Progress.spent_tokens`. The launcher works those out, since they depend on the device and on
+the settings.
 """
 
 from collections.abc import Mapping
@@ -17,7 +19,7 @@ from jaxlm.files import read_json_if_any, write_bytes
 
 FORMAT_VERSION = 3
 
-FIRST_RELEASE_SETTINGS = "config-v1.json"
+V1_SETTINGS = "config-v1.json"
 """A file in the run folder with the settings of its version 1 checkpoints, once config.json no longer has them."""
 
 
@@ -51,7 +53,7 @@ def migrate_progress(values: Mapping[str, Any]) -> dict[str, Any]:
 
 def find_v1_settings(folder: Path) -> Path:
     """Returns the file in a run folder that has the settings of a checkpoint without a copy of its own."""
-    preserved = folder / FIRST_RELEASE_SETTINGS
+    preserved = folder / V1_SETTINGS
     return preserved if preserved.exists() else folder / "config.json"
 
 
@@ -59,9 +61,9 @@ def preserve_v1_settings(folder: Path) -> None:
     """Keeps a copy of a version 1 config.json for the folder's checkpoints. Call it before replacing that file."""
     file = folder / "config.json"
     if read_json_if_any(file).get("format_version") == 1:
-        write_bytes(folder / FIRST_RELEASE_SETTINGS, file.read_bytes())
+        write_bytes(folder / V1_SETTINGS, file.read_bytes())
 
 
 def copy_v1_settings(parent: Path, branch: Path) -> None:
     """Gives a branch the settings for a checkpoint that it takes from its parent, and that has no copy of its own."""
-    write_bytes(branch / FIRST_RELEASE_SETTINGS, find_v1_settings(parent).read_bytes())
+    write_bytes(branch / V1_SETTINGS, find_v1_settings(parent).read_bytes())

@@ -42,7 +42,7 @@ _TIMEOUT_SECONDS = 3600  # Orbax's default of ten minutes is too short for a bil
 # Writing
 
 
-class Keeper(Protocol):
+class MetadataWriter(Protocol):
     """Supplies what a checkpoint needs besides its arrays and its progress."""
 
     def collect_files(self) -> Mapping[str, bytes]:
@@ -55,13 +55,15 @@ class Keeper(Protocol):
 class CheckpointWriter(contextlib.AbstractContextManager):
     """Saves checkpoints in the background, one at a time. Old ones are deleted only once the new one is on disk.
 
-    Every host has a writer, and writes its own shards. Only the leader has a `keeper`, and completes the checkpoint.
+    Every host has a writer, and writes its own shards. Only the leader has `metadata`, and completes the checkpoint.
     Each of the `listeners` is then called with the step, in the background thread.
     """
 
-    def __init__(self, run: RunFolder, keeper: Keeper | None, listeners: Sequence[Callable[[int], None]] = ()) -> None:
+    def __init__(
+        self, run: RunFolder, metadata: MetadataWriter | None, listeners: Sequence[Callable[[int], None]] = ()
+    ) -> None:
         self._run = run
-        self._keeper = keeper
+        self._metadata = metadata
         self._listeners = listeners
         self._orbax = ocp.AsyncCheckpointer(_checkpoint_handler(), _TIMEOUT_SECONDS)
         self._pending: Future[None] | None = None
@@ -70,7 +72,7 @@ class CheckpointWriter(contextlib.AbstractContextManager):
     def save(self, progress: Progress, items: Mapping[str, PyTree], keep: CheckpointConfig) -> None:
         """Starts a save. It returns once the arrays have been copied, so the next step may overwrite them."""
         self.wait()
-        files = self._keeper.collect_files() if self._keeper else {}
+        files = self._metadata.collect_files() if self._metadata else {}
         scratch = self._run.checkpoints / f".{progress.step}.partial"
         with self._explain_write_errors():
             scratch.parent.mkdir(exist_ok=True)
@@ -96,12 +98,12 @@ class CheckpointWriter(contextlib.AbstractContextManager):
 
     def _commit(self, scratch: Path, step: int, files: Mapping[str, bytes], keep: CheckpointConfig) -> None:
         self._orbax.wait_until_finished()
-        if self._keeper is None:
+        if self._metadata is None:
             return
         _add_files_and_checksums(scratch, files)
         for path in (scratch, self._run.metrics, self._run.samples):
             flush_to_disk(path)
-        self._keeper.prepare_folder()
+        self._metadata.prepare_folder()
         scratch.rename(self._run.checkpoint(step))
         flush_to_disk(self._run.checkpoints, recursive=False)  # makes the rename survive a power cut
 
@@ -120,10 +122,7 @@ class CheckpointWriter(contextlib.AbstractContextManager):
     def _explain_write_errors(self) -> Iterator[None]:
         try:
             yield
-        except (
-            OSError,
-            ValueError,
-        ) as error:  # TensorStore, which Orbax writes with, reports a full disk as ValueError
+        except (OSError, ValueError) as error:  # Orbax's TensorStore reports a full disk as a ValueError
             self._remove_unfinished()
             error_code = re.search(r"os_error_code='(\d+)'", str(error))
             cause = os.strerror(int(error_code[1])) if error_code else str(error)[:300]
@@ -134,7 +133,7 @@ class CheckpointWriter(contextlib.AbstractContextManager):
 
 
 def write_lazily(run: RunFolder, progress: Progress, items: Mapping[str, PyTree]) -> None:
-    """Writes a checkpoint with only one array in memory at a time. Each leaf is a `functools.partial` that loads one."""
+    """Writes a checkpoint with one array in memory at a time. Each leaf is a `functools.partial` that loads one."""
     lazy_handler = _LazyArrayHandler(deepcopy_host_arrays=False)
     registry = ocp.type_handlers.create_type_handler_registry((functools.partial, lazy_handler))
     checkpoint = run.checkpoint(progress.step)

@@ -185,7 +185,6 @@ class TrainStep:
 
         params = {name: state.params[name] for name in self.trained}
         buffers = {name: buffer for name, buffer in state.buffers.items() if name not in self._frozen}
-        # This has to be a branch. With `jnp.where` on the old and the new state, XLA would copy the whole state.
         params, optimizer_state, buffers = jax.lax.cond(result.finite, update, skip, params, state.optimizer, buffers)
         return state._replace(params=state.params | params, buffers=state.buffers | buffers, optimizer=optimizer_state)
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxlm.data.batch import Batch
 from jaxlm.errors import UserError
-from jaxlm.objectives.base import Objective
+from jaxlm.objectives.base import Objective, Rollout
 from jaxlm.optimizers.update import Optimizer, covers, flatten_state, unflatten_state
 from jaxlm.parallel.devices import release_heap
 from jaxlm.parallel.hosts import CollectiveError, fail_together, gather, is_multihost
@@ -28,8 +28,6 @@ from jaxlm.training.step import Metrics, TrainState, TrainStep, batch_shapes
 log = logging.getLogger(__name__)
 
 CompiledStep = Callable[[TrainState, Batch, np.float32], tuple[TrainState, Metrics]]
-Rollout = Callable[[Run, Batch], Batch]
-"""An objective's hook that replaces each batch before the step, for example with samples from the model."""
 
 
 class Saver(Callback, Protocol):
@@ -49,7 +47,7 @@ class Callbacks(NamedTuple):
 
     periodic: Sequence[Callback]
     """The built-in callbacks, such as sampling and validation."""
-    own: Sequence[Callback]
+    user: Sequence[Callback]
     """The user's callbacks. They run after validation, so that they can read its result."""
     save: Saver
     """Saving runs last, so that it knows whether this step is among the best."""
@@ -58,10 +56,10 @@ class Callbacks(NamedTuple):
 class Trainer:
     """Compiles the step of each stage, and trains a `Run` through the stages."""
 
-    def __init__(self, stages: Sequence[ActiveStage], objective: Objective | None, optimizer: Optimizer | None) -> None:
+    def __init__(self, stages: Sequence[ActiveStage], objective: Objective, optimizer: Optimizer | None) -> None:
         self.stages = stages
-        self.objective = objective
-        self.rollout: Rollout | None = getattr(objective, "rollout", None)
+        self.rollout = objective.rollout
+        """If set, it replaces each batch before the step, for example with samples from the model."""
         self.steps = _make_steps(stages, objective, optimizer)
         """The step of each stage, by the stage's index."""
         self._compilations: dict[tuple[TrainStep, Hashable], Future[jax.stages.Compiled]] = {}
@@ -70,7 +68,7 @@ class Trainer:
     def train(self, run: Run, callbacks: Callbacks) -> None:
         """Trains until the last stage ends, `train.stop_at` is reached, or a callback stops the run."""
         if run.progress.callbacks_waiting:  # the last invocation was interrupted before these had returned
-            run.waiting = [callback for callback in callbacks.own if callback.due(run)]
+            run.waiting = [callback for callback in callbacks.user if callback.due(run)]
         for stage in self.stages:
             is_new_stage = stage.index > run.progress.stage
             if run.stopping or (is_new_stage and run.step >= stage.last_step):
@@ -106,7 +104,7 @@ class Trainer:
             run.state, metrics = step(run.state, batch, np.float32(lr))
             run.progress = run.stage.advance(run.progress)
             run.monitor.add_step(run.progress, lr, metrics)
-            run.waiting = [callback for callback in callbacks.own if callback.due(run)]
+            run.waiting = [callback for callback in callbacks.user if callback.due(run)]
 
     def _next_batch(self, run: Run, batches: Iterator[Batch]) -> Batch:
         with run.interrupts.deferred(False), run.monitor.waiting_for_data():  # Ctrl-C must end a stuck download
@@ -191,7 +189,7 @@ def compile_step(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
 
 
 def _make_steps(
-    stages: Sequence[ActiveStage], objective: Objective | None, optimizer: Optimizer | None
+    stages: Sequence[ActiveStage], objective: Objective, optimizer: Optimizer | None
 ) -> dict[int, TrainStep]:
     """Builds each stage's step. Stages that differ only in their data or their learning rate share one."""
     by_settings: dict[Hashable, TrainStep] = {}
