@@ -14,7 +14,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from typing import NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 from jax._src import distributed
@@ -50,7 +50,7 @@ def report_and_exit(status: int) -> NoReturn:
     sys.stdout.flush()
     rank = jax.process_index()
     with contextlib.suppress(jax.errors.JaxRuntimeError):  # the coordinator may be gone
-        distributed.global_state.client.key_value_set(f"{_KEY_PREFIX}{rank}", f"{len(_read_exits())} {status}")
+        _store().key_value_set(f"{_KEY_PREFIX}{rank}", f"{len(_read_exits())} {status}")
     if rank == 0:
         deadline = time.monotonic() + _STORE_LINGER_SECONDS
         while len(_read_exits()) < jax.process_count() and time.monotonic() < deadline:
@@ -80,7 +80,7 @@ def exit_when_another_host_does() -> Iterator[None]:
 
 def _read_exits() -> list[HostExit]:
     try:
-        entries = distributed.global_state.client.key_value_dir_get(_KEY_PREFIX)
+        entries = _store().key_value_dir_get(_KEY_PREFIX)
     except jax.errors.JaxRuntimeError:  # the coordinator may be gone
         return []
     exits = []
@@ -89,3 +89,8 @@ def _read_exits() -> list[HostExit]:
         rank = key.rpartition("/")[2]
         exits.append(HostExit(int(order), int(status), int(rank)))
     return exits
+
+
+def _store() -> Any:
+    """Returns the client of the coordinator's key-value store, for which JAX has no public interface."""
+    return distributed.global_state.client

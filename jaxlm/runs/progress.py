@@ -67,7 +67,7 @@ class Progress:
 
     @property
     def untouched(self) -> bool:
-        """Whether jaxlm has not taken a step in this run yet. An imported run can be untouched at a step above 0."""
+        """Whether jaxlm has not taken a step in this run yet. For an imported run, `step` may be above 0."""
         return not self.positions
 
     @property
