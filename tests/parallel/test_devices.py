@@ -1,4 +1,5 @@
 import os
+import re
 import types
 from unittest import mock
 
@@ -11,7 +12,6 @@ from jaxlib.xla_client import generate_pjrt_gpu_plugin_options
 from jaxlm import UserError
 from jaxlm.cli import main
 from jaxlm.config import ParallelConfig
-from jaxlm.console import show_logs
 from jaxlm.parallel import devices, environment
 from jaxlm.parallel.devices import compute_dtype, free_memory, has_bf16, peak_memory, select_devices
 from jaxlm.parallel.environment import configure_for_training
@@ -21,7 +21,7 @@ from tests.helpers import accelerator
 
 def test_bf16_is_known_from_ampere_on():
     assert [has_bf16(accelerator(x)) for x in ("7.5", "8.0", "12.0", "gfx942", None)] == [False, True, True, True, True]
-    with pytest.raises(UserError, match="which the card lacks"):
+    with pytest.raises(UserError, match=r"bf16.*card"):
         compute_dtype("bf16", accelerator("7.5"))
 
 
@@ -29,18 +29,18 @@ def test_bf16_is_known_from_ampere_on():
 def test_a_card_before_turing_gets_a_warning(capability, warns, monkeypatch, said):
     monkeypatch.setattr(jax, "devices", lambda *_: [accelerator(capability)])
     select_devices(ParallelConfig())
-    assert ("older than Turing" in said()) == warns
+    assert ("Turing" in said()) == warns
 
 
 def test_a_tpu_slice_of_several_hosts_is_refused(monkeypatch):
-    with pytest.raises(UserError, match="one TPU host only"):
+    with pytest.raises(UserError, match="slice"):
         find_cluster(ParallelConfig(), {"TPU_WORKER_HOSTNAMES": "first,second"})
     assert find_cluster(ParallelConfig(), {"TPU_WORKER_HOSTNAMES": "localhost"}) is None
 
     chips = [accelerator(), accelerator()]
     chips[1].process_index = 1
     monkeypatch.setattr(jax, "devices", lambda *_: chips)
-    with pytest.raises(UserError, match="one TPU host only"):
+    with pytest.raises(UserError, match="slice"):
         select_devices(ParallelConfig())
 
 
@@ -107,13 +107,12 @@ def test_a_missing_tpu_names_what_to_install():
         select_devices(ParallelConfig(device="tpu"))
 
 
-def test_an_unused_gpu_gets_a_warning(tmp_path, monkeypatch, capsys):
+def test_an_unused_gpu_gets_a_warning(tmp_path, monkeypatch, said):
     (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho NVIDIA L4\n")
     (tmp_path / "nvidia-smi").chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
-    show_logs()
     assert len(select_devices(ParallelConfig())) == 8
-    assert "Warning: Running on the CPU, although this machine has an NVIDIA L4" in capsys.readouterr().err
+    assert re.search("WARNING: .*NVIDIA L4", said())
 
 
 @pytest.mark.parametrize(
@@ -123,7 +122,7 @@ def test_a_command_beside_a_run_takes_the_device_named_and_preallocates_nothing(
     with mock.patch.dict(os.environ):
         os.environ.pop("XLA_PYTHON_CLIENT_PREALLOCATE", None)
         assert main([command[0], str(trained_run), *command[1:], "--device", "gpu"]) == 2
-        assert "The device asked for is gpu" in capsys.readouterr().err
+        assert re.search("Error: .*gpu", capsys.readouterr().err)
         assert generate_pjrt_gpu_plugin_options()["preallocate"] is False
 
 

@@ -8,8 +8,7 @@ import pytest
 from jaxlm import UserError
 from jaxlm.config import ParallelConfig
 from jaxlm.parallel import hosts
-from jaxlm.parallel.hosts import choose_bind_address
-from jaxlm.parallel.launchers import find_cluster
+from jaxlm.parallel.launchers import choose_bind_address, find_cluster
 
 SLURM = {"SLURM_JOB_ID": "4099", "SLURM_STEP_NODELIST": "gpu[007-009,012],other", "SLURM_STEP_NUM_NODES": "5"}
 SLURM |= {"SLURM_STEP_NUM_TASKS": "5", "SLURM_PROCID": "3", "SLURM_LOCALID": "0"}
@@ -40,9 +39,9 @@ def test_the_cluster_comes_from_flags_or_the_launcher(variables, flags, expected
 @pytest.mark.parametrize(
     ("variables", "flags", "message"),
     [
-        (MPI, {}, "need --parallel.coordinator"),
-        ({}, {"coordinator": "head:9"}, "host-count too"),
-        ({}, {"coordinator": "head:9", "host_count": 2}, "its own --parallel.host-rank"),
+        (MPI, {}, "--parallel.coordinator HOST:PORT"),
+        ({}, {"coordinator": "head:9"}, "--parallel.host-count"),
+        ({}, {"coordinator": "head:9", "host_count": 2}, "--parallel.host-rank.* 0 to 1"),
     ],
 )
 def test_half_a_cluster_is_refused(variables, flags, message):
@@ -100,5 +99,5 @@ def test_the_coordinator_listens_on_its_own_address_alone(monkeypatch, addresses
     monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: [(0, 0, 0, "", (x, 0)) for x in addresses])
     assert choose_bind_address("node0:7") == expected
     addresses[:] = ["127.0.1.1"]
-    with pytest.raises(UserError, match="other hosts cannot reach"):
+    with pytest.raises(UserError, match=r"127\.0\.1\.1"):
         choose_bind_address("node0:7")
