@@ -35,7 +35,8 @@ def test_twenty_steps_match_a_plain_pytorch_loop(config, tokenizer, tmp_path):
     run = jaxlm.train(config, settings | {"optimizer.lr": 1e-3, "optimizer.weight_decay": 0.5})
 
     model = helpers.load_in_transformers(tmp_path / "start")
-    matrices, vectors = ([p for p in model.parameters() if p.ndim == ndim] for ndim in (2, 1))
+    matrices = [param for param in model.parameters() if param.ndim == 2]
+    vectors = [param for param in model.parameters() if param.ndim == 1]
     groups = [{"params": matrices, "weight_decay": 0.5}, {"params": vectors, "weight_decay": 0}]
     optimizer = torch.optim.AdamW(groups, lr=1e-3, betas=(0.9, 0.95))
     scheduler = torch_schedule(optimizer, 4, 20, 1e-4)

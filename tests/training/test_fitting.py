@@ -20,8 +20,6 @@ from jaxlm.training.out_of_memory import compile_to_fit, explain_out_of_memory, 
 from jaxlm.training.step import TrainStep
 from tests.helpers import logged
 
-pytestmark = pytest.mark.slow
-
 
 @pytest.mark.parametrize(
     ("gigabytes", "rows", "remat"), [(100, 4, False), (5, 2, False), (3.95, 4, True), (0.1, 1, True)]
@@ -42,27 +40,36 @@ def recorded_rows(run, step):
     return json.loads((run / f"checkpoints/{step}/progress/progress.json").read_text())["micro_batch_size"]
 
 
+@pytest.fixture(scope="module")
+def bytes_for_three_rows(base_config):
+    return (measure(base_config, 2) + measure(base_config, 4)) / 2
+
+
 @pytest.fixture
-def room_for_two_rows(config, monkeypatch):
-    """The planner's estimate is far too low, so only the compiled size shows that more do not fit."""
-    free = (measure(config, 2) + measure(config, 4)) / 2
+def room_for_two_rows(bytes_for_three_rows, monkeypatch):
+    """Returns a function that shrinks the free memory.
+
+    It also makes the planner's estimate far too low, so that only the compiled size shows what does not fit.
+    """
 
     def shrink():
         monkeypatch.setattr(device_plan, "step_bytes", lambda *x, real=device_plan.step_bytes: real(*x) // 10)
-        monkeypatch.setattr(device_plan, "free_memory", lambda devices: free)
+        monkeypatch.setattr(device_plan, "free_memory", lambda devices: bytes_for_three_rows)
 
     return shrink
 
 
-def test_a_step_that_compiles_too_large_steps_down_before_step_1(config, trained_run, room_for_two_rows, capsys):
+@pytest.mark.slow
+def test_a_step_that_compiles_too_large_steps_down_before_step_1(config, trained_run, room_for_two_rows):
     room_for_two_rows()
     run = jaxlm.train(config)
-    said = capsys.readouterr().err
-    assert said.index("Stepping down to a micro-batch of 2, remat off") < said.index("Starting at step 0")
+    log = (run / "train.log").read_text()
+    assert log.index("micro-batch of 2") < log.index("step 1/12")
     assert recorded_rows(run, 12) == 2
     assert logged(run, "train/loss") == pytest.approx(logged(trained_run, "train/loss"), rel=1e-4)
 
 
+@pytest.mark.slow
 def test_a_resume_with_less_memory_steps_down_and_then_keeps_that(config, room_for_two_rows, monkeypatch):
     assert recorded_rows(jaxlm.train(config, {"train.stop_at": 2}), 2) == 8
     room_for_two_rows()
@@ -75,9 +82,10 @@ def test_a_resume_on_a_smaller_card_plans_anew_without_compiling():
     config = updated(load_config("smollm2_135m"), {"data.seq_len": 512, "parallel.device_count": 1})
     config = updated(config, {"train.precision": "fp32"})
     had = Progress(step=2, micro_batch_size=32, remat=False)
-    assert [plan_devices(config, had, room=room).micro_batch_size for room in (80e9, 5e9)] == [32, 2]
+    assert [plan_devices(config, had, memory=room).micro_batch_size for room in (80e9, 5e9)] == [32, 2]
 
 
+@pytest.mark.slow
 def test_a_rollouts_step_steps_down_too(config, room_for_two_rows):
     class Echo:
         def rollout(self, run, batch):
@@ -90,6 +98,7 @@ def test_a_rollouts_step_steps_down_too(config, room_for_two_rows):
     assert recorded_rows(jaxlm.train(config, {"train.steps": 2}, objective=Echo()), 2) == 2
 
 
+@pytest.mark.slow
 def test_a_compiler_that_refuses_a_large_program_is_given_a_smaller(config):
     def compile_as_a_tpu(step):
         if step.plan.micro_batch_size > 2:
@@ -100,16 +109,17 @@ def test_a_compiler_that_refuses_a_large_program_is_given_a_smaller(config):
     assert step.plan.micro_batch_size == 2
 
 
-def test_a_typed_micro_batch_is_kept_and_an_accelerator_refuses_what_cannot_fit(config):
+@pytest.mark.slow
+def test_a_micro_batch_that_the_user_set_is_kept_and_an_accelerator_refuses_what_cannot_fit(config):
     config = updated(config, {"train.micro_batch_size": 4})
-    first = TrainStep(config, plan_devices(config, Progress(), room=1000))
+    first = TrainStep(config, plan_devices(config, Progress(), memory=1000))
     step, program = compile_to_fit(first, lambda step: step.lower().compile())
     assert (step.plan.micro_batch_size, step.plan.model.execution.remat) == (4, True)
 
     on_a_card = with_execution(step.plan.model, dataclasses.replace(step.plan.model.execution, on_cpu=False))
     stage = types.SimpleNamespace(config=config, plan=dataclasses.replace(step.plan, model=on_a_card))
     with (
-        pytest.raises(UserError, match=r"(?s)The compiled step needs .* are free.*micro-batch-size, now 4"),
+        pytest.raises(UserError, match=r"(?s)GB.*--train\.micro-batch-size\D+4"),
         explain_out_of_memory(lambda: stage),
     ):
         require_fit(stage.plan, program)

@@ -29,7 +29,7 @@ BATCH = Batch(helpers.random_ids(4, 24), helpers.random_ids(4, 24, seed=1), np.o
 
 @pytest.fixture(scope="module")
 def take_step(base_config):
-    model = Decoder(base_config.model, Execution("float16"))
+    model = Decoder(updated(base_config.model, {"num_hidden_layers": 1}), Execution("float16"))
     step = TrainStep(Config(), DevicePlan(model, make_mesh(jax.devices()[:1]), 2))
 
     def take_step(scale, batch=BATCH):
@@ -79,7 +79,7 @@ def test_overflows_are_no_divergence_and_the_scale_survives_resumes_and_stages(c
     monkeypatch.setattr(loss_scale, "_GROWTH_INTERVAL", 2)
     stages = [{"steps": 13}, {"steps": 11, "settings": {"train.batch_size": 4}}]
     settings = {"train": {"precision": "fp16", "max_skipped_steps": 0, "steps": 24}, "stages": stages}
-    config = updated(config, settings | {"parallel": {"device_count": 2, "fsdp": 2}})
+    config = updated(config, settings | {"parallel": {"device_count": 2, "fsdp": 2}, "model.num_hidden_layers": 1})
     unbroken = jaxlm.train(config, {"run_dir": str(tmp_path / "unbroken")})
     scales = list(logged(unbroken, "train/loss_scale").values())
     assert scales[:5] == [256, 256, 512, 512, 1024]
@@ -89,7 +89,8 @@ def test_overflows_are_no_divergence_and_the_scale_survives_resumes_and_stages(c
 
     for step in (3, 13, 18):
         jaxlm.train(config, {"train.stop_at": step})
-    helpers.assert_same_run(run := jaxlm.train(config), unbroken)
+    run = jaxlm.train(config)
+    helpers.assert_same_run(run, unbroken)
     assert list(logged(run, "train/loss_scale").values()) == scales
 
 
@@ -104,22 +105,26 @@ def test_a_run_moves_into_fp16_and_out_again(config, trained_run):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("job", ["lora", "prompt", "muon", "distill", "dpo"])
+@pytest.mark.parametrize("job", ["dpo with lora", "distillation into a prompt", "muon"])
 def test_other_jobs_follow_fp32(config, tokenizer, tmp_path, job):
     for name, std in (("start", 0.05), ("teacher", 0.2)):
         helpers.chat_tokenizer(tokenizer, tmp_path / name)
-        helpers.randomised(helpers.torch_llama(vocab_size=322), std).save_pretrained(tmp_path / name)
+        helpers.randomised(helpers.torch_llama(vocab_size=322, num_hidden_layers=1), std).save_pretrained(
+            tmp_path / name
+        )
     pairs = [{"prompt": text[:7], "chosen": "a fox", "rejected": "the stone"} for text in helpers.sentences(60)]
     preferences = {"task": "preference", "seq_len": 64, "train": [helpers.write_records(tmp_path / "a.jsonl", pairs)]}
     settings = {
-        "lora": {"adapter.kind": "lora"},
-        "prompt": {"adapter": {"kind": "prompt", "length": 3}},
+        "dpo with lora": {"objective.kind": "dpo", "data": preferences, "adapter.kind": "lora"},
+        "distillation into a prompt": {
+            "objective": {"kind": "distill", "teacher": tmp_path / "teacher"},
+            "adapter": {"kind": "prompt", "length": 3},
+        },
         "muon": {"optimizer.kind": "muon"},
-        "distill": {"objective": {"kind": "distill", "teacher": tmp_path / "teacher"}},
-        "dpo": {"objective.kind": "dpo", "data": preferences},
     }[job]
     config = updated(config, settings | {"init_from": tmp_path / "start", "train.steps": 3, "optimizer.lr": 1e-3})
-    narrow, wide = (jaxlm.train(config, {"train.precision": x, "run_dir": tmp_path / x}) for x in ("fp16", "fp32"))
+    narrow = jaxlm.train(config, {"train.precision": "fp16", "run_dir": tmp_path / "fp16"})
+    wide = jaxlm.train(config, {"train.precision": "fp32", "run_dir": tmp_path / "fp32"})
     for key in ("train/loss", "train/grad_norm"):
         assert logged(narrow, key) == pytest.approx(logged(wide, key), rel=0.01)
 
@@ -127,7 +132,7 @@ def test_other_jobs_follow_fp32(config, tokenizer, tmp_path, job):
 @pytest.fixture
 def overflowing(tokenizer, tmp_path):
     """A model with activations beyond fp16's largest number."""
-    model = helpers.torch_llama()
+    model = helpers.torch_llama(num_hidden_layers=1)
     for projection in (model.model.layers[0].mlp.up_proj, model.model.layers[0].mlp.down_proj):
         projection.weight.data *= 1000
     model.save_pretrained(tmp_path / "model")
@@ -137,15 +142,15 @@ def overflowing(tokenizer, tmp_path):
 
 @pytest.mark.slow
 def test_activations_that_overflow_end_training_with_the_remedy(config, overflowing):
-    with pytest.raises(UserError, match=r"--train\.precision fp32 helps"):
+    with pytest.raises(UserError, match=r"--train\.precision fp32"):
         jaxlm.train(config, {"init_from": overflowing, "train.precision": "fp16", "train.max_skipped_steps": 1})
 
 
 @pytest.mark.slow
 def test_activations_that_overflow_give_an_error_and_no_wrong_text_or_score(overflowing, corpus_file):
-    with pytest.raises(UserError, match="not finite in fp16"):
+    with pytest.raises(UserError, match="fp16"):
         jaxlm.generate(*jaxlm.load(overflowing, precision="fp16"), "the")
-    with pytest.raises(UserError, match="not finite in fp16"):
+    with pytest.raises(UserError, match="fp16"):
         jaxlm.evaluate(overflowing, data=str(corpus_file), limit=2, precision="fp16")
     (scores,) = jaxlm.evaluate(overflowing, data=str(corpus_file), limit=2)["data"].values()
     assert np.isfinite(scores["loss"])

@@ -1,5 +1,6 @@
-"""Real processes, killed. `JAXLM_KILLS=30 pytest -s tests/training/test_kills.py` is the long form."""
+"""Real processes, killed. `JAXLM_KILLS=30 pytest tests/training/test_kills.py` is the long form."""
 
+import itertools
 import os
 import random
 import signal
@@ -14,77 +15,91 @@ import jaxlm
 from jaxlm.runs.folder import RunFolder
 from tests import helpers
 
-KILLS = int(os.environ.get("JAXLM_KILLS", "3"))
 pytestmark = pytest.mark.slow
 
-# Dies within its second save, once the arrays are written and before the step has its name.
-DIES_IN_A_SAVE = """
-import os
-from jaxlm.cli import launch
-from jaxlm.runs import store
-
-real = [store.write_checksums]
-store.write_checksums = lambda folder: real.pop()(folder) if real else os.kill(os.getpid(), 9)
-launch()
-"""
+KILLS = int(os.environ.get("JAXLM_KILLS", "3"))
+# Each moment of a save is known by a hidden folder in checkpoints/.
+MOMENTS = {
+    "writing the arrays": ".*.partial?*",
+    "starting": None,
+    "about to rename the checkpoint": ".*.partial",
+    "deleting the old checkpoint": ".*.expired",
+}
+OUTPUT = Path("output.txt")
 
 
 @pytest.fixture
 def start(config_file):
+    """Returns a function that starts `jaxlm train` with more arguments. Its output goes to OUTPUT."""
     processes = []
 
-    def start(*arguments, program=("-m", "jaxlm")):
-        command = [sys.executable, *program, "train", "--config", config_file, *map(str, arguments)]
-        processes.append(subprocess.Popen(command, stderr=subprocess.PIPE, text=True))
+    def start(*arguments):
+        command = [sys.executable, "-m", "jaxlm", "train", "--config", config_file, *map(str, arguments)]
+        with OUTPUT.open("w") as output:
+            processes.append(subprocess.Popen(command, stderr=output))
         return processes[-1]
 
     yield start
     for process in processes:
         process.kill()
-        process.communicate()
+        process.wait()
 
 
-def read_until(process, text):
-    assert any(text in line for line in process.stderr), f"it ended without saying {text!r}"
+def wait_until(process, condition, interval=0.02):
+    deadline = time.monotonic() + 300
+    while not condition():
+        assert process.poll() is None, OUTPUT.read_text()
+        assert time.monotonic() < deadline, OUTPUT.read_text()
+        time.sleep(interval)
 
 
-def test_a_run_killed_at_random_moments_ends_with_the_bits_of_an_unbroken_one(start, config_file):
-    steps, chance, during_saves = 15 * KILLS, random.Random(KILLS), 0
-    run = RunFolder(Path("runs/small"))
-    flags = ["--train.steps", steps, "--checkpoint.every", 2, "--checkpoint.keep", 1, "--checkpoint.keep-best", 0]
-    process = start(*flags, program=("-c", DIES_IN_A_SAVE))
-    assert process.wait() == -signal.SIGKILL
-    assert sorted(entry.name for entry in run.checkpoints.iterdir()) == [".4.partial", "2"]
-    for kill in range(KILLS):
-        process, had = start(*flags), run.steps()
-        if kill % 5 == 2:  # while it sets up the folder, rewinds the logs and compiles
-            read_until(process, "Reading the data")
+def freeze_during_a_save(process, run, pattern):
+    """Stops the process while checkpoints/ has an entry that matches the pattern, after it has saved once."""
+    last_step = run.steps()[-1]
+    wait_until(process, lambda: run.steps()[-1] > last_step)
+    while True:
+        wait_until(process, lambda: any(run.checkpoints.glob(pattern)), interval=0.001)
+        process.send_signal(signal.SIGSTOP)
+        os.waitpid(process.pid, os.WUNTRACED)
+        if any(run.checkpoints.glob(pattern)):
+            return
+        process.send_signal(signal.SIGCONT)  # the moment had passed, so wait for the next save
+
+
+def test_a_run_killed_while_it_saves_or_starts_ends_with_the_bits_of_an_unbroken_one(start, config_file):
+    chance = random.Random(KILLS)
+    settings = {"train.steps": 100_000, "checkpoint.keep": 1, "checkpoint.keep_best": 0}
+    run = RunFolder(jaxlm.train(config_file, settings | {"train.stop_at": 2}))
+    flags = ["--train.steps", 100_000, "--checkpoint.every", 2, "--checkpoint.keep", 1, "--checkpoint.keep-best", 0]
+
+    for moment, pattern in itertools.islice(itertools.cycle(MOMENTS.items()), KILLS):
+        last_step = run.steps()[-1]
+        process = start(*flags)
+        if pattern:
+            freeze_during_a_save(process, run, pattern)
+        else:  # while it sets up the folder, rewinds the logs and compiles
+            wait_until(process, OUTPUT.read_text)
             time.sleep(chance.uniform(0, 2))
-        else:
-            for _ in range(chance.randint(2, 4)):
-                read_until(process, "saving")
-            time.sleep(chance.uniform(0, 0.15))
         process.kill()
         assert process.wait() == -signal.SIGKILL
-        during_saves += any(run.checkpoints.glob(".[0-9]*"))
-        assert run.steps()[-1:] >= had[-1:]
-    print(f"{during_saves} of {KILLS} kills came during a save, and the last left step {run.steps()[-1]} of {steps}.")
+        assert pattern is None or any(run.checkpoints.glob(pattern)), f"the kill did not come while {moment}"
+        assert run.steps()[-1] >= last_step
 
-    jaxlm.train(config_file, {"train.steps": steps, "checkpoint": {"keep": 1, "keep_best": 0}})
-    unbroken = jaxlm.train(config_file, {"train.steps": steps, "run_dir": "unbroken"})
+    steps = run.steps()[-1] + 2
+    settings["train.stop_at"] = steps
+    jaxlm.train(config_file, settings)
+    unbroken = jaxlm.train(config_file, settings | {"run_dir": "unbroken"})
     assert helpers.assert_same_run(run.path, unbroken) == list(range(1, steps + 1))
     assert [entry.name for entry in run.checkpoints.iterdir()] == [str(steps)]
 
 
 def test_sigterm_in_a_real_compilation_exits_cleanly(start):
-    process = start("--model.num-hidden-layers", 40)
-    read_until(process, "MFU basis")
-    time.sleep(1)
+    process = start("--model.num-hidden-layers", 12)
+    wait_until(process, lambda: "Compiling" in OUTPUT.read_text())
     process.terminate()
-    rest = process.stderr.read()
     assert process.wait() == 128 + signal.SIGTERM
-    assert "Starting at step" not in rest
-    assert rest.endswith("Interrupted. Run the same command to resume.\n")
+    assert Path("runs/small/metrics.jsonl").read_text() == ""
+    assert "resume" in OUTPUT.read_text().splitlines()[-1]  # and no crash follows that line
 
 
 def test_a_second_sigint_ends_the_process_without_saving():

@@ -1,32 +1,41 @@
 """The step, lowered for a GPU or a TPU with neither at hand. This checks shapes and wiring, not values or speed."""
 
+import collections
+import math
 import re
 
 import jax
+import jax.extend
 import numpy as np
 import pytest
+from flax import nnx
 from gpu_targets import cards
 
-from jaxlm.config import load_config, updated
+from jaxlm.config import OptimizerConfig, load_config, updated
 from jaxlm.data.batch import pack
 from jaxlm.models.decoder import Decoder
 from jaxlm.models.execution import Execution
+from jaxlm.models.weights import roles_of, weights_of
+from jaxlm.optimizers.builtin import make_optimizer
 from jaxlm.parallel.mesh import make_mesh
 from jaxlm.training.stage import DevicePlan
 from jaxlm.training.step import TrainStep
 
 FLASH_ATTENTION = {"__cudnn$fmhaSoftmax", "__cudnn$fmhaSoftmaxBackward"}
+LOSS_CHUNK = 4096
+EXPERTS = {"model.first_k_dense_replace": 0, "model.n_routed_experts": 16}
 
 
 @pytest.fixture
 def lower(monkeypatch):
+    """Returns a function that gives the StableHLO of one layer's step, with two micro-batches of 4 rows a device."""
     for name, answer in cards.cudnn_answers(cards.find_card("4090")).items():
         monkeypatch.setattr(cards.fused_attention_stablehlo, name, answer)
 
     def lower(preset, settings=None, masked=False, devices=1, length=2048, platform="cuda", **execution):
-        config = updated(load_config(preset), {"model.num_hidden_layers": 2} | (settings or {}))
-        execution = {"dtype": "bfloat16", "attention": "cudnn", "experts": "batched", "loss_chunk": 4096} | execution
-        model = Decoder(config.model, Execution(**execution, on_cpu=False))
+        config = updated(load_config(preset), {"model.num_hidden_layers": 1} | (settings or {}))
+        defaults = {"dtype": "bfloat16", "attention": "cudnn", "experts": "batched", "loss_chunk": LOSS_CHUNK}
+        model = Decoder(config.model, Execution(**defaults | execution, on_cpu=False))
         mesh = make_mesh(jax.devices()[:devices], config.parallel.fsdp)
         batch = pack([np.ones(length + 1)] * 8 * devices, length, 0, masked)
         step = TrainStep(config, DevicePlan(model, mesh, 4))
@@ -36,18 +45,25 @@ def lower(monkeypatch):
     return lower
 
 
+def shapes_in(text):
+    """Returns the shapes of all tensors in StableHLO text: tensor<4x576xf32> gives (4, 576)."""
+    return {tuple(map(int, sizes.split("x"))) for sizes in re.findall(r"tensor<([\dx]+)x[a-z]", text)}
+
+
 @pytest.mark.parametrize("devices", [1, 4])
 def test_the_step_is_fused_attention_and_bf16_matmuls_with_no_large_buffer(lower, devices):
+    model = load_config("smollm2_135m").model
     program = lower("smollm2_135m", devices=devices)
     assert set(re.findall(r"__cudnn\$\w+", program)) == FLASH_ATTENTION
-    operands = re.findall(r"stablehlo\.dot_general.*: \((.*)\) ->", program)
-    assert len(operands) > 15  # equal shapes share a function
-    assert {pair for pair in operands if pair.count("xbf16>") != 2} == {
-        "tensor<1x2048x1x32xf32>, tensor<32x32xf32>"
-    }  # RoPE
-    assert "2048x2048x" not in program
-    assert "49152x4096x" in program
-    assert not re.search(r"(8192|x2048)x49152x|49152x8192x", program)
+
+    matmuls = re.findall(r"stablehlo\.dot_general.*: \((.*)\) ->", program)
+    for width in (model.hidden_size, model.intermediate_size, model.vocab_size):
+        operands = [pair for pair in matmuls if re.search(rf"[<x]{width}x", pair)]
+        assert operands
+        assert all(pair.count("xbf16>") == 2 for pair in operands)
+
+    assert "2048x2048x" not in program  # the attention matrix
+    assert max(map(math.prod, shapes_in(program))) <= LOSS_CHUNK * model.vocab_size  # the logits of one chunk
     assert "LayoutConstraint" not in program  # those are for a CPU
     assert "callback" not in program
 
@@ -60,7 +76,7 @@ def test_a_document_mask_costs_cudnn_no_bias_at_any_length(lower, length):
 
 
 def test_latent_attention_is_fused_and_experts_need_no_loop(lower):
-    program = lower("deepseek_v3_small", {"model.v_head_dim": 44, "model.n_routed_experts": 16})
+    program = lower("deepseek_v3_small", EXPERTS | {"model.v_head_dim": 44})
     assert set(re.findall(r"__cudnn\$\w+", program)) == FLASH_ATTENTION
     dense = lower("smollm2_135m")
     assert program.count("stablehlo.while") == dense.count("stablehlo.while")  # the micro-batches' and the loss's
@@ -79,27 +95,41 @@ def test_packed_heads_of_128_stay_fused_before_hopper(lower):
 
 def test_the_grouped_matmul_copies_no_experts_weights(lower):
     def count_matrices(experts):
-        program = lower("deepseek_v3_small", {"model.n_routed_experts": 16}, experts=experts)
+        program = lower("deepseek_v3_small", EXPERTS, experts=experts)
         return max(map(int, re.findall(r"tensor<(\d+)x1536x576x", program)))
 
     assert count_matrices("triton") == 16 < count_matrices("batched")
 
 
-def test_muon_takes_no_loop_and_no_more_matmuls_in_a_deeper_model(lower):
-    def count(word, kind, layers):
-        return lower("smollm2_135m", {"optimizer.kind": kind, "model.num_hidden_layers": layers}).count(word)
+def count_operations(jaxpr):
+    """Counts a program's primitives by name. Those of a function count once for each call."""
+    counts = collections.Counter(equation.primitive.name for equation in jaxpr.eqns)
+    for inner in jax.extend.core.subjaxprs(jaxpr):
+        counts += count_operations(inner)
+    return counts
 
-    assert count("stablehlo.while", "muon", 2) == count("stablehlo.while", "adamw", 2)
-    two, four = (count("call @_orthogonalize", "muon", layers) for layers in (2, 4))
-    assert two == four == 4  # the shapes of q and o, of k and v, of gate and up, and of down
+
+def test_muon_takes_no_loop_and_no_more_matmuls_in_a_deeper_model(base_config):
+    def count(layers):
+        model = Decoder(updated(base_config.model, {"num_hidden_layers": layers}), Execution())
+        params = weights_of(model, nnx.Param)
+        muon = make_optimizer(OptimizerConfig(kind="muon"), roles_of(model))(0.01)
+        program = jax.make_jaxpr(muon.update)(params, jax.eval_shape(muon.init, params), params)
+        return count_operations(program.jaxpr)
+
+    shallow = count(layers=1)
+    deep = count(layers=3)
+    assert deep["while"] == deep["scan"] == 0
+    assert deep["dot_general"] == shallow["dot_general"] > 0
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("chips", [1, 8])
-@pytest.mark.parametrize("preset", ["smollm2_135m", "deepseek_v3_small"])
-def test_the_step_lowers_for_one_tpu_host(lower, preset, chips):
+@pytest.mark.parametrize(
+    ("preset", "settings", "chips"), [("smollm2_135m", {}, 1), ("deepseek_v3_small", EXPERTS, 8)], ids=["dense", "moe"]
+)
+def test_the_step_lowers_for_one_tpu_host(lower, preset, settings, chips):
     options = {"masked": True, "devices": chips, "platform": "tpu", "attention": "splash", "experts": "ragged"}
-    program = lower(preset, {"parallel.fsdp": chips}, **options)
+    program = lower(preset, settings | {"parallel.fsdp": chips}, **options)
     kernels = re.findall(r'@tpu_custom_call.*?kernel_name = "(\w+)"', program)
     assert {name.split("_")[2] for name in kernels} == {"fwd", "dkv"}
     assert "2048x2048x" not in program

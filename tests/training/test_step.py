@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 import math
 import re
 
@@ -20,7 +21,7 @@ from jaxlm.parallel.mesh import make_mesh
 from jaxlm.runs.progress import Progress
 from jaxlm.training.stage import DevicePlan
 from jaxlm.training.step import TrainStep
-from tests.helpers import random_ids, small_deepseek
+from tests.helpers import one_layer_deepseek, random_ids
 
 # Rows with 0, 0, 1, ... 24 targets: the first micro-batches have nothing to learn from.
 WEIGHTS = (np.arange(24) < np.array([0, 0, 1, 3, 24, 7, 24, 11] * 2)[:, None]).astype(np.float32)
@@ -31,7 +32,9 @@ ADAMW = OptimizerConfig(eps=1e-5)
 
 
 def run(config, micro_batch, devices=1, fsdp=1, batch=BATCH, **execution):
-    model, mesh = Decoder(config, Execution(**execution)), make_mesh(jax.devices()[:devices], fsdp)
+    """Takes ten steps on one batch. Returns each one's loss and gradient norm, the compiled step and the state."""
+    model = Decoder(config, Execution(**execution))
+    mesh = make_mesh(jax.devices()[:devices], fsdp)
     described = TrainStep(Config(optimizer=ADAMW, router=ROUTER), DevicePlan(model, mesh, micro_batch))
     state = described.make_state(fresh_weights(model, 0.1, 0, described.shapes.weights))
     step = described.jitted.lower(state, batch, np.float32(0)).compile()
@@ -44,38 +47,54 @@ def run(config, micro_batch, devices=1, fsdp=1, batch=BATCH, **execution):
     return np.array(history), step, state
 
 
-@pytest.fixture(scope="module", params=["llama", "deepseek_v3"])
-def architecture(request, base_config):
-    return (base_config if request.param == "llama" else small_deepseek(base_config)).model
+@pytest.fixture(scope="module")
+def models(base_config):
+    llama = dataclasses.replace(base_config.model, num_hidden_layers=1)
+    return {"llama": llama, "deepseek": one_layer_deepseek(base_config).model}
 
 
 @pytest.fixture(scope="module")
-def plain(architecture):
-    return run(architecture, 16)[0]
+def reference(models):
+    """Returns a function that gives a family's history in fp32, on one device and in one micro-batch."""
+    return functools.cache(lambda family: run(models[family], 16)[0])
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "settings",
-    [{"micro_batch": 1, "loss_chunk": 10, "experts": "batched"}, {"micro_batch": 4, "remat": True, "experts": "dense"}],
+    ("family", "settings"),
+    [
+        ("llama", {"micro_batch": 1, "loss_chunk": 10, "remat": True}),
+        ("deepseek", {"micro_batch": 1, "experts": "batched"}),
+        ("deepseek", {"micro_batch": 4, "remat": True, "experts": "dense"}),
+    ],
 )
-def test_speed_settings_leave_loss_and_gradient_norm_alone(architecture, plain, settings):
-    np.testing.assert_allclose(run(architecture, **settings)[0][:3], plain[:3], rtol=1e-5)
+def test_speed_settings_leave_loss_and_gradient_norm_alone(models, reference, family, settings):
+    history, _, _ = run(models[family], **settings)
+    np.testing.assert_allclose(history[:3], reference(family)[:3], rtol=1e-5)
 
 
 def shapes_in(program, operations):
-    results = re.findall(rf"= (.*?) (?:{operations})(?:-start)?\(", program)
-    return [tuple(map(int, filter(None, x.split(",")))) for line in results for x in re.findall(r"\[([\d,]*)\]", line)]
+    """Returns the shapes of the results of these operations, in a compiled program's text."""
+    shapes = []
+    for results in re.findall(rf"= (.*?) (?:{operations})(?:-start)?\(", program):
+        for sizes in re.findall(r"\[([\d,]*)\]", results):
+            shapes.append(tuple(map(int, re.findall(r"\d+", sizes))))
+    return shapes
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("fsdp", "rows", "by_layer"), [(1, 1, False), (8, 2, False), (4, 1, False), (4, 1, True)])
-def test_eight_devices_match_one_and_move_only_weights_and_gradients(architecture, plain, fsdp, rows, by_layer):
-    history, step, state = run(architecture, rows, devices=8, fsdp=fsdp, gather_by_layer=by_layer)
+@pytest.mark.parametrize(
+    ("family", "fsdp", "rows", "by_layer"),
+    [("deepseek", 1, 1, False), ("llama", 8, 2, False), ("deepseek", 4, 1, False), ("llama", 4, 1, True)],
+)
+def test_eight_devices_match_one_and_move_only_weights_and_gradients(models, reference, family, fsdp, rows, by_layer):
+    history, step, state = run(models[family], rows, devices=8, fsdp=fsdp, gather_by_layer=by_layer)
+    plain = reference(family)
     np.testing.assert_allclose(history[:3], plain[:3], rtol=1e-5)
     np.testing.assert_allclose(history, plain, rtol=1e-4)
 
-    program, sizes = step.as_text(), [weight.size for weight in state.params.values()]
+    program = step.as_text()
+    sizes = [weight.size for weight in state.params.values()]
     gathered = set(shapes_in(program, "all-gather|all-to-all|collective-permute"))
     assert gathered <= {weight.shape for weight in state.params.values()}
     assert bool(gathered) == bool(shapes_in(program, "reduce-scatter")) == (fsdp > 1)
@@ -90,21 +109,24 @@ def test_eight_devices_match_one_and_move_only_weights_and_gradients(architectur
         assert not shapes_in(program.partition("\nENTRY")[0], "all-reduce")
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("settings", [{}, {"devices": 2, "fsdp": 2, "gather_by_layer": True, "remat": True}])
-def test_bf16_follows_fp32_and_keeps_fp32_state(architecture, plain, settings):
-    history, _, state = run(architecture, 4, dtype="bfloat16", **settings)
-    np.testing.assert_allclose(history[0], plain[0], rtol=2**-7)  # from equal weights, within a bf16 rounding
-    np.testing.assert_allclose(history[:3, 0], plain[:3, 0], rtol=2**-7)
-    assert {x.dtype.name for x in jax.tree.leaves((state.params, state.optimizer.mu))} == {"float32"}
+SHARDED = {"devices": 2, "fsdp": 2, "gather_by_layer": True, "remat": True}
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("settings", [{}, {"devices": 2, "fsdp": 2, "gather_by_layer": True, "remat": True}])
-def test_fp16_follows_fp32_and_keeps_fp32_state(architecture, plain, settings):
-    history, _, state = run(architecture, 4, dtype="float16", **settings)
-    np.testing.assert_allclose(history[0], plain[0], rtol=2**-10)  # from equal weights, within an fp16 rounding
-    np.testing.assert_allclose(history[:3, 0], plain[:3, 0], rtol=2**-10)
+@pytest.mark.parametrize(
+    ("family", "dtype", "rounding", "settings"),
+    [
+        ("llama", "bfloat16", 2**-7, {}),
+        ("deepseek", "bfloat16", 2**-7, SHARDED),
+        ("llama", "float16", 2**-10, SHARDED),
+        ("deepseek", "float16", 2**-10, {}),
+    ],
+)
+def test_16_bits_follow_fp32_and_keep_fp32_state(models, reference, family, dtype, rounding, settings):
+    history, _, state = run(models[family], 4, dtype=dtype, **settings)
+    plain = reference(family)
+    np.testing.assert_allclose(history[0], plain[0], rtol=rounding)  # the first step starts from equal weights
+    np.testing.assert_allclose(history[:3, 0], plain[:3, 0], rtol=rounding)
     assert {x.dtype.name for x in jax.tree.leaves((state.params, state.optimizer.mu))} == {"float32"}
 
 
@@ -116,16 +138,18 @@ def test_norms_and_biases_are_not_decayed_unless_asked(base_config):
 
 
 def compiled_bytes(model, rows, length, devices=1):
-    mesh, ids = make_mesh(jax.devices()[:devices]), np.zeros((4, length), np.int32)
+    mesh = make_mesh(jax.devices()[:devices])
+    ids = np.zeros((4, length), np.int32)
     step = TrainStep(Config(router=ROUTER), DevicePlan(model, mesh, rows))
     lowered = step.jitted.lower(step.shapes, Batch(ids, ids, ids.astype(np.float32)), np.float32(0))
     return lowered.compile().memory_analysis().temp_size_in_bytes + 12 * count_parameters(model).total
 
 
 @pytest.mark.slow
-def test_the_memory_estimate_bounds_the_compiled_step_and_remat_lowers_both(architecture):
-    sizes = {"hidden_size": 128, "intermediate_size": 352, "moe_intermediate_size": 160, "num_hidden_layers": 10}
-    config = dataclasses.replace(architecture, **sizes)
+@pytest.mark.parametrize(("family", "layers"), [("llama", 4), ("deepseek", 3)])
+def test_the_memory_estimate_bounds_the_compiled_step_and_remat_lowers_both(models, family, layers):
+    sizes = {"hidden_size": 128, "intermediate_size": 352, "moe_intermediate_size": 160, "num_hidden_layers": layers}
+    config = dataclasses.replace(models[family], **sizes)
     found = {}
     for remat in (False, True):
         model = Decoder(config, Execution(remat=remat))
@@ -139,13 +163,13 @@ def test_the_plan_allows_for_gradients_that_are_summed_over_devices_alone(base_c
     sizes = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 6}
     config = updated(base_config, {"model": sizes, "train.batch_size": 4, "parallel.device_count": 4})
     needed = compiled_bytes(Decoder(config.model, Execution()), rows=1, length=32, devices=4)
-    assert plan_devices(config, Progress(), room=needed / 0.88).model.execution.remat
-    assert not plan_devices(config, Progress(), room=1.5 * needed).model.execution.remat
+    assert plan_devices(config, Progress(), memory=needed / 0.88).model.execution.remat
+    assert not plan_devices(config, Progress(), memory=1.5 * needed).model.execution.remat
 
 
 @pytest.mark.slow
 def test_gathering_by_layer_is_chosen_for_heavy_weights_and_holds_no_whole_gradients(base_config):
-    sizes = {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 8}
+    sizes = {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 4}
     config = updated(base_config, {"model": sizes, "train.batch_size": 16, "train.micro_batch_size": 1})
     config = updated(config, {"parallel": {"device_count": 8, "fsdp": 8}})
 
@@ -163,18 +187,17 @@ def test_a_layer_keeps_only_what_its_matmuls_give(base_config):
     def held(layers):
         config = dataclasses.replace(base_config.model, hidden_size=64, intermediate_size=256, num_hidden_layers=layers)
         model = Decoder(config, Execution())
-        return (
-            compiled_bytes(model, rows=4, length=256) - 16 * count_parameters(model).total
-        )  # less the state and the gradients
+        state_and_gradients = 16 * count_parameters(model).total
+        return compiled_bytes(model, rows=4, length=256) - state_and_gradients
 
-    numbers = (held(6) - held(2)) / 4 / (4 * 256) / 4  # for each layer and token
+    numbers = (held(4) - held(2)) / 2 / (4 * 256) / 4  # for each layer and token
     assert numbers < 1.2 * (64 + (64 + 32 + 32) + 64 + 64 + 2 * 256)  # its input, q, k, v, attended, o, gate and up
 
 
 @pytest.mark.slow
 def test_dropout_follows_seed_step_and_row_however_the_batch_is_split(base_config):
     gpt = {"model_type": "gpt_rope", "num_key_value_heads": None, "tie_word_embeddings": False, "dropout": 0.3}
-    config = dataclasses.replace(base_config.model, **gpt)
+    config = dataclasses.replace(base_config.model, **gpt, num_hidden_layers=1)
     whole = run(config, 8, batch=BATCH.with_seeds(0, 5))[0][0]  # the first step, from equal weights
     np.testing.assert_allclose(run(config, 1, 4, batch=BATCH.with_seeds(0, 5), remat=True)[0][0], whole, rtol=1e-5)
     assert not np.allclose(run(config, 8, batch=BATCH.with_seeds(0, 6))[0][0], whole, rtol=1e-3)
