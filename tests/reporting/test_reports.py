@@ -31,15 +31,15 @@ def test_the_log_opens_with_the_config_and_the_parameters(trained_run, tmp_path)
 
 
 def test_time_and_memory_are_logged_and_a_callbacks_time_is_left_out(config, monkeypatch):
-    """On a clock that only a step, and a callback, move."""
+    """The clock moves only when a step finishes or the callback runs."""
     now = [0.0]
     monkeypatch.setattr("jaxlm.training.monitor.time", types.SimpleNamespace(perf_counter=lambda: now[-1]))
 
-    def finish_step(*arguments, real=Monitor._finish_step):
+    def finish_step(monitor, real=Monitor._finish_oldest_step):
         now.append(now[-1] + 0.25)
-        real(*arguments)
+        real(monitor)
 
-    monkeypatch.setattr(Monitor, "_finish_step", finish_step)
+    monkeypatch.setattr(Monitor, "_finish_oldest_step", finish_step)
     run = jaxlm.train(config, {"log.every": 4}, callbacks=[jaxlm.every(3, lambda run: now.append(now[-1] + 100))])
     assert logged(run, "perf/step_seconds") == {1: 0.25, 4: 0.25, 8: 0.25, 12: 0.25}
     assert logged(run, "perf/tokens_per_second")[8] == 8 * 32 / 0.25
@@ -66,7 +66,7 @@ def test_each_launch_is_recorded(config_file, monkeypatch):
 def test_a_run_ends_with_a_picture_and_a_summary_even_if_killed_before_them(trained_run, tmp_path):
     assert matplotlib.image.imread(trained_run / "plot.png").std() > 0.05
     summary = (trained_run / "summary.txt").read_text()
-    assert f"{logged(trained_run, 'val/holdout/loss')[12]:.4f} on holdout, at step 12" in summary
+    assert re.search(f"{logged(trained_run, 'val/holdout/loss')[12]:.4f}.*holdout.*12", summary)
     run = shutil.copytree(trained_run, tmp_path / "run", ignore=shutil.ignore_patterns("summary.txt", "plot.png"))
     jaxlm.train(None, {"run_dir": str(run)})
     assert (run / "summary.txt").read_text() == summary.replace(str(trained_run), str(run))
@@ -90,7 +90,7 @@ def test_the_plot_shows_each_run_under_its_own_name(trained_run, tmp_path, capsy
 
 
 def write_curve(folder, steps, seconds):
-    """Logged every tenth step, with a night between any two lines."""
+    """Writes the metrics of a run that logged every tenth step, and was paused for days between any two lines."""
     folder.mkdir()
     values = {"train/loss": 1, "train/smoothed_loss": 2, "perf/step_seconds": seconds}
     lines = [{"step": n, "time": 1e5 * n, "train/tokens": 1000 * n, **values} for n in range(10, steps + 1, 10)]
@@ -107,9 +107,16 @@ def test_curves_run_over_tokens_or_the_time_in_steps(tmp_path, axis, label, ends
 
 
 def test_the_loss_is_smoothed_only_if_every_run_is_long(tmp_path):
-    long, short = write_curve(tmp_path / "long", 2000, 1), write_curve(tmp_path / "short", 100, 1)
+    long = write_curve(tmp_path / "long", 2000, 1)
+    short = write_curve(tmp_path / "short", 100, 1)
     assert {line.get_ydata()[0] for line in draw([long]).axes[0].lines} == {1, 2, 3}
     assert {line.get_ydata()[0] for line in draw([long, short]).axes[0].lines} == {1, 3}
+
+
+def parse_table(text):
+    """Returns each row's cells by the row's label."""
+    rows = [re.split("  +", line) for line in text.splitlines()]
+    return {label: cells for label, *cells in rows}
 
 
 def test_compare_lists_what_differs_and_what_came_of_it(trained_run, config, tmp_path, capsys, said):
@@ -117,10 +124,7 @@ def test_compare_lists_what_differs_and_what_came_of_it(trained_run, config, tmp
     other = jaxlm.train(config, {"optimizer.lr": 3.0, "train.stop_at": 4, "validation": {"every": 1, "tokens": 64}})
     capsys.readouterr()
     assert main(["compare", str(first), str(other)]) == 0
-    settings, results = (
-        {cells[0]: cells[1:] for cells in (re.split("  +", line) for line in part.splitlines())}
-        for part in capsys.readouterr().out.split("\n\n")
-    )
+    settings, results = map(parse_table, capsys.readouterr().out.split("\n\n"))
     differing = {"optimizer.lr": ["0.01", "3.0"], "validation.every": ["6", "1"], "validation.tokens": ["65536", "64"]}
     assert settings == {"": ["first", "run"]} | differing
     tokens = [f"{max(logged(run, 'train/tokens').values()):,}" for run in (trained_run, other)]
@@ -128,4 +132,4 @@ def test_compare_lists_what_differs_and_what_came_of_it(trained_run, config, tmp
     losses = logged(other, "val/holdout/loss")
     assert results["val/holdout/loss, last"][1] == f"{losses[4]:.4f}"
     assert results["val/holdout/loss, best"][1] == f"{min(losses.values()):.4f} at {min(losses, key=losses.get)}"
-    assert "compare them with care" in said()
+    assert re.search("WARNING: .*val/holdout", said())

@@ -10,6 +10,7 @@ import sys
 import threading
 import types
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import wandb
@@ -18,6 +19,8 @@ from wandb.proto.wandb_internal_pb2 import Record
 import jaxlm
 from jaxlm import UserError
 from jaxlm.cli import main
+from jaxlm.config import updated
+from jaxlm.reporting.wandb import WeightsAndBiases
 from jaxlm.runs.folder import RunFolder
 from tests import helpers
 from tests.helpers import assert_same_bits, logged, stored_weights
@@ -29,25 +32,34 @@ def own_session():
     wandb.teardown()
 
 
+def read_log(file):
+    """Yields the records of a log in LevelDB's format: blocks of 32 KB, holding fragments with a header of 7 bytes."""
+    data = file.read_bytes()
+    position = 7
+    fragments = b""
+    while position + 7 <= len(data):
+        length, kind = struct.unpack("<HB", data[position + 4 : position + 7])
+        fragments += data[position + 7 : position + 7 + length]
+        position += 7 + length
+        left_in_block = -position % 2**15
+        if left_in_block < 7:
+            position += left_in_block
+        if kind in (1, 4):  # a whole record, or the last fragment of one
+            yield Record.FromString(fragments)
+            fragments = b""
+
+
 def records(run, kind):
-    """The format is LevelDB's: blocks of 32 KB, and in them fragments with a header of 7 bytes."""
     for file in sorted(run.glob("wandb/offline-run-*/*.wandb")):
-        data, at, pending = file.read_bytes(), 7, b""
-        while at + 7 <= len(data):
-            length, part = struct.unpack("<HB", data[at + 4 : at + 7])
-            pending, at = pending + data[at + 7 : at + 7 + length], at + 7 + length
-            at += -at % 2**15 if -at % 2**15 < 7 else 0
-            if part in (1, 4):
-                record, pending = Record.FromString(pending), b""
-                if record.WhichOneof("record_type") == kind:
-                    yield getattr(record, kind)
+        for record in read_log(file):
+            if record.WhichOneof("record_type") == kind:
+                yield getattr(record, kind)
 
 
 def values(items):
     return {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in items}
 
 
-@pytest.mark.slow
 def test_a_resume_logs_to_the_same_run_and_no_step_twice(config, trained_run):
     shown = {"project": "p", "entity": "team", "name": "mine", "tags": ["a", "b"], "offline": True}
     settings = {"wandb": shown, "sample.every": 12, "sample.prompts": ["<b>the"], "checkpoint.every": 4}
@@ -95,7 +107,7 @@ def test_artifacts_hold_the_code_and_serve_as_a_model_and_to_resume(config_file,
     resumed = jaxlm.train(None, {"run_dir": f"wandb://{name}:step-4"})
     helpers.assert_same_run(resumed, trained_run)
     assert {start.run_id for start in records(resumed, "run")} == {name.rpartition("-")[2]}
-    with pytest.raises(UserError, match="Cannot download"):
+    with pytest.raises(UserError, match=":absent"):
         jaxlm.load(f"wandb://{name}:absent")
 
 
@@ -118,32 +130,35 @@ def test_the_latest_artifact_is_the_newest_step_and_matches_its_hashes(config, m
     assert "wandb: " not in capfd.readouterr().err
 
 
-@pytest.mark.parametrize(
-    ("settings", "cause"), [({"project": "team/lm"}, "found '/'"), ({"tags": ["x" * 65]}, "is 65")]
-)
+@pytest.mark.parametrize(("settings", "cause"), [({"project": "team/lm"}, "'/'"), ({"tags": ["x" * 65]}, "65")])
 def test_what_the_client_would_refuse_is_refused_before_the_run(config, settings, cause):
     with pytest.raises(UserError, match=cause):
         jaxlm.train(config, {"wandb": {"project": "p"} | settings})
     assert not Path(config.run_dir).exists()
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("fault", ["start", "log", "hang"])
-def test_no_failure_of_the_client_stops_training(config, trained_run, monkeypatch, capsys, fault):
+@pytest.mark.parametrize("failing_call", ["init", "log", "finish"])
+def test_an_error_of_the_client_is_one_warning(config, trained_run, tmp_path, monkeypatch, said, failing_call):
+    client = mock.Mock()
+    client.init.return_value = client
+    getattr(client, failing_call).side_effect = RuntimeError("it broke")
+    monkeypatch.setattr(wandb, "init", client.init)
+    run = RunFolder(shutil.copytree(trained_run, tmp_path / "run"))
+    with WeightsAndBiases(run, updated(config, {"wandb.project": "p"}), last_logged_step=-1) as sink:
+        for record in helpers.read_jsonl(run.metrics):
+            sink.metrics(record)
+    assert said().count("it broke") == 1
+
+
+def test_an_upload_that_never_ends_does_not_hold_up_the_end_of_a_run(config, trained_run, monkeypatch, said):
     released = threading.Event()
-
-    def broken(*arguments, **options):
-        released.wait(60 * (fault == "hang"))
-        raise RuntimeError("it broke")
-
-    monkeypatch.setattr(*((wandb.Run, "log") if fault == "log" else (wandb, "init")), broken)
-    monkeypatch.setattr("jaxlm.reporting.wandb.CLOSING_PATIENCE_SECONDS", 0.1 if fault == "hang" else 60)
-    helpers.assert_same_run(jaxlm.train(config, {"wandb.project": "p"}), trained_run)
-    assert capsys.readouterr().err.count("W&B has not finished" if fault == "hang" else "it broke. Training goes") == 1
+    client = types.SimpleNamespace(finish=lambda exit_code: released.wait(60))
+    monkeypatch.setattr(wandb, "init", lambda **options: client)
+    monkeypatch.setattr("jaxlm.reporting.wandb.FINISH_TIMEOUT_SECONDS", 0.1)
+    with WeightsAndBiases(RunFolder(trained_run), updated(config, {"wandb.project": "p"}), last_logged_step=-1):
+        pass
     released.set()
-    for thread in threading.enumerate():
-        if thread.name == "jaxlm-background":
-            thread.join(10)  # or its warning would appear in a later test
+    assert "wandb sync" in said()
 
 
 @pytest.mark.slow

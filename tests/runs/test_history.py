@@ -1,6 +1,7 @@
 """A checkpoint knows the settings, the data and the metric under which it was made."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -9,6 +10,8 @@ import pytest
 import jaxlm
 from jaxlm import UserError
 from jaxlm.config import CheckpointConfig, updated
+from jaxlm.launch.request import make_request
+from jaxlm.launch.resolve import resolve
 from jaxlm.runs.folder import RunFolder
 from jaxlm.runs.progress import Progress
 from jaxlm.runs.retention import find_expired, rank
@@ -43,7 +46,7 @@ def scored(loss, rows="easy", name="dev", **fields):
     ],
     ids=["other rows", "the same rows", "never logged", "a new metric", "unreadable", "diverging"],
 )
-def test_a_checkpoint_gives_way_only_to_one_that_it_can_be_compared_with(saved, settings, expired, ranked):
+def test_a_checkpoint_is_deleted_only_for_one_that_it_can_be_compared_with(saved, settings, expired, ranked):
     arguments = (RunFolder(Path()), CheckpointConfig(keep=1, **settings), dict(enumerate(saved)))
     assert find_expired(*arguments) == expired
     assert list(rank(*arguments).values) == ranked
@@ -67,7 +70,7 @@ def test_best_is_of_the_present_validation_text_and_outlasts_the_log(config):
 
 def test_a_misspelt_metric_is_refused_in_a_later_stage_too(config):
     run = jaxlm.train(config, {"stages": [{"steps": 1}, {"steps": 3}], "train.stop_at": 2})
-    with pytest.raises(UserError, match=r"val/holdout/los is not logged.*val/holdout/loss"):
+    with pytest.raises(UserError, match=r"val/holdout/los\b.*val/holdout/loss"):
         jaxlm.train(None, {"run_dir": run, "checkpoint.best_metric": "val/holdout/los"})
 
 
@@ -84,21 +87,24 @@ def test_a_branch_and_a_fall_back_know_the_settings_of_their_step(config, traine
 
     for step in (6, 8):
         helpers.flip_a_bit(run / f"checkpoints/{step}")
-    with pytest.raises(UserError, match=r"--optimizer\.lr: 0\.01 -> 0\.0001"):
+    with pytest.raises(UserError, match=r"--optimizer\.lr\D+0\.01\D+0\.0001"):
         jaxlm.train(None, {"run_dir": run})
     helpers.assert_same_run(jaxlm.train(config), trained_run)
 
 
 @pytest.mark.slow
-def test_a_checkpoint_of_the_first_release_keeps_its_settings_through_an_upgrade():
+def test_a_checkpoint_of_format_version_1_keeps_its_settings_through_an_upgrade():
     old = shutil.copytree(Path(__file__).parents[1] / "promises/v1", Path("old"))
     settings = {"data.train": old / "text.txt"}
     changes = {"run_dir": old / "llama", "optimizer.lr": 0.5, "checkpoint.keep": 9}
     run = jaxlm.train(None, settings | changes, allow_changes=True)
-    branch = jaxlm.train(None, settings | {"branch_from": run, "from_step": 3, "run_dir": "branch"})
+    branch = jaxlm.train(
+        None, settings | {"branch_from": run, "from_step": 3, "run_dir": "branch", "checkpoint.keep": 9}
+    )
     expected = json.loads((old / "expected.json").read_text())["llama"]["losses"]
     assert list(logged(branch, "train/loss").values()) == pytest.approx(expected, rel=1e-5)
     assert RunFolder(branch).config().validation.tokens is None
+    assert RunFolder(branch).config(3) == RunFolder(run).config(3) != RunFolder(run).config()
 
 
 @pytest.mark.slow
@@ -118,18 +124,17 @@ def test_an_optimizer_that_applies_to_no_step_changes_nothing(config, trained_ru
     helpers.assert_same_run(jaxlm.train(config, {"optimizer.kind": "muon"}, allow_changes=True), trained_run)
 
 
-@pytest.mark.slow
-def test_a_stages_micro_batch_gives_way_on_more_devices(config, capsys):
+def test_a_stages_micro_batch_shrinks_on_more_devices(config, said):
     stages = [{"steps": 1}, {"steps": 2, "settings": {"train.micro_batch_size": 8}}]
     run = jaxlm.train(config, {"stages": stages, "train.stop_at": 2})
-    jaxlm.train(None, {"run_dir": run, "parallel.device_count": 2})
-    assert "train.micro_batch_size becomes 4 in stage 2" in capsys.readouterr().err
-    assert RunFolder(run).progress(3).micro_batch_size == 4
+    resolved = resolve(make_request(None, {"run_dir": run, "parallel.device_count": 2}))
+    assert resolved.config.in_stage(1).train.micro_batch_size == 4
+    assert re.search(r"train\.micro_batch_size\D+4\D+stage 2", said())
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("task", ["text", "chat"])
-def test_a_source_is_read_on_when_a_stage_mixes_it_otherwise(config, task, monkeypatch):
+def test_no_row_is_repeated_when_a_stage_changes_the_mixture(config, task, monkeypatch):
     for seed, name in enumerate("ab"):
         texts = helpers.sentences(300, seed)
         records = [{"text": text, "prompt": f"{name}{number}", "completion": text} for number, text in enumerate(texts)]

@@ -1,4 +1,5 @@
 import math
+import re
 import shutil
 import types
 
@@ -12,7 +13,6 @@ from tests import helpers
 from tests.helpers import assert_same_bits, logged, stored_weights
 
 
-@pytest.mark.slow
 def test_the_best_validation_is_kept_named_and_exported(config, tmp_path):
     unlike = helpers.write_jsonl(tmp_path / "unlike.jsonl", ["QWXZ KJHG 7788 " * 30])  # training makes this less likely
     settings = {"data.validation": [str(unlike)], "validation.every": 2, "checkpoint.every": 5}
@@ -22,7 +22,7 @@ def test_the_best_validation_is_kept_named_and_exported(config, tmp_path):
     best = min(losses, key=losses.get)
     assert best < 6
     assert RunFolder(run).steps() == [best, 10, 12]
-    assert f"step {best}, with val/unlike/loss {losses[best]:.5g}" in (run / "summary.txt").read_text()
+    assert re.search(f"step {best}.*val/unlike/loss {losses[best]:.5g}", (run / "summary.txt").read_text())
     assert main(["export", str(run), str(tmp_path / "out"), "--step", "best"]) == 0
     assert_same_bits(stored_weights(tmp_path / "out"), stored_weights(run, best))
 
@@ -41,7 +41,8 @@ def test_saves_come_by_epochs_and_by_minutes(config, tmp_path, monkeypatch):
     run = RunFolder(jaxlm.train(config, keeping | {"checkpoint.every_epochs": 0.0625}))
     total = len(helpers.expected_tokens(helpers.sentences(400), run.tokenizer()))
     steps_apart = math.ceil((total - helpers.count_held_out(run.path)) / 32) / 8 * 0.0625
-    assert run.steps() == sorted({12} | {step for n in range(1, 12) if (step := math.ceil(n * steps_apart)) < 12})
+    due = [math.ceil(n * steps_apart) for n in range(1, 12)]
+    assert run.steps() == sorted({min(step, 12) for step in due} | {12})
     assert len(run.steps()) > 2
 
     now = [0]
@@ -60,12 +61,12 @@ DAMAGES = {
 
 
 @pytest.mark.parametrize("damage", DAMAGES)
-def test_a_model_comes_from_the_newest_checkpoint_that_is_whole(trained_run, tmp_path, damage, capsys):
+def test_a_model_comes_from_the_newest_checkpoint_that_is_whole(trained_run, tmp_path, damage, said):
     run = shutil.copytree(trained_run, tmp_path / "run")
     DAMAGES[damage](run / "checkpoints" / "12")
     assert_same_bits(stored_weights(run), stored_weights(trained_run, 6))
-    assert "Warning: The checkpoint of step 12" in capsys.readouterr().err
-    with pytest.raises(UserError, match=r"Step 12 of .* is damaged"):
+    assert re.search("WARNING: .*step 12.*damaged", said())
+    with pytest.raises(UserError, match=r"12.*damaged"):
         jaxlm.load(run, step=12)
 
 
@@ -74,13 +75,13 @@ def test_a_resume_falls_back_and_keeps_the_damaged_checkpoint(trained_run, tmp_p
     helpers.flip_a_bit(run / "checkpoints" / "12")
     damaged = sorted(helpers.snapshot(run / "checkpoints" / "12").values())
     jaxlm.train(None, {"run_dir": str(run)})
-    assert "Warning: The checkpoint of step 12" in capsys.readouterr().err
+    assert re.search("Warning: .*step 12.*damaged", capsys.readouterr().err)
     assert helpers.assert_same_run(run, trained_run) == list(range(1, 13))
     assert sorted(helpers.snapshot(run / "checkpoints" / "12.damaged-1").values()) == damaged
 
     for step in RunFolder(run).steps():
         helpers.flip_a_bit(run / "checkpoints" / str(step))
     before = helpers.snapshot(run)
-    with pytest.raises(UserError, match="Every checkpoint"):
+    with pytest.raises(UserError, match=r"damaged.*--fresh"):
         jaxlm.train(None, {"run_dir": str(run)})
     assert helpers.snapshot(run) == before

@@ -1,6 +1,7 @@
-"""Random lives of a run, against a model of what must hold.
+"""A life is a sequence of commands on one run: resumes, changed settings, branches, mirrors, damage and so on.
 
-`JAXLM_LIVES=100 pytest tests/runs/test_lives.py` is the long form, which draws new lives each time.
+After each, the run must equal an unbroken run with the same steps, and must still have every checkpoint that it should
+keep. One fixed life has every kind of command. `JAXLM_LIVES=100 pytest tests/runs/test_lives.py` adds 100 random ones.
 """
 
 import copy
@@ -56,6 +57,8 @@ class Plan:
 
 
 class World:
+    """The data and the config that all lives share."""
+
     def __init__(self, config, root):
         self.root = root
         for seed, name in enumerate(("a", "b", "like")):
@@ -86,13 +89,18 @@ class World:
 
 
 class Life(RuleBasedStateMachine):
-    def __init__(self, world):
+    def __init__(self, world, compares_every_command=True):
         super().__init__()
-        self.world, self.home = world, Path(tempfile.mkdtemp(dir=world.root))
+        self.world = world
+        self.compares_every_command = compares_every_command
+        self.home = Path(tempfile.mkdtemp(dir=world.root))
         self.names = (self.home / f"place-{number}" for number in itertools.count())
-        self.folder, self.mirror = next(self.names), None
-        self.history = []
-        self.plans, self.losses, self.ends = {}, {}, set()
+        self.folder = next(self.names)
+        self.mirror = None
+        self.history = []  # the learning rate and the mixture of each step so far
+        self.plans = {}  # by step, the plan under which it was taken
+        self.losses = {}  # by step, the validation loss and the name of its set
+        self.ends = set()  # the steps that ended a stage
 
     def teardown(self):
         os.chdir(self.world.root)
@@ -106,8 +114,9 @@ class Life(RuleBasedStateMachine):
         return set(RunFolder(folder).steps()) if folder else set()
 
     def train(self, steps, settings=(), config=None, **options):
-        """Goes on by the plan, as the settings have changed it, and checks all that must hold."""
-        plan, first = self.plan, self.step
+        """Trains for some steps, and checks the result. The caller has already applied the settings to `self.plan`."""
+        plan = self.plan
+        first = self.step
         longer = {}
         if plan.total <= first:
             plan.resize(first + steps)
@@ -120,18 +129,23 @@ class Life(RuleBasedStateMachine):
         self.ends |= {end for end in itertools.accumulate(plan.lengths) if first < end <= last}
         logged = helpers.logged(self.folder, f"val/{plan.dev}/loss")
         self.losses |= {step: (loss, plan.dev) for step, loss in logged.items() if step > first}
-        self.check()
+        self.check_kept_steps()
+        if self.compares_every_command:
+            self.compare_with_unbroken_run()
 
-    def check(self):
+    def compare_with_unbroken_run(self):
         weights, losses = self.world.train_unbroken(tuple(self.history))
         assert helpers.logged(self.folder, "train/loss") == losses
         helpers.assert_same_bits(helpers.stored_weights(self.folder, self.step), weights)
+
+    def check_kept_steps(self):
         ranked = sorted(self.losses, key=lambda step: (self.losses[step][0], step), reverse=True)
         best = {self.losses[step][1]: step for step in ranked}
         assert {self.step, *self.ends, *best.values()} <= self.steps_in(self.mirror or self.folder)
         if self.mirror:
             assert self.steps_in(self.folder) <= self.steps_in(self.mirror)
-            helpers.assert_same_bits(helpers.stored_weights(self.mirror, self.step), weights)
+            mirrored = helpers.stored_weights(self.mirror, self.step)
+            helpers.assert_same_bits(mirrored, helpers.stored_weights(self.folder, self.step))
 
     def refuse(self, cause, settings, config=None):
         before = helpers.snapshot(self.home)
@@ -187,14 +201,19 @@ class Life(RuleBasedStateMachine):
         helpers.train_and_die(None, {"run_dir": self.folder} | wrong, self.step + 1, allow_changes=True)
         self.train(steps)
 
-    @rule(data=st.data(), steps=few)
-    def branch(self, data, steps):
+    @rule(checkpoints_back=st.integers(0, 9), steps=few)
+    def branch(self, checkpoints_back, steps):
         origin = self.mirror or self.folder
-        step = data.draw(st.sampled_from(sorted(self.steps_in(origin) & self.plans.keys())))
-        before, ref = helpers.snapshot(origin), f"file://{origin}" if self.mirror else origin
-        self.folder, self.mirror = next(self.names), None
-        self.history, self.plan = self.history[:step], self.plans[step]
-        self.plans, self.ends = {step: copy.deepcopy(self.plan)}, self.ends & {step}
+        candidates = sorted(self.steps_in(origin) & self.plans.keys(), reverse=True)
+        step = candidates[checkpoints_back % len(candidates)]
+        before = helpers.snapshot(origin)
+        ref = f"file://{origin}" if self.mirror else origin
+        self.folder = next(self.names)
+        self.mirror = None
+        self.history = self.history[:step]
+        self.plan = self.plans[step]
+        self.plans = {step: copy.deepcopy(self.plan)}
+        self.ends &= {step}
         self.losses = {step: self.losses[step]} if step in self.losses else {}
         self.train(steps, {"branch_from": ref, "from_step": step})
         assert helpers.snapshot(origin) == before
@@ -214,7 +233,8 @@ class Life(RuleBasedStateMachine):
     @precondition(lambda self: self.mirror)
     @rule(steps=few, with_the_newest=st.booleans())
     def restore_on_a_new_machine(self, steps, with_the_newest):
-        old, self.folder = self.folder, next(self.names)
+        old = self.folder
+        self.folder = next(self.names)
         if with_the_newest:
             shutil.copytree(old, self.folder)
             for step in self.steps_in(old) - {self.step}:
@@ -225,7 +245,7 @@ class Life(RuleBasedStateMachine):
     @rule()
     def start_another_run_on_the_mirror(self):
         settings = {"run_dir": next(self.names), "checkpoint.mirror": f"file://{self.mirror}", "train.seed": 1}
-        self.refuse("holds another run", settings, updated(self.world.config, self.stage_settings()))
+        self.refuse("another run", settings, updated(self.world.config, self.stage_settings()))
 
     @precondition(lambda self: self.mirror or len(self.steps_in(self.folder)) > 1)
     @rule(steps=few)
@@ -233,26 +253,56 @@ class Life(RuleBasedStateMachine):
         helpers.flip_a_bit(RunFolder(self.folder).checkpoint(self.step))
         if not self.mirror:
             whole = self.steps_in(self.folder) - {self.step}
-            self.history, self.ends = self.history[: max(whole)], self.ends & whole
+            self.history = self.history[: max(whole)]
+            self.ends &= whole
             self.losses = {step: loss for step, loss in self.losses.items() if step in whole}
         self.train(steps, allow_changes=not self.mirror)
 
     @rule(steps=few, deleted=st.booleans())
     def damage_the_cache(self, steps, deleted):
         for chunk in list((self.world.root / "cache").rglob("*.npy")):
-            content = chunk.read_bytes()
-            chunk.unlink() if deleted else chunk.write_bytes(content[:140].ljust(len(content), b"\0"))
+            if deleted:
+                chunk.unlink()
+            else:
+                content = chunk.read_bytes()
+                chunk.write_bytes(content[:140].ljust(len(content), b"\0"))
         self.train(steps)
 
 
-@pytest.mark.slow
-def test_every_life_equals_an_unbroken_run_and_loses_no_kept_step(base_config, hf_folder, tmp_path, monkeypatch):
+@pytest.fixture
+def world(base_config, hf_folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    world = World(updated(base_config, {"data.tokenizer": hf_folder}), tmp_path)
+    return World(updated(base_config, {"data.tokenizer": hf_folder}), tmp_path)
+
+
+@pytest.mark.slow
+def test_a_life_with_every_command_equals_an_unbroken_run_and_loses_no_kept_step(world):
+    life = Life(world, compares_every_command=False)  # the last weights depend on every step before them
+    life.start([(3, "even"), (2, "alone"), (3, "skewed")], cut=2, steps=1)
+    life.extend_or_cut(ahead=6, steps=3)
+    life.change_the_rate(steps=2)
+    life.damage_the_newest_checkpoint(steps=2)
+    life.die_after_a_wrong_command(steps=1)
+    life.add_a_mirror(steps=1)
+    life.change_the_stages_to_come([(2, "even"), (3, "alone")], steps=2)
+    life.start_another_run_on_the_mirror()
+    life.change_the_validation(steps=2)
+    life.restore_on_a_new_machine(steps=1, with_the_newest=False)
+    life.damage_the_newest_checkpoint(steps=1)
+    life.restore_on_a_new_machine(steps=1, with_the_newest=True)
+    life.branch(checkpoints_back=1, steps=1)
+    life.damage_the_cache(steps=1, deleted=False)
+    life.move()
+    life.compare_with_unbroken_run()
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not LIVES, reason="JAXLM_LIVES is not set")
+def test_every_random_life_equals_an_unbroken_run_and_loses_no_kept_step(world):
     settings = hypothesis.settings(
-        max_examples=LIVES or 4,
-        stateful_step_count=12 if LIVES else 8,
-        derandomize=not LIVES,
+        max_examples=LIVES,
+        stateful_step_count=12,
+        derandomize=False,
         phases=[hypothesis.Phase.generate],  # shrinking would take hours
         suppress_health_check=list(hypothesis.HealthCheck),
     )

@@ -60,7 +60,7 @@ def test_a_run_goes_on_when_its_cache_is_deleted_under_it(config, trained_run, m
 def test_a_corrected_command_inherits_nothing_from_the_wrong_model(corpus_file, trained_run, hf_folder):
     wrong = shutil.copytree(hf_folder, Path("wrong"))
     (wrong / "generation_config.json").write_text(json.dumps({"do_sample": True, "temperature": 0.123}))
-    command = {"run_dir": "run", "data.train": corpus_file, "train.steps": 2, "sample.every": 0}
+    command = {"run_dir": "run", "data.train": corpus_file, "train": {"steps": 2, "batch_size": 8}, "sample.every": 0}
     train_and_die(None, command | {"init_from": wrong, "model.max_position_embeddings": 16}, step=1)
     corrected = RunFolder(jaxlm.train(None, command | {"init_from": trained_run}))
     clean = RunFolder(jaxlm.train(None, command | {"init_from": trained_run, "run_dir": "clean"}))
@@ -84,7 +84,8 @@ def test_a_resume_that_never_saved_changes_no_setting(config, trained_run):
 
 
 def test_the_tokenizer_is_there_at_every_moment_while_it_gains_a_template(config, monkeypatch):
-    run, seen = jaxlm.train(config, {"train.stop_at": 1}), []
+    run = jaxlm.train(config, {"train.stop_at": 1})
+    seen = []
     Path("chat.jinja").write_text(helpers.PLAIN_TEMPLATE)
 
     def watch(real, *arguments, **options):
