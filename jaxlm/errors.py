@@ -38,8 +38,9 @@ def require_valid_unicode(text: str, subject: str) -> None:
     try:
         text.encode()
     except UnicodeEncodeError as error:
-        half = text[error.start]
-        raise UserError(f"{subject} is not valid UTF-8: {half!a} is half of a surrogate pair. Remove it.") from None
+        raise UserError(
+            f"{subject} is not valid UTF-8: {text[error.start]!a} is half of a surrogate pair. Remove that character."
+        ) from None
 
 
 def require_extra(name: str, purpose: str) -> None:

@@ -107,14 +107,14 @@ class Chat:
         ids, _ = self._tokenizer.encode_marked(text)
         return ids
 
-    def encode(self, dialogue: Dialogue, learnt: Sequence[int], limit: float = math.inf) -> Encoded:
-        """Returns the sequences that train on the assistant's messages with the indices `learnt`.
+    def encode(self, dialogue: Dialogue, trained: Sequence[int], limit: float = math.inf) -> Encoded:
+        """Returns the sequences that train on the assistant's messages with the indices `trained`.
 
         Turns that start after the first `limit` tokens are left out.
         """
         tokenize = functools.cache(self._tokenizer.encode_marked)
         fitted = self.template.fit(dialogue)
-        last_turn = self._render_last_turn(fitted.up_to(learnt[-1]))
+        last_turn = self._render_last_turn(fitted.up_to(trained[-1]))
         full_text = last_turn.text
         _, token_ends = tokenize(full_text)
         character_limit = token_ends[int(limit)] if limit < len(token_ends) else math.inf
@@ -122,7 +122,7 @@ class Chat:
         full_text_spans: list[Span] = []
         other_texts: list[tuple[str, list[Span]]] = []  # for the turns that the template rewrites later
         included = []
-        for index, turn in self._find_turns(fitted, learnt, last_turn):
+        for index, turn in self._find_turns(fitted, trained, last_turn):
             if turn.start >= character_limit:
                 break
             included.append(index)
@@ -142,15 +142,15 @@ class Chat:
         turn = self._render_last_turn(fitted)
         return "".join(turn.text[start:end] for start, end in sorted(turn.loss_spans))
 
-    def _find_turns(self, dialogue: Dialogue, learnt: Sequence[int], last_turn: _Turn) -> Iterator[tuple[int, _Turn]]:
-        """Yields each index of `learnt` with its turn.
+    def _find_turns(self, dialogue: Dialogue, trained: Sequence[int], last_turn: _Turn) -> Iterator[tuple[int, _Turn]]:
+        """Yields each index of `trained` with its turn.
 
         A turn is located in the full text, `last_turn.text`, if the conversation up to it renders to a prefix of that
         text. Otherwise the template has rewritten something, and the turn comes with a text of its own.
         """
         full_text = last_turn.text
         located: list[_Prefix] = []  # the conversation up to each turn that was found in the full text
-        for index in learnt[:-1]:
+        for index in trained[:-1]:
             turn = None
             if len(located) > 1:
                 turn = self._find_turn_quickly(dialogue.up_to(index), full_text, located[0], located[-1])
@@ -161,7 +161,7 @@ class Chat:
             if turn.text is full_text:
                 located.append(_Prefix(messages=index + 1, characters=turn.end))
             yield index, turn
-        yield learnt[-1], last_turn
+        yield trained[-1], last_turn
 
     def _find_turn_quickly(self, dialogue: Dialogue, full_text: str, first: _Prefix, latest: _Prefix) -> _Turn | None:
         """Locates a conversation's last turn in `full_text`, without rendering the messages from `first` to `latest`.
@@ -286,10 +286,10 @@ class Omission(NamedTuple):
     """Which part is missing: "text", "reasoning" or "tool calls"."""
 
 
-def find_omissions(chat: Chat, dialogue: Dialogue, learnt: Collection[int] = ()) -> set[Omission]:
+def find_omissions(chat: Chat, dialogue: Dialogue, trained: Collection[int] = ()) -> set[Omission]:
     """Returns the parts of the messages that the template leaves out.
 
-    Each part gets a unique word, a sentinel, which is then looked for in the output. A turn whose index is in `learnt`
+    Each part gets a unique word, a sentinel, which is then looked for in the output. A turn whose index is in `trained`
     is judged by the text that is trained on, in which it is the last turn.
     """
     messages = []
@@ -300,12 +300,12 @@ def find_omissions(chat: Chat, dialogue: Dialogue, learnt: Collection[int] = ())
         sentinels.append(own)
     fitted = chat.template.fit(Dialogue(messages, dialogue.variables))
 
-    written = _find_sentinels(chat.template.render(*fitted, ask=not learnt).text)
-    if learnt and not all(own <= written for own in sentinels):
+    written = _find_sentinels(chat.template.render(*fitted, ask=not trained).text)
+    if trained and not all(own <= written for own in sentinels):
         # Mistral's template writes the system text only into a prompt that has not been answered yet.
-        last_prompt = fitted.up_to(max(learnt) - 1)
+        last_prompt = fitted.up_to(max(trained) - 1)
         in_prompt = _find_sentinels(chat.template.render(*last_prompt, ask=True).text)
-        for index in learnt:
+        for index in trained:
             in_prompt -= sentinels[index]
         written |= in_prompt
 
@@ -313,7 +313,7 @@ def find_omissions(chat: Chat, dialogue: Dialogue, learnt: Collection[int] = ())
     for index, own in enumerate(sentinels):
         missing = own - written
         tags_may_exclude_a_part = chat.template.has_tags and len(own) > 1
-        if index in learnt and (missing or tags_may_exclude_a_part):
+        if index in trained and (missing or tags_may_exclude_a_part):
             missing = own - _find_sentinels(chat.render_answer(fitted.up_to(index)))
         for match in _SENTINEL.finditer(" ".join(missing)):
             omissions.add(Omission(index, _PART_NAMES[match["part"]]))

@@ -9,7 +9,6 @@ The child runs this file as a script, so the file imports nothing from jaxlm.
 import atexit
 import contextlib
 import functools
-import importlib.util
 import os
 import pickle
 import resource
@@ -102,36 +101,18 @@ def _serve() -> None:
     # A scheduler sends these signals to every process of a job, and the run still needs this one while it saves.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, signal.SIG_IGN)
-    render_jinja_template = _import_from_transformers()
-    _limit_memory()
+    os.environ["TRANSFORMERS_VERBOSITY"] = "error"
+    sys.modules["torch"] = None  # type: ignore[assignment]  # transformers would take seconds to import it
 
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    _limit_memory()
     with contextlib.suppress(EOFError, BrokenPipeError):  # the parent has ended
         while True:
             request = pickle.load(sys.stdin.buffer)
             signal.setitimer(signal.ITIMER_PROF, MAX_SECONDS)  # SIGPROF kills the process even within one operation
             pickle.dump(_answer(request, render_jinja_template), sys.stdout.buffer)
             sys.stdout.buffer.flush()
-
-
-def _import_from_transformers() -> Callable[..., Any]:
-    """Imports transformers' renderer, which brings its sandbox, without the rest of that library.
-
-    An ordinary import first runs the `__init__.py` of `transformers` and of `transformers.utils`. Those scan every
-    model's source and load the Hub client, which is two thirds of this process's start-up time. Registering the two
-    packages without running them skips that, and their submodules can still be imported.
-    """
-    os.environ["TRANSFORMERS_VERBOSITY"] = "error"
-    os.environ["OPENBLAS_NUM_THREADS"] = "1"  # it imports NumPy, which would start a thread for each core
-    for unneeded in ("torch", "PIL"):
-        sys.modules[unneeded] = None  # type: ignore[assignment]  # so that transformers takes it for not installed
-    for package in ("transformers", "transformers.utils"):
-        spec = importlib.util.find_spec(package)
-        assert spec is not None
-        sys.modules[package] = importlib.util.module_from_spec(spec)
-
-    from transformers.utils.chat_template_utils import render_jinja_template
-
-    return render_jinja_template
 
 
 def _limit_memory() -> None:

@@ -16,8 +16,8 @@ from tests.chats import END, call, say, turns, writing, writing_calls
 
 
 def encode(tokenizer, messages, template=helpers.CHATML, **variables):
-    learnt = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
-    return Chat(tokenizer.with_chat_template(template)).encode(Dialogue(read_messages(messages), variables), learnt)
+    trained = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+    return Chat(tokenizer.with_chat_template(template)).encode(Dialogue(read_messages(messages), variables), trained)
 
 
 def show(tokenizer, messages, template=helpers.CHATML):
@@ -60,12 +60,12 @@ def test_a_turn_is_its_words_and_its_end_token_whatever_surrounds_it(chatty, qui
     assert chatty[0].decode(Chat(chatty[0].with_chat_template(TEMPLATES[quirk])).turn_ends) == END
 
 
-def test_what_generation_tags_leave_out_is_not_learnt(chatty):
+def test_what_generation_tags_leave_out_is_not_trained(chatty):
     template = writing("{{ '1.' if m.role == 'assistant' }}{% generation %}{{ m.content }}{% endgeneration %}")
     assert show(chatty[0], turns("a", "b"), template) == ["<user/a>/<assistant/1.⟦b>⟧"]
 
 
-def test_a_turn_that_is_rewritten_later_is_learnt_as_it_was_written_first(chatty):
+def test_a_turn_that_is_rewritten_later_is_trained_as_it_was_written_first(chatty):
     messages = turns("a", "<think>x</think>b", "c", "d", "e", "<think>y</think>f")
     assert show(chatty[0], messages, chats.KEEPS_LAST_THOUGHT) == [
         "<user/a>/<assistant/⟦<think>x</think>b>⟧",
@@ -136,13 +136,13 @@ def test_a_special_tokens_spelling_stays_text_wherever_it_stands(chatty):
         ),
     ],
 )
-def test_a_call_is_learnt_as_json_whichever_form_the_file_and_the_template_have(chatty, template, arguments):
+def test_a_call_is_trained_as_json_whichever_form_the_file_and_the_template_have(chatty, template, arguments):
     expected = '<user/a>/<assistant/⟦f {"to": "é", "n": 2}>⟧'
     assert show(chatty[0], [say("user", "a"), call("f", arguments)], template) == [expected]
 
 
 def test_arguments_that_are_no_json_are_refused_where_an_object_is_needed(chatty):
-    with pytest.raises(UserError, match="{to: 1"):
+    with pytest.raises(UserError, match=r"\{to: 1"):
         encode(chatty[0], [say("user", "a"), call("f", "{to: 1")], chats.TOOL_CALLS)
 
 
@@ -167,6 +167,6 @@ def test_a_template_sees_the_day_that_it_is_given(chatty):
         show(dated, turns("a", "b"), "{{ strftime_now(format) }}" + helpers.CHATML)
 
 
-def test_an_answer_that_lacks_the_prompts_last_line_break_is_learnt_whole(chatty):
+def test_an_answer_that_lacks_the_prompts_last_line_break_is_trained_whole(chatty):
     template = "{% for m in messages %}{{ m.content }}" + END + "{% endfor %}{{ '日\n' * add_generation_prompt }}"
     assert show(chatty[0], turns("a", "日I see"), template) == ["a>日⟦I see>⟧"]

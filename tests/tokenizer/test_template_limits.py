@@ -1,13 +1,10 @@
 """A chat template runs in a sandbox, in a child process with limits."""
 
 import concurrent.futures
-import subprocess
-import sys
 
 import pytest
 
 from jaxlm import UserError
-from jaxlm.tokenizer import renderer
 from jaxlm.tokenizer.chat import Chat
 from jaxlm.tokenizer.messages import Dialogue
 from tests import helpers
@@ -46,21 +43,14 @@ def test_a_template_cannot_read_private_attributes_or_change_its_input(chatty, e
         Chat(chatty[0].with_chat_template("{{ " + expression + " }}")).prompt(Dialogue(turns("a"), {}))
 
 
-def test_the_child_imports_only_the_renderer_of_transformers():
-    command = [sys.executable, "-X", "importtime", "-P", renderer.__file__]
-    log = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=True).stderr
-    imported = {line.rpartition("|")[2].strip() for line in log.splitlines()}
-    assert "transformers.utils.chat_template_utils" in imported
-    assert not {"transformers.dependency_versions_check", "transformers.utils.hub", "torch.nn"} & imported
-
-
 def test_a_long_conversation_is_within_the_limits(chatty):
     text = "the quick fox " * 200_000
     assert text in Chat(chatty[0]).template.render(turns(text), {}, ask=True).text
 
 
 def test_each_thread_gets_its_own_text(chatty):
-    template, texts = Chat(chatty[0]).template, [f"number {n}." for n in range(200)]
+    template = Chat(chatty[0]).template
+    texts = [f"number {n}." for n in range(200)]
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         rendered = list(pool.map(lambda text: template.render(turns(text), {}, ask=True).text, texts))
     assert all(text in one for text, one in zip(texts, rendered, strict=True))

@@ -23,7 +23,7 @@ def test_a_tuned_model_answers_and_stops_by_itself(config, tokenizer, tmp_path, 
     tokenizer.save(tmp_path / "base")
     file = helpers.write_records(tmp_path / "chats.jsonl", [{"messages": turns(*chat)} for chat in CHATS])
     settings = {"init_from": str(tmp_path / "base"), "data": {"train": [str(file)], "task": "chat", "seq_len": 96}}
-    with pytest.raises(UserError, match="--data.chat-template"):
+    with pytest.raises(UserError, match=r"--data\.chat-template"):
         jaxlm.train(config, settings)
     helpers.chat_tokenizer(tokenizer, tmp_path / "chatty")
     settings |= {"data.tokenizer": str(tmp_path / "chatty"), "train.steps": 150, "train.batch_size": 2}
