@@ -110,6 +110,8 @@ def install_wheel(folder):
     (site_packages,) = folder.glob("venv/lib/*/site-packages")
     (package,) = importlib.metadata.distributions(name="jaxlm", path=[str(site_packages)])
     link_dependencies(package, "", site_packages)
+    # As in conftest.py, collecting garbage less often makes each command's imports faster.
+    (site_packages / "sitecustomize.py").write_text("import gc; gc.set_threshold(100_000)")
     for extra in {step.extra for step in STEPS if step.extra}:
         (folder / extra).mkdir()
         link_dependencies(package, extra, folder / extra)

@@ -23,11 +23,7 @@ def assert_prompt_is_transformers(chatty, text):
         ("{{ messages[0].content * 10**10 }}", "memory"),
         ("{{ messages[0].content | center(2 * 10**9) }}", "memory"),
         ("{% for n in range(99999) %}{{ messages[0].content }}{% endfor %}", "characters"),
-        pytest.param(
-            "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
-            "seconds",
-            marks=pytest.mark.slow,
-        ),
+        # One long operation is harder to stop than a loop, because Python cannot handle a signal during it.
         pytest.param("{{ 9 ** (9 ** 9) > 1 }}", "seconds", marks=pytest.mark.slow),
     ],
 )
