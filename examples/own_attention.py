@@ -1,4 +1,4 @@
-"""Attention with a sigmoid gate on its output (arXiv 2505.06708), in place of each layer's own."""
+"""Attention with a sigmoid gate on its output (arXiv 2505.06708), in place of each layer's usual attention."""
 
 import sys
 
@@ -27,7 +27,7 @@ def build(config):
 
 
 if __name__ == "__main__":
-    config = sys.argv[1] if sys.argv[1:] else "tiny"
+    config = sys.argv[1] if len(sys.argv) > 1 else "tiny"
     run = jaxlm.train(config, {"run_dir": "runs/own_attention"}, model=build)
     model, tokenizer = jaxlm.load(run, model=build)
     print(jaxlm.generate(model, tokenizer, "The", max_new_tokens=20))

@@ -15,5 +15,5 @@ def focal(model, batch):
 
 
 if __name__ == "__main__":
-    config = sys.argv[1] if sys.argv[1:] else "tiny"
+    config = sys.argv[1] if len(sys.argv) > 1 else "tiny"
     jaxlm.train(config, {"run_dir": "runs/own_loss"}, objective=focal)

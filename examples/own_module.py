@@ -20,7 +20,7 @@ class RecurrentModel(nnx.Module):
 
 
 if __name__ == "__main__":
-    config = sys.argv[1] if sys.argv[1:] else "tiny"
+    config = sys.argv[1] if len(sys.argv) > 1 else "tiny"
     run = jaxlm.train(config, {"run_dir": "runs/own_module"}, model=RecurrentModel)
     model, tokenizer = jaxlm.load(run, model=RecurrentModel)
     print(jaxlm.generate(model, tokenizer, "The", max_new_tokens=20))

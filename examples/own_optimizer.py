@@ -1,4 +1,4 @@
-"""Lion from optax, with weight decay on the matrices alone. The config's schedule and clipping still apply."""
+"""Lion from optax, with weight decay on the matrices only. The config's schedule and clipping still apply."""
 
 import sys
 
@@ -16,5 +16,5 @@ def lion(lr):
 
 
 if __name__ == "__main__":
-    config = sys.argv[1] if sys.argv[1:] else "tiny"
+    config = sys.argv[1] if len(sys.argv) > 1 else "tiny"
     jaxlm.train(config, {"run_dir": "runs/own_optimizer", "optimizer.lr": 1e-3}, optimizer=lion)

@@ -104,14 +104,14 @@ def no_waiting_for_the_disk():
 
 @pytest.fixture(autouse=True)
 def hub_only_when_marked(request, monkeypatch):
-    """Points the Hub client at a loopback port on which nothing listens."""
+    """Unless a test is marked `hub`, points the Hub's client at a loopback port on which nothing listens."""
     if request.node.get_closest_marker("hub") is None:
         helpers.point_hub_at(monkeypatch, f"http://127.0.0.1:{helpers.closed_port()}")
 
 
 @pytest.fixture
 def said(caplog, monkeypatch):
-    """Everything that has been logged in the test, each line after its level."""
+    """A function that returns everything logged in the test so far, in lines such as "WARNING: ..."."""
     for logger in LOGGERS:
         monkeypatch.setattr(logger, "handlers", [caplog.handler])
         monkeypatch.setattr(logger, "propagate", False)
@@ -122,12 +122,13 @@ def said(caplog, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def no_closing_plot(monkeypatch):
-    """It takes a third of a small run. The shared runs, which are made first, have theirs."""
+    """Skips plot.png, which takes a third of a small run. Session fixtures run before this one, so theirs have it."""
     monkeypatch.setattr("jaxlm.reporting.summary.plot", lambda *arguments: None)
 
 
 @pytest.fixture
 def smollm2():
+    """The Hub id of a real model, which is downloaded. The test is skipped if the Hub is out of reach."""
     name = "HuggingFaceTB/SmolLM2-135M"
     try:
         hub.folder_of(name, ["*.json", "model.safetensors"])
@@ -143,8 +144,9 @@ def tokenizer():
 
 @pytest.fixture(scope="session")
 def chatty(tokenizer, tmp_path_factory):
-    """A tokenizer with ChatML's tokens and template: jaxlm's, and transformers'."""
-    theirs = helpers.chat_tokenizer(tokenizer, folder := tmp_path_factory.mktemp("chat"))
+    """One tokenizer with ChatML's tokens and template, as jaxlm loads it and as transformers does."""
+    folder = tmp_path_factory.mktemp("chat")
+    theirs = helpers.chat_tokenizer(tokenizer, folder)
     return load_tokenizer(str(folder)), theirs
 
 
@@ -166,7 +168,7 @@ def config(base_config, tmp_path):
 @pytest.fixture
 def config_file(base_config, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "small.py").write_text(f"from jaxlm.config import *\ndef config():\n    return {base_config!r}\n")
+    helpers.write_config(tmp_path / "small.py", base_config)
     return "small.py"
 
 
@@ -181,6 +183,15 @@ def hf_folder(tmp_path_factory, tokenizer):
     """A Llama with large random weights, as transformers saves it, and a tokenizer."""
     folder = tmp_path_factory.mktemp("llama")
     helpers.torch_llama().save_pretrained(folder)
+    tokenizer.save(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def one_layer_llama(tmp_path_factory, tokenizer):
+    """Like `hf_folder`, with one layer, for a test that compiles a step of its own and needs no depth."""
+    folder = tmp_path_factory.mktemp("one-layer-llama")
+    helpers.torch_llama(num_hidden_layers=1).save_pretrained(folder)
     tokenizer.save(folder)
     return folder
 

@@ -35,8 +35,18 @@ def sentences(count, seed=0):
     return [" ".join(chance.choices(WORDS.split(), k=chance.randint(3, 30))) + "." for _ in range(count)]
 
 
+def write_records(path, records):
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+    return path
+
+
 def write_jsonl(path, texts):
-    path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    return write_records(path, ({"text": text} for text in texts))
+
+
+def write_config(path, config):
+    """Writes a Python config file that returns `config`."""
+    path.write_text(f"from jaxlm.config import *\ndef config():\n    return {config!r}\n")
     return path
 
 
@@ -45,27 +55,35 @@ def read_jsonl(path):
 
 
 def logged(run, key):
+    """Returns one metric of a run's metrics.jsonl, by step."""
     return {record["step"]: record[key] for record in read_jsonl(run / "metrics.jsonl") if key in record}
 
 
 def count_held_out(run, newest_file=False):
-    """The tokens of a run's holdout, or of its share from the file that was drawn from last."""
+    """Counts the tokens of a run's holdout. With `newest_file`, only those from the last file that it drew on."""
     passages = json.loads((run / "data" / "holdout.json").read_text())["passages"]
-    return sum(len(ids) for file, ids, _ in passages if file == passages[-1][0] or not newest_file)
+    if newest_file:
+        passages = [passage for passage in passages if passage[0] == passages[-1][0]]
+    return sum(len(ids) for _, ids, _ in passages)
 
 
 def tensorboard_values(run):
+    """Yields the step and the value of each entry in a run's TensorBoard files."""
     from tensorboardX.proto.event_pb2 import Event
 
     data = b"".join(file.read_bytes() for file in sorted((run / "tensorboard").iterdir()))
     while data:
         (length,) = struct.unpack("Q", data[:8])
-        event, data = Event.FromString(data[12 : 12 + length]), data[16 + length :]
+        event = Event.FromString(data[12 : 12 + length])  # a checksum of 4 bytes lies on either side
+        data = data[16 + length :]
         yield from ((event.step, value) for value in event.summary.value)
 
 
 def assert_same_run(run, unbroken):
-    """The same weights and logged values, with each step once in each log."""
+    """Asserts that two runs have the same weights and metrics, and that no log has a step twice.
+
+    Returns the steps whose loss is in train.log.
+    """
     assert_same_bits(stored_weights(run), stored_weights(unbroken))
     for key in ("train/loss", "train/smoothed_loss", "train/lr", "train/grad_norm", "train/tokens"):
         assert logged(run, key) == logged(unbroken, key)
@@ -90,10 +108,12 @@ def after_step(monkeypatch, step, action):
 
 
 class Killed(BaseException):
-    """Nothing is saved after it."""
+    """Stands in for SIGKILL: jaxlm saves nothing when it is raised."""
 
 
 def train_and_die(config, settings, step, **options):
+    """Trains until `step` has been dispatched, and then stops as a killed process would, without saving."""
+
     def die():
         raise Killed
 
@@ -130,7 +150,7 @@ def small_config(data):
 
 
 def randomised(model, std=0.2):
-    """Large weights, with norms and biases off their defaults too, so that no wrong wiring can hide."""
+    """Gives a torch model large random weights, norms and biases included, so that any wrong wiring shows."""
     import torch
 
     torch.manual_seed(0)
@@ -150,7 +170,7 @@ def torch_llama(**changes):
 
 
 def torch_deepseek(**changes):
-    """No value is at its default, and no two sizes are equal."""
+    """Returns a small DeepSeek V3 of transformers. No setting is at its default, and no two sizes are equal."""
     import transformers
 
     sizes = {"vocab_size": 320, "hidden_size": 40, "intermediate_size": 56, "num_hidden_layers": 3}
@@ -166,6 +186,11 @@ def small_deepseek(config):
     model = {"model_type": "deepseek_v3", "num_key_value_heads": None, "first_k_dense_replace": 1}
     model |= {"kv_lora_rank": 12, "qk_nope_head_dim": 4, "qk_rope_head_dim": 4, "v_head_dim": 6}
     return updated(config, {"model": model | {"moe_intermediate_size": 20, "n_routed_experts": 4}})
+
+
+def one_layer_deepseek(config):
+    """Like `small_deepseek`, but with the expert layer alone, which compiles sooner."""
+    return updated(small_deepseek(config), {"model": {"num_hidden_layers": 1, "first_k_dense_replace": 0}})
 
 
 def load_in_transformers(folder, **options):
@@ -188,7 +213,7 @@ def random_ids(*shape, seed=0):
 
 
 def assert_close(actual, expected, tolerance=1e-4):
-    """Within `tolerance` of the largest expected value."""
+    """Asserts that no error is more than `tolerance` times the largest expected value."""
     actual, expected = np.asarray(actual, np.float32), np.asarray(expected, np.float32)
     assert actual.shape == expected.shape
     assert np.abs(actual - expected).max() <= tolerance * np.abs(expected).max()
@@ -207,7 +232,7 @@ def stored_weights(ref, step=None):
 
 
 def saved(run, step, item):
-    """An item of a checkpoint, as Orbax alone reads it."""
+    """Reads an item of a checkpoint, such as params or optimizer, with Orbax alone. A missing item is empty."""
     import orbax.checkpoint as ocp
 
     folder = run.checkpoint(step) / item
@@ -244,27 +269,32 @@ def open_corpus(tokenizer, seed=0, **settings):
 
 
 def _as_text(value):
-    return [*map(str, value)] if isinstance(value, list) else str(value) if isinstance(value, Path) else value
+    if isinstance(value, list):
+        return [str(item) for item in value]
+    return str(value) if isinstance(value, Path) else value
 
 
 def tokens_of(source, tokenizer, **settings):
-    """All of a source's tokens, in the order of its text."""
+    """Returns all of a source's tokens, in the order of its text."""
     with open_corpus(tokenizer, train=[source], **settings) as corpus:
         return read_whole(corpus)
 
 
 def read_whole(corpus):
-    """With what is held out."""
+    """Returns all tokens of the corpus's first source, those of the holdout included."""
     return TokenStream(parts(corpus.sources.train[0]), corpus.cache).read(0, 10**9).tolist()
 
 
 def tokenize_in_pieces(blocks, tokenizer):
-    """One document, as the cache would cut it."""
+    """Tokenizes one document in the pieces into which the token cache would cut it."""
     return chunks.tokenize(list(chunks.pieces([blocks])), tokenizer)
 
 
 def expected_tokens(texts, tokenizer):
-    return [token for text in texts for token in (*tokenizer.encode(text), tokenizer.eos_id)]
+    tokens = []
+    for text in texts:
+        tokens += [*tokenizer.encode(text), tokenizer.eos_id]
+    return tokens
 
 
 CHATML = (
@@ -280,7 +310,7 @@ PLAIN_TEMPLATE = (
 
 
 def chat_tokenizer(tokenizer, folder):
-    """The test tokenizer with two more tokens and a template, as transformers saves it."""
+    """Adds ChatML's two tokens and template to the tokenizer, saves it in `folder`, and returns transformers' copy."""
     import transformers
 
     tokenizer.save(folder)
@@ -292,16 +322,18 @@ def chat_tokenizer(tokenizer, folder):
 
 
 def train_llama2_tokenizer():
-    """A SentencePiece model of 318 pieces, with Llama 2's settings."""
+    """Returns the bytes of a SentencePiece model of 318 pieces, trained with Llama 2's settings."""
     import sentencepiece
 
+    model = io.BytesIO()
     options = {"model_type": "bpe", "byte_fallback": True, "normalization_rule_name": "identity", "minloglevel": 2}
-    options |= {"remove_extra_whitespaces": False, "vocab_size": 318, "model_writer": (model := io.BytesIO())}
+    options |= {"remove_extra_whitespaces": False, "vocab_size": 318, "model_writer": model}
     sentencepiece.SentencePieceTrainer.train(sentence_iterator=iter(sentences(200)), **options)
     return model.getvalue()
 
 
 def bert_folder(folder, seed=0, **changes):
+    """Saves a small BERT and its tokenizer in `folder`, and returns the torch model."""
     import torch
     import transformers
 
@@ -320,17 +352,12 @@ def bert_folder(folder, seed=0, **changes):
 
 
 def accelerator(capability=None):
-    """What jaxlm asks of a device: an NVIDIA card of this compute capability, or with none a TPU."""
+    """Returns a stand-in for a device: an NVIDIA card of this compute capability, or a TPU if that is None."""
     if capability is None:
         return types.SimpleNamespace(platform="tpu", device_kind="chip", process_index=0)
     return types.SimpleNamespace(platform="gpu", device_kind="card", process_index=0, compute_capability=capability)
 
 
 def unfused_attention(*qkv, implementation, real=jax.nn.dot_product_attention, **options):
-    """XLA's plain attention, to stand in for cuDNN's."""
+    """Runs XLA's plain attention, as a stand-in for cuDNN's."""
     return real(*qkv, **options)
-
-
-def write_records(path, records):
-    path.write_text("".join(json.dumps(record) + "\n" for record in records))
-    return path

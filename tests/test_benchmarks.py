@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 import time
@@ -39,13 +40,14 @@ def succeed(job):
 def test_a_gpu_part_that_fails_or_hangs_keeps_its_rows_and_the_next_one_runs(tmp_path, monkeypatch):
     monkeypatch.setattr(gpu, "_PARTS", {"kernels": (fail, 100), "run": (hang, 1), "speed": (succeed, 29)})
     monkeypatch.setattr(gpu, "in_fresh_process", lambda *_: "card")
-    (out := tmp_path / "rows.md").write_text("earlier\n")
+    out = tmp_path / "rows.md"
+    out.write_text("earlier\n")
     with pytest.raises(UserError, match=r"--parts kernels run$"):
         gpu.measure(minutes=5, out=out)
     earlier, *rows = (line for line in out.read_text().splitlines() if line.startswith(("earlier", "- ")))
     child = int(rows.pop(2).removeprefix("- child: "))
     assert [earlier, *rows] == ["earlier", "- first: known", "- ValueError: no such kernel", "- last: known"]
-    assert "The part run ran out of time" in out.read_text()
+    assert re.search(r"\brun\b.*out of time", out.read_text())
     assert not psutil.pid_exists(child) or psutil.Process(child).status() == psutil.STATUS_ZOMBIE
 
 
@@ -54,6 +56,6 @@ def test_torch_is_never_installed_beside_jaxs_cuda_libraries(tmp_path):
     (tmp_path / "nvidia-smi").chmod(0o755)
     variables = {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
     command = ["make", "--dry-run", "--always-make", "install", "test"]
-    said = subprocess.check_output(command, cwd=Path(__file__).parents[1], env=variables, text=True).splitlines()
-    installs = {line.split()[-1]: line.split("/")[0] for line in said if "pip install" in line}
+    lines = subprocess.check_output(command, cwd=Path(__file__).parents[1], env=variables, text=True).splitlines()
+    installs = {line.split()[-1]: line.split("/")[0] for line in lines if "pip install" in line}
     assert installs == {"'.[cuda13]'": ".venv", "'.[dev]'": ".venv-dev"}

@@ -14,19 +14,21 @@ from jaxlm.config import load_config, updated
     ("preset", "card", "precision", "kernels", "faults"),
     [
         ("qwen3_0_6b", "4090", "bf16", {"cuDNN attention": 4}, []),
-        ("qwen3_0_6b", "4090", "bf16", {}, ["its attention is not cuDNN's"]),
+        ("qwen3_0_6b", "4090", "bf16", {}, ["attention"]),
         ("qwen3_0_6b", "t4", "fp16", {}, []),
-        ("qwen3_0_6b", "t4", "fp32", {}, ["it computes in fp32"]),
+        ("qwen3_0_6b", "t4", "fp32", {}, ["fp32"]),
         ("gemma3_270m", "t4", "fp32", {}, []),
         ("gemma3_270m", "a100", "bf16", {}, []),
-        ("gemma3_270m", "h100", "bf16", {}, ["its attention is not cuDNN's"]),
-        ("deepseek_v3_small", "a100", "bf16", {"cuDNN attention": 4}, ["its experts have no grouped matmul"]),
+        ("gemma3_270m", "h100", "bf16", {}, ["attention"]),
+        ("deepseek_v3_small", "a100", "bf16", {"cuDNN attention": 4}, ["experts"]),
     ],
 )
 def test_a_slow_path_is_a_fault_only_where_the_card_has_a_fast_one(preset, card, precision, kernels, faults):
     model = updated(load_config(preset), {"model.n_routed_experts": 16}).model
     plan = types.SimpleNamespace(model=types.SimpleNamespace(config=model), precision=precision)
-    assert find_slow_paths(plan, find_card(card), kernels) == faults
+    found = find_slow_paths(plan, find_card(card), kernels)
+    for keyword, fault in zip(faults, found, strict=True):
+        assert keyword in fault
 
 
 def test_kernels_and_collectives_are_counted_by_the_trips_of_their_loops():

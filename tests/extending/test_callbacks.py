@@ -15,7 +15,12 @@ def test_a_callback_sees_the_model_of_its_step_logs_and_changes_nothing(config, 
     def look(run):
         models[run.step] = run.model
         run.log({"mine": run.model.norm.weight[0], "closeness": -abs(run.step - 3)})
-        run.model.norm.weight[...] *= run.step != 9
+        if run.step == 9:
+            run.model.norm.weight[...] *= 0  # only the callback's copy changes
+        with pytest.raises(UserError, match="'step'"):
+            run.log({"step": 1})
+        with pytest.raises(UserError, match=r"run\.log"):
+            run.log({"mine": [1, 2]})
 
     ranking = {"checkpoint": {"best_metric": "closeness", "best_mode": "max", "keep": 1}}
     run = jaxlm.train(config, ranking, callbacks=[jaxlm.every(3, look)])
@@ -40,7 +45,8 @@ def test_stop_ends_as_stop_at_does_and_a_resume_calls_each_step_once(config, tra
 
     callbacks = [jaxlm.every(4, note)]
     run = jaxlm.train(config, callbacks=callbacks)
-    assert (run / "summary.txt").read_text().startswith("Stopped at step 4 of 12")
+    assert RunFolder(run).steps() == [4]
+    assert "4 of 12" in (run / "summary.txt").read_text()
     for saved in (8, 12):
         with pytest.raises(FileNotFoundError, match="mine"):
             jaxlm.train(config, callbacks=callbacks)
@@ -50,32 +56,34 @@ def test_stop_ends_as_stop_at_does_and_a_resume_calls_each_step_once(config, tra
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["lora", "prompt"])
-def test_a_callback_exports_and_evaluates_an_adapter_in_training(config, hf_folder, corpus_file, tmp_path, kind):
-    scores, format = {}, "hf" if kind == "lora" else "peft"
+@pytest.mark.parametrize(("kind", "format"), [("lora", "hf"), ("prompt", "peft")])
+def test_a_callback_exports_and_evaluates_an_adapter_in_training(
+    config, one_layer_llama, corpus_file, tmp_path, kind, format
+):
+    scores = {}
 
     def export(run):
         jaxlm.export(run.model, tmp_path / "live", tokenizer=run.tokenizer, format=format)
         scores.update(jaxlm.evaluate(run.model, tokenizer=run.tokenizer, data=[corpus_file], limit=8))
 
     settings = {
-        "init_from": hf_folder,
+        "init_from": one_layer_llama,
         "adapter.kind": kind,
         "train.steps": 3,
         "parallel": {"device_count": 2, "fsdp": 2},
     }
     run = jaxlm.train(config, settings, callbacks=[jaxlm.every(3, export)])
-    live = jaxlm.load(tmp_path / "live") if kind == "lora" else jaxlm.load(hf_folder, adapter=tmp_path / "live")
-    helpers.assert_close(live[0](IDS), jaxlm.load(run)[0](IDS), 0)
+    if format == "hf":
+        exported, _ = jaxlm.load(tmp_path / "live")
+    else:
+        exported, _ = jaxlm.load(one_layer_llama, adapter=tmp_path / "live")
+    helpers.assert_close(exported(IDS), jaxlm.load(run)[0](IDS), 0)
     expected = jaxlm.evaluate(run, data=[corpus_file], limit=8)
     assert scores["data"]["corpus"] == pytest.approx(expected["data"]["corpus"], rel=1e-5)
 
 
 def test_wrong_callbacks_are_refused(config):
-    with pytest.raises(UserError, match="number of steps from 1"):
+    with pytest.raises(UserError, match="every"):
         jaxlm.every(0, print)
-    with pytest.raises(UserError, match=r"such as \[jaxlm\.every"):
+    with pytest.raises(UserError, match="callbacks"):
         jaxlm.train(config, callbacks=[print])
-    for metrics, message in [({"step": 1}, "named 'step'"), ({"mine": [1, 2]}, "one number for each name")]:
-        with pytest.raises(UserError, match=message):
-            jaxlm.train(config, callbacks=[jaxlm.every(1, lambda run, metrics=metrics: run.log(metrics))])

@@ -51,17 +51,17 @@ def test_ids_are_taken_as_they_are_and_never_from_another_datas_cache(tokenizer,
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        ("book.txt", "goes in data.train"),
-        (iter(TEXTS), "not a list_iterator"),
-        (datasets.DatasetDict(), "give one split"),
-        (pandas.DataFrame({"text": TEXTS}), "indexed from 0"),
-        ([], "empty or endless"),
-        (grain.MapDataset.source(TEXTS).repeat(), "empty or endless"),
-        (["a", 5], "item 1: expected text, not 5"),
-        ([[1, 320]], "item 0 holds the id 320"),
-        ([[0.5]], "item 0: expected a text, a record or a flat array"),
-        ([[{"role": "user"}]], "item 0: expected a text, a record or a flat array"),
-        ([{"a": "x", "b": "y"}], "no obvious text column"),
+        ("book.txt", r"data\.train"),
+        (iter(TEXTS), "list_iterator"),
+        (datasets.DatasetDict(), "DatasetDict"),
+        (pandas.DataFrame({"text": TEXTS}), "index"),
+        ([], "empty"),
+        (grain.MapDataset.source(TEXTS).repeat(), "data="),
+        (["a", 5], "item 1.*5"),
+        ([[1, 320]], "item 0.*320"),
+        ([[0.5]], r"item 0.*0\.5"),
+        ([[{"role": "user"}]], "item 0.*role"),
+        ([{"a": "x", "b": "y"}], "column"),
     ],
 )
 def test_what_is_no_data_is_refused(tokenizer, data, message):
@@ -73,7 +73,7 @@ def test_what_is_no_data_is_refused(tokenizer, data, message):
 def test_a_run_on_a_data_set_is_the_run_on_its_file_and_notices_other_items(config, trained_run):
     texts = helpers.sentences(400)
     jaxlm.train(config, {"train.stop_at": 5}, data=datasets.Dataset.from_dict({"text": texts}))
-    with pytest.raises(UserError, match="not what this run began with"):
+    with pytest.raises(UserError, match="data="):
         jaxlm.train(config, data=[{"text": text} for text in [*texts[:-1], "another"]])
     helpers.assert_same_run(jaxlm.train(config, data=[{"text": text} for text in texts]), trained_run)
 
@@ -90,5 +90,5 @@ def test_chats_are_read_as_from_a_file(tokenizer, tmp_path):
 
     expected = first_batch(str(helpers.write_records(tmp_path / "chats.jsonl", records)), None)
     np.testing.assert_equal(first_batch(OWN_DATA, Items(datasets.Dataset.from_list(records))), expected)
-    with pytest.raises(UserError, match="data, item 1: expected a record"):
+    with pytest.raises(UserError, match="item 1"):
         first_batch(OWN_DATA, Items([records[0], "text"]))

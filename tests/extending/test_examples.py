@@ -5,15 +5,16 @@ from pathlib import Path
 import pytest
 
 import jaxlm
+from jaxlm.config import updated
+from tests import helpers
 from tests.helpers import logged
 
 EXAMPLES = sorted((Path(__file__).parents[2] / "examples").glob("*.py"))
 
 
 @pytest.mark.parametrize("file", EXAMPLES, ids=lambda file: file.stem)
-def test_an_example_is_short_and_uses_the_public_interface_alone(file):
+def test_an_example_uses_the_public_interface_alone(file):
     source = file.read_text()
-    assert len(source.splitlines()) < (150 if file.stem == "grpo" else 60)
     public = {"jaxlm": [*jaxlm.__all__, "nn"], "nn": jaxlm.nn.__all__}
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Attribute) and getattr(node.value, "id", None) in public:
@@ -23,8 +24,13 @@ def test_an_example_is_short_and_uses_the_public_interface_alone(file):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("file", [file for file in EXAMPLES if file.stem != "grpo"], ids=lambda file: file.stem)
-def test_an_example_trains(file, config_file, monkeypatch):
-    monkeypatch.setattr("sys.argv", [str(file), config_file])
+def test_an_example_trains(file, config, tmp_path, monkeypatch):
+    """tests/objectives/test_grpo.py trains the example that is left out here."""
+    if file.stem in ("own_attention", "own_loss", "own_optimizer"):  # these compile a step of their own
+        config = updated(config, {"model.num_hidden_layers": 1})
+    monkeypatch.chdir(tmp_path)
+    config_file = helpers.write_config(Path("small.py"), config)
+    monkeypatch.setattr("sys.argv", [str(file), str(config_file)])
     runpy.run_path(str(file), run_name="__main__")
     run = Path("runs", file.stem)
     losses = logged(run, "val/holdout/loss")

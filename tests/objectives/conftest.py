@@ -6,10 +6,10 @@ from tests import family_models, helpers
 
 @pytest.fixture(scope="session")
 def tuned(tokenizer, tmp_path_factory):
-    """A Llama with large random weights, and ChatML."""
+    """A Llama of one layer with large random weights, and a tokenizer with the ChatML template."""
     folder = tmp_path_factory.mktemp("tuned")
     helpers.chat_tokenizer(tokenizer, folder)
-    helpers.torch_llama(vocab_size=322).save_pretrained(folder)
+    helpers.torch_llama(vocab_size=322, num_hidden_layers=1).save_pretrained(folder)
     return folder
 
 
@@ -18,13 +18,15 @@ def other(tokenizer, tmp_path_factory):
     """A model of another family and size, with the same vocabulary."""
     folder = tmp_path_factory.mktemp("other")
     helpers.chat_tokenizer(tokenizer, folder)
-    family_models.build("gemma3_text", vocab_size=322, hidden_size=36).save_pretrained(folder)
+    sizes = {"vocab_size": 322, "hidden_size": 36, "num_hidden_layers": 2}
+    layer_types = [family_models.SLIDING, family_models.FULL]
+    family_models.build("gemma3_text", **sizes, layer_types=layer_types).save_pretrained(folder)
     return folder
 
 
 @pytest.fixture
 def one_step(config, tuned):
-    """After it, AdamW's first moment is the gradient. It is sharded, and accumulated."""
+    """A config for one sharded, accumulated step. With beta1 at 0, AdamW's first moment is then the gradient."""
     settings = {"init_from": tuned, "optimizer": {"clip_norm": 0, "beta1": 0}, "data.seq_len": 64}
     settings |= {"train": {"steps": 1, "batch_size": 4, "micro_batch_size": 1}, "validation.at_start": True}
     return updated(config, settings | {"parallel": {"device_count": 2, "fsdp": 2}})

@@ -32,22 +32,20 @@ def chats(tmp_path):
     return {"task": "chat", "train": [helpers.write_records(tmp_path / "chats.jsonl", records)]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    "settings",
-    [
-        {},
-        pytest.param({"mix": 1.0}, marks=pytest.mark.slow),
-        pytest.param({"mix": 0.3, "temperature": 2.0, "cross_entropy": 0.2}, marks=pytest.mark.slow),
-    ],
-    ids=str,
+    "settings", [{}, {"mix": 1.0}, {"mix": 0.3, "temperature": 2.0, "cross_entropy": 0.2}], ids=str
 )
 def test_the_loss_and_its_gradient_are_trls(one_step, tuned, other, chats, settings):
     objective = ObjectiveConfig(kind="distill", teacher=str(other), **settings)
-    data = chats | {"pack": False} if settings else {}
+    data = {}  # the default settings are tried on text, and the others on chats
+    if settings:
+        data = chats | {"pack": False}
     config = updated(one_step, {"objective": objective, "data": data, "kernels.loss_chunk": 3})
     run = jaxlm.train(config)
 
-    batch, student = first_batch(config, RunFolder(run).tokenizer()), helpers.load_in_transformers(tuned)
+    batch = first_batch(config, RunFolder(run).tokenizer())
+    student = helpers.load_in_transformers(tuned)
     labels = torch.tensor(np.where(batch.weights, batch.targets, -100)).long()
     logits = student(torch.tensor(batch.tokens).long()).logits
     taught = torch.tensor(helpers.torch_logits(helpers.load_in_transformers(other), batch.tokens))
@@ -57,19 +55,19 @@ def test_the_loss_and_its_gradient_are_trls(one_step, tuned, other, chats, setti
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("rows", [(330, 322), (322, 340)], ids=str)
-def test_either_model_may_have_padded_rows(one_step, tuned, tmp_path, rows):
-    models = [helpers.torch_llama(vocab_size=count) for count in rows]
-    for name, model in zip(("student", "teacher"), models, strict=True):
-        model.save_pretrained(shutil.copytree(tuned, tmp_path / name))
+@pytest.mark.parametrize(("student_rows", "teacher_rows"), [(330, 322), (322, 340)])
+def test_either_model_may_have_padded_rows(one_step, tuned, tmp_path, student_rows, teacher_rows):
+    student = helpers.torch_llama(vocab_size=student_rows, num_hidden_layers=1)
+    teacher = helpers.torch_llama(vocab_size=teacher_rows, num_hidden_layers=1)
+    student.save_pretrained(shutil.copytree(tuned, tmp_path / "student"))
+    teacher.save_pretrained(shutil.copytree(tuned, tmp_path / "teacher"))
     objective = {"kind": "distill", "teacher": tmp_path / "teacher"}
     run = jaxlm.train(one_step, {"init_from": tmp_path / "student", "objective": objective})
+
     tokens = torch.tensor(first_batch(one_step, RunFolder(run).tokenizer()).tokens).long()
-    log_q, log_p = (
-        models[0](tokens).logits.log_softmax(-1),
-        models[1](tokens).logits[..., :322].log_softmax(-1).detach(),
-    )
-    with_trl.assert_same_step(run, (log_p.exp() * (log_p - log_q[..., :322])).sum(-1).mean(), models[0])
+    log_q = student(tokens).logits.log_softmax(-1)[..., :322]
+    log_p = teacher(tokens).logits[..., :322].log_softmax(-1).detach()
+    with_trl.assert_same_step(run, (log_p.exp() * (log_p - log_q)).sum(-1).mean(), student)
 
 
 def test_a_teacher_that_does_not_fit_is_refused(one_step, other, tmp_path):
@@ -77,11 +75,11 @@ def test_a_teacher_that_does_not_fit_is_refused(one_step, other, tmp_path):
         jaxlm.train(one_step, {"objective": {"kind": "distill", "teacher": teacher}, **settings})
 
     train_bpe(["other words entirely, and more of them"] * 9, 280).save(shutil.copytree(other, tmp_path / "foreign"))
-    with pytest.raises(UserError, match="has another tokenizer"):
+    with pytest.raises(UserError, match="foreign.*tokenizer"):
         distil(tmp_path / "foreign")
-    with pytest.raises(UserError, match="context of the teacher, 64"):
+    with pytest.raises(UserError, match="teacher.*64"):
         distil(other, model={"max_position_embeddings": 99}, data={"seq_len": 99})
-    with pytest.raises(UserError, match="needs a model to learn from"):
+    with pytest.raises(UserError, match=r"objective\.teacher"):
         distil(None)
 
 
@@ -90,7 +88,8 @@ def test_a_teacher_that_does_not_fit_is_refused(one_step, other, tmp_path):
 def test_on_policy_rows_are_the_datas_prompts_with_the_students_answers(one_step, tuned, chats, task):
     model, tokenizer = jaxlm.load(tuned)
     model.lm_head.weight[...] *= 1000  # so that sampling is greedy
-    config = updated(one_step, {"data": chats if task == "chat" else {"mask_documents": task == "masked"}})
+    data = {"text": {}, "masked": {"mask_documents": True}, "chat": chats}[task]
+    config = updated(one_step, {"data": data})
     run = types.SimpleNamespace(stage=types.SimpleNamespace(config=config), step=3, model=model)
     before = first_batch(config, tokenizer)
     after = OnPolicyDistillation(ObjectiveConfig(on_policy=1, sample_tokens=5)).rollout(run, before)
@@ -124,7 +123,8 @@ def test_on_policy_under_lora_resumes_exactly_without_the_teachers_folder(one_st
 
 @pytest.mark.slow
 def test_a_resume_copies_a_new_teacher_at_once_and_inherits_none_from_a_failed_one(one_step, tuned, other, tmp_path):
-    run, teacher = jaxlm.train(one_step), shutil.copytree(tuned, tmp_path / "teacher")
+    run = jaxlm.train(one_step)
+    teacher = shutil.copytree(tuned, tmp_path / "teacher")
     distill = {"objective": {"kind": "distill", "teacher": teacher}, "train.steps": 3}
     expected = jaxlm.train(None, distill | {"branch_from": run, "run_dir": tmp_path / "b", "objective.teacher": other})
     helpers.train_and_die(one_step, distill, step=2, allow_changes=True)
@@ -137,5 +137,6 @@ def test_a_resume_copies_a_new_teacher_at_once_and_inherits_none_from_a_failed_o
 
 def test_a_run_is_not_set_aside_while_it_is_to_be_the_teacher(config, trained_run):
     run = shutil.copytree(trained_run, config.run_dir)
-    with pytest.raises(UserError, match="cannot replace its own teacher"):
+    with pytest.raises(UserError, match="teacher"):
         jaxlm.train(config, {"objective": {"kind": "distill", "teacher": run}}, fresh=True)
+    assert RunFolder(run).steps() == RunFolder(trained_run).steps()

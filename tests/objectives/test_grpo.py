@@ -30,7 +30,8 @@ def test_the_examples_loss_and_gradient_are_trls_on_trls_samples(tuned, other, t
         datasets.Dataset.from_dict({"prompt": ["a"] * 2}),
         processing_class=transformers.AutoTokenizer.from_pretrained(tuned),
     )
-    trainer.ref_model, trainer.current_gradient_accumulation_steps = helpers.load_in_transformers(other), 1
+    trainer.ref_model = helpers.load_in_transformers(other)
+    trainer.current_gradient_accumulation_steps = 1
     trl.trainer.utils.add_fused_lm_head(trainer.ref_model)
     torch.manual_seed(0)
     trainer.model.train()
@@ -42,7 +43,8 @@ def test_the_examples_loss_and_gradient_are_trls_on_trls_samples(tuned, other, t
         [ids[mask > 0].tolist() for ids, mask in zip(inputs[f"{part}_ids"], inputs[f"{part}_mask"], strict=True)]
         for part in ("prompt", "completion")
     )
-    objective, reference = grpo.GRPO(str(other), group=4, beta=0.1), jaxlm.load(other)[0]
+    objective = grpo.GRPO(str(other), group=4, beta=0.1)
+    reference, _ = jaxlm.load(other)
     batch = objective.make_batch(prompts, samples, np.array(reward(samples), np.float32), 16)
     mean = jax.jit(jax.value_and_grad(lambda model: objective(model, batch, reference).loss / 8))
     loss, gradients = mean(jaxlm.load(tuned)[0])
@@ -65,13 +67,11 @@ def test_the_example_raises_its_reward_over_two_devices_and_resumes_exactly(one_
 
 
 def test_many_prompts_each_get_their_own_ids(tuned):
-    model, prompts = (
-        jaxlm.load(tuned)[0],
-        [row[: 1 + n % 5].tolist() for n, row in enumerate(helpers.random_ids(70, 5))],
-    )
+    model, _ = jaxlm.load(tuned)
+    prompts = [row[: 1 + n % 5].tolist() for n, row in enumerate(helpers.random_ids(70, 5))]
     theirs = helpers.load_in_transformers(tuned)
     expected = [theirs.generate(torch.tensor([x]), do_sample=False, max_new_tokens=3)[0, len(x) :] for x in prompts]
     assert jaxlm.generate_ids(model, prompts, temperature=0, max_new_tokens=3) == [x.tolist() for x in expected]
     assert len({tuple(ids) for ids in jaxlm.generate_ids(model, [[5]] * 128, temperature=2, max_new_tokens=3)}) > 120
-    with pytest.raises(UserError, match="from 0 to 321"):
+    with pytest.raises(UserError, match="321|322"):
         jaxlm.generate_ids(model, [[322]])

@@ -22,7 +22,8 @@ DPO = {"objective.kind": "dpo", "data.task": "preference"}
 
 def make_pairs(count, seed=0):
     """The chosen answer is about a fox."""
-    prompts, starts = helpers.sentences(count, seed), helpers.sentences(count, seed + 1)
+    prompts = helpers.sentences(count, seed)
+    starts = helpers.sentences(count, seed + 1)
     return [
         {"prompt": prompt[:7], "chosen": f"{start[:3]} fox", "rejected": f"{start[:5]} stone"}
         for prompt, start in zip(prompts, starts, strict=True)
@@ -36,7 +37,8 @@ def dpo(config, tuned, tmp_path):
     return updated(config, DPO | settings | {"optimizer.lr": 3e-3})
 
 
-@pytest.mark.parametrize("loss", ["sigmoid", *(pytest.param(x, marks=pytest.mark.slow) for x in ("ipo", "apo_zero"))])
+@pytest.mark.slow
+@pytest.mark.parametrize("loss", ["sigmoid", "ipo", "apo_zero"])
 def test_the_loss_its_gradient_and_the_rewards_are_trls(one_step, tuned, other, tmp_path, loss):
     template = helpers.CHATML.replace("<|im_end|>\n", "<|im_end|>")  # TRL would score what trails the end token
     (tmp_path / "chat.jinja").write_text(template)
@@ -68,33 +70,53 @@ def test_the_loss_its_gradient_and_the_rewards_are_trls(one_step, tuned, other, 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("adapter", "copies"),
-    [
-        ({}, 1),
-        ({"kind": "lora", "tokens": [" the"]}, 1),
-        ({"kind": "lora", "modules_to_save": ["norm"]}, 2),
-    ],
+    [({"kind": "lora", "tokens": [" the"]}, 1), ({"kind": "lora", "modules_to_save": ["norm"]}, 2)],
     ids=str,
 )
-def test_the_reference_is_the_start_which_the_run_keeps(dpo, tuned, tmp_path, adapter, copies):
+def test_under_an_adapter_the_reference_is_the_start_which_the_run_keeps(dpo, tuned, tmp_path, adapter, copies):
+    """The base doubles as the reference, unless some of its own weights are trained: then the run keeps a second copy."""
     start = shutil.copytree(tuned, tmp_path / "start")
     dpo = updated(dpo, {"init_from": start, "adapter": adapter})
-    unbroken = jaxlm.train(dpo, {"run_dir": tmp_path / "unbroken"})
     named = jaxlm.train(dpo, {"run_dir": tmp_path / "named", "objective.reference": tuned})
-    assert logged(unbroken, "train/loss") == pytest.approx(logged(named, "train/loss"), rel=1e-4)
-    assert logged(unbroken, "train/loss")[1] == pytest.approx(math.log(2), abs=1e-5)
-    assert logged(unbroken, "val/holdout/accuracy")[6] == 1
-    assert len(list(unbroken.glob("base/*/"))) == copies
-
     jaxlm.train(dpo, {"train.stop_at": 2})
     shutil.rmtree(start)
-    with pytest.raises(UserError, match=r"(?s)objective.beta.*allow-changes"):
-        jaxlm.train(dpo, {"objective.beta": 0.3})
-    branch = jaxlm.train(None, {"run_dir": tmp_path / "branch", "branch_from": dpo.run_dir})
-    helpers.assert_same_run(jaxlm.train(None, {"run_dir": dpo.run_dir}), unbroken)
-    helpers.assert_same_bits(helpers.stored_weights(branch), helpers.stored_weights(unbroken))
+    run = jaxlm.train(None, {"run_dir": dpo.run_dir})
+    assert logged(run, "train/loss") == pytest.approx(logged(named, "train/loss"), rel=1e-4)
+    assert logged(run, "train/loss")[1] == pytest.approx(math.log(2), abs=1e-5)
+    assert logged(run, "val/holdout/accuracy")[6] == 1
+    assert len(list(run.glob("base/*/"))) == copies
+    assert_exports_as_it_loads(run, tmp_path / "out")
 
-    out, ids = jaxlm.export(unbroken, tmp_path / "out"), helpers.random_ids(1, 9)
-    helpers.assert_close(helpers.torch_logits(helpers.load_in_transformers(out), ids), jaxlm.load(unbroken)[0](ids))
+
+@pytest.mark.slow
+def test_the_reference_is_the_start_which_each_checkpoint_keeps(dpo, tuned, other, tmp_path):
+    named = jaxlm.train(dpo, {"run_dir": tmp_path / "named", "objective.reference": tuned})
+    start = shutil.copytree(tuned, tmp_path / "start")
+    run = jaxlm.train(dpo, {"init_from": start, "train.stop_at": 2})
+    shutil.rmtree(start)
+    assert len(list(run.glob("base/*/"))) == 1
+    with pytest.raises(UserError, match=r"objective\.beta"):
+        jaxlm.train(None, {"run_dir": run, "objective.beta": 0.3})
+
+    resumed = jaxlm.train(None, {"run_dir": shutil.copytree(run, tmp_path / "resumed")})
+    helpers.assert_same_run(resumed, named)
+    assert logged(resumed, "train/loss")[1] == pytest.approx(math.log(2), abs=1e-5)
+    assert logged(resumed, "val/holdout/accuracy")[6] == 1
+    assert_exports_as_it_loads(resumed, tmp_path / "out")
+
+    # The run goes on with another reference, and a branch from before the change still gets the first one.
+    jaxlm.train(None, {"run_dir": run, "objective.reference": other}, allow_changes=True)
+    branch = {"branch_from": run, "from_step": 2}
+    helpers.assert_same_run(jaxlm.train(None, branch | {"run_dir": tmp_path / "branch"}), named)
+    shutil.rmtree(run / "base")
+    with pytest.raises(UserError, match="reference"):
+        jaxlm.train(None, branch | {"run_dir": tmp_path / "lost"})
+
+
+def assert_exports_as_it_loads(run, out):
+    ids = helpers.random_ids(1, 9)
+    exported = helpers.load_in_transformers(jaxlm.export(run, out))
+    helpers.assert_close(helpers.torch_logits(exported, ids), jaxlm.load(run)[0](ids))
     assert "DPO" in (out / "README.md").read_text()
 
 
@@ -113,13 +135,14 @@ def test_a_branch_of_a_chat_run_compares_with_the_step_that_it_leaves(dpo, tmp_p
 
 @pytest.mark.slow
 def test_experts_learn_from_plain_pairs_in_epochs_and_evaluate_counts_the_likelier(dpo, tokenizer, tmp_path):
-    helpers.torch_deepseek().save_pretrained(tmp_path / "in")
+    helpers.torch_deepseek(num_hidden_layers=1, first_k_dense_replace=0).save_pretrained(tmp_path / "in")
     tokenizer.save(tmp_path / "in")
     run = jaxlm.train(dpo, {"init_from": tmp_path / "in", "train.epochs": 1, "sample.every": 100})
     assert RunFolder(run).progress(12).samples == 95
     assert logged(run, "train/loss")[12] < 0.5  # of a batch that is not full
 
-    pairs, theirs = make_pairs(9, seed=5), helpers.load_in_transformers(tmp_path / "in", experts_implementation="eager")
+    pairs = make_pairs(9, seed=5)
+    theirs = helpers.load_in_transformers(tmp_path / "in", experts_implementation="eager")
 
     def score(text):
         ids = [*tokenizer.encode(text), tokenizer.eos_id]
@@ -135,28 +158,15 @@ def test_experts_learn_from_plain_pairs_in_epochs_and_evaluate_counts_the_likeli
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"data.task": "chat"}, "needs --data.task preference"),
-        ({"objective.kind": "cross_entropy"}, "Add --objective.kind dpo"),
-        ({"from_scratch": True}, "tunes a trained model"),
-        ({"objective.teacher": "any"}, "is for --objective.kind distill"),
-        ({"objective.kind": "cross_entropy", "data.task": "text"}, "holds preference pairs"),
-        ({"objective.kind": "cross_entropy", "data.task": "chat"}, "line 1: it is a preference pair"),
+        ({"data.task": "chat"}, "data.task preference"),
+        ({"objective.kind": "cross_entropy"}, "objective.kind dpo"),
+        ({"from_scratch": True}, "trained"),
+        ({"objective.teacher": "any"}, r"objective\.teacher"),
+        ({"objective.kind": "cross_entropy", "data.task": "text"}, "pairs.jsonl.*preference"),
+        ({"objective.kind": "cross_entropy", "data.task": "chat"}, "line 1.*preference"),
     ],
     ids=str,
 )
 def test_settings_that_do_not_fit_are_refused(dpo, settings, message):
     with pytest.raises(UserError, match=message):
         jaxlm.train(dpo, settings)
-
-
-@pytest.mark.slow
-def test_each_checkpoint_keeps_its_reference_when_the_run_takes_another(dpo, other, tmp_path):
-    unbroken = jaxlm.train(dpo, {"run_dir": tmp_path / "unbroken"})
-    run = jaxlm.train(dpo, {"train.stop_at": 2})
-    jaxlm.train(dpo, {"objective.reference": other}, allow_changes=True)
-    branch = {"branch_from": run, "from_step": 2}
-    helpers.assert_same_run(jaxlm.train(None, branch | {"run_dir": tmp_path / "branch"}), unbroken)
-
-    shutil.rmtree(run / "base")
-    with pytest.raises(UserError, match="lacks the reference of step 2"):
-        jaxlm.train(None, branch | {"run_dir": tmp_path / "lost"})

@@ -10,7 +10,7 @@ def arguments(folder):
 
 
 def assert_same_step(run, loss, model):
-    """The run's one step has TRL's loss and gradients."""
+    """Asserts that the run's only step had this torch loss, and the gradients that it gives the torch model."""
     loss.backward()
     helpers.assert_close(helpers.logged(run, "train/loss")[1], loss.item())
     gradients = open_model(run).training().adamw.mu

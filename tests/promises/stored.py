@@ -1,4 +1,7 @@
-"""Makes the folders of the present format version. Run it once for each version; what it wrote is never changed."""
+"""Makes the stored runs of the current format version, for test_stored.py.
+
+Run `python -m tests.promises.stored` once for each new version. The folders that it writes are never changed.
+"""
 
 import contextlib
 import json
@@ -25,9 +28,13 @@ STOP = 3
 
 
 def cached_tokens(folder, tokenizer, content, version=FORMAT_VERSION):
-    """A real file's key holds its change time, which no checkout keeps, so this one lives in memory."""
+    """Reads a text through the token cache in `folder`, and returns its ids.
+
+    The text is in memory because the cache key of a real file includes its change time, which git does not keep.
+    """
     part = [Reading(DataFile("text.txt", "unchanged", content=content, rules=max(version, 2)))]
-    return [int(token) for chunk in TokenCache(str(folder), tokenizer).chunks(part) for token in np.load(chunk.path)]
+    chunks = TokenCache(str(folder), tokenizer).chunks(part)
+    return np.concatenate([np.load(chunk.path) for chunk in chunks]).tolist()
 
 
 def make(target):
@@ -56,7 +63,10 @@ def make(target):
     cached_tokens(target / "tokens", jaxlm.load("llama")[1], text.read_bytes())
     shutil.copy(text, target)
     (target / "expected.json").write_text(json.dumps(expected, indent=1) + "\n")
+    remove_traces_of_this_machine(target)
 
+
+def remove_traces_of_this_machine(target):
     private = {str(Path.cwd()): "/elsewhere", sys.executable: "python", f'"{platform.node()}"': '"elsewhere"'}
     private[str(cache_root())] = "/elsewhere/cache"
     for file in target.rglob("*"):
@@ -69,6 +79,7 @@ def make(target):
 
 
 if __name__ == "__main__":
-    (folder := Path(__file__).with_name(f"v{FORMAT_VERSION}").resolve()).mkdir()
+    folder = Path(__file__).with_name(f"v{FORMAT_VERSION}").resolve()
+    folder.mkdir()
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
         make(folder)

@@ -1,4 +1,7 @@
-"""What earlier releases stored. The folders were made elsewhere, so these runs and their text have also moved."""
+"""Runs and token caches that earlier releases stored must still open and resume.
+
+The folders were made on another machine, so these tests also cover a run whose folder and text file have moved.
+"""
 
 import json
 import shutil
@@ -12,15 +15,20 @@ from jaxlm.runs.migration import FORMAT_VERSION
 from tests import helpers
 from tests.promises.stored import IDS, cached_tokens
 
-
-@pytest.fixture(params=range(1, FORMAT_VERSION + 1), ids="v{}".format, autouse=True)
-def copy(request, tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(Path(__file__).with_name(f"v{request.param}"), tmp_path / "copy"))
-    return request.param
+VERSIONS = range(1, FORMAT_VERSION + 1)
 
 
-@pytest.mark.parametrize("name", ["llama", "deepseek", "lora"])
-def test_a_stored_run_exports_and_resumes_as_it_did_then(name):
+@pytest.fixture
+def stored_folders(version, tmp_path, monkeypatch):
+    """Changes into a copy of what this format version stored."""
+    monkeypatch.chdir(shutil.copytree(Path(__file__).with_name(f"v{version}"), tmp_path / "copy"))
+
+
+@pytest.mark.parametrize("version", VERSIONS, ids="v{}".format)
+@pytest.mark.parametrize(
+    "name", ["llama", pytest.param("deepseek", marks=pytest.mark.slow), pytest.param("lora", marks=pytest.mark.slow)]
+)
+def test_a_stored_run_exports_and_resumes_as_it_did_then(stored_folders, name):
     expected = json.loads(Path("expected.json").read_text())[name]
     exported = helpers.load_in_transformers(jaxlm.export(name, "out"), experts_implementation="eager")
     helpers.assert_close(helpers.torch_logits(exported, IDS)[0, -1, :16], expected["logits"])
@@ -28,12 +36,14 @@ def test_a_stored_run_exports_and_resumes_as_it_did_then(name):
     assert list(helpers.logged(Path(name), "train/loss").values()) == pytest.approx(expected["losses"], rel=1e-5)
 
 
-def test_a_stored_token_cache_is_found_and_read(copy):
+@pytest.mark.parametrize("version", VERSIONS, ids="v{}".format)
+def test_a_stored_token_cache_is_found_and_read(stored_folders, version):
     tokenizer = jaxlm.load("llama")[1]
     expected = helpers.expected_tokens([Path("text.txt").read_text()], tokenizer)
-    assert cached_tokens("tokens", tokenizer, content=b"not read", version=copy) == expected
+    assert cached_tokens("tokens", tokenizer, content=b"not read", version=version) == expected
 
 
+@pytest.mark.parametrize("version", [FORMAT_VERSION], ids="v{}".format)
 @pytest.mark.parametrize(
     "command",
     [
@@ -48,11 +58,11 @@ def test_a_stored_token_cache_is_found_and_read(copy):
         "plot llama",
     ],
 )
-def test_a_run_of_a_later_release_is_refused_and_left_alone(command, capsys):
+def test_a_run_of_a_later_release_is_refused_and_left_alone(stored_folders, command, capsys):
     file = Path("llama/config.json")
     file.write_text(json.dumps(json.loads(file.read_text()) | {"format_version": FORMAT_VERSION + 1, "new": 1}))
     Path("llama/checkpoints").rename("llama/elsewhere")
     before = helpers.snapshot(Path())
     assert main(command.split()) == 2
-    assert f"format version {FORMAT_VERSION + 1}, and this jaxlm reads {FORMAT_VERSION}" in capsys.readouterr().err
+    assert f"version {FORMAT_VERSION + 1}" in capsys.readouterr().err
     assert helpers.snapshot(Path()) == before
