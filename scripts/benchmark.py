@@ -31,21 +31,27 @@ from jaxlm.errors import UserError
 
 
 def cpu(text: tuple[str, str] | None = None) -> list[Row]:
-    """Measures every row that a CPU can, which takes about an hour on two cores, for each precision.
+    """Runs the main benchmarks on the CPU. On two cores, this takes about an hour for each precision.
 
     Args:
-        text: The training and the validation text for the time to a loss. None: that row is left out.
+        text: A training text and a validation text. With them, the time to reach a loss is measured too.
     """
     os.environ["JAX_PLATFORMS"] = "cpu"
-    precisions: list[Literal["fp32", "bf16"]] = ["fp32", "bf16"] if in_fresh_process(_has_bf16) else ["fp32"]
+    precisions: list[Literal["fp32", "bf16"]] = ["fp32"]
+    if in_fresh_process(_has_bf16):
+        precisions.append("bf16")
     rows = []
-    for each in precisions:
-        rows += train.compare(precision=each) + train.compare(batch_size=1, seq_len=2048, precision=each)
-        rows += train.compare("deepseek_v3_small", precision=each)
-        rows += decode.compare(prefill_only=each == "bf16", precision=each)
+    for name in precisions:
+        rows += train.compare(precision=name)
+        rows += train.compare(batch_size=1, seq_len=2048, precision=name)
+        rows += train.compare("deepseek_v3_small", precision=name)
+        rows += decode.compare(prefill_only=name == "bf16", precision=name)
     if "bf16" not in precisions:
         print("This CPU lacks avx512_bf16, so nothing is measured in bf16.", file=sys.stderr)
-    return rows + startup.compare() + (learn.compare(*text) if text else [])
+    rows += startup.compare()
+    if text:
+        rows += learn.compare(*text)
+    return rows
 
 
 def _has_bf16() -> bool:
@@ -76,12 +82,17 @@ BENCHMARKS: dict[str, Callable[..., Any]] = {
     "overhead": overhead.measure,
 }
 
+
+def main() -> None:
+    rows = tyro.extras.subcommand_cli_from_dict(BENCHMARKS, args=sys.argv[1:] or ["cpu"])
+    if rows:  # the other benchmarks print their own results
+        print(table(rows))
+        print(f"\njax {importlib.metadata.version('jax')}, {os.cpu_count()} {platform.machine()} cores")
+
+
 if __name__ == "__main__":
     try:
-        if rows := tyro.extras.subcommand_cli_from_dict(BENCHMARKS, args=sys.argv[1:] or ["cpu"]):
-            print(
-                f"{table(rows)}\n\njax {importlib.metadata.version('jax')}, {os.cpu_count()} {platform.machine()} cores"
-            )
+        main()
     except UserError as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2)

@@ -33,8 +33,8 @@ def main(
     Args:
         target: The card: t4, a100, l4, 3090, 4090, 5090, h100 or b200.
         config: A preset or a config file.
-        devices: Cards, in one host.
-        fsdp: Of those, how many share a copy of the weights. None: as in the config.
+        devices: The number of cards, which are all in one host.
+        fsdp: How many cards share one copy of the weights. The default is the config's.
         dump: A folder for XLA's dump of the step. An earlier step's dump in it is replaced.
         settings: Further settings, such as train.micro_batch_size=1.
     """
@@ -48,7 +48,8 @@ def main(
     except jax.errors.JaxRuntimeError as error:
         raise UserError(f"The step does not compile for the {card.name}: {error}") from error
 
-    plan, peak = step.plan, compiled_bytes(program)
+    plan = step.plan
+    peak = compiled_bytes(program)
     kernels, collectives = count_operations(program.as_text() or "")
     memory = f"{peak / 1e9:.1f} GB on each device, of {plan.free_bytes / 1e9:.1f}; planned {plan.step_bytes / 1e9:.1f}"
     rows = {"peak memory": memory, "kernels": _tally(kernels), "collectives": _tally(collectives)}
@@ -58,8 +59,10 @@ def main(
 
 
 def _tally(counts: collections.Counter[str]) -> str:
+    if not counts:
+        return "none"
     each = ", ".join(f"{count:,} {name}" for name, count in counts.most_common())
-    return f"{counts.total():,} in a step: {each}" if counts else "none"
+    return f"{counts.total():,} in a step: {each}"
 
 
 if __name__ == "__main__":

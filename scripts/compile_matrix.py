@@ -31,9 +31,10 @@ JOBS: dict[str, tuple[str, dict[str, Any]]] = {
     "smollm2_135m_chat, DPO": ("smollm2_135m_chat", {"data.task": "preference", "objective.kind": "dpo"}),
     "smollm2_135m, recipe fast": ("smollm2_135m", {"recipe": "fast"}),
 }
-"""Each with its preset and further settings."""
+"""The rows of the table, each with its preset and further settings."""
 
-_SURE_TO_FIT = 0.85  # of the free memory. Above it, few layers do not suffice, and all are compiled
+_SURE_TO_FIT = 0.85
+"""If the estimated peak is above this share of the free memory, all layers are compiled to measure it."""
 
 
 class Outcome(NamedTuple):
@@ -49,17 +50,20 @@ def main(targets: tuple[str, ...] = ("t4", "4090", "a100", "h100"), jobs: tuple[
 
     Args:
         targets: The cards.
-        jobs: Rows of the table.
+        jobs: The rows of the table.
     """
     cards = [find_card(target) for target in targets]
-    if unknown := [job for job in jobs if job not in JOBS]:
-        raise UserError(f"There is no job {unknown[0]!r}. There are: {'; '.join(JOBS)}.")
+    for job in jobs:
+        if job not in JOBS:
+            raise UserError(f"There is no job {job!r}. There are: {'; '.join(JOBS)}.")
     print(f"| Job | {' | '.join(target.upper() for target in targets)} |\n|---|{'---|' * len(cards)}", flush=True)
     faults = []
     # JAX keeps what it has traced for one card, so each cell gets a new process.
     spawn = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(min(os.cpu_count() or 1, 8), spawn, max_tasks_per_child=1) as pool:
-        rows = {job: [pool.submit(check_job, job, card) for card in cards] for job in jobs}
+        rows = {}
+        for job in jobs:
+            rows[job] = [pool.submit(check_job, job, card) for card in cards]
         for job, cells in rows.items():
             outcomes = [cell.result() for cell in cells]
             preset, comma, variant = job.partition(",")
@@ -80,39 +84,52 @@ def check_job(job: str, card: Card) -> Outcome:
     except (jax.errors.JaxRuntimeError, UserError) as error:
         return Outcome("**failed**", [f"it does not compile: {error}"])
 
-    faults = find_slow_paths(plan, card, count_operations(program.as_text() or "")[0])
+    kernels, _ = count_operations(program.as_text() or "")
+    faults = find_slow_paths(plan, card, kernels)
     if peak > plan.free_bytes:
         faults.append(f"it needs {peak / 1e9:.1f} GB of {plan.free_bytes / 1e9:.1f}")
-    execution, model = plan.model.execution, plan.model.config
-    notes = [f"{plan.micro_batch_size}: {'' if peak == compiled_bytes(program) else '~'}{peak / 1e9:.1f}"]
+    execution = plan.model.execution
+    estimate_mark = "" if peak == compiled_bytes(program) else "~"
+    notes = [f"{plan.micro_batch_size}: {estimate_mark}{peak / 1e9:.1f}"]
     if plan.precision != "bf16":
         notes.append(plan.precision)
-    if model.causal and execution.attention != "cudnn":
+    if plan.model.config.causal and execution.attention != "cudnn":
         notes.append(execution.attention)
     if execution.remat:
         notes.append("remat")
-    return Outcome(", ".join(notes) + (" **failed**" if faults else ""), faults)
+    cell = ", ".join(notes)
+    if faults:
+        cell += " **failed**"
+    return Outcome(cell, faults)
 
 
 def find_slow_paths(plan: DevicePlan, card: Card, kernels: dict[str, int]) -> list[str]:
-    """What each card is known to offer, stated apart from the planner's own rules and held against the program."""
-    model, faults = plan.model.config, []
+    """Lists where the compiled step lacks something fast that the card has.
+
+    The rules are written out here, and not taken from the planner, so that they can catch the planner's mistakes.
+    """
+    model = plan.model.config
+    faults = []
     from_ampere_on = card.capability >= 8
     if plan.precision == "fp32" and (from_ampere_on or model.model_type != "gemma3_text"):
         faults.append("it computes in fp32")
     has_flash_attention = from_ampere_on and (model.head_size <= 128 or card.capability == 9)
     if model.causal and has_flash_attention and not kernels.get("cuDNN attention"):
         faults.append("its attention is not cuDNN's")
-    is_sparse = model.expert_layers and model.n_routed_experts > 2 * model.num_experts_per_tok
+    is_sparse = bool(model.expert_layers) and model.n_routed_experts > 2 * model.num_experts_per_tok
     if is_sparse and from_ampere_on and not kernels.get("grouped matmul"):
         faults.append("its experts have no grouped matmul")
     return faults
 
 
 def _compile_enough(resolved: ResolvedRun, card: Card) -> tuple[DevicePlan, jax.stages.Compiled, int]:
-    """The plan for the whole model, a program with as many layers as it takes to judge that, and the whole's peak."""
+    """Returns the whole model's plan, a compiled step, and the whole model's peak memory.
+
+    To save time, the compiled step has only a few layers, unless the whole model may not fit.
+    """
     _, whole = plan_step(resolved, card)
-    shallow, program = compile_step(plan_step(_with_few_layers(resolved, whole.plan), card)[1])
+    _, shallow = plan_step(_with_few_layers(resolved, whole.plan), card)
+    shallow, program = compile_step(shallow)
     peak = compiled_bytes(program) + whole.plan.step_bytes - shallow.plan.step_bytes
     if peak > _SURE_TO_FIT * whole.plan.free_bytes:
         whole, program = compile_step(whole)
@@ -121,7 +138,7 @@ def _compile_enough(resolved: ResolvedRun, card: Card) -> tuple[DevicePlan, jax.
 
 
 def _with_few_layers(resolved: ResolvedRun, plan: DevicePlan) -> ResolvedRun:
-    """With at least two layers and one of each kind, and the micro-batch and remat of the whole model."""
+    """Keeps at least two layers, and one of each kind. The micro-batch and remat stay those of the whole model."""
 
     def shorten(model: ModelConfig) -> ModelConfig:
         last_new_kind = max(model.layers.index(layer) for layer in model.layers)
@@ -129,8 +146,10 @@ def _with_few_layers(resolved: ResolvedRun, plan: DevicePlan) -> ResolvedRun:
 
     remat = "full" if plan.model.execution.remat else "none"
     config = updated(resolved.config, {"train.micro_batch_size": plan.micro_batch_size, "train.remat": remat})
-    frozen = {key: dataclasses.replace(x, config=shorten(x.config)) for key, x in resolved.frozen_models.items()}
     config = dataclasses.replace(config, model=shorten(config.model))
+    frozen = {}
+    for key, model in resolved.frozen_models.items():
+        frozen[key] = dataclasses.replace(model, config=shorten(model.config))
     return dataclasses.replace(resolved, config=config, frozen_models=frozen)
 
 

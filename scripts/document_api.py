@@ -15,6 +15,9 @@ from jaxlm.training.run import Run
 ROOT = Path(__file__).parents[1]
 MARK = "<!-- scripts/document_api.py writes the rest of this page. -->\n"
 
+# A link to an example that ends in a colon, and the block of code after it.
+_QUOTED_EXAMPLE = re.compile(r"(?s)(?P<opening>\(\.\./(?P<file>examples/\w+\.py)\):\n\n```python\n).*?```")
+
 _MEMBERS = {
     "model": (LanguageModel, ["__call__", "logits"]),
     "tokenizer": (Tokenizer, ["encode", "decode"]),
@@ -42,7 +45,7 @@ _FORMATS = {
 
 
 def public_objects() -> dict[str, dict[str, Callable | property]]:
-    """By heading, and by the name that a user writes."""
+    """Returns the objects under each heading of docs/api.md, by the names that a user writes."""
     objects = {"`jaxlm`": {f"jaxlm.{name}": getattr(jaxlm, name) for name in jaxlm.__all__}}
     for owner, (kind, names) in _MEMBERS.items():
         objects[f"A {owner}"] = {f"{owner}.{name}".removesuffix(".__call__"): getattr(kind, name) for name in names}
@@ -50,33 +53,40 @@ def public_objects() -> dict[str, dict[str, Callable | property]]:
 
 
 def list_parameters(value: Callable | property) -> list[inspect.Parameter] | None:
-    """Without annotations. None for what is not called."""
+    """Returns the parameters without their annotations, or None for an object that a user does not call."""
     if isinstance(value, property) or value is jaxlm.UserError:
         return None
-    is_module = inspect.isclass(value) and not issubclass(value, tuple)
-    signature = inspect.signature(inspect.getattr_static(value, "__init__") if is_module else value)
-    return [x.replace(annotation=x.empty) for x in signature.parameters.values() if x.name != "self"]
+    if inspect.isclass(value) and not issubclass(value, tuple):  # Flax's metaclass hides a module's signature
+        value = inspect.getattr_static(value, "__init__")
+    parameters = [parameter for parameter in inspect.signature(value).parameters.values() if parameter.name != "self"]
+    return [parameter.replace(annotation=parameter.empty) for parameter in parameters]
 
 
 def render_pages() -> dict[Path, str]:
-    api, extending = ROOT / "docs/api.md", ROOT / "docs/extending.md"
-    sections = (
-        f"\n## {heading}\n" + "".join(_describe(name, value) for name, value in objects.items())
-        for heading, objects in public_objects().items()
-    )
+    api = ROOT / "docs/api.md"
+    extending = ROOT / "docs/extending.md"
     return {
-        api: api.read_text().partition(MARK)[0] + MARK + "".join(sections),
+        api: api.read_text().partition(MARK)[0] + MARK + _describe_interface(),
         ROOT / "docs/formats.md": _describe_formats(),
-        extending: re.sub(r"(?s)(\(\.\./(examples/\w+\.py)\):\n\n```python\n).*?```", _quote, extending.read_text()),
+        extending: _QUOTED_EXAMPLE.sub(_quote_example, extending.read_text()),
     }
+
+
+def _describe_interface() -> str:
+    page = ""
+    for heading, objects in public_objects().items():
+        page += f"\n## {heading}\n"
+        for name, value in objects.items():
+            page += _describe(name, value)
+    return page
 
 
 def _describe(name: str, value: Callable | property) -> str:
     parameters = list_parameters(value)
     signature = "" if parameters is None else str(inspect.Signature(parameters))
     text = inspect.cleandoc(value.__doc__ or "").replace("Args:\n", "").replace("Returns:\n   ", "Returns:")
-    text = re.sub(r"\n {8}", " ", text)
-    text = re.sub(r"(?m)^ {4}([*\w]+): ", r"- `\1`: ", text)
+    text = re.sub(r"\n {8}", " ", text)  # joins the lines that describe one argument
+    text = re.sub(r"(?m)^ {4}([*\w]+): ", r"- `\1`: ", text)  # makes each argument an item of a list
     return f"\n### {name}\n\n`{name}{signature}`\n\n{text}\n"
 
 
@@ -90,10 +100,9 @@ def _describe_formats() -> str:
     return page
 
 
-def _quote(match: re.Match[str]) -> str:
-    """An example, less its docstring."""
-    code = (ROOT / match[2]).read_text().split('"""', 2)[2].lstrip()
-    return f"{match[1]}{code}```"
+def _quote_example(match: re.Match[str]) -> str:
+    _, _docstring, code = (ROOT / match["file"]).read_text().split('"""', 2)
+    return f"{match['opening']}{code.lstrip()}```"
 
 
 if __name__ == "__main__":

@@ -5,7 +5,6 @@ import dataclasses
 import inspect
 import itertools
 import re
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
@@ -16,29 +15,42 @@ MARK = "<!-- scripts/document_config.py writes the rest of this page. -->\n"
 
 
 def tables() -> str:
-    sections = {field.name: field.type for field in dataclasses.fields(Config) if dataclasses.is_dataclass(field.type)}
-    kinds = {"Top level": Config, **{f"`{name}`": kind for name, kind in sections.items()}, "Each of `stages`": Stage}
-    return "".join(
-        f"\n## {title}\n\n{kind.__doc__}\n\n| Field | Default | Meaning |\n|---|---|---|\n{''.join(_rows(kind))}"
-        for title, kind in kinds.items()
-    )
+    page = _table("Top level", Config)
+    for field in dataclasses.fields(Config):
+        if dataclasses.is_dataclass(field.type):
+            page += _table(f"`{field.name}`", field.type)
+    return page + _table("Each of `stages`", Stage)
 
 
-def _rows(kind: Any) -> Iterator[str]:
-    (definition,) = ast.parse(inspect.getsource(kind)).body
-    meanings = {
-        ast.unparse(field.target): ast.literal_eval(below.value)
-        for field, below in itertools.pairwise(ast.iter_child_nodes(definition))
-        if isinstance(field, ast.AnnAssign) and isinstance(below, ast.Expr)
-    }
-    for field in dataclasses.fields(kind):
-        if not dataclasses.is_dataclass(field.type):
-            default = getattr(kind(), field.name)
-            shown = f"`{list(default) if isinstance(default, tuple) else default}`"
-            if get_origin(field.type) is Literal:
-                shown += f", or {', '.join(f'`{x}`' for x in get_args(field.type) if x != default)}"
-            meaning = re.sub(r"(?<!\S)--[\w.-]*\w", r"`\g<0>`", meanings[field.name])
-            yield f"| `{field.name}` | {shown} | {meaning} |\n"
+def _table(title: str, section: Any) -> str:
+    table = f"\n## {title}\n\n{section.__doc__}\n\n| Field | Default | Meaning |\n|---|---|---|\n"
+    docstrings = _field_docstrings(section)
+    for field in dataclasses.fields(section):
+        if dataclasses.is_dataclass(field.type):
+            continue
+        default = _describe_default(field, getattr(section(), field.name))
+        meaning = re.sub(r"(?<!\S)--[\w.-]*\w", r"`\g<0>`", docstrings[field.name])  # marks flags as code
+        table += f"| `{field.name}` | {default} | {meaning} |\n"
+    return table
+
+
+def _field_docstrings(section: Any) -> dict[str, str]:
+    """Python does not keep the string below a field, so it is read from the source."""
+    (definition,) = ast.parse(inspect.getsource(section)).body
+    docstrings = {}
+    for node, below in itertools.pairwise(ast.iter_child_nodes(definition)):
+        if isinstance(node, ast.AnnAssign) and isinstance(below, ast.Expr):
+            docstrings[ast.unparse(node.target)] = ast.literal_eval(below.value)
+    return docstrings
+
+
+def _describe_default(field: dataclasses.Field, default: object) -> str:
+    if isinstance(default, tuple):
+        return f"`{list(default)}`"
+    if get_origin(field.type) is Literal:
+        others = ", ".join(f"`{choice}`" for choice in get_args(field.type) if choice != default)
+        return f"`{default}`, or {others}"
+    return f"`{default}`"
 
 
 if __name__ == "__main__":

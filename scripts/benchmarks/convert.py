@@ -1,16 +1,14 @@
 """The memory and the time that converting a model takes."""
 
-import resource
 import sys
 import tempfile
 import time
-from pathlib import Path
 
 import psutil
 import rich.console
 import rich.table
 
-from benchmarks.processes import in_fresh_process
+from benchmarks.processes import in_fresh_process, peak_resident_bytes
 from jaxlm.hub import folder_of
 
 
@@ -24,12 +22,13 @@ def measure(model: str = "HuggingFaceTB/SmolLM2-360M") -> None:
     size = sum(file.stat().st_size for file in source.glob("*.safetensors"))
     table = rich.table.Table("", "seconds", "peak MB above start-up", "of the weights", title=f"{size / 1e6:,.0f} MB")
     with tempfile.TemporaryDirectory() as folder:
-        for label, arguments in {
-            "safetensors to a run": ["import", source, run := Path(folder, "run")],
-            "a run to safetensors": ["export", run, Path(folder, "a")],
-            "safetensors to safetensors": ["export", source, Path(folder, "b")],
-        }.items():
-            seconds, peak = in_fresh_process(_convert, [*map(str, arguments)])
+        commands = {
+            "safetensors to a run": ["import", str(source), f"{folder}/run"],
+            "a run to safetensors": ["export", f"{folder}/run", f"{folder}/a"],
+            "safetensors to safetensors": ["export", str(source), f"{folder}/b"],
+        }
+        for label, arguments in commands.items():
+            seconds, peak = in_fresh_process(_convert, arguments)
             table.add_row(label, f"{seconds:.1f}", f"{peak / 1e6:,.0f}", f"{peak / size:.2f}")
     rich.console.Console().print(table)
 
@@ -38,8 +37,9 @@ def _convert(arguments: list[str]) -> tuple[float, int]:
     import jaxlm.convert.importing  # noqa: F401 - the libraries are part of start-up
     from jaxlm.cli import main
 
-    before, began = psutil.Process().memory_info().rss, time.perf_counter()
-    if status := main(arguments):
+    before = psutil.Process().memory_info().rss
+    start = time.perf_counter()
+    status = main(arguments)
+    if status:
         sys.exit(status)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return time.perf_counter() - began, peak - before
+    return time.perf_counter() - start, peak_resident_bytes() - before

@@ -1,4 +1,4 @@
-"""The data path: tokenizing beside the bare library, the warm loader, and how both scale with the corpus."""
+"""Times tokenizing against the bare `tokenizers` library, and the loader on a warm cache, at several corpus sizes."""
 
 import functools
 import itertools
@@ -15,7 +15,7 @@ import psutil
 import rich.console
 import rich.table
 
-from benchmarks.processes import Contender, Work, in_fresh_process, race, steady
+from benchmarks.processes import Contender, Work, in_fresh_process, race, without_warmup
 from jaxlm.config import DataConfig
 from jaxlm.data.builtin import builtin_jsonl
 from jaxlm.data.cache import TokenCache, prefill
@@ -35,23 +35,24 @@ def compare(
     """Measures the token cache and the loader on JSON Lines files made by repeating a text.
 
     Args:
-        megabytes: Sizes of the files.
-        tokenizer: One with a tokenizer.json.
-        text: A UTF-8 text file. None: the source `builtin`.
+        megabytes: The sizes of the files.
+        tokenizer: A folder or a Hub id with a tokenizer.json.
+        text: A UTF-8 text file. The default is the text that comes with jaxlm.
     """
     documents = cut_documents(text)
     output = rich.console.Console(width=125)
     with tempfile.TemporaryDirectory() as folder:
         load_tokenizer(tokenizer).save(Path(folder, "tokenizer"))
         config = _write_corpus(Path(folder), documents, _RACE_MEGABYTES)
-        builds = {
-            "jaxlm, file to cache": functools.partial(_file_to_cache, config),
-            "tokenizers, strings to ids": functools.partial(_bare, config),
+        contenders = {
+            "jaxlm, file to cache": Contender(functools.partial(_file_to_cache, config)),
+            "tokenizers, strings to ids": Contender(functools.partial(_bare, config)),
         }
-        laps = race({name: Contender(build) for name, build in builds.items()}, turns=3)
-        speeds = [statistics.median(lap.result / lap.seconds for lap in steady(runs)) for runs in laps.values()]
-        for name, speed in zip(laps, speeds, strict=True):
-            output.print(f"{name}: {speed / 1e6:.2f}M tokens/s, {speed / speeds[-1]:.0%}")
+        speeds = {}
+        for name, laps in race(contenders, turns=3).items():
+            speeds[name] = statistics.median(lap.result / lap.seconds for lap in without_warmup(laps))
+        for name, speed in speeds.items():
+            output.print(f"{name}: {speed / 1e6:.2f}M tokens/s, {speed / speeds['tokenizers, strings to ids']:.0%}")
 
         columns = ("MB", "tokens", "tokenizing s", "s / 100 MB", "peak heap MB", "loader tokens/s", "resume ms")
         table = rich.table.Table(*columns, caption="Resume: to the first batch, at steps 10, 1,000 and 100,000.")
@@ -65,17 +66,28 @@ def compare(
 
 
 def cut_documents(text: Path | None) -> list[str]:
-    prose = text.read_text() if text else "\n\n".join(json.loads(x)["text"] for x in builtin_jsonl().splitlines())
+    if text:
+        prose = text.read_text()
+    else:
+        records = map(json.loads, builtin_jsonl().splitlines())
+        prose = "\n\n".join(record["text"] for record in records)
     return [prose[start : start + _DOCUMENT_CHARACTERS] for start in range(0, len(prose), _DOCUMENT_CHARACTERS)]
 
 
 def tokenize_bare(folder: str, texts: list[str]) -> Callable[[], int]:
-    """A function that has the library alone turn the texts into ids, and counts those."""
+    """Returns a function that tokenizes the texts with the `tokenizers` library alone, and counts the tokens."""
     import tokenizers
 
     backend = tokenizers.Tokenizer.from_file(f"{folder}/tokenizer.json")
     batches = [texts[start : start + 1000] for start in range(0, len(texts), 1000)]
-    return lambda: sum(len(one.ids) for batch in batches for one in backend.encode_batch_fast(batch))
+
+    def count_tokens() -> int:
+        count = 0
+        for batch in batches:
+            count += sum(len(encoding.ids) for encoding in backend.encode_batch_fast(batch))
+        return count
+
+    return count_tokens
 
 
 def _write_corpus(folder: Path, documents: list[str], megabytes: int) -> DataConfig:
@@ -83,8 +95,7 @@ def _write_corpus(folder: Path, documents: list[str], megabytes: int) -> DataCon
     with (folder / "corpus.jsonl").open("wb") as file:
         while file.tell() < megabytes * 10**6:
             file.write(next(lines))
-    paths = {"tokenizer": str(folder / "tokenizer"), "cache_dir": str(folder / "cache")}
-    return DataConfig(train=(str(folder / "corpus.jsonl"),), seq_len=2048, **paths)  # type: ignore[arg-type]
+    return DataConfig(train=(file.name,), seq_len=2048, tokenizer=f"{folder}/tokenizer", cache_dir=f"{folder}/cache")
 
 
 def _fill(config: DataConfig, cache: TokenCache) -> int:
@@ -93,7 +104,8 @@ def _fill(config: DataConfig, cache: TokenCache) -> int:
 
 
 def _file_to_cache(config: DataConfig) -> Work:
-    tokenizer, parent = load_tokenizer(config.tokenizer), Path(config.tokenizer).parent
+    tokenizer = load_tokenizer(config.tokenizer)
+    parent = Path(config.tokenizer).parent
     return Work(lambda: _fill(config, TokenCache(tempfile.mkdtemp(dir=parent), tokenizer)), _heap)
 
 
@@ -103,6 +115,7 @@ def _bare(config: DataConfig) -> Work:
 
 
 def _tokenize(config: DataConfig) -> tuple[int, float, int]:
+    """Fills the cache. Returns the number of tokens, the seconds that it took, and the peak heap."""
     heaps = [0]
 
     def watch() -> None:
@@ -111,11 +124,14 @@ def _tokenize(config: DataConfig) -> tuple[int, float, int]:
             time.sleep(0.05)
 
     threading.Thread(target=watch, daemon=True).start()
-    cache, start = TokenCache(config.cache_dir, load_tokenizer(config.tokenizer)), time.perf_counter()
-    return _fill(config, cache), time.perf_counter() - start, max(heaps)
+    cache = TokenCache(config.cache_dir, load_tokenizer(config.tokenizer))
+    start = time.perf_counter()
+    tokens = _fill(config, cache)
+    return tokens, time.perf_counter() - start, max(heaps)
 
 
 def _load(config: DataConfig) -> tuple[float, list[float]]:
+    """Returns the loader's tokens/s, and the seconds to the first batch after a resume at each of three steps."""
     tokenizer = load_tokenizer(config.tokenizer)
 
     def seconds(step: int, steps: int) -> float:
@@ -127,12 +143,15 @@ def _load(config: DataConfig) -> tuple[float, list[float]]:
             assert sum(1 for _ in batches) == steps
         return time.perf_counter() - start
 
-    logging.getLogger("jaxlm").setLevel(logging.ERROR)  # repeating the data is meant here
+    logging.getLogger("jaxlm").setLevel(logging.ERROR)  # hides the warning that the data repeats
     speed = 2000 * _BATCH_SIZE * config.seq_len / seconds(0, 2000)
-    return speed, [statistics.median(seconds(step, 1) for _ in range(5)) for step in (10, 1000, 100_000)]
+    resumes = []
+    for step in (10, 1000, 100_000):
+        resumes.append(statistics.median(seconds(step, 1) for _ in range(5)))
+    return speed, resumes
 
 
 def _heap() -> int:
-    """Resident memory, less mapped files."""
+    """The resident memory, without the mapped files."""
     memory = psutil.Process().memory_info()
     return memory.rss - getattr(memory, "shared", 0)

@@ -9,7 +9,7 @@ import numpy as np
 import rich.console
 import rich.table
 
-from benchmarks.processes import Contender, Work, race, steady
+from benchmarks.processes import Contender, Work, race, without_warmup
 
 _TOP_K = 2
 
@@ -20,17 +20,21 @@ def compare(
     """Times the forward and backward pass of the routed experts, dispatch included, beside `jax.lax.ragged_dot`.
 
     Args:
-        counts: Numbers of experts.
-        rows: Pairs of a token and an expert. Each token goes to two experts, at random.
-        width: Of the residual stream.
-        inner: Width of an expert.
-        turns: Of each contender. A turn is one pass that is not timed and two that are.
+        counts: The numbers of experts to try.
+        rows: The number of pairs of a token and an expert. Each token goes to two experts, at random.
+        width: The hidden size.
+        inner: The intermediate size of an expert.
+        turns: The turns that each contender gets. A turn is one pass that is not timed and two that are.
     """
     table = rich.table.Table("", *(f"{count} experts, ms" for count in counts), "last / first")
     for name in ("jaxlm", "ragged_dot"):
-        builds = {f"{name}, {n}": functools.partial(_build, name, n, rows // _TOP_K, width, inner) for n in counts}
-        timings = race({key: Contender(build, huge_pages=True) for key, build in builds.items()}, turns)
-        medians = [1000 * statistics.median(lap.seconds for lap in steady(laps)) for laps in timings.values()]
+        contenders = {}
+        for count in counts:
+            build = functools.partial(_build, name, count, rows // _TOP_K, width, inner)
+            contenders[f"{name}, {count}"] = Contender(build, huge_pages=True)
+        medians = []
+        for laps in race(contenders, turns).values():
+            medians.append(1000 * statistics.median(lap.seconds for lap in without_warmup(laps)))
         table.add_row(name, *(f"{median:,.0f}" for median in medians), f"{medians[-1] / medians[0]:.2f}")
     rich.console.Console().print(table)
 
@@ -45,19 +49,29 @@ def _build(name: str, count: int, tokens: int, width: int, inner: int) -> Work:
     from jaxlm.models.weights import fresh_weights, with_weights
     from jaxlm.parallel.devices import peak_memory
 
-    random, device = np.random.default_rng(0), jax.devices()[0]
+    random = np.random.default_rng(0)
+    device = jax.devices()[0]
     shapes = Experts(count, width, inner)
     kernel = "loop" if device.platform == "cpu" else "batched"
     layer = with_weights(shapes, fresh_weights(shapes, 0.02, seed=0))
     x = jnp.asarray(random.normal(size=(tokens, width)), jnp.float32)
     chosen = jnp.asarray(random.random((tokens, count)).argsort(1)[:, :_TOP_K])
 
+    def ours(layer: Experts, x: Any, chosen: Any) -> Any:
+        return layer(x, chosen, jnp.ones(chosen.shape), kernel)
+
     def ragged(layer: Experts, x: Any, chosen: Any) -> Any:
         sizes = jnp.bincount(chosen.ravel(), length=count)
         rows = x[jnp.argsort(chosen.ravel()) // _TOP_K]
-        gate, up = (jax.lax.ragged_dot(rows, proj.weight[...].mT, sizes) for proj in (layer.gate_proj, layer.up_proj))
+        gate = jax.lax.ragged_dot(rows, layer.gate_proj.weight[...].mT, sizes)
+        up = jax.lax.ragged_dot(rows, layer.up_proj.weight[...].mT, sizes)
         return jax.lax.ragged_dot(swiglu(gate, up), layer.down_proj.weight[...].mT, sizes)
 
-    forward = (lambda layer, x, chosen: layer(x, chosen, jnp.ones(chosen.shape), kernel)) if name == "jaxlm" else ragged
-    both = jax.jit(jax.value_and_grad(lambda *inputs: jnp.square(forward(*inputs)).sum(), argnums=(0, 1)))
-    return Work(lambda: float(jax.block_until_ready(both(layer, x, chosen))[0]), lambda: peak_memory(device))
+    forward = ours if name == "jaxlm" else ragged
+    loss_and_grads = jax.jit(jax.value_and_grad(lambda *inputs: jnp.square(forward(*inputs)).sum(), argnums=(0, 1)))
+
+    def step() -> float:
+        loss, _ = jax.block_until_ready(loss_and_grads(layer, x, chosen))
+        return float(loss)
+
+    return Work(step, lambda: peak_memory(device))

@@ -1,4 +1,4 @@
-"""How preparing chats and resuming grow, from a usual size to ten times that."""
+"""How the time to prepare chats, and to resume a run, grows from a usual size to ten times that size."""
 
 import json
 import logging
@@ -18,7 +18,7 @@ _TEMPLATE = (
 
 
 def measure() -> None:
-    """Prints the seconds of each at both sizes."""
+    """Times preparing chats and resuming a run, at a usual size and at ten times that size."""
     logging.getLogger("jaxlm").setLevel(logging.ERROR)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -30,8 +30,9 @@ def measure() -> None:
             "Lines of metrics before a resume": (10_000, lambda size: _time_resume(config, folder / "run", size)),
         }
         for case, (usual, seconds) in cases.items():
-            seconds(2)  # for the imports
-            small, large = seconds(usual), seconds(10 * usual)
+            seconds(2)  # a warm-up, which does the imports
+            small = seconds(usual)
+            large = seconds(10 * usual)
             print(f"{case}: {usual:,} take {small:.1f} s, and {10 * usual:,} take {large:.1f} s")
 
 
@@ -39,17 +40,21 @@ def _time_chats(config: Config, folder: Path, count: int, turns: int, seq_len: i
     (folder / "chat.jinja").write_text(_TEMPLATE)
     with (folder / "chats.jsonl").open("w") as file:
         for index in range(count):
-            texts = ("the function returns " * (1 + (index + turn) % 7) for turn in range(turns))
-            messages = [{"role": ("user", "assistant")[turn % 2], "content": text} for turn, text in enumerate(texts)]
+            messages = []
+            for turn in range(turns):
+                role = "assistant" if turn % 2 else "user"
+                repeats = 1 + (index + turn) % 7
+                messages.append({"role": role, "content": "the function returns " * repeats})
             print(json.dumps({"messages": messages}), file=file)
     data = {"task": "chat", "train": file.name, "chat_template": folder / "chat.jinja", "tokenizer": folder / "run"}
+    settings = {"data": data, "data.seq_len": seq_len, "model.max_position_embeddings": seq_len}
     start = time.perf_counter()
-    prepare(config, {"data": data, "data.seq_len": seq_len, "model.max_position_embeddings": seq_len}, 0, 1)
+    prepare(config, settings, shard=0, shards=1)
     return time.perf_counter() - start
 
 
 def _time_resume(config: Config, run: Path, lines: int) -> float:
-    """One more step, with its validation, its checkpoint and the closing plot."""
+    """Times a resume for one more step, with its validation, its checkpoint and the closing plot."""
     records = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
     (run / "metrics.jsonl").write_text(f"{json.dumps(records[0])}\n" * lines)
     start = time.perf_counter()

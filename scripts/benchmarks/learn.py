@@ -1,6 +1,7 @@
 """Time to a validation loss: `--recipe fast` against the same recipe in PyTorch, and against AdamW."""
 
 import contextlib
+import fnmatch
 import functools
 import logging
 import math
@@ -20,28 +21,29 @@ from jaxlm.launch.request import make_request
 from jaxlm.launch.resolve import resolve
 
 _FRACTIONS = (0.2, 0.25, 1 / 3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0, 1.05, 1.1, 1.25, 1.5)
+"""The lengths that jaxlm tries, as fractions of the length of the run that sets the goal."""
 
-Side = Callable[[Config], float]
-"""Trains, and returns the validation loss."""
+TrainFunction = Callable[[Config], float]
+"""Trains with jaxlm or with PyTorch, and returns the validation loss."""
 
 
 def compare(train: str, validation: str, config: str = "small", steps: int = 60) -> list[Row]:
-    """PyTorch's best loss after `steps` is the goal, and jaxlm finds the shortest run that gets there.
+    """Times the shortest run of jaxlm that reaches the best loss that PyTorch has after `steps`.
 
     Both follow the recipe, from the same weights and on the same batches, and each doubles or halves its rate while
     that helps. A run's time is its steps times what a step takes when the two alternate. Start-up is left out.
 
     Args:
-        train: A SOURCE.
-        validation: Another.
-        config: The model.
-        steps: Of PyTorch's run.
+        train: The SOURCE to train on.
+        validation: The SOURCE to validate on.
+        config: A preset or a config file.
+        steps: The length of PyTorch's run.
     """
     require_torch()
     base = _load(config, train, validation)
 
-    def loss(side: Side, length: int, factor: float) -> float:
-        return _measure(side, _with_recipe(base, length, factor))
+    def loss(function: TrainFunction, length: int, lr_factor: float) -> float:
+        return _measure(function, _with_recipe(base, length, lr_factor))
 
     goal = loss(_pytorch, steps, _find_best_factor(functools.partial(loss, _pytorch, steps)))
     factor = _find_best_factor(functools.partial(loss, _jaxlm, steps))
@@ -50,18 +52,20 @@ def compare(train: str, validation: str, config: str = "small", steps: int = 60)
     speeds = against(_with_recipe(base, steps), ("compile",), turns=8)[0].figures
     tokens = base.train.batch_size * base.data.seq_len
     lengths = {"jaxlm": length, "transformers, compile": steps}
-    figures = {f"{name}: {n} steps": [n * tokens / speed for speed in speeds[name]] for name, n in lengths.items()}
+    figures = {}
+    for name, count in lengths.items():
+        figures[f"{name}: {count} steps"] = [count * tokens / speed for speed in speeds[name]]
     return [Row(f"Time to a validation loss of {goal:.3f}", "s", figures, {"transformers": 1.5})]
 
 
 def compare_recipes(train: str, validation: str, config: str = "tiny", steps: int = 200) -> list[Row]:
-    """The tokens that the untuned recipe needs for the loss of AdamW and a cosine schedule, at their best rate.
+    """Counts the tokens that the untuned recipe needs to reach the loss of AdamW and a cosine schedule, when tuned.
 
     Args:
-        train: A SOURCE.
-        validation: Another.
-        config: The model, and the first rate that AdamW tries.
-        steps: Of AdamW's run.
+        train: The SOURCE to train on.
+        validation: The SOURCE to validate on.
+        config: A preset or a config file. Its learning rate is the first that AdamW tries.
+        steps: The length of AdamW's run.
     """
     base = _load(config, train, validation)
     cosine = {"optimizer.kind": "adamw", "schedule": ScheduleConfig(warmup=0.1), "train.steps": steps}
@@ -79,29 +83,32 @@ def compare_recipes(train: str, validation: str, config: str = "tiny", steps: in
 def compare_batches(
     train: str, validation: str, config: str = "tiny", tokens: int = 400_000, sizes: tuple[int, ...] = (2, 4, 8, 16, 32)
 ) -> None:
-    """The recipe's loss after one budget of tokens: at each batch size, and at its own with a weight decay of 0.1.
+    """Prints the recipe's loss at each batch size, and at the size that it chooses with a weight decay of 0.1.
 
     Args:
-        train: A SOURCE.
-        validation: Another.
-        config: The model.
-        tokens: Of each run.
-        sizes: Rows in a step.
+        train: The SOURCE to train on.
+        validation: The SOURCE to validate on.
+        config: A preset or a config file.
+        tokens: The length of each run.
+        sizes: The batch sizes to try.
     """
     base = updated(_load(config, train, validation), {"recipe": "fast", "train.tokens": tokens})
     trials: list[dict[str, object]] = [{}, {"optimizer.weight_decay": 0.1}]
     trials += [{"train.batch_size": size} for size in sizes]
-    settled = [in_fresh_process(_settle, base, changes) for changes in trials]
-    for one in dict.fromkeys(settled):
-        row = f"batch {one.train.batch_size}, weight decay {one.optimizer.weight_decay:g}: {_measure(_jaxlm, one):.3f}"
-        print(row + (", the recipe's choice" if one == settled[0] else ""), flush=True)
+    configs = [in_fresh_process(_apply_recipe, base, changes) for changes in trials]
+    for trial in dict.fromkeys(configs):  # the recipe's own choice may be among `sizes`
+        loss = _measure(_jaxlm, trial)
+        line = f"batch {trial.train.batch_size}, weight decay {trial.optimizer.weight_decay:g}: {loss:.3f}"
+        if trial == configs[0]:
+            line += ", the recipe's choice"
+        print(line, flush=True)
 
 
-def _settle(config: Config, overrides: dict[str, object]) -> Config:
-    """With what the recipe chooses written out."""
+def _apply_recipe(config: Config, overrides: dict[str, object]) -> Config:
+    """Returns the config with the recipe's choices as ordinary settings."""
     with tempfile.TemporaryDirectory() as folder:
-        settled = resolve(make_request(config, overrides | {"run_dir": folder})).config
-    return updated(settled, {"recipe": None, "run_dir": None})
+        resolved = resolve(make_request(config, overrides | {"run_dir": folder}))
+    return updated(resolved.config, {"recipe": None, "run_dir": None})
 
 
 def _load(config: str, train: str, validation: str) -> Config:
@@ -109,36 +116,42 @@ def _load(config: str, train: str, validation: str) -> Config:
     return updated(load_config(config), changes | {"parallel.device_count": 1})
 
 
-def _with_recipe(base: Config, steps: int, factor: float = 1.0) -> Config:
+def _with_recipe(base: Config, steps: int, lr_factor: float = 1.0) -> Config:
     config = updated(base, {"train.steps": steps})
     config = updated(config, choose_fast_settings(config))
-    return updated(config, {"optimizer.lr": factor * config.optimizer.lr})
+    return updated(config, {"optimizer.lr": lr_factor * config.optimizer.lr})
 
 
 @functools.cache
-def _measure(side: Side, config: Config) -> float:
-    loss, optimizer = in_fresh_process(side, config), config.optimizer
-    run = f"{side.__name__[1:]}, {config.train.steps} steps of {optimizer.kind} at {optimizer.lr:g}"
+def _measure(function: TrainFunction, config: Config) -> float:
+    loss = in_fresh_process(function, config)
+    name = function.__name__.removeprefix("_")
+    run = f"{name}, {config.train.steps} steps of {config.optimizer.kind} at {config.optimizer.lr:g}"
     print(f"{run}: loss {loss:.4f}", file=sys.stderr)
     return math.inf if math.isnan(loss) else loss
 
 
 def _find_best_factor(loss: Callable[[float], float]) -> float:
+    """Doubles or halves a factor on the learning rate for as long as the loss falls."""
     factor = 1.0
-    while (better := min((factor, factor / 2, factor * 2), key=loss)) != factor:
-        factor = better
-    return factor
+    while True:
+        best = min((factor, factor / 2, factor * 2), key=loss)
+        if best == factor:
+            return factor
+        factor = best
 
 
 def _find_shortest(loss: Callable[[int], float], goal: float, steps: int, first: float) -> int:
-    lengths, at = [round(fraction * steps) for fraction in _FRACTIONS], _FRACTIONS.index(first)
-    while loss(lengths[at]) > goal:
-        at += 1
-        if at == len(lengths):
+    """Returns the fewest steps that reach the goal. The search starts at the fraction `first` of `steps`."""
+    lengths = [round(fraction * steps) for fraction in _FRACTIONS]
+    index = _FRACTIONS.index(first)
+    while loss(lengths[index]) > goal:
+        index += 1
+        if index == len(lengths):
             raise UserError(f"jaxlm has not reached the loss of {goal:.3f} in {lengths[-1]} steps.")
-    while at and loss(lengths[at - 1]) <= goal:
-        at -= 1
-    return lengths[at]
+    while index > 0 and loss(lengths[index - 1]) <= goal:
+        index -= 1
+    return lengths[index]
 
 
 def _jaxlm(config: Config) -> float:
@@ -148,7 +161,8 @@ def _jaxlm(config: Config) -> float:
     logging.disable(logging.WARNING)
     with tempfile.TemporaryDirectory() as folder:
         records = list(read_lines(jaxlm.train(config, {"run_dir": f"{folder}/run"}) / "metrics.jsonl"))
-    return next(value for name, value in records[-1].items() if name.startswith("val/") and name.endswith("/loss"))
+    (name,) = fnmatch.filter(records[-1], "val/*/loss")
+    return records[-1][name]
 
 
 def _pytorch(config: Config) -> float:
@@ -164,18 +178,16 @@ def _pytorch(config: Config) -> float:
 
 
 def _batches(config: Config, run: Path) -> tuple[list[tuple[Batch, float]], list[Batch]]:
-    """Those that jaxlm would train on, each with its rate, and those that it would validate on."""
+    """Returns the batches that jaxlm would train on, each with its learning rate, and those for validation."""
     from jaxlm.launch.plan import plan_run
 
     logging.disable(logging.WARNING)
     with contextlib.ExitStack() as stack:
         (stage,) = plan_run(resolve(make_request(config, {"run_dir": run})), stack).stages
         size = config.train.batch_size
-        spans = next(iter(stage.validation.values())).rows
-        return (
-            [
-                (stage.corpus.batch(step * size, (step + 1) * size), stage.schedule(step))
-                for step in range(config.train.steps)
-            ],
-            [stage.corpus.pack(spans[first : first + size], size) for first in range(0, len(spans), size)],
-        )
+        training = []
+        for step in range(config.train.steps):
+            training.append((stage.corpus.batch(step * size, (step + 1) * size), stage.schedule(step)))
+        rows = next(iter(stage.validation.values())).rows
+        validation = [stage.corpus.pack(rows[first : first + size], size) for first in range(0, len(rows), size)]
+    return training, validation

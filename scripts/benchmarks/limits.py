@@ -1,4 +1,7 @@
-"""What the machine can do at best. Each limit runs as one more contender, so that it meets the same drift in speed."""
+"""Measures the machine's peak FLOP/s and memory bandwidth.
+
+Each runs as one more contender of a race, so that a drift in the machine's speed affects it as it does the others.
+"""
 
 import functools
 import time
@@ -9,7 +12,7 @@ from benchmarks.processes import Contender, Work
 
 
 def matmul(dtype: str) -> Contender:
-    """Its result is FLOP/s."""
+    """A contender whose result is FLOP/s."""
     return Contender(functools.partial(_matmul, dtype), huge_pages=True)
 
 
@@ -33,4 +36,4 @@ def _bandwidth() -> Work:
 
 
 BANDWIDTH = Contender(_bandwidth, huge_pages=True)
-"""Its result is bytes read in a second."""
+"""A contender whose result is the bytes read in a second."""

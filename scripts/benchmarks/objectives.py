@@ -9,11 +9,12 @@ from typing import Literal
 import numpy as np
 
 from benchmarks import train
-from benchmarks.processes import Contender, Work, in_fresh_process, race, require_torch, steady
+from benchmarks.processes import Contender, Work, in_fresh_process, race, require_torch
 from benchmarks.table import Row
 from jaxlm.config import Config, load_config, updated
 from jaxlm.data.batch import Batch
 from jaxlm.errors import UserError
+from jaxlm.objectives import OBJECTIVES, builtin_objective
 
 Kind = Literal["dpo", "distill"]
 
@@ -32,24 +33,29 @@ def compare(
     """Times a step on one device. The reference or teacher has the model's sizes, and other weights.
 
     Args:
-        kinds: Of objective.
+        kinds: The values of `objective.kind` to time.
         config: A preset or a config file.
-        batch_size: Rows, or pairs.
-        seq_len: Tokens in a row, or in both sides of a pair. The second half of a side is its answer.
-        turns: Of each contender. A turn is one step that is not timed and two that are.
-        peers: Ways to run TRL, each of options joined by +. eager, or compile, which is of the models as in TRL. loss:
-            compile the loss too, for which TRL has no setting. chunked: DistillationTrainer's loss, in place of
-            GKDTrainer's. fp32 and hugepages: as for `train`. None: the usual ones.
-        precision: Of both sides.
+        batch_size: The rows in a step, or the pairs.
+        seq_len: The tokens in a row, or in both rows of a pair together. The second half of such a row is its answer.
+        turns: The turns that each contender gets. A turn is one step that is not timed and two that are.
+        peers: The ways to run TRL, each as options joined by +, such as compile+loss. eager compiles nothing. compile
+            compiles the models, as TRL does. loss compiles the loss too, for which TRL has no setting. chunked takes
+            DistillationTrainer's loss in place of GKDTrainer's. fp32 and hugepages are as for `train`. The default is
+            eager and compile, and for distillation also compile+loss.
+        precision: The precision of both jaxlm and TRL.
     """
     require_torch()
     os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", TRL_EXPERIMENTAL_SILENCE="1")
     rows = []
     for kind in kinds:
-        data = {"task": "preference", "seq_len": seq_len // 2} if kind == "dpo" else {"seq_len": seq_len}
-        settings: dict[str, object] = {"objective.kind": kind, "data": data, "parallel.device_count": 1}
-        settings |= {"train": {"batch_size": batch_size, "precision": precision}}
-        rows += _against(updated(load_config(config), settings), _PEERS[kind] if peers is None else peers, turns)
+        settings = updated(load_config(config), {"data.task": OBJECTIVES[kind].tasks[0]})
+        changes = {
+            "objective.kind": kind,
+            "data.seq_len": seq_len // settings.data.sides,
+            "train": {"batch_size": batch_size, "precision": precision},
+            "parallel.device_count": 1,
+        }
+        rows += _against(updated(settings, changes), _PEERS[kind] if peers is None else peers, turns)
     return rows
 
 
@@ -60,12 +66,13 @@ def _against(config: Config, peers: tuple[str, ...], turns: int) -> list[Row]:
         shared = (config, Path(trained), Path(frozen), machine)
         contenders = {"jaxlm": Contender(functools.partial(_jaxlm, *shared), huge_pages=True)}
         for peer in peers:
-            contenders[f"TRL, {peer}"] = Contender(functools.partial(_trl, *shared, peer), "hugepages" in peer)
+            build = functools.partial(_trl, *shared, peer)
+            contenders[f"TRL, {peer}"] = Contender(build, huge_pages="hugepages" in peer)
         timings = race(contenders, turns, together=machine.on_cpu and machine.copies_that_fit > len(contenders))
     losses = {name: laps[0].result for name, laps in timings.items()}
     if not np.allclose(list(losses.values()), losses["jaxlm"], rtol=0.03):
         raise UserError(f"The contenders do not do the same work. Their first losses are {losses}.")
-    speeds = {name: [config.step_tokens / lap.seconds for lap in steady(laps)] for name, laps in timings.items()}
+    speeds = {name: train.tokens_per_second(config, laps) for name, laps in timings.items()}
     memory = {name: [laps[-1].peak_bytes / 1e9] for name, laps in timings.items()}
     work = f"{config.objective.kind}, {config.name}, {config.step_tokens:,} tokens, {machine.dtype}"
     return [Row(work, "tokens/s", speeds, {"TRL": 1.3}), Row(f"Peak memory, {work}", "GB", memory, {"TRL": 1})]
@@ -76,9 +83,9 @@ def _make_batch(config: Config) -> Batch:
         return train.random_batch(config)
     batch = train.random_batch(updated(config, {"train.batch_size": 2 * config.train.batch_size}))
     half = config.data.seq_len // 2
-    batch.tokens[1::2, :half] = batch.tokens[::2, :half]
+    batch.tokens[1::2, :half] = batch.tokens[::2, :half]  # the two rows of a pair share their prompt
     batch.weights[:, :half] = 0
-    batch.weights[:, -1] = 0  # TRL's rows hold their last target too
+    batch.weights[:, -1] = 0  # TRL gets the input ids alone, which lack the last target
     return batch
 
 
@@ -88,7 +95,6 @@ def _jaxlm(config: Config, trained: Path, frozen: Path, machine: train.Machine) 
     from jaxlm.launch.devices import plan_devices
     from jaxlm.models.building import FROZEN_MODELS, build_model
     from jaxlm.models.weights import Weights
-    from jaxlm.objectives import builtin_objective
     from jaxlm.parallel.devices import peak_memory
     from jaxlm.runs.progress import Progress
 
@@ -100,9 +106,11 @@ def _jaxlm(config: Config, trained: Path, frozen: Path, machine: train.Machine) 
 
     def read(shapes: Weights) -> Weights:
         prefix = f"{FROZEN_MODELS}{role}."
-        theirs = {name.removeprefix(prefix): like for name, like in shapes.items() if name.startswith(prefix)}
-        ours = place_weights(open_model(trained).read(), {name: shapes[name] for name in theirs})
-        return ours | {prefix + name: x for name, x in place_weights(open_model(frozen).read(), theirs).items()}
+        frozen_shapes = {name.removeprefix(prefix): like for name, like in shapes.items() if name.startswith(prefix)}
+        trained_shapes = {name: shapes[name] for name in frozen_shapes}
+        weights = place_weights(open_model(trained).read(), trained_shapes)
+        frozen_weights = place_weights(open_model(frozen).read(), frozen_shapes)
+        return weights | {prefix + name: weight for name, weight in frozen_weights.items()}
 
     plan, step = train.make_step(config, plan, read, _make_batch(config), objective)
     return Work(step, lambda: peak_memory(plan.mesh.devices.flat[0]))
@@ -111,5 +119,6 @@ def _jaxlm(config: Config, trained: Path, frozen: Path, machine: train.Machine) 
 def _trl(config: Config, trained: Path, frozen: Path, machine: train.Machine, options: str) -> Work:
     from benchmarks.trl_peer import TrlPeer
 
-    peer, batch = TrlPeer(config, trained, frozen, machine, options), _make_batch(config)
+    peer = TrlPeer(config, trained, frozen, machine, options)
+    batch = _make_batch(config)
     return Work(lambda: peer.step(batch, train.LR), peer.peak_bytes)

@@ -1,7 +1,6 @@
 """The PyTorch training script that jaxlm is measured against."""
 
 import contextlib
-import resource
 import sys
 from pathlib import Path
 from typing import Any
@@ -10,26 +9,29 @@ import torch
 import transformers
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
+from benchmarks.processes import peak_resident_bytes
 from benchmarks.train import Machine
 from jaxlm.config import Config, OptimizerConfig
 from jaxlm.data.batch import Batch
 from jaxlm.errors import UserError
 
-# Under its own name, SDPA is handed a dense mask when compiled, which keeps it from its causal flash kernel.
+# When compiling, transformers gives "sdpa" a dense mask, which rules out the causal flash kernel. It gives no mask to
+# the same function under another name.
 transformers.AttentionInterface.register("causal_sdpa", sdpa_attention_forward)
 
 
 class Peer:
-    """transformers with flash attention, clipping and fused AdamW, or torch's Muon beside it."""
+    """Trains a model of transformers with flash attention, clipping and fused AdamW, and if asked torch's Muon."""
 
     def __init__(self, config: Config, folder: Path, machine: Machine, options: str) -> None:
         if not machine.on_cpu and not torch.cuda.is_available():
             raise UserError("jaxlm runs on a GPU that this PyTorch cannot use. Install a CUDA build of torch.")
         transformers.logging.disable_progress_bar()
-        self._device, self._clip_norm = "cpu" if machine.on_cpu else "cuda", config.optimizer.clip_norm
+        self._device = "cpu" if machine.on_cpu else "cuda"
+        self._clip_norm = config.optimizer.clip_norm
         self._dtype = torch.float32 if "fp32" in options else getattr(torch, machine.dtype)
         self._scaler = torch.amp.GradScaler(self._device, enabled=self._dtype == torch.float16)
-        # It holds all logits, so on a GPU a micro-batch that fills the card for jaxlm is not worth compiling.
+        # transformers holds all logits, so the micro-batch that fills a GPU for jaxlm would compile and then not fit.
         self._rows = machine.micro_batch_size if machine.on_cpu else max(machine.micro_batch_size // 2, 1)
         experts = "grouped_mm" if "grouped_mm" in options else "eager"
         self._model = transformers.AutoModelForCausalLM.from_pretrained(
@@ -57,8 +59,7 @@ class Peer:
         return total / sum(float(batch.weights.sum()) for batch in batches)
 
     def peak_bytes(self) -> int:
-        resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-        return resident if self._device == "cpu" else torch.cuda.max_memory_allocated()
+        return peak_resident_bytes() if self._device == "cpu" else torch.cuda.max_memory_allocated()
 
     def _accumulate_what_fits(self, batch: Batch) -> Any:
         while self._rows > 1:
@@ -71,15 +72,19 @@ class Peer:
         return self._accumulate(batch)
 
     def _accumulate(self, batch: Batch) -> Any:
-        total, count = torch.zeros((), device=self._device), float(batch.weights.sum())
-        for ids, labels in zip(*(x.split(self._rows) for x in self._tensors(batch)), strict=True):
+        total = torch.zeros((), device=self._device)
+        count = float(batch.weights.sum())
+        all_ids, all_labels = self._tensors(batch)
+        for ids, labels in zip(all_ids.split(self._rows), all_labels.split(self._rows), strict=True):
             loss = self._forward(ids, labels) / count
             self._scaler.scale(loss).backward()
             total += loss.detach()
         return total
 
     def _tensors(self, batch: Batch) -> tuple[Any, Any]:
-        ids, targets, weights = (torch.tensor(x, device=self._device) for x in batch[:3])
+        ids = torch.tensor(batch.tokens, device=self._device)
+        targets = torch.tensor(batch.targets, device=self._device)
+        weights = torch.tensor(batch.weights, device=self._device)
         return ids.long(), targets.long().masked_fill(weights == 0, -100)
 
     def _autocast(self) -> Any:
@@ -92,8 +97,10 @@ class Peer:
 
 
 def _make_optimizers(model: Any, config: OptimizerConfig) -> list[tuple[Any, float]]:
-    """Each with its share of the rate. torch's Muon takes no stack of experts."""
-    in_layers = {p for p in model.base_model.layers.parameters() if p.ndim == 2} if config.kind == "muon" else set()
+    """Returns each optimizer with its factor on the learning rate."""
+    in_layers = set()
+    if config.kind == "muon":  # torch's Muon takes only matrices, so stacked experts stay with AdamW
+        in_layers = {p for p in model.base_model.layers.parameters() if p.ndim == 2}
     matrices = [p for p in model.parameters() if p in in_layers]
     rest = [p for p in model.parameters() if p not in in_layers]
     groups = [

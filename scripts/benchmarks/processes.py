@@ -4,6 +4,7 @@ import contextlib
 import importlib.util
 import multiprocessing
 import os
+import resource
 import sys
 import time
 from collections.abc import Callable
@@ -19,22 +20,28 @@ T = TypeVar("T")
 
 class Work(NamedTuple):
     step: Callable[[], float]
-    peak_bytes: Callable[[], int] = int
+    """Does the work once, and returns a result such as the loss."""
+    peak_bytes: Callable[[], int] = lambda: 0
 
 
 class Contender(NamedTuple):
+    """One side of a comparison, such as jaxlm or transformers."""
+
     build: Callable[[], Work]
+    """It is called once, in the contender's own process."""
     huge_pages: bool = False
 
 
 class Lap(NamedTuple):
+    """The measurement of one step."""
+
     seconds: float
     result: float
     peak_bytes: int
 
 
-_TURN = 3
-_built: list[Work] = []  # in a contender's own process
+_STEPS_IN_A_TURN = 3
+_work: Work | None = None  # set only in a contender's own process
 
 
 def require_torch() -> None:
@@ -42,43 +49,56 @@ def require_torch() -> None:
         raise UserError(f"The peers need PyTorch. Install it with: {install_command('torch')}")
 
 
+def peak_resident_bytes() -> int:
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
 def in_fresh_process(function: Callable[..., T], *arguments: Any) -> T:
-    with _process(huge_pages=True) as process:
+    with _start_process(huge_pages=True) as process:
         return process.submit(function, *arguments).result()
 
 
 def race(contenders: dict[str, Contender], turns: int, together: bool = True) -> dict[str, list[Lap]]:
-    """Gives each contender `turns` turns of three steps, one contender at a time.
+    """Gives each contender `turns` turns of three steps. Only one contender runs at a time.
 
     With `together`, all stay in memory and alternate, so that a machine whose speed drifts slows them alike.
     """
+    if not together:
+        return {name: race({name: contender}, turns)[name] for name, contender in contenders.items()}
+
     laps: dict[str, list[Lap]] = {name: [] for name in contenders}
-    for heat in [list(contenders)] if together else [[name] for name in contenders]:
-        with contextlib.ExitStack() as stack:
-            processes = {name: stack.enter_context(_process(contenders[name].huge_pages)) for name in heat}
-            for turn in range(turns):
-                for name in heat[::-1] if turn % 2 else heat:
-                    laps[name] += [processes[name].submit(_lap, contenders[name]).result() for _ in range(_TURN)]
-                    seconds = ", ".join(f"{lap.seconds:.3f}" for lap in laps[name][-_TURN:])
-                    print(f"Turn {turn + 1} of {turns}, {name}: {seconds} s", file=sys.stderr)
+    with contextlib.ExitStack() as stack:
+        processes = {}
+        for name, contender in contenders.items():
+            processes[name] = stack.enter_context(_start_process(contender.huge_pages))
+        order = list(contenders)
+        for turn in range(turns):
+            for name in order:
+                new = [processes[name].submit(_time_step, contenders[name]).result() for _ in range(_STEPS_IN_A_TURN)]
+                laps[name] += new
+                seconds = ", ".join(f"{lap.seconds:.3f}" for lap in new)
+                print(f"Turn {turn + 1} of {turns}, {name}: {seconds} s", file=sys.stderr)
+            order.reverse()
     return laps
 
 
-def steady(laps: list[Lap]) -> list[Lap]:
-    """All but the first of each turn, which compiles or finds its memory gone cold, as no step of a real run does."""
-    return [lap for index, lap in enumerate(laps) if index % _TURN]
+def without_warmup(laps: list[Lap]) -> list[Lap]:
+    """Drops the first step of each turn. It compiles, or finds its memory cold, which a step of a real run does not."""
+    return [lap for index, lap in enumerate(laps) if index % _STEPS_IN_A_TURN]
 
 
-def _process(huge_pages: bool) -> ProcessPoolExecutor:
+def _start_process(huge_pages: bool) -> ProcessPoolExecutor:
     process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
     with mock.patch.dict(os.environ, huge_page_environment() if huge_pages else {}):
-        process.submit(int).result()  # starts it, with this environment
+        process.submit(int).result()  # the first task starts the process, which inherits this environment
     return process
 
 
-def _lap(contender: Contender) -> Lap:
-    if not _built:
-        _built.append(contender.build())
+def _time_step(contender: Contender) -> Lap:
+    global _work
+    if _work is None:
+        _work = contender.build()
     start = time.perf_counter()
-    result = _built[0].step()
-    return Lap(time.perf_counter() - start, result, _built[0].peak_bytes())
+    result = _work.step()
+    return Lap(time.perf_counter() - start, result, _work.peak_bytes())

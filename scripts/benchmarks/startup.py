@@ -7,6 +7,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 from benchmarks import train
 from benchmarks.processes import in_fresh_process, require_torch
@@ -25,6 +26,13 @@ print("step 1/1", file=sys.stderr, flush=True)
 """
 
 
+class _FirstStep(NamedTuple):
+    """The seconds from the command to the start of its first step, and to the end of that step."""
+
+    start: float
+    end: float
+
+
 def compare(
     config: str = "smollm2_135m", batch_size: int = 2, seq_len: int = 512, turns: int = 2, peer: bool = True
 ) -> list[Row]:
@@ -32,10 +40,10 @@ def compare(
 
     Args:
         config: A preset or a config file.
-        batch_size: Rows in a step.
-        seq_len: Tokens in a row.
-        turns: Timed starts of each.
-        peer: Whether to start that script.
+        batch_size: The rows in a step.
+        seq_len: The tokens in a row.
+        turns: How many starts of each are timed.
+        peer: Whether to start the PyTorch script too.
     """
     require_torch()
     settings = updated(load_config(config), {"train.batch_size": batch_size, "data.seq_len": seq_len})
@@ -45,21 +53,15 @@ def compare(
         (folder / "text.txt").write_text(" ".join(map(str, range(100_000))))
         flags = ["--config", config, "--train.batch-size", str(batch_size), "--data.seq-len", str(seq_len)]
         flags += ["--data.train", str(folder / "text.txt"), "--run-dir", str(folder / "run"), "--fresh"]
-        commands = {
-            "jaxlm": [*_JAXLM, "train", *flags],
-            "transformers, compile": [sys.executable, "-c", _PEER, pickle.dumps((settings, folder, machine)).hex()],
-        }
-        commands = commands if peer else {"jaxlm": commands["jaxlm"]}
-        marks: dict[str, list[tuple[float, float]]] = {name: [] for name in commands}
-        for turn in range(1 + turns):
-            for name in list(commands)[:: -1 if turn % 2 else 1]:
-                marks[name].append(_first_step(commands[name]))
-                print(f"Start {turn + 1} of {1 + turns}, {name}: {marks[name][-1][1]:.1f} s", file=sys.stderr)
-    begun = {"jaxlm": [mark[0] for mark in marks["jaxlm"][1:]], "goal": [15.0]}
-    done = {name: [mark[1] for mark in own[1:]] for name, own in marks.items()}
+        commands = {"jaxlm": [*_JAXLM, "train", *flags]}
+        if peer:
+            arguments = pickle.dumps((settings, folder, machine)).hex()
+            commands["transformers, compile"] = [sys.executable, "-c", _PEER, arguments]
+        starts, ends = _time_first_steps(commands, turns)
+    to_start = {"jaxlm": starts["jaxlm"], "goal": [15.0]}
     rows = [
-        Row("From command to the start of step 1, caches warm", "s", begun, {"goal": 1}),
-        Row("From command to the end of step 1, caches warm", "s", done, {}),
+        Row("From command to the start of step 1, caches warm", "s", to_start, {"goal": 1}),
+        Row("From command to the end of step 1, caches warm", "s", ends, {}),
     ]
     for words in (["--help"], ["train", "--help"]):
         figures = {"jaxlm": [_seconds([*_JAXLM, *words]) for _ in range(7)], "goal": [0.5]}
@@ -67,19 +69,38 @@ def compare(
     return rows
 
 
-def _first_step(command: list[str]) -> tuple[float, float]:
-    """Seconds until the step starts, and until it has ended."""
-    start, begun, said = time.perf_counter(), 0.0, []
+def _time_first_steps(
+    commands: dict[str, list[str]], turns: int
+) -> tuple[dict[str, list[float]], dict[str, list[float]]]:
+    """Returns each command's seconds to the start of its first step, and those to the end of that step."""
+    starts: dict[str, list[float]] = {name: [] for name in commands}
+    ends: dict[str, list[float]] = {name: [] for name in commands}
+    order = list(commands)
+    for turn in range(1 + turns):
+        for name in order:
+            step = _time_first_step(commands[name])
+            print(f"Start {turn + 1} of {1 + turns}, {name}: {step.end:.1f} s", file=sys.stderr)
+            if turn > 0:  # the first turn fills the caches
+                starts[name].append(step.start)
+                ends[name].append(step.end)
+        order.reverse()
+    return starts, ends
+
+
+def _time_first_step(command: list[str]) -> _FirstStep:
+    launched = time.perf_counter()
+    start = 0.0
+    output = []
     variables = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=variables) as process:
         for line in process.stderr or ():
-            said.append(line)
+            output.append(line)
             if line.startswith("Starting at step"):
-                begun = time.perf_counter() - start
+                start = time.perf_counter() - launched
             if line.startswith("step 1/"):
                 process.kill()
-                return begun, time.perf_counter() - start
-    raise UserError(f"A contender ended before its first step:\n{''.join(said[-10:])}")
+                return _FirstStep(start, end=time.perf_counter() - launched)
+    raise UserError(f"A contender ended before its first step:\n{''.join(output[-10:])}")
 
 
 def _seconds(command: list[str]) -> float:

@@ -1,7 +1,8 @@
-"""A Hub data set through a stand-in on loopback, which has the real one's latency and its limit on requests."""
+"""Streams a data set from a local stand-in for the Hub, which has the Hub's latency and its limit on requests."""
 
 import contextlib
 import itertools
+import math
 import os
 import statistics
 import subprocess
@@ -26,7 +27,8 @@ from jaxlm.tokenizer.loading import load_tokenizer
 
 _SOURCE = "hf:HuggingFaceTB/smollm-corpus:cosmopedia-v2"
 _ROW_GROUP = 1000  # as in that data set
-_SEQ_LEN, _WINDOW = 2048, 2**21
+_SEQ_LEN = 2048
+_WINDOW = 2**21
 _TURNS = 3
 
 
@@ -36,10 +38,10 @@ def measure(
     """Measures a stream's speed and requests, and a resume on a new disk.
 
     Args:
-        megabytes: Of text in each shard.
-        shards: How many.
-        tokenizer: One with a tokenizer.json.
-        text: A UTF-8 text file to repeat. None: the source `builtin`.
+        megabytes: The size of the text in each shard.
+        shards: The number of Parquet files.
+        tokenizer: A folder or a Hub id with a tokenizer.json.
+        text: A UTF-8 text file to repeat. The default is the text that comes with jaxlm.
     """
     documents = cut_documents(text)
     texts = list(itertools.islice(itertools.cycle(documents), megabytes * 10**6 // len(documents[0])))
@@ -50,8 +52,10 @@ def measure(
             file = Path(folder, f"train-{shard:05d}.parquet")
             pyarrow.parquet.write_table(table, file, row_group_size=_ROW_GROUP, use_dictionary=False)
         with _serve(folder) as count_requests:
-            pins = in_fresh_process(_list)
-            bare, shares = [in_fresh_process(_time_bare, folder, texts)], []
+            pins = in_fresh_process(_list_files)
+            # Each stream is compared with the bare library's speed just before it and just after it.
+            bare = [in_fresh_process(_time_bare, folder, texts)]
+            shares = []
             for _ in range(_TURNS):
                 earlier = count_requests()
                 tokens, seconds, catalog = in_fresh_process(_stream, folder, pins)
@@ -60,17 +64,21 @@ def measure(
                 shares.append(tokens / seconds / statistics.mean(bare[-2:]))
             print(f"tokenizers alone: {statistics.median(bare) / 1e6:.2f}M tokens/s")
             print(f"The stream: {statistics.median(shares):.0%} of that ({min(shares):.0%} to {max(shares):.0%})")
-            print(f"Requests: {requests} for {shards * -(-len(texts) // _ROW_GROUP)} row groups and {tokens:,} tokens")
+            row_groups = shards * math.ceil(len(texts) / _ROW_GROUP)
+            print(f"Requests: {requests} for {row_groups} row groups and {tokens:,} tokens")
             for part in (0.1, 0.4, 0.9):
-                row, earlier = int(part * tokens / _SEQ_LEN), count_requests()
+                row = int(part * tokens / _SEQ_LEN)
+                earlier = count_requests()
                 seconds = in_fresh_process(_resume, folder, pins, catalog, row)
                 print(f"A resume at {part:.0%}: {seconds:.1f} s to a batch, {count_requests() - earlier} requests")
 
 
 @contextlib.contextmanager
 def _serve(folder: str) -> Iterator[Callable[[], int]]:
-    command, pipe = [sys.executable, "-m", "tests.data.fake_hub", folder], subprocess.PIPE
-    with subprocess.Popen(command, cwd=Path(__file__).parents[2], stdin=pipe, stdout=pipe, text=True) as server:
+    """Starts the stand-in, and yields a function that returns how many requests it has had."""
+    command = [sys.executable, "-m", "tests.data.fake_hub", folder]
+    root = Path(__file__).parents[2]
+    with subprocess.Popen(command, cwd=root, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as server:
         assert server.stdout is not None
         answers = server.stdout
 
@@ -83,15 +91,17 @@ def _serve(folder: str) -> Iterator[Callable[[], int]]:
             yield count_requests
 
 
-def _list() -> Pins:
+def _list_files() -> Pins:
     pins: Pins = {}
     open_sources(DataConfig(train=(_SOURCE,)), pins)
     return pins
 
 
 def _time_bare(folder: str, texts: list[str]) -> float:
-    work, start = tokenize_bare(f"{folder}/tokenizer", texts), time.perf_counter()
-    return work() / (time.perf_counter() - start)
+    tokenize = tokenize_bare(f"{folder}/tokenizer", texts)
+    start = time.perf_counter()
+    tokens = tokenize()
+    return tokens / (time.perf_counter() - start)
 
 
 def _stream(folder: str, pins: Pins) -> tuple[int, float, bytes]:
@@ -105,7 +115,8 @@ def _stream(folder: str, pins: Pins) -> tuple[int, float, bytes]:
 def _resume(folder: str, pins: Pins, catalog: bytes, row: int) -> float:
     cache = tempfile.mkdtemp(dir=folder)
     config = DataConfig(train=(_SOURCE,), seq_len=_SEQ_LEN, shuffle_window=_WINDOW, cache_dir=cache)
-    tokenizer, start = load_tokenizer(f"{folder}/tokenizer"), time.perf_counter()
+    tokenizer = load_tokenizer(f"{folder}/tokenizer")
+    start = time.perf_counter()
     with Corpus(config, open_sources(config, pins), tokenizer, 0, Catalog(catalog)) as corpus:
         corpus.batch(row, row + 64)
     return time.perf_counter() - start

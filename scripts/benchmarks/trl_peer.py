@@ -1,4 +1,7 @@
-"""TRL's losses in the peer's step. Its frozen model is kept in bf16 where the step is, and nothing is recomputed."""
+"""The PyTorch peer's step with TRL's losses.
+
+The frozen model is stored in the step's precision, and gradient checkpointing is off.
+"""
 
 from pathlib import Path
 from typing import Any
@@ -23,15 +26,20 @@ class TrlPeer(Peer):
         self._frozen = transformers.AutoModelForCausalLM.from_pretrained(
             frozen, use_cache=False, attn_implementation="causal_sdpa", dtype=self._dtype
         ).to(self._device)
-        self._loss = self._distil_in_chunks if "chunked" in options else self._distil
         if config.objective.kind == "dpo":
-            self._trainer, self._loss = self._make_trainer(trained, machine), self._prefer
-        for model in (self._model, self._frozen) if "compile" in options else ():
-            model.model.compile(dynamic=False)
+            self._trainer = self._make_dpo_trainer(trained, machine)
+            self._loss = self._dpo_loss
+        elif "chunked" in options:
+            self._loss = self._chunked_distillation_loss
+        else:
+            self._loss = self._distillation_loss
+        if "compile" in options:
+            self._model.model.compile(dynamic=False)
+            self._frozen.model.compile(dynamic=False)
         if "loss" in options:
             self._loss = torch.compile(self._loss, dynamic=False)
 
-    def _make_trainer(self, folder: Path, machine: Machine) -> Any:
+    def _make_dpo_trainer(self, folder: Path, machine: Machine) -> Any:
         backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0}, "a"))
         tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="a", pad_token="a")
         settings = trl.DPOConfig(
@@ -41,25 +49,29 @@ class TrlPeer(Peer):
         return trl.DPOTrainer(self._model, self._frozen, settings, train_dataset=unused, processing_class=tokenizer)
 
     def _accumulate(self, batch: Batch) -> Any:
-        ids, weights = (torch.tensor(x, device=self._device).long() for x in (batch.tokens, batch.weights))
+        ids = torch.tensor(batch.tokens, device=self._device).long()
+        weights = torch.tensor(batch.weights, device=self._device).long()
         with self._autocast():
             loss = self._loss(ids, weights)
         self._scaler.scale(loss).backward()
         return loss.detach()
 
-    def _prefer(self, ids: Any, weights: Any) -> Any:
-        ids, weights = (torch.cat([x[::2], x[1::2]]) for x in (ids, weights))
+    def _dpo_loss(self, ids: Any, weights: Any) -> Any:
+        # In jaxlm's batch, chosen and rejected rows alternate. TRL wants all the chosen rows first.
+        ids = torch.cat([ids[::2], ids[1::2]])
+        weights = torch.cat([weights[::2], weights[1::2]])
         inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "completion_mask": weights.roll(1, 1)}
         return self._trainer.compute_loss(self._model, inputs)
 
-    def _distil(self, ids: Any, weights: Any) -> Any:
+    def _distillation_loss(self, ids: Any, weights: Any) -> Any:
         with torch.no_grad():
-            taught = self._frozen(ids).logits
-        logits = self._model(ids).logits.float()  # as accelerate hands them to a trainer
-        return GKDTrainer.generalized_jsd_loss(logits, taught.float(), beta=0, reduction="sum") / weights.sum()
+            teacher = self._frozen(ids).logits
+        student = self._model(ids).logits.float()  # as accelerate hands them to a trainer
+        return GKDTrainer.generalized_jsd_loss(student, teacher.float(), beta=0, reduction="sum") / weights.sum()
 
-    def _distil_in_chunks(self, ids: Any, weights: Any) -> Any:
+    def _chunked_distillation_loss(self, ids: Any, weights: Any) -> Any:
         with torch.no_grad():
-            taught = self._frozen.model(ids).last_hidden_state
+            teacher = self._frozen.model(ids).last_hidden_state
         heads = self._model.lm_head.weight, self._frozen.lm_head.weight
-        return _chunked_divergence_loss(self._model.model(ids).last_hidden_state, taught, *heads, weights, beta=0)[0]
+        student = self._model.model(ids).last_hidden_state
+        return _chunked_divergence_loss(student, teacher, *heads, weights, beta=0)[0]

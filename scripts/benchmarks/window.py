@@ -1,11 +1,11 @@
-"""What a sliding window saves."""
+"""How much time sliding-window attention saves."""
 
 import functools
 import os
 
 import numpy as np
 
-from benchmarks.processes import Contender, Work, race, steady
+from benchmarks.processes import Contender, Work, race, without_warmup
 from benchmarks.table import Row
 from jaxlm.config import Config, load_config, updated
 
@@ -15,17 +15,19 @@ def compare(config: str = "smollm2_135m", seq_len: int = 4096, window: int = 512
 
     Args:
         config: A preset or a config file, for the widths and the heads.
-        seq_len: Tokens in the one row.
-        window: Positions that a token sees.
-        turns: Of each contender. A turn is one pass that is not timed and two that are.
+        seq_len: The tokens in the only row.
+        window: The number of positions that a token attends to.
+        turns: The turns that each contender gets. A turn is one pass that is not timed and two that are.
     """
     model = {"model_type": "mistral", "num_hidden_layers": 1, "max_position_embeddings": seq_len}
     settings = updated(load_config(config), {"model": model, "data.seq_len": seq_len, "train.batch_size": 1})
-    contenders = {
-        name: Contender(functools.partial(_build, updated(settings, {"model.sliding_window": size})), huge_pages=True)
-        for name, size in {f"window of {window:,}": window, "full": None}.items()
-    }
-    times = {name: [1000 * lap.seconds for lap in steady(laps)] for name, laps in race(contenders, turns).items()}
+    contenders = {}
+    for name, size in {f"window of {window:,}": window, "full": None}.items():
+        build = functools.partial(_build, updated(settings, {"model.sliding_window": size}))
+        contenders[name] = Contender(build, huge_pages=True)
+    times = {}
+    for name, laps in race(contenders, turns).items():
+        times[name] = [1000 * lap.seconds for lap in without_warmup(laps)]
     return [Row(f"An attention layer of {settings.name}, {seq_len:,} tokens", "ms", times, {"full": 2})]
 
 
@@ -40,7 +42,8 @@ def _build(config: Config) -> Work:
     from jaxlm.models.weights import fresh_weights, with_weights
     from jaxlm.runs.progress import Progress
 
-    model, time = config.model, config.data.seq_len
+    model = config.model
+    time = config.data.seq_len
     execution = plan_devices(updated(config, {"parallel.device_count": 1}), Progress()).model.execution
     shapes = GroupedQueryAttention(model)
     layer = with_weights(shapes, fresh_weights(shapes, 0.02, seed=0))
@@ -50,7 +53,13 @@ def _build(config: Config) -> Work:
         positions = jnp.arange(time)[None]
         rotate = make_rotation(model, positions, "global")
         inputs = AttentionInputs(positions, None, rotate, None, execution, model.sliding_window)
-        return jnp.square(layer(x, inputs, None)[0]).sum(dtype=jnp.float32)
+        output, _ = layer(x, inputs, None)
+        return jnp.square(output).sum(dtype=jnp.float32)
 
-    both = jax.jit(jax.value_and_grad(loss, argnums=(0, 1)))
-    return Work(lambda: float(jax.block_until_ready(both(layer, x))[0]))
+    loss_and_grads = jax.jit(jax.value_and_grad(loss, argnums=(0, 1)))
+
+    def step() -> float:
+        value, _ = jax.block_until_ready(loss_and_grads(layer, x))
+        return float(value)
+
+    return Work(step)

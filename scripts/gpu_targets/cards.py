@@ -10,18 +10,20 @@ from jax.experimental import topologies
 
 from jaxlm.errors import UserError
 
-_CUDA, _CUDNN = "13.0.0", (9, 26)
+_CUDA_VERSION = "13.0.0"
+_CUDNN_MAJOR = 9
+_CUDNN_MINOR = 26
 
 
 class Card(NamedTuple):
-    """From NVIDIA's data sheets."""
+    """The figures are from NVIDIA's data sheets."""
 
     name: str
     capability: float
     multiprocessors: int
     clock_ghz: float
     memory_gib: float
-    """What the driver leaves of it."""
+    """The memory that the driver leaves for programs."""
     bandwidth_gb: int
     l2_cache_mib: int
 
@@ -31,7 +33,7 @@ class Card(NamedTuple):
 
 
 class _Multiprocessor(NamedTuple):
-    """From the CUDA programming guide's table of compute capabilities."""
+    """The figures are from the CUDA programming guide's table of compute capabilities."""
 
     fp32_units: int
     shared_memory_kib: int
@@ -62,16 +64,16 @@ _MULTIPROCESSORS = {
 
 def find_card(target: str) -> Card:
     if target.lower() not in CARDS:
-        raise UserError(f"--target {target} is not described. Use one of {', '.join(CARDS)}.")
+        raise UserError(f"--target {target} is not a known card. Use one of {', '.join(CARDS)}.")
     return CARDS[target.lower()]
 
 
 def make_devices(card: Card, count: int) -> list[Any]:
-    """Devices of one host, to compile for. From here on, JAX's fused attention believes that it runs on this card."""
+    """Returns one host's devices to compile for, and patches JAX's fused attention to see this card from now on."""
     vars(fused_attention_stablehlo).update(cudnn_answers(card))
     fields = " ".join(f"{name}: {value}" for name, value in _device_info(card).items())
     target = f'platform_name: "CUDA" device_description_str: "{card.name}" '
-    target += f"dnn_version_info {{ major: {_CUDNN[0]} minor: {_CUDNN[1]} }} gpu_device_info {{ {fields} }}"
+    target += f"dnn_version_info {{ major: {_CUDNN_MAJOR} minor: {_CUDNN_MINOR} }} gpu_device_info {{ {fields} }}"
     try:
         return topologies.get_topology_desc("gpu", "cuda", target_config=target, topology=f"1x1x{count}").devices
     except RuntimeError as error:
@@ -79,9 +81,9 @@ def make_devices(card: Card, count: int) -> list[Any]:
 
 
 def cudnn_answers(card: Card) -> dict[str, Any]:
-    """In place of the functions by which JAX's fused attention asks the device what it is."""
+    """Returns replacements for the functions by which JAX's fused attention asks the device what it is."""
     return {
-        "check_cudnn_version": lambda: 10_000 * _CUDNN[0] + 100 * _CUDNN[1],
+        "check_cudnn_version": lambda: 10_000 * _CUDNN_MAJOR + 100 * _CUDNN_MINOR,
         "check_compute_capability": lambda least: card.capability >= float(least),
         "is_cuda_compute_capability_equal": lambda other: card.capability == float(other),
     }
@@ -111,8 +113,14 @@ def _device_info(card: Card) -> dict[str, object]:
         "threads_per_warp": 32,
         "threads_per_block_limit": 1024,
         "threads_per_core_limit": multiprocessor.threads,
-        **{f"thread_dim_limit_{axis}": limit for axis, limit in zip("xyz", (1024, 1024, 64), strict=True)},
-        **{f"block_dim_limit_{axis}": (1 << bits) - 1 for axis, bits in zip("xyz", (31, 16, 16), strict=True)},
-        **{f"{part}_version": f'"{_CUDA}"' for part in ("driver", "runtime", "compile_time_toolkit")},
-        "dnn_version": '"{}.{}.0"'.format(*_CUDNN),
+        "thread_dim_limit_x": 1024,
+        "thread_dim_limit_y": 1024,
+        "thread_dim_limit_z": 64,
+        "block_dim_limit_x": 2**31 - 1,
+        "block_dim_limit_y": 2**16 - 1,
+        "block_dim_limit_z": 2**16 - 1,
+        "driver_version": f'"{_CUDA_VERSION}"',
+        "runtime_version": f'"{_CUDA_VERSION}"',
+        "compile_time_toolkit_version": f'"{_CUDA_VERSION}"',
+        "dnn_version": f'"{_CUDNN_MAJOR}.{_CUDNN_MINOR}.0"',
     }

@@ -39,9 +39,9 @@ def set_up_process() -> None:
 
 
 def resolve_config(name: str, changes: Mapping[str, Any]) -> ResolvedRun:
-    """Only a model's settings are needed, so a config that spells them out does without the Hub."""
+    """Only the model's settings are needed. If the Hub is out of reach, a config that has them itself still works."""
     config = updated(load_config(name), changes)
-    with tempfile.TemporaryDirectory() as scratch:  # nothing is written; this is only where no run is
+    with tempfile.TemporaryDirectory() as scratch:  # an empty run folder, so that no run is resumed
         changes = {**changes, "run_dir": scratch}
         try:
             return resolve(make_request(config, changes))
@@ -49,31 +49,33 @@ def resolve_config(name: str, changes: Mapping[str, Any]) -> ResolvedRun:
             if config.model == ModelConfig():
                 raise
             log.info("%s is out of reach, so the model is the config's own.", config.init_from[0])
-            alone = changes | {"from_scratch": False, "init_from": (), "adapter.kind": "none"}
-            resolved = resolve(make_request(config, alone))
+            without_base = changes | {"from_scratch": False, "init_from": (), "adapter.kind": "none"}
+            resolved = resolve(make_request(config, without_base))
             return dataclasses.replace(resolved, config=dataclasses.replace(resolved.config, adapter=config.adapter))
 
 
 def plan_step(resolved: ResolvedRun, card: Card) -> tuple[Config, TrainStep]:
-    """The first stage's settings, and its step as planned for the share of the card that `jaxlm train` takes."""
+    """Returns the first stage's settings, and its step as planned for the memory that `jaxlm train` reserves."""
     stage = resolved.config.in_stage(0)
     with _pretend_to_have(card, stage.parallel.device_count or 1):
-        model, room = assemble_model(resolved, stage), TRAINING_FRACTION * card.memory_bytes
-        plan = device_plan.plan_devices(stage, Progress(), model, room)
+        model = assemble_model(resolved, stage)
+        plan = device_plan.plan_devices(stage, Progress(), model, TRAINING_FRACTION * card.memory_bytes)
     return stage, TrainStep(stage, plan, resolved.objective)
 
 
 def compile_step(step: TrainStep, dump: Path | None = None) -> tuple[TrainStep, jax.stages.Compiled]:
-    """Steps down as a run would. `dump` gets XLA's dump of the last step compiled."""
-    with jax.default_device(step.plan.mesh.devices.flat[0]):  # Pallas asks it about a card that it has no entry for
+    """If the step does not fit, its plan is changed as in a run. `dump` gets XLA's dump of the last attempt."""
+    # Pallas asks the default device about any card that is missing from its own table.
+    with jax.default_device(step.plan.mesh.devices.flat[0]):
         return compile_to_fit(step, lambda attempt: attempt.lower().compile(_ASK_CUDNN | _dump_options(dump)))
 
 
 @contextlib.contextmanager
 def _pretend_to_have(card: Card, count: int) -> Iterator[None]:
-    """The self-checks then compile their kernels for the card, and compare no values."""
+    """Makes the planner see these cards. The kernels' self-checks then only compile, and compare no values."""
     devices = make_devices(card, count)
-    mesh, compile_error = make_mesh(devices[:1]), choice.compile_error
+    mesh = make_mesh(devices[:1])
+    compile_error = choice.compile_error
 
     def compile_for_card(kernel: Callable, inputs: Any, options: dict[str, Any] | None = None) -> str | None:
         shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=replicated(mesh)) for x in inputs]

@@ -1,22 +1,24 @@
-"""What an optimized program consists of."""
+"""Counts the operations in the text of XLA's optimized HLO."""
 
 import collections
 import re
 
+_COMPUTATION = re.compile(r"(?ms)^(ENTRY )?%(\S+) [^\n]*\{\n(.*?)^\}")
 _INSTRUCTION = re.compile(r"(?m)^ +(?:ROOT )?%\S+ = (.*?) ([a-z][a-z-]*)\((.*)")
 _COLLECTIVES = ("all-gather", "all-reduce", "reduce-scatter", "all-to-all", "collective-permute")
 
 
 def count_operations(hlo: str) -> tuple[collections.Counter[str], collections.Counter[str]]:
-    """The kernels and the collectives that one run of an optimized program launches, by kind.
+    """Counts the kernels and the collectives that one run of the program launches, by kind.
 
-    A loop counts by its trips, and a conditional as its true branch, which is the usual one in jaxlm's step.
+    A loop's body counts once for each trip. A conditional counts as its true branch, which jaxlm's step
+    usually takes.
     """
-    bodies = {
-        "ENTRY" if entry else name: body
-        for entry, name, body in re.findall(r"(?ms)^(ENTRY )?%(\S+) [^\n]*\{\n(.*?)^\}", hlo)
-    }
-    kernels, collectives = collections.Counter[str](), collections.Counter[str]()
+    bodies = {}
+    for is_entry, name, body in _COMPUTATION.findall(hlo):
+        bodies["ENTRY" if is_entry else name] = body
+    kernels = collections.Counter[str]()
+    collectives = collections.Counter[str]()
 
     def visit(name: str, runs: int) -> None:
         for result, opcode, rest in _INSTRUCTION.findall(bodies[name]):
@@ -24,7 +26,8 @@ def count_operations(hlo: str) -> tuple[collections.Counter[str], collections.Co
             callee = re.search(r"(?:body|calls|to_apply|true_computation)=%([\w.-]+)", rest)
             trips = re.search(r'"known_trip_count":\{"n":"(\d+)"', rest)
             if callee and opcode in ("while", "conditional", "call", "async"):
-                visit(callee[1], runs * int(trips[1] if trips else 1))
+                repeats = int(trips[1]) if trips else 1
+                visit(callee[1], runs * repeats)
             elif opcode in _COLLECTIVES:
                 dtypes = sorted(set(re.findall(r"(\w+)\[", result)))
                 collectives[f"{opcode} of {' and '.join(dtypes)}"] += runs

@@ -1,4 +1,4 @@
-"""Everything to know of a new GPU, in parts, the most valuable first. None needs a network."""
+"""Checks and measures jaxlm on a new GPU. The most valuable parts run first, and none needs a network."""
 
 import contextlib
 import datetime
@@ -23,7 +23,7 @@ from jaxlm.parallel.environment import configure_for_training
 
 Part = Literal["kernels", "run", "speed", "peer", "sweeps"]
 
-# Each part, and its claim on the time that is left when it starts. What it does not use goes to the later ones.
+# Each part's function and weight. The parts that have yet to run share the remaining time by their weights.
 _PARTS: dict[Part, tuple[Callable[[Job], None], float]] = {
     "kernels": (kernels.check_kernels, 3),
     "run": (real_run.train_kill_and_resume, 9),
@@ -48,38 +48,50 @@ def measure(
     """Runs each part in a process of its own. One that fails or runs out of time keeps its rows, and the rest go on.
 
     Args:
-        parts: kernels: each against its reference. run: `jaxlm train`, a kill, a resume, an export and a sample.
-            speed: tokens/s, MFU and memory. peer: the same beside PyTorch. sweeps: one setting at a time.
-        minutes: For all the parts together.
+        parts: The parts to run. kernels checks each kernel against its reference. run trains, kills, resumes, exports
+            and samples. speed measures tokens/s, MFU and memory. peer compares those with PyTorch. sweeps changes one
+            setting at a time.
+        minutes: The time for all the parts together.
         out: Each row is appended to this file as soon as it is known.
-        text: To train on. None: the source builtin.
-        tokenizer: A folder or a file. None: one is trained on the text.
-        config: A dense model.
-        experts_config: A mixture of experts.
-        sweep_layers: The depth of the sweeps' models. Compiling takes most of the time, and grows with it.
-        peers: As for `train`.
+        text: A file to train on. The default is the text that comes with jaxlm.
+        tokenizer: A tokenizer's folder or file. By default, one is trained on the text.
+        config: A preset or a config file with a dense model.
+        experts_config: A preset or a config file with a mixture of experts.
+        sweep_layers: The depth of the sweeps' models. Compiling takes most of the time, and grows with the depth.
+        peers: The ways to run transformers, as for `train`.
         allow_cpu: Go on with no GPU, to rehearse this command.
     """
     deadline = time.monotonic() + 60 * minutes
     if minutes <= 0:
         raise UserError(f"--minutes {minutes:g} leaves no time. Give more than 0.")
-    if missing := [path for path in (text, tokenizer) if path and not path.exists()]:
-        raise UserError(f"{missing[0]} does not exist. --text and --tokenizer take local paths.")
+    for path in (text, tokenizer):
+        if path and not path.exists():
+            raise UserError(f"{path} does not exist. --text and --tokenizer take local paths.")
     configure_for_training()
-    models = load_config(config), load_config(experts_config)
-    job = Job(out, *models, config, str(text or "builtin"), str(tokenizer or "bpe"), sweep_layers, peers)
+    job = Job(
+        out=out,
+        dense=load_config(config),
+        sparse=load_config(experts_config),
+        config_name=config,
+        text=str(text or "builtin"),
+        tokenizer=str(tokenizer or "bpe"),
+        sweep_layers=sweep_layers,
+        peers=peers,
+    )
     job.write(f"\n# {in_fresh_process(_describe_device, allow_cpu)}, {datetime.datetime.now():%Y-%m-%d %H:%M}")
 
-    waiting, unfinished = [name for name in _PARTS if name in parts], []
+    waiting = [name for name in _PARTS if name in parts]
+    unfinished = []
     while waiting:
-        claims = sum(_PARTS[name][1] for name in waiting)
+        total_weight = sum(_PARTS[name][1] for name in waiting)
         name = waiting.pop(0)
-        part, claim = _PARTS[name]
+        part, weight = _PARTS[name]
         job.write(f"\n## {name}\n")
         began = time.monotonic()
-        outcome = _run_within(part, job, (deadline - began) * claim / claims)
+        outcome = _run_within(part, job, (deadline - began) * weight / total_weight)
         job.write(f"\nThe part {name} {outcome} after {time.monotonic() - began:.0f} s.")
-        unfinished += [] if outcome == "ended" else [name]
+        if outcome != "ended":
+            unfinished.append(name)
     if unfinished:
         raise UserError(f"Not every part ended; see {out}. Repeat those alone with --parts {' '.join(unfinished)}")
 
@@ -99,8 +111,10 @@ def _run_within(part: Callable[[Job], None], job: Job, seconds: float) -> str:
         process.start()
         try:
             process.join(max(seconds, 0))
-            return {None: "ran out of time", 0: "ended"}.get(process.exitcode, "failed")
-        finally:  # whatever it has started would keep the GPU's memory from the next part
+            if process.exitcode is None:
+                return "ran out of time"
+            return "ended" if process.exitcode == 0 else "failed"
+        finally:  # any process that the part has started would hold GPU memory that the next part needs
             process.kill()
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid or 0, signal.SIGKILL)
@@ -109,9 +123,10 @@ def _run_within(part: Callable[[Job], None], job: Job, seconds: float) -> str:
 
 def _run_in_own_group(part: Callable[[Job], None], job: Job, scratch: str) -> None:
     os.setpgid(0, 0)
-    # PyTorch's cache would go where TMPDIR says, and a repeat of the part should find it.
+    # PyTorch's compilation cache would otherwise go under TMPDIR, and be deleted before a repeat of this part.
     os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache_root() / "inductor"))
-    os.environ["TMPDIR"] = tempfile.tempdir = scratch
+    os.environ["TMPDIR"] = scratch
+    tempfile.tempdir = scratch
     try:
         part(job)
     except Exception as error:

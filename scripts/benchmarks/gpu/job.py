@@ -13,7 +13,7 @@ class Job:
     dense: Config
     sparse: Config
     config_name: str
-    """`dense`, as the command line names it."""
+    """The preset or file that `dense` was loaded from."""
     text: str
     tokenizer: str
     sweep_layers: int

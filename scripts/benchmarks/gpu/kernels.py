@@ -1,4 +1,4 @@
-"""Each fast path against its reference, in values and gradients."""
+"""Compares the values and gradients of each fast kernel with those of its reference."""
 
 import functools
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from benchmarks.gpu.job import Job
 from jaxlm.errors import UserError
 
 Findings = Iterator[tuple[str, str | None]]
-"""What was checked, and its fault if it has one."""
+"""Pairs of what was checked and what is wrong with it. The second is None if the check passed."""
 
 
 def check_kernels(job: Job) -> None:
@@ -24,11 +24,10 @@ def check_kernels(job: Job) -> None:
     for findings in (_check_attention(job, device, dtype), _check_loss(dtype), _check_experts(job, device, dtype)):
         for subject, fault in findings:
             job.note(subject, fault or "matches its reference")
-            faults += fault is not None
+            if fault is not None:
+                faults += 1
     if faults:
-        raise UserError(
-            f"{faults} check(s) failed on the {device.device_kind}. The speed of such a path means nothing."
-        )
+        raise UserError(f"{faults} check(s) failed on the {device.device_kind}. Ignore the speed of those kernels.")
 
 
 def _check_attention(job: Job, device: Any, dtype: str) -> Findings:
@@ -48,14 +47,15 @@ def _check_attention(job: Job, device: Any, dtype: str) -> Findings:
     ]
     for name, case, shape in cases:
         subject = f"{name} attention in {dtype}, {case}"
-        if obstacle := KERNELS[name].obstacle(device, shape):
+        obstacle = KERNELS[name].obstacle(device, shape)
+        if obstacle:
             job.note(subject, f"not checked, as it {obstacle}")
         else:
             yield subject, self_check(name, shape)
 
 
 def _check_loss(dtype: str) -> Findings:
-    """fp16 has a form of its own, so it is checked on every card."""
+    """The loss has separate code for fp16, so that is checked even on a card that has bf16."""
     from jaxlm.kernels import cross_entropy
     from jaxlm.kernels.choice import disagreement
 
@@ -65,7 +65,8 @@ def _check_loss(dtype: str) -> Findings:
     reference = functools.partial(cross_entropy.reference, **rest)
     for narrow in dict.fromkeys([dtype, "float16"]):
         for case, spread in {"small logits": 0.1, "large logits": 3}.items():
-            hidden, head = random.normal(size=(512, 64)), random.normal(0, spread, (1000, 64))
+            hidden = random.normal(size=(512, 64))
+            head = random.normal(0, spread, (1000, 64))
             inputs = {"input": hidden.astype(narrow), "head": head.astype(narrow)}
             yield f"the loss in {narrow}, {case}", disagreement(chunked, reference, inputs)
 
@@ -78,7 +79,8 @@ def _check_experts(job: Job, device: Any, dtype: str) -> Findings:
     from jaxlm.models.moe import Experts
     from jaxlm.models.weights import weights_of, with_weights
 
-    shape, random = Shape(experts=4, per_token=2, width=128, inner=256, dtype=dtype), np.random.default_rng(0)
+    shape = Shape(experts=4, per_token=2, width=128, inner=256, dtype=dtype)
+    random = np.random.default_rng(0)
     chosen = random.random((256, shape.experts)).argsort(1)[:, : shape.per_token]
     shares = random.random(chosen.shape, np.float32)
     layer = Experts(shape.experts, shape.width, shape.inner)
@@ -89,9 +91,12 @@ def _check_experts(job: Job, device: Any, dtype: str) -> Findings:
         filled = with_weights(layer, dict(zip(matrices, values, strict=True)))
         return filled(x, jnp.asarray(chosen), jnp.asarray(shares), kernel)
 
-    for name in (name for name, kernel in KERNELS.items() if "gpu" in kernel.platforms):
+    for name, kernel in KERNELS.items():
+        if "gpu" not in kernel.platforms:
+            continue
         subject = f"{name} experts in {dtype}"
-        if obstacle := KERNELS[name].obstacle(device, shape):
+        obstacle = kernel.obstacle(device, shape)
+        if obstacle:
             job.note(subject, f"not checked, as it {obstacle}")
         else:
             yield subject, disagreement(functools.partial(run, name), functools.partial(run, "reference"), inputs)

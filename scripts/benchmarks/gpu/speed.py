@@ -14,10 +14,10 @@ def measure_step(job: Job) -> None:
     from jaxlm.parallel.devices import peak_memory
 
     plan, speeds = train.time_steps(job.dense)
-    speed, peak = statistics.median(speeds), peak_memory(plan.mesh.local_devices[0])
-    rows, length = job.dense.train.batch_size, job.dense.data.seq_len
+    speed = statistics.median(speeds)
+    peak = peak_memory(plan.mesh.local_devices[0])
     how = f"micro-batch {plan.micro_batch_size}, {plan.precision}, {plan.model.execution.attention} attention"
-    job.note(f"{job.dense.name}, {rows} x {length:,}", how)
+    job.note(f"{job.dense.name}, {job.dense.train.batch_size} x {job.dense.data.seq_len:,}", how)
     job.note("tokens/s", f"{speed:,.0f} ({min(speeds):,.0f} to {max(speeds):,.0f})")
     job.note("MFU", f"{speed * plan.flops_per_token / plan.peak_flops:.1%} of {plan.peak_flops / 1e12:.3g} TFLOP/s")
     job.note("peak memory", f"{peak / 1e9:.1f} GB; planned {plan.step_bytes / 1e9:.1f} GB")
@@ -36,15 +36,18 @@ def sweep_settings(job: Job) -> None:
     smaller = [size for size in range(planned - 1, 0, -1) if job.dense.train.batch_size % size == 0][:2]
     dense = updated(job.dense, {"model.num_hidden_layers": job.sweep_layers, "train.micro_batch_size": planned})
     sparse = updated(job.sparse, {"model.num_hidden_layers": job.sweep_layers})
-    packed = {"data.mask_documents": True}
     trials: list[tuple[Config, dict[str, Any]]] = [
         (dense, {}),
-        *((dense, packed | {"kernels.attention": kernel}) for kernel in ("cudnn", "cudnn_mask")),
-        *((sparse, {"kernels.experts": kernel}) for kernel in ("dense", "triton", "batched")),
+        (dense, {"data.mask_documents": True, "kernels.attention": "cudnn"}),
+        (dense, {"data.mask_documents": True, "kernels.attention": "cudnn_mask"}),
+        (sparse, {"kernels.experts": "dense"}),
+        (sparse, {"kernels.experts": "triton"}),
+        (sparse, {"kernels.experts": "batched"}),
         (dense, {"optimizer.kind": "muon"}),
         (dense, {"train.precision": "fp16"}),
         *((dense, {"train.micro_batch_size": size}) for size in smaller),
-        *((dense, {"kernels.loss_chunk": chunk}) for chunk in (4096, 16384)),
+        (dense, {"kernels.loss_chunk": 4096}),
+        (dense, {"kernels.loss_chunk": 16384}),
         (dense, {"train.remat": "full"}),
         (dense, {"train.deterministic": True}),
     ]
@@ -55,10 +58,11 @@ def sweep_settings(job: Job) -> None:
 
 def _describe_speed(config: Config) -> str:
     try:
-        return f"{statistics.median(train.time_steps(config)[1]):,.0f} tokens/s"
+        _, speeds = train.time_steps(config)
     except UserError as error:  # such as a kernel that this card lacks
         return str(error)
     except RuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise
         return "does not fit in memory"
+    return f"{statistics.median(speeds):,.0f} tokens/s"
