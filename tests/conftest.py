@@ -40,6 +40,7 @@ os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
 os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1")
 
 # Each program, however small, is compiled once for all of pytest's workers and the commands that they start.
+# To keep the programs from one call of pytest to the next, set JAXLM_TEST_XLA_CACHE to a folder.
 if "PYTEST_XDIST_WORKER" not in os.environ:
     os.environ["JAX_COMPILATION_CACHE_DIR"] = os.environ.get("JAXLM_TEST_XLA_CACHE", f"{_scratch.name}/xla")
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"

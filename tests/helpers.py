@@ -7,6 +7,7 @@ import io
 import json
 import random
 import re
+import shutil
 import socket
 import struct
 import types
@@ -123,6 +124,16 @@ def train_and_die(config, settings, step, **options):
             jaxlm.train(config, settings, **options)
 
 
+def copy_at_step(run, step, folder):
+    """Copies a run without its checkpoints after `step`, as a kill would leave it. That saves training it again."""
+    shutil.copytree(run, folder)
+    checkpoints = Path(folder, "checkpoints")
+    assert (checkpoints / str(step)).exists()
+    for checkpoint in list(checkpoints.iterdir()):
+        if int(checkpoint.name) > step:
+            shutil.rmtree(checkpoint)
+
+
 def flip_a_bit(checkpoint):
     file = max((checkpoint / "params").rglob("*"), key=lambda path: path.stat().st_size if path.is_file() else 0)
     content = bytearray(file.read_bytes())
@@ -214,7 +225,8 @@ def random_ids(*shape, seed=0):
 
 def assert_close(actual, expected, tolerance=1e-4):
     """Asserts that no error is more than `tolerance` times the largest expected value."""
-    actual, expected = np.asarray(actual, np.float32), np.asarray(expected, np.float32)
+    actual = np.asarray(actual, np.float32)
+    expected = np.asarray(expected, np.float32)
     assert actual.shape == expected.shape
     assert np.abs(actual - expected).max() <= tolerance * np.abs(expected).max()
 

@@ -49,14 +49,16 @@ def test_every_preset_is_in_the_manual():
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_page_names_only_files_flags_and_settings_that_exist(page):
-    text, known = page.read_text(), flags()
-    assert [link for link in re.findall(r"\]\(([^)#:]+)[)#]", text) if not (page.parent / link).exists()] == []
+    text = page.read_text()
+    links = re.findall(r"\]\(([^)#:]+)[)#]", text)
+    assert [link for link in links if not (page.parent / link).exists()] == []
+
     commands = "".join(re.findall(r"(?s)```sh\n(.*?)```", text)).replace("\\\n", "")
-    for name, rest in re.findall(r"(?m)^jaxlm (\w+) (.*)", commands):
-        assert {word for word in shlex.split(rest, comments=True) if word.startswith("--")} <= known[name]
+    for command, arguments in re.findall(r"(?m)^jaxlm (\w+) (.*)", commands):
+        assert {word for word in shlex.split(arguments, comments=True) if word.startswith("--")} <= flags()[command]
+
     sections = "|".join(field.name for field in dataclasses.fields(Config) if dataclasses.is_dataclass(field.type))
-    named = {name.replace("-", "_") for name in re.findall(rf"(?:`|--)((?:{sections})\.[\w-]+)", text)}
-    named -= {"model.logits", "model.module", "model.norm"}  # attributes of the model, and not of its config
-    assert {name for name in named if not name.endswith((".py", ".log", ".pt", ".safetensors"))} <= set(
-        flatten(Config())
-    )
+    names = {name.replace("-", "_") for name in re.findall(rf"(?:`|--)((?:{sections})\.[\w-]+)", text)}
+    names -= {"model.logits", "model.module", "model.norm"}  # attributes of the model, and not of its config
+    settings = {name for name in names if not name.endswith((".py", ".log", ".pt", ".safetensors"))}
+    assert settings <= set(flatten(Config()))

@@ -73,7 +73,7 @@ def test_what_is_no_data_is_refused(tokenizer, data, message):
 def test_a_run_on_a_data_set_is_the_run_on_its_file_and_notices_other_items(config, trained_run):
     texts = helpers.sentences(400)
     jaxlm.train(config, {"train.stop_at": 5}, data=datasets.Dataset.from_dict({"text": texts}))
-    with pytest.raises(UserError, match="data="):
+    with pytest.raises(UserError, match="sha256"):
         jaxlm.train(config, data=[{"text": text} for text in [*texts[:-1], "another"]])
     helpers.assert_same_run(jaxlm.train(config, data=[{"text": text} for text in texts]), trained_run)
 

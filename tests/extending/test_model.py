@@ -75,9 +75,9 @@ def test_a_plain_module_trains_as_in_a_plain_loop_when_accumulated_and_sharded(c
 @pytest.mark.slow
 def test_a_plain_modules_dropout_varies_in_training_alone_and_resumes_in_bf16(config, tmp_path):
     settings = {"train.precision": "bf16", "train.freeze": ["embed.*"], "optimizer.kind": "muon", "sample.every": 12}
-    config = updated(config, settings | {"train.remat": "full"})
+    config = updated(config, settings | {"train.remat": "full", "checkpoint.every": 6})
     unbroken = jaxlm.train(config, {"run_dir": tmp_path / "unbroken"}, model=Plain)
-    jaxlm.train(config, {"train.stop_at": 5}, model=Plain)
+    helpers.copy_at_step(unbroken, 6, config.run_dir)
     run = jaxlm.train(config, model=Plain)
     helpers.assert_same_run(run, unbroken)
     stored = helpers.saved(RunFolder(run), 12, "optimizer")

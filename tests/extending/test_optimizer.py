@@ -20,17 +20,18 @@ def adamw(lr):
 
 @pytest.mark.slow
 def test_optaxs_adamw_gets_the_schedule_and_clipping_of_the_built_in_one_and_resumes(config, trained_run, tmp_path):
+    config = updated(config, {"checkpoint.every": 6})
     unbroken = jaxlm.train(config, {"run_dir": tmp_path / "unbroken"}, optimizer=adamw)
     assert max(logged(unbroken, "train/grad_norm").values()) > 1
     assert logged(unbroken, "train/loss") == pytest.approx(logged(trained_run, "train/loss"), rel=1e-5)
-    run = jaxlm.train(config, {"train.stop_at": 5}, optimizer=adamw)
     with pytest.raises(UserError, match="optimizer"):
-        jaxlm.export(run, tmp_path / "out.pt", format="torch")
+        jaxlm.export(unbroken, tmp_path / "out.pt", format="torch")
+    helpers.copy_at_step(unbroken, 6, config.run_dir)
     helpers.assert_same_run(jaxlm.train(config, optimizer=adamw), unbroken)
 
 
 def every_kind_of_state(lr):
-    """Four optimizers, each with unusual state and some of the weights, so that one compiled step tries them all."""
+    """Gives some weights each to optimizers with unusual state, so that one compiled step tries them all."""
     optimizers = {
         "factored": optax.adafactor(lr, min_dim_size_to_factor=8),
         "random key": optax.noisy_sgd(lr, key=0),
@@ -62,9 +63,9 @@ def every_kind_of_state(lr):
 )
 def test_any_state_is_sharded_saved_and_resumed(config, tmp_path, optimizer):
     settings = {"model.num_hidden_layers": 1, "train.steps": 5, "parallel": {"device_count": 2, "fsdp": 2}}
-    config = updated(config, settings)
+    config = updated(config, settings | {"checkpoint.every": 3})
     unbroken = jaxlm.train(config, {"run_dir": tmp_path / "unbroken"}, optimizer=optimizer)
-    jaxlm.train(config, {"train.stop_at": 3}, optimizer=optimizer)
+    helpers.copy_at_step(unbroken, 3, config.run_dir)
     helpers.assert_same_run(jaxlm.train(config, optimizer=optimizer), unbroken)
 
 

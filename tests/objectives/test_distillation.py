@@ -1,5 +1,8 @@
+import contextlib
 import shutil
 import types
+from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,8 +12,12 @@ from trl.experimental.gkd import GKDTrainer
 import jaxlm
 from jaxlm import UserError
 from jaxlm.config import ObjectiveConfig, updated
+from jaxlm.data.batch import pack
 from jaxlm.data.corpus import open_corpus
 from jaxlm.data.sources import open_sources
+from jaxlm.launch.plan import plan_run
+from jaxlm.launch.request import make_request
+from jaxlm.launch.resolve import resolve
 from jaxlm.objectives.distillation import Distillation
 from jaxlm.runs.folder import RunFolder
 from jaxlm.tokenizer.loading import train_bpe
@@ -19,6 +26,8 @@ from tests.helpers import logged
 from tests.objectives import with_trl
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+BATCH = pack(list(helpers.random_ids(2, 21)), 20, 0, False)
 
 
 def first_batch(config, tokenizer):
@@ -32,26 +41,33 @@ def chats(tmp_path):
     return {"task": "chat", "train": [helpers.write_records(tmp_path / "chats.jsonl", records)]}
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "settings", [{}, {"mix": 1.0}, {"mix": 0.3, "temperature": 2.0, "cross_entropy": 0.2}], ids=str
-)
-def test_the_loss_and_its_gradient_are_trls(one_step, tuned, other, chats, settings):
-    objective = ObjectiveConfig(kind="distill", teacher=str(other), **settings)
-    data = {}  # the default settings are tried on text, and the others on chats
-    if settings:
-        data = chats | {"pack": False}
-    config = updated(one_step, {"objective": objective, "data": data, "kernels.loss_chunk": 3})
-    run = jaxlm.train(config)
-
-    batch = first_batch(config, RunFolder(run).tokenizer())
-    student = helpers.load_in_transformers(tuned)
+def trls_loss(student, teacher, batch, objective):
     labels = torch.tensor(np.where(batch.weights, batch.targets, -100)).long()
     logits = student(torch.tensor(batch.tokens).long()).logits
-    taught = torch.tensor(helpers.torch_logits(helpers.load_in_transformers(other), batch.tokens))
-    divergence = GKDTrainer.generalized_jsd_loss(logits, taught, labels, objective.mix, objective.temperature)
-    expected = torch.lerp(divergence, torch.nn.functional.cross_entropy(logits.mT, labels), objective.cross_entropy)
-    with_trl.assert_same_step(run, expected, student)
+    teacher_logits = torch.tensor(helpers.torch_logits(teacher, batch.tokens))
+    divergence = GKDTrainer.generalized_jsd_loss(logits, teacher_logits, labels, objective.mix, objective.temperature)
+    return torch.lerp(divergence, torch.nn.functional.cross_entropy(logits.mT, labels), objective.cross_entropy)
+
+
+@pytest.mark.parametrize("mix", [0.0, 1.0], ids=["forward KL", "reverse KL"])
+def test_the_loss_and_its_gradient_are_trls(tuned, other, mix):
+    config = ObjectiveConfig(kind="distill", mix=mix)
+    loss, gradients = with_trl.differentiate(
+        Distillation(config), jaxlm.load(tuned)[0], BATCH, teacher=jaxlm.load(other)[0]
+    )
+    student = helpers.load_in_transformers(tuned)
+    expected = trls_loss(student, helpers.load_in_transformers(other), BATCH, config)
+    with_trl.assert_same_gradients(loss, gradients, expected, student)
+
+
+@pytest.mark.slow
+def test_a_sharded_step_on_chats_with_a_mix_of_losses_is_trls(one_step, tuned, other, chats):
+    objective = ObjectiveConfig(kind="distill", teacher=str(other), mix=0.3, temperature=2.0, cross_entropy=0.2)
+    config = updated(one_step, {"objective": objective, "data": chats | {"pack": False}, "kernels.loss_chunk": 3})
+    run = jaxlm.train(config)
+    batch = first_batch(config, RunFolder(run).tokenizer())
+    student = helpers.load_in_transformers(tuned)
+    with_trl.assert_same_step(run, trls_loss(student, helpers.load_in_transformers(other), batch, objective), student)
 
 
 @pytest.mark.slow
@@ -61,13 +77,18 @@ def test_either_model_may_have_padded_rows(one_step, tuned, tmp_path, student_ro
     teacher = helpers.torch_llama(vocab_size=teacher_rows, num_hidden_layers=1)
     student.save_pretrained(shutil.copytree(tuned, tmp_path / "student"))
     teacher.save_pretrained(shutil.copytree(tuned, tmp_path / "teacher"))
-    objective = {"kind": "distill", "teacher": tmp_path / "teacher"}
-    run = jaxlm.train(one_step, {"init_from": tmp_path / "student", "objective": objective})
+    settings = {"init_from": tmp_path / "student", "objective": {"kind": "distill", "teacher": tmp_path / "teacher"}}
+    resolved = resolve(make_request(one_step, settings))
+    with contextlib.ExitStack() as stack:
+        plan_run(resolved, stack)  # it does not refuse them
+    loss, gradients = with_trl.differentiate(
+        resolved.objective, jaxlm.load(tmp_path / "student")[0], BATCH, teacher=jaxlm.load(tmp_path / "teacher")[0]
+    )
 
-    tokens = torch.tensor(first_batch(one_step, RunFolder(run).tokenizer()).tokens).long()
+    tokens = torch.tensor(BATCH.tokens).long()
     log_q = student(tokens).logits.log_softmax(-1)[..., :322]
     log_p = teacher(tokens).logits[..., :322].log_softmax(-1).detach()
-    with_trl.assert_same_step(run, (log_p.exp() * (log_p - log_q)).sum(-1).mean(), student)
+    with_trl.assert_same_gradients(loss, gradients, (log_p.exp() * (log_p - log_q)).sum(-1).mean(), student)
 
 
 def test_a_teacher_that_does_not_fit_is_refused(one_step, other, tmp_path):
@@ -75,9 +96,9 @@ def test_a_teacher_that_does_not_fit_is_refused(one_step, other, tmp_path):
         jaxlm.train(one_step, {"objective": {"kind": "distill", "teacher": teacher}, **settings})
 
     train_bpe(["other words entirely, and more of them"] * 9, 280).save(shutil.copytree(other, tmp_path / "foreign"))
-    with pytest.raises(UserError, match="foreign.*tokenizer"):
+    with pytest.raises(UserError, match=r"foreign.*tokenizer"):
         distil(tmp_path / "foreign")
-    with pytest.raises(UserError, match="teacher.*64"):
+    with pytest.raises(UserError, match=r"teacher.*64"):
         distil(other, model={"max_position_embeddings": 99}, data={"seq_len": 99})
     with pytest.raises(UserError, match=r"objective\.teacher"):
         distil(None)
@@ -106,37 +127,42 @@ def test_on_policy_rows_are_the_datas_prompts_with_the_students_answers(one_step
 
 
 @pytest.mark.slow
-def test_on_policy_under_lora_resumes_exactly_without_the_teachers_folder(one_step, other, chats, tmp_path):
+def test_on_policy_under_lora_resumes_exactly_without_the_teachers_folder(config, tuned, other, chats, tmp_path):
     teacher = shutil.copytree(other, tmp_path / "teacher")
     objective = {"kind": "distill", "teacher": teacher, "on_policy": 0.5, "cross_entropy": 0.1, "sample_tokens": 4}
-    config = updated(one_step, {"objective": objective, "data": chats, "adapter.kind": "lora", "train.steps": 8})
-    unbroken = jaxlm.train(config, {"run_dir": tmp_path / "unbroken"})
-    jaxlm.train(config, {"train.stop_at": 3})
-    offline = jaxlm.train(config, {"run_dir": tmp_path / "offline", "objective.on_policy": 0})
-    shutil.rmtree(teacher)
-    helpers.assert_same_run(jaxlm.train(config), unbroken)
-    steps = [np.diff([0, *logged(run, "train/tokens").values()]) for run in (unbroken, offline)]
-    assert 0 < (steps[0] != steps[1]).sum() < 8
+    settings = {"init_from": tuned, "objective": objective, "data": chats | {"seq_len": 64}, "adapter.kind": "lora"}
+    settings |= {"train": {"steps": 8, "batch_size": 4}, "checkpoint": {"every": 4}}
+    config = updated(config, settings | {"validation": {"every": 0, "at_start": True}})
+    with mock.patch("jaxlm.objectives.distillation.generate_ids", wraps=jaxlm.generate_ids) as sample:
+        unbroken = jaxlm.train(config, {"run_dir": tmp_path / "unbroken"})
+    assert 0 < sample.call_count < 8
     divergences = logged(unbroken, "val/holdout/objective")
     assert divergences[8] < divergences[0]
 
+    helpers.copy_at_step(unbroken, 4, config.run_dir)
+    shutil.rmtree(teacher)
+    helpers.assert_same_run(jaxlm.train(config), unbroken)
+
 
 @pytest.mark.slow
-def test_a_resume_copies_a_new_teacher_at_once_and_inherits_none_from_a_failed_one(one_step, tuned, other, tmp_path):
-    run = jaxlm.train(one_step)
-    teacher = shutil.copytree(tuned, tmp_path / "teacher")
+def test_a_resume_copies_a_new_teacher_at_once_and_inherits_none_from_a_failed_one(config, one_layer_llama, tmp_path):
+    config = updated(config, {"init_from": one_layer_llama, "train.steps": 1})
+    run = jaxlm.train(config)
+    teacher = shutil.copytree(one_layer_llama, tmp_path / "teacher")
     distill = {"objective": {"kind": "distill", "teacher": teacher}, "train.steps": 3}
-    expected = jaxlm.train(None, distill | {"branch_from": run, "run_dir": tmp_path / "b", "objective.teacher": other})
-    helpers.train_and_die(one_step, distill, step=2, allow_changes=True)
-    shutil.rmtree(teacher)
-    shutil.copytree(other, teacher)
+    second = shutil.copytree(one_layer_llama, tmp_path / "second")
+    helpers.randomised(helpers.torch_llama(num_hidden_layers=1), std=0.1).save_pretrained(second)
+    branch = jaxlm.train(None, distill | {"branch_from": run, "run_dir": tmp_path / "b", "objective.teacher": second})
+
+    helpers.train_and_die(config, distill, step=2, allow_changes=True)
+    shutil.copytree(second, teacher, dirs_exist_ok=True)
     remove = jaxlm.every(2, lambda run: shutil.rmtree(teacher))
-    jaxlm.train(one_step, distill, allow_changes=True, callbacks=[remove])
-    helpers.assert_same_bits(helpers.stored_weights(run), helpers.stored_weights(expected))
+    jaxlm.train(config, distill, allow_changes=True, callbacks=[remove])
+    helpers.assert_same_bits(helpers.stored_weights(run), helpers.stored_weights(branch))
 
 
 def test_a_run_is_not_set_aside_while_it_is_to_be_the_teacher(config, trained_run):
-    run = shutil.copytree(trained_run, config.run_dir)
+    run = shutil.copytree(trained_run, Path(config.run_dir))
     with pytest.raises(UserError, match="teacher"):
         jaxlm.train(config, {"objective": {"kind": "distill", "teacher": run}}, fresh=True)
     assert RunFolder(run).steps() == RunFolder(trained_run).steps()

@@ -1,3 +1,4 @@
+import contextlib
 import math
 import shutil
 
@@ -10,6 +11,9 @@ import trl
 import jaxlm
 from jaxlm import UserError
 from jaxlm.config import updated
+from jaxlm.launch.plan import plan_run
+from jaxlm.launch.request import make_request
+from jaxlm.launch.resolve import resolve
 from jaxlm.runs.folder import RunFolder
 from tests import helpers
 from tests.helpers import logged
@@ -30,6 +34,15 @@ def make_pairs(count, seed=0):
     ]
 
 
+def as_chats(pair):
+    roles = {"prompt": "user", "chosen": "assistant", "rejected": "assistant"}
+    return {key: [{"role": roles[key], "content": text}] for key, text in pair.items()}
+
+
+PAIRS = [as_chats(pair) for pair in make_pairs(4)]
+TEMPLATE = helpers.CHATML.replace("<|im_end|>\n", "<|im_end|>")  # TRL would score what follows the end token
+
+
 @pytest.fixture
 def dpo(config, tuned, tmp_path):
     file = helpers.write_records(tmp_path / "pairs.jsonl", make_pairs(100))
@@ -37,28 +50,44 @@ def dpo(config, tuned, tmp_path):
     return updated(config, DPO | settings | {"optimizer.lr": 3e-3})
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("loss", ["sigmoid", "ipo", "apo_zero"])
-def test_the_loss_its_gradient_and_the_rewards_are_trls(one_step, tuned, other, tmp_path, loss):
-    template = helpers.CHATML.replace("<|im_end|>\n", "<|im_end|>")  # TRL would score what trails the end token
-    (tmp_path / "chat.jinja").write_text(template)
-    roles = {"prompt": "user", "chosen": "assistant", "rejected": "assistant"}
-    pairs = [{key: [{"role": roles[key], "content": x}] for key, x in pair.items()} for pair in make_pairs(4)]
-    file, same = (helpers.write_records(tmp_path / f"{name}.jsonl", pairs) for name in ("train", "pairs"))
-    data = {"train": [file], "validation": [same], "chat_template": tmp_path / "chat.jinja"}
-    run = jaxlm.train(
-        updated(one_step, DPO), {"data": data, "objective": {"loss": loss, "beta": 0.2, "reference": other}}
-    )
+@pytest.fixture
+def four_pairs(one_step, other, tmp_path):
+    """A config for one step of DPO on `PAIRS`, which it also validates on."""
+    (tmp_path / "chat.jinja").write_text(TEMPLATE)
+    data = {"chat_template": tmp_path / "chat.jinja"}
+    data["train"] = [helpers.write_records(tmp_path / "train.jsonl", PAIRS)]
+    data["validation"] = [helpers.write_records(tmp_path / "pairs.jsonl", PAIRS)]
+    return updated(one_step, DPO | {"data": data, "objective": {"beta": 0.2, "reference": other}})
 
-    tokenizer = transformers.AutoTokenizer.from_pretrained(tuned, chat_template=template)
+
+def trls_loss(kind, model, reference, folder):
+    """Returns TRL's loss on `PAIRS`, and its trainer."""
     trainer = trl.DPOTrainer(
-        helpers.load_in_transformers(tuned),
-        helpers.load_in_transformers(other),
-        trl.DPOConfig(loss_type=[loss], beta=0.2, **with_trl.arguments(tmp_path)),
-        train_dataset=datasets.Dataset.from_list(pairs),
-        processing_class=tokenizer,
+        helpers.load_in_transformers(model),
+        helpers.load_in_transformers(reference),
+        trl.DPOConfig(loss_type=[kind], beta=0.2, **with_trl.arguments(folder)),
+        train_dataset=datasets.Dataset.from_list(PAIRS),
+        processing_class=transformers.AutoTokenizer.from_pretrained(model, chat_template=TEMPLATE),
     )
-    expected = trainer.compute_loss(trainer.model.train(), trainer.data_collator(list(trainer.train_dataset)))
+    return trainer.compute_loss(trainer.model.train(), trainer.data_collator(list(trainer.train_dataset))), trainer
+
+
+@pytest.mark.parametrize("kind", ["ipo", "apo_zero"])
+def test_the_loss_and_its_gradient_are_trls(four_pairs, tuned, other, tmp_path, kind):
+    resolved = resolve(make_request(four_pairs, {"objective.loss": kind}))
+    with contextlib.ExitStack() as stack:
+        batch = plan_run(resolved, stack).stages[0].corpus.batch(0, 4)
+    loss, gradients = with_trl.differentiate(
+        resolved.objective, jaxlm.load(tuned)[0], batch, reference=jaxlm.load(other)[0]
+    )
+    expected, trainer = trls_loss(kind, tuned, other, tmp_path)
+    with_trl.assert_same_gradients(loss, gradients, expected, trainer.model)
+
+
+@pytest.mark.slow
+def test_a_sharded_step_of_the_sigmoid_loss_and_its_rewards_are_trls(four_pairs, tuned, other, tmp_path):
+    run = jaxlm.train(four_pairs)
+    expected, trainer = trls_loss("sigmoid", tuned, other, tmp_path)
     with_trl.assert_same_step(run, expected, trainer.model)
     assert logged(run, "val/pairs/loss")[0] == pytest.approx(expected.item(), rel=1e-4)
     names = {"chosen_reward": "chosen", "rejected_reward": "rejected", "margin": "margins", "accuracy": "accuracies"}
@@ -74,7 +103,7 @@ def test_the_loss_its_gradient_and_the_rewards_are_trls(one_step, tuned, other, 
     ids=str,
 )
 def test_under_an_adapter_the_reference_is_the_start_which_the_run_keeps(dpo, tuned, tmp_path, adapter, copies):
-    """The base doubles as the reference, unless some of its own weights are trained: then the run keeps a second copy."""
+    """The base is also the reference. Only if some of its own weights are trained does the run keep a second copy."""
     start = shutil.copytree(tuned, tmp_path / "start")
     dpo = updated(dpo, {"init_from": start, "adapter": adapter})
     named = jaxlm.train(dpo, {"run_dir": tmp_path / "named", "objective.reference": tuned})
@@ -89,7 +118,7 @@ def test_under_an_adapter_the_reference_is_the_start_which_the_run_keeps(dpo, tu
 
 
 @pytest.mark.slow
-def test_the_reference_is_the_start_which_each_checkpoint_keeps(dpo, tuned, other, tmp_path):
+def test_the_reference_is_the_start_which_each_checkpoint_keeps(dpo, tuned, tmp_path):
     named = jaxlm.train(dpo, {"run_dir": tmp_path / "named", "objective.reference": tuned})
     start = shutil.copytree(tuned, tmp_path / "start")
     run = jaxlm.train(dpo, {"init_from": start, "train.stop_at": 2})
@@ -105,6 +134,8 @@ def test_the_reference_is_the_start_which_each_checkpoint_keeps(dpo, tuned, othe
     assert_exports_as_it_loads(resumed, tmp_path / "out")
 
     # The run goes on with another reference, and a branch from before the change still gets the first one.
+    other = shutil.copytree(tuned, tmp_path / "other")
+    helpers.randomised(helpers.torch_llama(vocab_size=322, num_hidden_layers=1), std=0.1).save_pretrained(other)
     jaxlm.train(None, {"run_dir": run, "objective.reference": other}, allow_changes=True)
     branch = {"branch_from": run, "from_step": 2}
     helpers.assert_same_run(jaxlm.train(None, branch | {"run_dir": tmp_path / "branch"}), named)

@@ -1,4 +1,7 @@
-"""Made `v1-tasks` under the first release: runs on chats, on labelled texts and on a mixture, and an import."""
+"""The script that made `v1-tasks`, when it was run under the first release. The tests import its constants.
+
+That folder holds runs on chats, on labelled texts and on a mixture, and an import of a PyTorch file.
+"""
 
 import contextlib
 import json

@@ -40,7 +40,9 @@ def test_a_stored_run_exports_and_resumes_as_it_did_then(stored_folders, name):
 def test_a_stored_token_cache_is_found_and_read(stored_folders, version):
     tokenizer = jaxlm.load("llama")[1]
     expected = helpers.expected_tokens([Path("text.txt").read_text()], tokenizer)
-    assert cached_tokens("tokens", tokenizer, content=b"not read", version=version) == expected
+    # The chunks of version 1 have no checksum, so they are tokenized again.
+    content = Path("text.txt").read_bytes() if version == 1 else b"not read"
+    assert cached_tokens("tokens", tokenizer, content, version) == expected
 
 
 @pytest.mark.parametrize("version", [FORMAT_VERSION], ids="v{}".format)
