@@ -17,7 +17,7 @@ GPU_PACKAGES := 'jax[cuda13]' nvidia-cudnn-cu13==9.26.1.1
 GPU_PYTHON := TF_CPP_MIN_LOG_LEVEL=2 LD_LIBRARY_PATH=$(CURDIR)/.venv-gpu/cuda-compat \
 	$(if $(filter 0,$(shell id -u)),setpriv --bounding-set=-mknod --inh-caps=-mknod) .venv-gpu/bin/python
 
-.PHONY: demo install install-dev test test-slow lint docs llama.cpp compile-gpu compile-matrix
+.PHONY: demo install install-dev test test-slow test-all lint docs llama.cpp compile-gpu compile-matrix
 
 demo: install
 	.venv/bin/jaxlm train --config tiny
@@ -43,6 +43,11 @@ test: $(DEV)/installed-dev
 
 test-slow: $(DEV)/installed-dev
 	$(DEV)/bin/pytest --numprocesses 2 --dist worksteal -m slow
+
+# Many slow tests wait for other processes, so a third worker keeps two cores busy. More would slow each test so much
+# that those with a timeout could fail.
+test-all: $(DEV)/installed-dev
+	$(DEV)/bin/pytest --numprocesses 3 --dist worksteal
 
 docs: $(DEV)/installed-dev
 	$(DEV)/bin/python scripts/document_config.py
