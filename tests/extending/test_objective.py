@@ -27,7 +27,6 @@ def first_batch(config, run):
         return corpus.batch(0, 8)
 
 
-@pytest.mark.slow
 def test_token_logprobs_and_their_gradient_match_torch(hf_folder):
     ids = helpers.random_ids(2, 21)
     theirs = helpers.load_in_transformers(hf_folder)
@@ -43,7 +42,6 @@ def test_token_logprobs_and_their_gradient_match_torch(hf_folder):
     helpers.assert_close(found.embed_tokens.weight[...], theirs.model.embed_tokens.weight.grad)
 
 
-@pytest.mark.slow
 def test_an_own_loss_matches_torch_when_accumulated_and_sharded(config, one_layer_llama):
     devices = {"parallel": {"device_count": 2, "fsdp": 2}, "train.micro_batch_size": 2}
     run = jaxlm.train(config, devices | {"init_from": one_layer_llama, "train.steps": 1}, objective=focal)

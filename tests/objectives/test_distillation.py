@@ -70,7 +70,6 @@ def test_a_sharded_step_on_chats_with_a_mix_of_losses_is_trls(one_step, tuned, o
     with_trl.assert_same_step(run, trls_loss(student, helpers.load_in_transformers(other), batch, objective), student)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("student_rows", "teacher_rows"), [(330, 322), (322, 340)])
 def test_either_model_may_have_padded_rows(one_step, tuned, tmp_path, student_rows, teacher_rows):
     student = helpers.torch_llama(vocab_size=student_rows, num_hidden_layers=1)
@@ -104,7 +103,6 @@ def test_a_teacher_that_does_not_fit_is_refused(one_step, other, tmp_path):
         distil(None)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("task", ["text", "masked", "chat"])
 def test_on_policy_rows_are_the_datas_prompts_with_the_students_answers(one_step, tuned, chats, task):
     model, tokenizer = jaxlm.load(tuned)

@@ -12,7 +12,7 @@ from jaxlm.config import updated
 from tests import helpers
 from tests.objectives import with_trl
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
 def test_the_examples_loss_and_gradient_are_trls_on_trls_samples(tuned, other, tmp_path):
@@ -47,6 +47,7 @@ def test_the_examples_loss_and_gradient_are_trls_on_trls_samples(tuned, other, t
     with_trl.assert_same_gradients(loss, gradients, expected, trainer.model)
 
 
+@pytest.mark.slow
 def test_the_example_raises_its_reward_over_two_devices_and_resumes_exactly(one_step, tuned, tmp_path, monkeypatch):
     monkeypatch.setattr(grpo, "reward", lambda answer, solution: float(answer.count(solution)))
     data = [{"prompt": text[:4], "completion": "e"} for text in helpers.sentences(30)]
