@@ -38,7 +38,7 @@ _FORMATS = {
     "PEFT": ["jaxlm.convert.adapters"],
     "GGUF": ["jaxlm.convert.gguf", "jaxlm.convert.gguf_vocabulary"],
     "PyTorch files": ["bridge.checkpoints", "bridge.files.torch_files", "jaxlm.convert.to_torch"],
-    "PyTorch optimizers": ["bridge.optimizers", "jaxlm.convert.schedulers"],
+    "PyTorch optimizers": ["bridge.optimizers", "bridge.schedulers"],
     "The run folder": ["jaxlm.runs.folder"],
     "The token cache": ["jaxlm.data.cache", "jaxlm.data.chunks"],
 }

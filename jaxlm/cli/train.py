@@ -145,7 +145,7 @@ class PrepareFlags(ConfigFlags):
 def run_prepare(arguments: list[str]) -> None:
     flags, config, overrides = parse_config_flags(PrepareFlags, "prepare", arguments)
 
-    from jaxlm.data.corpus import LEGEND
+    from jaxlm.data.preview import LEGEND
     from jaxlm.launch.prepare import prepare
 
     counts, examples = prepare(config, overrides, flags.shard, flags.shards, flags.show)

@@ -68,7 +68,7 @@ class DataConfig:
     separator: str | None = None
     """The string between the documents of a plain text file, such as <|endoftext|>. It overrides split."""
     encoding: str | None = None
-    """Encoding of text files. None: UTF-8, or UTF-16 or UTF-32 by their byte order mark."""
+    """Encoding of text files. None: UTF-8, or UTF-16 by its byte order mark."""
     pad_id: int | None = None
     """The id that pads the rows of pre-tokenized data. None: the tokenizer's padding id."""
     bin_dtype: Literal["auto", "uint16", "uint32", "int32", "int64"] = "auto"

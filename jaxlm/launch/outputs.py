@@ -9,7 +9,7 @@ from pathlib import Path
 from jaxlm.config import Config
 from jaxlm.convert.from_run import write_bases
 from jaxlm.errors import UserError
-from jaxlm.files import append_line, is_disk_error, write_bytes
+from jaxlm.files import append_line, is_disk_error
 from jaxlm.launch.data import require_same_data
 from jaxlm.launch.frozen_models import FrozenModels, read_copies_in_use
 from jaxlm.launch.plan import Plan, check_length
@@ -18,20 +18,12 @@ from jaxlm.launch.resolve import ResolvedRun
 from jaxlm.launch.session import Session
 from jaxlm.launch.summary import describe_run
 from jaxlm.parallel.hosts import is_leader
-from jaxlm.reporting.logs import begin_log, launch, rewind_log
+from jaxlm.reporting.logs import begin_log, describe_launch, rewind_log
 from jaxlm.reporting.records import Sink, last_validated, rewind
 from jaxlm.reporting.summary import write_summary
 from jaxlm.reporting.tensorboard import TensorBoard
 from jaxlm.reporting.wandb import WeightsAndBiases
-from jaxlm.runs.folder import (
-    CATALOG,
-    FIRST_RELEASE_SETTINGS,
-    SETTINGS,
-    Description,
-    RunFolder,
-    new_id,
-    persistent_config,
-)
+from jaxlm.runs.folder import CATALOG, SETTINGS, Description, RunFolder, new_id, persistent_config
 from jaxlm.runs.mirror import Mirror
 from jaxlm.runs.store import CheckpointWriter
 from jaxlm.runs.uploader import Uploader
@@ -138,8 +130,6 @@ class RunMetadata:
             folder.write_layout(origin.folder.layout())
         elif origin.models and origin.models[0].layout:
             folder.write_layout(origin.models[0].layout.keys_alone())
-        if origin.folder and origin.stored and not (origin.folder.checkpoint(origin.progress.step) / SETTINGS).exists():
-            write_bytes(folder.path / FIRST_RELEASE_SETTINGS, origin.stored.to_bytes())
 
     def require_folder(self) -> None:
         """Refuses to write if the folder has been moved or replaced during training."""
@@ -223,7 +213,7 @@ def _rewind_to_first_step(resolved: ResolvedRun, plan: Plan) -> None:
             log.warning("The damaged checkpoint is now in %s.", folder.set_step_aside(saved_step))
     if parent:  # this comes last, because a folder with a checkpoint is resumed, and not branched again
         folder.copy_step(parent, step)
-    append_line(folder.path / "launches.jsonl", launch(step))
+    append_line(folder.path / "launches.jsonl", describe_launch(step))
 
 
 @contextlib.contextmanager

@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from jaxlm.config import Config, updated
-from jaxlm.data.corpus import AnyCorpus, Corpus, ValidationSet, fingerprint_set
-from jaxlm.data.room import Stretch
+from jaxlm.data.corpus import Corpus, ValidationSet, fingerprint_set
+from jaxlm.data.prefill import RowRange
 from jaxlm.errors import UserError
 from jaxlm.inference.generation import encode_prompts
 from jaxlm.launch.data import StageData, check_cache, open_stage_data, open_stage_sources, require_same_data
@@ -159,13 +159,13 @@ def _plan_stages(
     return stages
 
 
-def _stage_settings(resolved: ResolvedRun, config: Config, index: int, corpus: AnyCorpus) -> Config:
+def _stage_settings(resolved: ResolvedRun, config: Config, index: int, corpus: Corpus) -> Config:
     """The config that a stage's step is built from."""
     settings = config.in_stage(index)
     progress = resolved.progress
     stored = resolved.origin.stored_config
     changes: dict[str, object] = {}
-    if not isinstance(corpus, Corpus) and corpus.width != settings.data.seq_len:  # all examples are shorter than a row
+    if corpus.width != settings.data.seq_len:  # all examples are shorter than a row
         changes["data.seq_len"] = corpus.width
 
     has_just_ended = (
@@ -196,7 +196,7 @@ def _choose_rewarm(resolved: ResolvedRun, config: Config) -> tuple[int, float] |
     return schedule_of(config, progress.stage).after(old_schedule, progress.step).rewarm
 
 
-def _choose_validation(config: Config, index: int, settings: Config, corpus: AnyCorpus) -> dict[str, ValidationSet]:
+def _choose_validation(config: Config, index: int, settings: Config, corpus: Corpus) -> dict[str, ValidationSet]:
     validation = settings.validation
     data = settings.data
     max_rows = validation.most_rows(settings.train.batch_size, data.seq_len * data.sides)
@@ -240,14 +240,14 @@ def _steps_left(stage: ActiveStage, progress: Progress) -> int:
     return stage.last_step - max(progress.step, stage.start)
 
 
-def _positions_to_read(stages: Sequence[ActiveStage], data: dict[int, StageData], progress: Progress) -> list[Stretch]:
-    """The rows of running text that this command will add to the token cache. Examples are all in it already."""
+def _positions_to_read(stages: Sequence[ActiveStage], data: dict[int, StageData], progress: Progress) -> list[RowRange]:
+    """The rows that this command will read."""
     ranges = []
     for stage in stages:
         rows = _steps_left(stage, progress) * stage.config.train.batch_size
-        if isinstance(stage.corpus, Corpus) and rows > 0:
+        if rows > 0:
             start = data[stage.index].start
-            ranges.append(Stretch(stage.corpus, start, start + rows))
+            ranges.append(RowRange(stage.corpus, start, start + rows))
     return ranges
 
 

@@ -12,7 +12,8 @@ from flax import nnx
 from jaxlm.config import Config
 from jaxlm.config.values import plain
 from jaxlm.console import duration, format_table, listing
-from jaxlm.data.corpus import LEGEND, AnyCorpus, show_examples
+from jaxlm.data.corpus import Corpus
+from jaxlm.data.preview import LEGEND, show_examples
 from jaxlm.launch.costs import count_parameters, flops_per_weight
 from jaxlm.models.base import LanguageModel
 from jaxlm.models.building import PlainModel
@@ -121,7 +122,7 @@ def _describe_step(config: Config, plan: DevicePlan) -> str:
     )
 
 
-def _describe_example(corpus: AnyCorpus) -> str:
+def _describe_example(corpus: Corpus) -> str:
     size, _, text = show_examples(corpus, 1)[0].partition("\n")
     if len(text) > 2 * _SHOWN_AT_EACH_END:
         text = (

@@ -4,10 +4,9 @@ import datetime
 import logging
 from pathlib import Path
 
-from jaxlm.data.cache import sample_text
 from jaxlm.data.readers.files import DataFile
 from jaxlm.data.readers.text import blocks
-from jaxlm.data.sources import Sources, read_pin
+from jaxlm.data.sources import Sources, read_pin, sample_text
 from jaxlm.errors import UserError
 from jaxlm.files import read_lines
 from jaxlm.launch.adapters import choose_trained_tokens, uses_template

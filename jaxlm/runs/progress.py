@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from jaxlm.data.readers.files import RULES
+from jaxlm.data.policy import RULES
 from jaxlm.errors import UserError
 from jaxlm.runs.migration import migrate_progress
 

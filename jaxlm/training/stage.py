@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 
 from jaxlm.config import Config, KernelConfig
 from jaxlm.data.batch import Batch
-from jaxlm.data.corpus import AnyCorpus, Places, ValidationSet
+from jaxlm.data.corpus import Corpus, Places, ValidationSet
 from jaxlm.models.base import LanguageModel
 from jaxlm.models.execution import Execution, choose_execution, inference_workloads
 from jaxlm.optimizers.schedule import Schedule
@@ -86,7 +86,7 @@ class ActiveStage:
     """The row at which the data ends, if the stage's length is given in epochs."""
     step_tokens: int
     """The tokens in one batch, padding included. A token budget is counted in these."""
-    corpus: AnyCorpus
+    corpus: Corpus
     validation: dict[str, ValidationSet]
     plan: DevicePlan
     schedule: Schedule

@@ -18,9 +18,10 @@ import rich.table
 from benchmarks.processes import Contender, Work, in_fresh_process, race, without_warmup
 from jaxlm.config import DataConfig
 from jaxlm.data.builtin import builtin_jsonl
-from jaxlm.data.cache import TokenCache, prefill
+from jaxlm.data.cache import TokenCache
 from jaxlm.data.corpus import Corpus
 from jaxlm.data.parts import parts
+from jaxlm.data.prefill import prefill
 from jaxlm.data.sources import open_sources
 from jaxlm.tokenizer.loading import load_tokenizer
 

@@ -19,9 +19,10 @@ import pyarrow.parquet
 from benchmarks.data import cut_documents, tokenize_bare
 from benchmarks.processes import in_fresh_process
 from jaxlm.config import DataConfig
-from jaxlm.data.cache import Catalog, TokenCache, prefill
+from jaxlm.data.cache import Catalog, TokenCache
 from jaxlm.data.corpus import Corpus
 from jaxlm.data.parts import parts
+from jaxlm.data.prefill import prefill
 from jaxlm.data.sources import Pins, open_sources
 from jaxlm.tokenizer.loading import load_tokenizer
 

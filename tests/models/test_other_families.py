@@ -150,8 +150,8 @@ def test_gradients_on_two_devices_match_torch_and_the_optimizer_state_goes_to_to
 
     assert main(["import", str(tmp_path / "out.pt"), str(tmp_path / "back")]) == 0
     assert RunFolder(tmp_path / "back").config().model.layers == RunFolder(run).config().model.layers
-    before = open_model(run).training().adamw
-    after = open_model(tmp_path / "back").training().adamw
+    before = open_model(run).read_training_state().adamw
+    after = open_model(tmp_path / "back").read_training_state().adamw
     helpers.assert_same_bits(dict(after.nu), dict(before.nu))
     assert len(helpers.stored_weights(run)["embed_tokens.weight"]) == 330  # ten more than the tokenizer has
 

@@ -148,7 +148,7 @@ def assert_exports_as_it_loads(run, out):
     ids = helpers.random_ids(1, 9)
     exported = helpers.load_in_transformers(jaxlm.export(run, out))
     helpers.assert_close(helpers.torch_logits(exported, ids), jaxlm.load(run)[0](ids))
-    assert "DPO" in (out / "README.md").read_text()
+    assert "`dpo`" in (out / "README.md").read_text()
 
 
 @pytest.mark.slow

@@ -14,7 +14,7 @@ def arguments(folder):
 
 def assert_same_step(run, loss, model):
     """Asserts that the run's only step had this torch loss, and the gradients that it gives the torch model."""
-    gradients = open_model(run).training().adamw.mu
+    gradients = open_model(run).read_training_state().adamw.mu
     assert_same_gradients(helpers.logged(run, "train/loss")[1], gradients, loss, model)
 
 
