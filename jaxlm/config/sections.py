@@ -3,7 +3,6 @@
 Each field is also a flag, and its docstring is the flag's help.
 """
 
-import fnmatch
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -223,11 +222,6 @@ class OptimizerConfig:
     @property
     def decay_of_muon(self) -> float:
         return self.weight_decay if self.muon_weight_decay is None else self.muon_weight_decay
-
-    def decays(self, name: str, axes: int) -> bool:
-        """Whether a parameter gets weight decay. Norms and biases count as vectors."""
-        spared = any(fnmatch.fnmatchcase(name, pattern) for pattern in self.no_decay)
-        return not spared and (self.decay_norms_and_biases or axes > 1)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -72,7 +72,8 @@ class RemoteRun:
             if not may_pass(error):
                 suspect = "your credentials" if is_denied(error) else "the URL, and that there is room"
                 raise UserError(f"Cannot use {self.url}: {reason(error)}. Check {suspect}.") from error
-            cause = reason(error) if str(error) else f"no answer in {PATIENCE_SECONDS:g} seconds"
+            timed_out = isinstance(error, TimeoutError) and not str(error)
+            cause = f"no answer in {PATIENCE_SECONDS:g} seconds" if timed_out else reason(error)
             raise Outage(f"Cannot reach {self.url}: {cause}.") from error
 
     def look(self) -> tuple[str | None, list[int]]:

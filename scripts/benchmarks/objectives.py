@@ -14,7 +14,6 @@ from benchmarks.table import Row
 from jaxlm.config import Config, load_config, updated
 from jaxlm.data.batch import Batch
 from jaxlm.errors import UserError
-from jaxlm.objectives import OBJECTIVES, builtin_objective
 
 Kind = Literal["dpo", "distill"]
 
@@ -44,6 +43,8 @@ def compare(
             eager and compile, and for distillation also compile+loss.
         precision: The precision of both jaxlm and TRL.
     """
+    from jaxlm.objectives import OBJECTIVES
+
     require_torch()
     os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", TRL_EXPERIMENTAL_SILENCE="1")
     rows = []
@@ -95,6 +96,7 @@ def _jaxlm(config: Config, trained: Path, frozen: Path, machine: train.Machine) 
     from jaxlm.launch.devices import plan_devices
     from jaxlm.models.building import FROZEN_MODELS, build_model
     from jaxlm.models.weights import Weights
+    from jaxlm.objectives import builtin_objective
     from jaxlm.parallel.devices import peak_memory
     from jaxlm.runs.progress import Progress
 
