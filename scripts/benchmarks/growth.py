@@ -9,6 +9,7 @@ from pathlib import Path
 
 import jaxlm
 from jaxlm.config import Config, load_config, updated
+from jaxlm.launch.prepare import prepare
 
 _TEMPLATE = (
     "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"
@@ -36,8 +37,6 @@ def measure() -> None:
 
 
 def _time_chats(config: Config, folder: Path, count: int, turns: int, seq_len: int) -> float:
-    from jaxlm.launch.prepare import prepare
-
     (folder / "chat.jinja").write_text(_TEMPLATE)
     with (folder / "chats.jsonl").open("w") as file:
         for index in range(count):

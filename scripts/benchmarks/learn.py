@@ -16,6 +16,9 @@ from benchmarks.train import against, prepare
 from jaxlm.config import Config, ScheduleConfig, load_config, updated
 from jaxlm.data.batch import Batch
 from jaxlm.errors import UserError
+from jaxlm.launch.recipe import choose_fast_settings
+from jaxlm.launch.request import make_request
+from jaxlm.launch.resolve import resolve
 
 _FRACTIONS = (0.2, 0.25, 1 / 3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0, 1.05, 1.1, 1.25, 1.5)
 """The lengths that jaxlm tries, as fractions of the length of the run that sets the goal."""
@@ -103,9 +106,6 @@ def compare_batches(
 
 def _apply_recipe(config: Config, overrides: dict[str, object]) -> Config:
     """Returns the config with the recipe's choices as ordinary settings."""
-    from jaxlm.launch.request import make_request
-    from jaxlm.launch.resolve import resolve
-
     with tempfile.TemporaryDirectory() as folder:
         resolved = resolve(make_request(config, overrides | {"run_dir": folder}))
     return updated(resolved.config, {"recipe": None, "run_dir": None})
@@ -117,8 +117,6 @@ def _load(config: str, train: str, validation: str) -> Config:
 
 
 def _with_recipe(base: Config, steps: int, lr_factor: float = 1.0) -> Config:
-    from jaxlm.launch.recipe import choose_fast_settings
-
     config = updated(base, {"train.steps": steps})
     config = updated(config, choose_fast_settings(config))
     return updated(config, {"optimizer.lr": lr_factor * config.optimizer.lr})
@@ -182,8 +180,6 @@ def _pytorch(config: Config) -> float:
 def _batches(config: Config, run: Path) -> tuple[list[tuple[Batch, float]], list[Batch]]:
     """Returns the batches that jaxlm would train on, each with its learning rate, and those for validation."""
     from jaxlm.launch.plan import plan_run
-    from jaxlm.launch.request import make_request
-    from jaxlm.launch.resolve import resolve
 
     logging.disable(logging.WARNING)
     with contextlib.ExitStack() as stack:
