@@ -42,11 +42,11 @@ def folder_of(ref: str, patterns: Sequence[str]) -> Path:
     return _download(ref, patterns)
 
 
-def ask(question: Callable[[], T]) -> T:
+def request(function: Callable[[], T]) -> T:
     """Makes one small request to the Hub. If it fails, raises `ConnectionError` with a one-line reason in seconds."""
 
     def request() -> T:
-        return network.retry(question, network.START_UP_PAUSES, lambda error, _: network.is_hiccup(error))
+        return network.retry(function, network.START_UP_PAUSES, lambda error, _: network.is_server_failure(error))
 
     answer = in_background(request)  # the Hub client's own timeouts cover neither DNS look-ups nor its retries
     try:
@@ -64,9 +64,9 @@ def ask(question: Callable[[], T]) -> T:
 
 def refusal(error: Exception, message: str) -> Unreachable:
     """Returns the exception to raise for a failed Hub request. It is an `Outage` if the failure may be temporary."""
-    if type(error) is ConnectionError and isinstance(error.__cause__, Exception):  # `ask` has wrapped the real error
+    if type(error) is ConnectionError and isinstance(error.__cause__, Exception):  # `request` wraps the real error
         error = error.__cause__
-    return _HubOutage(message) if network.may_pass(error) else Unreachable(message)
+    return _HubOutage(message) if network.is_transient(error) else Unreachable(message)
 
 
 def _download(ref: str, patterns: Sequence[str]) -> Path:
@@ -80,7 +80,7 @@ def _download(ref: str, patterns: Sequence[str]) -> Path:
         return Path(file).parent if isinstance(file, str) else None
 
     try:
-        info = ask(lambda: huggingface_hub.model_info(repo_id=repo, revision=revision))
+        info = request(lambda: huggingface_hub.model_info(repo_id=repo, revision=revision))
     except ConnectionError as error:
         cached = find_cached_folder("config.json") or find_cached_folder("tokenizer.json")
         if cached:

@@ -71,7 +71,7 @@ def fetch(request: Callable[[], T], what: str, pauses: Sequence[float] | None = 
     """
 
     def is_temporary(error: Exception) -> bool:
-        return may_pass(error) or (retry_403 and _http_status(error) == 403)
+        return is_transient(error) or (retry_403 and _http_status(error) == 403)
 
     def should_retry(error: Exception, pause: float) -> bool:
         if not is_temporary(error):
@@ -94,7 +94,7 @@ def fetch(request: Callable[[], T], what: str, pauses: Sequence[float] | None = 
         raise UserError(f"{failure}. Check the address and your access to it.") from error
 
 
-def is_hiccup(error: Exception) -> bool:
+def is_server_failure(error: Exception) -> bool:
     """Returns whether the server was reached, but was overloaded, failed internally or broke off its reply."""
     if type(error).__name__ in ("RemoteProtocolError", "ReadError"):  # from httpx
         return True
@@ -102,10 +102,10 @@ def is_hiccup(error: Exception) -> bool:
     return status is not None and (status in (408, 429) or status >= 500)
 
 
-def may_pass(error: Exception) -> bool:
+def is_transient(error: Exception) -> bool:
     """Returns whether a failure may be temporary, so that the same request could succeed later."""
     if _http_status(error):
-        return is_hiccup(error)
+        return is_server_failure(error)
     return not _is_permanent(error)
 
 

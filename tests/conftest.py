@@ -117,7 +117,7 @@ def said(caplog, monkeypatch):
         monkeypatch.setattr(logger, "handlers", [caplog.handler])
         monkeypatch.setattr(logger, "propagate", False)
         caplog.set_level("INFO", logger.name)
-    columns.say_once.cache_clear()
+    columns.log_once.cache_clear()
     return lambda: "\n".join(f"{record.levelname}: {record.getMessage()}" for record in caplog.records)
 
 

@@ -36,7 +36,7 @@ def named(name, **fields):
 )
 def test_bad_credentials_are_a_mistake_and_an_outage_is_not(error, status, advice):
     request = mock.Mock(side_effect=error)
-    for attempt in (functools.partial(fetch, what="it", pauses=(0,)), RemoteRun("memory://run").ask):
+    for attempt in (functools.partial(fetch, what="it", pauses=(0,)), RemoteRun("memory://run").request):
         with pytest.raises(UserError, match=advice) as raised:
             attempt(request)
         assert raised.value.status == status

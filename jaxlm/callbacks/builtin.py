@@ -25,7 +25,7 @@ from jaxlm.models.weights import with_weights
 from jaxlm.objectives.base import Objective
 from jaxlm.optimizers.update import flatten_state
 from jaxlm.parallel.hosts import broadcast, is_leader
-from jaxlm.runs.retention import find_best, survey
+from jaxlm.runs.retention import find_best, read_progress_by_step
 from jaxlm.runs.store import CheckpointWriter
 from jaxlm.training.monitor import Diverged
 from jaxlm.training.run import Callback, Run
@@ -63,7 +63,7 @@ class Validate:
 
     def due(self, run: Run) -> bool:
         config = run.stage.config.validation
-        wanted = run.is_time(config.every) or (run.progress.untouched and config.at_start)
+        wanted = run.is_time(config.every) or (run.progress.before_first_step and config.at_start)
         return wanted and run.step > run.records.validated
 
     def __call__(self, run: Run) -> None:
@@ -158,7 +158,7 @@ class Save:
         self._previous_progress = run.progress
         self.overdue = False
 
-    def is_late(self, run: Run) -> bool:
+    def is_overdue_here(self, run: Run) -> bool:
         """Whether `checkpoint.every_minutes` have passed by the leader's clock. It is true once for each interval."""
         interval = 60 * run.stage.config.checkpoint.every_minutes
         if not interval or time.monotonic() - self._saved_at < interval:
@@ -188,7 +188,7 @@ class Save:
         self._saved_at = time.monotonic()
         state = run.state
         config = run.stage.config.checkpoint
-        if not _is_usable(state._replace(base={})):
+        if not _is_usable(state._replace(frozen={})):
             raise Diverged(
                 f"Training diverged: the weights of step {run.step} are not finite, and were not saved. "
                 "Lower --optimizer.lr, with --allow-changes."
@@ -199,8 +199,8 @@ class Save:
         optimizer = traverse_util.unflatten_dict(flatten_state(state.optimizer))
         items = {"params": state.params, "buffers": state.buffers, "optimizer": optimizer}
         progress = dataclasses.replace(
-            run.stage.note_places(run.progress),
-            callbacks_waiting=bool(run.waiting),
+            run.stage.record_bookmarks(run.progress),
+            callbacks_waiting=bool(run.pending_callbacks),
             metrics=run.records.values_at(run.step),
             loss_scale=jax.tree.map(lambda number: number.item(), state.loss_scale),
         )
@@ -208,7 +208,7 @@ class Save:
 
     def _is_among_the_best(self, run: Run) -> bool:
         self._writer.wait()
-        saved = {**survey(run.folder), run.step: run.progress} if is_leader() else {}
+        saved = {**read_progress_by_step(run.folder), run.step: run.progress} if is_leader() else {}
         return bool(broadcast(run.step in find_best(run.folder, run.stage.config.checkpoint, saved)))
 
 

@@ -98,7 +98,7 @@ class FindNan:
     def _repeat_batch(self, run: Run, before: Progress) -> Batch:
         stage = run.stage
         position = stage.position(before)
-        batch = stage.corpus.batch(position, position + stage.config.train.batch_size, stage.end)
+        batch = stage.corpus.batch(position, position + stage.config.train.batch_size, stage.end_row)
         if self.trainer.rollout:
             batch = self.trainer.rollout(dataclasses.replace(run, progress=before), batch)
         return batch.with_seeds(stage.config.train.seed, before.step)

@@ -15,7 +15,7 @@ import tyro
 
 from jaxlm.cli.flags import assignments, parse
 from jaxlm.config import Config, Stage, load_config
-from jaxlm.config.values import flatten
+from jaxlm.config.values import flag, flatten
 from jaxlm.console import command, printable
 from jaxlm.errors import UserError
 from jaxlm.parallel.environment import configure_for_training
@@ -43,7 +43,7 @@ class TrainFlags(ConfigFlags):
     fresh: bool = False
     """Move an existing run folder aside, and start again."""
     allow_changes: bool = False
-    """Let a resume change the optimizer, the schedule, the batch size or the seed."""
+    """Let a resume change the optimizer, the objective, the schedule, the batch size or the seed."""
     smoke: bool = False
     """Test the setup in a temporary folder: take one step of each stage, then validate, sample and save."""
     dry_run: bool = False
@@ -188,17 +188,21 @@ def parse_config_flags(
 
 def _typed_settings(flags: ConfigFlags, arguments: list[str]) -> dict[str, Any]:
     """Returns the settings whose flags appear in `arguments`, even if they were given their default values."""
-    overrides: dict[str, Any] = {}
-    for field, value in assignments(flags.set).items():
-        overrides[f"model.{field.removeprefix('model.')}"] = value
     typed = {_setting_name(argument) for argument in arguments}
     values = flatten(flags)
-    overrides |= {name: values[name] for name in flatten(Config()) if name in typed}
+    overrides = {name: values[name] for name in flatten(Config()) if name in typed}
+
+    short_forms: dict[str, Any] = {}
+    for field, value in assignments(flags.set).items():
+        short_forms[f"model.{field.removeprefix('model.')}"] = value
     if flags.step is not None:
-        overrides["from_step"] = flags.step
+        short_forms["from_step"] = flags.step
     if flags.tokenizer:
-        overrides["data.tokenizer"] = flags.tokenizer
-    return overrides
+        short_forms["data.tokenizer"] = flags.tokenizer
+    for name, value in short_forms.items():
+        if name in overrides and str(overrides[name]) != str(value):
+            raise UserError(f"{flag(name)} is {overrides[name]}, but its short form says {value}. Give one of them.")
+    return overrides | short_forms
 
 
 def _setting_name(argument: str) -> str | None:

@@ -361,7 +361,7 @@ class ValidationConfig:
     at_start: bool = False
     """Validate before the first step too."""
 
-    def most_rows(self, batch_size: int, seq_len: int) -> int:
+    def max_rows(self, batch_size: int, seq_len: int) -> int:
         """The maximum number of rows to score in each set. 0 means all of them."""
         if self.tokens is None or self.batches != ValidationConfig.batches:
             return self.batches * batch_size

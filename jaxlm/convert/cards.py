@@ -78,7 +78,7 @@ def describe_training(run: RunFolder, step: int) -> Lineage:
     progress = run.progress(step)
     hub_id = run.description().hub_base
     origin = config.init_from[0] if config.init_from else ""
-    if progress.untouched:
+    if progress.before_first_step:
         return describe_conversion(origin, is_on_hub=bool(hub_id))
 
     sentences = [

@@ -23,9 +23,9 @@ from jaxlm.convert.references import open_model
 from jaxlm.convert.stored import StoredModel, map_tensors, translate_errors
 from jaxlm.errors import Outage, UserError, require_extra
 from jaxlm.files import atomic, local, require_vacant
-from jaxlm.hub import ask, refusal
+from jaxlm.hub import refusal, request
 from jaxlm.models.base import LanguageModel
-from jaxlm.network import may_pass
+from jaxlm.network import is_transient
 from jaxlm.runs.retention import Step
 from jaxlm.tokenizer.base import Tokenizer
 
@@ -192,9 +192,9 @@ def check_repository(repo: str, format: str) -> None:
         raise UserError(f"--push-to-hub {repo} is not a repository's name: {error}") from error
     api = huggingface_hub.HfApi()
     try:
-        user = ask(api.whoami)["name"]
+        user = request(api.whoami)["name"]
         full_name = repo if "/" in repo else f"{user}/{repo}"
-        files = ask(lambda: _list_files(api, full_name))
+        files = request(lambda: _list_files(api, full_name))
     except ConnectionError as error:
         raise refusal(error, f"Cannot sign in to the Hugging Face Hub ({error}). Run `hf auth login`.") from error
     if format == "hf" and PEFT_CONFIG in files:
@@ -213,7 +213,7 @@ def push(export: Path, repo: str) -> str:
         else:
             api.upload_file(repo_id=url.repo_id, path_or_fileobj=export, path_in_repo=export.name)
     except Exception as error:  # the client raises both its own errors and those of its HTTP library
-        error_class = Outage if may_pass(error) else UserError
+        error_class = Outage if is_transient(error) else UserError
         raise error_class(
             f"The upload to {repo} failed: {str(error).strip()[:300]}\n"
             f"The export is complete. Try again with: hf upload --private {repo} {shlex.quote(str(export))}"

@@ -34,12 +34,12 @@ from jaxlm.models.adapters import LoraLinear, TokenRows
 from jaxlm.models.base import LanguageModel
 from jaxlm.models.building import FROZEN_MODELS, build_model
 from jaxlm.models.layers import Embedding, Linear
-from jaxlm.models.weights import Adapting, weights_of
+from jaxlm.models.weights import AdapterVariable, weights_of
 from jaxlm.runs.folder import RunFolder
 from jaxlm.runs.locating import is_remote
 from jaxlm.runs.retention import Step
 from jaxlm.tokenizer.base import Tokenizer
-from jaxlm.tokenizer.loading import load_tokenizer, require_fit
+from jaxlm.tokenizer.loading import load_tokenizer, require_within_vocabulary
 
 log = logging.getLogger(__name__)
 
@@ -87,7 +87,7 @@ def open_model(
             tokenizer = load_tokenizer(str(tokenizer))
         model = with_tokenizer(model, tokenizer, ref)
     if model.tokenizer is not None:
-        require_fit(model.tokenizer, model.config.vocab_size)
+        require_within_vocabulary(model.tokenizer, model.config.vocab_size)
     return model
 
 
@@ -207,7 +207,7 @@ def _open_in_memory(model: LanguageModel, overrides: Mapping[str, object]) -> St
     arrays = {name: array for name, array in weights_of(model).items() if not name.startswith(other_models)}
     if any(isinstance(array, jax.ShapeDtypeStruct) for array in arrays.values()):
         raise UserError("This model has shapes and no values yet. Take one from jaxlm.load, or a callback's run.model.")
-    adapter_weights = {name: np.asarray(arrays[name]) for name in weights_of(model, Adapting)}
+    adapter_weights = {name: np.asarray(arrays[name]) for name in weights_of(model, AdapterVariable)}
     for name in adapter_weights:
         if not is_whole_weight(name):
             del arrays[name]

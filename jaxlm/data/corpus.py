@@ -38,7 +38,7 @@ log = logging.getLogger(__name__)
 _PREFETCHED_BATCHES = 4
 
 
-class Places(NamedTuple):
+class ReadState(NamedTuple):
     """How much of each file a run has read, as `Progress` stores it. Both dicts are by the fingerprint of a source."""
 
     bookmarks: dict[str, Bookmarks]
@@ -84,7 +84,7 @@ class Corpus:
         self.validation: dict[str, ValidationData] = {}
         self._holdout_names: set[str] = set()
         self._rows_elsewhere = [0] * len(sources.train)
-        self._state = Places({}, {})
+        self._state = ReadState({}, {})
         self._has_drawn_holdout = False
         self._is_open = False
 
@@ -108,7 +108,7 @@ class Corpus:
         self.task.load(self.sources)
 
         row_tokens = self.width * self.config.sides
-        max_tokens = validation.most_rows(batch_size, row_tokens) * row_tokens or MAX_HOLDOUT_TOKENS
+        max_tokens = validation.max_rows(batch_size, row_tokens) * row_tokens or MAX_HOLDOUT_TOKENS
         for source in self.sources.train:
             if not source.policy.holds_out_by_content:
                 continue
@@ -215,7 +215,7 @@ class Corpus:
 
     # Bookmarks
 
-    def read_on(self, state: Places, position: int) -> None:
+    def restore_bookmarks(self, state: ReadState, position: int) -> None:
         """Takes over the run's bookmarks, before the batch at `position` is read. Restarts the sources that need it."""
         bookmarks = {fingerprint: dict(marks) for fingerprint, marks in state.bookmarks.items()}
         restarts = dict(state.restarts)
@@ -229,9 +229,9 @@ class Corpus:
                 restarts[fingerprint] = [row_counts[index], bookmarks[fingerprint]]
             if restarts.get(fingerprint) != self._state.restarts.get(fingerprint):
                 self.train[index] = self.train[index].restart(*restarts[fingerprint])
-        self._state = Places(bookmarks, restarts)
+        self._state = ReadState(bookmarks, restarts)
 
-    def places_at(self, position: int) -> Places:
+    def read_state_at(self, position: int) -> ReadState:
         """Returns the run's bookmarks after all rows before `position` have been read."""
         bookmarks = dict(self._state.bookmarks)
         row_counts = self.count_rows_by_source(position)
@@ -242,7 +242,7 @@ class Corpus:
                 marks = rows.bookmarks_at(row_count)
                 bookmarks[fingerprint] = {} if marks is None else marks_at_restart | marks
         bookmarks = {fingerprint: marks for fingerprint, marks in bookmarks.items() if marks}
-        return Places(bookmarks, self._state.restarts)
+        return ReadState(bookmarks, self._state.restarts)
 
 
 def open_corpus(

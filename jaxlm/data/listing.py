@@ -105,7 +105,7 @@ def list_hub_files(name: str, subset: str | None, splits: tuple[str, ...], revis
     import huggingface_hub
 
     try:
-        info = hub.ask(lambda: huggingface_hub.dataset_info(name, revision=revision))
+        info = hub.request(lambda: huggingface_hub.dataset_info(name, revision=revision))
     except ConnectionError as error:
         raise hub.refusal(
             error,

@@ -86,7 +86,7 @@ class Prefiller:
             raise UserError(f"The training data ({' '.join(data.train)}) holds no text. Give it some.")
 
         counts = {"train": dict(totals)}
-        scored_tokens = stage.validation.most_rows(stage.train.batch_size, data.seq_len) * data.seq_len
+        scored_tokens = stage.validation.max_rows(stage.train.batch_size, data.seq_len) * data.seq_len
         for source in sources.validation:
             max_tokens = scored_tokens if source.is_stream and scored_tokens else None
             counts[f"validation/{source.name}"] = tokenize(source, parts(source), max_tokens)

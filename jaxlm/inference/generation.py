@@ -14,7 +14,7 @@ from jaxlm.inference.decoding import decode, next_power_of_two
 from jaxlm.models.base import LanguageModel
 from jaxlm.tokenizer.base import Tokenizer
 from jaxlm.tokenizer.chat import Chat, find_omissions
-from jaxlm.tokenizer.loading import require_fit
+from jaxlm.tokenizer.loading import require_within_vocabulary
 from jaxlm.tokenizer.messages import Dialogue, read_messages, read_tools
 from jaxlm.tokenizer.template import QUESTION
 
@@ -154,7 +154,7 @@ def complete(
 
 def encode_prompts(config: ModelConfig, tokenizer: Tokenizer, prompts: Sequence[str]) -> list[list[int]]:
     """Tokenizes prompts, and refuses any that is too long. An empty prompt means the start of a new document."""
-    require_fit(tokenizer, config.vocab_size)
+    require_within_vocabulary(tokenizer, config.vocab_size)
     encoded = []
     for prompt in prompts:
         require_valid_unicode(prompt, f"The prompt {prompt[:40]!r}")
@@ -249,7 +249,7 @@ def _answer_chats(
                 f"Cannot use {prompt!r:.60} as a prompt. Give either only texts or only lists of messages. "
                 "To turn token ids into a text, use tokenizer.decode."
             )
-    require_fit(tokenizer, model.config.vocab_size)
+    require_within_vocabulary(tokenizer, model.config.vocab_size)
     chat = Chat(tokenizer)
     variables = {"tools": read_tools(tools)} if tools else {}
     require_valid_unicode(json.dumps([conversations, variables], ensure_ascii=False, default=str), "A message")

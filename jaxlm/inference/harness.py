@@ -132,7 +132,7 @@ class HarnessModel(lm_eval.api.model.TemplateLM):
             return self.apply_chat_template(chat_history[:-1]) + chat_history[-1]["content"]
         assert self._chat is not None
         template = self._chat.template
-        return template.render(*template.fit(Dialogue(chat_history, {})), ask=True).text
+        return template.render(*template.fit(Dialogue(chat_history, {})), add_generation_prompt=True).text
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: object) -> list[int]:
         start_tokens = self._tokenizer.opening

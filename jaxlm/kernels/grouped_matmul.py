@@ -57,7 +57,7 @@ class Kernel(choice.Kernel[Shape]):
     runs_all_experts: bool = False
     """Whether the layer runs every expert on every token, as one wide MLP. `call` is then used only for decoding."""
 
-    def kept_numbers(self, shape: Shape, tokens: int) -> float:
+    def saved_activations(self, shape: Shape, tokens: int) -> float:
         """Returns how many activations per token the routed experts save for the backward pass."""
         if self.runs_all_experts:
             return 2 * shape.experts * shape.inner

@@ -21,7 +21,7 @@ from jaxlm.launch.resolve import ResolvedRun
 from jaxlm.models.building import FROZEN_MODELS, build_own_model
 from jaxlm.models.weights import Weights, fresh_weights
 from jaxlm.optimizers.schedule import Schedule, schedule_of
-from jaxlm.optimizers.update import covers, flatten_state, unflatten_state
+from jaxlm.optimizers.update import flatten_state, has_all_arrays, unflatten_state
 from jaxlm.parallel.hosts import is_multihost
 from jaxlm.reporting.records import Records, values_of
 from jaxlm.runs.progress import Progress
@@ -51,22 +51,22 @@ def build_run(resolved: ResolvedRun, plan: Plan, trainer: Trainer, interrupts: I
         weights = _initial_weights(resolved, plan, step.shapes) | _frozen_weights(resolved, step.shapes)
         optimizer_state = _restore_optimizer(resolved, stage, step.shapes.optimizer)
         state = step.make_state(weights, optimizer_state, progress.loss_scale)
-    trained_with = stored if stored and not progress.untouched else plan.stored_config
+    trained_with = stored if stored and not progress.before_first_step else plan.final_config
     progress = dataclasses.replace(progress, spent_tokens=tokens_spent(trained_with, progress))
-    return Run(resolved.run, stage, state, progress, Records(resolved.run), interrupts)
+    return Run(resolved.folder, stage, state, progress, Records(resolved.folder), interrupts)
 
 
 def check_before_first_step(resolved: ResolvedRun, trainer: Trainer) -> None:
     """Checks `checkpoint.best_metric`, and reads the first batch, so that a fault in the data shows at once."""
     _check_best_metric(resolved, trainer)
     stage = trainer.stages[0]
-    stage.read_on(resolved.progress)
+    stage.restore_bookmarks(resolved.progress)
     position = stage.position(resolved.progress)
-    stage.corpus.batch(position + stage.local_rows.start, position + stage.local_rows.stop, stage.end)
+    stage.corpus.batch(position + stage.local_rows.start, position + stage.local_rows.stop, stage.end_row)
 
 
 def _initial_weights(resolved: ResolvedRun, plan: Plan, shapes: TrainState) -> Weights:
-    config = plan.stored_config
+    config = plan.final_config
     stage = plan.stages[0]
     origin = resolved.origin
     wanted = shapes.params | shapes.buffers
@@ -96,7 +96,7 @@ def _take_by_name(tensors: Tensors, wanted: Weights, ref: str) -> Weights:
     """Takes the weights that both models have. A user's model may have more or fewer than the one it starts from."""
     shared = {name: like for name, like in wanted.items() if name in tensors}
     if not shared:
-        raise UserError(f"No weight of {ref} has a name that the model has. Add --from-scratch, or leave it out.")
+        raise UserError(f"No weight of {ref} has a name that the model has. Add --from-scratch, or drop --init-from.")
     if new := sorted(wanted.keys() - shared.keys()):
         log.info("%d weight(s) are not in %s, and start fresh: %s.", len(new), ref, abridge(new))
     if unused := sorted(tensors.keys() - shared.keys()):
@@ -115,7 +115,7 @@ def _frozen_weights(resolved: ResolvedRun, state: TrainState) -> Weights:
     weights: Weights = {}
     for prefix, model in models.items():
         shapes = {}
-        for name, like in state.base.items():
+        for name, like in state.frozen.items():
             if name.startswith(prefix) and name not in weights:
                 shapes[name.removeprefix(prefix)] = like
         tensors = model.read()
@@ -134,11 +134,11 @@ def _restore_optimizer(resolved: ResolvedRun, stage: ActiveStage, shapes: PyTree
         return None
     stored = read_shapes(folder, progress.step, "optimizer")
     wanted = flatten_state(shapes)
-    is_usable = progress.optimizer == stage.optimizer and covers(stored, shapes)
+    is_usable = progress.optimizer == stage.optimizer and has_all_arrays(stored, shapes)
     is_identical = is_usable and stored.keys() == wanted.keys()
     if not is_identical and not _may_change_optimizer(resolved):
         raise UserError(
-            f"The optimizer's state in {folder.path} has other parts than this optimizer's. "
+            f"The optimizer's state in {folder.path} does not match this optimizer. "
             "Pass the optimizer that the run was trained with, or allow_changes=True to continue with this one."
         )
     if not is_usable:
@@ -150,9 +150,10 @@ def _restore_optimizer(resolved: ResolvedRun, stage: ActiveStage, shapes: PyTree
 
 def _may_change_optimizer(resolved: ResolvedRun) -> bool:
     origin = resolved.origin
-    is_branching = origin.folder != resolved.request.run
-    is_at_parents_checkpoint = origin.stored is not None and origin.stored.borrowed_step == origin.progress.step
-    return resolved.request.allow_changes or is_branching or is_at_parents_checkpoint or origin.progress.untouched
+    if resolved.request.allow_changes or not resolved.is_checked_as_resume:
+        return True
+    is_at_parents_checkpoint = origin.stored is not None and origin.stored.parent_step == origin.progress.step
+    return is_at_parents_checkpoint or origin.progress.before_first_step
 
 
 def _check_best_metric(resolved: ResolvedRun, trainer: Trainer) -> None:

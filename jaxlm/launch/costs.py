@@ -11,7 +11,7 @@ from jaxlm.kernels import attention, grouped_matmul
 from jaxlm.models.base import LanguageModel
 from jaxlm.models.building import FROZEN_MODELS, PlainModel, partition
 from jaxlm.models.execution import Workload, attention_shape, experts_shape
-from jaxlm.models.weights import Adapting, role_of, variables_of, weights_of
+from jaxlm.models.weights import AdapterVariable, role_of, variables_of, weights_of
 
 
 class ParameterCounts(NamedTuple):
@@ -45,7 +45,7 @@ def count_parameters(model: LanguageModel) -> ParameterCounts:
 def flops_per_weight(model: LanguageModel) -> float:
     """The FLOPs of a step for each weight and token: 6 for a trained weight, and 4 for one that needs no gradient."""
     counts = count_parameters(model)
-    return 4 if weights_of(model, Adapting) else 4 + 2 * counts.trained / counts.total
+    return 4 if weights_of(model, AdapterVariable) else 4 + 2 * counts.trained / counts.total
 
 
 def training_flops_per_token(model: LanguageModel, seq_len: int) -> int:
@@ -64,8 +64,8 @@ def training_flops_per_token(model: LanguageModel, seq_len: int) -> int:
     return round(flops_per_weight(model) * active) + attending + frozen
 
 
-def step_bytes(model: LanguageModel, rows: int, workload: Workload, fsdp: int, summed: bool) -> int:
-    """Estimates one device's memory during a step. `summed`: gradients are added up over micro-batches or devices."""
+def step_bytes(model: LanguageModel, rows: int, workload: Workload, fsdp: int, sums_gradients: bool) -> int:
+    """Estimates one device's memory during a step. `sums_gradients` is true with several micro-batches or devices."""
     counts = count_parameters(model)
     execution = model.execution
     itemsize = jnp.dtype(execution.dtype).itemsize
@@ -81,7 +81,7 @@ def step_bytes(model: LanguageModel, rows: int, workload: Workload, fsdp: int, s
 
     # These are bytes for each parameter.
     gathered_embedding = 4 if is_sharded else 0
-    embedding_gradient = 8 if summed else 4
+    embedding_gradient = 8 if sums_gradients else 4
     embeddings = counts.embeddings * (itemsize + gathered_embedding + embedding_gradient * trained_share)
 
     in_layers = counts.total - counts.embeddings
@@ -90,15 +90,17 @@ def step_bytes(model: LanguageModel, rows: int, workload: Workload, fsdp: int, s
         layers = two_layers + 4 * in_layers * trained_share / fsdp
     else:
         working_copy = itemsize if is_sharded or itemsize < 4 else 0
-        layers = in_layers * (working_copy + _gradient_bytes(execution.on_cpu, itemsize, summed) * trained_share)
+        layers = in_layers * (
+            working_copy + _gradient_bytes(execution.on_cpu, itemsize, sums_gradients) * trained_share
+        )
     return int(state + frozen + embeddings + layers) + activation_bytes(model, rows, workload)
 
 
-def _gradient_bytes(on_cpu: bool, itemsize: int, summed: bool) -> int:
+def _gradient_bytes(on_cpu: bool, itemsize: int, sums_gradients: bool) -> int:
     """The bytes for one parameter's gradient. A sum is kept in fp32."""
     if on_cpu:  # XLA's CPU compiler holds both the sum and the next term in full
-        return 8 if summed else 4
-    return 4 if summed else itemsize
+        return 8 if sums_gradients else 4
+    return 4 if sums_gradients else itemsize
 
 
 def activation_bytes(model: LanguageModel, rows: int, workload: Workload) -> int:
@@ -146,5 +148,5 @@ def _layer_width(model: LanguageModel, index: int, tokens: int) -> float:
     if not mlp.endswith("experts"):
         projections = 1 if mlp == "tanh_gelu" else 2  # a gated MLP keeps both its gate and its up projection
         return common + projections * config.intermediate_size
-    routed = grouped_matmul.KERNELS[execution.experts].kept_numbers(experts_shape(config, execution.dtype), tokens)
+    routed = grouped_matmul.KERNELS[execution.experts].saved_activations(experts_shape(config, execution.dtype), tokens)
     return common + routed + 2 * config.n_shared_experts * config.moe_intermediate_size

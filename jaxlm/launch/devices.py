@@ -39,7 +39,7 @@ CPU_BF16_WIDTH = 256
 """On a CPU, a narrower model is faster in fp32: its time goes into work outside the matmuls, to which bf16 adds casts.
 `scripts/benchmark.py precision` measures this width."""
 _USABLE_MEMORY = 0.88  # the estimate may be a tenth too low
-_SAVING_WORTH_GATHERING = 1 / 3
+_MIN_SAVING_FOR_LAYER_GATHER = 1 / 3  # the share of a step's memory that gathering by layer has to save
 _CPU_MICRO_BATCH_TOKENS = 2048  # matmuls on a CPU gain nothing from more
 
 
@@ -59,7 +59,7 @@ def check_devices(config: Config, model: LanguageModel, check_memory: bool) -> N
         freeze(model, config.train.freeze)
     if check_memory:
         _require_room_for(model, mesh.local_devices[0], config.parallel.fsdp)
-    _micro_batch_sizes(config.train, len(devices))
+    _micro_batch_sizes(config.train, len(devices))  # raises if the batch does not divide
 
 
 def plan_devices(
@@ -79,7 +79,7 @@ def plan_devices(
     mesh = make_mesh(devices, config.parallel.fsdp)
     device = mesh.local_devices[0]
     kernels = config.kernels
-    if isinstance(model, PlainModel):  # it has its own attention, so no kernel needs checking
+    if isinstance(model, PlainModel):  # it never calls jaxlm's attention, so name a kernel without a self-check
         kernels = dataclasses.replace(kernels, attention="blockwise")
     architectures = [member.config for member in (model, *model.ensemble, *model.frozen_models.values())]
     dtype = compute_dtype(choose_precision(config, progress, device, architectures), device)
@@ -89,12 +89,12 @@ def plan_devices(
     total = _least_of_hosts(memory or total_memory(device))
     flops = _flops_per_token(config, model)
 
-    def plan_for(settings: _MemorySettings) -> DevicePlan:
-        size = settings.micro_batch_size
-        planned, needed = _choose_gathering(model, dataclasses.replace(execution, remat=settings.remat), size, config)
+    def plan_for(choice: _MemorySettings) -> DevicePlan:
+        size = choice.micro_batch_size
+        planned, needed = _choose_gathering(model, dataclasses.replace(execution, remat=choice.remat), size, config)
 
         def smaller() -> DevicePlan | None:
-            slower_plans = map(plan_for, candidates[candidates.index(settings) + 1 :])
+            slower_plans = map(plan_for, candidates[candidates.index(choice) + 1 :])
             return next((plan for plan in slower_plans if plan.step_bytes < needed), None)
 
         return DevicePlan(planned, mesh, size, flops, needed, free, smaller, kernels)
@@ -104,7 +104,7 @@ def plan_devices(
         plan = plan_for(previous)
         if plan.step_bytes <= total:  # however much of that is free today
             return plan
-    for plan in map(plan_for, candidates):
+    for plan in map(plan_for, candidates):  # if none fits, the last is kept, since the estimate may be too high
         if plan.step_bytes <= _USABLE_MEMORY * free:
             break
     if progress.micro_batch_size not in (None, plan.micro_batch_size):
@@ -165,16 +165,17 @@ def _flops_per_token(config: Config, model: LanguageModel) -> int:
 
 def _find_previous_settings(candidates: Sequence[_MemorySettings], progress: Progress) -> _MemorySettings | None:
     """The candidate that a resumed run has used so far, or else one with the same micro-batch."""
-    same_size = [settings for settings in candidates if settings.micro_batch_size == progress.micro_batch_size]
-    for settings in same_size:
-        if settings.remat == bool(progress.remat):
-            return settings
+    same_size = [choice for choice in candidates if choice.micro_batch_size == progress.micro_batch_size]
+    for choice in same_size:
+        if choice.remat == bool(progress.remat):
+            return choice
     return same_size[0] if same_size else None
 
 
 def _require_room_for(model: LanguageModel, device: Device, fsdp: int) -> None:
     """Refuses a model whose weights and gradients alone exceed the device's memory."""
     counts = count_parameters(model)
+    # A lower bound: 2 bytes for a frozen weight, and 8 for a trained one with its gradient, both in fp32.
     least = (2 * counts.total + 6 * counts.trained) / fsdp
     memory = total_memory(device)
     if least > memory:
@@ -235,8 +236,8 @@ def _choose_gathering(
 
     def candidate(by_layer: bool) -> tuple[LanguageModel, int]:
         planned = with_execution(model, dataclasses.replace(execution, gather_by_layer=by_layer))
-        summed = size < config.train.batch_size
-        return planned, step_bytes(planned, size * config.data.sides, workload, parallel.fsdp, summed)
+        sums_gradients = size < config.train.batch_size  # over several micro-batches, or over several devices
+        return planned, step_bytes(planned, size * config.data.sides, workload, parallel.fsdp, sums_gradients)
 
     if isinstance(model, PlainModel):
         if parallel.fsdp_gather == "layer":
@@ -248,7 +249,7 @@ def _choose_gathering(
         return candidate(by_layer=True)
     by_step, by_step_bytes = candidate(by_layer=False)
     by_layer, by_layer_bytes = candidate(by_layer=True)
-    if by_layer_bytes <= (1 - _SAVING_WORTH_GATHERING) * by_step_bytes:
+    if by_layer_bytes <= (1 - _MIN_SAVING_FOR_LAYER_GATHER) * by_step_bytes:
         return by_layer, by_layer_bytes
     return by_step, by_step_bytes
 
@@ -264,7 +265,7 @@ def choose_precision(config: Config, progress: Progress, device: Device, models:
     else:
         fastest = accelerator_precision(native, models)
     so_far = progress.precision
-    if so_far is None and on_cpu and not progress.untouched:  # format version 1 does not record it
+    if so_far is None and on_cpu and not progress.before_first_step:  # format version 1 does not record it
         so_far = "fp32"
     if so_far in (None, fastest):
         return fastest

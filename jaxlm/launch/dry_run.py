@@ -52,7 +52,7 @@ def dry_run(
     Unless steps are timed, it reads no weights, and reads the data only if that is local and small.
     """
     request = make_request(config, overrides, fresh=fresh, allow_changes=allow_changes)
-    parallel = request.settings.parallel
+    parallel = request.config_with_flags.parallel
     if parallel.device_count and not parallel.host_count:
         with contextlib.suppress(RuntimeError):  # JAX has started already, and keeps the devices that it has
             jax.config.update("jax_num_cpu_devices", parallel.device_count)
@@ -77,7 +77,7 @@ def dry_run(
         else:
             plan = plan_run(resolved, stack, device_memory)
             check_before_first_step(resolved, Trainer(plan.stages, resolved.objective, None))
-            config = plan.stored_config
+            config = plan.final_config
             stages = [(stage.config, stage.plan) for stage in plan.stages]
             passes = _describe_passes(plan)
 
@@ -135,7 +135,7 @@ def _plan_without_data(resolved: ResolvedRun, device_memory: float | None) -> li
 def _describe_passes(plan: Plan) -> str:
     passes = []
     for stage in plan.stages:
-        rows = (stage.stop - stage.start) * stage.config.train.batch_size
+        rows = (stage.stop_step - stage.start_step) * stage.config.train.batch_size
         passes.append(f"{rows / stage.corpus.epoch_rows():,.3g}")
     return ", then ".join(passes)
 

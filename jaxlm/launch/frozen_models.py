@@ -23,14 +23,14 @@ FrozenModels = dict[FrozenRef, StoredModel]
 
 def open_frozen_models(objective: Objective, config: Config, origin: Origin, request: Request) -> FrozenModels:
     copies: FrozenModels = {}
-    if origin.folder == request.run:
-        copies = read_copies_in_use(request.run)
+    if origin.folder == request.folder:
+        copies = read_copies_in_use(request.folder)
     elif origin.folder and origin.stored:
         copies = _read_copies(origin.folder, [origin.stored])
 
     models = {}
     for key in objective.frozen_models:
-        if request.fresh and expand_home(key.ref).resolve() == request.run.path.resolve():
+        if request.fresh and expand_home(key.ref).resolve() == request.folder.path.resolve():
             raise UserError(f"A run cannot replace its own {key.name}, {key.ref}. Choose another --run-dir.")
         if key in copies:
             model: StoredModel | None = copies[key]
@@ -71,7 +71,7 @@ def _open_initial_model(config: Config, origin: Origin) -> StoredModel | None:
     if not objective_begins_later:
         if config.adapter.kind != "none" and not config.adapter.modules_to_save:
             return None
-        if origin.folder and not origin.progress.untouched:
+        if origin.folder and not origin.progress.before_first_step:
             raise UserError(
                 f"{origin.folder.path} lacks the reference of step {origin.progress.step}. "
                 "Name a model with --objective.reference."

@@ -55,7 +55,7 @@ def steps_for_budget(config: Config, stored: Config | None, progress: Progress) 
     tokens = config.train.tokens
     minutes = config.train.minutes
     if stored and _has_same_step_sizes(config, stored):
-        if minutes and stored.train.minutes and not progress.untouched:
+        if minutes and stored.train.minutes and not progress.before_first_step:
             if minutes == stored.train.minutes:
                 return stored.train.steps
             if not config.stages:
@@ -64,7 +64,7 @@ def steps_for_budget(config: Config, stored: Config | None, progress: Progress) 
             return stored.train.steps
     if not tokens:
         return None
-    if stored and not progress.untouched:
+    if stored and not progress.before_first_step:
         remaining = tokens - tokens_spent(stored, progress)
         return last_step_of_budget(config, remaining, _step_sizes(config), progress.step)
     return last_step_of_budget(config, tokens, _step_sizes(config))

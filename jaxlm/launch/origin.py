@@ -53,7 +53,7 @@ class Origin:
     stored: Description | None = None
     """The settings under which the checkpoint was made."""
     uncut_stages: tuple[Stage, ...] = ()
-    """If `base` is a stored config whose last stages `train.steps` has cut off: all of its original stages."""
+    """Every stage as first given, if `base` is a stored config whose last stages `train.steps` has dropped."""
 
     @property
     def stored_config(self) -> Config | None:
@@ -67,28 +67,30 @@ class Origin:
 
 
 def find_origin(request: Request) -> Origin:
-    run = request.run
-    names_a_start = bool(request.settings.init_from or request.settings.branch_from)
-    if run.is_run() and run.steps() and not request.fresh:
-        stored = run.description()
+    folder = request.folder
+    names_a_start = bool(request.config_with_flags.init_from or request.config_with_flags.branch_from)
+    if folder.is_run() and folder.steps() and not request.fresh:
+        stored = folder.description()
         return _repeat_unsaved_branch(request, stored) or _resume(request, stored)
-    # Without --fresh, --init-from or --branch-from corrects a failed start, and takes nothing from its settings.
-    if run.is_run() and request.config is None and (request.fresh or not names_a_start):
-        stored = run.description()
+    # A restart takes the stored settings. But a command that has --init-from or --branch-from, and no --fresh, corrects
+    # a run that never saved, and takes nothing from it.
+    if folder.is_run() and request.config is None and (request.fresh or not names_a_start):
+        stored = folder.description()
         return dataclasses.replace(_restart(request, stored), uncut_stages=stored.uncut_stages)
     if request.config is None and not names_a_start:
-        url = request.settings.checkpoint.mirror
-        where = f"{run.path}, and only training downloads one from {url}" if url else run.path
-        raise UserError(f"There is no run in {where}. Give --config a file or a preset, such as tiny.")
-    if request.settings.branch_from:
+        url = request.config_with_flags.checkpoint.mirror
+        about_mirror = f" Only `jaxlm train` without --dry-run downloads one from {url}." if url else ""
+        raise UserError(
+            f"There is no run in {folder.path}.{about_mirror} Give --config a file or a preset, such as tiny."
+        )
+    if request.config_with_flags.branch_from:
         return _branch(request, request.config)
     return _start_new(request, request.config or DEFAULT_CONFIG)
 
 
 def _resume(request: Request, latest: Description) -> Origin:
-    run = request.run
-    _require_same_start(request.settings, latest.config, run)
-    folder, step = locate(str(run.path), None)
+    _require_same_start(request.config_with_flags, latest.config, request.folder)
+    folder, step = locate(str(request.folder.path), None)
     # If the newest checkpoints are damaged, the one that is left may be from before the latest change of settings.
     stored = latest if latest.since <= step else folder.description(step)
     start = {"branch_from": latest.config.branch_from, "from_step": latest.config.from_step}
@@ -96,22 +98,25 @@ def _resume(request: Request, latest: Description) -> Origin:
     return origin if request.config else dataclasses.replace(origin, uncut_stages=latest.uncut_stages)
 
 
-def _require_same_start(settings: Config, stored: Config, run: RunFolder) -> None:
+def _require_same_start(wanted: Config, stored: Config, folder: RunFolder) -> None:
     """A resume may repeat the --init-from, --branch-from and --step that began the run, but may not name others."""
 
     def identify(config: Config) -> object:
         return [expand_home(ref).resolve() for ref in config.init_from], config.from_scratch
 
-    if settings.init_from and not settings.branch_from and identify(settings) != identify(stored):
+    if wanted.init_from and not wanted.branch_from and identify(wanted) != identify(stored):
         raise UserError(
-            f"{run.path} holds a run that began from {stored.describe_start()}, but this command names "
-            f"{settings.describe_start()}. Choose another --run-dir. To resume that run, give only its --run-dir."
+            f"{folder.path} holds a run that began from {stored.describe_start()}, but this command names "
+            f"{wanted.describe_start()}. Choose another --run-dir. To resume that run, give only its --run-dir."
         )
     same_steps: list[object] = [None, stored.from_step]
-    if settings.init_from or settings.branch_from:
+    if wanted.init_from or wanted.branch_from:
         same_steps.append("best")  # the run has stored the number that it stood for
-    if settings.from_step not in same_steps or settings.branch_from not in (None, stored.branch_from):
-        raise UserError(f"{run.path} holds a run already. To start from that step, give --branch-from and --run-dir.")
+    if wanted.from_step not in same_steps or wanted.branch_from not in (None, stored.branch_from):
+        raise UserError(
+            f"{folder.path} already holds a run, which did not begin from the checkpoint that this command names. "
+            "To resume it, leave out --step and --branch-from. To branch, give --branch-from and a new --run-dir."
+        )
 
 
 def _repeat_unsaved_branch(request: Request, stored: Description) -> Origin | None:
@@ -119,16 +124,16 @@ def _repeat_unsaved_branch(request: Request, stored: Description) -> Origin | No
 
     Such a branch has no history of its own, so the command may correct its settings. Returns None for any other run.
     """
-    settings = request.settings
-    step = stored.borrowed_step
-    if step is None or request.run.steps() != [step]:
+    wanted = request.config_with_flags
+    step = stored.parent_step
+    if step is None or request.folder.steps() != [step]:
         return None
-    if settings.branch_from != stored.config.branch_from or settings.from_step not in (None, step, "best"):
+    if wanted.branch_from != stored.config.branch_from or wanted.from_step not in (None, step, "best"):
         return None
     try:
-        parent, _ = locate(str(settings.branch_from), step)
+        parent, _ = locate(str(wanted.branch_from), step)
         parent_checksums = (parent.checkpoint(step) / CHECKSUMS).read_bytes()
-        checksums = (request.run.checkpoint(step) / CHECKSUMS).read_bytes()
+        checksums = (request.folder.checkpoint(step) / CHECKSUMS).read_bytes()
     except (UserError, OSError):
         return None
     return _branch(request, request.config, step) if checksums == parent_checksums else None
@@ -136,21 +141,21 @@ def _repeat_unsaved_branch(request: Request, stored: Description) -> Origin | No
 
 def _restart(request: Request, description: Description) -> Origin:
     """Starts a run again from its stored settings: under --fresh, or after a kill before its first checkpoint."""
-    run = request.run
+    folder = request.folder
     stored = description.config
-    settings = request.with_flags(stored)
-    require_user_code(request.code, run, description, settings)
-    if (settings.init_from, settings.branch_from) != (stored.init_from, stored.branch_from):  # a flag names a new start
+    wanted = request.with_flags(stored)
+    require_user_code(request.code, folder, description, wanted)
+    if (wanted.init_from, wanted.branch_from) != (stored.init_from, stored.branch_from):  # a flag names a new start
         base = dataclasses.replace(stored, from_step=None, branch_from=None)
-        return _branch(request, base) if request.settings.branch_from else _start_new(request, base)
-    if settings.branch_from:
+        return _branch(request, base) if request.config_with_flags.branch_from else _start_new(request, base)
+    if wanted.branch_from:
         return _branch(request, stored)
-    source = run.imported_from()
+    source = folder.imported_from()
     if source:
-        raise UserError(f"{run.path} was imported. To start again, import {source} into another folder.")
+        raise UserError(f"{folder.path} was imported. To start again, import {source} into another folder.")
     bases = []
-    if stored.adapter.kind != "none" and (run.path / "base").exists():
-        bases = [model.config for model in read_bases(run)]
+    if stored.adapter.kind != "none" and (folder.path / "base").exists():
+        bases = [model.config for model in read_bases(folder)]
     return _start_new(request, stored, stored_models=bases or [stored.model])
 
 
@@ -158,14 +163,14 @@ def _branch(request: Request, config: Config | None, step: int | None = None) ->
     """Without a `config`, a branch takes its parent's. `step` overrides the command's --step."""
     if request.overrides.get("init_from"):
         raise UserError("--branch-from and --init-from both say where the weights come from. Give one of them.")
-    settings = request.with_flags(config or DEFAULT_CONFIG)
-    ref = str(settings.branch_from)
-    parent, step = locate(ref, settings.from_step if step is None else step)
-    if parent.path.resolve() == request.run.path.resolve():
+    wanted = request.with_flags(config or DEFAULT_CONFIG)
+    ref = str(wanted.branch_from)
+    parent, step = locate(ref, wanted.from_step if step is None else step)
+    if parent.path.resolve() == request.folder.path.resolve():
         raise UserError(f"A branch of {ref} needs a folder of its own. Name another with --run-dir.")
     log.info("Branching from step %d of %s.", step, ref)
     # An imported checkpoint was made without data, so the folder's latest settings stand in for its own.
-    stored = parent.description(None if parent.progress(step).untouched else step)
+    stored = parent.description(None if parent.progress(step).before_first_step else step)
     base = config or updated(stored.config, {"checkpoint.mirror": None, "wandb.name": None})
     origin = _from_checkpoint(request, parent, step, stored, base, {"from_step": step})
     return origin if config else dataclasses.replace(origin, uncut_stages=stored.uncut_stages)
@@ -176,7 +181,7 @@ def _from_checkpoint(
 ) -> Origin:
     """The origin of a resume or a branch. `start` has the values to store for `branch_from` and `from_step`."""
     stored = description.config
-    is_branch = folder != request.run
+    is_branch = folder != request.folder
     tokenizer = folder.tokenizer()
     if tokenizer is None:
         _require_named_tokenizer(request, folder)
@@ -220,13 +225,13 @@ def _require_named_tokenizer(request: Request, folder: RunFolder) -> None:
 
 def _start_new(request: Request, base: Config, stored_models: Sequence[ModelConfig] = ()) -> Origin:
     """For a restart, `stored_models` are the architectures that the run had, with the flags of its first start."""
-    settings = request.with_flags(base)
-    refs = settings.init_from
+    wanted = request.with_flags(base)
+    refs = wanted.init_from
     if not refs:
         return Origin(base)
-    if any(expand_home(ref).resolve() == request.run.path.resolve() for ref in refs):
-        raise UserError(f"A run cannot replace its own base, {request.run.path}. Choose another --run-dir.")
-    start = open_init_from(base, settings, request.overrides, stored_models)
+    if any(expand_home(ref).resolve() == request.folder.path.resolve() for ref in refs):
+        raise UserError(f"A run cannot replace its own base, {request.folder.path}. Choose another --run-dir.")
+    start = open_init_from(base, wanted, request.overrides, stored_models)
     if request.code.model is None:
         start.models[0].require_built_in(refs[0], "Start from it in Python, with jaxlm.train(..., model=...).")
     base = dataclasses.replace(base, model=start.models[0].config)

@@ -36,8 +36,8 @@ log = logging.getLogger(__name__)
 @contextlib.contextmanager
 def open_outputs(resolved: ResolvedRun, plan: Plan, run: Run, session: Session) -> Iterator[CheckpointWriter]:
     """On exit, waits for the last checkpoint, then writes the summary, and then finishes the uploads."""
-    config = plan.stored_config
-    folder = resolved.run
+    config = plan.final_config
+    folder = resolved.folder
     with _explain_disk_errors(folder), contextlib.ExitStack() as stack:
         metadata = None
         sinks: list[Sink] = []
@@ -63,17 +63,21 @@ def open_outputs(resolved: ResolvedRun, plan: Plan, run: Run, session: Session) 
 
         stack.enter_context(session.interrupts.watchdog)
         run.records.open(sinks, metadata.require_folder if metadata else lambda: None)
-        if run.progress.measured_on not in ({}, run.stage.stamp["measured_on"]) and not run.is_over:
-            # The validation rows have changed. A score on them at this step would be credited to the old checkpoint,
-            # which is ranked among those that were scored on the old rows.
+        validation_rows_changed = run.progress.measured_on not in ({}, run.stage.progress_fields["measured_on"])
+        if validation_rows_changed and not run.is_over:
+            # Skip validation at this step. Its score would be credited to the old checkpoint, which is ranked among
+            # those that were scored on the old rows.
             run.records.validated = run.step
         yield stack.enter_context(CheckpointWriter(folder, metadata, on_save))
 
 
 def finish_if_done(resolved: ResolvedRun, config: Config) -> bool:
-    """Returns whether there is nothing left to train. If so, completes the summary and the mirror, if they need it."""
+    """Returns whether there is nothing left to train. If so, completes the summary and the mirror, if they need it.
+
+    It refuses a length that the run has passed, and a finished run that is given other data.
+    """
     check_length(resolved, config)
-    folder = resolved.run
+    folder = resolved.folder
     progress = resolved.progress
     if progress.step < config.train.last_step:
         return False
@@ -89,7 +93,7 @@ def finish_if_done(resolved: ResolvedRun, config: Config) -> bool:
         write_summary(folder, _name_outcome(config, progress.step, None))
     if is_leader() and config.checkpoint.mirror:
         with Uploader(folder, config.checkpoint.mirror):
-            pass
+            pass  # closing it uploads whatever the mirror lacks
     return True
 
 
@@ -104,7 +108,7 @@ class RunMetadata:
         self._resolved = resolved
         self._tokenizer = plan.stages[0].corpus.tokenizer
         self._has_written_settings = False
-        config = persistent_config(plan.stored_config)
+        config = persistent_config(plan.final_config)
         if resolved.is_resume:
             self.description = _describe_resume(resolved, config)
         else:
@@ -112,11 +116,12 @@ class RunMetadata:
 
     def write_at_start(self) -> None:
         resolved = self._resolved
-        folder = resolved.run
+        folder = resolved.folder
         origin = resolved.origin
         if resolved.is_resume:
             copies = read_copies_in_use(folder)
-            if resolved.frozen_models.keys() - copies.keys():  # the new model may be gone by the first checkpoint
+            if resolved.frozen_models.keys() - copies.keys():
+                # A newly named model is copied now, since its source may be deleted before the next checkpoint.
                 self._write_frozen_models(copies | resolved.frozen_models)
             return
 
@@ -133,7 +138,7 @@ class RunMetadata:
 
     def require_folder(self) -> None:
         """Refuses to write if the folder has been moved or replaced during training."""
-        self._resolved.run.require_id(self.description.id)
+        self._resolved.folder.require_id(self.description.id)
 
     def collect_files(self) -> Mapping[str, bytes]:
         """The files that go into each checkpoint, beside its arrays."""
@@ -148,21 +153,21 @@ class RunMetadata:
 
     def _write_settings(self) -> None:
         resolved = self._resolved
-        resolved.run.write_description(self.description)
-        resolved.run.write_pins(resolved.pins)
+        resolved.folder.write_description(self.description)
+        resolved.folder.write_pins(resolved.pins)
         stored_tokenizer = resolved.origin.tokenizer if resolved.is_resume else None
         if stored_tokenizer is None or stored_tokenizer.chat_template != self._tokenizer.chat_template:
-            resolved.run.write_tokenizer(self._tokenizer)
+            resolved.folder.write_tokenizer(self._tokenizer)
         self._has_written_settings = True
 
     def _write_frozen_models(self, frozen_models: FrozenModels) -> None:
         resolved = self._resolved
         adapter_bases = resolved.origin.models if resolved.config.adapter.kind != "none" else ()
-        write_bases(resolved.run, adapter_bases, frozen_models)
+        write_bases(resolved.folder, adapter_bases, frozen_models)
 
 
 def _describe_resume(resolved: ResolvedRun, config: Config) -> Description:
-    previous = resolved.run.description()
+    previous = resolved.folder.description()
     code = resolved.request.code.names
     since = resolved.progress.step
     if (config, code) == (previous.config, previous.code):
@@ -187,7 +192,7 @@ def _describe_new_run(resolved: ResolvedRun, config: Config, mirror: Mirror) -> 
 
 def _rewind_to_first_step(resolved: ResolvedRun, plan: Plan) -> None:
     """Leaves the folder with the logs and the checkpoint of the step that this command starts from, and none later."""
-    folder = resolved.run
+    folder = resolved.folder
     origin = resolved.origin
     step = resolved.progress.step
     stage = plan.stages[0]
@@ -197,16 +202,14 @@ def _rewind_to_first_step(resolved: ResolvedRun, plan: Plan) -> None:
 
     has_other_data = False
     if parent and origin.stored:
-        has_other_data = (
-            origin.stored.config.in_stage(stage.index).data != plan.stored_config.in_stage(stage.index).data
-        )
+        has_other_data = origin.stored.config.in_stage(stage.index).data != plan.final_config.in_stage(stage.index).data
     rewind(folder, origin.folder or folder, step if origin.folder else -1, has_other_data)
 
     log_file = folder.path / "train.log"
-    if resolved.is_resume and not resolved.progress.untouched and log_file.exists():
+    if resolved.is_resume and not resolved.progress.before_first_step and log_file.exists():
         rewind_log(log_file, step)
     else:
-        begin_log(log_file, describe_run(plan.stored_config, stage.plan.model))
+        begin_log(log_file, describe_run(plan.final_config, stage.plan.model))
 
     for saved_step in folder.steps():
         if saved_step > step:  # the run would have resumed from it, had it been intact
@@ -225,7 +228,7 @@ def _summarize_on_exit(config: Config, run: Run, metadata: RunMetadata) -> Itera
         failure = type(error)
         raise
     finally:
-        with contextlib.suppress(UserError):  # the folder is another run's by now
+        with contextlib.suppress(UserError):  # skips the summary if the folder has been replaced
             metadata.require_folder()
             write_summary(run.folder, _name_outcome(config, run.step, failure))
 

@@ -1,7 +1,7 @@
 """Plans a resolved run: opens its tokenizer and data, counts its epochs, and lays each stage out on the devices.
 
 All remaining stages are planned before the first step, so that a mistake in a late stage shows at once. Planning
-writes nothing to the run folder. Training and `--dry-run` both call `plan_run`, and `jaxlm prepare` its first part.
+writes nothing to the run folder. Training and `--dry-run` both call `plan_run`.
 """
 
 import contextlib
@@ -28,27 +28,27 @@ from jaxlm.models.base import LanguageModel, Provenance
 from jaxlm.models.building import build_model
 from jaxlm.optimizers.schedule import schedule_of
 from jaxlm.parallel import hosts
-from jaxlm.reporting.wandb import require_acceptable
+from jaxlm.reporting.wandb import check_names
 from jaxlm.runs.progress import Progress
 from jaxlm.tokenizer.base import Tokenizer
-from jaxlm.tokenizer.loading import require_fit
+from jaxlm.tokenizer.loading import require_within_vocabulary
 from jaxlm.training.stage import ActiveStage, DevicePlan
 
 
 @dataclass(frozen=True)
 class Plan:
-    stored_config: Config
+    final_config: Config
     """What the run folder records: the resolved config, plus the token ids and the steps that epochs came to."""
     stages: list[ActiveStage]
     """The stages from the current one on."""
 
 
 def plan_run(resolved: ResolvedRun, stack: contextlib.ExitStack, device_memory: float | None = None) -> Plan:
-    """`stack` closes the data. `device_memory` is the bytes to plan for on each device, if not those that are free."""
+    """`stack` closes the data. `device_memory` is each device's bytes to plan for, and defaults to the free memory."""
     progress = resolved.progress
     indices = range(progress.stage, len(resolved.config.all_stages))
     model = check_without_data(resolved, device_memory)
-    if resolved.is_resume:
+    if resolved.is_checked_as_resume:
         require_same_data(resolved, range(progress.stage))
     sources = open_stage_sources(resolved, indices)
     tokenizer = open_tokenizer(resolved, sources[progress.stage].sources)
@@ -57,7 +57,7 @@ def plan_run(resolved: ResolvedRun, stack: contextlib.ExitStack, device_memory: 
     data = open_stage_data(resolved, sources, tokenizer, model.separates_documents, stack)
 
     lengths = resolved.config.lengths[: progress.stage] + [data[index].steps for index in indices]
-    config = _make_stored_config(resolved, tokens, lengths)
+    config = _make_final_config(resolved, tokens, lengths)
     stages = _plan_stages(resolved, config, data, device_memory)
     check_cache(_positions_to_read(stages, data, progress))
     _require_same_on_all_hosts(resolved, stages)
@@ -68,7 +68,7 @@ def check_without_data(resolved: ResolvedRun, device_memory: float | None = None
     """Makes the checks that need no data, since opening that may take long. Returns the model, as shapes."""
     config = resolved.config
     if config.wandb.project:
-        require_acceptable(config.wandb)
+        check_names(config.wandb)
     stages = config.in_each_stage()[resolved.progress.stage :]
     model = assemble_model(resolved, stages[0])
     for stage in stages:
@@ -81,9 +81,9 @@ def check_tokenizer(resolved: ResolvedRun, tokenizer: Tokenizer) -> None:
     config = resolved.config
     for key, model in resolved.frozen_models.items():
         resolved.objective.check_frozen_model(key, model, config, tokenizer)
-        require_fit(tokenizer, model.config.vocab_size)
+        require_within_vocabulary(tokenizer, model.config.vocab_size)
     for stage in config.in_each_stage()[resolved.progress.stage :]:
-        encode_prompts(stage.model, tokenizer, stage.sample.prompts)
+        encode_prompts(stage.model, tokenizer, stage.sample.prompts)  # raises if a prompt cannot be used
 
 
 def check_length(resolved: ResolvedRun, config: Config) -> None:
@@ -91,12 +91,12 @@ def check_length(resolved: ResolvedRun, config: Config) -> None:
     train = config.train
     progress = resolved.progress
     stored = resolved.origin.stored_config
-    path = resolved.run.path
+    path = resolved.folder.path
     if stored and not resolved.is_resume and progress.step >= train.last_step:
         raise UserError(
             f"The branch would start at step {progress.step} and end at {train.last_step}. Raise --train.steps."
         )
-    if progress.untouched and progress.step >= train.steps:
+    if progress.before_first_step and progress.step >= train.steps:
         raise UserError(f"{path} was imported at step {progress.step}. Say where it ends, with --train.steps.")
     if stored and progress.step > train.steps and train.steps != stored.train.steps:
         raise UserError(
@@ -116,7 +116,7 @@ def assemble_model(resolved: ResolvedRun, config: Config) -> LanguageModel:
     return model
 
 
-def _make_stored_config(resolved: ResolvedRun, tokens: dict[str, object], lengths: list[int]) -> Config:
+def _make_final_config(resolved: ResolvedRun, tokens: dict[str, object], lengths: list[int]) -> Config:
     config = updated(resolved.config, tokens | resolved.config.length_settings(lengths))
     if config.recipe and (resolved.counts_epochs or config.train.minutes):  # its rates depend on the number of steps
         config = updated(config, recipe_settings(config, resolved.request, resolved.origin))
@@ -131,41 +131,41 @@ def _plan_stages(
     device_plans: dict[Hashable, DevicePlan] = {}
     stages: list[ActiveStage] = []
     for index, stage_data in data.items():
-        settings = _stage_settings(resolved, config, index, stage_data.corpus)
-        key = _step_signature(settings)
+        stage_config = _stage_config(resolved, config, index, stage_data.corpus)
+        key = _step_signature(stage_config)
         if key not in device_plans:  # stages with the same signature share a plan, and so a compiled step
             past = Progress(precision=stages[-1].plan.precision) if stages else progress
-            device_plans[key] = plan_devices(settings, past, assemble_model(resolved, settings), device_memory)
+            device_plans[key] = plan_devices(stage_config, past, assemble_model(resolved, stage_config), device_memory)
         stage = ActiveStage(
             index=index,
-            config=settings,
-            start=sum(config.lengths[:index]),
-            stop=sum(config.lengths[: index + 1]),
-            data=stage_data.fingerprint,
-            end=stage_data.end,
+            config=stage_config,
+            start_step=sum(config.lengths[:index]),
+            stop_step=sum(config.lengths[: index + 1]),
+            data_fingerprint=stage_data.fingerprint,
+            end_row=stage_data.end,
             step_tokens=config.in_stage(index).step_tokens,
             corpus=stage_data.corpus,
-            validation=_choose_validation(config, index, settings, stage_data.corpus),
+            validation=_choose_validation(config, index, stage_config, stage_data.corpus),
             plan=device_plans[key],
             schedule=schedule_of(config, index, rewarm),
-            optimizer=resolved.request.code.optimizer_kind(settings),
+            optimizer=resolved.request.code.optimizer_kind(stage_config),
             reset_optimizer=config.all_stages[index].reset_optimizer,
-            stamp={},
+            progress_fields={},
         )
-        history = stages[-1].stamp["history"] if stages else progress.history
-        stamp = _make_stamp(resolved, stage, stage_data, history)
+        history = stages[-1].progress_fields["history"] if stages else progress.history
+        progress_fields = _progress_fields(resolved, stage, stage_data, history)
         description = describe_stage(stage, resolved.objective, _steps_left(stage, progress))
-        stages.append(dataclasses.replace(stage, stamp=stamp, description=description))
+        stages.append(dataclasses.replace(stage, progress_fields=progress_fields, description=description))
     return stages
 
 
-def _stage_settings(resolved: ResolvedRun, config: Config, index: int, corpus: Corpus) -> Config:
+def _stage_config(resolved: ResolvedRun, config: Config, index: int, corpus: Corpus) -> Config:
     """The config that a stage's step is built from."""
-    settings = config.in_stage(index)
+    stage_config = config.in_stage(index)
     progress = resolved.progress
     stored = resolved.origin.stored_config
     changes: dict[str, object] = {}
-    if corpus.width != settings.data.seq_len:  # all examples are shorter than a row
+    if corpus.width != stage_config.data.seq_len:  # every example is shorter than seq_len, so the rows are narrowed
         changes["data.seq_len"] = corpus.width
 
     has_just_ended = (
@@ -175,52 +175,52 @@ def _stage_settings(resolved: ResolvedRun, config: Config, index: int, corpus: C
         # The stage takes no more steps. It only hands its optimizer state to the next, so it keeps its old optimizer.
         old = stored.in_stage(index)
         changes |= {"optimizer": old.optimizer, "train.freeze": old.train.freeze}
-    return updated(settings, changes) if changes else settings
+    return updated(stage_config, changes) if changes else stage_config
 
 
-def _step_signature(settings: Config) -> Hashable:
+def _step_signature(stage_config: Config) -> Hashable:
     """What decides the shapes of a step: the model, the weights that are trained, and the form of a batch."""
-    data = settings.data
-    train = settings.train
+    data = stage_config.data
+    train = stage_config.train
     row = (data.seq_len, data.mask_documents, data.task, data.pack, len(data.labels))
-    return settings.model, train.freeze, row, train.batch_size, train.micro_batch_size
+    return stage_config.model, train.freeze, row, train.batch_size, train.micro_batch_size
 
 
 def _choose_rewarm(resolved: ResolvedRun, config: Config) -> tuple[int, float] | None:
     """The step and the rate from which an extended run warms up again. An imported run is not being extended."""
     progress = resolved.progress
     stored = resolved.origin.stored_config
-    if stored is None or progress.untouched:
+    if stored is None or progress.before_first_step:
         return None
     old_schedule = schedule_of(stored, progress.stage, progress.rewarm)
     return schedule_of(config, progress.stage).after(old_schedule, progress.step).rewarm
 
 
-def _choose_validation(config: Config, index: int, settings: Config, corpus: Corpus) -> dict[str, ValidationSet]:
-    validation = settings.validation
-    data = settings.data
-    max_rows = validation.most_rows(settings.train.batch_size, data.seq_len * data.sides)
+def _choose_validation(config: Config, index: int, stage_config: Config, corpus: Corpus) -> dict[str, ValidationSet]:
+    validation = stage_config.validation
+    data = stage_config.data
+    max_rows = validation.max_rows(stage_config.train.batch_size, data.seq_len * data.sides)
     sets = corpus.validation_sets(max_rows, whole_holdout=corpus.holdout.was_sized_for(validation))
     if data.validation or data.train == config.in_stage(0).data.train:
         return sets
-    # This stage holds out other text than the first, so its loss is another curve.
+    # This stage's holdout differs from the first stage's, so its loss is logged under a name of its own.
     return {f"{name}-stage{index + 1}": rows for name, rows in sets.items()}
 
 
-def _make_stamp(
+def _progress_fields(
     resolved: ResolvedRun, stage: ActiveStage, data: StageData, history: list[tuple[int, str]]
 ) -> dict[str, Any]:
     """The fields of `Progress` that every checkpoint of this stage gets."""
-    first_step = max(stage.start, resolved.progress.step)
+    first_step = max(stage.start_step, resolved.progress.step)
     settings_hash = hash_training_settings(
-        stage.config, stage.data, stage.schedule, stage.optimizer, stage.reset_optimizer
+        stage.config, stage.data_fingerprint, stage.schedule, stage.optimizer, stage.reset_optimizer
     )
     has_new_settings = not history or history[-1][1] != settings_hash
-    if has_new_settings and first_step < stage.stop:
+    if has_new_settings and first_step < stage.stop_step:
         history = [*history, (first_step, settings_hash)]
 
     objective = resolved.objective
-    measured_on = {"train": stage.data + objective.fingerprint}
+    measured_on = {"train": stage.data_fingerprint + objective.fingerprint}
     validation_mark = objective.fingerprint if objective.replaces_validation_loss else ""
     for name, rows in stage.validation.items():
         measured_on[f"val/{name}"] = fingerprint_set(stage.corpus, rows) + validation_mark
@@ -237,7 +237,7 @@ def _make_stamp(
 
 
 def _steps_left(stage: ActiveStage, progress: Progress) -> int:
-    return stage.last_step - max(progress.step, stage.start)
+    return stage.last_step - max(progress.step, stage.start_step)
 
 
 def _positions_to_read(stages: Sequence[ActiveStage], data: dict[int, StageData], progress: Progress) -> list[RowRange]:
@@ -252,19 +252,25 @@ def _positions_to_read(stages: Sequence[ActiveStage], data: dict[int, StageData]
 
 
 def _require_same_on_all_hosts(resolved: ResolvedRun, stages: Sequence[ActiveStage]) -> None:
-    """Hosts may have their files at different paths, but must agree in everything else."""
+    """Hosts may have their files at different paths, but must compute the same steps and pause at the same ones."""
+    if len(set(hosts.gather(resolved.progress.step))) > 1:
+        raise hosts.CollectiveError(
+            "The hosts differ in the step to start from. Put the run folder on a file system that they all share."
+        )
+
     settings: list[object] = [dataclasses.replace(resolved.config.objective, reference=None, teacher=None)]
     for stage in stages:
         config = stage.config
         parallel = config.parallel
         settings += [config.model, config.train, config.optimizer, config.schedule, parallel.fsdp, parallel.fsdp_gather]
+        settings += [config.adapter, config.router, config.kernels]
+        settings += [config.log, config.validation, config.sample, dataclasses.replace(config.checkpoint, mirror=None)]
     code = resolved.request.code
     compared = {
-        "the step to start from; the run folder must be on a file system that all share": resolved.progress.step,
         "the settings": settings,
         "the code that they pass": (code.names, len(code.callbacks)),
         "the tokenizer": stages[0].corpus.tokenizer.fingerprint,
-        "the training data": [stage.data for stage in stages],
+        "the training data": [stage.data_fingerprint for stage in stages],
     }
     for name, value in compared.items():
         checksum = zlib.crc32(repr(value).encode()) >> 1  # hosts exchange signed 32-bit numbers

@@ -87,9 +87,9 @@ class Request:
     """From --config. None if the settings are to come from the run folder, or from the defaults."""
     overrides: dict[str, Any]
     """The flags by dotted name, with the settings that a URL, a W&B sweep or `data=` implies."""
-    settings: Config
+    config_with_flags: Config
     """The config, or the defaults, with the flags. It says where to look for a run. The run's config may differ."""
-    run: RunFolder
+    folder: RunFolder
     code: UserCode
     fresh: bool
     allow_changes: bool
@@ -98,7 +98,7 @@ class Request:
     def with_flags(self, config: Config) -> Config:
         """Applies the flags to another config, such as a stored one."""
         if config is (self.config or DEFAULT_CONFIG):
-            return self.settings
+            return self.config_with_flags
         return updated(config, self.overrides)
 
 

@@ -51,17 +51,18 @@ _SETTINGS_OF_ANY_OPTIMIZER = ("optimizer.lr", "optimizer.clip_norm")
 class ResolvedRun:
     request: Request
     config: Config
-    run: RunFolder
-    """The folder to write to."""
+    folder: RunFolder
+    """The folder to write to. It is the request's folder, except for a smoke run."""
     origin: Origin
     objective: Objective
     frozen_models: dict[FrozenRef, StoredModel]
     """The models that the objective asks for."""
     pins: Pins
-    """The files of the run folder's `data/`, which record the data that the run began with. Planning adds to them."""
+    """Records of the data that each stage began with, by which a resume detects a change. Planning adds to them."""
     catalog: Catalog
+    """The sizes of the chunks that were tokenized so far. With them, a resume finds its place without a token cache."""
     uncut_stages: tuple[Stage, ...]
-    """All the stages, if the run's length cuts some off. Extending the run brings them back."""
+    """Every stage as first given, if the run's length drops the last ones. Extending the run brings those back."""
 
     @property
     def progress(self) -> Progress:
@@ -69,7 +70,13 @@ class ResolvedRun:
 
     @property
     def is_resume(self) -> bool:
-        return self.origin.folder == self.run
+        """Whether the run continues from a checkpoint in the folder that it writes to."""
+        return self.origin.folder == self.folder
+
+    @property
+    def is_checked_as_resume(self) -> bool:
+        """Also true for a smoke run of an existing run, which is checked as a resume, but written as a branch."""
+        return self.origin.folder == self.request.folder
 
     @property
     def needs_timing(self) -> bool:
@@ -97,12 +104,12 @@ def resolve(
     Args:
         request: The command.
         folder: Where the run will write, if that is not the request's folder.
-        adopted_mirror: Whether the run was just downloaded for a command that could also have started a new one.
+        adopted_mirror: See `Session.adopted_mirror`.
         use_devices: Whether to fit stored settings, such as `parallel.fsdp`, to this machine's devices.
     """
     origin = find_origin(request)
     progress = origin.progress
-    is_resume = origin.folder == request.run
+    is_checked_as_resume = origin.folder == request.folder
 
     config, uncut_stages = _merge(origin, request.overrides)
     batch_size = choose_batch_size(config, request, origin)
@@ -111,16 +118,16 @@ def resolve(
     if config.recipe:
         config.check()
         config = updated(config, recipe_settings(config, request, origin))
-    if origin.stored and not is_resume:
+    if origin.stored and not is_checked_as_resume:
         config = _extend_context_of_branch(origin.stored.config, config, progress.stage, request.overrides)
 
     objective = request.code.choose_objective(config)
     _check(config, origin, objective)
     if origin.folder and origin.stored:
-        if adopted_mirror and is_resume and not request.allow_changes:
+        if adopted_mirror and is_checked_as_resume and not request.allow_changes:
             require_same_history(origin.stored.config, config, progress)
         check_changes(request, origin.folder, origin.stored, progress, origin.tokenizer, config)
-        if progress.untouched and request.config is None:
+        if progress.before_first_step and request.config is None:
             require_schedule(origin.folder, request.overrides)
     check_unused_settings(request, config, progress.stage)
 
@@ -131,11 +138,11 @@ def resolve(
     return ResolvedRun(
         request=request,
         config=config,
-        run=folder or request.run,
+        folder=folder or request.folder,
         origin=origin,
         objective=objective,
         frozen_models=open_frozen_models(objective, config, origin, request),
-        pins=_read_pins(origin, is_resume),
+        pins=_read_pins(origin, is_checked_as_resume),
         catalog=origin.folder.catalog(progress.step) if origin.folder else Catalog(),
         uncut_stages=uncut_stages,
     )
@@ -143,31 +150,31 @@ def resolve(
 
 def _merge(origin: Origin, flags: Mapping[str, object]) -> tuple[Config, tuple[Stage, ...]]:
     """Returns the config, and all of its stages if its length cuts some off."""
-    settings = _keep_one_validation_limit(keep_one_length({**origin.inherited, **flags, **origin.fixed}))
-    steps = settings.pop("train.steps", None)  # it is the total over all stages, so it is applied last
-    uncut_stages = () if "stages" in settings else origin.uncut_stages
-    config = _apply(origin.base, settings, origin.stored_config)
+    changes = _keep_one_validation_limit(keep_one_length({**origin.inherited, **flags, **origin.fixed}))
+    steps = changes.pop("train.steps", None)  # it is the total over all stages, so it is applied last
+    uncut_stages = () if "stages" in changes else origin.uncut_stages
+    config = _apply(origin.base, changes, origin.stored_config)
     if steps is None and not (config.train.tokens or config.train.minutes):
         return config, uncut_stages
 
     if uncut_stages:  # the new length may reach stages that the old one cut off
-        config = _apply(dataclasses.replace(origin.base, stages=uncut_stages), settings, None)
+        config = _apply(dataclasses.replace(origin.base, stages=uncut_stages), changes, None)
     if steps is None:
         total = steps_for_budget(config, origin.stored_config, origin.progress)
     else:
-        total = updated(config.train, {"steps": steps}, "train.").steps
+        total = updated(config.train, {"steps": steps}, "train.").steps  # checks the flag's type and range
     if total is None:  # minutes that have not been timed yet
         return config, ()
     return with_total_steps(config, total)
 
 
-def _keep_one_validation_limit(settings: dict[str, object]) -> dict[str, object]:
+def _keep_one_validation_limit(changes: dict[str, object]) -> dict[str, object]:
     """`validation.batches` and `validation.tokens` both limit a validation. A flag for one resets the other."""
-    if "validation.batches" in settings:
-        return settings | {"validation.tokens": None}
-    if settings.get("validation.tokens"):
-        return settings | {"validation.batches": ValidationConfig.batches}
-    return settings
+    if "validation.batches" in changes:
+        return changes | {"validation.tokens": None}
+    if changes.get("validation.tokens"):
+        return changes | {"validation.batches": ValidationConfig.batches}
+    return changes
 
 
 def _apply(base: Config, settings: Mapping[str, object], stored: Config | None) -> Config:
@@ -214,12 +221,12 @@ def _check(config: Config, origin: Origin, objective: Objective) -> None:
     check_kernel_names(config.kernels)
 
 
-def _read_pins(origin: Origin, is_resume: bool) -> Pins:
+def _read_pins(origin: Origin, is_checked_as_resume: bool) -> Pins:
     """Keeps the pins of the stages whose data must not change. A branch may change that of the current stage too."""
-    if origin.folder is None or origin.progress.untouched:
+    if origin.folder is None or origin.progress.before_first_step:
         return {}
-    first_open_stage = origin.progress.stage + 1 if is_resume else origin.progress.stage
-    return drop_pins(origin.folder.pins(), first_open_stage)
+    first_changeable_stage = origin.progress.stage + 1 if is_checked_as_resume else origin.progress.stage
+    return drop_pins(origin.folder.pins(), first_changeable_stage)
 
 
 def _shorten_for_smoke_run(config: Config, progress: Progress) -> Config:

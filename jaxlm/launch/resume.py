@@ -41,7 +41,7 @@ def check_changes(
 
     Only the current stage is checked. Stages that have not begun may change freely.
     """
-    is_branch = folder != request.run
+    is_branch = folder != request.folder
     require_user_code(request.code, folder, stored, config)
     _require_same_finished_stages(folder, stored.config, config, progress)
     old = stored.config.in_stage(progress.stage)
@@ -50,7 +50,7 @@ def check_changes(
 
     forbidden = _find_forbidden(changes, stored.config, is_branch)
     # Without validation data a part of the training data is held out, so adding or removing it changes the rows.
-    if not (is_branch or progress.untouched) and bool(old.data.validation) != bool(new.data.validation):
+    if not (is_branch or progress.before_first_step) and bool(old.data.validation) != bool(new.data.validation):
         forbidden.append("data.validation")
     if "data.tokenizer" in changes and tokenizer is not None and not _refers_to(new.data.tokenizer, tokenizer):
         forbidden.append("data.tokenizer")
@@ -66,7 +66,7 @@ def check_changes(
         )
 
     guarded = [name for name in changes if name.startswith(_NEEDS_ALLOW_CHANGES) or name.endswith("=")]
-    if guarded and not (request.allow_changes or is_branch or progress.untouched):
+    if guarded and not (request.allow_changes or is_branch or progress.before_first_step):
         raise UserError(
             f"{folder.path} was trained with other settings:\n{list_changes(changes, guarded)}\n"
             "Add --allow-changes to continue with the new ones, or give only --run-dir to keep the old ones."
@@ -89,7 +89,7 @@ def require_user_code(code: UserCode, folder: RunFolder, stored: Description, co
 
 def require_same_history(stored: Config, config: Config, progress: Progress) -> None:
     """For a command that found a run in its mirror. With other settings, the user probably wants a new run."""
-    if progress.untouched:
+    if progress.before_first_step:
         return
     stages = zip(stored.in_each_stage()[: progress.stage + 1], config.in_each_stage(), strict=False)
     for old, new in stages:
@@ -129,7 +129,7 @@ def _changed_settings(old: Config, new: Config, progress: Progress) -> Changes:
     changes = differences(old, new)
     changes.pop("branch_from", None)
     changes.pop("from_step", None)
-    if not progress.untouched:
+    if not progress.before_first_step:
         return changes
     # jaxlm has not trained an imported run yet, so only the settings that came from the imported file count.
     imported = ["model.", "adapter.", "data.tokenizer"]

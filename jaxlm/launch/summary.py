@@ -57,7 +57,7 @@ def plan_rows(config: Config, plan: DevicePlan) -> dict[str, str]:
 def describe_stage(stage: ActiveStage, objective: Objective, steps_left: int) -> str:
     config = stage.config
     plan = stage.plan
-    steps = stage.stop - stage.start
+    steps = stage.stop_step - stage.start_step
     rows = plan_rows(config, plan)
     rows["length"] = f"{steps:,} steps, {steps * config.step_tokens:,} tokens"
     rows["optimizer"] = f"{stage.optimizer}, {config.schedule.kind} schedule, peak rate {config.optimizer.lr:g}"

@@ -52,7 +52,7 @@ def steps_for_minutes(resolved: ResolvedRun, step_seconds: Sequence[float]) -> i
     whole_budget = 60 * (resolved.config.train.minutes or 0)
     budget = whole_budget
     first_step = 0
-    if progress.untouched:  # the steps of an imported checkpoint took none of these minutes
+    if progress.before_first_step:  # the steps of an imported checkpoint took none of these minutes
         first_step = progress.step
     elif stored and stored.train.minutes:  # the steps so far may have taken more or less time than those to come
         budget -= estimate_seconds_spent(stored, progress)

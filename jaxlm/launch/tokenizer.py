@@ -14,7 +14,7 @@ from jaxlm.launch.resolve import ResolvedRun
 from jaxlm.parallel import hosts
 from jaxlm.tokenizer.base import Tokenizer
 from jaxlm.tokenizer.chat import Chat
-from jaxlm.tokenizer.loading import load_tokenizer, require_fit, train_bpe
+from jaxlm.tokenizer.loading import load_tokenizer, require_within_vocabulary, train_bpe
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ def open_tokenizer(resolved: ResolvedRun, sources: Sources | None) -> Tokenizer:
         tokenizer = train_bpe(texts, model.vocab_size, as_qwen=model.model_type == "qwen2")
     else:
         tokenizer = resolved.origin.tokenizer or load_tokenizer(config.data.tokenizer)
-    require_fit(tokenizer, model.vocab_size)
+    require_within_vocabulary(tokenizer, model.vocab_size)
     if config.data.chat_template:
         tokenizer = _with_template(resolved, tokenizer, Path(config.data.chat_template))
     if any("strftime_now" in template for template in tokenizer.chat_templates.values()):
@@ -64,16 +64,16 @@ def token_settings(resolved: ResolvedRun, tokenizer: Tokenizer) -> dict[str, obj
 def _with_template(resolved: ResolvedRun, tokenizer: Tokenizer, file: Path) -> Tokenizer:
     """Applies `data.chat_template`. A run that has trained has the template in its tokenizer, and needs no file."""
     stored = resolved.origin.stored_config
-    has_trained_template = stored and not resolved.progress.untouched and tokenizer.chat_template
+    has_trained_template = stored and not resolved.progress.before_first_step and tokenizer.chat_template
     if stored and has_trained_template:
         is_same_name = Path(stored.data.chat_template or "").name == file.name
-        is_given_again = resolved.request.settings.data.chat_template and file.exists()
+        is_given_again = resolved.request.config_with_flags.data.chat_template and file.exists()
         if is_same_name and not is_given_again:
             return tokenizer
     template = "".join(blocks(DataFile(str(file), ""), None))
     if has_trained_template and resolved.is_resume and template != tokenizer.chat_template:
         raise UserError(
-            f"{file} is not the chat template that {resolved.run.path} was trained with. Use --branch-from."
+            f"{file} is not the chat template that {resolved.folder.path} was trained with. Use --branch-from."
         )
     return tokenizer.with_chat_template(template)
 
@@ -82,7 +82,7 @@ def _start_date(resolved: ResolvedRun) -> datetime.date:
     """A template that writes today's date gets the day on which the run began, or its rows would change overnight."""
     day = datetime.date.fromordinal(hosts.broadcast(datetime.date.today().toordinal())).isoformat()
     folder = resolved.origin.folder
-    if folder and not resolved.progress.untouched:
+    if folder and not resolved.progress.before_first_step:
         launches = read_lines(folder.path / "launches.jsonl")
         if launches:
             day = launches[0]["time"][:10]

@@ -1,4 +1,4 @@
-"""`jaxlm.train`, from the settings to the last step. Any refusal comes before the run folder is written to."""
+"""`jaxlm.train`, from the settings to the last step. The settings and the data are checked before a run is stored."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -63,28 +63,29 @@ def train(
     request = make_request(config, overrides, code, fresh=fresh, allow_changes=allow_changes, smoke=smoke)
 
     with open_session(request) as session:  # connects the hosts, locks the folder and downloads from its mirror
-        with session.barrier():
+        with session.barrier():  # an error on one host is raised on all of them
             resolved = resolve(request, session.folder, adopted_mirror=session.adopted_mirror)
         if resolved.needs_timing:
             with session.barrier():
                 resolved = resolve_minutes(resolved, session.interrupts, session.mirror.unsaved_starts())
 
-        # A finished run needs no data. But epochs have to be counted, and an adopted run's data has to be compared.
+        # Return early if the run is finished. Usually that is known before the data is opened. It is known only
+        # afterwards if epochs have to be counted, or if a downloaded run's data has to be compared with the command's.
         needs_data = resolved.counts_epochs or session.adopted_mirror
         if not needs_data and finish_if_done(resolved, resolved.config):
-            return request.run.path
+            return request.folder.path
         with session.barrier():
             plan = plan_run(resolved, session)  # the tokenizer, the data and the devices
-        if needs_data and finish_if_done(resolved, plan.stored_config):
-            return request.run.path
+        if needs_data and finish_if_done(resolved, plan.final_config):
+            return request.folder.path
 
         with session.barrier():
             trainer = Trainer(plan.stages, resolved.objective, optimizer)
             run = build_run(resolved, plan, trainer, session.interrupts)  # the first state, and the compiled step
         with (
             session.interrupts.deferred(),
-            open_outputs(resolved, plan, run, session) as writer,  # the first write to the folder and its mirror
+            open_outputs(resolved, plan, run, session) as writer,  # stores the run in its folder and its mirror
             open_callbacks(run, resolved.objective, trainer, writer, callbacks) as all_callbacks,
         ):
             trainer.train(run, all_callbacks)
-    return request.run.path
+    return request.folder.path

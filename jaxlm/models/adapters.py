@@ -13,7 +13,7 @@ from jaxlm.errors import UserError
 from jaxlm.kernels.matmul import linear
 from jaxlm.models.base import LanguageModel
 from jaxlm.models.layers import Embedding, Linear, SoftPrompt
-from jaxlm.models.weights import AdapterParam, Adapting, role_of
+from jaxlm.models.weights import AdapterParam, AdapterVariable, role_of
 
 # The names of a soft prompt's two arrays among the model's weights.
 PROMPT = "prompt.weight"
@@ -49,7 +49,7 @@ class TokenRows(Embedding):
         self.weight = base.weight
         self.bias = getattr(base, "bias", None)
         self.rows = AdapterParam(jax.ShapeDtypeStruct((count, base.weight.shape[1]), jnp.float32), role="table")
-        self.ids = Adapting(jax.ShapeDtypeStruct((count,), jnp.int32))
+        self.ids = AdapterVariable(jax.ShapeDtypeStruct((count,), jnp.int32))
 
     @property
     def effective_weight(self) -> Float[Array, "vocab embed"]:

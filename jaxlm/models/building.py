@@ -27,7 +27,7 @@ from jaxlm.models.execution import Execution
 from jaxlm.models.families.bert import Bert
 from jaxlm.models.weights import (
     MULTIPLIED,
-    Adapting,
+    AdapterVariable,
     Weights,
     role_of,
     roles_of,
@@ -206,10 +206,10 @@ class Partition(NamedTuple):
 
 def partition(model: LanguageModel) -> Partition:
     variables = variables_of(model)
-    has_adapter = any(isinstance(variable, Adapting) for variable in variables.values())
+    has_adapter = any(isinstance(variable, AdapterVariable) for variable in variables.values())
     parts = Partition(params={}, buffers={}, base={}, frozen=set())
     for name, variable in variables.items():
-        is_under_adapter = has_adapter and not isinstance(variable, Adapting)
+        is_under_adapter = has_adapter and not isinstance(variable, AdapterVariable)
         if is_under_adapter or name.startswith(FROZEN_MODELS):
             parts.base[name] = variable.get_value()
         elif isinstance(variable, nnx.Param):

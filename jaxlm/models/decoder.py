@@ -99,7 +99,7 @@ class DecoderLayer(nnx.Module):
         if name is None:
             return x
         normed = getattr(self, name)(x)
-        if inputs.execution.on_cpu:  # a CPU recomputes it to save memory, and an accelerator saves it to save time
+        if inputs.execution.on_cpu:  # a CPU recomputes the norm in the backward pass, and an accelerator keeps it
             return normed
         return save_for_backward(normed)
 

@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, Int, Key
 
 from jaxlm.kernels.matmul import FEW_ROWS, linear
 from jaxlm.models.execution import save_for_backward
-from jaxlm.models.weights import AdapterParam, Adapting, Role, parameter
+from jaxlm.models.weights import AdapterParam, AdapterVariable, Role, parameter
 
 
 class Linear(nnx.Module):
@@ -78,7 +78,7 @@ class SoftPrompt(nnx.Module):
 
     def __init__(self, length: int, width: int) -> None:
         self.weight = AdapterParam(jax.ShapeDtypeStruct((length, width), jnp.float32), role="table")
-        self.start = Adapting(jax.ShapeDtypeStruct((length, width), jnp.float32))
+        self.start = AdapterVariable(jax.ShapeDtypeStruct((length, width), jnp.float32))
         self.length = length
 
 

@@ -31,11 +31,11 @@ _IS_WEIGHT = nnx.All(nnx.Variable, nnx.Not(nnx.RngState))
 _IN_A_LAYER = re.compile(r"((ensemble|frozen_models)\.\w+\.)?layers\.")
 
 
-class Adapting(nnx.Variable):
+class AdapterVariable(nnx.Variable):
     """A variable that belongs to an adapter. If a model has any, all of its other weights are frozen."""
 
 
-class AdapterParam(Adapting, nnx.Param):
+class AdapterParam(AdapterVariable, nnx.Param):
     """A trainable parameter of an adapter."""
 
 

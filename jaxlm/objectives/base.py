@@ -1,6 +1,6 @@
 """What an objective declares: its loss, data, frozen models, rollout and metrics.
 
-The launcher and the trainer ask the objective for these, and never look at `objective.kind`.
+The launcher and the trainer ask the objective for these, and do not branch on `objective.kind`.
 """
 
 import abc
@@ -66,9 +66,7 @@ class Objective(abc.ABC):
         """Refuses a frozen model that cannot score the run's own rows of tokens."""
         name, ref = key
         if not model.config.causal:
-            raise UserError(
-                f"The {name}, {ref}, is a BERT, which does not predict the next token. Name a causal model."
-            )
+            raise UserError(f"The {name}, {ref}, does not predict the next token. Name a causal model.")
         if key != INITIAL_MODEL and model.tokenizer and not model.tokenizer.extends(tokenizer):
             raise UserError(
                 f"The {name}, {ref}, has a different tokenizer from this run, so the same ids mean different tokens. "
@@ -77,7 +75,7 @@ class Objective(abc.ABC):
         seq_len = max(stage.data.seq_len for stage in config.in_each_stage())
         context = model.config.max_position_embeddings
         if seq_len > context:
-            raise UserError(f"data.seq_len {seq_len} is beyond the context of the {name}, {context}. Lower it.")
+            raise UserError(f"data.seq_len {seq_len} exceeds the {name}'s context of {context} tokens. Lower it.")
 
     @property
     def rollout(self) -> Rollout | None:
@@ -85,7 +83,7 @@ class Objective(abc.ABC):
         return None
 
     def step_kinds(self) -> list[tuple[float, Rollout | None]]:
-        """The kinds of step that differ in their cost, each as its share of all steps and a rollout that makes it."""
+        """Returns (fraction of all steps, rollout) for each kind of step that has a cost of its own."""
         return [(1, self.rollout)]
 
     def scoring(self, task: str) -> Scoring:
@@ -94,7 +92,7 @@ class Objective(abc.ABC):
 
     @property
     def fingerprint(self) -> str:
-        """Marks the losses that were measured under these settings. Only losses with the same mark are compared."""
+        """A suffix for the data's fingerprint. Only losses with the same fingerprint are compared with each other."""
         return f" by {zlib.crc32(repr(self.config).encode()):x}"
 
     def describe(self) -> str | None:

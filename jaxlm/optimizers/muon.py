@@ -16,7 +16,7 @@ from jaxtyping import Array, Float
 from jaxlm.config import OptimizerConfig
 from jaxlm.kernels.matmul import einsum
 from jaxlm.models.weights import Weights
-from jaxlm.parallel.fsdp import share_out_matrices
+from jaxlm.parallel.fsdp import map_over_devices
 
 Stack = Float[Array, "matrices outputs inputs"]
 
@@ -46,7 +46,7 @@ def muon_directions(
     for (outputs, inputs), names in names_by_shape.items():
         # An ordinary matrix becomes a stack of one. The experts' matrices already are a stack.
         parts = [nesterov[name].reshape(-1, outputs, inputs).astype(stack_dtype) for name in names]
-        stack = share_out_matrices(orthogonalize, jnp.concatenate(parts), mesh)
+        stack = map_over_devices(orthogonalize, jnp.concatenate(parts), mesh)
         ends = list(itertools.accumulate(len(part) for part in parts))
         scale = _update_scale(config, outputs, inputs)
         for name, part in zip(names, jnp.split(stack, ends[:-1]), strict=True):

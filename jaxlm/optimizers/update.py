@@ -76,7 +76,7 @@ def unflatten_state(leaves: FlatState, like: PyTree) -> PyTree:
     return jax.tree.unflatten(jax.tree.structure(like), [leaves[path] for path in flatten_state(like)])
 
 
-def covers(leaves: FlatState, like: PyTree) -> bool:
+def has_all_arrays(leaves: FlatState, like: PyTree) -> bool:
     """Returns whether `leaves` has every array of the state `like`, in the right shape.
 
     It may have more, as it does when a resumed run freezes more weights.

@@ -74,7 +74,7 @@ def gather_shards(layer: PyTree) -> PyTree:
     return jax.tree.map(gather_if_shard, layer, is_leaf=lambda weight: isinstance(weight, Shard))
 
 
-def share_out_matrices(function: Callable[[Array], Array], stack: Array, mesh: Mesh | None) -> Array:
+def map_over_devices(function: Callable[[Array], Array], stack: Array, mesh: Mesh | None) -> Array:
     """Computes `function(stack)` for a stack of matrices, with each device taking some of the matrices.
 
     `function` must treat each matrix independently, and gets whole matrices. Muon's orthogonalisation is an example.

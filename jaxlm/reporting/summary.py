@@ -10,7 +10,7 @@ from jaxlm.files import read_lines, write_bytes
 from jaxlm.reporting.plot import plot
 from jaxlm.reporting.records import Record
 from jaxlm.runs.folder import RunFolder
-from jaxlm.runs.retention import rank, survey
+from jaxlm.runs.retention import rank, read_progress_by_step
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +50,7 @@ def _summarize(run: RunFolder) -> dict[str, str]:
     if progress.skipped:
         rows["skipped"] = f"{progress.skipped:,} step(s) whose loss or gradient was not finite"
     rows["checkpoints"] = ", ".join(map(str, steps))
-    ranking = rank(run, run.config().checkpoint, survey(run))
+    ranking = rank(run, run.config().checkpoint, read_progress_by_step(run))
     best = ranking.best_step
     if best is not None:
         rows["best"] = f"step {best}, with {ranking.metric} {ranking.values[best]:.5g}"

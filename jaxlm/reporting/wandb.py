@@ -23,7 +23,7 @@ from jaxlm.files import write_bytes
 from jaxlm.reporting.records import Record, values_of
 from jaxlm.runs.folder import RunFolder
 from jaxlm.runs.locating import as_artifact
-from jaxlm.runs.retention import rank, survey
+from jaxlm.runs.retention import rank, read_progress_by_step
 from jaxlm.threads import in_background
 from jaxlm.urls import hide_secrets, redact
 
@@ -34,7 +34,7 @@ FINISH_TIMEOUT_SECONDS = 60.0
 _SLOWEST_UPLOAD = 2e6  # bytes per second. The end of a run also waits as long as its checkpoints take at this rate.
 
 
-def require_acceptable(config: WandbConfig) -> None:
+def check_names(config: WandbConfig) -> None:
     """Refuses a project name or a tag that the client would reject. With those, it would not even log offline."""
     require_extra("wandb", "--wandb.project")
     import wandb
@@ -162,7 +162,7 @@ class WeightsAndBiases(contextlib.AbstractContextManager):
         if step <= self._last_uploaded_step:
             return
         aliases = [f"step-{step}"]
-        if step == rank(self._run, self._config.checkpoint, survey(self._run)).best_step:
+        if step == rank(self._run, self._config.checkpoint, read_progress_by_step(self._run)).best_step:
             aliases.append("best")
         self._client.log_artifact(as_artifact(self._run, step), aliases=aliases)
         self._last_uploaded_step = step

@@ -88,7 +88,7 @@ class Description:
     """The Hub id of `init_from`, if the model came from the Hub and not from a local folder with such a name."""
 
     @property
-    def borrowed_step(self) -> int | None:
+    def parent_step(self) -> int | None:
         """For a branch, the step of the checkpoint that it copied from its parent. Otherwise None."""
         step = self.config.from_step
         if self.config.branch_from and isinstance(step, int):
@@ -195,7 +195,7 @@ class RunFolder:
 
     def clear(self) -> None:
         """Removes the files of an attempt that never saved a checkpoint of its own. Only config.json is kept."""
-        copied_step = self.description().borrowed_step
+        copied_step = self.description().parent_step
         if copied_step is not None and self.steps() == [copied_step]:
             self.remove_step(copied_step)
         for entry in ENTRIES:
@@ -264,7 +264,7 @@ class RunFolder:
         saved_by = read_json_if_any(self.checkpoint(step) / SETTINGS).get("id")
         if saved_by is None or saved_by == self.id():
             return True
-        return step == self.description().borrowed_step
+        return step == self.description().parent_step
 
     def copy_step(self, source: "RunFolder", step: int) -> None:
         """Copies a checkpoint from another run. Its files never change, so they are hard links where possible."""

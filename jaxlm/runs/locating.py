@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING
 
 from jaxlm.errors import Outage, UserError, reason, require_extra
 from jaxlm.files import cache_root, expand_home
-from jaxlm.network import is_hiccup
+from jaxlm.network import is_server_failure
 from jaxlm.runs.folder import CHECKSUMS, ENTRIES, Items, RunFolder, find_corruption
 from jaxlm.runs.remote import RemoteRun
-from jaxlm.runs.retention import Step, Survey, choose_step, survey
+from jaxlm.runs.retention import ProgressByStep, Step, choose_step, read_progress_by_step
 
 if TYPE_CHECKING:
     import wandb
@@ -79,7 +79,7 @@ def _locate_in_folder(ref: str, asked: Step, items: Items) -> tuple[RunFolder, i
     def find_damage(step: int) -> str | None:
         return find_corruption(run.checkpoint(step), items)
 
-    return run, choose_step(ref, run, run.steps(), asked, find_damage, lambda: survey(run))
+    return run, choose_step(ref, run, run.steps(), asked, find_damage, lambda: read_progress_by_step(run))
 
 
 def _locate_in_mirror(remote: RemoteRun, asked: Step, items: Items) -> tuple[RunFolder, int]:
@@ -101,10 +101,10 @@ def _locate_in_mirror(remote: RemoteRun, asked: Step, items: Items) -> tuple[Run
     def fetch_and_find_damage(step: int) -> str | None:
         return remote.fetch_step(run, step, items)
 
-    def read_survey() -> Survey:
-        return remote.ask(lambda: {step: remote.progress(step) for step in steps})
+    def read_checkpoints() -> ProgressByStep:
+        return remote.request(lambda: {step: remote.progress(step) for step in steps})
 
-    return run, choose_step(remote.url, run, steps, asked, fetch_and_find_damage, read_survey)
+    return run, choose_step(remote.url, run, steps, asked, fetch_and_find_damage, read_checkpoints)
 
 
 def _download_artifact(ref: str) -> RunFolder:
@@ -124,7 +124,7 @@ def _download_artifact(ref: str) -> RunFolder:
             f"Cannot download {ref}: {reason(error)}. Write it as {ARTIFACT_SCHEME}ENTITY/PROJECT/NAME:ALIAS, "
             "and run `wandb login`."
         )
-        if is_hiccup(error) or isinstance(error, ConnectionError | TimeoutError):
+        if is_server_failure(error) or isinstance(error, ConnectionError | TimeoutError):
             raise Outage(message) from error
         raise UserError(message) from error
     if not run.is_run():

@@ -30,7 +30,7 @@ from jaxlm.runs.folder import ENTRIES, Description, RunFolder, find_corruption
 from jaxlm.runs.locating import is_remote
 from jaxlm.runs.progress import Progress
 from jaxlm.runs.remote import RemoteRun
-from jaxlm.runs.retention import survey
+from jaxlm.runs.retention import read_progress_by_step
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ class State(enum.Enum):
 
 
 class Mirror:
-    """One command's claim on a mirror. Call `restore`, then `choose_id`, and then `claim` or `abandon`."""
+    """One command's claim on a mirror. Call `restore`, then `choose_id`, and then `claim` or `delete_download`."""
 
     def __init__(self, run: RunFolder, fresh: bool) -> None:
         self._run = run
@@ -124,12 +124,12 @@ class Mirror:
         if url and self.state is State.EMPTY:
             remote = RemoteRun(url)
             with contextlib.suppress(Outage):  # the uploader claims it once it answers again
-                owner = remote.ask(lambda: remote.look()[0] or remote.claim(description))
+                owner = remote.request(lambda: remote.read_id_and_steps()[0] or remote.claim(description))
                 if owner != description.id:
                     raise UserError(f"Another run has taken {url} in the meantime. {_USE_ANOTHER_URL}")
         self.state = State.OURS
 
-    def abandon(self) -> None:
+    def delete_download(self) -> None:
         """Removes a run that was downloaded for a refused command. A corrected command would otherwise resume it."""
         if self.state is State.ADOPTED:
             shutil.rmtree(self._run.path.resolve(), ignore_errors=True)
@@ -157,7 +157,7 @@ class Mirror:
             _download_newer_steps(run, remote, remote_steps)
             return State.OURS
 
-        description = remote.ask(remote.description)
+        description = remote.request(remote.description)
         if can_start_new_run and not remote_steps:
             self._unsaved_start = description
             return State.UNSAVED_START
@@ -182,7 +182,7 @@ def take_over(remote: RemoteRun, description: Description) -> list[int] | None:
 
     Returns None if it had to be claimed, or cleared of a failed start. It then holds nothing but config.json.
     """
-    remote_id, remote_steps = remote.look()
+    remote_id, remote_steps = remote.read_id_and_steps()
     if remote_id == description.id:
         return remote_steps
     remote_id = remote_id or remote.claim(description)
@@ -198,7 +198,7 @@ def take_over(remote: RemoteRun, description: Description) -> list[int] | None:
 
 def has_forked(run: RunFolder, remote_progress: Progress | None) -> bool:
     """Whether the folder and a checkpoint in its mirror took the same step with different data or settings."""
-    local = [progress for progress in survey(run).values() if progress]
+    local = [progress for progress in read_progress_by_step(run).values() if progress]
     return bool(local and remote_progress and remote_progress.forks_from(local[-1]))
 
 
@@ -217,7 +217,7 @@ def _owns(description: Description, remote_id: str, remote_steps: Collection[int
     if remote_id == description.id:
         return True
     # A failed branch has one checkpoint, which it copied from its parent.
-    has_saved_nothing = set(remote_steps) <= {description.borrowed_step}
+    has_saved_nothing = set(remote_steps) <= {description.parent_step}
     return remote_id in description.failed_starts and has_saved_nothing
 
 
@@ -246,7 +246,7 @@ def _require_same_start(settings: Config, downloaded: RunFolder, url: str) -> No
 
 def _download_newer_steps(run: RunFolder, remote: RemoteRun, remote_steps: list[int]) -> None:
     """Catches up with a run that has continued on another machine, or whose newest local checkpoint is damaged."""
-    if remote_steps and has_forked(run, remote.ask(lambda: remote.progress(remote_steps[-1]))):
+    if remote_steps and has_forked(run, remote.request(lambda: remote.progress(remote_steps[-1]))):
         raise UserError(
             f"{run.path} and {remote.url} are copies of one run that were trained in different ways, so neither "
             f"may replace the other. {_USE_ANOTHER_URL} Or move the folder away, to continue from the mirror."

@@ -66,7 +66,7 @@ class Progress:
     best_mode: str = "min"
 
     @property
-    def untouched(self) -> bool:
+    def before_first_step(self) -> bool:
         """Whether jaxlm has not taken a step in this run yet. For an imported run, `step` may be above 0."""
         return not self.positions
 

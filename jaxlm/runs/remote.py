@@ -18,7 +18,7 @@ import fsspec
 
 from jaxlm.errors import Outage, UserError, reason
 from jaxlm.files import atomic
-from jaxlm.network import fetch, is_denied, may_pass, require_back_end, with_secrets
+from jaxlm.network import fetch, is_denied, is_transient, require_back_end, with_secrets
 from jaxlm.runs.folder import (
     CHECKSUMS,
     ENTRIES,
@@ -57,26 +57,26 @@ class RemoteRun:
         self._lease = b""
 
     def probe(self) -> tuple[str | None, list[int]]:
-        """The same as `look`, with the time limit and the error messages of `ask`."""
-        return self.ask(self.look)
+        """The same as `read_id_and_steps`, with the time limit and the error messages of `request`."""
+        return self.request(self.read_id_and_steps)
 
-    def ask(self, question: Callable[[], T]) -> T:
+    def request(self, function: Callable[[], T]) -> T:
         """Runs a function that makes a few small requests, with a time limit. Any failure becomes a `UserError`."""
         try:
-            return in_background(question).result(PATIENCE_SECONDS)
+            return in_background(function).result(PATIENCE_SECONDS)
         except UserError:
             raise
         except Exception as error:  # each fsspec back end raises its own client library's exceptions
             if isinstance(error, NotADirectoryError):
                 raise UserError(f"{self.url} is a file, or a path below a file. Choose another URL.") from error
-            if not may_pass(error):
+            if not is_transient(error):
                 suspect = "your credentials" if is_denied(error) else "the URL, and that there is room"
                 raise UserError(f"Cannot use {self.url}: {reason(error)}. Check {suspect}.") from error
             timed_out = isinstance(error, TimeoutError) and not str(error)
             cause = f"no answer in {PATIENCE_SECONDS:g} seconds" if timed_out else reason(error)
             raise Outage(f"Cannot reach {self.url}: {cause}.") from error
 
-    def look(self) -> tuple[str | None, list[int]]:
+    def read_id_and_steps(self) -> tuple[str | None, list[int]]:
         """Returns the id of the run at the URL and the steps of its complete checkpoints. The id is None if empty."""
         self._fs.invalidate_cache()
         names = [name for name in self._names("") if not name.startswith(".")]
@@ -106,7 +106,7 @@ class RemoteRun:
             self._fs.makedirs(self._path(""), exist_ok=True)
         with contextlib.suppress(FileExistsError):
             self._fs.pipe_file(self._path("config.json"), description.to_bytes(), mode="create")
-        return self.look()[0]
+        return self.read_id_and_steps()[0]
 
     def take_lease(self) -> None:
         """Makes this the one process that may write. Two machines could otherwise mix the files of one step."""

@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 Step = int | Literal["best"] | None
 """A value of `--step`. None means the latest checkpoint that is not damaged."""
-Survey = Mapping[int, Progress | None]
+ProgressByStep = Mapping[int, Progress | None]
 """The progress of each checkpoint by step. It is None if unreadable or from another run, and that is never deleted."""
 
 
@@ -51,7 +51,7 @@ class _Score(NamedTuple):
     group: _Group
 
 
-def survey(run: RunFolder) -> Survey:
+def read_progress_by_step(run: RunFolder) -> ProgressByStep:
     """Reads the progress of each of the run's checkpoints."""
     saved: dict[int, Progress | None] = {}
     for step in run.steps():
@@ -62,7 +62,7 @@ def survey(run: RunFolder) -> Survey:
     return saved
 
 
-def rank(run: RunFolder, config: CheckpointConfig, saved: Survey) -> Ranking:
+def rank(run: RunFolder, config: CheckpointConfig, saved: ProgressByStep) -> Ranking:
     """Ranks the latest checkpoint that has `checkpoint.best_metric`, together with all that are comparable to it."""
     scores = _score_checkpoints(run, config, saved)
     with_metric = [score for score in scores if config.best_metric is None or score.metric == config.best_metric]
@@ -75,7 +75,7 @@ def rank(run: RunFolder, config: CheckpointConfig, saved: Survey) -> Ranking:
     return Ranking(latest.metric, {score.step: score.value for score in _best_first(comparable)})
 
 
-def find_best(run: RunFolder, config: CheckpointConfig, saved: Survey) -> set[int]:
+def find_best(run: RunFolder, config: CheckpointConfig, saved: ProgressByStep) -> set[int]:
     """Returns the steps of the `checkpoint.keep_best` best checkpoints in each group of comparable ones."""
     if not config.keep_best:
         return set()
@@ -88,7 +88,7 @@ def find_best(run: RunFolder, config: CheckpointConfig, saved: Survey) -> set[in
     return best
 
 
-def find_expired(run: RunFolder, config: CheckpointConfig, saved: Survey) -> list[int]:
+def find_expired(run: RunFolder, config: CheckpointConfig, saved: ProgressByStep) -> list[int]:
     """Returns the steps to delete: those that are not among the latest or the best, and do not end a stage."""
     readable = _readable(saved)
     steps = list(readable)
@@ -107,7 +107,7 @@ def choose_step(
     steps: list[int],
     asked: Step,
     find_damage: Callable[[int], str | None],
-    read_survey: Callable[[], Survey],
+    read_checkpoints: Callable[[], ProgressByStep],
 ) -> int:
     """Returns the one of `steps` that `asked` means, after checking that its checkpoint is not damaged.
 
@@ -120,7 +120,7 @@ def choose_step(
 
     listing = ", ".join(map(str, steps))
     if asked == "best":
-        ranking = rank(run, run.config().checkpoint, read_survey())
+        ranking = rank(run, run.config().checkpoint, read_checkpoints())
         if ranking.best_step is None:
             raise UserError(f"{ref} logged {ranking.metric} at none of its steps. Give --step one of {listing}.")
         step = ranking.best_step
@@ -143,12 +143,12 @@ def _latest_undamaged(ref: object, steps: list[int], find_damage: Callable[[int]
     raise UserError(f"Every checkpoint of {ref} is damaged. Restore one from a copy, or start again with --fresh.")
 
 
-def _readable(saved: Survey) -> dict[int, Progress]:
+def _readable(saved: ProgressByStep) -> dict[int, Progress]:
     """Returns the checkpoints whose progress is known, from the earliest to the latest."""
     return {step: progress for step, progress in sorted(saved.items()) if progress is not None}
 
 
-def _score_checkpoints(run: RunFolder, config: CheckpointConfig, saved: Survey) -> list[_Score]:
+def _score_checkpoints(run: RunFolder, config: CheckpointConfig, saved: ProgressByStep) -> list[_Score]:
     """Scores each checkpoint by the first of these metrics that it has:
 
     1. `checkpoint.best_metric` as it is now. Its default is the loss on the first validation set.

@@ -32,7 +32,7 @@ from jaxlm.models.weights import module_of
 from jaxlm.parallel.hosts import is_leader
 from jaxlm.runs.folder import SETTINGS, RunFolder, write_checksums
 from jaxlm.runs.progress import Progress
-from jaxlm.runs.retention import find_expired, survey
+from jaxlm.runs.retention import find_expired, read_progress_by_step
 from jaxlm.threads import in_background
 
 _ARRAY_ITEMS = ("params", "buffers", "optimizer")
@@ -107,7 +107,7 @@ class CheckpointWriter(contextlib.AbstractContextManager):
         scratch.rename(self._run.checkpoint(step))
         flush_to_disk(self._run.checkpoints, recursive=False)  # makes the rename survive a power cut
 
-        for expired in find_expired(self._run, keep, survey(self._run)):
+        for expired in find_expired(self._run, keep, read_progress_by_step(self._run)):
             self._run.remove_step(expired)
         for listener in self._listeners:
             listener(step)

@@ -14,7 +14,7 @@ from jaxlm.runs.folder import CHECKSUMS, RunFolder, parse_checksums
 from jaxlm.runs.mirror import has_forked, take_over
 from jaxlm.runs.progress import Progress
 from jaxlm.runs.remote import RemoteRun
-from jaxlm.runs.retention import find_expired, survey
+from jaxlm.runs.retention import find_expired, read_progress_by_step
 from jaxlm.threads import in_background
 
 log = logging.getLogger(__name__)
@@ -187,7 +187,9 @@ class Uploader(contextlib.AbstractContextManager):
             if step not in self._remote_progress:
                 self._remote_progress[step] = self._remote.progress(step)
             checkpoints[step] = self._remote_progress[step]
-        checkpoints |= {step: progress for step, progress in survey(self._run).items() if step in local_steps}
+        checkpoints |= {
+            step: progress for step, progress in read_progress_by_step(self._run).items() if step in local_steps
+        }
         expired = find_expired(self._run, self._run.config().checkpoint, checkpoints)
         kept = set(local_steps) | (only_remote - set(expired))
         for step in set(self._remote.begun_steps()) - kept:

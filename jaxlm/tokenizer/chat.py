@@ -97,13 +97,13 @@ class Chat:
     def added_tokens(self) -> list[int]:
         """The tokenizer's added tokens that appear in the template's source or in its output."""
         source = self._tokenizer.mark_special(self.template.source)
-        output = self.template.render([QUESTION, ANSWER], {}, ask=True).text
+        output = self.template.render([QUESTION, ANSWER], {}, add_generation_prompt=True).text
         ids, _ = self._tokenizer.encode_marked(source + output)
         return sorted({token for token in ids if self._tokenizer.is_added(token)})
 
     def prompt(self, dialogue: Dialogue) -> list[int]:
         """Returns the ids of a conversation, followed by the generation prompt for the assistant's next turn."""
-        text = self.template.render(*self.template.fit(dialogue), ask=True).text
+        text = self.template.render(*self.template.fit(dialogue), add_generation_prompt=True).text
         ids, _ = self._tokenizer.encode_marked(text)
         return ids
 
@@ -183,8 +183,8 @@ class Chat:
     def _render_last_turn(self, dialogue: Dialogue) -> _Turn:
         """Renders a conversation that ends with an answer, and locates that answer by comparing it with its prompt."""
         messages, variables = dialogue
-        prompt = self.template.render(messages[:-1], variables, ask=True).text
-        finished, generation_spans = self.template.render(messages, variables, ask=False)
+        prompt = self.template.render(messages[:-1], variables, add_generation_prompt=True).text
+        finished, generation_spans = self.template.render(messages, variables, add_generation_prompt=False)
         finished = finished.rstrip().removesuffix(self.template.trailer).rstrip()
 
         # Usually the finished text is the prompt followed by the answer.
@@ -192,10 +192,10 @@ class Chat:
             return _make_turn(finished, _answer_start(finished, prompt), generation_spans)
 
         # Otherwise a probe in place of the answer shows where the answer begins.
-        with_probe = self.template.render([*messages[:-1], ANSWER], variables, ask=False).text
+        with_probe = self.template.render([*messages[:-1], ANSWER], variables, add_generation_prompt=False).text
         before_answer = _common_prefix(finished, with_probe.rpartition(ANSWER["content"])[0])
         shared_length = len(_common_prefix(finished, prompt))
-        probe_prompt = self.template.render([QUESTION], variables, ask=True).text
+        probe_prompt = self.template.render([QUESTION], variables, add_generation_prompt=True).text
         generation_prompt = probe_prompt.rpartition(QUESTION["content"])[2]
         if len(prompt) - shared_length <= len(generation_prompt):
             # Only the generation prompt differs, as when it opens a <think> that finished turns lack.
@@ -300,11 +300,11 @@ def find_omissions(chat: Chat, dialogue: Dialogue, trained: Collection[int] = ()
         sentinels.append(own)
     fitted = chat.template.fit(Dialogue(messages, dialogue.variables))
 
-    written = _find_sentinels(chat.template.render(*fitted, ask=not trained).text)
+    written = _find_sentinels(chat.template.render(*fitted, add_generation_prompt=not trained).text)
     if trained and not all(own <= written for own in sentinels):
         # Mistral's template writes the system text only into a prompt that has not been answered yet.
         last_prompt = fitted.up_to(max(trained) - 1)
-        in_prompt = _find_sentinels(chat.template.render(*last_prompt, ask=True).text)
+        in_prompt = _find_sentinels(chat.template.render(*last_prompt, add_generation_prompt=True).text)
         for index in trained:
             in_prompt -= sentinels[index]
         written |= in_prompt
@@ -354,20 +354,22 @@ def _find_sentinels(text: str) -> set[str]:
     return {match[0] for match in _SENTINEL.finditer(text)}
 
 
-def find_idle_variables(chat: Chat, dialogue: Dialogue) -> Iterator[str]:
+def find_ignored_variables(chat: Chat, dialogue: Dialogue) -> Iterator[str]:
     """Yields the names of the variables that the template ignores, such as `tools` for one that cannot write them."""
     for name, value in dialogue.variables.items():
         # A switch may be set to the template's default, so it is flipped instead of removed.
         other_value = (not value) if isinstance(value, bool) else None
         changed = Dialogue(dialogue.messages, dialogue.variables | {name: other_value})
-        if not _renders_alike(chat, dialogue, changed, ask=False):
+        if not _renders_alike(chat, dialogue, changed, add_generation_prompt=False):
             continue
         before_answer = len(dialogue.messages) - 2
-        if _renders_alike(chat, dialogue.up_to(before_answer), changed.up_to(before_answer), ask=True):
+        if _renders_alike(
+            chat, dialogue.up_to(before_answer), changed.up_to(before_answer), add_generation_prompt=True
+        ):
             yield name
 
 
-def find_idle_keys(chat: Chat, dialogue: Dialogue) -> Iterator[tuple[str, str]]:
+def find_ignored_keys(chat: Chat, dialogue: Dialogue) -> Iterator[tuple[str, str]]:
     """Yields the extra keys that the template ignores, each after its place, as in `("user messages", "name")`."""
     message_keys = []
     call_keys = []
@@ -378,7 +380,9 @@ def find_idle_keys(chat: Chat, dialogue: Dialogue) -> Iterator[tuple[str, str]]:
 
     source = chat.template.source
     for role, key in dict.fromkeys(message_keys):
-        if key not in source or _renders_alike(chat, dialogue, _without_key(dialogue, role, key), ask=False):
+        if key not in source or _renders_alike(
+            chat, dialogue, _without_key(dialogue, role, key), add_generation_prompt=False
+        ):
             yield f"{role} messages", key
     for key in dict.fromkeys(call_keys):
         if key not in source:
@@ -393,12 +397,12 @@ def _without_key(dialogue: Dialogue, role: str, key: str) -> Dialogue:
     return Dialogue(messages, dialogue.variables)
 
 
-def _renders_alike(chat: Chat, first: Dialogue, second: Dialogue, ask: bool) -> bool:
+def _renders_alike(chat: Chat, first: Dialogue, second: Dialogue, add_generation_prompt: bool) -> bool:
     """Tells whether the template gives the same text for two conversations, or fails on both."""
 
     def render(dialogue: Dialogue) -> str | None:
         try:
-            return chat.template.render(*chat.template.fit(dialogue), ask=ask).text
+            return chat.template.render(*chat.template.fit(dialogue), add_generation_prompt=add_generation_prompt).text
         except UserError:
             return None
 

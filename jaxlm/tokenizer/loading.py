@@ -70,7 +70,7 @@ def tokenizer_in(folder: Path, of_a_run: bool = False) -> Tokenizer | None:
     return None
 
 
-def require_fit(tokenizer: Tokenizer, vocab_size: int) -> None:
+def require_within_vocabulary(tokenizer: Tokenizer, vocab_size: int) -> None:
     """Refuses a tokenizer with more tokens than the embedding has rows. JAX would not raise an error for such ids."""
     if tokenizer.vocab_size > vocab_size:
         raise UserError(

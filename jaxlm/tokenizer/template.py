@@ -84,8 +84,10 @@ class Template:
             variables["tools"] = [_wrap_tool(tool) for tool in variables["tools"]]
         return Dialogue([self._fit_message(message) for message in dialogue.messages], variables)
 
-    def render(self, messages: Sequence[Message], variables: Mapping[str, Any], ask: bool) -> Rendering:
-        """Renders a conversation from `fit`. With `ask`, the text ends with the prompt for the assistant's turn."""
+    def render(
+        self, messages: Sequence[Message], variables: Mapping[str, Any], add_generation_prompt: bool
+    ) -> Rendering:
+        """Renders a conversation from `fit`. `add_generation_prompt` opens the assistant's turn at the end."""
         if self._content_as_parts:
             messages = [_with_content_as_parts(message) for message in messages]
         source = self._sources["default"]
@@ -95,7 +97,7 @@ class Template:
             **self.tokenizer.named_tokens,
             **variables,
             "chat_template": source,
-            "add_generation_prompt": ask,
+            "add_generation_prompt": add_generation_prompt,
             "return_assistant_tokens_mask": self.has_tags and bool(_GENERATION_TAG.search(source)),
         }
         text, spans = self._render_within_limits(list(messages), options)
@@ -175,9 +177,9 @@ class Template:
 
         It is a generation prompt that the template always adds, an end token that closes the whole text, or "".
         """
-        prompt = self.render([QUESTION], {}, ask=True).text.rstrip()
-        finished = self.render([QUESTION, ANSWER], {}, ask=False).text.rstrip()
-        continued = self.render([QUESTION, ANSWER], {}, ask=True).text
+        prompt = self.render([QUESTION], {}, add_generation_prompt=True).text.rstrip()
+        finished = self.render([QUESTION, ANSWER], {}, add_generation_prompt=False).text.rstrip()
+        continued = self.render([QUESTION, ANSWER], {}, add_generation_prompt=True).text
         closes_finished_text = not continued.startswith(finished)
 
         # The turn ends with an added token. Look for one that is followed by nothing but a trailer.
@@ -211,7 +213,7 @@ class Template:
         for empty_content in ("", None):
             for as_string in (False, True):
                 call_format = _CallFormat(empty_content, as_string)
-                text = self._render_probe(_probe_call(call_format), ask=False)
+                text = self._render_probe(_probe_call(call_format), add_generation_prompt=False)
                 # The wrong format comes out as a quoted string, {\"key\": ...}, or as a Python dict, {'key': ...}.
                 is_garbled = '\\"jaxlm0key' in text or "'jaxlm0key" in text
                 if "jaxlm0value" in text and not is_garbled:
@@ -223,15 +225,17 @@ class Template:
     def _takes_bare_tools(self) -> bool:
         """Whether the template writes a tool's schema that is not nested under `function`, as ShareGPT stores it."""
         bare_tool = _PROBE_FUNCTION | {"name": "jaxlm0tool"}
-        return "jaxlm0tool" in self._render_probe(Dialogue([QUESTION], {"tools": [bare_tool]}), ask=True)
+        return "jaxlm0tool" in self._render_probe(
+            Dialogue([QUESTION], {"tools": [bare_tool]}), add_generation_prompt=True
+        )
 
     def _writes_answers(self) -> bool:
-        return ANSWER["content"] in self._render_probe(Dialogue([QUESTION, ANSWER], {}), ask=False)
+        return ANSWER["content"] in self._render_probe(Dialogue([QUESTION, ANSWER], {}), add_generation_prompt=False)
 
-    def _render_probe(self, probe: Dialogue, ask: bool) -> str:
+    def _render_probe(self, probe: Dialogue, add_generation_prompt: bool) -> str:
         """Returns a probe's text, or "" if the template fails on it."""
         try:
-            return self.render(probe.messages, probe.variables, ask).text
+            return self.render(probe.messages, probe.variables, add_generation_prompt).text
         except UserError:
             return ""
 

@@ -74,9 +74,16 @@ class Interrupts(contextlib.AbstractContextManager):
             raise Interrupted(signal_number)
         return bool(any_wants_save)
 
+    def deferred(self) -> contextlib.AbstractContextManager[None]:
+        """Holds signals back until `check` or `poll`."""
+        return self._set_deferring(True)
+
+    def immediate(self) -> contextlib.AbstractContextManager[None]:
+        """Inside `deferred`, lets signals through again."""
+        return self._set_deferring(False)
+
     @contextlib.contextmanager
-    def deferred(self, deferring: bool = True) -> Iterator[None]:
-        """Holds signals back until `check` or `poll`. Inside it, `deferred(False)` lets them through again."""
+    def _set_deferring(self, deferring: bool) -> Iterator[None]:
         was_deferring = self._deferring
         self._deferring = deferring
         try:

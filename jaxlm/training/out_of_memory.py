@@ -41,7 +41,7 @@ def compile_to_fit(
         log.info("%s. Stepping down to a micro-batch of %d, remat %s.", problem, step.plan.micro_batch_size, remat)
 
 
-def require_fit(plan: DevicePlan, program: jax.stages.Compiled) -> None:
+def require_enough_memory(plan: DevicePlan, program: jax.stages.Compiled) -> None:
     """Raises `MemoryError` if the program needs more than the free memory. A CPU can swap, so there it only warns."""
     if compiled_bytes(program) <= plan.free_bytes:
         return

@@ -47,7 +47,7 @@ class Run:
     interrupts: Interrupts
     monitor: Monitor = field(init=False, repr=False)
     """The trainer sets a new monitor at the start of each stage."""
-    waiting: list[Callback] = field(default_factory=list)
+    pending_callbacks: list[Callback] = field(default_factory=list)
     """The user's callbacks that are due at this step and have not returned yet."""
     stopping: bool = False
     """Whether `stop` has been called."""
@@ -105,7 +105,7 @@ class Run:
 
     def is_time(self, every: int) -> bool:
         """Returns whether periodic work is due: every `every` steps, and after the last. 0 means only the last."""
-        if self.step <= self.stage.start:
+        if self.step <= self.stage.start_step:
             return False
         if self.is_over:
             return True

@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 
 from jaxlm.config import Config, KernelConfig
 from jaxlm.data.batch import Batch
-from jaxlm.data.corpus import Corpus, Places, ValidationSet
+from jaxlm.data.corpus import Corpus, ReadState, ValidationSet
 from jaxlm.models.base import LanguageModel
 from jaxlm.models.execution import Execution, choose_execution, inference_workloads
 from jaxlm.optimizers.schedule import Schedule
@@ -47,7 +47,7 @@ class DevicePlan:
         return next(name for name, dtype in DTYPES.items() if dtype == self.model.execution.dtype)
 
     @property
-    def stamp(self) -> dict[str, Any]:
+    def progress_fields(self) -> dict[str, Any]:
         """The fields of `Progress` that record this plan."""
         return {
             "micro_batch_size": self.micro_batch_size,
@@ -76,13 +76,13 @@ class ActiveStage:
 
     index: int
     config: Config
-    start: int
+    start_step: int
     """The number of steps that the run has taken when the stage begins."""
-    stop: int
+    stop_step: int
     """The number of steps that the run has taken when the stage ends."""
-    data: str
+    data_fingerprint: str
     """The fingerprint of the training data. It is the stage's key in `Progress.positions`."""
-    end: int
+    end_row: int
     """The row at which the data ends, if the stage's length is given in epochs."""
     step_tokens: int
     """The tokens in one batch, padding included. A token budget is counted in these."""
@@ -93,15 +93,15 @@ class ActiveStage:
     optimizer: str
     """`optimizer.kind`, or the name of the user's own optimizer function."""
     reset_optimizer: bool
-    stamp: dict[str, Any]
-    """The fields of `Progress` that are constant during the stage. The plan's `stamp` has some more."""
+    progress_fields: dict[str, Any]
+    """The fields of `Progress` that are constant during the stage. The plan's `progress_fields` has some more."""
     description: str = ""
     """The text that is logged when the stage begins."""
 
     @property
     def last_step(self) -> int:
         """The step at which this invocation leaves the stage. `train.stop_at` can make it earlier than `stop`."""
-        return min(self.stop, self.config.train.last_step)
+        return min(self.stop_step, self.config.train.last_step)
 
     @property
     def local_rows(self) -> range:
@@ -110,23 +110,23 @@ class ActiveStage:
 
     def position(self, progress: Progress) -> int:
         """Returns how many rows of this stage's data the run has used."""
-        return progress.positions.get(self.data, 0)
+        return progress.positions.get(self.data_fingerprint, 0)
 
-    def read_on(self, progress: Progress) -> None:
+    def restore_bookmarks(self, progress: Progress) -> None:
         """Moves the corpus to where the run stopped reading each file."""
-        self.corpus.read_on(Places(progress.bookmarks, progress.restarts), self.position(progress))
+        self.corpus.restore_bookmarks(ReadState(progress.bookmarks, progress.restarts), self.position(progress))
 
-    def note_places(self, progress: Progress) -> Progress:
+    def record_bookmarks(self, progress: Progress) -> Progress:
         """Returns `progress` with how far each file has been read, for a checkpoint or for the next stage."""
-        places = self.corpus.places_at(self.position(progress))
-        return dataclasses.replace(progress, bookmarks=places.bookmarks, restarts=places.restarts)
+        read_state = self.corpus.read_state_at(self.position(progress))
+        return dataclasses.replace(progress, bookmarks=read_state.bookmarks, restarts=read_state.restarts)
 
     def open_batches(self, progress: Progress) -> contextlib.AbstractContextManager[Iterator[Batch]]:
         """Opens an iterator over this host's rows of each remaining batch."""
         batch_size = self.config.train.batch_size
         first_row = self.position(progress)
         steps_left = self.last_step - progress.step
-        end_row = min(self.end, first_row + steps_left * batch_size)
+        end_row = min(self.end_row, first_row + steps_left * batch_size)
         return self.corpus.batches(first_row, end_row, batch_size, self.local_rows)
 
     def place(self, rows: Batch, step: int) -> Batch:
@@ -139,16 +139,16 @@ class ActiveStage:
     def advance(self, progress: Progress) -> Progress:
         """Returns the progress after one more step. `Monitor` adds the step's results when it has finished."""
         position = self.position(progress)
-        rows = min(self.config.train.batch_size, self.end - position)  # the last batch of the data may be short
+        rows = min(self.config.train.batch_size, self.end_row - position)  # the last batch of the data may be short
         earlier_stage_rows = progress.stage_rows if progress.stage == self.index else 0
         return dataclasses.replace(
             progress,
             step=progress.step + 1,
             spent_tokens=progress.spent_tokens + self.step_tokens,
-            positions=progress.positions | {self.data: position + rows},
+            positions=progress.positions | {self.data_fingerprint: position + rows},
             stage=self.index,
             stage_rows=earlier_stage_rows + rows,
-            ends_stage=progress.step + 1 == self.stop,
-            **self.stamp,
-            **self.plan.stamp,
+            ends_stage=progress.step + 1 == self.stop_step,
+            **self.progress_fields,
+            **self.plan.progress_fields,
         )

@@ -44,14 +44,14 @@ class TrainState(NamedTuple):
     params: Weights
     buffers: Weights
     optimizer: PyTree
-    base: Weights
-    """Frozen weights: an adapter's base model, a teacher or a reference model. Checkpoints do not include them."""
+    frozen: Weights
+    """The weights of an adapter's base model, a teacher or a reference model. Checkpoints do not include them."""
     loss_scale: LossScale | None = None
     """This is None unless the precision is fp16."""
 
     @property
     def weights(self) -> Weights:
-        return self.params | self.buffers | self.base
+        return self.params | self.buffers | self.frozen
 
 
 class TrainStep:
@@ -79,7 +79,7 @@ class TrainStep:
         parts = partition(plan.model)
         self.trained = tuple(parts.trained)
         """The names of the parameters that get gradients."""
-        self._frozen = parts.frozen
+        self._frozen_names = parts.frozen
 
         optimizer_state = jax.eval_shape(self._init_optimizer, parts.params)
         loss_scale = LossScale() if dtype == "float16" else None
@@ -158,7 +158,7 @@ class TrainStep:
         return total
 
     def loss(self, trained: Weights, others: Weights, batch: Batch, scale: ArrayLike) -> tuple[Array, StepSums]:
-        """Runs the forward pass. Returns the scaled loss, which is differentiated by `trained`, and the plain sums."""
+        """Runs the forward pass. Returns the scaled loss, to differentiate with respect to `trained`, and the sums."""
         model = with_weights(self.plan.model, trained | others)
         sums = sum_with_routers(self._objective, model, batch, self._config.router)
         return sums.loss * scale, sums
@@ -184,7 +184,7 @@ class TrainStep:
             return params, optimizer_state, buffers
 
         params = {name: state.params[name] for name in self.trained}
-        buffers = {name: buffer for name, buffer in state.buffers.items() if name not in self._frozen}
+        buffers = {name: buffer for name, buffer in state.buffers.items() if name not in self._frozen_names}
         params, optimizer_state, buffers = jax.lax.cond(result.finite, update, skip, params, state.optimizer, buffers)
         return state._replace(params=state.params | params, buffers=state.buffers | buffers, optimizer=optimizer_state)
 
@@ -194,10 +194,10 @@ class TrainStep:
         """Builds the state for this step. An optimizer state or a loss scale that is not given starts afresh."""
         params = {name: weights[name] for name in self.shapes.params}
         buffers = {name: weights[name] for name in self.shapes.buffers}
-        base = {name: weights[name] for name in self.shapes.base}
+        frozen = {name: weights[name] for name in self.shapes.frozen}
         if optimizer_state is None:
             optimizer_state = jax.jit(self._init_optimizer, out_shardings=self._shardings.optimizer)(params)
-        state = TrainState(params, buffers, optimizer_state, base)
+        state = TrainState(params, buffers, optimizer_state, frozen)
         if self.shapes.loss_scale is None:
             return state
 

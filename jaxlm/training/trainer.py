@@ -14,13 +14,13 @@ import numpy as np
 from jaxlm.data.batch import Batch
 from jaxlm.errors import UserError
 from jaxlm.objectives.base import Objective, Rollout
-from jaxlm.optimizers.update import Optimizer, covers, flatten_state, unflatten_state
+from jaxlm.optimizers.update import Optimizer, flatten_state, has_all_arrays, unflatten_state
 from jaxlm.parallel.devices import release_heap
 from jaxlm.parallel.hosts import CollectiveError, fail_together, gather, is_multihost
 from jaxlm.threads import in_background
 from jaxlm.training.interrupts import Interrupted
 from jaxlm.training.monitor import Monitor
-from jaxlm.training.out_of_memory import compile_to_fit, explain_out_of_memory, require_fit
+from jaxlm.training.out_of_memory import compile_to_fit, explain_out_of_memory, require_enough_memory
 from jaxlm.training.run import Callback, Run
 from jaxlm.training.stage import ActiveStage
 from jaxlm.training.step import Metrics, TrainState, TrainStep, batch_shapes
@@ -33,13 +33,13 @@ CompiledStep = Callable[[TrainState, Batch, np.float32], tuple[TrainState, Metri
 class Saver(Callback, Protocol):
     """The callback that saves checkpoints.
 
-    The hosts' clocks differ, so no host may decide alone that a timed save is due. The loop asks `is_late` on each
-    host, and sets `overdue` on all of them if any has said yes.
+    The hosts' clocks differ, so no host may decide alone that a timed save is due. The loop asks `is_overdue_here`
+    on each host, and sets `overdue` on all of them if any has said yes.
     """
 
     overdue: bool
 
-    def is_late(self, run: Run) -> bool: ...
+    def is_overdue_here(self, run: Run) -> bool: ...
 
 
 class Callbacks(NamedTuple):
@@ -68,7 +68,7 @@ class Trainer:
     def train(self, run: Run, callbacks: Callbacks) -> None:
         """Trains until the last stage ends, `train.stop_at` is reached, or a callback stops the run."""
         if run.progress.callbacks_waiting:  # the last invocation was interrupted before these had returned
-            run.waiting = [callback for callback in callbacks.user if callback.due(run)]
+            run.pending_callbacks = [callback for callback in callbacks.user if callback.due(run)]
         for stage in self.stages:
             is_new_stage = stage.index > run.progress.stage
             if run.stopping or (is_new_stage and run.step >= stage.last_step):
@@ -82,7 +82,7 @@ class Trainer:
                     self._run_steps(run, fail_together(batches), callbacks)
             run.progress = run.monitor.progress
             if stage is not self.stages[-1]:
-                run.progress = stage.note_places(run.progress)
+                run.progress = stage.record_bookmarks(run.progress)
 
     def _run_steps(self, run: Run, batches: Iterator[Batch], callbacks: Callbacks) -> None:
         """Trains to the last step of the current stage.
@@ -96,7 +96,8 @@ class Trainer:
                 run.monitor.raise_if_diverged()
                 if run.is_over:
                     return
-                callbacks.save.overdue = run.interrupts.poll(wants_save=callbacks.save.is_late(run))
+                # One exchange between the hosts settles both a Ctrl-C and whether a timed save is due.
+                callbacks.save.overdue = run.interrupts.poll(wants_save=callbacks.save.is_overdue_here(run))
                 batch = self._next_batch(run, batches)
                 step = self.step_for(run, batch)
 
@@ -104,10 +105,10 @@ class Trainer:
             run.state, metrics = step(run.state, batch, np.float32(lr))
             run.progress = run.stage.advance(run.progress)
             run.monitor.add_step(run.progress, lr, metrics)
-            run.waiting = [callback for callback in callbacks.user if callback.due(run)]
+            run.pending_callbacks = [callback for callback in callbacks.user if callback.due(run)]
 
     def _next_batch(self, run: Run, batches: Iterator[Batch]) -> Batch:
-        with run.interrupts.deferred(False), run.monitor.waiting_for_data():  # Ctrl-C must end a stuck download
+        with run.interrupts.immediate(), run.monitor.waiting_for_data():  # Ctrl-C must end a stuck download
             batch = next(batches)
         if self.rollout:
             batch = _apply_rollout(self.rollout, run, batch)
@@ -116,11 +117,11 @@ class Trainer:
     def _begin_stage(self, run: Run) -> None:
         """Seeks in the data, logs the stage's description, prepares the optimizer's state and compiles the step."""
         stage = run.stage
-        stage.read_on(run.progress)
+        stage.restore_bookmarks(run.progress)
         if run.is_over:  # only the last validation is left to do
             return
 
-        verb = "Resuming" if run.step > stage.start else "Training"
+        verb = "Resuming" if run.step > stage.start_step else "Training"
         heading = f"{verb} {run.folder.path}"
         stage_count = self.stages[-1].index + 1
         if stage_count > 1:
@@ -139,7 +140,7 @@ class Trainer:
         step = self.steps[stage.index]
         moments = flatten_state(state.optimizer)
         keeps_optimizer = stage.optimizer == previous_optimizer and not stage.reset_optimizer
-        if keeps_optimizer and covers(moments, step.shapes.optimizer):
+        if keeps_optimizer and has_all_arrays(moments, step.shapes.optimizer):
             return step.make_state(state.weights, unflatten_state(moments, step.shapes.optimizer), state.loss_scale)
         log.info("The optimizer starts from zero moments.")
         for moment in moments.values():
@@ -169,7 +170,7 @@ class Trainer:
         step, program = compile_to_fit(self.steps[run.stage.index], compile_and_wait)
         self.steps[run.stage.index] = step
         run.stage = dataclasses.replace(run.stage, plan=step.plan)
-        require_fit(step.plan, program)
+        require_enough_memory(step.plan, program)
         self._ready_steps[key] = program
         return program
 
@@ -192,15 +193,15 @@ def _make_steps(
     stages: Sequence[ActiveStage], objective: Objective, optimizer: Optimizer | None
 ) -> dict[int, TrainStep]:
     """Builds each stage's step. Stages that differ only in their data or their learning rate share one."""
-    by_settings: dict[Hashable, TrainStep] = {}
+    by_key: dict[Hashable, TrainStep] = {}
     by_stage = {}
     for stage in stages:
         config = stage.config
         optimizer_without_lr = dataclasses.replace(config.optimizer, lr=1)
-        settings = (stage.plan, optimizer_without_lr, config.router, config.log.layer_norms)
-        if settings not in by_settings:
-            by_settings[settings] = TrainStep(config, stage.plan, objective, optimizer)
-        by_stage[stage.index] = by_settings[settings]
+        key = (stage.plan, optimizer_without_lr, config.router, config.log.layer_norms)
+        if key not in by_key:
+            by_key[key] = TrainStep(config, stage.plan, objective, optimizer)
+        by_stage[stage.index] = by_key[key]
     return by_stage
 
 
@@ -224,10 +225,10 @@ def _save_on_failure(run: Run, save: Saver) -> Iterator[None]:
 
 def _run_callbacks(run: Run, callbacks: Callbacks) -> None:
     _call_if_due(callbacks.periodic, run)
-    if run.waiting:
-        for callback in run.waiting:
+    if run.pending_callbacks:
+        for callback in run.pending_callbacks:
             _call(callback, run)
-        run.waiting = []
+        run.pending_callbacks = []
         run.stopping = any(gather(run.stopping))  # `run.stop()` on one host stops all of them
         if run.stopping:  # this has become the last step, so it is logged and validated
             run.monitor.log_metrics()

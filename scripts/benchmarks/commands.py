@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 import tyro
+
 from benchmarks import (
     convert,
     data,

@@ -85,6 +85,19 @@ def test_only_typed_flags_override():
     }
 
 
+@pytest.mark.parametrize(
+    ("short", "full"),
+    [
+        ("--step 3", "--from-step 5"),
+        ("--set hidden_size=8", "--model.hidden-size 16"),
+        ("--tokenizer a", "--data.tokenizer b"),
+    ],
+)
+def test_a_flag_that_its_short_form_contradicts_is_refused(short, full):
+    with pytest.raises(jaxlm.UserError, match=full.split()[0]):
+        parse_config_flags(TrainFlags, "train", f"{short} {full}".split())
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("flags", ["--init-from base --adapter.kind prompt --adapter.length 2", "--config gpt.yaml"])
 def test_the_export_that_a_run_recommends_works(config_file, hf_folder, capsys, flags):

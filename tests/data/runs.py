@@ -8,7 +8,7 @@ from typing import NamedTuple
 import tokenizers
 
 from jaxlm.config import Config, updated
-from jaxlm.data.corpus import Places
+from jaxlm.data.corpus import ReadState
 from jaxlm.data.policy import RULES
 from jaxlm.launch.data import open_stage_data, open_stage_sources
 from jaxlm.launch.request import make_request
@@ -57,20 +57,20 @@ def read_run(tmp_path, settings, seed=0, rules=RULES):
     origin = dataclasses.replace(resolved.origin, progress=dataclasses.replace(resolved.progress, data_rules=rules))
     resolved = dataclasses.replace(resolved, pins={}, origin=origin)
     stages = resolved.config.in_each_stage()
-    state = Places({}, {})
+    state = ReadState({}, {})
     seen = []
     with contextlib.ExitStack() as stack:
         sources = open_stage_sources(resolved, range(len(stages)))
         for stage, data in zip(stages, open_stage_data(resolved, sources, WORDS, True, stack).values(), strict=True):
             corpus = data.corpus
             stop = min(data.start + data.steps * stage.train.batch_size, data.end)
-            corpus.read_on(state, data.start)
+            corpus.restore_bookmarks(state, data.start)
             is_whole = corpus.holdout.was_sized_for(stage.validation)
             scored = []
-            for rows, _ in corpus.validation_sets(stage.validation.most_rows(4, stage.data.seq_len), is_whole).values():
+            for rows, _ in corpus.validation_sets(stage.validation.max_rows(4, stage.data.seq_len), is_whole).values():
                 scored += list_targets(corpus.pack(rows, len(rows)))
             seen.append(Seen(list_targets(corpus.batch(data.start, stop)), scored))
-            state = Places(*json.loads(json.dumps(corpus.places_at(stop))))
+            state = ReadState(*json.loads(json.dumps(corpus.read_state_at(stop))))
     return seen
 
 

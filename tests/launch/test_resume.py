@@ -153,6 +153,19 @@ def test_a_finished_run_notices_an_edit_of_its_data_and_does_without_deleted_dat
     assert RunFolder(jaxlm.train(config)).steps() == [1]
 
 
+@pytest.mark.slow
+def test_a_smoke_run_refuses_other_data_for_a_finished_stage_as_a_resume_does(config, tmp_path):
+    first, other = (helpers.write_jsonl(tmp_path / f"{seed}.jsonl", helpers.sentences(99, seed)) for seed in (1, 2))
+
+    def stages(file):
+        return [{"steps": 1, "settings": {"data.train": [str(file)]}}, {"steps": 2}]
+
+    jaxlm.train(config, {"stages": stages(first), "train.stop_at": 2})
+    for smoke in (False, True):
+        with pytest.raises(UserError, match=r"2\.jsonl"):
+            jaxlm.train(config, {"stages": stages(other)}, smoke=smoke)
+
+
 def test_a_finished_run_says_so_and_changes_nothing(trained_run, capsys):
     before = helpers.snapshot(trained_run)
     assert main(["train", "--run-dir", str(trained_run)]) == 0

@@ -76,6 +76,7 @@ class Host:
 
         is_second = self.rank == 1
         self.train("different", {"train.seed": self.rank})
+        self.train("different_pauses", {"validation.every": 2 + self.rank})
         unreachable = {"data.train": f"http://127.0.0.1:{closed_port()}/a.txt"}
         self.train("unreachable", unreachable if is_second else {})
         self.train("own_code", {"parallel.fsdp": 4}, **own_code(stops=is_second))

@@ -73,10 +73,11 @@ def runs(one_layer, unbroken):
     return SeveralRuns(folder, *run_on_two_hosts("train_several_runs", folder, one_layer))
 
 
-def test_hosts_that_differ_are_refused_before_anything_is_written(runs):
-    assert runs.outcomes("different", "status") == [2, 2]
-    assert all("differ" in error for error in runs.outcomes("different", "error"))
-    assert not (runs.folder / "different").exists()
+@pytest.mark.parametrize("name", ["different", "different_pauses"])
+def test_hosts_that_differ_are_refused_before_anything_is_written(runs, name):
+    assert runs.outcomes(name, "status") == [2, 2]
+    assert all("differ" in error for error in runs.outcomes(name, "error"))
+    assert not (runs.folder / name).exists()
 
 
 def test_an_outage_before_the_first_step_ends_both_hosts_with_75(runs):

@@ -133,7 +133,7 @@ def test_an_outage_is_reported_never_stalls_training_and_is_made_good(config, s3
     run = jaxlm.train(config, {"checkpoint.mirror": s3.url, "checkpoint.every": 1})
     shown = capsys.readouterr().err
     assert shown.index("step 11/12") < shown.index("Warning") < shown.rindex(s3.url)
-    assert remote.RemoteRun(s3.url).look() == (RunFolder(run).id(), [11, 12])
+    assert remote.RemoteRun(s3.url).read_id_and_steps() == (RunFolder(run).id(), [11, 12])
 
 
 @pytest.mark.slow

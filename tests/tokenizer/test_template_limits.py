@@ -41,12 +41,12 @@ def test_a_template_cannot_read_private_attributes_or_change_its_input(chatty, e
 
 def test_a_long_conversation_is_within_the_limits(chatty):
     text = "the quick fox " * 200_000
-    assert text in Chat(chatty[0]).template.render(turns(text), {}, ask=True).text
+    assert text in Chat(chatty[0]).template.render(turns(text), {}, add_generation_prompt=True).text
 
 
 def test_each_thread_gets_its_own_text(chatty):
     template = Chat(chatty[0]).template
     texts = [f"number {n}." for n in range(200)]
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
-        rendered = list(pool.map(lambda text: template.render(turns(text), {}, ask=True).text, texts))
+        rendered = list(pool.map(lambda text: template.render(turns(text), {}, add_generation_prompt=True).text, texts))
     assert all(text in one for text, one in zip(texts, rendered, strict=True))

@@ -16,7 +16,7 @@ from jaxlm.losses.language_model import language_model_loss
 from jaxlm.models.building import with_execution
 from jaxlm.parallel.devices import compiled_bytes
 from jaxlm.runs.progress import Progress
-from jaxlm.training.out_of_memory import compile_to_fit, explain_out_of_memory, require_fit
+from jaxlm.training.out_of_memory import compile_to_fit, explain_out_of_memory, require_enough_memory
 from jaxlm.training.step import TrainStep
 from tests.helpers import logged
 
@@ -122,4 +122,4 @@ def test_a_micro_batch_that_the_user_set_is_kept_and_an_accelerator_refuses_what
         pytest.raises(UserError, match=r"(?s)GB.*--train\.micro-batch-size\D+4"),
         explain_out_of_memory(lambda: stage),
     ):
-        require_fit(stage.plan, program)
+        require_enough_memory(stage.plan, program)

@@ -154,7 +154,11 @@ def test_the_memory_estimate_bounds_the_compiled_step_and_remat_lowers_both(mode
     for remat in (False, True):
         model = Decoder(config, Execution(remat=remat))
         found[remat] = compiled_bytes(model, rows=2, length=512)
-        assert found[remat] <= step_bytes(model, 2, Workload(512, masked=False), fsdp=1, summed=True) < 2 * found[remat]
+        assert (
+            found[remat]
+            <= step_bytes(model, 2, Workload(512, masked=False), fsdp=1, sums_gradients=True)
+            < 2 * found[remat]
+        )
     assert found[True] < 0.8 * found[False]
 
 

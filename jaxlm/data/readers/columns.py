@@ -145,11 +145,11 @@ def warn_of_unused_columns(columns: Columns, column: str, wanted: str | None) ->
     alternatives = [name for name in unused if name in other_kind]
     if alternatives and not wanted:
         message = f"The column {column:.40} is read, and {alternatives[0]:.40} is not used. See --data.column."
-        say_once(logging.WARNING, message)
+        log_once(logging.WARNING, message)
     if reads_ids:
         for name in unused:
             if name not in columns.string_columns:
-                say_once(logging.WARNING, f"The column {name:.40} is not used: every id counts in the loss.")
+                log_once(logging.WARNING, f"The column {name:.40} is not used: every id counts in the loss.")
 
 
 def normalize_name(name: str) -> str:
@@ -168,7 +168,7 @@ def is_id_column_name(name: str) -> bool:
 
 
 @functools.cache
-def say_once(level: int, text: str) -> None:
+def log_once(level: int, text: str) -> None:
     """Logs a message only the first time, since a data set may have a thousand files with the same columns."""
     log.log(level, "%s", text)
 
@@ -211,7 +211,7 @@ def _guess_text_column(columns: Columns, wanted: str | None, file: DataFile) -> 
         candidates = []
     column = choose_text_column(columns.names, candidates, wanted, file.location)
     if len(columns.names) > 1 and file.format not in ("csv", "tsv"):
-        say_once(logging.INFO, f"The text is taken from the column {column!r:.40}, the only one with strings.")
+        log_once(logging.INFO, f"The text is taken from the column {column!r:.40}, the only one with strings.")
     return column
 
 

@@ -28,7 +28,7 @@ from jaxlm.data.readers.text import EndTokens
 from jaxlm.data.tasks.examples import EMPTY, UNUSABLE, Notes, truncate
 from jaxlm.errors import UserError
 from jaxlm.tokenizer.base import Tokenizer
-from jaxlm.tokenizer.chat import Chat, Masked, Omission, find_idle_keys, find_idle_variables, find_omissions
+from jaxlm.tokenizer.chat import Chat, Masked, Omission, find_ignored_keys, find_ignored_variables, find_omissions
 from jaxlm.tokenizer.messages import (
     MESSAGE_FIELDS,
     ROLES,
@@ -117,7 +117,7 @@ class ChatConverter:
         for lost in lost_context:
             notes[f"have {lost} {_LEFT_OUT}"] = logging.WARNING
 
-        for place, key in find_idle_keys(self._chat, dialogue):
+        for place, key in find_ignored_keys(self._chat, dialogue):
             is_minor = is_metadata(key) or (place, key) == ("tool messages", "name")
             level = logging.INFO if is_minor else logging.WARNING
             notes[f"have the key {key!r:.40} in {place}, which is not used"] = level
@@ -152,7 +152,7 @@ class ChatConverter:
                 notes[f"have reasoning {_LEFT_OUT}"] = logging.WARNING
             else:
                 notes[f"have reasoning in their context {_LEFT_OUT}"] = logging.INFO
-        for name in find_idle_variables(self._chat, dialogue):
+        for name in find_ignored_variables(self._chat, dialogue):
             if name in ("tools", "documents"):
                 lost.append(name)
             else:
