@@ -34,6 +34,8 @@ _FORMATS = {
     "Tokenizers": ["jaxlm.tokenizer.loading"],
     "Chats": ["jaxlm.data.tasks.chats", "jaxlm.tokenizer.messages", "jaxlm.tokenizer.chat"],
     "Preferences": ["jaxlm.data.tasks.pairs"],
+    "Prompts": ["jaxlm.data.prompts", "jaxlm.inference.answer_file"],
+    "Scorers": ["jaxlm.inference.scorers"],
     "Hugging Face": ["jaxlm.convert.hf"],
     "PEFT": ["jaxlm.convert.adapters"],
     "GGUF": ["jaxlm.convert.gguf", "jaxlm.convert.gguf_vocabulary"],

@@ -197,6 +197,15 @@ def one_layer_llama(tmp_path_factory, tokenizer):
     return folder
 
 
+@pytest.fixture(scope="session")
+def tuned(tokenizer, tmp_path_factory):
+    """A Llama of one layer with large random weights, and a tokenizer with the ChatML template."""
+    folder = tmp_path_factory.mktemp("tuned")
+    helpers.chat_tokenizer(tokenizer, folder)
+    helpers.torch_llama(vocab_size=322, num_hidden_layers=1).save_pretrained(folder)
+    return folder
+
+
 @pytest.fixture
 def compiled():
     """The names of the programs that JAX compiles during the test."""

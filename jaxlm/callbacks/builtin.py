@@ -1,4 +1,4 @@
-"""The callbacks that every run has: validation, samples and saving. `every` makes a callback of a user's function."""
+"""The callbacks that every run has, such as samples and saving. `every` makes a callback of a user's function."""
 
 import contextlib
 import dataclasses
@@ -8,7 +8,6 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,13 +15,10 @@ import numpy as np
 from flax import traverse_util
 
 from jaxlm.callbacks.debugging import FindNan, Profile
+from jaxlm.callbacks.validation import Validate
 from jaxlm.config.sections import Sampling
-from jaxlm.data.batch import Batch
 from jaxlm.errors import UserError
 from jaxlm.inference.generation import Completion, Conversation, complete
-from jaxlm.inference.scoring import format_metrics, score
-from jaxlm.models.weights import with_weights
-from jaxlm.objectives.base import Objective
 from jaxlm.optimizers.update import flatten_state
 from jaxlm.parallel.hosts import broadcast, is_leader
 from jaxlm.runs.retention import find_best, read_progress_by_step
@@ -52,43 +48,6 @@ def every(steps: int, function: Callable[[Run], object]) -> Callback:
     if not isinstance(steps, Integral) or steps < 1 or not callable(function):
         raise UserError(f"jaxlm.every takes a number of steps from 1 and a function, not {steps!r} and {function!r}.")
     return _Every(steps, function)
-
-
-@dataclass
-class Validate:
-    """Scores each validation set, and logs the metrics as `val/SET/NAME`."""
-
-    objective: Objective
-    name: str = "validate"
-
-    def due(self, run: Run) -> bool:
-        config = run.stage.config.validation
-        wanted = run.is_time(config.every) or (run.progress.before_first_step and config.at_start)
-        return wanted and run.step > run.records.validated
-
-    def __call__(self, run: Run) -> None:
-        stage = run.stage
-        model = with_weights(stage.plan.model, run.state.weights)
-        size = stage.plan.micro_batch_size * stage.plan.mesh.size
-
-        def batches(rows: list[Any]) -> Iterator[Batch]:
-            for first in range(0, len(rows), size):
-                run.interrupts.check()
-                yield stage.corpus.pack(rows[first : first + size], size)
-
-        def score_sets() -> dict[str, dict[str, float]]:
-            scoring = self.objective.scoring(stage.config.data.task)
-            return {
-                name: score(model, batches(rows), stage.plan.mesh, text_bytes, scoring)
-                for name, (rows, text_bytes) in stage.validation.items()
-            }
-
-        values: dict[str, float] = {}
-        for name, metrics in run.interrupts.wait_for(score_sets).items():
-            log.info("step %d  validation on %s: %s", run.step, name, format_metrics(metrics))
-            values |= {f"val/{name}/{metric}": value for metric, value in metrics.items()}
-        run.log(values)
-        run.records.validated = run.step
 
 
 class Sample:
@@ -231,9 +190,9 @@ def _is_usable(state: TrainState) -> jax.Array:
 
 @contextlib.contextmanager
 def open_callbacks(
-    run: Run, objective: Objective, trainer: Trainer, writer: CheckpointWriter, user_callbacks: Sequence[Callback]
+    run: Run, validate: Validate, trainer: Trainer, writer: CheckpointWriter, user_callbacks: Sequence[Callback]
 ) -> Iterator[Callbacks]:
     """Yields all of a run's callbacks, in the order in which they are called."""
     with Profile(run.folder.path / "profile", run.stage.config.debug.profile_steps, run.step) as profile:
-        periodic: list[Callback] = [FindNan(trainer, run.progress), profile, Sample(), Validate(objective)]
+        periodic: list[Callback] = [FindNan(trainer, run.progress), profile, Sample(), validate]
         yield Callbacks(periodic, user_callbacks, Save(run, writer))

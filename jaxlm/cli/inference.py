@@ -1,8 +1,10 @@
 """The commands that run a model: `jaxlm generate` and `jaxlm evaluate`."""
 
 import dataclasses
+import functools
 import itertools
 import json
+import logging
 import re
 import sys
 from collections.abc import Iterable, Iterator
@@ -12,17 +14,24 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import tyro
 
 from jaxlm.cli.flags import ModelFlags, parse
-from jaxlm.config import updated
+from jaxlm.config import DataConfig, updated
 from jaxlm.config.sections import Sampling, stated_sampling
-from jaxlm.console import busy, printable
+from jaxlm.config.values import flag
+from jaxlm.console import busy, format_table, printable
 from jaxlm.errors import UserError
+from jaxlm.files import expand_home, local
 from jaxlm.parallel.environment import allocate_on_demand
 
 if TYPE_CHECKING:
     from jaxlm.convert.stored import StoredModel
+    from jaxlm.inference.evaluation import Candidate, Results
     from jaxlm.inference.generation import Conversation
     from jaxlm.models.base import LanguageModel
 
+log = logging.getLogger(__name__)
+
+_MAX_NEW_TOKENS_FOR_A_FILE = 512
+_RECORD_SETTINGS = ("task", "labels", "fields", "roles", "column", "label_column", "encoding")
 # A flag that takes several texts and may be repeated: `--prompt a b --prompt c` gives [["a", "b"], ["c"]].
 _RepeatedTexts = Annotated[list[list[str]], tyro.conf.UseAppendAction, tyro.conf.arg(metavar="TEXT ...")]
 
@@ -53,59 +62,103 @@ class InferenceFlags(ModelFlags):
 
 
 @dataclass(frozen=True, kw_only=True)
-class GenerateFlags(Sampling, InferenceFlags):
-    """Continues prompts. A single prompt is printed as it is generated, and several prompts run as one batch."""
+class SamplingFlags:
+    """The flags that say how answers are drawn. Each command has its own defaults for those that are None."""
 
-    prompt: _RepeatedTexts
-    """The text to continue. Give several, or repeat the flag."""
-    stop: _RepeatedTexts = dataclasses.field(default_factory=list)  # type: ignore[assignment]
-    """End the text before the first of these strings. Give several, or repeat the flag."""
-    temperature: float | None = None  # type: ignore[assignment]
-    """The sampling temperature, where 0 is greedy. None uses the model's generation_config.json, or else 0.8."""
-    top_k: int | None = None  # type: ignore[assignment]
+    max_new_tokens: int | None = None
+    """The most tokens in an answer. None is 100, or 512 for --input. --score allows twice the longest reference."""
+    temperature: float | None = None
+    """0 is greedy. None is 0 for --score, and otherwise the value in the model's generation_config.json, or 0.8."""
+    top_k: int | None = None
     """Sample from the k likeliest tokens, or from all if it is 0. None uses the model's setting, or else 0."""
-    top_p: float | None = None  # type: ignore[assignment]
+    top_p: float | None = None
     """Sample from the likeliest tokens that add up to this probability. None uses the model's setting, or else 1."""
-    min_p: float | None = None  # type: ignore[assignment]
+    min_p: float | None = None
     """Skip tokens below this fraction of the top token's probability. None uses the model's setting, or else 0."""
-    repetition_penalty: float | None = None  # type: ignore[assignment]
+    repetition_penalty: float | None = None
     """Above 1, tokens that are already in the text become less likely. None uses the model's setting, or else 1."""
-    chat: bool = False
-    """Hold a conversation. Each prompt is one of your turns. Without a prompt, each line that you type is one."""
-    system: str | None = None
-    """The system message for --chat."""
-    json: bool = False
-    """Print one JSON object for each prompt, with prompt, text, token_ids and finish_reason."""
+    seed: int | None = None
+    """The same seed and prompt give the same text. None is 0."""
+    stop: _RepeatedTexts = dataclasses.field(default_factory=list)
+    """End the text before the first of these strings. Give several, or repeat the flag."""
 
     def sampling_overrides(self) -> dict[str, Any]:
-        """Returns the sampling settings that replace the model's own defaults."""
-        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(Sampling)}
-        values["stop"] = list(itertools.chain(*self.stop))
+        """Returns the sampling settings that were given."""
+        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(SamplingFlags)}
+        values["stop"] = list(itertools.chain(*self.stop)) or None
         return {name: value for name, value in values.items() if value is not None}
 
 
+@dataclass(frozen=True, kw_only=True)
+class RecordFlags:
+    """The flags that say how to read a file's records."""
+
+    task: Literal["text", "chat", "classification", "preference"] | None = None
+    """The kind of data. Chats and pairs are recognised. With text, a prompt is continued without the chat template."""
+    labels: Annotated[tuple[str, ...] | None, tyro.conf.arg(metavar="LABEL=WORD ...")] = None
+    """The word that stands for each label, like --data.labels in training."""
+    fields: Annotated[tuple[str, ...] | None, tyro.conf.arg(metavar="KEY=FIELD ...")] = None
+    """The standard field for each of the data's own keys, like --data.fields in training."""
+    roles: Annotated[tuple[str, ...] | None, tyro.conf.arg(metavar="NAME=ROLE ...")] = None
+    """The standard role for each of the data's own roles, like --data.roles in training."""
+    column: str | None = None
+    """The column that holds the text."""
+    label_column: str | None = None
+    """The column that holds the label."""
+    encoding: str | None = None
+    """The encoding of text files. None means UTF-8, unless a file's byte order mark names another."""
+
+    def data_settings(self, names: Iterable[str]) -> dict[str, Any]:
+        """Returns those of the named fields of `DataConfig` that were given."""
+        return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerateFlags(RecordFlags, SamplingFlags, InferenceFlags):
+    """Continues prompts, holds a conversation, or answers each record of a file."""
+
+    prompt: _RepeatedTexts
+    """The text to continue. Give several, or repeat the flag."""
+    input: Annotated[str | None, tyro.conf.arg(metavar="FILE")] = None
+    """A file whose records are each answered by itself: chats, prompts, or the lines of a .txt file."""
+    output: Annotated[str | None, tyro.conf.arg(metavar="FILE")] = None
+    """The JSON Lines file for the answers to --input. An unfinished one is continued. None prints them."""
+    fresh: bool = False
+    """Replace the --output file, instead of continuing it."""
+    chat: bool = False
+    """Chat. Each prompt, or each line that you type, is one of your turns. Piped lines are each answered alone."""
+    one_conversation: bool = False
+    """With --chat, take piped lines as the turns of one conversation."""
+    system: str | None = None
+    """The system message for --chat, and for the records of --input that have none."""
+    json: bool = False
+    """Print one JSON object for each prompt, with prompt, text, token_ids and finish_reason."""
+
+
 def run_generate(arguments: list[str]) -> None:
-    flags = parse(GenerateFlags, "generate", arguments)
+    flags = parse(GenerateFlags, "generate", _without_data_prefix(arguments))
     prompts = list(itertools.chain(*flags.prompt))
     overrides = flags.sampling_overrides()
     updated(Sampling(), overrides)  # refuses a bad value before the model is opened
-    if flags.system and not flags.chat:
-        raise UserError("--system sets a message of a conversation. Add --chat.")
-    if not prompts and not flags.chat:
-        raise UserError('There is no prompt. Give --prompt "some text", or --prompt "" for the start of a document.')
-
+    _check_generate_flags(flags, prompts)
     flags.start_jax()
 
     from jaxlm.inference.generation import Conversation, complete, encode_prompts
 
     stored = flags.open()
-    sampling = updated(Sampling(), stated_sampling(stored.generation_config) | overrides)
+    defaults = Sampling(_MAX_NEW_TOKENS_FOR_A_FILE) if flags.input else Sampling()
+    sampling = updated(defaults, stated_sampling(stored.generation_config) | overrides)
+    if flags.input:
+        _answer_input(flags, flags.input, stored, sampling)
+        return
     tokenizer = stored.require_tokenizer(flags.model)
     encode_prompts(stored.config, tokenizer, prompts)  # refuses a prompt that is too long before the weights are read
     model = flags.load_weights(stored)
 
     if flags.chat:
-        _chat(Conversation(model, tokenizer, flags.system), prompts or _typed_lines(), sampling, flags.json)
+        conversation = Conversation(model, tokenizer, flags.system)
+        remembers = bool(prompts) or sys.stdin.isatty() or flags.one_conversation
+        _chat(conversation, prompts or _typed_lines(), sampling, flags.json, remembers)
     elif flags.json:
         for completion in complete(model, tokenizer, prompts, sampling):
             print(json.dumps(dataclasses.asdict(completion)))
@@ -119,8 +172,60 @@ def run_generate(arguments: list[str]) -> None:
         _show("\n\n".join(completion.prompt + completion.text for completion in completions) + "\n")
 
 
-def _chat(conversation: "Conversation", prompts: Iterable[str], sampling: Sampling, as_json: bool) -> None:
+def _without_data_prefix(arguments: list[str]) -> list[str]:
+    """Errors about data suggest the flags of `train`, so --data.column is accepted here as well as --column."""
+    return [re.sub(r"^--data\.", "--", argument) for argument in arguments]
+
+
+def _check_generate_flags(flags: GenerateFlags, prompts: list[str]) -> None:
+    if flags.one_conversation and (flags.input or not flags.chat):
+        raise UserError("--one-conversation joins the lines that are piped into --chat. Leave it out.")
+    if flags.input:
+        if prompts:
+            raise UserError("--prompt and --input both give prompts. Give one of them.")
+        return
+    for name in ("output", "fresh", *_RECORD_SETTINGS):
+        if getattr(flags, name):
+            raise UserError(f"{flag(name)} is for a file of prompts. Name one with --input.")
+    if flags.system and not flags.chat:
+        raise UserError("--system sets a message of a conversation. Add --chat.")
+    if not prompts and not flags.chat:
+        raise UserError(
+            'There is no prompt. Give --prompt "some text", --prompt "" for the start of a document, or --input FILE.'
+        )
+
+
+def _answer_input(flags: GenerateFlags, entry: str, stored: "StoredModel", sampling: Sampling) -> None:
+    from jaxlm.data.prompts import PromptReader
+    from jaxlm.data.sources import open_sources
+    from jaxlm.inference.answer_file import answer_file
+
+    tokenizer = stored.require_tokenizer(flags.model)
+    trained_on = stored.data or DataConfig()
+    # A run's names for keys and roles carry over. What describes only its own files, such as their encoding, does not.
+    config = DataConfig(task=stored.prompt_task, fields=trained_on.fields, roles=trained_on.roles)
+    if trained_on.task == "classification":
+        config = dataclasses.replace(config, task="classification", labels=trained_on.labels)
+    if flags.chat:
+        config = dataclasses.replace(config, task="chat")
+    config = updated(config, flags.data_settings(_RECORD_SETTINGS) | {"train": [entry]})
+
+    (source,) = open_sources(config, {}).train
+    reader = PromptReader(config, tokenizer, stored.context, flags.system)
+    if flags.chat and not reader.uses_template:
+        raise UserError(f"--chat needs a chat template, and {flags.model} has none here. Leave --chat out.")
+    if reader.uses_template:
+        log.info("The prompts go through the chat template. With --task text, they are continued as plain text.")
+    output = local(flags.output) if flags.output else None
+    answer_file(lambda: flags.load_weights(stored), tokenizer, reader, source, sampling, output, flags.fresh)
+
+
+def _chat(
+    conversation: "Conversation", prompts: Iterable[str], sampling: Sampling, as_json: bool, remembers: bool
+) -> None:
     for prompt in prompts:
+        if not remembers:
+            conversation.forget()
         if as_json:
             reply = conversation.reply(prompt, sampling, None)
             print(json.dumps(dataclasses.asdict(reply)), flush=True)
@@ -158,29 +263,21 @@ def _show(text: str) -> None:
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvaluateFlags(InferenceFlags):
-    """Scores a model on data or on tasks of lm-evaluation-harness. A run's own data settings are the defaults."""
+class EvaluateFlags(RecordFlags, SamplingFlags, InferenceFlags):
+    """Scores models on data, or on tasks of lm-evaluation-harness. The first run's data settings are the defaults."""
 
+    other_models: Annotated[tuple[str, ...], tyro.conf.Positional, tyro.conf.arg(metavar="MODEL ...")] = ()
+    """Further models, to compare in one table. --step applies to those that are runs."""
     data: Annotated[tuple[str, ...], tyro.conf.arg(metavar="SOURCE ...")] = ()
-    """The data on which to measure the loss, the perplexity and the bits per byte."""
+    """The data on which to measure the loss and the scores. By default, the first run's validation data or holdout."""
+    score: Annotated[tuple[str, ...], tyro.conf.arg(metavar="SCORER ...")] = ()
+    """Score generated answers, by exact_match, contains, number, valid_json, json_match or FILE.py:FUNCTION."""
+    answers: Annotated[str | None, tyro.conf.arg(metavar="FILE")] = None
+    """A JSON Lines file in which to keep those answers and their scores."""
     tasks: Annotated[tuple[str, ...], tyro.conf.arg(metavar="NAME ...")] = ()
     """Tasks of lm-evaluation-harness, by name or as YAML files."""
-    task: Literal["text", "chat", "classification", "preference"] | None = None
-    """The kind of data. classification adds the accuracy, and preference how often the chosen answer is likelier."""
-    labels: Annotated[tuple[str, ...] | None, tyro.conf.arg(metavar="LABEL=WORD ...")] = None
-    """The word that stands for each label, like --data.labels in training."""
-    fields: Annotated[tuple[str, ...] | None, tyro.conf.arg(metavar="KEY=FIELD ...")] = None
-    """The standard field for each of the data's own keys, like --data.fields in training."""
-    roles: Annotated[tuple[str, ...] | None, tyro.conf.arg(metavar="NAME=ROLE ...")] = None
-    """The standard role for each of the data's own roles, like --data.roles in training."""
     turns: Literal["all", "last"] | None = None
-    """Which of the assistant's turns are scored."""
-    column: str | None = None
-    """The column that holds the text."""
-    label_column: str | None = None
-    """The column that holds the label."""
-    encoding: str | None = None
-    """The encoding of text files. None means UTF-8, unless a file's byte order mark names another."""
+    """Which of the assistant's turns count in the loss."""
     split: Literal["file", "paragraph", "line"] | None = None
     """What counts as one document in a plain text file."""
     separator: str | None = None
@@ -194,34 +291,70 @@ class EvaluateFlags(InferenceFlags):
     seq_len: int | None = None
     """Number of tokens in a row. None uses the run's setting, or else 1,024 if the model's context allows it."""
     limit: int | None = None
-    """Score at most this many rows of each source, and this many examples of each task."""
+    """Score at most this many rows and answers of each source, and this many examples of each task."""
     shots: int | None = None
     """Number of few-shot examples in each prompt of a task. None uses the task's default."""
     chat: Annotated[bool, tyro.conf.arg(aliases=["--apply-chat-template"])] = False
     """Apply the chat template to the prompts of the tasks."""
     json: bool = False
-    """Print one JSON object, with `data` and `tasks`."""
+    """Print one JSON object, with `data` and `tasks`. For several models, it has such an object for each."""
 
 
 def run_evaluate(arguments: list[str]) -> None:
-    # Errors about data suggest the flags of `train`, so --data.column is accepted here as well as --column.
-    arguments = [re.sub(r"^--data\.", "--", argument) for argument in arguments]
-    flags = parse(EvaluateFlags, "evaluate", arguments)
+    flags = parse(EvaluateFlags, "evaluate", _without_data_prefix(arguments))
     flags.start_jax()
 
-    from jaxlm.inference.evaluation import DATA_SETTINGS, check_evaluation, run_evaluation
+    from jaxlm.inference.evaluation import DATA_SETTINGS, EvaluationRequest, evaluate_models
+    from jaxlm.inference.scorers import load_scorers
     from jaxlm.inference.scoring import format_metrics
 
-    stored = flags.open()
-    tokenizer = stored.require_tokenizer(flags.model)
-    settings = {name: getattr(flags, name) for name in DATA_SETTINGS if getattr(flags, name) is not None}
-    data = check_evaluation(stored, flags.data, flags.tasks, flags.limit, settings, flags.chat)
-    model = flags.load_weights(stored)
-    results = run_evaluation(model, tokenizer, data, flags.tasks, flags.limit, flags.shots, flags.chat)
+    request = EvaluationRequest(
+        data=flags.data,
+        data_settings=flags.data_settings(DATA_SETTINGS),
+        scorers=load_scorers(flags.score),
+        sampling=flags.sampling_overrides(),
+        answers_file=local(flags.answers) if flags.answers else None,
+        tasks=flags.tasks,
+        limit=flags.limit,
+        shots=flags.shots,
+        chat=flags.chat,
+    )
+    results = evaluate_models(_open_candidates(flags), request)
 
     if flags.json:
-        print(json.dumps(results))
-        return
-    for group in results.values():  # the data, and then the tasks
-        for name, metrics in group.items():
-            print(printable(f"{name}: {format_metrics(metrics)}"))
+        print(json.dumps(results if flags.other_models else results[flags.model]))
+    elif flags.other_models:
+        print(_format_comparison(results))
+    else:
+        for group in results[flags.model].values():  # the data, and then the tasks
+            for name, metrics in group.items():
+                print(printable(f"{name}: {format_metrics(metrics)}"))
+
+
+def _open_candidates(flags: EvaluateFlags) -> "list[Candidate]":
+    from jaxlm.inference.evaluation import Candidate
+    from jaxlm.runs.folder import RunFolder
+    from jaxlm.runs.locating import is_remote
+
+    refs = [flags.model, *flags.other_models]
+    runs = [ref for ref in refs if is_remote(ref) or RunFolder(expand_home(ref)).is_run()]
+    candidates = []
+    for ref in refs:
+        step = flags.step if ref in runs or not runs else None  # with no run at all, opening the model refuses --step
+        model_flags = dataclasses.replace(flags, model=ref, step=step)
+        stored = model_flags.open()
+        candidates.append(Candidate(ref, stored, functools.partial(model_flags.load_weights, stored)))
+    return candidates
+
+
+def _format_comparison(results: "dict[str, Results]") -> str:
+    """Returns a table with a column for each model, and a row for each metric of each data set and task."""
+    from jaxlm.inference.scoring import format_values
+
+    cells: dict[str, dict[str, str]] = {}
+    for model, groups in results.items():
+        for name, metrics in itertools.chain(groups["data"].items(), groups["tasks"].items()):
+            for metric, text in format_values(metrics).items():
+                cells.setdefault(printable(f"{name}: {metric}"), {})[model] = text
+    rows = [[label, *(by_model.get(model, "-") for model in results)] for label, by_model in cells.items()]
+    return format_table(["", *map(printable, results)], rows)

@@ -11,6 +11,7 @@ from typing import Any
 import yaml
 
 from jaxlm.config.run import LENGTHS, Config
+from jaxlm.config.sections import BUILT_IN_SCORERS
 from jaxlm.config.values import flatten_changes, updated
 from jaxlm.errors import UserError
 from jaxlm.files import NESTING_LIMIT, expand_home, nesting_error, require_within_limits
@@ -114,10 +115,23 @@ def _without_run_keys(values: dict[str, Any], path: Path) -> dict[str, Any]:
             "it could name Python code to run. Remove `base` from the file."
         )
     settings = {key: value for key, value in values.items() if key not in RUN_KEYS}
+    if has_version or is_in_run_folder:
+        _require_no_own_scorers(settings, path)
     if has_version:
         # The file already holds the recipe's choices. Applying the recipe again would undo the flags that changed them.
         settings.pop("recipe", None)
     return settings
+
+
+def _require_no_own_scorers(settings: dict[str, Any], path: Path) -> None:
+    config = updated(Config(), {key: value for key, value in settings.items() if key != "base" and value is not None})
+    for stage in config.in_each_stage():
+        for entry in stage.validation.score:
+            if entry not in BUILT_IN_SCORERS:
+                raise UserError(
+                    f"{path} belongs to a run, and names the scorer {entry}, which is code to run. Remove it from a "
+                    "copy of the file and, if you trust it, give it to --validation.score."
+                )
 
 
 def read_settings(path: Path) -> dict[str, Any]:

@@ -313,7 +313,7 @@ class CheckpointConfig:
     best_metric: str | None = None
     """The logged metric that says which are best. None: the loss on the first validation set."""
     best_mode: Literal["min", "max"] = "min"
-    """Whether the lowest or the highest value of best_metric is best."""
+    """Whether the lowest or the highest value of best_metric is best. For a scorer's result, it defaults to max."""
     mirror: str | None = None
     """An s3:// or other fsspec URL to copy checkpoints and logs to. A run that is there already is resumed."""
 
@@ -348,6 +348,9 @@ class WandbConfig:
     """Upload as artifacts the checkpoints that are kept when the command ends, or all as they are saved."""
 
 
+BUILT_IN_SCORERS = ("exact_match", "contains", "number", "valid_json", "json_match")
+
+
 @dataclass(frozen=True, kw_only=True)
 class ValidationConfig:
     """When and how much to validate. The last step is always validated."""
@@ -360,6 +363,12 @@ class ValidationConfig:
     """If given, it replaces tokens: the maximum number of batches to score in each set. 0: the whole set."""
     at_start: bool = False
     """Validate before the first step too."""
+    score: tuple[str, ...] = ()
+    """Scorers of greedy answers: exact_match, contains, number, valid_json, json_match, or FILE.py:FUNCTION."""
+    answers: Natural = 256
+    """The maximum number of records to answer in each set, for the scorers. 0: all."""
+    max_new_tokens: Count | None = None
+    """The maximum length of those answers. None: twice the longest reference, and at least 100."""
 
     def max_rows(self, batch_size: int, seq_len: int) -> int:
         """The maximum number of rows to score in each set. 0 means all of them."""

@@ -89,6 +89,7 @@ def open_run(ref: str, wanted_step: Step, overrides: Mapping[str, object]) -> St
         lineage=describe_training(run, step),
         data=stage.data,
         step=step,
+        run_folder=run,
         own_model=own_model,
         changes=list_changes(stage.model, config),
     )

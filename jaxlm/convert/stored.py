@@ -9,7 +9,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -20,6 +20,7 @@ from jaxlm.config.model import ORIGINAL_CONTEXT, TOKEN_IDS, keep_original_contex
 from jaxlm.config.values import differences
 from jaxlm.errors import UserError
 from jaxlm.models.adapters import PROMPT
+from jaxlm.runs.folder import RunFolder
 from jaxlm.tokenizer.base import Tokenizer
 
 Tensors = Mapping[str, np.ndarray]
@@ -99,6 +100,8 @@ class StoredModel:
     """The absolute path of the Hugging Face folder that was opened, or `ID@COMMIT` for a Hub model that was resized."""
     step: int | None = None
     """The step of the checkpoint, if the model comes from a run."""
+    run_folder: RunFolder | None = None
+    """The folder of that run, or a downloaded copy of it."""
     own_model: str | None = None
     """The name of the user's code that computes the model, if it is not one of the built-in families."""
     changes: tuple[str, ...] = ()
@@ -111,6 +114,18 @@ class StoredModel:
     @property
     def prompt(self) -> np.ndarray | None:
         return self.adapter.weights.get(PROMPT) if self.adapter else None
+
+    @property
+    def context(self) -> int:
+        """The most tokens that the model can read, besides its soft prompt."""
+        return self.config.max_position_embeddings - (0 if self.prompt is None else len(self.prompt))
+
+    @property
+    def prompt_task(self) -> Literal["text", "chat"]:
+        """`text` for a run that was last trained on running text, which continues a prompt. Other models answer it."""
+        if self.run_folder and self.step is not None and self.run_folder.progress(self.step).before_first_step:
+            return "chat"  # an imported run has only the default data settings
+        return "text" if self.data and self.data.task == "text" else "chat"
 
     @property
     def hub_id(self) -> str | None:

@@ -82,7 +82,7 @@ class Corpus:
         self.train: list[TrainingRows] = []
         """The rows of each training source, once the corpus is open."""
         self.validation: dict[str, ValidationData] = {}
-        self._holdout_names: set[str] = set()
+        self.holdout_names: set[str] = set()
         self._rows_elsewhere = [0] * len(sources.train)
         self._state = ReadState({}, {})
         self._has_drawn_holdout = False
@@ -132,7 +132,7 @@ class Corpus:
             if held_out is not None:
                 name = self._name_validation_set("holdout", source)
                 self.validation[name] = held_out
-                self._holdout_names.add(name)
+                self.holdout_names.add(name)
             elif needs_validation:
                 log.warning(
                     "%s is too small or too repetitive to hold any of it out, so validation scores text that is "
@@ -206,7 +206,7 @@ class Corpus:
         """Returns up to `max_rows` rows of each set, by name. With `whole_holdout`, a holdout is never cut."""
         sets = {}
         for name, data in self.validation.items():
-            is_whole = whole_holdout and name in self._holdout_names
+            is_whole = whole_holdout and name in self.holdout_names
             sets[name] = self.task.take_validation(data, None if is_whole else max_rows)
         return sets
 

@@ -21,7 +21,7 @@ from jaxlm.data.order import SourceOrder
 from jaxlm.data.policy import RULES, DataPolicy, policy_for
 from jaxlm.data.readers.documents import Reading
 from jaxlm.data.readers.files import DataFile
-from jaxlm.data.readers.items import OWN_DATA, ItemReading, Items
+from jaxlm.data.readers.items import ItemReading, Items, is_in_memory
 from jaxlm.errors import UserError
 from jaxlm.files import expand_home, json_bytes
 from jaxlm.urls import hide_secrets
@@ -77,22 +77,17 @@ class Sources:
                 )
 
 
-def open_sources(config: DataConfig, pins: Pins, items: Items | None = None, rules: int = RULES) -> Sources:
+def open_sources(config: DataConfig, pins: Pins, items: Sequence[Items] = (), rules: int = RULES) -> Sources:
     """Finds every file, but reads none, and may add to `pins`. `items` is the data that was passed in Python."""
     _check_settings(config)
-    train = []
-    for entry in config.train:
-        if entry == OWN_DATA:
-            train.append(_open_items(items, config, rules))
-        else:
-            train.append(_open_entry(entry, config, pins, _TRAINING_SPLITS, rules))
+    train = [_open_entry(entry, config, pins, items, _TRAINING_SPLITS, rules) for entry in config.train]
 
     validation = []
     for entry in config.validation:
-        source = _open_entry(entry, config, pins, _VALIDATION_SPLITS, rules)
+        source = _open_entry(entry, config, pins, items, _VALIDATION_SPLITS, rules)
         if source.weight is not None:
             raise UserError(f"The validation source {entry} has a weight, but each set is scored alone. Remove it.")
-        if source.is_data_set:
+        if source.is_data_set or is_in_memory(entry):
             validation.append(source)
         else:
             validation += [Source(reading.file.name.stem, (reading,)) for reading in source.readings]
@@ -118,7 +113,7 @@ def read_pin(pins: Pins, name: str, first: object) -> Any:
 def make_absolute(entry: str) -> str:
     """Makes a local path absolute, so that it holds from any working directory. Other entries stay as they are."""
     location, _ = _split_off_weight(entry)
-    if location in ("builtin", OWN_DATA) or entry.startswith("hf:") or "://" in entry:
+    if location == "builtin" or is_in_memory(entry) or entry.startswith("hf:") or "://" in entry:
         return entry
     return os.path.abspath(expand_home(entry))  # noqa: PTH100 - resolving links could change suffixes
 
@@ -145,7 +140,11 @@ def _check_settings(config: DataConfig) -> None:
         raise UserError(f"data.separator and data.split {config.split} both say where a document ends. Give one.")
 
 
-def _open_entry(entry: str, config: DataConfig, pins: Pins, splits: tuple[str, ...], rules: int) -> Source:
+def _open_entry(
+    entry: str, config: DataConfig, pins: Pins, items: Sequence[Items], splits: tuple[str, ...], rules: int
+) -> Source:
+    if is_in_memory(entry):
+        return _open_items(entry, items, config, rules)
     location, weight = _split_off_weight(hide_secrets(entry))
     if location == "builtin":
         source = _open_builtin(pins, rules)
@@ -164,11 +163,15 @@ def _open_builtin(pins: Pins, rules: int) -> Source:
     return Source("builtin", (Reading(file),))
 
 
-def _open_items(items: Items | None, config: DataConfig, rules: int) -> Source:
+def _open_items(entry: str, given: Sequence[Items], config: DataConfig, rules: int) -> Source:
+    items = next((one for one in given if one.entry == entry), None)
     if items is None:
-        raise UserError(f"{OWN_DATA} stands for data that is passed in Python. Give it as jaxlm.train(..., data=...).")
+        raise UserError(
+            f"{entry} stands for data that was passed in Python, which a run folder does not store. Pass it again, as "
+            f"jaxlm.train(..., {entry.strip('<>')}=...), or name files instead."
+        )
     file = dataclasses.replace(items.file, rules=rules)
-    return Source("data", (ItemReading(file, config.column, items=items),))
+    return Source(items.name, (ItemReading(file, config.column, items=items),))
 
 
 def _open_files(location: str, config: DataConfig, splits: tuple[str, ...], rules: int) -> Source:

@@ -6,7 +6,7 @@ position. So a row in a batch gets exactly the result that it would get alone.
 
 import functools
 import zlib
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -27,16 +27,26 @@ _MIN_CACHE_CAPACITY = 128
 
 
 def decode(
-    model: LanguageModel, prompts: list[list[int]], sampling: Sampling, stop_ids: Collection[int]
+    model: LanguageModel,
+    prompts: list[list[int]],
+    sampling: Sampling,
+    stop_ids: Collection[int],
+    copy_numbers: Sequence[int] | None = None,
 ) -> Iterator[dict[int, int]]:
-    """Yields `{row: next token}` for the unfinished rows at each step. A row finishes once it has yielded a stop id."""
+    """Yields `{row: next token}` for the unfinished rows at each step. A row finishes once it has yielded a stop id.
+
+    Each copy of a prompt gets its own sample. `copy_numbers` says how many copies came before each row, and is only
+    needed if some of them were in earlier batches.
+    """
     context = model.context
     # The model is flattened only once, because walking its modules takes as long as a small model's step.
     arrays, structure = jax.tree.flatten(cast_for_inference(model))
     rows = [list(prompt) for prompt in prompts]
     width = _bucket(max(len(row) for row in rows), _MIN_PROMPT_WIDTH, context)
     capacity = _bucket(width + sampling.max_new_tokens - 1, _MIN_CACHE_CAPACITY, context)
-    seeds = _row_seeds(prompts, sampling.seed)
+    if copy_numbers is None:
+        copy_numbers = [prompts[:row].count(prompt) for row, prompt in enumerate(prompts)]
+    seeds = _row_seeds(prompts, copy_numbers, sampling.seed)
 
     logits, cache = _prefill(structure, arrays, *_pad(rows, width), capacity)
     every_layer_has_cache = all(layer is not None for layer in cache)
@@ -93,11 +103,10 @@ def _bucket(length: int, shortest: int, longest: int) -> int:
     return min(max(next_power_of_two(length), shortest), longest)
 
 
-def _row_seeds(prompts: list[list[int]], seed: int) -> UInt32[np.ndarray, "batch 2"]:
+def _row_seeds(prompts: list[list[int]], copy_numbers: Sequence[int], seed: int) -> UInt32[np.ndarray, "batch 2"]:
     """Seeds each row by its prompt, and not by its place in the batch. Repeats of a prompt get different seeds."""
     seeds = []
-    for row, prompt in enumerate(prompts):
-        earlier_copies = prompts[:row].count(prompt)
+    for prompt, earlier_copies in zip(prompts, copy_numbers, strict=True):
         seeds.append((seed, zlib.crc32(repr((prompt, earlier_copies)).encode())))
     return np.array(seeds, np.uint32)
 

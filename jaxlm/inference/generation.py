@@ -13,7 +13,7 @@ from jaxlm.errors import UserError, require_valid_unicode
 from jaxlm.inference.decoding import decode, next_power_of_two
 from jaxlm.models.base import LanguageModel
 from jaxlm.tokenizer.base import Tokenizer
-from jaxlm.tokenizer.chat import Chat, find_omissions
+from jaxlm.tokenizer.chat import Chat, require_nothing_dropped
 from jaxlm.tokenizer.loading import require_within_vocabulary
 from jaxlm.tokenizer.messages import Dialogue, read_messages, read_tools
 from jaxlm.tokenizer.template import QUESTION
@@ -177,8 +177,12 @@ def continue_ids(
     on_text: OnText | None = None,
     *,
     end_ids: Sequence[int] = (),
+    copy_numbers: Sequence[int] | None = None,
 ) -> list[Completion]:
-    """Generates text after tokenized prompts. A text ends at the model's own end tokens, and at any of `end_ids`."""
+    """Generates text after tokenized prompts. A text ends at the model's own end tokens, and at any of `end_ids`.
+
+    `copy_numbers` is as for `decode`.
+    """
     if not model.config.causal:
         raise UserError("BERT fills in masks, and cannot continue a text. Use `jaxlm evaluate` to score it.")
     if not prompt_ids:
@@ -208,7 +212,7 @@ def continue_ids(
             on_text(row, text[len(completion.text) :])
         completion.text = text
 
-    for tokens in decode(model, prompt_ids, sampling, stop_ids):
+    for tokens in decode(model, prompt_ids, sampling, stop_ids, copy_numbers):
         for row, token in tokens.items():
             completion = completions[row]
             if completion.finish_reason == "stop":
@@ -255,24 +259,9 @@ def _answer_chats(
     require_valid_unicode(json.dumps([conversations, variables], ensure_ascii=False, default=str), "A message")
     dialogues = [Dialogue(read_messages(messages), variables) for messages in conversations]
     for dialogue in dialogues:
-        _require_nothing_dropped(chat, dialogue)
+        require_nothing_dropped(chat, dialogue)
     prompt_ids = [chat.prompt(dialogue) for dialogue in dialogues]
     return continue_ids(model, tokenizer, prompt_ids, sampling, on_text, end_ids=chat.turn_ends)
-
-
-def _require_nothing_dropped(chat: Chat, dialogue: Dialogue) -> None:
-    """Refuses a conversation if the chat template drops part of it, since the model would never see that part."""
-    dropped = []
-    for index, part in sorted(find_omissions(chat, dialogue)):
-        if part != "reasoning":  # templates drop the reasoning of earlier turns on purpose
-            dropped.append(f"the {part} of a {dialogue.messages[index]['role']} message")
-    if dialogue.variables.get("tools") and "tools" not in chat.template.source:
-        dropped.append("tools")
-    if dropped:
-        raise UserError(
-            f"The chat template leaves out {dropped[0]}, so the model would never see that. Put it in a user message, "
-            "or use a tokenizer whose template includes it."
-        )
 
 
 class Conversation:
@@ -286,7 +275,7 @@ class Conversation:
         self._turns: list[dict[str, str]] = []
         if system:
             self._system_messages.append({"role": "system", "content": system})
-            _require_nothing_dropped(self._chat, Dialogue([*self._system_messages, QUESTION], {}))
+            require_nothing_dropped(self._chat, Dialogue([*self._system_messages, QUESTION], {}))
 
     def reply(self, text: str, sampling: Sampling, on_text: OnText | None = None) -> Completion:
         """Answers the user's next message, and adds both to the conversation."""
@@ -304,6 +293,10 @@ class Conversation:
         (answer,) = continue_ids(self._model, self._tokenizer, [ids], sampling, on_text, end_ids=self._chat.turn_ends)
         self._turns = [*turns, {"role": "assistant", "content": answer.text}]
         return dataclasses.replace(answer, prompt=text)
+
+    def forget(self) -> None:
+        """Begins a new conversation, with the same system message."""
+        self._turns = []
 
     def _encode(self, turns: list[dict[str, str]]) -> list[int]:
         return self._chat.prompt(Dialogue(self._system_messages + turns, {}))

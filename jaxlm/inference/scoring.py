@@ -94,7 +94,16 @@ def scoring_batch_size(model: LanguageModel, length: int) -> int:
 
 def format_metrics(metrics: dict[str, float]) -> str:
     """Formats metrics on one line, as in "loss 5.7038, perplexity 300.0, targets 1,024"."""
-    return ", ".join(f"{name} {_format_number(value)}" for name, value in metrics.items())
+    return ", ".join(f"{name} {text}" for name, text in format_values(metrics).items())
+
+
+def format_values(metrics: dict[str, float]) -> dict[str, str]:
+    """Formats each metric's value. A standard error joins its metric, as in "0.8500 ± 0.0120"."""
+    texts = {name: _format_number(value) for name, value in metrics.items()}
+    for name in metrics:
+        if f"{name}_stderr" in texts:
+            texts[name] += f" ± {texts.pop(f'{name}_stderr')}"
+    return texts
 
 
 def _format_number(value: float) -> str:

@@ -13,6 +13,7 @@ from jaxlm.convert.loading import place_weights, require_same_weights, require_s
 from jaxlm.convert.stored import Tensors
 from jaxlm.errors import UserError
 from jaxlm.files import read_lines
+from jaxlm.inference.scorers import name_scorer
 from jaxlm.inference.scoring import list_metrics
 from jaxlm.launch.adapters import initial_adapter
 from jaxlm.launch.length import tokens_spent
@@ -168,7 +169,8 @@ def _check_best_metric(resolved: ResolvedRun, trainer: Trainer) -> None:
     for stage in trainer.stages:
         model = stage.plan.model
         scoring = resolved.objective.scoring(stage.config.data.task)
-        for score in list_metrics(model, batch_shapes(stage.config, model), scoring):
+        scores = list_metrics(model, batch_shapes(stage.config, model), scoring)
+        for score in [*scores, *map(name_scorer, stage.config.validation.score)]:
             known.update(f"val/{name}/{score}" for name in stage.validation)
         if metric not in known and not trainer.rollout:  # tracing the step is slow, so it is the last resort
             _, step_metrics = trainer.steps[stage.index].lower().out_info

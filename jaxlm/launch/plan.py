@@ -22,6 +22,7 @@ from jaxlm.launch.devices import check_devices, plan_devices
 from jaxlm.launch.recipe import recipe_settings
 from jaxlm.launch.resolve import ResolvedRun
 from jaxlm.launch.resume import hash_training_settings
+from jaxlm.launch.scorers import read_validation_prompts
 from jaxlm.launch.summary import describe_stage
 from jaxlm.launch.tokenizer import open_tokenizer, token_settings
 from jaxlm.models.base import LanguageModel, Provenance
@@ -136,6 +137,11 @@ def _plan_stages(
         if key not in device_plans:  # stages with the same signature share a plan, and so a compiled step
             past = Progress(precision=stages[-1].plan.precision) if stages else progress
             device_plans[key] = plan_devices(stage_config, past, assemble_model(resolved, stage_config), device_memory)
+        validation = _choose_validation(config, index, stage_config, stage_data.corpus)
+        prompts = {}
+        if stage_config.validation.score:
+            sets = read_validation_prompts(stage_config, stage_data.corpus, resolved.scorers)
+            prompts = dict(zip(validation, sets, strict=True))
         stage = ActiveStage(
             index=index,
             config=stage_config,
@@ -145,7 +151,8 @@ def _plan_stages(
             end_row=stage_data.end,
             step_tokens=config.in_stage(index).step_tokens,
             corpus=stage_data.corpus,
-            validation=_choose_validation(config, index, stage_config, stage_data.corpus),
+            validation=validation,
+            prompts=prompts,
             plan=device_plans[key],
             schedule=schedule_of(config, index, rewarm),
             optimizer=resolved.request.code.optimizer_kind(stage_config),

@@ -1,8 +1,9 @@
 """What the user asked for: a config, flags, their own code, and the run folder."""
 
+import dataclasses
 import functools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from jaxlm.config.values import flatten_changes, without_secrets
 from jaxlm.data.readers.items import OWN_DATA, Indexable, Items
 from jaxlm.errors import UserError
 from jaxlm.files import local
+from jaxlm.inference.scorers import name_scorer
 from jaxlm.losses.sums import LossFunction
 from jaxlm.models.building import ModelBuilder
 from jaxlm.objectives import builtin_objective
@@ -23,6 +25,9 @@ from jaxlm.optimizers.update import Optimizer
 from jaxlm.runs.folder import RunFolder
 from jaxlm.runs.locating import ARTIFACT_SCHEME, is_remote
 from jaxlm.training.run import Callback
+
+IN_PYTHON = "python:"
+"""The prefix of an entry of `validation.score` that stands for a function."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,9 @@ class UserCode:
     optimizer: Optimizer | None = None
     data: Indexable | None = None
     callbacks: Sequence[Callback] = ()
+    validation: Indexable | None = None
+    scorers: Mapping[str, Callable[..., Any]] = dataclasses.field(default_factory=dict)
+    """The functions in `validation.score`, by the entries that stand for them in the config."""
 
     def __post_init__(self) -> None:
         _require_function("model", self.model, "lambda config: MyModel(config)")
@@ -43,8 +51,9 @@ class UserCode:
             raise UserError("callbacks= takes a list of callbacks, such as [jaxlm.every(100, my_function)].")
 
     @functools.cached_property
-    def items(self) -> Items | None:
-        return None if self.data is None else Items(self.data)
+    def items(self) -> list[Items]:
+        given = {"data": self.data, "validation": self.validation}
+        return [Items(data, name) for name, data in given.items() if data is not None]
 
     @property
     def names(self) -> dict[str, str]:
@@ -122,16 +131,36 @@ def make_request(
         )
     code = code or UserCode()
     flags = {name: without_secrets(name, value) for name, value in flatten_changes(overrides or {}).items()}
-    if code.items is not None:
-        if flags.get("data.train"):
-            raise UserError("data= and data.train both say what to train on. Give one of them.")
-        flags["data.train"] = (OWN_DATA,)
+    if "validation.score" in flags:
+        flags["validation.score"], functions = _name_scorer_functions(flags["validation.score"])
+        code = dataclasses.replace(code, scorers=functions)
+    for items in code.items:
+        setting = "data.train" if items.entry == OWN_DATA else "data.validation"
+        if flags.get(setting):
+            raise UserError(f"{items.name}= and {setting} both name the data. Give one of them.")
+        flags[setting] = (items.entry,)
 
     settings = updated(config or DEFAULT_CONFIG, flags)
     folder, implied = _choose_folder(settings, has_config=config is not None)
     if implied:
         settings = updated(settings, implied)
     return Request(config, flags | implied, settings, RunFolder(local(folder)), code, fresh, allow_changes, smoke)
+
+
+def _name_scorer_functions(scorers: object) -> tuple[list[object], dict[str, Callable[..., Any]]]:
+    """A config holds no code. So each function is replaced by an entry such as `python:is_polite`."""
+    entries: list[object] = []
+    functions = {}
+    for scorer in scorers if isinstance(scorers, list | tuple) else [scorers]:
+        if callable(scorer):
+            entry = IN_PYTHON + name_scorer(scorer)
+            if entry in functions:
+                raise UserError(f"Two functions in validation.score are called {name_scorer(scorer)}. Rename one.")
+            functions[entry] = scorer
+            entries.append(entry)
+        elif scorer is not None:
+            entries.append(scorer)
+    return entries, functions
 
 
 def sweep_trial() -> str | None:

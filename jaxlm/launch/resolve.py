@@ -22,6 +22,7 @@ from jaxlm.data.identity import drop_pins
 from jaxlm.data.sources import Pins, make_absolute
 from jaxlm.errors import UserError
 from jaxlm.files import expand_home
+from jaxlm.inference.scorers import Scorer
 from jaxlm.launch.devices import fit_to_devices
 from jaxlm.launch.frozen_models import open_frozen_models
 from jaxlm.launch.length import keep_one_length, steps_for_budget, with_total_steps
@@ -29,6 +30,7 @@ from jaxlm.launch.origin import Origin, find_origin
 from jaxlm.launch.recipe import choose_batch_size, recipe_settings
 from jaxlm.launch.request import Request
 from jaxlm.launch.resume import check_changes, require_same_history
+from jaxlm.launch.scorers import is_score, open_scorers
 from jaxlm.models.execution import check_kernel_names
 from jaxlm.objectives import OBJECTIVES
 from jaxlm.objectives.base import Objective
@@ -57,6 +59,8 @@ class ResolvedRun:
     objective: Objective
     frozen_models: dict[FrozenRef, StoredModel]
     """The models that the objective asks for."""
+    scorers: dict[str, Scorer]
+    """The scorers of generated answers, by their entries in `validation.score`."""
     pins: Pins
     """Records of the data that each stage began with, by which a resume detects a change. Planning adds to them."""
     catalog: Catalog
@@ -120,6 +124,8 @@ def resolve(
         config = updated(config, recipe_settings(config, request, origin))
     if origin.stored and not is_checked_as_resume:
         config = _extend_context_of_branch(origin.stored.config, config, progress.stage, request.overrides)
+    if _ranks_by_new_score(request, config):
+        config = updated(config, {"checkpoint.best_mode": "max"})
 
     objective = request.code.choose_objective(config)
     _check(config, origin, objective)
@@ -142,6 +148,7 @@ def resolve(
         origin=origin,
         objective=objective,
         frozen_models=open_frozen_models(objective, config, origin, request),
+        scorers=open_scorers(request, config, progress.stage),
         pins=_read_pins(origin, is_checked_as_resume),
         catalog=origin.folder.catalog(progress.step) if origin.folder else Catalog(),
         uncut_stages=uncut_stages,
@@ -213,6 +220,12 @@ def _extend_context_of_branch(parent: Config, config: Config, stage: int, flags:
     return dataclasses.replace(config, model=extend_context(parent.model, config.model, config.data.seq_len, flags))
 
 
+def _ranks_by_new_score(request: Request, config: Config) -> bool:
+    """Whether this command makes a scorer's result the best metric, and does not say which end of it is best."""
+    metric = request.config_with_flags.checkpoint.best_metric
+    return "checkpoint.best_mode" not in request.overrides and is_score(metric, config)
+
+
 def _check(config: Config, origin: Origin, objective: Objective) -> None:
     config.check()
     for other in origin.models[1:]:  # the further models that share a soft prompt
@@ -234,7 +247,7 @@ def _shorten_for_smoke_run(config: Config, progress: Progress) -> Config:
     finished = config.lengths[: progress.stage]
     remaining = [1] * (len(config.lengths) - len(finished))
     remaining[0] += progress.step - sum(finished)
-    short = {"validation.batches": 1, "checkpoint.every_epochs": 0}
+    short = {"validation.batches": 1, "validation.answers": 2, "checkpoint.every_epochs": 0}
     changes = config.length_settings(finished + remaining)
     changes["stages"] = tuple(
         dataclasses.replace(stage, epochs=None, settings=stage.settings | short) for stage in changes["stages"]

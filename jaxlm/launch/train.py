@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from jaxlm.callbacks.builtin import open_callbacks
+from jaxlm.callbacks.validation import Validate
 from jaxlm.config import Config
 from jaxlm.console import show_logs
 from jaxlm.data.readers.items import Indexable
@@ -31,6 +32,7 @@ def train(
     objective: LossFunction | None = None,
     optimizer: Optimizer | None = None,
     data: Indexable | None = None,
+    validation: Indexable | None = None,
     callbacks: Sequence[Callback] = (),
     fresh: bool = False,
     allow_changes: bool = False,
@@ -42,12 +44,13 @@ def train(
     Args:
         config: A `Config`, a config file or a preset's name. None takes the settings from the run folder.
         overrides: Settings by dotted name, such as `{"run_dir": "runs/a", "train.steps": 100}`. They override
-            `config`, and the settings that come with `init_from`.
+            `config`, and the settings that come with `init_from`. `validation.score` also takes functions.
         model: A function that builds an `nnx.Module` from the `ModelConfig`. It also gets `rngs`, if it takes that.
         objective: A function from the model and a `Batch` to `LossSums`.
         optimizer: A function from the learning rate to an optax transformation.
         data: Texts, records or arrays of ids to train on in place of `data.train`. It can be any object with
             `__len__` and `__getitem__`.
+        validation: Likewise, data to validate on in place of `data.validation`.
         callbacks: Functions to call between steps, each wrapped by `jaxlm.every`.
         fresh: Rename an existing run folder and start again.
         allow_changes: Let a resume change the optimizer, the objective, the schedule, the batch size or the seed.
@@ -59,7 +62,7 @@ def train(
         configure_for_training()
         show_logs()
         enable_compilation_cache()
-    code = UserCode(model, objective, optimizer, data, callbacks)
+    code = UserCode(model, objective, optimizer, data, callbacks, validation)
     request = make_request(config, overrides, code, fresh=fresh, allow_changes=allow_changes, smoke=smoke)
 
     with open_session(request) as session:  # connects the hosts, locks the folder and downloads from its mirror
@@ -82,10 +85,11 @@ def train(
         with session.barrier():
             trainer = Trainer(plan.stages, resolved.objective, optimizer)
             run = build_run(resolved, plan, trainer, session.interrupts)  # the first state, and the compiled step
+        validate = Validate(resolved.objective, resolved.scorers)
         with (
             session.interrupts.deferred(),
             open_outputs(resolved, plan, run, session) as writer,  # stores the run in its folder and its mirror
-            open_callbacks(run, resolved.objective, trainer, writer, callbacks) as all_callbacks,
+            open_callbacks(run, validate, trainer, writer, callbacks) as all_callbacks,
         ):
             trainer.train(run, all_callbacks)
     return request.folder.path

@@ -354,6 +354,21 @@ def _find_sentinels(text: str) -> set[str]:
     return {match[0] for match in _SENTINEL.finditer(text)}
 
 
+def require_nothing_dropped(chat: Chat, dialogue: Dialogue) -> None:
+    """Refuses a conversation if the chat template drops part of it, since the model would never see that part."""
+    dropped = []
+    for index, part in sorted(find_omissions(chat, dialogue)):
+        if part != "reasoning":  # templates drop the reasoning of earlier turns on purpose
+            dropped.append(f"the {part} of a {dialogue.messages[index]['role']} message")
+    if dialogue.variables.get("tools") and "tools" not in chat.template.source:
+        dropped.append("tools")
+    if dropped:
+        raise UserError(
+            f"The chat template leaves out {dropped[0]}, so the model would never see that. Put it in a user message, "
+            "or use a tokenizer whose template includes it."
+        )
+
+
 def find_ignored_variables(chat: Chat, dialogue: Dialogue) -> Iterator[str]:
     """Yields the names of the variables that the template ignores, such as `tools` for one that cannot write them."""
     for name, value in dialogue.variables.items():

@@ -178,7 +178,8 @@ def _read_content(content: object, role: str) -> tuple[str, str]:
     parts = content if isinstance(content, list) else [content]
     is_number = type(content) in (int, float)
     is_tool_data = role == "tool" and not isinstance(content, str) and not any(_is_part(part) for part in parts)
-    if is_number or is_tool_data:
+    is_json_answer = role == "assistant" and isinstance(content, dict) and not _is_part(content)
+    if is_number or is_tool_data or is_json_answer:
         return json.dumps(content, ensure_ascii=False, default=str), ""
 
     text = ""

@@ -14,6 +14,7 @@ from jax.sharding import Mesh
 from jaxlm.config import Config, KernelConfig
 from jaxlm.data.batch import Batch
 from jaxlm.data.corpus import Corpus, ReadState, ValidationSet
+from jaxlm.data.prompts import Prompt
 from jaxlm.models.base import LanguageModel
 from jaxlm.models.execution import Execution, choose_execution, inference_workloads
 from jaxlm.optimizers.schedule import Schedule
@@ -88,6 +89,8 @@ class ActiveStage:
     """The tokens in one batch, padding included. A token budget is counted in these."""
     corpus: Corpus
     validation: dict[str, ValidationSet]
+    prompts: dict[str, list[Prompt]]
+    """The prompts of each validation set, if the stage has scorers."""
     plan: DevicePlan
     schedule: Schedule
     optimizer: str

@@ -19,7 +19,8 @@ from jaxlm.data.policy import RULES
 from jaxlm.data.preview import show_example, take_examples
 from jaxlm.data.readers.items import OWN_DATA, Items
 from jaxlm.data.sources import open_sources
-from jaxlm.data.tasks.chats import ChatConverter
+from jaxlm.data.tasks.chats import ChatConverter, read_record
+from jaxlm.tokenizer.messages import Names
 from tests import chats, helpers
 from tests.chats import END, TIDE, TOOL_CALLS, call, say, turns
 
@@ -27,7 +28,7 @@ from tests.chats import END, TIDE, TOOL_CALLS, call, say, turns
 @pytest.fixture
 def open_chats(chatty, tmp_path):
     def open_them(records, template=TOOL_CALLS, catalog=None, rules=RULES, **settings):
-        items = Items(records) if isinstance(records, datasets.Dataset) else None
+        items = [Items(records)] if isinstance(records, datasets.Dataset) else []
         file = helpers.write_records(tmp_path / "in.jsonl", records) if isinstance(records, list) else records
         config = DataConfig(train=(OWN_DATA if items else str(file),), task="chat", seq_len=512)
         config = updated(config, {"cache_dir": tmp_path / "cache", **settings})
@@ -353,3 +354,16 @@ def test_an_answer_that_spells_its_end_token_ends_once(read, ending):
 def test_a_file_whose_records_would_mostly_be_learnt_wrongly_is_refused(read, record, cause):
     with pytest.raises(UserError, match=f"2 of 3 (?=.*line 2).*{cause}"):
         read([{"messages": turns("a", "b")}, record, record], helpers.CHATML)
+
+
+@pytest.mark.parametrize(
+    "answer", [{"label": "naïve"}, {"name": "Ann", "role": "manager"}, ["a", "b"], [{"x": 1}]], ids=str
+)
+def test_a_completion_that_is_a_json_value_is_read_as_its_text(answer):
+    dialogue, _ = read_record({"prompt": "a", "completion": answer}, Names(), {})
+    assert dialogue.messages[-1] == {"role": "assistant", "content": json.dumps(answer, ensure_ascii=False)}
+
+
+def test_an_object_as_an_assistants_content_is_read_as_its_text():
+    dialogue, _ = read_record({"messages": turns("a", {"label": 1})}, Names(), {})
+    assert dialogue.messages[-1]["content"] == '{"label": 1}'

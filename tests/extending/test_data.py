@@ -21,7 +21,7 @@ TEXTS = helpers.sentences(30)
 
 def read(data, tokenizer, **settings):
     config = DataConfig(train=(OWN_DATA,), seq_len=16, **settings)
-    with Corpus(config, open_sources(config, {}, Items(data)), tokenizer, 0) as corpus:
+    with Corpus(config, open_sources(config, {}, [Items(data)]), tokenizer, 0) as corpus:
         return helpers.read_whole(corpus)
 
 
@@ -84,7 +84,7 @@ def test_chats_are_read_as_from_a_file(tokenizer, tmp_path):
 
     def first_batch(source, items):
         config = DataConfig(train=(source,), task="chat", seq_len=64)
-        sources = open_sources(config, {}, items)
+        sources = open_sources(config, {}, [items] if items else [])
         with open_corpus(config, sources, load_tokenizer(str(tmp_path)), 0, causal=True, packed=True) as corpus:
             return corpus.batch(0, 4)
 

@@ -5,15 +5,6 @@ from tests import family_models, helpers
 
 
 @pytest.fixture(scope="session")
-def tuned(tokenizer, tmp_path_factory):
-    """A Llama of one layer with large random weights, and a tokenizer with the ChatML template."""
-    folder = tmp_path_factory.mktemp("tuned")
-    helpers.chat_tokenizer(tokenizer, folder)
-    helpers.torch_llama(vocab_size=322, num_hidden_layers=1).save_pretrained(folder)
-    return folder
-
-
-@pytest.fixture(scope="session")
 def other(tokenizer, tmp_path_factory):
     """A model of another family and size, with the same vocabulary."""
     folder = tmp_path_factory.mktemp("other")

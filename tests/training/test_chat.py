@@ -49,7 +49,7 @@ def test_a_tuned_model_answers_and_stops_by_itself(config, tokenizer, tmp_path, 
     assert helpers.logged(run, "val/train/loss")[150] == pytest.approx(sum(losses) / len(losses), rel=1e-3)
 
     monkeypatch.setattr("sys.stdin", io.StringIO("a dog\n\nand then\n"))
-    assert main(["generate", str(run), "--chat", "--temperature", "0"]) == 0
+    assert main(["generate", str(run), "--chat", "--one-conversation", "--temperature", "0"]) == 0
     assert capsys.readouterr().out == "sleeps\n12 日本語\n"
     assert main(["generate", str(out), "--chat", "--prompt", "stone", "--temperature", "0", "--json"]) == 0
     assert json.loads(capsys.readouterr().out).items() >= {"text": "river", "finish_reason": "stop"}.items()

@@ -1,8 +1,9 @@
-"""Reads the data that is passed to `jaxlm.train(data=...)`: a list, a `datasets.Dataset` or a Grain source."""
+"""Reads data that is passed in Python: a list, a `datasets.Dataset` or a Grain source."""
 
 import functools
 import hashlib
 import json
+import os
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from jaxlm.data.readers import token_files
 from jaxlm.data.readers.columns import IdRow, text_values
 from jaxlm.data.readers.csv_files import HeaderHint
 from jaxlm.data.readers.documents import Document, Reading
-from jaxlm.data.readers.files import DataFile
+from jaxlm.data.readers.files import FORMATS, DataFile
 from jaxlm.errors import UserError, reason
 from jaxlm.tokenizer.base import Tokenizer
 
@@ -34,17 +35,20 @@ class Indexable(Protocol):
 
 
 class Items:
-    """Checks the user's data, and iterates over it."""
+    """Checks the user's data, and iterates over it. `name` is the argument that it was passed as, or its own name."""
 
-    def __init__(self, data: Indexable) -> None:
+    def __init__(self, data: Indexable, name: str = "data") -> None:
         if isinstance(data, str | bytes | Mapping) or not isinstance(data, Indexable):
             raise UserError(
-                f"data= takes a sequence of texts, records or arrays of ids, and not a {type(data).__name__}. "
-                "For a DatasetDict, give one split. A path or a stream goes in data.train."
+                f"{name}= takes a sequence of texts, records or arrays of ids, and not a {type(data).__name__}. "
+                "For a DatasetDict, give one split. A path or a stream goes in data.train or data.validation."
             )
         if not 0 < len(data) < sys.maxsize:
-            raise UserError("data= is empty or endless. Give each item once: a run repeats them by itself.")
+            raise UserError(f"{name}= is empty or endless. Give each item once: a run repeats them by itself.")
         self._data = data
+        self.name = name
+        self.entry = f"<{name}>"
+        """What stands for this data in `data.train` or `data.validation`."""
         self.is_arrow = hasattr(data, "features")  # a `datasets.Dataset`
 
     def __iter__(self) -> Iterator[tuple[int, Any]]:
@@ -61,7 +65,7 @@ class Items:
         digest = hashlib.sha256()
         for _, item in self:
             digest.update(json.dumps(item, default=_to_json).encode() + b"\n")
-        return DataFile("data", f"{len(self._data)} items, sha256 {digest.hexdigest()[:32]}", content=b"")
+        return DataFile(self.name, f"{len(self._data)} items, sha256 {digest.hexdigest()[:32]}", content=b"")
 
     def _fetch(self, indices: list[int]) -> list[Any]:
         try:
@@ -69,7 +73,9 @@ class Items:
                 return self._data.__getitems__(indices)
             return [self._data[index] for index in indices]
         except LookupError as error:
-            raise UserError(f"data= has no item {reason(error)}. It must be indexed from 0, as a list is.") from error
+            raise UserError(
+                f"{self.name}= has no item {reason(error)}. It must be indexed from 0, as a list is."
+            ) from error
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,8 +97,36 @@ class ItemReading(Reading):
 
     def documents(self, tokenizer: Tokenizer | None) -> Iterator[Document]:
         values = text_values(iter(self.items), self.column, self.file)
-        converted = ((index, _convert_ids(value, tokenizer, f"data, item {index}")) for index, value in values)
+        converted = (
+            (index, _convert_ids(value, tokenizer, f"{self.items.name}, item {index}")) for index, value in values
+        )
         return (document for _, document in self._convert_values(converted, tokenizer))
+
+
+def is_in_memory(entry: str) -> bool:
+    """Returns whether an entry of `data.train` or `data.validation` stands for data that is passed in Python."""
+    return entry.startswith("<") and entry.endswith(">")
+
+
+def holds_sources(data: object) -> bool:
+    """Returns whether `data` names files or data sets, as opposed to holding records or texts itself.
+
+    Strings are texts if some have white space, and none is a path that exists, a URL or the name of a data file.
+    """
+    if isinstance(data, str | os.PathLike):
+        return True
+    if not isinstance(data, list | tuple) or not all(isinstance(entry, str | os.PathLike) for entry in data):
+        return False
+    if not any(isinstance(entry, str) and len(entry.split()) > 1 for entry in data):
+        return True
+    return any(_may_be_source(entry) for entry in data)
+
+
+def _may_be_source(entry: str | os.PathLike[str]) -> bool:
+    if not isinstance(entry, str) or os.path.exists(os.path.expanduser(entry)):  # noqa: PTH110, PTH111 - never raise
+        return True
+    is_remote = len(entry.split()) == 1 and ("://" in entry or entry.startswith("hf:"))
+    return is_remote or entry.lower().endswith((*FORMATS, ".gz", ".zst", "/", "*"))
 
 
 def _convert_ids(value: Any, tokenizer: Tokenizer | None, place: str) -> Any:

@@ -89,5 +89,9 @@ class Task(abc.ABC):
         """Returns up to `max_rows` rows to score. None and 0 stand for all."""
 
     @abc.abstractmethod
+    def list_items(self, data: ValidationData) -> list[Any]:
+        """Returns a whole validation set as data in memory: its records or, for running text, one array of ids."""
+
+    @abc.abstractmethod
     def pack(self, rows: list[Row], batch_size: int) -> Batch:
         """Makes a batch of these rows, and fills it up with empty ones."""

@@ -7,6 +7,8 @@
   after a blank line.
 - `prompt` and `completion`, each a text or a list of messages. Only the completion is supervised.
 
+An answer that is a JSON object, or a completion that is any other list, is trained on as its JSON text.
+
 A list of messages may be given as a string of JSON. An answer is read that way only if its first message is the
 assistant's, and is otherwise plain text. A cell of a CSV file keeps its leading spaces, unless the header has a space
 after its commas.
@@ -199,6 +201,11 @@ def read_names(config: DataConfig) -> Names:
     return Names(fields, roles)
 
 
+def names_of_messages(names: Names) -> Names:
+    """Returns the names for a record whose own keys have been renamed already. Only those of its messages are left."""
+    return Names({theirs: ours for theirs, ours in names.fields.items() if ours not in FIELDS}, names.roles)
+
+
 def read_record(record: Mapping[str, Any], names: Names, notes: Notes) -> tuple[Dialogue, list[int]]:
     """Returns the record's dialogue, and the indices of the answers that it does not exclude with a weight of 0."""
     fields = names.rename(record, FIELDS, FIELD_ALIASES)  # each field is removed from this as it is used
@@ -236,9 +243,24 @@ def as_messages(value: object, role: str, names: Names) -> list[Message]:
     holds_messages = bool(roles)
     if roles and role == "assistant":  # an answer may well be the JSON of some conversation
         holds_messages = roles[0] in ("assistant", "function_call")
+    if role == "assistant" and _is_json_answer(value, names):
+        value = json.dumps(value, ensure_ascii=False, default=str)
     if holds_messages or isinstance(value, list | dict):
         return read_messages(parsed if isinstance(parsed, list) else [parsed], names)
     return read_messages([{"role": role, "content": value}])
+
+
+def _is_json_answer(value: object, names: Names) -> bool:
+    """Returns whether a value is an object or a list that the model should write as JSON, and is no message."""
+    if not isinstance(value, list | dict) or value == []:
+        return False
+    for entry in map(parse_json, value if isinstance(value, list) else [value]):
+        if not isinstance(entry, dict):
+            continue
+        fields = names.rename(entry, MESSAGE_FIELDS, {"from": "role", "value": "content"})
+        if list_roles([entry], names) or fields.keys() >= {"role", "content"}:
+            return False
+    return True
 
 
 def note_unused_fields(fields: Mapping[str, Any], notes: Notes) -> None:

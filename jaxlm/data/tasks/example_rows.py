@@ -3,9 +3,11 @@
 import base64
 import bisect
 import heapq
+import itertools
 import math
 import zlib
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -19,7 +21,7 @@ from jaxlm.data.order import permute, permute_many, shuffle_key
 from jaxlm.data.parts import join_small_files
 from jaxlm.data.sources import Source, Sources
 from jaxlm.data.tasks.base import Bookmarks, Task, ValidationSet
-from jaxlm.data.tasks.chats import ChatConverter
+from jaxlm.data.tasks.chats import ChatConverter, drop_nulls
 from jaxlm.data.tasks.examples import Converter, Example, ExampleReading, Examples, index_examples
 from jaxlm.data.tasks.labelled_texts import LabelledTextConverter
 from jaxlm.data.tasks.pairs import PairConverter
@@ -105,6 +107,19 @@ class ExampleTask(Task):
                 ids = [token for token in example.targets[example.weights] if not self.tokenizer.is_added(token)]
                 text_bytes += len(self.tokenizer.decode(ids).encode())
         return ValidationSet(rows, text_bytes)
+
+    def list_items(self, data: "ExampleRows") -> list[Any]:
+        """The token cache has only ids, so this reads the records from their files again."""
+        examples = data.examples
+        records = []
+        for file_index in np.unique(examples.file_indices):
+            reading = examples.source.readings[file_index]
+            numbers = set(examples.numbers_in_file[examples.file_indices == file_index].tolist())
+            in_file = itertools.islice(reading.records(self._converter.header_hint), max(numbers))
+            for number, (_, record) in enumerate(in_file, start=1):
+                if number in numbers:
+                    records.append(drop_nulls(record, {}) if reading.is_arrow else record)
+        return records
 
     def pack(self, rows: list[list[Example]], batch_size: int) -> Batch:
         """The examples of a row have the segment ids 1, 2 and so on, and padding has 0."""

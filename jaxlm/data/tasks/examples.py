@@ -170,6 +170,7 @@ def _make_frame(kind: int, line: int, payload: np.ndarray) -> np.ndarray:
 class Examples:
     """An index of examples, in the order of their files. Each array has one entry for each example."""
 
+    source: Source
     stream: TokenStream
     starts: np.ndarray
     """Where the example's ids begin in `stream`."""
@@ -192,8 +193,8 @@ class Examples:
         return Example(tokens=ids[:-1], targets=ids[1:], weights=words[1:] >= _SUPERVISED)
 
     def select(self, mask: np.ndarray) -> "Examples":
-        arrays = [getattr(self, column.name) for column in dataclasses.fields(self)[1:]]
-        return Examples(self.stream, *(values[mask] for values in arrays))
+        arrays = [getattr(self, column.name) for column in dataclasses.fields(self)[2:]]
+        return Examples(self.source, self.stream, *(values[mask] for values in arrays))
 
     def without_copies(self) -> "Examples":
         """Keeps only the first of the records that have the same content."""
@@ -257,7 +258,7 @@ def index_examples(stream: TokenStream, source: Source) -> Examples:
         if causes:
             message += f" Its records {'; or '.join(causes)}."
         raise UserError(message)
-    return Examples(stream, *np.frombuffer(table, np.int64).reshape(-1, 7).T)
+    return Examples(source, stream, *np.frombuffer(table, np.int64).reshape(-1, 7).T)
 
 
 def _read_frames(stream: TokenStream) -> Iterator[tuple[int, int, int, np.ndarray]]:

@@ -35,7 +35,7 @@ class LabelledTextConverter:
         self.cache_key: object = [config.seq_len, config.label_column, self.token_of_label, self._prefix, self._suffix]
 
     def convert(self, record: Mapping[str, Any], reading: Reading, notes: Notes) -> list[Masked]:
-        text_column, label_column = self._find_columns(record, reading)
+        text_column, label_column = self.find_columns(record, reading)
         unused = [name for name in record if name not in (text_column, label_column)]
         if unused:
             notes[f"have columns that are not used ({', '.join(unused):.200})"] = logging.INFO
@@ -60,10 +60,15 @@ class LabelledTextConverter:
         return [Masked(sequence, is_last)]
 
     def identify(self, record: Mapping[str, Any], reading: Reading) -> object:
-        text_column, _ = self._find_columns(record, reading)
+        text_column, _ = self.find_columns(record, reading)
         return record[text_column].strip()
 
-    def _find_columns(self, record: Mapping[str, Any], reading: Reading) -> tuple[str, str]:
+    def word_of(self, label: object) -> str | None:
+        """Returns the word that `data.labels` gives a label, or None if the label is not listed."""
+        words = [entry.rpartition("=")[2].strip() for entry in self._config.labels]
+        return dict(zip(self.token_of_label, words, strict=True)).get(_normalize_label(label))
+
+    def find_columns(self, record: Mapping[str, Any], reading: Reading) -> tuple[str, str]:
         """Returns the column of the text, and that of the label."""
         names = list(record)
         if self._config.label_column:

@@ -10,7 +10,6 @@ are joined as they are and get an end token. A pair with an empty answer or with
 reported.
 """
 
-import dataclasses
 import logging
 from collections.abc import Mapping
 from os.path import commonprefix
@@ -30,6 +29,7 @@ from jaxlm.data.tasks.chats import (
     ChatConverter,
     as_messages,
     drop_nulls,
+    names_of_messages,
     note_unused_fields,
     read_names,
     read_record,
@@ -40,7 +40,7 @@ from jaxlm.tokenizer.base import Tokenizer
 from jaxlm.tokenizer.chat import Masked
 from jaxlm.tokenizer.messages import Dialogue, Message, list_roles, parse_json
 
-_ALIASES = FIELD_ALIASES | {"question": "prompt", "chosen_response": "chosen", "rejected_response": "rejected"}
+PAIR_ALIASES = FIELD_ALIASES | {"question": "prompt", "chosen_response": "chosen", "rejected_response": "rejected"}
 _SEVERAL_TURNS = "have an answer of several turns, which the template rewrites, and are skipped. Add --data.turns last"
 _EQUAL_ANSWERS = "have two answers that are the same within data.seq_len, and are skipped"
 _NO_PROMPT = "it has two answers and no prompt. Name its key with --data.fields KEY=prompt"
@@ -55,9 +55,7 @@ class PairConverter:
         self._tokenizer = tokenizer
         self._end_tokens = EndTokens(tokenizer)
         self._names = read_names(config)
-        # `convert` renames a record's own keys, so `read_record` must rename only those of its messages.
-        message_fields = {theirs: ours for theirs, ours in self._names.fields.items() if ours not in FIELDS}
-        self._message_names = dataclasses.replace(self._names, fields=message_fields)
+        self._message_names = names_of_messages(self._names)
         self._chats = ChatConverter(config, tokenizer) if tokenizer.chat_template else None
 
         self.header_hint: HeaderHint = (*PAIR_FIELDS, "prompt", *self._names.fields)
@@ -67,7 +65,7 @@ class PairConverter:
     def convert(self, record: Mapping[str, Any], reading: Reading, notes: Notes) -> list[Masked]:
         if reading.is_arrow:
             record = drop_nulls(record, notes)
-        fields = self._names.rename(record, (*FIELDS, *PAIR_FIELDS), _ALIASES)
+        fields = self._names.rename(record, (*FIELDS, *PAIR_FIELDS), PAIR_ALIASES)
         if not fields.keys() >= set(PAIR_FIELDS):
             raise UserError(
                 f"it has {', '.join(fields):.200}, but a pair needs both chosen and rejected. "
@@ -97,7 +95,7 @@ class PairConverter:
 
     def identify(self, record: Mapping[str, Any], reading: Reading) -> object:
         """Returns the record's texts, whichever keys and lists hold them."""
-        fields = self._names.rename(record, (*FIELDS, *PAIR_FIELDS), _ALIASES)
+        fields = self._names.rename(record, (*FIELDS, *PAIR_FIELDS), PAIR_ALIASES)
         texts = []
         for name in ("system", "messages", "prompt", "input", *PAIR_FIELDS):
             if not fields.get(name):
@@ -160,7 +158,7 @@ class PairConverter:
         answers = [self._end_tokens.strip(answer) for answer in answers]
         prompt = fields.pop("prompt", "")
         if not prompt:
-            prompt = _find_common_words(answers)
+            prompt = find_common_words(answers)
             if not prompt.strip() or any(_may_be_prompt(key, value) for key, value in fields.items()):
                 raise UserError(_NO_PROMPT)
             answers = [answer.removeprefix(prompt) for answer in answers]
@@ -208,7 +206,7 @@ def _are_whole_conversations(chosen: list[Message], rejected: list[Message]) -> 
     return any(is_whole)
 
 
-def _find_common_words(texts: list[str]) -> str:
+def find_common_words(texts: list[str]) -> str:
     """Returns the start that the texts share, up to the end of its last whole word."""
     shared = commonprefix(texts)  # noqa: RUF071 - a comparison by characters is meant
     return shared[: max(shared.rfind(" "), shared.rfind("\n"), 0)]

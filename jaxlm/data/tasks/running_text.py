@@ -70,6 +70,9 @@ class RunningText(Task):
         rows = [ids[start : start + seq_len + 1] for start in range(0, len(targets), seq_len)]
         return ValidationSet(rows, self._count_text_bytes(targets))
 
+    def list_items(self, data: TokenStream | np.ndarray) -> list[np.ndarray]:
+        return [data.read(0, UNLIMITED) if isinstance(data, TokenStream) else data]
+
     def pack(self, rows: list[np.ndarray], batch_size: int) -> Batch:
         padded = rows + [np.empty(0, np.int32)] * (batch_size - len(rows))
         return pack(padded, self.config.seq_len, self.tokenizer.end_id, self.config.mask_documents)

@@ -25,17 +25,18 @@ class TokenizedConverter:
         self.cache_key: object = ["tokenized", config.seq_len]
 
     def convert(self, record: Mapping[str, Any], reading: Reading, notes: Notes) -> list[Masked]:
-        ids, is_supervised = self._read(record, reading)
+        ids, is_supervised = self.read(record, reading)
         if not is_supervised[1:].any():  # the first id is never a target
             notes[EMPTY] = logging.WARNING
             return []
         return truncate([Masked(ids, is_supervised)], self._seq_len, notes)
 
     def identify(self, record: Mapping[str, Any], reading: Reading) -> object:
-        ids, _ = self._read(record, reading)
+        ids, _ = self.read(record, reading)
         return ids.tolist()
 
-    def _read(self, record: Mapping[str, Any], reading: Reading) -> tuple[np.ndarray, np.ndarray]:
+    def read(self, record: Mapping[str, Any], reading: Reading) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the ids, and a mask of those that are supervised."""
         wanted = [reading.column] if reading.column else ID_NAMES
         column = find_first_column(list(record), wanted)
         if column is None:

@@ -1,0 +1,80 @@
+"""The callback that validates: it measures the loss on each validation set, and scores generated answers."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from jaxlm.config.sections import Sampling
+from jaxlm.data.batch import Batch
+from jaxlm.inference.answer_scores import choose_answer_length, score_answers, summarize_scores
+from jaxlm.inference.scorers import Scorer
+from jaxlm.inference.scoring import format_metrics, score
+from jaxlm.models.weights import with_weights
+from jaxlm.objectives.base import Objective
+from jaxlm.training.run import Run
+
+log = logging.getLogger(__name__)
+
+MetricsBySet = dict[str, dict[str, float]]
+
+
+class Validate:
+    """Logs the metrics as `val/SET/NAME`. `scorers` has every scorer of the run, by its entry in `validation.score`."""
+
+    name = "validate"
+
+    def __init__(self, objective: Objective, scorers: Mapping[str, Scorer]) -> None:
+        self._objective = objective
+        self._scorers = scorers
+
+    def due(self, run: Run) -> bool:
+        config = run.stage.config.validation
+        wanted = run.is_time(config.every) or (run.progress.before_first_step and config.at_start)
+        return wanted and run.step > run.records.validated
+
+    def __call__(self, run: Run) -> None:
+        results = run.interrupts.wait_for(lambda: self._measure_losses(run))
+        if run.stage.prompts:
+            for name, scores in run.interrupts.wait_for(lambda: self._score_answers(run)).items():
+                results[name] |= scores
+
+        values: dict[str, float] = {}
+        for name, metrics in results.items():
+            log.info("step %d  validation on %s: %s", run.step, name, format_metrics(metrics))
+            values |= {f"val/{name}/{metric}": value for metric, value in metrics.items()}
+        run.log(values)
+        run.records.validated = run.step
+
+    def _measure_losses(self, run: Run) -> MetricsBySet:
+        stage = run.stage
+        model = with_weights(stage.plan.model, run.state.weights)
+        size = stage.plan.micro_batch_size * stage.plan.mesh.size
+        scoring = self._objective.scoring(stage.config.data.task)
+
+        def batches(rows: list[Any]) -> Iterator[Batch]:
+            for first in range(0, len(rows), size):
+                run.interrupts.check()
+                yield stage.corpus.pack(rows[first : first + size], size)
+
+        return {
+            name: score(model, batches(rows), stage.plan.mesh, text_bytes, scoring)
+            for name, (rows, text_bytes) in stage.validation.items()
+        }
+
+    def _score_answers(self, run: Run) -> MetricsBySet:
+        """Every host answers the same prompts greedily, so none of them has to wait for another."""
+        config = run.stage.config
+        scorers = [self._scorers[entry] for entry in config.validation.score]
+        results = {}
+        for name, prompts in run.stage.prompts.items():
+            length = config.validation.max_new_tokens or choose_answer_length(prompts, run.tokenizer)
+            sampling = Sampling(length, temperature=0)
+            scored = []
+            for one in score_answers(
+                run.model, run.tokenizer, prompts, sampling, scorers, run.step, config.train.steps
+            ):
+                run.interrupts.check()
+                run.interrupts.watchdog.reset()
+                scored.append(one)
+            results[name] = summarize_scores(scored)
+        return results

@@ -1,0 +1,245 @@
+"""`generate --input` and the scorers read each record as a prompt and, if the record has one, a reference answer.
+
+| Record | Prompt | Reference |
+|---|---|---|
+| A chat | All messages before the last answer | The last answer, if the chat ends with one |
+| `prompt`, or Alpaca's `instruction` and `input` | Those | `completion`, if there is one |
+| A preference pair | Its prompt | `chosen` |
+| A labelled text, under the task `classification` | The text | The label's word |
+| Tokenized, with labels | The ids before the last supervised span | That span |
+| A line of a text file, a bare string, a `question`, or the only column of text | That text | None |
+
+Blank lines are skipped. Messages always go through the chat template. A text does too, as the user's message, if the
+tokenizer has a template and the task is `chat` or `preference`. Otherwise the model continues it.
+"""
+
+import dataclasses
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from jaxlm.config import DataConfig
+from jaxlm.data.readers import text
+from jaxlm.data.readers.columns import (
+    CHAT_NAMES,
+    choose_text_column,
+    find_first_column,
+    find_named_column,
+    is_id_column_name,
+    is_metadata,
+)
+from jaxlm.data.readers.documents import Reading
+from jaxlm.data.readers.items import ItemReading
+from jaxlm.data.sources import Source
+from jaxlm.data.tasks.chats import (
+    FIELD_ALIASES,
+    FIELDS,
+    PAIR_FIELDS,
+    as_messages,
+    drop_nulls,
+    names_of_messages,
+    read_names,
+    read_record,
+)
+from jaxlm.data.tasks.labelled_texts import LabelledTextConverter
+from jaxlm.data.tasks.pairs import PAIR_ALIASES, find_common_words
+from jaxlm.data.tasks.tokenized import TokenizedConverter
+from jaxlm.errors import UserError, require_valid_unicode
+from jaxlm.tokenizer.base import Tokenizer
+from jaxlm.tokenizer.chat import Chat, require_nothing_dropped
+from jaxlm.tokenizer.messages import Dialogue, Message, list_roles, parse_json
+
+_PROMPT_NAMES = ("prompt", "instruction", "input", "question", "text", *CHAT_NAMES)
+_RECORD_FORMATS = ("json", "jsonl", "csv", "tsv", "parquet", "arrow")
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """One record, ready to be answered."""
+
+    columns: dict[str, Any]
+    """The record as the file has it. A line of text has the one column `prompt`."""
+    content: str | list[Message]
+    """The prompt as a scorer gets it: messages if the record has messages, and otherwise a text."""
+    ids: list[int]
+    reference: str | None = None
+    end_ids: tuple[int, ...] = ()
+    """The tokens that end the assistant's turn, if the prompt went through the chat template."""
+
+
+class PromptReader:
+    """Turns records into prompts for one model. `context` is the most tokens that the model can read."""
+
+    def __init__(self, config: DataConfig, tokenizer: Tokenizer, context: int, system: str | None = None) -> None:
+        self._config = config
+        self._tokenizer = tokenizer
+        self.context = context
+        self._system = system
+        self._names = read_names(config)
+        self._message_names = names_of_messages(self._names)
+        self._chat = Chat(tokenizer) if tokenizer.chat_template else None
+        self.uses_template = self._chat is not None and config.has_turns
+        """Whether a prompt that is a text goes through the chat template."""
+
+    def read(self, source: Source) -> Iterator[Prompt]:
+        """Yields the prompts of all the source's files in order, and holds only one in memory."""
+        for reading in source.readings:
+            for number, record in read_records(reading, self._config):
+                try:
+                    yield self.convert(record, reading)
+                except UserError as error:
+                    place = f"{reading.file.location}, {reading.unit} {number}"
+                    raise UserError(f"{place}: {str(error).rstrip('.')}.") from None
+
+    def convert(self, record: object, reading: Reading, check_length: bool = True) -> Prompt:
+        if isinstance(record, str):
+            record = {"prompt": record}
+        if not isinstance(record, dict):
+            raise UserError(f"expected a text or a record with named fields, not {record!r:.60}")
+        require_valid_unicode(json.dumps(record, ensure_ascii=False, default=str), "its text")
+
+        if self._config.task == "classification":
+            prompt = self._read_labelled_text(record, reading)
+        elif self._config.task == "tokenized" or _has_only_ids(record):
+            prompt = self._read_ids(record, reading)
+        else:
+            prompt = self._read_chat(drop_nulls(record, {}) if reading.is_arrow else record, reading)
+        if check_length and len(prompt.ids) >= self.context:
+            raise UserError(
+                f"its prompt has {len(prompt.ids):,} tokens, which leaves no room for an answer in the model's context "
+                f"of {self.context:,}. Shorten it"
+            )
+        return dataclasses.replace(prompt, columns=record)
+
+    def _read_chat(self, record: dict[str, Any], reading: Reading) -> Prompt:
+        fields = self._standardize(record, reading)
+        has_messages = "messages" in fields or bool(list_roles(parse_json(fields.get("prompt")), self._names))
+        if self._system and not fields.get("system"):
+            fields["system"] = self._system
+        dialogue, _ = read_record(fields, self._message_names, {})
+
+        question = dialogue
+        reference = None
+        if dialogue.messages and dialogue.messages[-1]["role"] == "assistant":
+            question = Dialogue(dialogue.messages[:-1], dialogue.variables)
+            reference = self._read_reference(dialogue)
+        if not question.messages or not any(message["content"].strip() for message in question.messages):
+            raise UserError("its prompt has no content")
+
+        content = question.messages if has_messages else question.messages[-1]["content"]
+        is_bare_text = not has_messages and len(question.messages) == 1 and not question.variables
+        if is_bare_text and not self.uses_template:
+            return Prompt(record, content, self._tokenizer.encode(question.messages[0]["content"]), reference)
+        chat = self._chat or Chat(self._tokenizer)  # without a template, this raises an error that says how to give one
+        require_nothing_dropped(chat, question)
+        return Prompt(record, content, chat.prompt(question), reference, tuple(chat.turn_ends))
+
+    def _standardize(self, record: dict[str, Any], reading: Reading) -> dict[str, Any]:
+        """Returns the record as `messages`, or as a `prompt` with a `completion`, which may be empty."""
+        is_pair = _is_pair(record, self._config)
+        fields = self._names.rename(record, (*FIELDS, *PAIR_FIELDS), PAIR_ALIASES if is_pair else FIELD_ALIASES)
+        if is_pair:
+            fields = self._take_chosen(fields)
+        elif reading.column or not fields.keys() & {"messages", "prompt", "input"}:
+            fields.pop("messages", None)
+            fields["prompt"] = record[self._choose_prompt_column(record, reading)]
+        return {"completion": ""} | fields
+
+    def _choose_prompt_column(self, record: Mapping[str, Any], reading: Reading) -> str:
+        names = list(record)
+        named = None if reading.column else find_first_column(names, _PROMPT_NAMES)
+        texts = [name for name in names if isinstance(record[name], str) and not is_metadata(name)]
+        column = named or choose_text_column(names, texts, reading.column, "it")
+        if record[column] is None:
+            raise UserError("its prompt has no content")
+        return column
+
+    def _take_chosen(self, fields: dict[str, Any]) -> dict[str, Any]:
+        chosen = fields["chosen"]
+        if as_messages(chosen, "assistant", self._names)[0]["role"] != "assistant":  # it is a whole conversation
+            return fields | {"messages": chosen}
+        if "messages" in fields:
+            fields.setdefault("prompt", parse_json(fields.pop("messages")))
+        if fields.get("prompt") or fields.get("input"):
+            return fields | {"completion": chosen}
+        prompt = find_common_words([str(chosen), str(fields["rejected"])])
+        return fields | {"prompt": prompt, "completion": str(chosen).removeprefix(prompt)}
+
+    def _read_reference(self, dialogue: Dialogue) -> str | None:
+        """The last answer's text. A call of a tool is taken as the chat template writes it."""
+        answer = dialogue.messages[-1]
+        if not (answer.get("tool_calls") and self._chat):
+            return answer["content"] if answer["content"].strip() else None
+        ids, is_supervised = self._chat.encode(dialogue, [len(dialogue.messages) - 1]).sequences[-1]
+        return self._tokenizer.decode([token for token in ids[is_supervised] if token not in self._chat.turn_ends])
+
+    def _read_labelled_text(self, record: dict[str, Any], reading: Reading) -> Prompt:
+        converter = LabelledTextConverter(self._config, self._tokenizer, causal=True)
+        if len(record) == 1:
+            text_column, label_column = next(iter(record)), None
+        else:
+            text_column, label_column = converter.find_columns(record, reading)
+        content = record[text_column]
+        if not isinstance(content, str) or not content.strip():
+            raise UserError(f"expected text, not {content!r:.60}")
+        (ids,) = self._tokenizer.encode_plain([content])
+        reference = converter.word_of(record[label_column]) if label_column else None
+        return Prompt(record, content, [*self._tokenizer.opening, *ids], reference)
+
+    def _read_ids(self, record: dict[str, Any], reading: Reading) -> Prompt:
+        tokenizer = self._tokenizer
+        ids, is_supervised = TokenizedConverter(self._config, tokenizer).read(record, reading)
+        if not len(ids):
+            raise UserError("its prompt has no content")
+        span_starts = np.flatnonzero(is_supervised[1:] & ~is_supervised[:-1]) + 1
+        if not span_starts.size:
+            return Prompt(record, tokenizer.decode(ids.tolist()), ids.tolist())
+        start = span_starts[-1]
+        prompt_ids = ids[:start].tolist()
+        end_ids = (tokenizer.end_id, *(self._chat.turn_ends if self._chat else ()))
+        answer_ids = [token for token in ids[start:][is_supervised[start:]].tolist() if token not in end_ids]
+        reference = tokenizer.decode_after(prompt_ids, answer_ids)
+        return Prompt(record, tokenizer.decode(prompt_ids), prompt_ids, reference, end_ids)
+
+
+def read_records(reading: Reading, config: DataConfig) -> Iterator[tuple[int, Any]]:
+    """Yields each record of a file after its line or row. In a plain text file, each line is a record."""
+    if _has_records(reading):
+        own_names = [reading.column] if reading.column else []
+        return reading.records((*own_names, *read_names(config).fields, *_PROMPT_NAMES, *PAIR_FIELDS))
+    return ((number, line) for number, line in text.lines(reading.file, reading.encoding) if line.strip())
+
+
+def list_possible_tasks(source: Source, config: DataConfig) -> list[Literal["preference", "chat", "text"]]:
+    """Returns the tasks for which the source's first record has the right columns, with the most specific first."""
+    reading = source.readings[0]
+    if not _has_records(reading):
+        return []
+    _, record = next(read_records(reading, config), (0, None))
+    if not isinstance(record, dict):
+        return []
+    tasks: list[Literal["preference", "chat", "text"]] = []
+    if _is_pair(record, config):
+        tasks.append("preference")
+    fields = read_names(config).rename(record, FIELDS, FIELD_ALIASES)
+    has_messages = isinstance(parse_json(fields.get("messages")), list)
+    if has_messages or ("completion" in fields and fields.keys() & {"prompt", "input"}):
+        tasks.append("chat")
+    if find_named_column(list(record), None):
+        tasks.append("text")
+    return tasks
+
+
+def _has_records(reading: Reading) -> bool:
+    return isinstance(reading, ItemReading) or reading.file.format in _RECORD_FORMATS
+
+
+def _is_pair(record: Mapping[str, Any], config: DataConfig) -> bool:
+    return read_names(config).rename(record, PAIR_FIELDS, PAIR_ALIASES).keys() >= set(PAIR_FIELDS)
+
+
+def _has_only_ids(record: Mapping[str, Any]) -> bool:
+    return any(map(is_id_column_name, record)) and not find_first_column(list(record), _PROMPT_NAMES)
