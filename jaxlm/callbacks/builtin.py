@@ -18,7 +18,10 @@ from jaxlm.callbacks.debugging import FindNan, Profile
 from jaxlm.callbacks.validation import Validate
 from jaxlm.config.sections import Sampling
 from jaxlm.errors import UserError
+from jaxlm.inference.answer_scores import spread_evenly
+from jaxlm.inference.answering import answer_prompts
 from jaxlm.inference.generation import Completion, Conversation, complete
+from jaxlm.models.base import LanguageModel
 from jaxlm.optimizers.update import flatten_state
 from jaxlm.parallel.hosts import broadcast, is_leader
 from jaxlm.runs.retention import find_best, read_progress_by_step
@@ -59,7 +62,8 @@ class Sample:
         config = run.stage.config
         if config.data.task == "classification" or not config.sample.every:
             return False
-        return run.is_time(config.sample.every) and run.step > run.records.sampled
+        shows_start = not config.sample.prompts and config.validation.at_start and run.progress.before_first_step
+        return (shows_start or run.is_time(config.sample.every)) and run.step > run.records.sampled
 
     def __call__(self, run: Run) -> None:
         config = run.stage.config.sample
@@ -72,6 +76,8 @@ class Sample:
 
         def generate() -> list[Completion]:
             try:
+                if not config.prompts and run.stage.prompts:
+                    return _answer_validation_prompts(run, model, sampling, len(numbers))
                 prompts = [self._choose_prompt(run, number) for number in numbers]
                 if is_chat:
                     return [Conversation(model, run.tokenizer).reply(prompt, sampling) for prompt in prompts]
@@ -103,6 +109,17 @@ class Sample:
         is_special = np.isin(document, [tokenizer.end_id, *tokenizer.opening])
         ids = document[~is_special][: config.prefix_tokens]
         return tokenizer.decode(ids.tolist()).strip("\ufffd")  # the cut may fall inside a character
+
+
+def _answer_validation_prompts(run: Run, model: LanguageModel, sampling: Sampling, count: int) -> list[Completion]:
+    """The prompts are the same every time, so that the answers show what training has changed."""
+    prompts = spread_evenly(next(iter(run.stage.prompts.values())), count) if count else []
+    completions = []
+    for answers in answer_prompts(model, run.tokenizer, prompts, sampling):
+        for prompt, completion in answers:
+            question = prompt.content if isinstance(prompt.content, str) else prompt.content[-1]["content"]
+            completions.append(dataclasses.replace(completion, prompt=question))
+    return completions
 
 
 class Save:

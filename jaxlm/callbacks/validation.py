@@ -34,7 +34,7 @@ class Validate:
 
     def __call__(self, run: Run) -> None:
         results = run.interrupts.wait_for(lambda: self._measure_losses(run))
-        if run.stage.prompts:
+        if run.stage.config.validation.score:
             for name, scores in run.interrupts.wait_for(lambda: self._score_answers(run)).items():
                 results[name] |= scores
 

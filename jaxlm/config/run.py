@@ -66,7 +66,7 @@ class Config:
     """A whole run."""
 
     name: str = "run"
-    """The run's name. In a config file, the default is the file's name."""
+    """The run's name. The default is the config file's name or, for a fine-tune without one, the data file's."""
     run_dir: str | None = None
     """The run folder, or a mirror's URL or a wandb:// artifact to restore it from. None: runs/NAME."""
     init_from: tuple[str, ...] = ()
@@ -227,7 +227,7 @@ class Config:
             )
         if data.mask_documents and self.adapter.kind == "prompt":
             raise UserError("With data.mask_documents, only a row's first document would see the prompt. Turn it off.")
-        if self.sample.every and not (self.sample.prompts or self.sample.prefix_tokens):
+        if self.sample.every and not (self.sample.prompts or self.sample.prefix_tokens or data.has_turns):
             raise UserError("sample.prompts is empty. Give some, or set --sample.every 0 for no samples.")
         if self.schedule.kind == "one_cycle" and self.schedule.three_phase and self.schedule.pct_start >= 0.5:
             raise UserError(f"schedule.pct_start {self.schedule.pct_start} leaves no third phase. Keep it below 0.5.")

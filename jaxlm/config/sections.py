@@ -384,7 +384,7 @@ class SampleConfig:
     every: Natural = 500
     """Steps between samples; the last step has one too. 0: no samples."""
     prompts: tuple[str, ...] = ("The",)
-    """Texts to continue, in turn."""
+    """Texts to continue, in turn. For chats and pairs, none stands for prompts of the validation set."""
     prefix_tokens: Natural = 0
     """Continue this many tokens of validation text, from one row after another, in place of the prompts."""
     count: Parts = 1

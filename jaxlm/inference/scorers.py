@@ -66,7 +66,7 @@ def number(answer: str, reference: str) -> Score:
 
 
 def valid_json(answer: str, reference: str) -> Score:
-    return _parse_json(answer) is not _NOT_JSON
+    return is_json(answer)
 
 
 def json_match(answer: str, reference: str) -> Score:
@@ -75,6 +75,10 @@ def json_match(answer: str, reference: str) -> Score:
 
 
 _COMPARISONS = dict(zip(BUILT_IN_SCORERS, (exact_match, contains, number, valid_json, json_match), strict=True))
+
+
+def is_json(text: str) -> bool:
+    return _parse_json(text) is not _NOT_JSON
 
 
 def _last_number(text: str) -> Decimal | None:

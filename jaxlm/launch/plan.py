@@ -139,7 +139,7 @@ def _plan_stages(
             device_plans[key] = plan_devices(stage_config, past, assemble_model(resolved, stage_config), device_memory)
         validation = _choose_validation(config, index, stage_config, stage_data.corpus)
         prompts = {}
-        if stage_config.validation.score:
+        if stage_config.validation.score or (stage_config.data.has_turns and not stage_config.sample.prompts):
             sets = read_validation_prompts(stage_config, stage_data.corpus, resolved.scorers)
             prompts = dict(zip(validation, sets, strict=True))
         stage = ActiveStage(

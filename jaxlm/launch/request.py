@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +14,7 @@ from flax import nnx
 from jaxlm.config import Config, load_config, updated
 from jaxlm.config.run import DEFAULT_CONFIG
 from jaxlm.config.values import flatten_changes, without_secrets
+from jaxlm.data.readers.files import DataFile
 from jaxlm.data.readers.items import OWN_DATA, Indexable, Items
 from jaxlm.errors import UserError
 from jaxlm.files import local
@@ -104,6 +106,12 @@ class Request:
     allow_changes: bool
     smoke: bool
 
+    @property
+    def is_fine_tune(self) -> bool:
+        """Whether the command names pretrained weights, and data to train them on."""
+        config = self.config_with_flags
+        return bool(config.init_from and config.data.train) and not (config.from_scratch or config.branch_from)
+
     def with_flags(self, config: Config) -> Config:
         """Applies the flags to another config, such as a stored one."""
         if config is (self.config or DEFAULT_CONFIG):
@@ -141,6 +149,9 @@ def make_request(
         flags[setting] = (items.entry,)
 
     settings = updated(config or DEFAULT_CONFIG, flags)
+    if config is None and settings.init_from and not settings.from_scratch and "name" not in flags:
+        flags |= _name_after_data(settings)
+        settings = updated(settings, flags)
     folder, implied = _choose_folder(settings, has_config=config is not None)
     if implied:
         settings = updated(settings, implied)
@@ -161,6 +172,17 @@ def _name_scorer_functions(scorers: object) -> tuple[list[object], dict[str, Cal
         elif scorer is not None:
             entries.append(scorer)
     return entries, functions
+
+
+def _name_after_data(settings: Config) -> dict[str, str]:
+    """A fine-tune on data/tickets.jsonl is called `tickets`. A name has only letters, digits, `.`, `_` and `-`."""
+    if not settings.data.train or settings.run_dir:
+        return {}
+    entry = settings.data.train[0]
+    location = entry.split(":")[1] if entry.startswith("hf:") and "://" not in entry else entry
+    stem = DataFile(re.sub(r"[*?].*|@[\d.]+$", "", location).rstrip("/"), "").name.stem
+    name = re.sub(r"[^\w.-]+", "-", stem).strip(".-")
+    return {"name": name} if name else {}
 
 
 def sweep_trial() -> str | None:

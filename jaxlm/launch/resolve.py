@@ -1,6 +1,7 @@
 """Merges the config file, the stored run and the flags into the run's config, and refuses what cannot work.
 
-Resolving reads no data and trains nothing. What has to be measured, such as the steps in an epoch, is left to `plan`.
+Resolving trains nothing, and reads data only to choose the defaults of a new fine-tune. What has to be measured
+exactly, such as the steps in an epoch, is left to `plan`.
 """
 
 import dataclasses
@@ -24,6 +25,7 @@ from jaxlm.errors import UserError
 from jaxlm.files import expand_home
 from jaxlm.inference.scorers import Scorer
 from jaxlm.launch.devices import fit_to_devices
+from jaxlm.launch.fine_tuning import choose_settings, choose_task
 from jaxlm.launch.frozen_models import open_frozen_models
 from jaxlm.launch.length import keep_one_length, steps_for_budget, with_total_steps
 from jaxlm.launch.origin import Origin, find_origin
@@ -112,6 +114,8 @@ def resolve(
         use_devices: Whether to fit stored settings, such as `parallel.fsdp`, to this machine's devices.
     """
     origin = find_origin(request)
+    if request.is_fine_tune:
+        origin = _with_fine_tuning_defaults(request, origin, use_devices)
     progress = origin.progress
     is_checked_as_resume = origin.folder == request.folder
 
@@ -153,6 +157,21 @@ def resolve(
         catalog=origin.folder.catalog(progress.step) if origin.folder else Catalog(),
         uncut_stages=uncut_stages,
     )
+
+
+def _with_fine_tuning_defaults(request: Request, origin: Origin, use_devices: bool) -> Origin:
+    """A config is a whole recipe, so only its task and objective are filled in. A stored run keeps what it has."""
+    stored = origin.stored_config
+    if stored and request.config is None:
+        return origin
+    config = updated(origin.base, keep_one_length({**origin.inherited, **request.overrides, **origin.fixed}))
+    if request.config is None and origin.tokenizer:
+        chosen = choose_settings(request, config, origin.tokenizer, use_devices)
+    elif stored and stored.data.task == "text":
+        chosen = {}
+    else:
+        chosen = choose_task(request, config)
+    return dataclasses.replace(origin, inherited=origin.inherited | chosen)
 
 
 def _merge(origin: Origin, flags: Mapping[str, object]) -> tuple[Config, tuple[Stage, ...]]:

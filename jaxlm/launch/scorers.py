@@ -62,7 +62,7 @@ def read_validation_prompts(config: Config, corpus: Corpus, scorers: Mapping[str
         prompts = [reader.convert(record, reading, check_length=False) for _, record in items]
         # A record that fills the context is still trained on by its first turns, but its last cannot be answered.
         prompts = [prompt for prompt in prompts if len(prompt.ids) < reader.context - config.adapter.prompt_length]
-        if not prompts:
+        if not prompts and config.validation.score:
             raise UserError(f"No prompt of {name} leaves room for an answer in the model's context. Shorten them.")
         for entry in config.validation.score:
             scorers[entry].check(prompts)

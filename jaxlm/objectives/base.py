@@ -36,6 +36,8 @@ class Objective(abc.ABC):
     """The fields of `ObjectiveConfig` that this kind reads."""
     tasks: ClassVar[tuple[str, ...]]
     """The values of `data.task` that it can train on."""
+    rate_factor: ClassVar[float] = 1
+    """The default learning rate of a fine-tune with this objective, as a multiple of the cross-entropy's."""
     replaces_validation_loss: ClassVar[bool] = False
     """Whether `val/SET/loss` is this objective's loss, and not the cross-entropy."""
 

@@ -90,7 +90,7 @@ class ActiveStage:
     corpus: Corpus
     validation: dict[str, ValidationSet]
     prompts: dict[str, list[Prompt]]
-    """The prompts of each validation set, if the stage has scorers."""
+    """The prompts of each validation set, if the stage scores answers to them or samples from them."""
     plan: DevicePlan
     schedule: Schedule
     optimizer: str

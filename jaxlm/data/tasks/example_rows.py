@@ -42,7 +42,7 @@ class ExampleTask(Task):
         """The examples of each training source, without the holdout. `split` adds them."""
         self._causal = causal
         self._packs = packed and config.packs_examples
-        self._converter = _choose_converter(config, self.tokenizer, causal)
+        self._converter = choose_converter(config, self.tokenizer, causal)
         self._examples: dict[Source, Examples] = {}
 
     def load(self, sources: Sources) -> None:
@@ -292,7 +292,7 @@ def pack_best_fit(lengths: np.ndarray, seq_len: int) -> np.ndarray:
     return row_of_example
 
 
-def _choose_converter(config: DataConfig, tokenizer: Tokenizer, causal: bool) -> Converter:
+def choose_converter(config: DataConfig, tokenizer: Tokenizer, causal: bool) -> Converter:
     match config.task:
         case "classification":
             return LabelledTextConverter(config, tokenizer, causal)

@@ -1,0 +1,219 @@
+"""Chooses the settings of a fine-tune from its model and its data, for a command that has no config.
+
+Flags override each choice. The choices are stored like any other settings, so a resume does not make them again.
+"""
+
+import logging
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from jaxlm.config import Config, updated
+from jaxlm.config.run import LENGTHS
+from jaxlm.config.values import flag
+from jaxlm.console import format_table
+from jaxlm.data.profile import Profile, profile_records
+from jaxlm.data.prompts import PromptReader, list_possible_tasks
+from jaxlm.data.readers.files import DataFile
+from jaxlm.data.readers.text import blocks
+from jaxlm.data.sources import Sources, open_sources
+from jaxlm.data.tasks.example_rows import choose_converter
+from jaxlm.errors import UserError
+from jaxlm.inference.scorers import is_json
+from jaxlm.launch.request import Request
+from jaxlm.objectives import OBJECTIVES
+from jaxlm.parallel.devices import select_devices
+from jaxlm.tokenizer.base import Tokenizer
+
+log = logging.getLogger(__name__)
+
+# The rates suit SmolLM2-135M, whose width this is. A wider model gets lower ones, and a narrower one the same.
+_BASE_WIDTH = 576
+_FULL_RATE = 1e-4
+_LORA_RATE = 1e-3
+_SOFT_PROMPT_RATE = 1e-2
+
+_WANTED_STEPS = 150
+_MIN_BATCH_EXAMPLES = 4
+_MAX_BATCH_EXAMPLES = 64
+_MAX_BATCH_TOKENS = 2**17  # of running text
+_EXAMPLES_IN_A_ROW = 4  # with fewer, packing leaves much of a row empty
+_MAX_ROW_FOR_PACKING = 1024
+_ROW_MULTIPLE = 128  # attention kernels work in blocks of this size
+_BYTES_PER_TOKEN = 4
+_VALIDATIONS = 4
+_MAX_WORDS_TO_MATCH = 4
+_MAX_CHARACTERS_TO_MATCH = 40  # for scripts without spaces
+
+
+class _Size(NamedTuple):
+    """The choices that follow from the amount of data."""
+
+    settings: dict[str, Any]
+    steps: float | None
+    """An estimate of the run's length, if that is in epochs."""
+    description: str
+
+
+def choose_task(request: Request, config: Config) -> dict[str, Any]:
+    """Returns the task and the objective that the records are for, where the config has only the defaults."""
+    data = config.data
+    flags = request.overrides
+    objective = OBJECTIVES[config.objective.kind]
+    is_objective_given = "objective.kind" in flags or config.objective.kind != "cross_entropy" or request.code.objective
+    settings: dict[str, Any] = {}
+
+    task = data.task
+    if "data.task" not in flags and task == "text" and not config.stages:
+        if data.labels:
+            task = "classification"
+        elif not data.column:
+            source = open_sources(data, {}, request.code.items).train[0]
+            tasks = list_possible_tasks(source, data)
+            if is_objective_given and not request.code.objective:
+                tasks = [one for one in tasks if one in objective.tasks] or tasks
+            # A config that reads a text column beside the chats is taken at its word.
+            if tasks and not (request.config and "text" in tasks):
+                task = tasks[0]
+        if task != data.task:
+            settings["data.task"] = task
+    if not is_objective_given and task not in objective.tasks:
+        settings["objective.kind"] = next(kind for kind, other in OBJECTIVES.items() if task in other.tasks)
+    return settings
+
+
+def choose_settings(request: Request, config: Config, tokenizer: Tokenizer, use_devices: bool) -> dict[str, Any]:
+    """Returns and logs the settings that no flag gives. `config` has the model's settings and the flags."""
+    settings = choose_task(request, config)
+    config = updated(config, settings)
+    devices = len(select_devices(config.parallel)) if use_devices else 1
+    sources = open_sources(config.data, {}, request.code.items)
+    if config.data.task == "text":
+        size = _size_for_text(request.overrides, config, sources, devices)
+    else:
+        size = _size_for_examples(request.overrides, config, sources, tokenizer, devices)
+
+    settings |= size.settings
+    if not request.code.optimizer:  # another optimizer needs another rate
+        settings["optimizer.lr"] = choose_rate(config)
+    settings["schedule.warmup"] = 0.05
+    settings["validation.at_start"] = True
+    steps = config.train.steps if "train.steps" in request.overrides else size.steps
+    if steps:
+        settings["validation.every"] = _choose_interval(steps)
+    if config.data.has_turns:
+        settings |= {"sample.prompts": (), "sample.temperature": 0}
+
+    settings = {name: value for name, value in settings.items() if name not in request.overrides}
+    rows = [[f"  {flag(name)}", _format(value)] for name, value in settings.items() if value != ()]
+    log.info("%s\n%s", size.description, format_table(["Chosen for this job", "(a flag overrides it)"], rows))
+    return settings
+
+
+def choose_rate(config: Config) -> float:
+    """An update to all weights has to shrink in proportion to the width. LoRA's best rate moves less."""
+    widening = max(config.model.hidden_size / _BASE_WIDTH, 1)
+    rates = {"none": _FULL_RATE / widening, "lora": _LORA_RATE / math.sqrt(widening), "prompt": _SOFT_PROMPT_RATE}
+    rate = rates[config.adapter.kind] * OBJECTIVES[config.objective.kind].rate_factor
+    return float(f"{rate:.2g}")
+
+
+def _size_for_examples(
+    flags: Mapping[str, object], config: Config, sources: Sources, tokenizer: Tokenizer, devices: int
+) -> _Size:
+    if config.data.chat_template:
+        tokenizer = tokenizer.with_chat_template("".join(blocks(DataFile(config.data.chat_template, ""), None)))
+    context = config.model.max_position_embeddings - config.adapter.prompt_length
+    data = config.data if "data.seq_len" in flags else updated(config.data, {"seq_len": max(context, 1)})
+    converter = choose_converter(data, tokenizer, config.model.causal)
+    profile = profile_records(sources.train, converter)
+    if profile is None:
+        return _Size({}, None, "No record could be measured.")
+
+    validation = profile_records(sources.validation, converter)
+    longest = max(profile.max_tokens, validation.max_tokens if validation else 0)
+    packs = data.packs_examples and config.adapter.kind != "prompt"
+    seq_len = data.seq_len
+    if "data.seq_len" not in flags:
+        for_packing = min(_EXAMPLES_IN_A_ROW * profile.mean_tokens, _MAX_ROW_FOR_PACKING) if packs else 0
+        seq_len = min(math.ceil(max(longest, for_packing) / _ROW_MULTIPLE) * _ROW_MULTIPLE, context)
+
+    epochs = config.train.epochs or _choose_epochs(profile.records)
+    records_in_a_row = max(seq_len / profile.mean_tokens, 1) if packs else 1
+    batch_examples = min(max(epochs * profile.records / _WANTED_STEPS, _MIN_BATCH_EXAMPLES), _MAX_BATCH_EXAMPLES)
+    batch_size = _choose_batch_size(flags, config, batch_examples / records_in_a_row, devices)
+    settings: dict[str, Any] = {"data.seq_len": seq_len, "train.batch_size": batch_size}
+    steps = None
+    if _is_in_epochs(flags):
+        settings["train.epochs"] = epochs
+        steps = epochs * profile.records / records_in_a_row / batch_size
+    if data.task == "chat":
+        settings["validation.score"] = _choose_scorers(profile, PromptReader(data, tokenizer, context))
+
+    description = f"The data has {profile.records:,} examples, and the longest has {profile.max_tokens:,} tokens."
+    if steps:
+        description += f" {epochs:g} pass(es) over them take about {math.ceil(steps):,} steps."
+    return _Size(settings, steps, description)
+
+
+def _size_for_text(flags: Mapping[str, object], config: Config, sources: Sources, devices: int) -> _Size:
+    """The tokens are estimated from the size of the files. A stream has none, so it keeps a length in steps."""
+    if any(source.is_stream for source in sources.train):
+        return _Size({}, None, "The data is a stream of text.")
+    tokens = sum(reading.file.size or 0 for source in sources.train for reading in source.readings) / _BYTES_PER_TOKEN
+    settings: dict[str, Any] = {}
+    steps = None
+    if _is_in_epochs(flags):
+        epochs = config.train.epochs or 1
+        settings["train.epochs"] = epochs
+        if tokens:  # data in memory has no size
+            rows = min(epochs * tokens / _WANTED_STEPS, _MAX_BATCH_TOKENS) / config.data.seq_len
+            settings["train.batch_size"] = _choose_batch_size(flags, config, rows, devices)
+            steps = epochs * tokens / config.data.seq_len / settings["train.batch_size"]
+    return _Size(settings, steps, "The data is running text.")
+
+
+def _is_in_epochs(flags: Mapping[str, object]) -> bool:
+    return all(flags.get(name) is None for name in LENGTHS if name != "train.epochs")
+
+
+def _choose_epochs(examples: int) -> int:
+    if examples < 10_000:
+        return 3
+    return 2 if examples < 50_000 else 1
+
+
+def _choose_batch_size(flags: Mapping[str, object], config: Config, rows: float, devices: int) -> int:
+    """Each device gets a power of two rows, so that there is a choice of micro-batches."""
+    if "train.batch_size" in flags:
+        return config.train.batch_size
+    rows_per_device = 2 ** max(math.floor(math.log2(rows / devices) + 0.25), 0)
+    return devices * math.lcm(rows_per_device, config.train.micro_batch_size or 1)
+
+
+def _choose_interval(steps: float) -> int:
+    """A run is validated about four times, and a long one at least every 500 steps."""
+    return min(math.ceil(steps / _VALIDATIONS / 10) * 10, 500)
+
+
+def _choose_scorers(profile: Profile, reader: PromptReader) -> tuple[str, ...]:
+    """Answers are scored if they are the kind that is either right or wrong: JSON objects, or a few words."""
+    references = []
+    for reading, record in profile.sample:
+        try:
+            references.append(reader.convert(record, reading).reference or "")
+        except UserError:  # training names the record
+            continue
+    if not any(references):
+        return ()
+    if all(text.lstrip().startswith(("{", "[")) and is_json(text) for text in references):
+        return ("json_match",)
+    if all(len(text.split()) <= _MAX_WORDS_TO_MATCH and len(text) <= _MAX_CHARACTERS_TO_MATCH for text in references):
+        return ("exact_match",)
+    return ()
+
+
+def _format(value: object) -> str:
+    if isinstance(value, Sequence) and not isinstance(value, str):
+        return " ".join(value)
+    return f"{value:g}" if isinstance(value, float) else str(value)
