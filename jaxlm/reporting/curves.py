@@ -1,17 +1,32 @@
-"""Reads a run's metrics.jsonl as curves over steps, tokens or time, for `jaxlm plot` and `jaxlm compare`."""
+"""Reads a run's metrics.jsonl: as rows for `jaxlm.metrics`, and as curves for `jaxlm plot` and `jaxlm compare`."""
 
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
 from jaxlm.errors import UserError
-from jaxlm.files import read_lines
+from jaxlm.files import local, read_lines
 from jaxlm.runs.folder import RunFolder
 
 Axis = Literal["steps", "tokens", "time"]
+
+MIN_STEPS_TO_SMOOTH = 2000
+"""The log, the summary and the plot show the smoothed loss only from this many steps on.
+
+The moving average lags by 20 steps. In a short run, the loss may have fallen tenfold in that time.
+"""
+
+
+def metrics(run: str | Path) -> list[dict[str, Any]]:
+    """Returns a run's metrics as one row for each logged step, in order, as `pandas.DataFrame` takes them.
+
+    Every row has the same keys: `step`, `time` (the Unix time of the step's last entry) and the name of each metric.
+    A value is None if it was not logged at that step, or was not finite. The run may still be training.
+    """
+    return Curves(local(run)).rows()
 
 
 class Curves:
@@ -31,6 +46,14 @@ class Curves:
             names |= dict.fromkeys(record)
         self.names = list(names)
         """The names of all metrics, in the order in which they first appear."""
+
+    def rows(self) -> list[dict[str, Any]]:
+        """Merges the records of each step, such as its training metrics and its validation, into one row."""
+        rows: dict[int, dict[str, Any]] = {}
+        for record in self._records:
+            row = rows.setdefault(record["step"], dict.fromkeys(self.names))
+            row.update(record)
+        return [rows[step] for step in sorted(rows)]
 
     def series(self, name: str, axis: Axis = "steps") -> tuple[np.ndarray, np.ndarray]:
         """Returns the x and y values of a metric's curve. A value that was not finite is NaN."""

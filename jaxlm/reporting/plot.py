@@ -1,21 +1,27 @@
-"""`jaxlm plot`: draws the loss, the learning rate, the gradient norm and the throughput of one run or several."""
+"""`jaxlm plot`: draws the chosen metrics of one run or several, or their loss, rate, gradient norm and throughput."""
 
+import difflib
 import fnmatch
 import itertools
+import logging
+import math
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from jaxlm.console import printable
+from jaxlm.console import abridge, printable
 from jaxlm.errors import UserError
 from jaxlm.files import atomic
-from jaxlm.reporting.curves import Axis, Curves, name_runs
+from jaxlm.reporting.curves import MIN_STEPS_TO_SMOOTH, Axis, Curves, name_runs
 
 if TYPE_CHECKING:  # matplotlib is slow to import, so the functions import it when they need it
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
     from matplotlib.lines import Line2D
+    from matplotlib.typing import ColorType
+
+log = logging.getLogger(__name__)
 
 FORMATS = ("png", "svg", "pdf")
 _OTHER_PANELS = {
@@ -25,7 +31,8 @@ _OTHER_PANELS = {
 }
 """The title and the metric of each panel after the loss."""
 _VALIDATION_MARKERS = "osD^v"
-_MIN_STEPS_TO_SMOOTH = 2000  # the moving average lags by 20 steps, which would be visible in a shorter run
+_MAX_MARKED_POINTS = 30  # a metric with few points, such as a validation score, gets a marker on each
+_MAX_PANELS = 24
 _UNITS = {
     "steps": [("Step", 1)],
     "tokens": [
@@ -38,7 +45,7 @@ _UNITS = {
 }
 
 
-def plot(folders: Sequence[Path], out: Path, axis: Axis = "steps") -> None:
+def plot(folders: Sequence[Path], out: Path, axis: Axis = "steps", metrics: Sequence[str] = ()) -> None:
     """Draws the runs, and saves the figure in the format that the suffix of `out` names."""
     import matplotlib
 
@@ -48,7 +55,7 @@ def plot(folders: Sequence[Path], out: Path, axis: Axis = "steps") -> None:
         raise UserError(f"--out {out} does not end in {suffixes}. Choose one of those.")
     with matplotlib.rc_context({"text.parse_math": False, "font.size": 9}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # a run's name may have characters that the font lacks
-        figure = draw(folders, axis)
+        figure = draw_metrics(folders, metrics, axis) if metrics else draw(folders, axis)
         try:
             with atomic(out) as scratch:
                 figure.savefig(scratch, format=file_format, dpi=110)
@@ -61,7 +68,7 @@ def draw(folders: Sequence[Path], axis: Axis = "steps") -> "Figure":
     from matplotlib.figure import Figure
 
     runs = [Curves(folder) for folder in folders]
-    smooth = all(run.last_step >= _MIN_STEPS_TO_SMOOTH for run in runs)
+    smooth = all(run.last_step >= MIN_STEPS_TO_SMOOTH for run in runs)
     x_label, unit = _choose_unit(axis, longest=max(run.length(axis) for run in runs))
 
     figure = Figure(figsize=(10, 6.2))
@@ -70,8 +77,7 @@ def draw(folders: Sequence[Path], axis: Axis = "steps") -> "Figure":
     loss_panel, *other_panels = grid.flat
 
     legend = []
-    for index, (run, name) in enumerate(zip(runs, name_runs(folders), strict=True)):
-        colour = f"C{index}"
+    for run, name, colour in zip(runs, name_runs(folders), _choose_colours(len(runs)), strict=True):
         for label, line in _draw_losses(loss_panel, run, axis, unit, colour, smooth):
             legend.append((f"{name}: {label}", line))
         for panel, metric in zip(other_panels, _OTHER_PANELS.values(), strict=True):
@@ -79,13 +85,74 @@ def draw(folders: Sequence[Path], axis: Axis = "steps") -> "Figure":
             panel.plot(x / unit, values, _line_style(len(x)), color=colour, linewidth=1.3)
 
     _style_panel(loss_panel, "Loss", axis)
-    _add_legend(loss_panel, legend)
+    _add_legend(loss_panel, legend, "upper right")
     for panel, title in zip(other_panels, _OTHER_PANELS, strict=True):
         _style_panel(panel, title, axis)
         panel.set_ylim(bottom=0)
     for panel in grid[-1]:
         panel.set_xlabel(x_label)
     return figure
+
+
+def draw_metrics(folders: Sequence[Path], patterns: Sequence[str], axis: Axis = "steps") -> "Figure":
+    """Returns a figure with a panel for each metric that the names or patterns match, and a line for each run."""
+    from matplotlib.figure import Figure
+
+    runs = [Curves(folder) for folder in folders]
+    metrics = _find_metrics(runs, patterns)
+    x_label, unit = _choose_unit(axis, longest=max(run.length(axis) for run in runs))
+
+    columns = min(len(metrics), 2)
+    rows = math.ceil(len(metrics) / columns)
+    figure = Figure(figsize=(10, 1.2 + 3 * rows), layout="constrained")
+    panels: dict[str, Axes] = {}
+    for number, metric in enumerate(metrics, start=1):
+        panel = figure.add_subplot(rows, columns, number, sharex=panels.get(metrics[0]))
+        _style_panel(panel, printable(metric), axis)
+        panel.set_xlabel(x_label)
+        panels[metric] = panel
+
+    legend = []
+    for run, name, colour in zip(runs, name_runs(folders), _choose_colours(len(runs)), strict=True):
+        missing = [metric for metric in metrics if metric not in run.names]
+        if missing:
+            log.warning("%s has not logged %s.", name, abridge(missing))
+        for metric, panel in panels.items():
+            x, values = run.series(metric, axis)
+            marker = "o" if len(x) <= _MAX_MARKED_POINTS else ""
+            [line] = panel.plot(x / unit, values, color=colour, linewidth=1.3, marker=marker, markersize=4)
+        legend.append((name, line))
+    _add_legend(figure, legend, "outside right upper")
+    return figure
+
+
+def _find_metrics(runs: Sequence[Curves], patterns: Sequence[str]) -> list[str]:
+    """Returns the logged metrics that the names or patterns match, and refuses one that matches none."""
+    logged: dict[str, None] = {}
+    for run in runs:
+        logged |= dict.fromkeys(name for name in run.names if name not in ("step", "time"))
+
+    metrics: dict[str, None] = {}
+    for pattern in patterns:
+        matches = [pattern] if pattern in logged else fnmatch.filter(logged, pattern)
+        if not matches:
+            closest = ", ".join(difflib.get_close_matches(pattern, logged, n=5, cutoff=0))
+            raise UserError(f"--metric {pattern} is not logged by any of these runs. The closest are {closest}.")
+        metrics |= dict.fromkeys(matches)
+    if len(metrics) > _MAX_PANELS:
+        raise UserError(
+            f"--metric {' '.join(patterns)} matches {len(metrics)} metrics, and a plot holds {_MAX_PANELS}. Name fewer."
+        )
+    return list(metrics)
+
+
+def _choose_colours(count: int) -> list["ColorType"]:
+    """Returns a colour for each run. matplotlib's usual ones repeat after ten, and a sweep may have more runs."""
+    from matplotlib import colormaps
+
+    if count <= 10:
+        return [f"C{index}" for index in range(count)]
+    return [colormaps["turbo"](index / (count - 1)) for index in range(count)]
 
 
 def _choose_unit(axis: Axis, longest: float) -> tuple[str, int]:
@@ -97,7 +164,7 @@ def _choose_unit(axis: Axis, longest: float) -> tuple[str, int]:
 
 
 def _draw_losses(
-    panel: "Axes", run: Curves, axis: Axis, unit: int, colour: str, smooth: bool
+    panel: "Axes", run: Curves, axis: Axis, unit: int, colour: "ColorType", smooth: bool
 ) -> list[tuple[str, "Line2D"]]:
     """Draws the training loss as a line and each validation loss as markers. Returns the entries for the legend."""
     x, values = run.series("train/loss", axis)
@@ -131,9 +198,9 @@ def _style_panel(panel: "Axes", title: str, axis: Axis) -> None:
     panel.yaxis.set_major_formatter(lambda value, _: f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}")
 
 
-def _add_legend(panel: "Axes", entries: list[tuple[str, "Line2D"]]) -> None:
+def _add_legend(parent: "Axes | Figure", entries: list[tuple[str, "Line2D"]], location: Any) -> None:
     # matplotlib leaves out a label that starts with "_", as a run's name may. So the labels are filled in afterwards.
     lines = [line for _, line in entries]
-    legend = panel.legend(lines, ["placeholder"] * len(lines), frameon=False, loc="upper right")
+    legend = parent.legend(lines, ["placeholder"] * len(lines), frameon=False, loc=location)
     for text, (label, _) in zip(legend.get_texts(), entries, strict=True):
         text.set_text(printable(label))

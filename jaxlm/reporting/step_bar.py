@@ -10,6 +10,7 @@ import rich.progress
 
 from jaxlm.console import console, duration, printable
 from jaxlm.parallel.hosts import is_leader
+from jaxlm.reporting.curves import MIN_STEPS_TO_SMOOTH
 from jaxlm.runs.progress import Progress
 
 log = logging.getLogger(__name__)
@@ -69,8 +70,9 @@ class StepBar(contextlib.AbstractContextManager):
         has_been_silent = not self._is_visible and time.perf_counter() - self._last_line_time > _MAX_SILENCE_SECONDS
         if not (log_line or has_been_silent):
             return
-        smoothed = progress.smoothed_loss or loss
-        parts = [f"step {progress.step}/{self._total}", f"loss {loss:.4f}", f"smoothed {smoothed:.4f}"]
+        parts = [f"step {progress.step}/{self._total}", f"loss {loss:.4f}"]
+        if progress.smoothed_loss is not None and progress.step >= MIN_STEPS_TO_SMOOTH:
+            parts.append(f"smoothed {progress.smoothed_loss:.4f}")
         for name, value in metrics.items():
             if name.startswith("train/") and name not in ("train/loss", "train/grad_norm"):
                 parts.append(f"{name.removeprefix('train/')} {float(value):.4g}")

@@ -7,9 +7,11 @@ from collections.abc import Sequence
 
 from jaxlm.console import listing, printable
 from jaxlm.files import read_lines, write_bytes
+from jaxlm.reporting.curves import MIN_STEPS_TO_SMOOTH
 from jaxlm.reporting.plot import plot
 from jaxlm.reporting.records import Record
 from jaxlm.runs.folder import RunFolder
+from jaxlm.runs.progress import Progress
 from jaxlm.runs.retention import rank, read_progress_by_step
 
 log = logging.getLogger(__name__)
@@ -39,8 +41,9 @@ def _summarize(run: RunFolder) -> dict[str, str]:
     records = [record for record in read_lines(run.metrics) if record["step"] <= progress.step]
 
     rows = {"trained on": f"{progress.tokens:,} tokens in {progress.samples:,} rows"}
-    if progress.smoothed_loss is not None:
-        rows["loss"] = f"{progress.smoothed_loss:.4f}, smoothed"
+    loss = _describe_last_loss(records, progress)
+    if loss:
+        rows["loss"] = loss
     validation = _describe_last_validation(records)
     if validation:
         rows["validation"] = validation
@@ -55,6 +58,17 @@ def _summarize(run: RunFolder) -> dict[str, str]:
     if best is not None:
         rows["best"] = f"step {best}, with {ranking.metric} {ranking.values[best]:.5g}"
     return rows
+
+
+def _describe_last_loss(records: Sequence[Record], progress: Progress) -> str | None:
+    """Returns a text such as "2.3100 at step 3000, and 2.3400 smoothed", or None if no logged loss was finite."""
+    finite = [record for record in records if record.get("train/loss") is not None]
+    if not finite:
+        return None
+    text = f"{finite[-1]['train/loss']:.4f} at step {finite[-1]['step']}"
+    if progress.smoothed_loss is not None and progress.step >= MIN_STEPS_TO_SMOOTH:
+        text += f", and {progress.smoothed_loss:.4f} smoothed"
+    return text
 
 
 def _describe_last_validation(records: Sequence[Record]) -> str | None:
