@@ -28,8 +28,9 @@ class ExportFlags(ModelFlags):
 
     out: Annotated[str, tyro.conf.Positional, tyro.conf.arg(metavar="OUT")]
     """A new or empty folder for hf, peft and soft prompts. For the other formats, a new file."""
-    format: Literal["hf", "torch", "lightning", "gguf", "peft"] = "hf"
-    """torch and lightning include the optimizer's state. peft writes only the adapter; the others merge LoRA in."""
+    format: Literal["hf", "torch", "lightning", "gguf", "peft"] | None = None
+    """None follows the suffix of OUT: .gguf, .pt or .pth for torch, .ckpt for lightning, and otherwise hf.
+    torch and lightning include the optimizer's state. peft writes only the adapter; the others merge LoRA in."""
     dtype: Literal["float32", "bfloat16", "float16", "q8_0"] | None = None
     """The type of the exported weights. None keeps the stored type. q8_0 exists only for gguf."""
     weights_only: bool = False
@@ -45,39 +46,39 @@ def run_export(arguments: list[str]) -> None:
 
     from jaxlm.convert import exporting
 
+    format = exporting.choose_format(flags.out, flags.format)
     if flags.verify:
         require_extra("torch", "--verify")
     if flags.push_to_hub:
-        exporting.check_repository(flags.push_to_hub, flags.format)
+        exporting.check_repository(flags.push_to_hub, format)
     model = flags.open()
     loads_in_transformers = (
-        model.config.model_type in exporting.IN_TRANSFORMERS
-        and model.prompt is None
-        and flags.format not in ("gguf", "peft")
+        model.config.model_type in exporting.IN_TRANSFORMERS and model.prompt is None and format not in ("gguf", "peft")
     )
     if flags.verify and not loads_in_transformers:
         raise UserError(
-            f"--verify loads the export with transformers alone, which cannot load this model as {flags.format}. "
+            f"--verify loads the export with transformers alone, which cannot load this model as {format}. "
             "Leave out --verify."
         )
 
+    title = flags.push_to_hub.rpartition("/")[2] if flags.push_to_hub else None
     with busy("Writing"):
-        path = exporting.write(model, flags.out, flags.format, flags.dtype, flags.weights_only)
+        path = exporting.write(model, flags.out, format, flags.dtype, flags.weights_only, title)
     print(path)
     if flags.verify:
-        _verify_export(model, path, flags)
+        _verify_export(model, path, format, flags.dtype)
     if flags.push_to_hub:
         log.info("Uploading to %s.", flags.push_to_hub)
         print(exporting.push(path, flags.push_to_hub))
 
 
-def _verify_export(model: "StoredModel", path: Path, flags: ExportFlags) -> None:
+def _verify_export(model: "StoredModel", path: Path, format: str, dtype: str | None) -> None:
     from jaxlm.convert.verifying import compare
 
     with busy("Comparing with transformers"):
-        difference, largest_logit, same_ids = compare(model, path, flags.format)
-    is_rounded = flags.dtype in ("bfloat16", "float16")
-    note = f", including the rounding to {flags.dtype}" if is_rounded else ""
+        difference, largest_logit, same_ids = compare(model, path, format)
+    is_rounded = dtype in ("bfloat16", "float16")
+    note = f", including the rounding to {dtype}" if is_rounded else ""
     print(
         f"Largest logit difference from transformers: {difference:.2e}, which is {difference / largest_logit:.1e} of "
         f"the largest logit{note}."

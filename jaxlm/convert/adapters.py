@@ -9,10 +9,10 @@ does not target are skipped. These are refused:
 - an adapter that was trained on fewer layers, or with different ids for the model's tokens;
 - a second adapter on a model that already has one.
 
-An export includes the tokenizer, and a `generation_config.json` with the tokens that end a turn. It names its base
-model if that is on the Hub, or in a Hugging Face folder that still has the same weights. If the vocabulary grew, load
-the export with `AutoPeftModelForCausalLM`, which resizes the base. PEFT cannot change the base's RoPE or reorder its
-token rows, so a run that did either can only be exported merged.
+An export includes a model card, the tokenizer, and a `generation_config.json` with the tokens that end a turn. It names
+its base model if that is on the Hub, or in a Hugging Face folder that still has the same weights. If the vocabulary
+grew, load the export with `AutoPeftModelForCausalLM`, which resizes the base. PEFT cannot change the base's RoPE or
+reorder its token rows, so a run that did either can only be exported merged.
 """
 
 import contextlib
@@ -27,6 +27,7 @@ import bridge
 from bridge.files.safetensors_files import write_safetensors_file
 from jaxlm.config import ModelConfig, updated
 from jaxlm.console import abridge
+from jaxlm.convert.cards import write_adapter_card
 from jaxlm.convert.hf import write_generation_config
 from jaxlm.convert.stored import (
     EMBEDDING,
@@ -267,7 +268,7 @@ def require_unchanged(changes: Sequence[str]) -> None:
         )
 
 
-def write_peft(model: StoredModel, folder: Path) -> None:
+def write_peft(model: StoredModel, folder: Path, title: str) -> None:
     adapter = model.adapter
     assert adapter is not None
     require_unchanged([*model.changes, *adapter.changes])
@@ -290,3 +291,4 @@ def write_peft(model: StoredModel, folder: Path) -> None:
     write_generation_config(model, folder)
     if model.tokenizer is not None:
         model.tokenizer.save(folder)
+    write_adapter_card(model, title, base, folder)

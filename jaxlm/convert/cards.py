@@ -21,16 +21,17 @@ _DATA_OF_TASK = {
     "classification": "labelled texts",
     "preference": "preference pairs",
 }
-_TEMPLATE = """\
+_MODEL_TEMPLATE = """\
 ---
 {{ card_data }}
 ---
 
-# {{ architecture }}, {{ layers }} layers of width {{ width }}
+# {{ title }}
 
 {{ history }}
 
-The weights are {{ dtype }}, and the context is {{ context }} tokens.
+It is a `{{ architecture }}` with {{ layers }} of width {{ width }}, and a context of {{ context }} tokens.
+The weights are {{ dtype }}{% if has_lora %}, and LoRA is merged into them{% endif %}.
 
 ```python
 from transformers import pipeline
@@ -39,30 +40,88 @@ print(pipeline("{{ pipeline_tag }}", model="path/to/this/folder")({{ example }})
 ```
 
 """
+_ADAPTER_TEMPLATE = """\
+---
+{{ card_data }}
+---
+
+# {{ title }}
+
+{{ history }}
+
+This folder holds only {{ kind }}, in the format of PEFT. It needs the weights of {{ base }}.
+
+```python
+{% if loads_its_base -%}
+from peft import AutoPeftModelForCausalLM
+
+model = AutoPeftModelForCausalLM.from_pretrained("path/to/this/folder")
+{% else -%}
+from peft import PeftModel
+from transformers import {{ auto_class }}
+
+base = {{ auto_class }}.from_pretrained("{{ base_id }}")
+model = PeftModel.from_pretrained(base, "path/to/this/folder")
+{% endif -%}
+```
+
+"""
 
 
-def write_card(model: StoredModel, architecture: str, dtype: str, folder: Path) -> None:
+def write_card(model: StoredModel, title: str, architecture: str, dtype: str, folder: Path) -> None:
     config = model.config
     metadata = ModelCardData(
         library_name="transformers",
-        pipeline_tag="text-generation" if config.causal else "fill-mask",
+        pipeline_tag=_pipeline_tag(model),
         tags=["jaxlm"],
         base_model=list(model.lineage.base_models) or None,
         datasets=list(model.lineage.data_sets) or None,
     )
     card = ModelCard.from_template(
         metadata,
-        template_str=_TEMPLATE,
+        template_str=_MODEL_TEMPLATE,
+        title=_quote_title(title),
+        history=_describe_history(model),
         architecture=architecture,
-        layers=config.num_hidden_layers,
+        layers="1 layer" if config.num_hidden_layers == 1 else f"{config.num_hidden_layers} layers",
         width=config.hidden_size,
-        history=" ".join(model.lineage.sentences) or "Exported with jaxlm, from a model in memory.",
-        dtype=dtype,
         context=f"{config.max_position_embeddings:,}",
+        dtype=dtype,
+        has_lora=model.adapter is not None,
         example=_example_input(model),
     )
-    # `card.save` would fail on a source whose file name is not valid UTF-8.
-    (folder / "README.md").write_bytes(card.content.encode(errors="replace"))
+    _save(card, folder)
+
+
+def write_adapter_card(model: StoredModel, title: str, base: str | None, folder: Path) -> None:
+    """`base` is the Hub id or the absolute path that the adapter's config names, if it names one."""
+    is_lora = model.prompt is None
+    hub_id = None
+    base_name = "the model that it was trained on"
+    if base and Path(base).is_absolute():
+        base_name = quote_source(base)
+    elif base:
+        hub_id = base
+        base_name = f"`{hub_id}`"
+    metadata = ModelCardData(
+        library_name="peft",
+        pipeline_tag=_pipeline_tag(model),
+        tags=["jaxlm", "lora" if is_lora else "prompt-tuning"],
+        base_model=hub_id,
+        datasets=list(model.lineage.data_sets) or None,
+    )
+    card = ModelCard.from_template(
+        metadata,
+        template_str=_ADAPTER_TEMPLATE,
+        title=_quote_title(title),
+        history=_describe_history(model),
+        kind="a LoRA adapter" if is_lora else "a soft prompt",
+        base=base_name,
+        base_id=hub_id or "path/to/the/base",
+        loads_its_base=base is not None and model.config.causal,
+        auto_class="AutoModelForCausalLM" if model.config.causal else "AutoModelForMaskedLM",
+    )
+    _save(card, folder)
 
 
 def describe_conversion(ref: str, is_on_hub: bool = False) -> Lineage:
@@ -124,6 +183,25 @@ def quote_source(ref: str) -> str:
     return f"{fence} {name} {fence}"
 
 
+def _quote_title(title: str) -> str:
+    """Returns a name such as `smol-1.7b_chat` as it is, and as code if Markdown could read something into it."""
+    is_plain = re.fullmatch(r"[^\W_]+([ ._-][^\W_]+)*", title)
+    return title if is_plain else quote_source(title)
+
+
+def _save(card: ModelCard, folder: Path) -> None:
+    # `card.save` would fail on a source whose file name is not valid UTF-8.
+    (folder / "README.md").write_bytes(card.content.encode(errors="replace"))
+
+
+def _pipeline_tag(model: StoredModel) -> str:
+    return "text-generation" if model.config.causal else "fill-mask"
+
+
+def _describe_history(model: StoredModel) -> str:
+    return " ".join(model.lineage.sentences) or "Exported with jaxlm, from a model in memory."
+
+
 def _example_input(model: StoredModel) -> str:
     was_trained_on_chats = model.data is not None and model.data.has_turns
     if was_trained_on_chats and model.tokenizer and model.tokenizer.chat_template:
@@ -138,7 +216,9 @@ def _describe_start(config: Config, origin: str, hub_id: str | None) -> str:
     if config.from_scratch:
         return f"Trained from scratch with jaxlm, in the architecture of {base}."
     if config.adapter.kind == "lora":
-        return f"Fine-tuned from {base} with jaxlm, by LoRA of rank {config.adapter.rank}, which is merged in."
+        return f"Fine-tuned from {base} with jaxlm, by LoRA of rank {config.adapter.rank}."
+    if config.adapter.kind == "prompt":
+        return f"A soft prompt of {config.adapter.length} vectors, trained for {base} with jaxlm."
     return f"Fine-tuned from {base} with jaxlm."
 
 

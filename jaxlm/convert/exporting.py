@@ -41,7 +41,20 @@ _FAMILIES_OF_FORMAT = {
 }
 # The formats that are a single file, each with the name that the file gets if the destination is a folder.
 _FILE_OF_FORMAT = {"torch": "model.pt", "lightning": "model.ckpt", "gguf": "model.gguf"}
-_FORMAT_OF_SUFFIX = {".pt": "torch", ".pth": "torch", ".ckpt": "lightning", ".gguf": "gguf"}
+# The formats that a file with each suffix may have. The first is chosen if no format is given.
+_FORMATS_OF_SUFFIX = {
+    ".gguf": ("gguf",),
+    ".pt": ("torch", "lightning"),
+    ".pth": ("torch", "lightning"),
+    ".ckpt": ("lightning", "torch"),
+}
+# People give these suffixes to several kinds of file, so the format has to be named.
+_AMBIGUOUS_SUFFIXES = (".bin", ".pkl", ".tar")
+# These suffixes promise a file that jaxlm does not write, or writes only as a part of a folder.
+_FOREIGN_SUFFIXES = (
+    ".safetensors", ".onnx", ".tflite", ".pb", ".h5", ".keras", ".npz", ".npy", ".msgpack", ".pte", ".pt2", ".ggml",
+    ".mlmodel", ".mlpackage", ".json", ".zip", ".gz", ".tgz",
+)  # fmt: skip
 _DTYPES = {"float32": np.float32, "bfloat16": ml_dtypes.bfloat16, "float16": np.float16}
 
 # An upload deletes these files of an earlier export, because transformers would still read them.
@@ -55,7 +68,7 @@ def export(
     ref: str | Path | LanguageModel,
     out: str | Path,
     *,
-    format: str = "hf",
+    format: str | None = None,
     dtype: str | None = None,
     step: Step = None,
     tokenizer: str | Tokenizer | None = None,
@@ -68,7 +81,8 @@ def export(
     Args:
         ref: Anything that `jaxlm.load` takes, or a model in memory.
         out: A new or empty folder. For `torch`, `lightning` and `gguf`, which write one file, it may be that file.
-        format: `hf`, `torch`, `lightning`, `gguf` or `peft`. All but `peft` merge LoRA into the weights.
+        format: `hf`, `torch`, `lightning`, `gguf` or `peft`. All but `peft` merge LoRA into the weights. The default
+            follows the suffix of `out`: `.gguf`, `.pt` or `.pth`, `.ckpt`, and otherwise `hf`.
         dtype: `float32`, `bfloat16`, `float16` or, for `gguf`, `q8_0`. The default keeps each tensor as it is stored.
         step: A run's checkpoint, by number or as `best`. The default is the latest.
         tokenizer: A tokenizer to write in place of the model's own. Each token's rows move to its new id. A model in
@@ -77,13 +91,56 @@ def export(
         weights_only: Leave the optimizer's state out of `torch` and `lightning`.
         **config_overrides: Fields of `ModelConfig` to change.
     """
+    format = choose_format(out, format)
     return write(open_model(ref, step, tokenizer, config_overrides, adapter), out, format, dtype, weights_only)
 
 
-def write(model: StoredModel, out: str | Path, format: str, dtype: str | None, weights_only: bool) -> Path:
-    """Exports an opened model. Whatever can be refused without reading a weight is refused first."""
+def choose_format(out: str | Path, format: str | None) -> str:
+    """Returns `format`, or the one that the suffix of `out` stands for. It refuses a suffix that would mislead."""
+    if format is not None and format not in _FAMILIES_OF_FORMAT:
+        raise UserError(f"The format {format} is not known. Use one of {', '.join(_FAMILIES_OF_FORMAT)}.")
+    suffix = file_suffix(out)
+    if suffix is None:
+        return format or "hf"
+    if suffix in _FOREIGN_SUFFIXES:
+        raise UserError(
+            f"{out} is named like a {suffix} file, which is not a format of an export. Name a folder, which gets "
+            "safetensors for transformers, or a file that ends in .gguf, .pt or .ckpt."
+        )
+    if suffix in _AMBIGUOUS_SUFFIXES:
+        if format not in _FILE_OF_FORMAT:
+            raise UserError(
+                f"{out} is named like a file, but {suffix} does not say which kind. Name a folder, or use "
+                "--format torch, lightning or gguf."
+            )
+        return format
+    fitting = _FORMATS_OF_SUFFIX[suffix]
+    if format is not None and format not in fitting:
+        raise UserError(
+            f"{out} is named like a {fitting[0]} file, which --format {format} does not write. "
+            f"Choose another name, or use --format {fitting[0]}."
+        )
+    return format or fitting[0]
+
+
+def file_suffix(out: str | Path) -> str | None:
+    """Returns the suffix of a destination that is named like a file. A name such as `smol-1.7b` is a folder's."""
+    suffix = local(out).suffix.lower()
+    if _is_folder(out) or suffix not in (*_FORMATS_OF_SUFFIX, *_AMBIGUOUS_SUFFIXES, *_FOREIGN_SUFFIXES):
+        return None
+    return suffix
+
+
+def write(
+    model: StoredModel, out: str | Path, format: str, dtype: str | None, weights_only: bool, title: str | None = None
+) -> Path:
+    """Exports an opened model. Whatever can be refused without reading a weight is refused first.
+
+    `title` heads the model card. The default is the name of the folder.
+    """
     _check_format(model, format, dtype)
     path = _choose_path(model, out, format)
+    title = title or path.resolve().name
     if dtype in _DTYPES:
         cast = functools.partial(_cast, dtype)
         model = model.map_weights(cast)
@@ -94,9 +151,9 @@ def write(model: StoredModel, out: str | Path, format: str, dtype: str | None, w
     try:
         with atomic(path.resolve()) as scratch, translate_errors(path):
             if format == "hf":
-                write_hf(model, scratch)
+                write_hf(model, scratch, title)
             elif format == "peft":
-                write_peft(model, scratch)
+                write_peft(model, scratch, title)
             elif format == "gguf":
                 from jaxlm.convert.gguf import write_gguf  # gguf and torch are optional dependencies
 
@@ -127,8 +184,6 @@ def usual_arguments(config: Config, out: str) -> list[str]:
 
 def _check_format(model: StoredModel, format: str, dtype: str | None) -> None:
     model.require_built_in("This model", "No other library could run it, so use it through jaxlm.load(..., model=...).")
-    if format not in _FAMILIES_OF_FORMAT:
-        raise UserError(f"The format {format} is not known. Use one of {', '.join(_FAMILIES_OF_FORMAT)}.")
     if dtype == "q8_0" and format != "gguf":
         raise UserError(f"q8_0 exists only for GGUF. Add --format gguf, or choose one of {', '.join(_DTYPES)}.")
     if dtype not in (None, "q8_0", *_DTYPES):
@@ -153,20 +208,23 @@ def _check_format(model: StoredModel, format: str, dtype: str | None) -> None:
 def _choose_path(model: StoredModel, out: str | Path, format: str) -> Path:
     """Returns the folder or file to write, and refuses to replace anything."""
     path = local(out)
-    if format not in _FILE_OF_FORMAT:
-        implied_format = _FORMAT_OF_SUFFIX.get(path.suffix.lower())
-        if implied_format and not path.is_dir():
-            raise UserError(
-                f"--format {format} writes a folder, but {out} is named like a file. Use --format {implied_format}."
-            )
+    if model.prompt is not None and file_suffix(out):
+        raise UserError(
+            f"A soft prompt is written as a folder, but {out} is named like a file. "
+            "Name a folder, and use --format torch or --format peft."
+        )
     if format not in _FILE_OF_FORMAT or model.prompt is not None:
         require_vacant(path)
         return path
-    if path.is_dir() or str(out).endswith(os.sep):
+    if _is_folder(out):
         path /= _FILE_OF_FORMAT[format]
     if path.exists():
         raise UserError(f"{path} exists. Nothing was changed; choose another place.")
     return path
+
+
+def _is_folder(out: str | Path) -> bool:
+    return local(out).is_dir() or str(out).endswith(os.sep)
 
 
 def _cast(dtype: str, name: str, array: np.ndarray) -> np.ndarray:

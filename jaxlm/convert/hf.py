@@ -1,7 +1,8 @@
 """Opens and writes Hugging Face folders. A folder that is opened may be a download from the Hub.
 
 An export holds safetensors (in shards above 2 GB), the configs, the tokenizer with its chat template, and a model card.
-The card names the base model and the data, but shows only the last part of a local path.
+The card's title is the name of the folder, or of the repository that it is pushed to. The card names the base model and
+the data, but shows only the last part of a local path.
 
 - Tensors keep their dtype, and trained weights are float32. An imported model therefore comes back bit for bit, except
   for DeepSeek (see below). With `--dtype`, the router's bias stays float32, and a value beyond float16's range is an
@@ -168,7 +169,7 @@ def _with_yarn_context(config: ModelConfig) -> ModelConfig:
 # Writing
 
 
-def write_hf(model: StoredModel, folder: Path) -> None:
+def write_hf(model: StoredModel, folder: Path, title: str) -> None:
     if model.config.model_type == "deepseek_v3":
         model = _deepseek_for_vllm(model)
     if model.config.model_type == "qwen2" and model.tokenizer and not splits_as_qwen(model.tokenizer):
@@ -185,7 +186,7 @@ def write_hf(model: StoredModel, folder: Path) -> None:
     write_generation_config(model, folder)
     if model.tokenizer is not None:
         model.tokenizer.save(folder)
-    write_card(model, hf_config["architectures"][0], dtype, folder)
+    write_card(model, title, hf_config["architectures"][0], dtype, folder)
 
 
 def write_generation_config(model: StoredModel, folder: Path) -> None:

@@ -29,6 +29,11 @@ def merge(refs: Sequence[str], out: str, weights: Sequence[float], last: int | N
 
     The result has the first model's settings. With `last`, that many checkpoints of each run are averaged.
     """
+    if exporting.file_suffix(out):
+        raise UserError(
+            f"A merge is written as a folder, but --out {out} is named like a file. "
+            "Name a folder, and then convert that with `jaxlm export`."
+        )
     require_vacant(local(out))
     parts = []
     for ref in refs:
