@@ -24,6 +24,7 @@ class Command(NamedTuple):
 
 COMMANDS = {
     "train": Command("train", "Train a model, or resume a run."),
+    "sweep": Command("sweep", "Train a run for each combination of some settings, and compare them."),
     "prepare": Command("train", "Tokenize a run's data before training."),
     "generate": Command("inference", "Continue prompts, or chat."),
     "evaluate": Command("inference", "Score a model on data or on benchmark tasks."),
@@ -33,6 +34,7 @@ COMMANDS = {
     "plot": Command("reports", "Plot the training curves of one or more runs."),
     "compare": Command("reports", "Show the settings and results of runs side by side."),
 }
+_TRAINING_COMMANDS = ("train", "sweep")
 
 
 def launch(*command: str) -> NoReturn:
@@ -64,10 +66,10 @@ def main(arguments: list[str] | None = None) -> int:
     if name not in COMMANDS:
         print(f"Error: there is no command {name!r}.\n\n{_usage()}", file=sys.stderr)
         return UserError.status
-    if rest in (["-h"], ["--help"]):
+    if rest in (["-h"], ["--help"], ["--help-all"]):
         _run(name, rest)  # this prints the help and exits, without the set-up below
 
-    if name == "train":
+    if name in _TRAINING_COMMANDS:
         restart_with_huge_pages(rest)
     _configure_output()
     return _run_and_report_errors(name, rest)
@@ -111,7 +113,8 @@ def _run_and_report_errors(name: str, arguments: list[str]) -> int:
         print(f"Error: {printable(str(error))}", file=sys.stderr)
         return error.status
     except KeyboardInterrupt as interrupt:
-        print("Interrupted. Run the same command to resume." if name == "train" else "Interrupted.", file=sys.stderr)
+        hint = " Run the same command to resume." if name in _TRAINING_COMMANDS else ""
+        print(f"Interrupted.{hint}", file=sys.stderr)
         return 128 + getattr(interrupt, "signal_number", signal.SIGINT)
     except BrokenPipeError:  # the reader has closed the pipe, as `head` does
         _discard_stdout()

@@ -7,6 +7,7 @@ Every field of the config is a flag, such as `--train.batch-size`. `parse_config
 import argparse
 import dataclasses
 import json
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
@@ -14,11 +15,15 @@ from typing import Annotated, Any, Literal, TypeVar
 import tyro
 
 from jaxlm.cli.flags import assignments, parse
+from jaxlm.cli.short_help import format_short_help
 from jaxlm.config import Config, Stage, load_config
 from jaxlm.config.values import flag, flatten
 from jaxlm.console import command, printable
 from jaxlm.errors import UserError
 from jaxlm.parallel.environment import configure_for_training
+
+SHORT_FORMS = {"step": "from_step", "tokenizer": "data.tokenizer", "lr": "optimizer.lr", "epochs": "train.epochs"}
+"""The setting that each of these flags stands for."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,12 @@ class ConfigFlags(Config):
     """Short for --data.tokenizer."""
     set: Annotated[tuple[str, ...], tyro.conf.arg(metavar="FIELD=VALUE ...")] = ()
     """Short for --model.FIELD VALUE."""
+    lora: bool = False
+    """Short for --adapter.kind lora."""
+    lr: float | None = None
+    """Short for --optimizer.lr."""
+    epochs: float | None = None
+    """Short for --train.epochs."""
 
 
 @dataclass(frozen=True)
@@ -56,8 +67,7 @@ def run_train(arguments: list[str]) -> None:
     flags, config, overrides = parse_config_flags(TrainFlags, "train", arguments)
     configure_for_training()
 
-    if flags.time_steps and not (flags.dry_run and 0 < flags.time_steps <= 10_000):
-        raise UserError(f"--time-steps {flags.time_steps} needs --dry-run, and a number of steps from 1 to 10,000.")
+    check_time_steps(flags)
     if flags.dry_run:
         from jaxlm.launch.dry_run import dry_run
 
@@ -84,6 +94,11 @@ def run_train(arguments: list[str]) -> None:
         raise type(error)(f"{error}\n{hint}") from error  # the type decides the exit status
     if is_leader():
         print("The smoke run passed." if flags.smoke else f"Export it with:\n  {_export_command(folder)}")
+
+
+def check_time_steps(flags: TrainFlags) -> None:
+    if flags.time_steps and not (flags.dry_run and 0 < flags.time_steps <= 10_000):
+        raise UserError(f"--time-steps {flags.time_steps} needs --dry-run, and a number of steps from 1 to 10,000.")
 
 
 def _export_command(folder: Path) -> str:
@@ -178,9 +193,15 @@ def parse_config_flags(
     config_parser.add_argument("--config")
     config_name = config_parser.parse_known_args(arguments)[0].config
     config = load_config(config_name) if config_name else None
+    base = config or Config()
+
+    if "--help-all" in arguments:
+        arguments = ["--help"]  # tyro's help lists every flag
+    elif "--help" in arguments or "-h" in arguments:
+        print(format_short_help(command_name, flags_class, base), end="")
+        sys.exit(0)
 
     flags_class = _with_boolean_values_in_sections(flags_class)
-    base = config or Config()
     defaults = flags_class(**{field.name: getattr(base, field.name) for field in dataclasses.fields(Config)})
     flags = parse(flags_class, command_name, _spell_out_booleans(arguments), default=defaults)
     return flags, config, _typed_settings(flags, arguments)
@@ -195,10 +216,11 @@ def _typed_settings(flags: ConfigFlags, arguments: list[str]) -> dict[str, Any]:
     short_forms: dict[str, Any] = {}
     for field, value in assignments(flags.set).items():
         short_forms[f"model.{field.removeprefix('model.')}"] = value
-    if flags.step is not None:
-        short_forms["from_step"] = flags.step
-    if flags.tokenizer:
-        short_forms["data.tokenizer"] = flags.tokenizer
+    for short_name, name in SHORT_FORMS.items():
+        if values[short_name] not in (None, ""):
+            short_forms[name] = values[short_name]
+    if flags.lora:
+        short_forms["adapter.kind"] = "lora"
     for name, value in short_forms.items():
         if name in overrides and str(overrides[name]) != str(value):
             raise UserError(f"{flag(name)} is {overrides[name]}, but its short form says {value}. Give one of them.")

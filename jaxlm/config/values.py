@@ -177,7 +177,7 @@ def _unknown_setting_error(config: Any, prefix: str, key: str) -> UserError:
     elif len(names) < 10:
         hint = f"The settings there are {', '.join(names)}."
     else:
-        hint = "`jaxlm train --help` lists the settings."
+        hint = "`jaxlm train --help-all` lists the settings."
     return UserError(f"There is no setting {prefix}{key}. {hint}")
 
 

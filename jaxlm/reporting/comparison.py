@@ -240,14 +240,14 @@ def _list_settings(run: RunFolder) -> dict[str, Any]:
 
 def _add_metrics(result: RunResult, curves: Curves, config: CheckpointConfig) -> None:
     # The log is ahead of the last checkpoint while a run trains. It is behind after a stop between two logged steps.
-    logged_tokens = round(curves.length("tokens"))
     if curves.last_step > result.steps:
         result.status = "unfinished"
         result.steps = curves.last_step
-        result.tokens = logged_tokens
+        result.tokens = round(curves.length("tokens"))
     result.seconds = float(curves.length("time"))
-    if result.seconds:
-        result.tokens_per_second = logged_tokens / result.seconds
+    _, speeds = curves.series("perf/tokens_per_second")
+    if np.isfinite(speeds).any():
+        result.tokens_per_second = float(np.nanmedian(speeds))  # a process's slow first step would distort a mean
 
     best_modes = _find_ranked_metrics(curves, config)
     for name in ("train/loss", *best_modes):
