@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from jaxlm.cli import COMMANDS, main
+from jaxlm.cli.short_help import COMMON_FLAGS
 from jaxlm.config import Config
 from jaxlm.config.loading import presets
 from jaxlm.config.values import flatten
@@ -24,7 +25,7 @@ def flags():
     found = {}
     for command in COMMANDS:
         with contextlib.redirect_stdout(io.StringIO()) as output, contextlib.suppress(SystemExit):
-            main([command, "--help"])
+            main([command, "--help-all" if command in COMMON_FLAGS else "--help"])
         found[command] = set(re.findall(r"(?m)^\W (?:-h, )?(--[\w.-]+)", output.getvalue()))
     return found
 

@@ -62,7 +62,7 @@ STEPS = [
     Step("train --config small.json --run-dir run", "export run exports/run", on_terminal=True),
     Step("generate run --chat --prompt the --max-new-tokens 2 --json", "token_ids", is_quiet=True),
     Step("export run hf --push-to-hub me/mine", "/me/mine"),
-    Step("export run model.gguf --format gguf", "model.gguf", extra="gguf"),
+    Step("export run model.gguf", "model.gguf", extra="gguf"),
     Step("export run model.pt --format torch --verify", "logit", extra="torch"),
     Step("import model.pt imported", "imported"),
     Step("evaluate hf --data task.jsonl", "perplexity"),

@@ -10,6 +10,7 @@ from jaxlm.cli import main
 from tests import helpers
 
 TRAIN = "train --config small.py"
+SWEEP = "sweep --config small.py"
 
 # Each command, and the values or settings that its message must name.
 MISTAKES = {
@@ -46,6 +47,19 @@ MISTAKES = {
     f"{TRAIN} --checkpoint.mirror s4://bucket/run": ["s4://"],
     f"{TRAIN} --checkpoint.mirror file://model": ["file://model"],
     f"{TRAIN} --checkpoint.mirror file://blank.txt": ["blank.txt"],
+    f"{TRAIN} --lr -1": ["lr", "-1"],
+    f"{TRAIN} --epochs 1 --train.steps 5": ["epochs", "--train.steps"],
+    SWEEP: ["--vary"],
+    f"{SWEEP} --vary lr": ["FIELD=A,B"],
+    f"{SWEEP} --vary lr=0.1,fast": ["optimizer.lr", "fast"],
+    f"{SWEEP} --vary lr=0.1,1e-1": ["1e-1"],
+    f"{SWEEP} --vary lr=0.1 --vary optimizer.lr=0.2": ["optimizer.lr"],
+    f"{SWEEP} --vary lr=0.1,0.2 --lr 0.3": ["--optimizer.lr"],
+    f"{SWEEP} --vary train.sed=0,1": ["train.seed"],
+    f"{SWEEP} --vary run-dir=a,b": ["run-dir"],
+    f"{SWEEP} --vary model.num-attention-heads=4,5": ["num-attention-heads 5"],
+    f"{SWEEP} --vary train.micro-batch-size=8,3": ["micro-batch-size=3"],
+    f"{SWEEP} --vary sample.prompts=the,{'z' * 40}": ["context"],
     "generate model": ["--prompt"],
     "generate model --prompt a --system b": ["--chat"],
     "generate model --prompt a --top-p 0": ["top-p"],
@@ -65,9 +79,15 @@ MISTAKES = {
     "export model empty.txt/out": ["empty.txt"],
     "export model empty.txt --format torch": ["empty.txt"],
     "export model file:///exports/a": ["file:///exports/a", "URL"],
-    "export model out.gguf": ["--format gguf"],
+    "export model out.gguf --format hf": ["--format gguf"],
+    "export model out.gguf --format torch": ["--format gguf"],
+    "export model out.pt --format gguf": ["--format torch"],
+    "export model out.bin": [".bin", "--format"],
+    "export model out.safetensors": [".safetensors", "folder"],
+    "export model out.onnx --format torch": [".onnx"],
+    "merge model model --out mean.gguf": ["mean.gguf", "folder"],
     "export model out --dtype q8_0": ["--format gguf"],
-    "export model out.gguf --format gguf --verify": ["--verify"],
+    "export model out.gguf --verify": ["--verify"],
     "export model out --push-to-hub a/b/c": ["a/b/c"],
     "import absent.ckpt out": ["absent.ckpt"],
     "import blank.txt out": ["blank.txt"],
@@ -75,6 +95,9 @@ MISTAKES = {
     "import model file:///runs/a": ["file:///runs/a", "URL"],
     "plot model": ["metrics.jsonl"],
     "plot model --out plot.bmp": ["plot.bmp", ".png"],
+    "plot model --metric": ["--metric"],
+    "compare": ["run folders"],
+    "compare model --json": ["model", "run folder"],
     "plot file:///runs/a": ["file:///runs/a", "URL"],
 }
 

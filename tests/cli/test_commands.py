@@ -26,11 +26,28 @@ from tests import helpers
 ROOT = Path(__file__).parents[2]
 
 
-def test_every_field_is_a_flag(capsys):
-    with pytest.raises(SystemExit):
-        main(["train", "--help"])
-    listed = set(re.findall(r"--[\w.-]+", capsys.readouterr().out))
+@pytest.mark.parametrize("command", ["train", "sweep", "prepare"])
+def test_help_lists_the_common_flags_and_on_request_one_for_every_field(command, capsys):
+    def print_help(*arguments):
+        with pytest.raises(SystemExit) as stop:
+            main([command, *arguments])
+        assert stop.value.code == 0
+        return capsys.readouterr().out
+
+    listed = set(re.findall(r"--[\w.-]+", print_help("--help-all")))
     assert {flag(name) for name in flatten(Config())} - listed <= {"--stages"}
+    short = print_help("--config", "tiny", "-h")
+    common = set(re.findall(r"(?m)^  (--[\w.-]+)", short))
+    assert 10 < len(common) <= 20
+    assert common < listed
+    assert "--help-all" in short
+    assert "128" in short  # the preset's data.seq_len
+
+
+def test_dir_lists_the_interface():
+    assert {"train", "load", "compare", "metrics", "nn", "config"} <= set(dir(jaxlm))
+    assert "importlib" not in dir(jaxlm)
+    assert all(getattr(jaxlm, name) for name in dir(jaxlm))
 
 
 def test_help_imports_no_heavy_library():
@@ -85,12 +102,20 @@ def test_only_typed_flags_override():
     }
 
 
+def test_the_short_flags_stand_for_their_settings():
+    _, _, overrides = parse_config_flags(TrainFlags, "train", ["--lora", "--lr=2e-4", "--epochs", "1.5"])
+    assert overrides == {"adapter.kind": "lora", "optimizer.lr": 2e-4, "train.epochs": 1.5}
+
+
 @pytest.mark.parametrize(
     ("short", "full"),
     [
         ("--step 3", "--from-step 5"),
         ("--set hidden_size=8", "--model.hidden-size 16"),
         ("--tokenizer a", "--data.tokenizer b"),
+        ("--lora", "--adapter.kind prompt"),
+        ("--lr 0", "--optimizer.lr 0.1"),
+        ("--epochs 1", "--train.epochs 2"),
     ],
 )
 def test_a_flag_that_its_short_form_contradicts_is_refused(short, full):

@@ -3,7 +3,9 @@ import re
 import shutil
 from pathlib import Path
 
+import gguf
 import huggingface_hub
+import markdown_it
 import pytest
 import safetensors.numpy
 import torch
@@ -143,10 +145,35 @@ def test_a_card_says_what_the_model_came_from_and_was_trained_on(config, hf_fold
     card = huggingface_hub.ModelCard.load(jaxlm.export(run, tmp_path / "out") / "README.md")
     assert card.data.base_model == ["org/base"]
     assert re.search(r"`org/base`.*LoRA.* 8.*`corpus\.jsonl`", card.text)
+    adapter_card = huggingface_hub.ModelCard.load(jaxlm.export(run, tmp_path / "lora", format="peft") / "README.md")
+    assert adapter_card.data.base_model == "org/base"
     text = (jaxlm.export(branch, tmp_path / "branched") / "README.md").read_text()
     assert re.search(r"step 1 .*`run`.*`` my `best` <b>\.jsonl ``", text)
     assert "corpus.jsonl" not in text
     assert str(tmp_path) not in card.text + text
+
+
+def test_an_export_follows_its_suffix(trained_run, tmp_path):
+    assert main(["export", str(trained_run), str(tmp_path / "a.GGUF"), "--dtype", "float16"]) == 0
+    assert gguf.GGUFReader(tmp_path / "a.GGUF").fields["general.architecture"].contents() == "llama"
+    assert "model_state_dict" in torch.load(jaxlm.export(trained_run, tmp_path / "a.pt"))
+    assert "pytorch-lightning_version" in torch.load(jaxlm.export(trained_run, tmp_path / "a.ckpt"))
+    assert "model_state_dict" in torch.load(jaxlm.export(trained_run, tmp_path / "b.ckpt", format="torch"))
+    for folder in ("smol-1.7b", "b.gguf/"):
+        assert (jaxlm.export(trained_run, f"{tmp_path}/{folder}") / "config.json").is_file()
+
+
+def test_a_soft_prompt_is_not_written_to_a_folder_that_is_named_like_a_file(hf_folder, tmp_path):
+    torch.save(torch.ones(3, 48), tmp_path / "prompt.pt")
+    with pytest.raises(jaxlm.UserError, match=r"out\.pt"):
+        jaxlm.export(hf_folder, tmp_path / "out.pt", adapter=tmp_path / "prompt.pt")
+
+
+@pytest.mark.parametrize("name", ["smol-1.7b_chat", "*my* `best` <b> _x_ &amp; #"])
+def test_a_card_is_titled_by_its_folder(hf_folder, tmp_path, name):
+    card = huggingface_hub.ModelCard.load(jaxlm.export(hf_folder, tmp_path / name) / "README.md")
+    _, title, *_ = markdown_it.MarkdownIt().parse(card.text)
+    assert [token.content for token in title.children] == [name]
 
 
 def test_a_card_describes_any_objective_and_task_without_local_paths(trained_run, monkeypatch):

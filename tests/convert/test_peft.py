@@ -1,8 +1,10 @@
 """LoRA with whole modules and tokens' rows, to and from PEFT."""
 
 import json
+import re
 import shutil
 
+import huggingface_hub
 import numpy as np
 import peft
 import pytest
@@ -84,6 +86,19 @@ def test_an_adapter_that_would_give_other_logits_is_refused(tmp_path, options, m
     save_adapter(tmp_path, False, **options)
     with pytest.raises(UserError, match=message):
         jaxlm.load(tmp_path / "adapter")
+
+
+def test_an_adapter_has_a_card_whose_code_loads_it(tmp_path):
+    expected = save_adapter(tmp_path, False)
+    out = jaxlm.export(tmp_path / "adapter", tmp_path / "mine", format="peft")
+    card = huggingface_hub.ModelCard.load(out / "README.md")
+    assert card.data.library_name == "peft"
+    assert card.text.split()[:2] == ["#", "mine"]
+    assert str(tmp_path) not in card.content
+    code = re.search(r"(?s)```python\n(.*?)```", card.text)[1]
+    names = {}
+    exec(code.replace("path/to/this/folder", str(out)), names)
+    helpers.assert_close(helpers.torch_logits(names["model"].eval(), IDS), expected)
 
 
 def edit_config(folder, **changes):

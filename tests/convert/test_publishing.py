@@ -27,6 +27,7 @@ def test_an_export_is_pushed_whole_to_a_private_repository(hub, hf_folder, tmp_p
     assert hub.created.get("private") or hub.created["visibility"] == "private"
     sent = {x["value"]["path"]: base64.b64decode(x["value"]["content"]) for x in hub.commit if x["key"] == "file"}
     assert sent == {file.name: file.read_bytes() for file in (tmp_path / "out").iterdir()}
+    assert b"\n# mine\n" in sent["README.md"]
     assert sorted(x["value"]["path"] for x in hub.commit if x["key"] == "deletedFile") == stale
 
 

@@ -1,3 +1,4 @@
+import io
 import json
 import re
 import shutil
@@ -8,14 +9,18 @@ from pathlib import Path
 
 import jax
 import matplotlib.image
+import pandas as pd
 import psutil
 import pytest
 
 import jaxlm
 from jaxlm.cli import main
 from jaxlm.config import load_config
-from jaxlm.reporting.plot import draw
+from jaxlm.reporting.plot import draw, draw_metrics
+from jaxlm.reporting.step_bar import StepBar
+from jaxlm.reporting.summary import write_summary
 from jaxlm.runs.folder import RunFolder
+from jaxlm.runs.progress import Progress
 from jaxlm.training.monitor import Monitor
 from tests import helpers
 from tests.helpers import logged
@@ -111,6 +116,77 @@ def test_the_loss_is_smoothed_only_if_every_run_is_long(tmp_path):
     short = write_curve(tmp_path / "short", 100, 1)
     assert {line.get_ydata()[0] for line in draw([long]).axes[0].lines} == {1, 2, 3}
     assert {line.get_ydata()[0] for line in draw([long, short]).axes[0].lines} == {1, 3}
+
+
+@pytest.mark.parametrize(("step", "is_shown"), [(12, False), (2000, True)])
+def test_the_log_and_the_summary_show_a_smoothed_loss_only_in_a_long_run(
+    trained_run, tmp_path, monkeypatch, said, step, is_shown
+):
+    progress = Progress(step=step, smoothed_loss=0.6612)
+    StepBar(0, step).show_step(progress, 0.1, {"train/loss": 0.0412}, 1, 1, log_line=True)
+    assert "0.0412" in said()
+    assert ("0.6612" in said()) == is_shown
+
+    run = shutil.copytree(trained_run, tmp_path / "run")
+    monkeypatch.setattr(RunFolder, "progress", lambda *_: progress)
+    write_summary(RunFolder(run), "Finished")
+    summary = (run / "summary.txt").read_text()
+    assert f"{logged(run, 'train/loss')[12]:.4f}" in summary
+    assert ("0.6612" in summary) == is_shown
+
+
+def test_the_plot_has_a_panel_for_each_metric_that_is_asked_for(trained_run, tmp_path, capsys, said):
+    other = write_curve(tmp_path / "other", 40, seconds=1)
+    panels = draw_metrics([trained_run, other], ["val/*/perplexity", "train/tokens"]).axes
+    assert [panel.get_title("left") for panel in panels] == ["val/holdout/perplexity", "train/tokens"]
+    for panel in panels:
+        name = panel.get_title("left")
+        assert [dict(line.get_xydata()) for line in panel.lines] == [logged(trained_run, name), logged(other, name)]
+    assert re.search("WARNING: .*other.*val/holdout/perplexity", said())
+
+    helpers.write_records(other / "metrics.jsonl", [{"step": 1, "my/$x^$ [a]": 1}])
+    plot = ["plot", str(other), "--out", str(tmp_path / "mine.svg"), "--metric"]
+    assert main([*plot, "my/x"]) == 2
+    assert "my/$x^$ [a]" in capsys.readouterr().err
+    assert main([*plot, "my/$x^$ [a]"]) == 0
+    assert "my/$x^$ [a]" in (tmp_path / "mine.svg").read_text()
+
+
+def test_pandas_takes_the_metrics_as_one_row_for_each_step(trained_run):
+    records = pd.DataFrame(helpers.read_jsonl(trained_run / "metrics.jsonl"))
+    assert records["step"].duplicated().any()
+    expected = records.groupby("step", as_index=False).last()
+    found = pd.DataFrame(jaxlm.metrics(str(trained_run)))
+    pd.testing.assert_frame_equal(found, expected, check_dtype=False, check_exact=True)
+
+
+def test_a_comparison_as_data_counts_the_steps_after_the_last_logged_one(trained_run, tmp_path, capsys):
+    """The second run logged only its first step, and was stopped at step 6. The third has not taken a step."""
+    stopped = tmp_path / "stopped"
+    helpers.copy_at_step(trained_run, 6, stopped)
+    helpers.write_records(stopped / "metrics.jsonl", helpers.read_jsonl(trained_run / "metrics.jsonl")[:1])
+    started = tmp_path / "started"
+    started.mkdir()
+    settings = json.loads((trained_run / "config.json").read_text())
+    settings["optimizer"]["lr"] = 0.5
+    (started / "config.json").write_text(json.dumps(settings))
+    runs = [trained_run, stopped, started]
+
+    assert main(["compare", *map(str, runs), "--json"]) == 0
+    printed = capsys.readouterr().out
+    assert json.loads(printed) == jaxlm.compare(runs) == jaxlm.compare(*runs)
+    table = pd.read_json(io.StringIO(printed), precise_float=True)
+    assert list(table["optimizer.lr"]) == [0.01, 0.01, 0.5]
+    assert "train.seed" not in table
+    assert list(table["status"]) == ["finished", "unfinished", "unfinished"]
+    assert list(table["steps"]) == [12, 6, 0]
+    tokens = logged(trained_run, "train/tokens")
+    assert list(table["tokens"]) == [tokens[12], tokens[6], 0]
+    assert (table["train/loss"][1], table["train/loss/last_step"][1]) == (logged(stopped, "train/loss")[1], 1)
+    losses = pd.Series(logged(trained_run, "val/holdout/loss"))
+    assert table["val/holdout/loss/best"][0] == losses.min()
+    assert table["val/holdout/loss/best_step"][0] == losses.idxmin()
+    assert table["tokens_per_second"][0] == pd.Series(logged(trained_run, "perf/tokens_per_second")).median()
 
 
 def parse_table(text):
