@@ -114,6 +114,12 @@ class Config:
         """The tokens in one step's batch, including padding."""
         return self.train.batch_size * self.data.sides * self.data.seq_len
 
+    @property
+    def score_names(self) -> list[str]:
+        """The names under which the scorers of all stages are logged: `is_polite` for `mine.py:is_polite`."""
+        entries = [entry for stage in self.in_each_stage() for entry in stage.validation.score]
+        return list(dict.fromkeys(entry.rpartition(":")[2] for entry in entries))
+
     def in_stage(self, index: int) -> "Config":
         """The config that applies during one stage."""
         return self.in_each_stage()[index]

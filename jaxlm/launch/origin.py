@@ -3,9 +3,11 @@
 | The folder holds | The command | It is |
 |---|---|---|
 | a checkpoint | has no --fresh | a resume |
-| a run with no checkpoint, or any run under --fresh | has no --config, and is no whole fine-tune | a restart from the stored settings |
+| a run with no checkpoint, or any run under --fresh | has no --config | a restart from its settings |
 | anything else | has --branch-from | a branch of another run's checkpoint |
 | anything else | | a new run, from --init-from or from random weights |
+
+A command with both --init-from and --data.train describes a whole fine-tune, so it is a new run and never a restart.
 """
 
 import dataclasses
@@ -74,7 +76,6 @@ def find_origin(request: Request) -> Origin:
         return _repeat_unsaved_branch(request, stored) or _resume(request, stored)
     # A restart takes the stored settings. But a command that has --init-from or --branch-from, and no --fresh, corrects
     # a run that never saved, and takes nothing from it.
-    # A command with both a model and data describes a whole fine-tune, whose settings are chosen anew.
     may_restart = request.config is None and not request.is_fine_tune
     if folder.is_run() and may_restart and (request.fresh or not names_a_start):
         stored = folder.description()

@@ -49,7 +49,7 @@ def is_score(metric: str | None, config: Config) -> bool:
     """Returns whether a metric, such as `val/holdout/exact_match`, is the result of a scorer."""
     if not metric or not metric.startswith("val/"):
         return False
-    return metric.rpartition("/")[2] in map(name_scorer, _list_entries(config.in_each_stage()))
+    return metric.rpartition("/")[2] in config.score_names
 
 
 def read_validation_prompts(config: Config, corpus: Corpus, scorers: Mapping[str, Scorer]) -> list[list[Prompt]]:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxlm.config import CheckpointConfig, Config
+from jaxlm.config import Config
 from jaxlm.config.values import flatten, plain
 from jaxlm.console import duration, format_table, printable
 from jaxlm.errors import UserError
@@ -214,7 +214,7 @@ def _read_result(run: RunFolder, name: str) -> RunResult:
         tokens=saved.tokens,
     )
     if read_lines(run.metrics):  # a run that was imported, or has only just started, has none
-        _add_metrics(result, Curves(run.path), config.checkpoint)
+        _add_metrics(result, Curves(run.path), config)
     return result
 
 
@@ -238,7 +238,7 @@ def _list_settings(run: RunFolder) -> dict[str, Any]:
     return plain(settings)
 
 
-def _add_metrics(result: RunResult, curves: Curves, config: CheckpointConfig) -> None:
+def _add_metrics(result: RunResult, curves: Curves, config: Config) -> None:
     # The log is ahead of the last checkpoint while a run trains. It is behind after a stop between two logged steps.
     if curves.last_step > result.steps:
         result.status = "unfinished"
@@ -259,14 +259,15 @@ def _add_metrics(result: RunResult, curves: Curves, config: CheckpointConfig) ->
             result.best[name] = Point(int(steps[best]), float(values[best]))
 
 
-def _find_ranked_metrics(curves: Curves, config: CheckpointConfig) -> dict[str, str]:
+def _find_ranked_metrics(curves: Curves, config: Config) -> dict[str, str]:
     """Returns "min" or "max" for each of the run's metrics that has a best value."""
     modes = {}
-    for pattern, mode in _BEST_MODES.items():
+    scores = {f"val/*/{name}": "max" for name in config.score_names}
+    for pattern, mode in (_BEST_MODES | scores).items():
         for name in fnmatch.filter(curves.names, pattern):
             modes[name] = mode
-    if config.best_metric:
-        modes[config.best_metric] = config.best_mode
+    if config.checkpoint.best_metric:
+        modes[config.checkpoint.best_metric] = config.checkpoint.best_mode
     return modes
 
 

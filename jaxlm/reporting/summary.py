@@ -5,7 +5,7 @@ import logging
 import statistics
 from collections.abc import Sequence
 
-from jaxlm.console import listing, printable
+from jaxlm.console import format_table, listing, printable
 from jaxlm.files import read_lines, write_bytes
 from jaxlm.reporting.curves import MIN_STEPS_TO_SMOOTH
 from jaxlm.reporting.plot import plot
@@ -15,6 +15,8 @@ from jaxlm.runs.progress import Progress
 from jaxlm.runs.retention import rank, read_progress_by_step
 
 log = logging.getLogger(__name__)
+
+_SHOWN_CHARACTERS = 300
 
 
 def write_summary(run: RunFolder, outcome: str) -> None:
@@ -28,6 +30,7 @@ def write_summary(run: RunFolder, outcome: str) -> None:
             plot([run.path], run.path / "plot.png")
             rows["plot"] = str(run.path / "plot.png")
         text = f"{outcome} at step {steps[-1]} of {run.config().train.steps}.\n{listing(rows)}"
+        text = "\n\n".join(filter(None, [text, _compare_metrics(run, steps[-1]), _compare_samples(run, steps[-1])]))
         log.info("%s", text)
         write_bytes(run.path / "summary.txt", (printable(text) + "\n").encode(errors="replace"))
     except Exception as error:  # noqa: BLE001 - a failed summary must not change how the run has ended
@@ -58,6 +61,46 @@ def _summarize(run: RunFolder) -> dict[str, str]:
     if best is not None:
         rows["best"] = f"step {best}, with {ranking.metric} {ranking.values[best]:.5g}"
     return rows
+
+
+def _compare_metrics(run: RunFolder, step: int) -> str | None:
+    """Returns a table of the validation before and after training, if the run was validated at step 0."""
+    records = [record for record in read_lines(run.metrics, containing='"val/') if record["step"] <= step]
+    records = [record for record in records if fnmatch.filter(record, "val/*/loss")]
+    if len(records) < 2 or records[0]["step"] != 0:
+        return None
+    before, after = records[0], records[-1]
+    shown = ["loss", "accuracy", *run.config().score_names]
+    rows = []
+    for metric in after:
+        if metric.rpartition("/")[2] in shown and metric in before:
+            rows.append([f"  {metric}", _format_value(before, metric), _format_value(after, metric)])
+    return format_table(["", "before", f"after {after['step']} steps"], rows) if rows else None
+
+
+def _format_value(record: Record, metric: str) -> str:
+    if record[metric] is None:
+        return "not finite"
+    stderr = record.get(f"{metric}_stderr")
+    return f"{record[metric]:.4f}" + ("" if stderr is None else f" ± {stderr:.4f}")
+
+
+def _compare_samples(run: RunFolder, step: int) -> str | None:
+    """Returns the answers to one prompt before and after training, if there are both."""
+    samples = [sample for sample in read_lines(run.samples) if sample["step"] <= step]
+    if not samples or samples[0]["step"] != 0:
+        return None
+    first = samples[0]
+    later = [sample for sample in samples if sample["step"] > 0 and sample["prompt"] == first["prompt"]]
+    if not later:
+        return None
+    texts = {"prompt": first["prompt"], "before": first["text"], "after": later[-1]["text"]}
+    return listing({label: _shorten(text) for label, text in texts.items()})
+
+
+def _shorten(text: str) -> str:
+    one_line = " ".join(text.split())
+    return one_line if len(one_line) <= _SHOWN_CHARACTERS else f"{one_line[:_SHOWN_CHARACTERS]}..."
 
 
 def _describe_last_loss(records: Sequence[Record], progress: Progress) -> str | None:
