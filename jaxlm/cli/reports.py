@@ -2,6 +2,8 @@
 
 import itertools
 import json
+import shutil
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -77,4 +79,9 @@ def run_compare(arguments: list[str]) -> None:
 def print_comparison(results: Sequence["RunResult"], as_json: bool) -> None:
     from jaxlm.reporting.comparison import as_rows, as_table
 
-    print(json.dumps(as_rows(results), indent=2) if as_json else as_table(results))
+    if as_json:
+        print(json.dumps(as_rows(results), indent=2))
+    elif sys.stdout.isatty():
+        print(as_table(results, shutil.get_terminal_size().columns))
+    else:
+        print(as_table(results))

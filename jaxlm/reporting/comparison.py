@@ -140,9 +140,22 @@ def _all_keys(dicts: Iterable[dict[str, Any]]) -> list[str]:
 # The table
 
 
-def as_table(results: Sequence[RunResult]) -> str:
-    """Returns the table as text, with a column for each run."""
+def as_table(results: Sequence[RunResult], width: int | None = None) -> str:
+    """Returns the table as text, with a column for each run. Runs that do not fit the width go to further tables."""
     setting_names = _find_differing_settings(results)
+    if width is None:
+        return _format_group(results, setting_names)
+    groups = [[results[0]]]
+    for result in results[1:]:
+        table = _format_group([*groups[-1], result], setting_names)
+        if max(map(len, table.splitlines())) <= width:
+            groups[-1].append(result)
+        else:
+            groups.append([result])
+    return "\n\n\n".join(_format_group(group, setting_names) for group in groups)
+
+
+def _format_group(results: Sequence[RunResult], setting_names: Sequence[str]) -> str:
     settings = _side_by_side([_format_settings(result, setting_names) for result in results])
     numbers = _side_by_side([_format_numbers(result) for result in results])
     header = ["", *(_one_line(result.name) for result in results)]

@@ -16,6 +16,7 @@ import pytest
 import jaxlm
 from jaxlm.cli import main
 from jaxlm.config import load_config
+from jaxlm.reporting.comparison import as_table, read_results
 from jaxlm.reporting.plot import draw, draw_metrics
 from jaxlm.reporting.step_bar import StepBar
 from jaxlm.reporting.summary import write_summary
@@ -209,3 +210,9 @@ def test_compare_lists_what_differs_and_what_came_of_it(trained_run, config, tmp
     assert results["val/holdout/loss, last"][1] == f"{losses[4]:.4f}"
     assert results["val/holdout/loss, best"][1] == f"{min(losses.values()):.4f} at {min(losses, key=losses.get)}"
     assert re.search("WARNING: .*val/holdout", said())
+
+    runs = read_results([first, other])
+    width = max(map(len, as_table(runs).splitlines()))
+    assert as_table(runs, width) == as_table(runs)
+    narrow_tables = as_table(runs, width - 1).split("\n\n\n")
+    assert [parse_table(table)["optimizer.lr"] for table in narrow_tables] == [["0.01"], ["3.0"]]
