@@ -60,6 +60,7 @@ class Step(NamedTuple):
 STEPS = [
     Step("prepare --config small.json --show 1", "⟦"),
     Step("train --config small.json --run-dir run", "export run exports/run", on_terminal=True),
+    Step("sweep --config small.json --vary train.steps=1 --json", "finished"),
     Step("generate run --chat --prompt the --max-new-tokens 2 --json", "token_ids", is_quiet=True),
     Step("export run hf --push-to-hub me/mine", "/me/mine"),
     Step("export run model.gguf", "model.gguf", extra="gguf"),
