@@ -357,9 +357,9 @@ def test_a_file_whose_records_would_mostly_be_learnt_wrongly_is_refused(read, re
 
 
 @pytest.mark.parametrize(
-    "answer", [{"label": "naïve"}, {"name": "Ann", "role": "manager"}, ["a", "b"], [{"x": 1}]], ids=str
+    "answer", [{"label": "naïve"}, {"name": "Ann", "role": "manager"}, {"type": "text", "tags": [1]}], ids=str
 )
-def test_a_completion_that_is_a_json_value_is_read_as_its_text(answer):
+def test_a_completion_that_is_a_json_object_is_read_as_its_text(answer):
     dialogue, _ = read_record({"prompt": "a", "completion": answer}, Names(), {})
     assert dialogue.messages[-1] == {"role": "assistant", "content": json.dumps(answer, ensure_ascii=False)}
 

@@ -7,7 +7,7 @@
   after a blank line.
 - `prompt` and `completion`, each a text or a list of messages. Only the completion is supervised.
 
-An answer that is a JSON object, or a completion that is any other list, is trained on as its JSON text.
+An answer that is a JSON object, and no message, is trained on as its JSON text.
 
 A list of messages may be given as a string of JSON. An answer is read that way only if its first message is the
 assistant's, and is otherwise plain text. A cell of a CSV file keeps its leading spaces, unless the header has a space
@@ -243,24 +243,17 @@ def as_messages(value: object, role: str, names: Names) -> list[Message]:
     holds_messages = bool(roles)
     if roles and role == "assistant":  # an answer may well be the JSON of some conversation
         holds_messages = roles[0] in ("assistant", "function_call")
-    if role == "assistant" and _is_json_answer(value, names):
+    if role == "assistant" and isinstance(value, dict) and not _is_message(value, names):
         value = json.dumps(value, ensure_ascii=False, default=str)
     if holds_messages or isinstance(value, list | dict):
         return read_messages(parsed if isinstance(parsed, list) else [parsed], names)
     return read_messages([{"role": role, "content": value}])
 
 
-def _is_json_answer(value: object, names: Names) -> bool:
-    """Returns whether a value is an object or a list that the model should write as JSON, and is no message."""
-    if not isinstance(value, list | dict) or value == []:
-        return False
-    for entry in map(parse_json, value if isinstance(value, list) else [value]):
-        if not isinstance(entry, dict):
-            continue
-        fields = names.rename(entry, MESSAGE_FIELDS, {"from": "role", "value": "content"})
-        if list_roles([entry], names) or fields.keys() >= {"role", "content"}:
-            return False
-    return True
+def _is_message(value: Mapping[str, Any], names: Names) -> bool:
+    """An object such as `{"name": "Ann", "role": "manager"}` is not one, since it has no known role and no content."""
+    fields = names.rename(value, MESSAGE_FIELDS, {"from": "role", "value": "content"})
+    return bool(list_roles([value], names)) or fields.keys() >= {"role", "content"}
 
 
 def note_unused_fields(fields: Mapping[str, Any], notes: Notes) -> None:
