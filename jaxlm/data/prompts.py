@@ -9,7 +9,7 @@
 | Tokenized, with labels | The ids before the last supervised span | That span |
 | A line of a text file, a bare string, a `question`, or the only column of text | That text | None |
 
-Blank lines are skipped. Messages always go through the chat template. A text does too, as the user's message, if the
+Blank lines are skipped, and so are spaces at the end of a line. Messages always go through the chat template. A text does too, as the user's message, if the
 tokenizer has a template and the task is `chat` or `preference`. Otherwise the model continues it.
 """
 
@@ -151,11 +151,21 @@ class PromptReader:
     def _choose_prompt_column(self, record: Mapping[str, Any], reading: Reading) -> str:
         names = list(record)
         named = None if reading.column else find_first_column(names, _PROMPT_NAMES)
-        texts = [name for name in names if isinstance(record[name], str) and not is_metadata(name)]
+        is_guess = not named and not find_named_column(names, reading.column)
+        if is_guess and reading.file.format in ("csv", "tsv") and not any(map(is_metadata, names)):
+            raise UserError(  # a first line that is no header would be lost
+                f"the first line, {', '.join(names):.80}, names no column of prompts. If it is a header, choose a "
+                "column with --data.column. If not, add the header prompt"
+            )
+        texts = [name for name in names if isinstance(record[name], str) and self._may_be_prompt(name)]
         column = named or choose_text_column(names, texts, reading.column, "it")
         if record[column] is None:
             raise UserError("its prompt has no content")
         return column
+
+    def _may_be_prompt(self, column: str) -> bool:
+        is_answer = "completion" in self._names.rename({column: ""}, FIELDS, FIELD_ALIASES | {"answer": "completion"})
+        return not is_answer and not is_metadata(column)
 
     def _take_chosen(self, fields: dict[str, Any]) -> dict[str, Any]:
         chosen = fields["chosen"]
@@ -210,7 +220,7 @@ def read_records(reading: Reading, config: DataConfig) -> Iterator[tuple[int, An
     if _has_records(reading):
         own_names = [reading.column] if reading.column else []
         return reading.records((*own_names, *read_names(config).fields, *_PROMPT_NAMES, *PAIR_FIELDS))
-    return ((number, line) for number, line in text.lines(reading.file, reading.encoding) if line.strip())
+    return ((number, line.rstrip()) for number, line in text.lines(reading.file, reading.encoding) if line.strip())
 
 
 def list_possible_tasks(source: Source, config: DataConfig) -> list[Literal["preference", "chat", "text"]]:

@@ -82,7 +82,7 @@ def test_a_file_as_people_save_it_gives_the_answers_of_a_clean_one(tuned, theirs
     quoted = [f'"{prompt}"' for prompt in PROMPTS]
     files = {
         "clean.txt": "\n".join(PROMPTS).encode(),
-        "notepad.txt": ("\r\n\r\n".join(PROMPTS) + "\r\n").encode("utf-16"),
+        "notepad.txt": (" \r\n\r\n".join(PROMPTS) + "\r\n").encode("utf-16"),
         "excel.csv": ("Tickets;\r\nID;Prompt\r\n" + "".join(f"1;{text}\r\n" for text in quoted)).encode("utf-8-sig"),
         "column.csv": "\n".join(["question", *quoted]).encode(),
         "array.json": json.dumps(PROMPTS, indent=2).encode(),
@@ -159,12 +159,20 @@ def test_answers_of_another_model_input_or_sampling_are_neither_continued_nor_re
     assert helpers.snapshot(tmp_path) == before
 
 
-@pytest.mark.parametrize("record", [{"prompt": "the " * 100}, {"prompt": " "}, {"a": "x", "b": "y"}, [1]], ids=str)
+@pytest.mark.parametrize(
+    "record", [{"prompt": "the " * 100}, {"prompt": " "}, {"a": "x", "b": "y"}, {"completion": "a"}, [1]], ids=str
+)
 def test_a_bad_record_is_refused_by_its_line_before_any_answer(tuned, tmp_path, capsys, record):
     helpers.write_records(tmp_path / "in.jsonl", [{"prompt": "the fox"}, record])
     assert generate(tuned, "in.jsonl", *GREEDY) == 2
     assert "line 2" in capsys.readouterr().err
     assert not (tmp_path / "out.jsonl").exists()
+
+
+def test_a_csv_without_a_header_is_refused_so_that_its_first_prompt_is_not_lost(tuned, tmp_path, capsys):
+    (tmp_path / "in.csv").write_text("the fox\na dog\n")
+    assert generate(tuned, "in.csv", *GREEDY) == 2
+    assert "the fox" in capsys.readouterr().err
 
 
 def test_piped_lines_are_one_conversation_only_on_request(tuned, theirs, monkeypatch, capsys):
