@@ -68,7 +68,7 @@ class SamplingFlags:
     max_new_tokens: int | None = None
     """The most tokens in an answer. None is 100, or 512 for --input. --score allows twice the longest reference."""
     temperature: float | None = None
-    """0 is greedy. None is 0 for --score, and otherwise the value in the model's generation_config.json, or 0.8."""
+    """0 is greedy, as --score is by default. Otherwise None uses the model's setting, or 0.8, or 0 for --input."""
     top_k: int | None = None
     """Sample from the k likeliest tokens, or from all if it is 0. None uses the model's setting, or else 0."""
     top_p: float | None = None
@@ -146,11 +146,10 @@ def run_generate(arguments: list[str]) -> None:
     from jaxlm.inference.generation import Conversation, complete, encode_prompts
 
     stored = flags.open()
-    defaults = Sampling(_MAX_NEW_TOKENS_FOR_A_FILE) if flags.input else Sampling()
-    sampling = updated(defaults, stated_sampling(stored.generation_config) | overrides)
     if flags.input:
-        _answer_input(flags, flags.input, stored, sampling)
+        _answer_input(flags, flags.input, stored, _choose_sampling_for_file(stored.generation_config, overrides))
         return
+    sampling = updated(Sampling(), stated_sampling(stored.generation_config) | overrides)
     tokenizer = stored.require_tokenizer(flags.model)
     encode_prompts(stored.config, tokenizer, prompts)  # refuses a prompt that is too long before the weights are read
     model = flags.load_weights(stored)
@@ -193,6 +192,17 @@ def _check_generate_flags(flags: GenerateFlags, prompts: list[str]) -> None:
         raise UserError(
             'There is no prompt. Give --prompt "some text", --prompt "" for the start of a document, or --input FILE.'
         )
+
+
+def _choose_sampling_for_file(generation_config: dict[str, Any], overrides: dict[str, Any]) -> Sampling:
+    """As in transformers, the answers are greedy unless the model or a flag asks for sampling."""
+    defaults = {"max_new_tokens": generation_config.get("max_new_tokens") or _MAX_NEW_TOKENS_FOR_A_FILE}
+    if not overrides.keys() & {"top_k", "top_p", "min_p", "seed"}:
+        defaults["temperature"] = 0
+    sampling = updated(Sampling(), defaults | stated_sampling(generation_config) | overrides)
+    manner = f"sampled at temperature {sampling.temperature:g}" if sampling.temperature else "greedy"
+    log.info("The answers are %s, and have up to %d tokens.", manner, sampling.max_new_tokens)
+    return sampling
 
 
 def _answer_input(flags: GenerateFlags, entry: str, stored: "StoredModel", sampling: Sampling) -> None:

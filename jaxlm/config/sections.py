@@ -313,7 +313,7 @@ class CheckpointConfig:
     best_metric: str | None = None
     """The logged metric that says which are best. None: the loss on the first validation set."""
     best_mode: Literal["min", "max"] = "min"
-    """Whether the lowest or the highest value of best_metric is best. For a scorer's result, it defaults to max."""
+    """Whether the lowest or the highest value of best_metric is best. For a score, only a flag can make it min."""
     mirror: str | None = None
     """An s3:// or other fsspec URL to copy checkpoints and logs to. A run that is there already is resumed."""
 

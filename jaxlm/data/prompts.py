@@ -9,15 +9,17 @@
 | Tokenized, with labels | The ids before the last supervised span | That span |
 | A line of a text file, a bare string, a `question`, or the only column of text | That text | None |
 
-Blank lines are skipped, and so are spaces at the end of a line. Messages always go through the chat template. A text does too, as the user's message, if the
-tokenizer has a template and the task is `chat` or `preference`. Otherwise the model continues it.
+Blank lines are skipped, and so are spaces at the end of a line. Messages always go through the chat template. A text
+does too, as the user's message, if the tokenizer has a template and the task is `chat` or `preference`. Otherwise the
+model continues it.
 """
 
 import dataclasses
 import json
+import logging
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -30,6 +32,8 @@ from jaxlm.data.readers.columns import (
     find_named_column,
     is_id_column_name,
     is_metadata,
+    log_once,
+    make_id_row,
 )
 from jaxlm.data.readers.documents import Reading
 from jaxlm.data.readers.items import ItemReading
@@ -54,6 +58,21 @@ from jaxlm.tokenizer.messages import Dialogue, Message, list_roles, parse_json
 
 _PROMPT_NAMES = ("prompt", "instruction", "input", "question", "text", *CHAT_NAMES)
 _RECORD_FORMATS = ("json", "jsonl", "csv", "tsv", "parquet", "arrow")
+_TARGET_NAMES = ("completion", "output", "response", "answer", "label")
+_ALIASES = FIELD_ALIASES | {"question": "prompt"}
+
+log = logging.getLogger(__name__)
+
+Task = Literal["preference", "chat", "tokenized", "text"]
+
+
+class RecordKind(NamedTuple):
+    tasks: list[Task]
+    """The tasks for which a record has the right columns, with the most specific first."""
+    fields: tuple[str, ...]
+    """`data.fields`, with what is needed to read a `question` and an `answer` as a chat."""
+    target_column: str | None
+    """A column that is named like an answer or a label."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +87,8 @@ class Prompt:
     reference: str | None = None
     end_ids: tuple[int, ...] = ()
     """The tokens that end the assistant's turn, if the prompt went through the chat template."""
+    label_words: Mapping[int, str] | None = None
+    """For classification, the word of each label by its first token. The answer is that one token."""
 
 
 class PromptReader:
@@ -76,7 +97,7 @@ class PromptReader:
     def __init__(self, config: DataConfig, tokenizer: Tokenizer, context: int, system: str | None = None) -> None:
         self._config = config
         self._tokenizer = tokenizer
-        self.context = context
+        self._context = context
         self._system = system
         self._names = read_names(config)
         self._message_names = names_of_messages(self._names)
@@ -84,17 +105,33 @@ class PromptReader:
         self.uses_template = self._chat is not None and config.has_turns
         """Whether a prompt that is a text goes through the chat template."""
 
-    def read(self, source: Source) -> Iterator[Prompt]:
-        """Yields the prompts of all the source's files in order, and holds only one in memory."""
+    def read(self, source: Source, skip_long: bool = False) -> Iterator[Prompt]:
+        """Yields the prompts of all the source's files in order, and holds only one in memory.
+
+        A prompt that fills the context is refused or, with `skip_long`, left out. A holdout may have such records,
+        since training takes their first turns.
+        """
+        skipped = 0
         for reading in source.readings:
             for number, record in read_records(reading, self._config):
+                place = f"{reading.file.location}, {reading.unit} {number}"
                 try:
-                    yield self.convert(record, reading)
+                    prompt = self.convert(record, reading)
                 except UserError as error:
-                    place = f"{reading.file.location}, {reading.unit} {number}"
                     raise UserError(f"{place}: {str(error).rstrip('.')}.") from None
+                if len(prompt.ids) < self._context:
+                    yield prompt
+                elif skip_long:
+                    skipped += 1
+                else:
+                    raise UserError(
+                        f"{place}: its prompt has {len(prompt.ids):,} tokens, which leaves no room for an answer in "
+                        f"the model's context of {self._context:,}. Shorten it."
+                    )
+        if skipped:
+            log.warning("%d record(s) of %s fill the model's context, and are not answered.", skipped, source.name)
 
-    def convert(self, record: object, reading: Reading, check_length: bool = True) -> Prompt:
+    def convert(self, record: object, reading: Reading) -> Prompt:
         if isinstance(record, str):
             record = {"prompt": record}
         if not isinstance(record, dict):
@@ -107,11 +144,6 @@ class PromptReader:
             prompt = self._read_ids(record, reading)
         else:
             prompt = self._read_chat(drop_nulls(record, {}) if reading.is_arrow else record, reading)
-        if check_length and len(prompt.ids) >= self.context:
-            raise UserError(
-                f"its prompt has {len(prompt.ids):,} tokens, which leaves no room for an answer in the model's context "
-                f"of {self.context:,}. Shorten it"
-            )
         return dataclasses.replace(prompt, columns=record)
 
     def _read_chat(self, record: dict[str, Any], reading: Reading) -> Prompt:
@@ -140,12 +172,17 @@ class PromptReader:
     def _standardize(self, record: dict[str, Any], reading: Reading) -> dict[str, Any]:
         """Returns the record as `messages`, or as a `prompt` with a `completion`, which may be empty."""
         is_pair = _is_pair(record, self._config)
-        fields = self._names.rename(record, (*FIELDS, *PAIR_FIELDS), PAIR_ALIASES if is_pair else FIELD_ALIASES)
+        fields = self._names.rename(record, (*FIELDS, *PAIR_FIELDS), PAIR_ALIASES if is_pair else _ALIASES)
         if is_pair:
             fields = self._take_chosen(fields)
         elif reading.column or not fields.keys() & {"messages", "prompt", "input"}:
             fields.pop("messages", None)
-            fields["prompt"] = record[self._choose_prompt_column(record, reading)]
+            column = self._choose_prompt_column(record, reading)
+            fields.pop(column, None)
+            fields["prompt"] = record[column]
+        unseen = [name for name in fields if name not in (*FIELDS, *PAIR_FIELDS) and not is_metadata(name)]
+        if unseen:
+            log_once(logging.INFO, f"The model does not see the column(s) {', '.join(unseen):.200}.")
         return {"completion": ""} | fields
 
     def _choose_prompt_column(self, record: Mapping[str, Any], reading: Reading) -> str:
@@ -197,7 +234,8 @@ class PromptReader:
             raise UserError(f"expected text, not {content!r:.60}")
         (ids,) = self._tokenizer.encode_plain([content])
         reference = converter.word_of(record[label_column]) if label_column else None
-        return Prompt(record, content, [*self._tokenizer.opening, *ids], reference)
+        words = {token: converter.word_of(label) or label for label, token in converter.token_of_label.items()}
+        return Prompt(record, content, [*self._tokenizer.opening, *ids], reference, label_words=words)
 
     def _read_ids(self, record: dict[str, Any], reading: Reading) -> Prompt:
         tokenizer = self._tokenizer
@@ -223,24 +261,43 @@ def read_records(reading: Reading, config: DataConfig) -> Iterator[tuple[int, An
     return ((number, line.rstrip()) for number, line in text.lines(reading.file, reading.encoding) if line.strip())
 
 
-def list_possible_tasks(source: Source, config: DataConfig) -> list[Literal["preference", "chat", "text"]]:
-    """Returns the tasks for which the source's first record has the right columns, with the most specific first."""
+def recognize_records(source: Source, config: DataConfig) -> RecordKind:
+    """Says what the source's first record could be read as."""
     reading = source.readings[0]
-    if not _has_records(reading):
-        return []
-    _, record = next(read_records(reading, config), (0, None))
+    _, record = next(read_records(reading, config), (0, None)) if _has_records(reading) else (0, None)
     if not isinstance(record, dict):
-        return []
-    tasks: list[Literal["preference", "chat", "text"]] = []
+        return RecordKind([], config.fields, None)
+
+    names = read_names(config)
+    fields = names.rename(record, FIELDS, FIELD_ALIASES)
+    new_fields = []
+    if not fields.keys() & {"prompt", "messages"} and find_named_column(list(fields), "question"):
+        new_fields.append("question=prompt")
+    if not fields.keys() & {"completion", "messages"} and find_named_column(list(fields), "answer"):
+        new_fields.append("answer=completion")
+    has_prompt = bool(fields.keys() & {"prompt", "input"}) or "question=prompt" in new_fields
+    has_completion = "completion" in fields or "answer=completion" in new_fields
+
+    tasks: list[Task] = []
     if _is_pair(record, config):
         tasks.append("preference")
-    fields = read_names(config).rename(record, FIELDS, FIELD_ALIASES)
-    has_messages = isinstance(parse_json(fields.get("messages")), list)
-    if has_messages or ("completion" in fields and fields.keys() & {"prompt", "input"}):
+        new_fields = []
+    if isinstance(parse_json(fields.get("messages")), list) or (has_prompt and has_completion):
         tasks.append("chat")
+    else:
+        new_fields = []
+    if _masks_some_ids(record):
+        tasks.append("tokenized")
     if find_named_column(list(record), None):
         tasks.append("text")
-    return tasks
+    return RecordKind(tasks, (*config.fields, *new_fields), find_first_column(list(record), _TARGET_NAMES))
+
+
+def _masks_some_ids(record: Mapping[str, Any]) -> bool:
+    if not any(map(is_id_column_name, record)):
+        return False
+    labels = make_id_row(record, next(filter(is_id_column_name, record))).labels
+    return any(np.isin(-100 if name == "labels" else 0, parse_json(values)) for name, values in labels.items())
 
 
 def _has_records(reading: Reading) -> bool:

@@ -1,5 +1,6 @@
 """Answers any number of prompts in order, in batches of similar length, and with few of them in memory at a time."""
 
+import dataclasses
 import itertools
 import logging
 import zlib
@@ -39,6 +40,9 @@ def answer_prompts(
     batch_size = _MAX_CPU_BATCH_SIZE if model.execution.on_cpu else _MAX_BATCH_SIZE
     remaining = itertools.islice(_number_copies(prompts), skip, None)
     while group := list(itertools.islice(remaining, _BATCHES_IN_A_GROUP * batch_size)):
+        label_words = group[0][0].label_words
+        if label_words:
+            sampling = dataclasses.replace(sampling, max_new_tokens=1)
         completions: dict[int, Completion] = {}
         for rows in _make_batches([prompt for prompt, _ in group], batch_size, sampling.max_new_tokens):
             # Each size of batch is compiled, so a batch is filled up to a power of two with copies of its last row.
@@ -52,6 +56,10 @@ def answer_prompts(
                 copy_numbers=[group[row][1] for row in padded],
             )
             completions.update(zip(rows, batch, strict=False))
+        if label_words:
+            for completion in completions.values():
+                completion.text = label_words.get(completion.token_ids[0], completion.text)
+                completion.finish_reason = "stop"
         yield [Answer(prompt, completions[row]) for row, (prompt, _) in enumerate(group)]
 
 

@@ -19,8 +19,9 @@ from jaxlm.convert.references import IN_MEMORY, open_model
 from jaxlm.convert.stored import StoredModel
 from jaxlm.data.batch import Batch
 from jaxlm.data.corpus import open_corpus
-from jaxlm.data.prompts import Prompt, PromptReader, list_possible_tasks
+from jaxlm.data.prompts import Prompt, PromptReader, recognize_records
 from jaxlm.data.readers.items import Items, holds_sources
+from jaxlm.data.readers.text import RECORD_LIMIT
 from jaxlm.data.sources import Source, Sources, open_sources
 from jaxlm.errors import UserError, require_extra
 from jaxlm.files import json_line, local, write_bytes
@@ -35,6 +36,7 @@ from jaxlm.models.building import cast_for_inference
 from jaxlm.models.weights import weights_of
 from jaxlm.parallel.mesh import make_mesh
 from jaxlm.tokenizer.base import Tokenizer
+from jaxlm.tokenizer.messages import parse_json
 
 log = logging.getLogger(__name__)
 
@@ -157,6 +159,8 @@ class _Data:
     """Data in memory, by name."""
     holdout_tokenizer: Tokenizer | None
     """If `items` is a run's holdout, the run's tokenizer."""
+    is_default: bool
+    """Whether the data is the run's own, and was not given by the user."""
 
 
 @dataclass(frozen=True)
@@ -197,9 +201,19 @@ def _check_request(candidates: Sequence[Candidate], request: EvaluationRequest) 
         raise UserError("--chat applies the chat template to --tasks. To score a file of chats, give --task chat.")
     if (request.sampling or request.answers_file) and not request.scorers:
         raise UserError("--answers and the sampling flags are for generated answers. Add --score, such as exact_match.")
+    if request.answers_file and request.answers_file.exists() and not _holds_scored_answers(request.answers_file):
+        raise UserError(f"{request.answers_file} exists, and is not from an earlier evaluation. Choose another name.")
     updated(Sampling(), request.sampling)  # refuses a bad value
     if request.tasks:
         require_extra("eval", "--tasks")
+
+
+def _holds_scored_answers(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as stream:
+        first_line = parse_json(stream.readline(RECORD_LIMIT).decode(errors="replace"))
+    return isinstance(first_line, dict) and first_line.keys() >= {"answer", "scores", "model", "set"}
 
 
 def _choose_data(defaults: StoredModel, request: EvaluationRequest) -> _Data:
@@ -215,7 +229,8 @@ def _choose_data(defaults: StoredModel, request: EvaluationRequest) -> _Data:
     else:
         items = {"data": request.data}
 
-    if not sources and not items and (request.scorers or not request.tasks):
+    is_default = not sources and not items
+    if is_default and (request.scorers or not request.tasks):
         if stored_config.validation:
             sources = stored_config.validation
         elif defaults.run_folder:
@@ -224,7 +239,7 @@ def _choose_data(defaults: StoredModel, request: EvaluationRequest) -> _Data:
         else:
             raise UserError("There is nothing to evaluate on. Give --data a source, or --tasks a task.")
     config = updated(stored_config, {**request.data_settings, "train": (), "validation": sources})
-    return _Data(config, items, holdout_tokenizer)
+    return _Data(config, items, holdout_tokenizer, is_default)
 
 
 def _open_data_sets(candidate: Candidate, data: _Data, request: EvaluationRequest) -> list[_DataSet]:
@@ -247,25 +262,29 @@ def _open_data_sets(candidate: Candidate, data: _Data, request: EvaluationReques
     sources = open_sources(config, {}, in_memory).validation
     if request.answers_file:
         check_output(request.answers_file, sources)
-    return [_open_data_set(candidate, source, config, request) for source in sources]
+    return [_open_data_set(candidate, source, config, request, data.is_default) for source in sources]
 
 
-def _open_data_set(candidate: Candidate, source: Source, config: DataConfig, request: EvaluationRequest) -> _DataSet:
+def _open_data_set(
+    candidate: Candidate, source: Source, config: DataConfig, request: EvaluationRequest, is_default_data: bool
+) -> _DataSet:
     stored = candidate.stored
     tokenizer = stored.require_tokenizer(candidate.name)
     if "task" not in request.data_settings and not config.column and config.task in ("text", "chat", "preference"):
-        tasks = list_possible_tasks(source, config)
+        tasks, fields, _ = recognize_records(source, config)
         if request.scorers:  # the loss should be that of the answers, and not of a text column beside them
             tasks = [task for task in tasks if task != "text"]
         if tasks and config.task not in tasks:
             config = dataclasses.replace(config, task=tasks[0])
+        if config.task == "chat":
+            config = dataclasses.replace(config, fields=fields)
     if not request.scorers:
         return _DataSet(source, config, has_loss=True)
 
     prompt_config = config
     if "task" not in request.data_settings and config.task == "text":
         prompt_config = dataclasses.replace(config, task=stored.prompt_task)
-    prompts = list(PromptReader(prompt_config, tokenizer, stored.context).read(source))
+    prompts = list(PromptReader(prompt_config, tokenizer, stored.context).read(source, skip_long=is_default_data))
     if not prompts:
         raise UserError(f"{source.name} holds no record to answer. Give --data a file that has some.")
     for scorer in request.scorers:

@@ -3,17 +3,18 @@
 Flags override each choice. The choices are stored like any other settings, so a resume does not make them again.
 """
 
+import dataclasses
 import logging
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from jaxlm.config import Config, updated
+from jaxlm.config import Config, ObjectiveConfig, updated
 from jaxlm.config.run import LENGTHS
 from jaxlm.config.values import flag
 from jaxlm.console import format_table
 from jaxlm.data.profile import Profile, profile_records
-from jaxlm.data.prompts import PromptReader, list_possible_tasks
+from jaxlm.data.prompts import PromptReader, recognize_records
 from jaxlm.data.readers.files import DataFile
 from jaxlm.data.readers.text import blocks
 from jaxlm.data.sources import Sources, open_sources
@@ -40,6 +41,7 @@ _MAX_BATCH_TOKENS = 2**17  # of running text
 _EXAMPLES_IN_A_ROW = 4  # with fewer, packing leaves much of a row empty
 _MAX_ROW_FOR_PACKING = 1024
 _ROW_MULTIPLE = 128  # attention kernels work in blocks of this size
+_UNCUT = 2**17  # a row length at which records are measured whole
 _BYTES_PER_TOKEN = 4
 _VALIDATIONS = 4
 _MAX_WORDS_TO_MATCH = 4
@@ -55,36 +57,55 @@ class _Size(NamedTuple):
     description: str
 
 
-def choose_task(request: Request, config: Config) -> dict[str, Any]:
+def choose_task(request: Request, config: Config, tokenizer: Tokenizer | None) -> dict[str, Any]:
     """Returns the task and the objective that the records are for, where the config has only the defaults."""
     data = config.data
     flags = request.overrides
-    objective = OBJECTIVES[config.objective.kind]
-    is_objective_given = "objective.kind" in flags or config.objective.kind != "cross_entropy" or request.code.objective
     settings: dict[str, Any] = {}
-
-    task = data.task
-    if "data.task" not in flags and task == "text" and not config.stages:
+    if "data.task" not in flags and data.task == "text" and not config.stages:
         if data.labels:
-            task = "classification"
+            settings["data.task"] = "classification"
         elif not data.column:
-            source = open_sources(data, {}, request.code.items).train[0]
-            tasks = list_possible_tasks(source, data)
-            if is_objective_given and not request.code.objective:
-                tasks = [one for one in tasks if one in objective.tasks] or tasks
-            # A config that reads a text column beside the chats is taken at its word.
-            if tasks and not (request.config and "text" in tasks):
-                task = tasks[0]
-        if task != data.task:
-            settings["data.task"] = task
-    if not is_objective_given and task not in objective.tasks:
+            settings = _recognize_task(request, config, tokenizer)
+
+    task = settings.get("data.task", data.task)
+    if not _is_objective_given(request, config) and task not in OBJECTIVES[config.objective.kind].tasks:
         settings["objective.kind"] = next(kind for kind, other in OBJECTIVES.items() if task in other.tasks)
     return settings
 
 
+def _is_objective_given(request: Request, config: Config) -> bool:
+    is_default = config.objective.kind == ObjectiveConfig.kind and "objective.kind" not in request.overrides
+    return request.code.objective is not None or not is_default
+
+
+def _recognize_task(request: Request, config: Config, tokenizer: Tokenizer | None) -> dict[str, Any]:
+    source = open_sources(config.data, {}, request.code.items).train[0]
+    tasks, fields, target_column = recognize_records(source, config.data)
+    if tasks == ["text"] and target_column and request.config is None:
+        raise UserError(
+            f"The records have a text, and also the column {target_column!r}. Say what to train on: the answers, as in "
+            f"--data.fields text=prompt {target_column}=completion; the labels, as in --data.labels 0=bad 1=good; or "
+            "the text alone, with --data.task text."
+        )
+    if _is_objective_given(request, config) and not request.code.objective:
+        tasks = [task for task in tasks if task in OBJECTIVES[config.objective.kind].tasks] or tasks
+
+    # Some files have each chat as a text too. That is used if a config reads it, or if there is no chat template.
+    has_template = config.data.chat_template or (tokenizer and tokenizer.chat_template)
+    if not tasks or tasks[0] == "text" or ("text" in tasks and (request.config or not has_template)):
+        return {}
+    if fields == config.data.fields:
+        return {"data.task": tasks[0]}
+    if "data.fields" in request.overrides:  # a flag would override the completed list
+        missing = " ".join(fields)
+        raise UserError(f"--data.fields has to name both the prompt and the answer, as in --data.fields {missing}.")
+    return {"data.task": tasks[0], "data.fields": fields}
+
+
 def choose_settings(request: Request, config: Config, tokenizer: Tokenizer, use_devices: bool) -> dict[str, Any]:
     """Returns and logs the settings that no flag gives. `config` has the model's settings and the flags."""
-    settings = choose_task(request, config)
+    settings = choose_task(request, config, tokenizer)
     config = updated(config, settings)
     devices = len(select_devices(config.parallel)) if use_devices else 1
     sources = open_sources(config.data, {}, request.code.items)
@@ -124,8 +145,8 @@ def _size_for_examples(
     if config.data.chat_template:
         tokenizer = tokenizer.with_chat_template("".join(blocks(DataFile(config.data.chat_template, ""), None)))
     context = config.model.max_position_embeddings - config.adapter.prompt_length
-    data = config.data if "data.seq_len" in flags else updated(config.data, {"seq_len": max(context, 1)})
-    converter = choose_converter(data, tokenizer, config.model.causal)
+    data = config.data
+    converter = choose_converter(dataclasses.replace(data, seq_len=_UNCUT), tokenizer, config.model.causal)
     profile = profile_records(sources.train, converter)
     if profile is None:
         return _Size({}, None, "No record could be measured.")
@@ -136,7 +157,7 @@ def _size_for_examples(
     seq_len = data.seq_len
     if "data.seq_len" not in flags:
         for_packing = min(_EXAMPLES_IN_A_ROW * profile.mean_tokens, _MAX_ROW_FOR_PACKING) if packs else 0
-        seq_len = min(math.ceil(max(longest, for_packing) / _ROW_MULTIPLE) * _ROW_MULTIPLE, context)
+        seq_len = min(math.ceil(max(longest, for_packing) / _ROW_MULTIPLE) * _ROW_MULTIPLE, max(context, 1))
 
     epochs = config.train.epochs or _choose_epochs(profile.records)
     records_in_a_row = max(seq_len / profile.mean_tokens, 1) if packs else 1

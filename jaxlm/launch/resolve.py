@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from jaxlm.config import Config, Stage, ValidationConfig, updated
+from jaxlm.config import CheckpointConfig, Config, Stage, ValidationConfig, updated
 from jaxlm.config.model import extend_context, sets_context
 from jaxlm.config.run import DEFAULT_CONFIG, LENGTHS
 from jaxlm.config.values import differences, flag, flatten
@@ -128,8 +128,9 @@ def resolve(
         config = updated(config, recipe_settings(config, request, origin))
     if origin.stored and not is_checked_as_resume:
         config = _extend_context_of_branch(origin.stored.config, config, progress.stage, request.overrides)
-    if _ranks_by_new_score(request, config):
-        config = updated(config, {"checkpoint.best_mode": "max"})
+    best_mode = _choose_best_mode(request, origin.stored_config, config)
+    if best_mode != config.checkpoint.best_mode:
+        config = updated(config, {"checkpoint.best_mode": best_mode})
 
     objective = request.code.choose_objective(config)
     _check(config, origin, objective)
@@ -170,7 +171,7 @@ def _with_fine_tuning_defaults(request: Request, origin: Origin, use_devices: bo
     elif stored and stored.data.task == "text":
         chosen = {}
     else:
-        chosen = choose_task(request, config)
+        chosen = choose_task(request, config, origin.tokenizer)
     return dataclasses.replace(origin, inherited=origin.inherited | chosen)
 
 
@@ -239,10 +240,16 @@ def _extend_context_of_branch(parent: Config, config: Config, stage: int, flags:
     return dataclasses.replace(config, model=extend_context(parent.model, config.model, config.data.seq_len, flags))
 
 
-def _ranks_by_new_score(request: Request, config: Config) -> bool:
-    """Whether this command makes a scorer's result the best metric, and does not say which end of it is best."""
-    metric = request.config_with_flags.checkpoint.best_metric
-    return "checkpoint.best_mode" not in request.overrides and is_score(metric, config)
+def _choose_best_mode(request: Request, stored: Config | None, config: Config) -> str:
+    """A higher score is better, unless a flag says otherwise, or said so when the run began to rank by that score."""
+    metric = config.checkpoint.best_metric
+    if "checkpoint.best_mode" in request.overrides:
+        return config.checkpoint.best_mode
+    if is_score(metric, config):
+        return stored.checkpoint.best_mode if stored and stored.checkpoint.best_metric == metric else "max"
+    if stored and request.config is None and is_score(stored.checkpoint.best_metric, stored):
+        return CheckpointConfig.best_mode  # the stored mode belonged to the score
+    return config.checkpoint.best_mode
 
 
 def _check(config: Config, origin: Origin, objective: Objective) -> None:

@@ -7,6 +7,7 @@ from jaxlm.config.sections import BUILT_IN_SCORERS
 from jaxlm.data.corpus import Corpus
 from jaxlm.data.prompts import Prompt, PromptReader
 from jaxlm.data.readers.items import ItemReading, Items
+from jaxlm.data.sources import Source
 from jaxlm.errors import UserError
 from jaxlm.inference.answer_scores import spread_evenly
 from jaxlm.inference.scorers import Scorer, load_scorers, name_scorer
@@ -54,14 +55,13 @@ def is_score(metric: str | None, config: Config) -> bool:
 
 def read_validation_prompts(config: Config, corpus: Corpus, scorers: Mapping[str, Scorer]) -> list[list[Prompt]]:
     """Returns the prompts of each of the corpus's validation sets. `config` is a stage's."""
-    reader = PromptReader(config.data, corpus.tokenizer, config.model.max_position_embeddings)
+    context = config.model.max_position_embeddings - config.adapter.prompt_length
+    reader = PromptReader(config.data, corpus.tokenizer, context)
     sets = []
     for name, data in corpus.validation.items():
         items = Items(spread_evenly(corpus.task.list_items(data), config.validation.answers), name)
-        reading = ItemReading(items.file, config.data.column, items=items)
-        prompts = [reader.convert(record, reading, check_length=False) for _, record in items]
-        # A record that fills the context is still trained on by its first turns, but its last cannot be answered.
-        prompts = [prompt for prompt in prompts if len(prompt.ids) < reader.context - config.adapter.prompt_length]
+        source = Source(name, (ItemReading(items.file, items=items),))
+        prompts = list(reader.read(source, skip_long=True))
         if not prompts and config.validation.score:
             raise UserError(f"No prompt of {name} leaves room for an answer in the model's context. Shorten them.")
         for entry in config.validation.score:

@@ -15,8 +15,8 @@ def read(record, tokenizer, **settings):
 
 
 def test_a_labelled_text_has_its_labels_word_as_the_reference(tokenizer):
-    settings = {"task": "classification", "labels": ("0=fox", "1=dog")}
-    assert read({"sentence": "the river", "label": 1.0}, tokenizer, **settings) == ("the river", "dog")
+    settings = {"task": "classification", "labels": ("0=the", "1=river")}
+    assert read({"sentence": "the river", "label": 1.0}, tokenizer, **settings) == ("the river", "river")
     assert read({"sentence": "the river"}, tokenizer, **settings) == ("the river", None)
 
 

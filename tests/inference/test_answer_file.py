@@ -110,9 +110,23 @@ def test_every_column_survives_as_valid_json(tuned, theirs):
 
 def test_sampling_defaults_come_from_the_model(tuned, theirs, tmp_path):
     model = shutil.copytree(tuned, tmp_path / "model")
-    (model / "generation_config.json").write_text('{"do_sample": false}')
+    (model / "generation_config.json").write_text('{"max_new_tokens": 6}')
     (tmp_path / "in.txt").write_text("the fox\n")
-    assert answers_of(model, "in.txt", "--max-new-tokens", "6") == [theirs(turns("the fox"))]
+    assert answers_of(model, "in.txt") == [theirs(turns("the fox"))]
+    (model / "generation_config.json").write_text('{"max_new_tokens": 6, "do_sample": true}')
+    assert answers_of(model, "in.txt") == answers_of(tuned, "in.txt", *SAMPLED) != [theirs(turns("the fox"))]
+
+
+def test_a_classifier_answers_with_the_whole_word_of_its_label(tuned, tokenizer, tmp_path):
+    model = helpers.load_in_transformers(tuned)
+    for number in range(500):  # finds a text after which the model begins a word
+        text = f"the {number}"
+        start = tokenizer.decode([int(model(torch.tensor([tokenizer.encode(text)])).logits[0, -1].argmax())])
+        if start.startswith(" ") and start[1:].isalpha():
+            break
+    word = f"{start.strip()}-ish"
+    helpers.write_records(tmp_path / "in.jsonl", [{"text": text, "label": 0}])
+    assert answers_of(tuned, "in.jsonl", "--task", "classification", "--labels", f"0={word}", "1=?") == [word]
 
 
 def test_a_sample_does_not_depend_on_the_other_records_but_each_copy_gets_its_own(tuned, tmp_path):

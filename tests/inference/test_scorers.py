@@ -191,6 +191,28 @@ def test_validation_logs_a_score_whose_highest_value_is_the_best_checkpoint(scor
     assert jaxlm.generate(*best, turns("the fox"), temperature=0) == '{"a": 1}'
 
 
+def test_the_mode_follows_the_metric_on_a_resume(scored_run):
+    def mode(**flags):
+        settings = {f"checkpoint.{name}": value for name, value in flags.items()}
+        return resolve(make_request(None, settings | {"run_dir": scored_run})).config.checkpoint.best_mode
+
+    assert [mode(), mode(best_metric="val/holdout/loss"), mode(best_mode="min")] == ["max", "min", "min"]
+
+
+def test_the_file_for_answers_never_replaces_another_file(scored_run, scored_config, tmp_path):
+    training_file = Path(scored_config.data.train[0])
+    before = training_file.read_bytes()
+    for path in (training_file, tmp_path):
+        with pytest.raises(UserError, match=path.name):
+            jaxlm.evaluate(scored_run, score="json_match", answers=path)
+    assert training_file.read_bytes() == before
+
+
+def test_a_question_and_an_answer_score_as_a_prompt_and_a_completion(scored_run):
+    expected = jaxlm.evaluate(scored_run, data=[{"prompt": "the fox", "completion": "a"}], score="contains")
+    assert jaxlm.evaluate(scored_run, data=[{"question": "the fox", "answer": "a"}], score="contains") == expected
+
+
 def test_a_run_and_its_base_are_compared_on_the_runs_holdout(scored_run, tuned, capsys):
     command = ["evaluate", str(tuned), str(scored_run), "--score", "json_match", "--max-new-tokens", "12"]
     assert main([*command, "--json", "--answers", "answers.jsonl"]) == 0

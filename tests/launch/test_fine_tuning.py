@@ -48,6 +48,21 @@ def test_the_records_decide_the_task_and_the_objective(choose):
     assert [config.train.epochs for config in chosen] == [3, 3, 3, 1]
 
 
+def test_questions_with_answers_and_ids_with_labels_are_recognised_and_a_text_with_a_label_is_refused(choose):
+    data = choose([{"question": "the fox", "answer": "river"}]).data
+    assert (data.task, data.fields) == ("chat", ("question=prompt", "answer=completion"))
+    assert choose([{"input_ids": [5, 6, 7], "labels": [-100, 6, 7]}]).data.task == "tokenized"
+    assert choose([{"input_ids": [5, 6, 7], "labels": [5, 6, 7]}]).data.task == "text"
+    with pytest.raises(jaxlm.UserError, match=r"--data\.labels"):
+        choose([{"text": "the fox", "label": 1}])
+
+
+def test_a_model_without_a_template_trains_on_a_text_column_beside_the_chats(choose, hf_folder):
+    records = [{"instruction": "the fox", "output": "river", "text": "the fox river"}]
+    assert choose(records).data.task == "chat"
+    assert choose(records, init_from=hf_folder).data.task == "text"
+
+
 def test_the_rate_is_higher_for_lora_and_lower_for_dpo_and_for_a_wide_model(choose):
     full = choose(CHATS).optimizer.lr
     assert choose(CHATS, adapter__kind="lora").optimizer.lr >= 3 * full
@@ -109,3 +124,7 @@ def test_the_shortest_command_learns_in_enough_steps_shows_before_and_after_and_
     flags = {"init_from": tuned, "data.train": file, "run_dir": copy, "adapter.kind": "lora"}
     again = resolve(make_request(None, flags, fresh=True)).config
     assert again.optimizer.lr != first_config.optimizer.lr
+
+    texts = helpers.write_jsonl(tmp_path / "texts.jsonl", QUESTIONS)
+    branch = {"branch_from": run, "run_dir": "branch", "data.train": texts, "data.task": "text", "train.steps": 999}
+    assert resolve(make_request(None, branch)).config.validation.score == ()

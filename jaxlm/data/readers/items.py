@@ -111,7 +111,7 @@ def is_in_memory(entry: str) -> bool:
 def holds_sources(data: object) -> bool:
     """Returns whether `data` names files or data sets, as opposed to holding records or texts itself.
 
-    Strings are texts if some have white space, and none is a path that exists, a URL or the name of a data file.
+    Strings are texts if some have white space, and most are neither a path that exists, a URL nor a data file's name.
     """
     if isinstance(data, str | os.PathLike):
         return True
@@ -119,7 +119,7 @@ def holds_sources(data: object) -> bool:
         return False
     if not any(isinstance(entry, str) and len(entry.split()) > 1 for entry in data):
         return True
-    return any(_may_be_source(entry) for entry in data)
+    return 2 * sum(map(_may_be_source, data)) >= len(data)
 
 
 def _may_be_source(entry: str | os.PathLike[str]) -> bool:
