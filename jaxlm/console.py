@@ -7,7 +7,7 @@ import re
 import shlex
 import shutil
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 import rich.progress
@@ -29,6 +29,19 @@ def show_logs() -> None:
             logger.addHandler(_ConsoleHandler())
             logger.setLevel(logging.INFO)
             logger.propagate = False
+
+
+@contextlib.contextmanager
+def only_warnings() -> Iterator[None]:
+    """Hides jaxlm's ordinary log while a `with` block runs."""
+    levels = [logger.level for logger in LOGGERS]
+    for logger in LOGGERS:
+        logger.setLevel(logging.WARNING)
+    try:
+        yield
+    finally:
+        for logger, level in zip(LOGGERS, levels, strict=True):
+            logger.setLevel(level)
 
 
 class _ConsoleHandler(logging.Handler):

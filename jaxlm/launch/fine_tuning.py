@@ -157,7 +157,8 @@ def _size_for_examples(
     seq_len = data.seq_len
     if "data.seq_len" not in flags:
         for_packing = min(_EXAMPLES_IN_A_ROW * profile.mean_tokens, _MAX_ROW_FOR_PACKING) if packs else 0
-        seq_len = min(math.ceil(max(longest, for_packing) / _ROW_MULTIPLE) * _ROW_MULTIPLE, max(context, 1))
+        blocks_in_a_row = max(math.ceil(longest / _ROW_MULTIPLE), round(for_packing / _ROW_MULTIPLE))
+        seq_len = min(blocks_in_a_row * _ROW_MULTIPLE, max(context, 1))
 
     epochs = config.train.epochs or _choose_epochs(profile.records)
     records_in_a_row = max(seq_len / profile.mean_tokens, 1) if packs else 1

@@ -18,6 +18,7 @@ import jax
 
 from jaxlm.config import Config, updated
 from jaxlm.config.values import flag, flatten
+from jaxlm.console import only_warnings
 from jaxlm.errors import UserError
 from jaxlm.launch.build import check_before_first_step
 from jaxlm.launch.plan import check_length, plan_run
@@ -97,7 +98,7 @@ class Sweep:
         """Refuses a mistake in any trial before the first one trains. It changes no run folder."""
         log.info("Checking the settings and the data of %d run(s).", len(self.trials))
         requests = [self._make_request(trial) for trial in self.trials]
-        with connect(requests[0].config_with_flags.parallel):
+        with connect(requests[0].config_with_flags.parallel), only_warnings():  # each run logs the rest as it starts
             # The settings of all trials come first, because opening the data may take long.
             for trial, request in zip(self.trials, requests, strict=True):
                 with trial.naming_errors():

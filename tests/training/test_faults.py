@@ -17,7 +17,7 @@ import pytest
 
 import jaxlm
 from jaxlm import UserError
-from jaxlm.callbacks import builtin
+from jaxlm.callbacks import builtin, validation
 from jaxlm.cli import main
 from jaxlm.data.corpus import Corpus
 from jaxlm.models import layers
@@ -53,8 +53,8 @@ def test_a_signal_between_steps_saves_and_stops(config, trained_run, monkeypatch
     ("owner", "name", "call", "saved"),
     [
         (jax.stages.Lowered, "compile", 1, []),
-        (builtin, "score", 1, [6]),
-        (builtin, "score", 2, [6, 12]),
+        (validation, "score", 1, [6]),
+        (validation, "score", 2, [6, 12]),
         (builtin, "complete", 1, [5]),
         (Corpus, "batch", 5, None),
     ],
