@@ -28,10 +28,11 @@ from jaxlm.tokenizer.base import Tokenizer
 
 log = logging.getLogger(__name__)
 
-# The rates suit SmolLM2-135M, whose width this is. A wider model gets lower ones, and a narrower one the same.
+# The rates are for SmolLM2-135M, whose width this is. docs/performance.md has the sweeps, and says which are missing.
+# A wider model gets lower rates, and a narrower one the same.
 _BASE_WIDTH = 576
-_FULL_RATE = 1e-4
-_LORA_RATE = 1e-3
+_FULL_RATE = 2e-5
+_LORA_RATE = 3e-4
 _SOFT_PROMPT_RATE = 1e-2
 
 _WANTED_STEPS = 150

@@ -18,7 +18,7 @@ from jaxlm.objectives.base import INITIAL_MODEL, Objective
 class Preference(Objective):
     settings = ("loss", "beta", "reference")
     tasks = ("preference",)
-    rate_factor = 0.1
+    rate_factor = 0.2
     replaces_validation_loss = True
 
     def __call__(self, model: LanguageModel, batch: Batch, **frozen_models: LanguageModel) -> LossSums:
