@@ -35,9 +35,9 @@ def prepare(config: Config | None, overrides: Mapping[str, object], shard: int, 
     if not 0 <= shard < shards:
         raise UserError(f"--shard {shard} is not one of --shards {shards}, which count from 0.")
     is_existing_run = config is None and "run_dir" in overrides
-    if not is_existing_run:
-        config = config or DEFAULT_CONFIG
     request = make_request(config, overrides, fresh=not is_existing_run, allow_changes=True)
+    if config is None and not is_existing_run and not request.is_fine_tune:  # a fine-tune chooses its own settings
+        request = make_request(DEFAULT_CONFIG, overrides, fresh=True, allow_changes=True)
     resolved = resolve(request, use_devices=False)
     stages = resolved.config.in_each_stage()
     opened = open_stage_sources(resolved, range(len(stages)))

@@ -9,6 +9,7 @@ import transformers
 import jaxlm
 from jaxlm.cli import main
 from jaxlm.config import Config, updated
+from jaxlm.launch.prepare import prepare
 from jaxlm.launch.request import make_request
 from jaxlm.launch.resolve import resolve
 from jaxlm.runs.folder import RunFolder
@@ -77,6 +78,14 @@ def test_a_row_holds_the_longest_record_wherever_it_is_and_stays_within_the_cont
     records = [*CHATS, *CHATS, {"messages": long_chat}, *CHATS]
     assert length - 2 <= choose(records, model__max_position_embeddings=8192).data.seq_len < length + 128
     assert choose(records).data.seq_len == 64
+
+
+def test_prepare_keeps_a_long_answer_whole_as_training_does(tuned, tokenizer, tmp_path):
+    answer = "a dog " * 500
+    file = helpers.write_records(tmp_path / "long.jsonl", [{"prompt": "the fox", "completion": answer}])
+    job = {"init_from": tuned, "data.train": file, "model.max_position_embeddings": 8192}
+    counts, _ = prepare(None, job, shard=0, shards=1, show=1)
+    assert counts["train"]["supervised"] == len(tokenizer.encode(answer)) + 1 > 1024
 
 
 @pytest.mark.parametrize(
