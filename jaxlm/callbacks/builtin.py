@@ -115,10 +115,9 @@ def _answer_validation_prompts(run: Run, model: LanguageModel, sampling: Samplin
     """The prompts are the same every time, so that the answers show what training has changed."""
     prompts = spread_evenly(next(iter(run.stage.prompts.values())), count) if count else []
     completions = []
-    for answers in answer_prompts(model, run.tokenizer, prompts, sampling):
-        for prompt, completion in answers:
-            question = prompt.content if isinstance(prompt.content, str) else prompt.content[-1]["content"]
-            completions.append(dataclasses.replace(completion, prompt=question))
+    for prompt, completion in answer_prompts(model, run.tokenizer, prompts, sampling):
+        question = prompt.content if isinstance(prompt.content, str) else prompt.content[-1]["content"]
+        completions.append(dataclasses.replace(completion, prompt=question))
     return completions
 
 

@@ -11,6 +11,7 @@ from jaxlm.inference.scorers import Scorer
 from jaxlm.inference.scoring import format_metrics, score
 from jaxlm.models.weights import with_weights
 from jaxlm.objectives.base import Objective
+from jaxlm.training.reference_scores import ReferenceScores
 from jaxlm.training.run import Run
 
 log = logging.getLogger(__name__)
@@ -23,9 +24,12 @@ class Validate:
 
     name = "validate"
 
-    def __init__(self, objective: Objective, scorers: Mapping[str, Scorer]) -> None:
+    def __init__(
+        self, objective: Objective, scorers: Mapping[str, Scorer], reference_scores: ReferenceScores | None
+    ) -> None:
         self._objective = objective
         self._scorers = scorers
+        self._reference_scores = reference_scores
 
     def due(self, run: Run) -> bool:
         config = run.stage.config.validation
@@ -48,16 +52,20 @@ class Validate:
     def _measure_losses(self, run: Run) -> MetricsBySet:
         stage = run.stage
         model = with_weights(stage.plan.model, run.state.weights)
-        size = stage.plan.micro_batch_size * stage.plan.mesh.size
+        size = stage.validation_batch_size
         scoring = self._objective.scoring(stage.config.data.task)
 
-        def batches(rows: list[Any]) -> Iterator[Batch]:
+        def batches(name: str, rows: list[Any]) -> Iterator[Batch]:
             for first in range(0, len(rows), size):
-                run.interrupts.check()
-                yield stage.corpus.pack(rows[first : first + size], size)
+                batch = stage.corpus.pack(rows[first : first + size], size)
+                if self._reference_scores:
+                    batch = self._reference_scores.for_validation(run, batch, key=(stage.index, name, size, first))
+                for micro_batch in stage.micro_batches(batch, one_layout=True):
+                    run.interrupts.check()
+                    yield micro_batch
 
         return {
-            name: score(model, batches(rows), stage.plan.mesh, text_bytes, scoring)
+            name: score(model, batches(name, rows), stage.plan.mesh, text_bytes, scoring)
             for name, (rows, text_bytes) in stage.validation.items()
         }
 

@@ -53,7 +53,7 @@ class DataConfig:
     turns: Literal["all", "last"] = "all"
     """chat, preference: which of the assistant's turns to train on."""
     pack: bool = True
-    """chat, tokenized: pack several examples into one row."""
+    """Pack several examples into one row. For pairs and labelled texts, that changes only the speed."""
     tokenizer: str = "bpe"
     """A Hub id, a folder or a tokenizer file; or bpe, to train one of model.vocab_size tokens on the data."""
     seq_len: Length = 1024
@@ -85,6 +85,11 @@ class DataConfig:
     @property
     def packs_examples(self) -> bool:
         return self.task in ("chat", "tokenized") and self.pack
+
+    @property
+    def packs_batches(self) -> bool:
+        """Whether a batch counts records, which each step then packs into as few rows as they need."""
+        return self.task in ("preference", "classification") and self.pack
 
     @property
     def has_turns(self) -> bool:
@@ -177,6 +182,8 @@ class TrainConfig:
     """The compute precision. auto: bf16 where it is faster, and fp16 on a GPU without bf16. A resume keeps it."""
     remat: Literal["auto", "none", "full"] = "auto"
     """full: recompute each layer in the backward pass, to save memory. auto: only if one row would not fit."""
+    layers: Literal["auto", "scan", "unroll"] = "auto"
+    """scan: compile repeated layers once, so a run starts sooner. unroll: faster steps. auto: scan for a short run."""
     max_skipped_steps: Natural = 10
     """A step whose loss or gradient is not finite is skipped. After more than this many in a row, the run stops."""
     deterministic: bool = False
@@ -293,7 +300,7 @@ class KernelConfig:
     experts: str = "auto"
     """dense, triton, ragged, batched, loop or reference. auto: the first of these that suits the model and device."""
     loss_chunk: Length | None = None
-    """Tokens whose logits exist at one time. None: 512 on a CPU. 8,192 elsewhere, or 4,096 above 131,072 ids."""
+    """Tokens whose logits exist at one time. None: 128 to 512 on a CPU, and 2,048 to 8,192 elsewhere."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -312,8 +319,8 @@ class CheckpointConfig:
     """How many of the best checkpoints to keep as well. A step is saved if its score is among the best."""
     best_metric: str | None = None
     """The logged metric that says which are best. None: the loss on the first validation set."""
-    best_mode: Literal["min", "max"] = "min"
-    """Whether the lowest or the highest value of best_metric is best. For a score, only a flag can make it min."""
+    best_mode: Literal["auto", "min", "max"] = "auto"
+    """Whether the lowest or the highest value of best_metric is best. auto: max for a scorer, and otherwise min."""
     mirror: str | None = None
     """An s3:// or other fsspec URL to copy checkpoints and logs to. A run that is there already is resumed."""
 

@@ -1,5 +1,6 @@
 """The batch that a model trains on, and how rows of running text become one."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,11 +25,19 @@ class Batch(NamedTuple):
     extras: ByRow = None
     """Whatever an objective's `rollout` adds: one array with a leading axis of rows, or a dict of such arrays."""
 
+    branch_ids: ByRow = None
+    """In packed preference pairs, 0 on the shared prompt, 1 on the chosen answer and 2 on the rejected one."""
+
     def with_seeds(self, seed: int, step: int, first_row: int = 0) -> "Batch":
         """Returns the batch with its `seeds`. `first_row` is where this host's rows begin in the global batch."""
         row_count = first_row + len(self.tokens)
         seeds = np.random.SeedSequence([seed, step]).generate_state(2 * row_count).reshape(row_count, 2)
         return self._replace(seeds=seeds[first_row:])
+
+
+def map_arrays(function: Callable[[np.ndarray], np.ndarray], batch: Batch) -> Batch:
+    """Applies a function to each array that the batch has."""
+    return Batch._make(None if array is None else function(array) for array in batch)
 
 
 def pack(spans: list[np.ndarray], seq_len: int, eos_id: int, mask_documents: bool) -> Batch:

@@ -28,7 +28,7 @@ from jaxlm.data.order import Mixture
 from jaxlm.data.sources import Source, Sources
 from jaxlm.data.stream import UNLIMITED
 from jaxlm.data.tasks.base import Bookmarks, Row, Task, TrainingRows, ValidationData, ValidationSet
-from jaxlm.data.tasks.example_rows import ExampleTask
+from jaxlm.data.tasks.example_rows import ExampleTask, ShuffledExamples
 from jaxlm.data.tasks.running_text import RunningText
 from jaxlm.errors import UserError
 from jaxlm.tokenizer.base import Tokenizer
@@ -171,6 +171,13 @@ class Corpus:
     def row(self, position: int) -> Row:
         source, index = self.mixture.locate(position)
         return self.train[source][self._rows_elsewhere[source] + index]
+
+    def locate_example(self, position: int) -> tuple[ShuffledExamples, int]:
+        """Returns the source of the row at this position, and the row's place in that source's first epoch."""
+        source, index = self.mixture.locate(position)
+        rows = self.train[source]
+        assert isinstance(rows, ShuffledExamples)
+        return rows, rows.locate_in_first_epoch(self._rows_elsewhere[source] + index)
 
     def pack(self, rows: list[Row], batch_size: int) -> Batch:
         """Makes a batch of training or validation rows, and fills it up with empty ones."""

@@ -114,11 +114,11 @@ def _write_answers(
     cut = 0
     with make_bar() as bar:
         task = bar.add_task("Answering", total=total, completed=done)
-        for answers in answer_prompts(model, tokenizer, prompts, sampling, skip=done):
-            stream.write(b"".join(json_line(format_answer(answer)) for answer in answers))
+        for answer in answer_prompts(model, tokenizer, prompts, sampling, skip=done):
+            stream.write(json_line(format_answer(answer)))
             stream.flush()
-            cut += sum(answer.completion.finish_reason == "length" for answer in answers)
-            bar.advance(task, len(answers))
+            cut += answer.completion.finish_reason == "length"
+            bar.advance(task)
     warn_of_cut_answers(cut, total - done, sampling)
 
 

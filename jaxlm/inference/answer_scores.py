@@ -1,5 +1,6 @@
 """Answers a set of records and scores the answers, for both validation and `jaxlm evaluate`."""
 
+import itertools
 import logging
 import math
 import statistics
@@ -16,6 +17,8 @@ from jaxlm.tokenizer.base import Tokenizer
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+
+_SCORED_TOGETHER = 64
 
 
 class ScoredAnswer(NamedTuple):
@@ -35,7 +38,8 @@ def score_answers(
 ) -> Iterator[ScoredAnswer]:
     """Answers are scored as they come, so that a faulty scorer fails early. The steps are for `trainer_state`."""
     columns = list_columns(prompts)
-    for answers in answer_prompts(model, tokenizer, prompts, sampling):
+    all_answers = answer_prompts(model, tokenizer, prompts, sampling)
+    while answers := list(itertools.islice(all_answers, _SCORED_TOGETHER)):
         scores = {scorer.name: scorer(answers, columns, step, last_step) for scorer in scorers}
         for index, answer in enumerate(answers):
             yield ScoredAnswer(answer, {name: values[index] for name, values in scores.items()})

@@ -1,18 +1,21 @@
-"""The decoding loop: a prefill of the prompts, and then one token at a time with a KV cache.
+"""The decoding loop: each prompt is prefilled by itself, and then gets one token at a time from a KV cache.
 
-Prompts are padded on the right, where causal attention never looks, and each row writes to the cache at its own
-position. So a row in a batch gets exactly the result that it would get alone.
+The cache has a fixed number of slots. When an answer ends, the next prompt of the queue takes its slot, which is known
+as continuous batching. Each row has its own position and its own random numbers, and its prompt's length alone decides
+its padding. So a prompt gets the answer that it would get alone.
 """
 
+import collections
 import functools
 import zlib
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Container, Iterator, Sequence
+from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import PyTreeDef
-from jaxtyping import Array, Int, UInt32
+from jaxtyping import Array, Int, PyTree
 
 from jaxlm.config.sections import Sampling
 from jaxlm.data.batch import Batch
@@ -21,9 +24,23 @@ from jaxlm.models.attention import LayerCache, resize_cache
 from jaxlm.models.base import LanguageModel
 from jaxlm.models.building import cast_for_inference
 
-# Lengths are rounded up to a power of two, and at least to these, so that similar lengths share a compiled program.
+# Lengths are rounded up, and at least to these, so that similar lengths share a compiled program.
 _MIN_PROMPT_WIDTH = 16
 _MIN_CACHE_CAPACITY = 128
+
+_MAX_SLOTS = 64
+_MAX_CPU_SLOTS = 16  # with more, a token costs no less, and more slots are idle at the end of the queue
+_MAX_CACHED_TOKENS = 2**15  # in all slots together. For Qwen3-0.6B in bf16, that is 3.8 GB.
+
+
+@dataclass
+class _Row:
+    index: int
+    """The place of its prompt among all prompts."""
+    ids: list[int]
+    """The prompt and the answer so far, as far as they fit the context."""
+    seed: tuple[int, int]
+    new_tokens: int = 0
 
 
 def decode(
@@ -32,66 +49,131 @@ def decode(
     sampling: Sampling,
     stop_ids: Collection[int],
     copy_numbers: Sequence[int] | None = None,
+    ended: Container[int] = (),
 ) -> Iterator[dict[int, int]]:
-    """Yields `{row: next token}` for the unfinished rows at each step. A row finishes once it has yielded a stop id.
+    """Yields `{index of a prompt: its next token}` for the rows that are running at each step.
 
-    Each copy of a prompt gets its own sample. `copy_numbers` says how many copies came before each row, and is only
-    needed if some of them were in earlier batches.
+    A row finishes with a stop id, after `max_new_tokens`, or once the caller has put its index into `ended`.
+    Each copy of a prompt gets its own sample. `copy_numbers` says how many copies came before each prompt, and is only
+    needed if some of them were in earlier calls.
     """
-    context = model.context
-    # The model is flattened only once, because walking its modules takes as long as a small model's step.
-    arrays, structure = jax.tree.flatten(cast_for_inference(model))
-    rows = [list(prompt) for prompt in prompts]
-    width = _bucket(max(len(row) for row in rows), _MIN_PROMPT_WIDTH, context)
-    capacity = _bucket(width + sampling.max_new_tokens - 1, _MIN_CACHE_CAPACITY, context)
+    model = cast_for_inference(model)
     if copy_numbers is None:
-        copy_numbers = [prompts[:row].count(prompt) for row, prompt in enumerate(prompts)]
-    seeds = _row_seeds(prompts, copy_numbers, sampling.seed)
+        copy_numbers = _number_copies(prompts)
 
-    logits, cache = _prefill(structure, arrays, *_pad(rows, width), capacity)
-    every_layer_has_cache = all(layer is not None for layer in cache)
-    seen = np.zeros(logits.shape, bool)  # [batch, vocab]
-    for row, prompt in enumerate(prompts):
-        seen[row, prompt] = True
+    # Attention reads a slot's whole capacity, so long prompts get a queue and a cache of their own.
+    queues: dict[int, collections.deque[_Row]] = collections.defaultdict(collections.deque)
+    for index, (prompt, earlier_copies) in enumerate(zip(prompts, copy_numbers, strict=True)):
+        capacity = next_power_of_two(round_up_length(len(prompt)) + sampling.max_new_tokens - 1)
+        capacity = min(max(capacity, _MIN_CACHE_CAPACITY), model.context)
+        seed = (sampling.seed, zlib.crc32(repr((prompt, earlier_copies)).encode()))
+        queues[capacity].append(_Row(index, list(prompt), seed))
 
-    active = list(range(len(prompts)))
-    for index in range(sampling.max_new_tokens):
+    max_slots = _MAX_CPU_SLOTS if model.execution.on_cpu else _MAX_SLOTS
+    for capacity, queue in sorted(queues.items(), key=lambda item: len(item[1])):
+        slot_count = min(next_power_of_two(len(queue)), max_slots, max(_MAX_CACHED_TOKENS // capacity, 1))
+        slots = _Slots(model, sampling, slot_count, capacity)
+        while queue or slots.rows:
+            while queue and len(slots.rows) < slot_count:
+                slots.add(queue.popleft())
+            tokens = slots.draw_tokens()
+            yield {row.index: tokens[slot] for slot, row in slots.rows.items()}
+            for slot, row in list(slots.rows.items()):
+                if tokens[slot] in stop_ids or row.index in ended or row.new_tokens == sampling.max_new_tokens:
+                    del slots.rows[slot]
+                else:
+                    slots.append(slot, tokens[slot])
+
+
+class _Slots:
+    """The rows that are decoded together, with their KV cache and the logits of their next tokens."""
+
+    def __init__(self, model: LanguageModel, sampling: Sampling, count: int, capacity: int) -> None:
+        self.rows: dict[int, _Row] = {}
+        """The row in each slot that is in use."""
+        self._model = model
+        self._sampling = sampling
+        self._count = count
+        self._capacity = capacity
+        # The model is flattened only once, because walking its modules takes as long as a small model's step.
+        self._arrays, self._structure = jax.tree.flatten(model)
+        self._seen = np.zeros((count, model.config.vocab_size), bool)
+        self._last_prefill: tuple[list[int], PyTree] = ([], None)
+        self._has_cache = True
+        self._logits_and_cache: PyTree = None
+
+    def add(self, row: _Row) -> None:
+        slot = min(set(range(self._count)) - self.rows.keys())
+        self.rows[slot] = row
+        self._seen[slot] = False
+        self._seen[slot, row.ids] = True
+        self._prefill(slot)
+
+    def append(self, slot: int, token: int) -> None:
+        """Adds a token that was drawn to its row. If that outgrows the context, its oldest quarter is dropped."""
+        row = self.rows[slot]
+        row.ids.append(token)
+        self._seen[slot, token] = True
+        context = self._model.context
+        if len(row.ids) > context:
+            row.ids = row.ids[-(context - context // 4) :]
+            self._prefill(slot)  # every cached key depended on the dropped tokens
+
+    def draw_tokens(self) -> list[int]:
+        """Returns the next token of each slot. Those of the slots that are not in use mean nothing."""
+        sampling = self._sampling
+        self._last_prefill = ([], None)  # frees its cache
+        logits, cache = self._logits_and_cache if self._has_cache else self._read_all_rows_again()
+        seeds = np.zeros((self._count, 2), np.uint32)
+        new_tokens, positions = np.zeros((2, self._count), np.int32)
+        for slot, row in self.rows.items():
+            seeds[slot] = row.seed
+            new_tokens[slot] = row.new_tokens
+            positions[slot] = min(len(row.ids), self._capacity - 1)
+            row.new_tokens += 1
+
         if sampling.repetition_penalty != 1:
-            logits = penalize_repetition(logits, seen.copy(), sampling.repetition_penalty)
+            logits = penalize_repetition(logits, self._seen.copy(), sampling.repetition_penalty)
         drawn = sample(
             logits,
             seeds,
-            index,
+            new_tokens,
             temperature=sampling.temperature,
             top_k=sampling.top_k,
             top_p=sampling.top_p,
             min_p=sampling.min_p,
         )
         # An overflow in fp16 spoils all of a row's logits, so it is enough to check one.
-        first_logits = logits[:, 0] if model.execution.dtype == "float16" else 0
+        first_logits = logits[:, 0] if self._model.execution.dtype == "float16" else np.zeros(self._count)
 
-        is_last_step = index + 1 == sampling.max_new_tokens
-        any_row_is_full = any(len(rows[row]) == context for row in active)
-        can_use_cache = every_layer_has_cache and not any_row_is_full
-        if can_use_cache and not is_last_step:
+        if self._has_cache and any(row.new_tokens < sampling.max_new_tokens for row in self.rows.values()):
             # Dispatch the next step before reading this token, so that the device does not wait for the host.
-            positions = np.array([min(len(ids), capacity - 1) for ids in rows], np.int32)
-            logits, cache = _step(structure, arrays, drawn, positions, cache)
+            self._logits_and_cache = _step(self._structure, self._arrays, drawn, positions, cache)
+        self._model.require_no_overflow(np.asarray(first_logits)[list(self.rows)])
+        return np.asarray(drawn).tolist()
 
-        tokens = np.asarray(drawn).tolist()
-        model.require_no_overflow(first_logits)
-        yield {row: tokens[row] for row in active}
-
-        active = [row for row in active if tokens[row] not in stop_ids]
-        if is_last_step or not active:
+    def _prefill(self, slot: int) -> None:
+        if not self._has_cache:
             return
-        for row in active:
-            rows[row].append(tokens[row])
-            seen[row, tokens[row]] = True
-        if not can_use_cache:
-            # Every cached key depends on the tokens that a full row drops, so the whole cache is computed again.
-            rows = [_fit_to_context(ids, context) for ids in rows]
-            logits, cache = _prefill(structure, arrays, *_pad(rows, capacity), capacity)
+        ids = self.rows[slot].ids
+        last_ids, result = self._last_prefill
+        if ids != last_ids:  # copies of a prompt that start together share one prefill
+            width = min(round_up_length(len(ids)), self._capacity)
+            result = _prefill(self._structure, self._arrays, *_pad([ids], width), self._capacity)
+            self._last_prefill = (list(ids), result)
+        _, cache = result
+        if any(layer is None for layer in cache):
+            self._has_cache = False
+            return
+        if self._logits_and_cache is None:
+            self._logits_and_cache = _repeat(result, self._count)
+        else:
+            self._logits_and_cache = _put_in_slot(self._logits_and_cache, result, slot)
+
+    def _read_all_rows_again(self) -> tuple[Logits, list[LayerCache | None]]:
+        """This is for a model in which some layer has no cache."""
+        rows = [self.rows[slot].ids if slot in self.rows else [0] for slot in range(self._count)]
+        return _prefill(self._structure, self._arrays, *_pad(rows, self._capacity), self._capacity)
 
 
 def next_power_of_two(number: int) -> int:
@@ -99,24 +181,20 @@ def next_power_of_two(number: int) -> int:
     return 1 << (number - 1).bit_length()
 
 
-def _bucket(length: int, shortest: int, longest: int) -> int:
-    return min(max(next_power_of_two(length), shortest), longest)
+def round_up_length(length: int) -> int:
+    """Rounds up to 16, 32, 64, 96, 128, 192, 256 and so on, which gives few programs to compile and little padding."""
+    power = max(next_power_of_two(length), _MIN_PROMPT_WIDTH)
+    three_quarters = power * 3 // 4
+    return three_quarters if 64 < length <= three_quarters else power
 
 
-def _row_seeds(prompts: list[list[int]], copy_numbers: Sequence[int], seed: int) -> UInt32[np.ndarray, "batch 2"]:
-    """Seeds each row by its prompt, and not by its place in the batch. Repeats of a prompt get different seeds."""
-    seeds = []
-    for prompt, earlier_copies in zip(prompts, copy_numbers, strict=True):
-        seeds.append((seed, zlib.crc32(repr((prompt, earlier_copies)).encode())))
-    return np.array(seeds, np.uint32)
-
-
-def _fit_to_context(ids: list[int], context: int) -> list[int]:
-    """Drops the oldest quarter of a row that has outgrown the context."""
-    if len(ids) <= context:
-        return ids
-    kept = context - context // 4
-    return ids[-kept:]
+def _number_copies(prompts: list[list[int]]) -> list[int]:
+    counts: collections.Counter[tuple[int, ...]] = collections.Counter()
+    numbers = []
+    for prompt in map(tuple, prompts):
+        numbers.append(counts[prompt])
+        counts[prompt] += 1
+    return numbers
 
 
 def _pad(rows: list[list[int]], width: int) -> tuple[Int[np.ndarray, "batch width"], Int[np.ndarray, " batch"]]:
@@ -143,6 +221,16 @@ def _prefill(
     ]
     last_states = hidden.states[jnp.arange(len(tokens)), lengths - 1]  # [batch, embed]
     return model.head(last_states), cache
+
+
+@functools.partial(jax.jit, static_argnames="count")
+def _repeat(one_row: PyTree, count: int) -> PyTree:
+    return jax.tree.map(lambda x: jnp.broadcast_to(x, (count, *x.shape)).reshape(-1, *x.shape[1:]), one_row)
+
+
+@functools.partial(jax.jit, donate_argnames="all_rows")
+def _put_in_slot(all_rows: PyTree, one_row: PyTree, slot: int) -> PyTree:
+    return jax.tree.map(lambda old, x: jax.lax.dynamic_update_slice_in_dim(old, x, slot * len(x), 0), all_rows, one_row)
 
 
 @functools.partial(jax.jit, static_argnames="structure", donate_argnames="cache")

@@ -19,6 +19,7 @@ from jaxlm.convert.references import IN_MEMORY, open_model
 from jaxlm.convert.stored import StoredModel
 from jaxlm.data.batch import Batch
 from jaxlm.data.corpus import open_corpus
+from jaxlm.data.packing import Layout, Packer
 from jaxlm.data.prompts import Prompt, PromptReader, recognize_records
 from jaxlm.data.readers.items import Items, holds_sources
 from jaxlm.data.readers.text import RECORD_LIMIT
@@ -39,6 +40,8 @@ from jaxlm.tokenizer.base import Tokenizer
 from jaxlm.tokenizer.messages import parse_json
 
 log = logging.getLogger(__name__)
+
+_PACKED_TOGETHER = 32  # pairs or labelled texts, for each row of a micro-batch
 
 DATA_SETTINGS = (
     "task", "labels", "column", "label_column", "encoding", "split", "pad_id", "bin_dtype", "cache_dir", "seq_len",
@@ -340,6 +343,12 @@ def _measure_loss(
     with open_corpus(config, sources, tokenizer, 0, causal=model.config.causal, packed=packed) as corpus:
         rows, text_bytes = corpus.validation_sets(max_rows)[name]
         batch_size = min(scoring_batch_size(model, config.sides * config.seq_len), len(rows))
+        packer = None
+        if config.packs_batches and model.takes_branches:
+            widest = config.sides * corpus.width
+            layout = Layout(min(scoring_batch_size(model, widest), len(rows)), widest)
+            packer = Packer(config.sides, mesh.size, widest, (layout,), model.shortest_window)
+            batch_size = min(_PACKED_TOGETHER * layout.rows, len(rows))
         targets = 0
 
         def make_batches() -> Iterator[Batch]:
@@ -347,7 +356,7 @@ def _measure_loss(
             for first in track(range(0, len(rows), batch_size), name):
                 batch = corpus.pack(rows[first : first + batch_size], batch_size)
                 targets += int(batch.weights.sum())
-                yield batch
+                yield from packer.micro_batches(packer.pack(batch)) if packer else [batch]
 
         log.info("Scoring %d row(s) of %s.", len(rows), name)
         metrics = score(model, make_batches(), mesh, text_bytes, Scoring(paired=config.task == "preference"))

@@ -3,14 +3,14 @@
 import dataclasses
 import json
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from jaxlm.config import ModelConfig, updated
 from jaxlm.config.sections import Sampling, stated_sampling
 from jaxlm.errors import UserError, require_valid_unicode
-from jaxlm.inference.decoding import decode, next_power_of_two
+from jaxlm.inference.decoding import decode
 from jaxlm.models.base import LanguageModel
 from jaxlm.tokenizer.base import Tokenizer
 from jaxlm.tokenizer.chat import Chat, require_nothing_dropped
@@ -19,10 +19,6 @@ from jaxlm.tokenizer.messages import Dialogue, read_messages, read_tools
 from jaxlm.tokenizer.template import QUESTION
 
 log = logging.getLogger(__name__)
-
-_MAX_BATCH_SIZE = 64  # of `generate_ids`
-# Callers often pass the step as the seed. With a large stride, no batch gets the seed of a nearby step.
-_SEED_STRIDE = 2_654_435_761
 
 OnText = Callable[[int, str], object]
 """A streaming callback, which is given a prompt's index and a new piece of its text."""
@@ -103,20 +99,10 @@ def generate_ids(model: LanguageModel, prompts: Sequence[Sequence[int]], **sampl
     if settings.stop:
         raise UserError("stop is matched against text, and generate_ids has no tokenizer. Use jaxlm.generate.")
     rows = [_check_prompt_ids(model, prompt) for prompt in prompts]
-
-    batch_size = min(next_power_of_two(len(rows)), _MAX_BATCH_SIZE)  # few sizes, because each is compiled
-    results: list[list[int]] = []
-    for first in range(0, len(rows), batch_size):
-        batch = rows[first : first + batch_size]
-        padding = [batch[-1]] * (batch_size - len(batch))
-        batch_settings = dataclasses.replace(settings, seed=(settings.seed + first * _SEED_STRIDE) % 2**32)
-        new_ids: list[list[int]] = [[] for _ in range(batch_size)]
-        for tokens in decode(model, batch + padding, batch_settings, model.config.eos_token_id):
-            if min(tokens) >= len(batch):  # only padding rows are still running
-                break
-            for row, token in tokens.items():
-                new_ids[row].append(token)
-        results += new_ids[: len(batch)]
+    results: list[list[int]] = [[] for _ in rows]
+    for tokens in decode(model, rows, settings, model.config.eos_token_id):
+        for row, token in tokens.items():
+            results[row].append(token)
     return results
 
 
@@ -177,28 +163,44 @@ def continue_ids(
     on_text: OnText | None = None,
     *,
     end_ids: Sequence[int] = (),
-    copy_numbers: Sequence[int] | None = None,
 ) -> list[Completion]:
-    """Generates text after tokenized prompts. A text ends at the model's own end tokens, and at any of `end_ids`.
+    """Generates text after tokenized prompts. A text ends at the model's own end tokens, and at any of `end_ids`."""
+    completions = dict(stream_completions(model, tokenizer, prompt_ids, sampling, [end_ids] * len(prompt_ids), on_text))
+    return [completions[row] for row in range(len(prompt_ids))]
 
-    `copy_numbers` is as for `decode`.
+
+def stream_completions(
+    model: LanguageModel,
+    tokenizer: Tokenizer,
+    prompt_ids: list[list[int]],
+    sampling: Sampling,
+    end_ids: Sequence[Sequence[int]],
+    on_text: OnText | None = None,
+    copy_numbers: Sequence[int] | None = None,
+) -> Iterator[tuple[int, Completion]]:
+    """Yields each prompt's index and completion as soon as that has ended, which need not be in order.
+
+    `end_ids` has the further end tokens of each prompt. `copy_numbers` is as for `decode`.
     """
     if not model.config.causal:
         raise UserError("BERT fills in masks, and cannot continue a text. Use `jaxlm evaluate` to score it.")
     if not prompt_ids:
-        return []
+        return
     longest = max(len(ids) for ids in prompt_ids)
     if longest > model.context:
         room = "that the soft prompt leaves" if model.prompt_length else "of the model's context"
         raise UserError(f"A prompt has {longest} tokens, beyond the {model.context} tokens {room}. Shorten it.")
 
-    stop_ids = {token for token in (*model.config.eos_token_id, tokenizer.eos_id, *end_ids) if token is not None}
+    model_end_ids = {*model.config.eos_token_id, tokenizer.eos_id}
     stop_strings = [stop for stop in sampling.stop if stop]
     completions = [Completion("") for _ in prompt_ids]
 
+    def is_end_token(row: int, token: int) -> bool:
+        return token in model_end_ids or token in end_ids[row]
+
     def update_text(row: int, final: bool) -> None:
         completion = completions[row]
-        text_ids = [token for token in completion.token_ids if token not in stop_ids]
+        text_ids = [token for token in completion.token_ids if not is_end_token(row, token)]
         text = tokenizer.decode_after(prompt_ids[row], text_ids)
         if not final:
             text = text.rstrip("\ufffd")  # the next token may complete a partial UTF-8 character
@@ -212,21 +214,19 @@ def continue_ids(
             on_text(row, text[len(completion.text) :])
         completion.text = text
 
-    for tokens in decode(model, prompt_ids, sampling, stop_ids, copy_numbers):
+    ended: set[int] = set()
+    for tokens in decode(model, prompt_ids, sampling, (), copy_numbers, ended):
         for row, token in tokens.items():
             completion = completions[row]
-            if completion.finish_reason == "stop":
-                continue
             completion.token_ids.append(token)
-            if token in stop_ids:
+            if is_end_token(row, token):
                 completion.finish_reason = "stop"
             elif on_text or stop_strings:
                 update_text(row, final=False)
-        if all(completion.finish_reason == "stop" for completion in completions):
-            break
-    for row in range(len(prompt_ids)):
-        update_text(row, final=True)
-    return completions
+            if completion.finish_reason == "stop" or len(completion.token_ids) == sampling.max_new_tokens:
+                update_text(row, final=True)
+                ended.add(row)
+                yield row, completion
 
 
 def _without_partial_stop(text: str, stop_strings: list[str]) -> str:

@@ -1,34 +1,27 @@
 """Runs the tasks of lm-evaluation-harness on a jaxlm model, with the results that its `--model hf` would give."""
 
-import collections
 import contextlib
 import difflib
 import itertools
 import logging
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 from unittest import mock
 
-import jax
-import jax.numpy as jnp
 import lm_eval
 import lm_eval.api.model
 import lm_eval.tasks
 import lm_eval.utils
-import numpy as np
 import tqdm  # type: ignore[import-untyped, unused-ignore]
-from jaxtyping import Array, Bool, Float, Int
 from lm_eval.api.instance import Instance
 
 from jaxlm.config import updated
 from jaxlm.config.sections import Sampling
-from jaxlm.console import track
-from jaxlm.data.batch import Batch
+from jaxlm.console import make_bar
 from jaxlm.errors import UserError
-from jaxlm.inference.decoding import next_power_of_two
-from jaxlm.inference.generation import continue_ids, default_sampling
-from jaxlm.inference.scoring import scoring_batch_size
+from jaxlm.inference.continuations import Continuation, score_continuations
+from jaxlm.inference.generation import default_sampling, stream_completions
 from jaxlm.models.base import LanguageModel
 from jaxlm.tokenizer.base import Tokenizer
 from jaxlm.tokenizer.chat import Chat
@@ -36,13 +29,10 @@ from jaxlm.tokenizer.messages import Dialogue
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
-
 # The names under which a task may limit the length of an answer, in the harness's order of precedence.
 _LENGTH_KEYS = ("max_gen_toks", "max_new_tokens", "max_tokens", "max_completion_tokens")
 _DEFAULT_LENGTH = 256
 _FILTER_KEYS = ("top_k", "top_p", "min_p", "repetition_penalty")
-_GENERATION_BATCH_SIZE = 16
 
 
 def evaluate_tasks(
@@ -161,36 +151,9 @@ class HarnessModel(lm_eval.api.model.TemplateLM):
                     f"of {context}. Use a model with a longer context."
                 )
             row = (prompt or [self.prefix_token_id]) + continuation
-            rows.append(row[-(context + 1) :])  # the last token is only a target
+            rows.append(Continuation(row[-(context + 1) :], len(continuation)))  # the last token is only a target
 
-        answers: dict[int, tuple[float, bool]] = {}
-        for width, batch_size, indices in _track(self._batch_by_length(rows), "log-likelihood"):
-            tokens = np.zeros((batch_size, width + 1), np.int32)
-            for place, index in enumerate(indices):
-                tokens[place, : len(rows[index])] = rows[index]
-            log_probs, is_greedy = jax.device_get(_token_scores(self._model, tokens[:, :-1], tokens[:, 1:]))
-            self._model.require_no_overflow(log_probs)
-            for place, index in enumerate(indices):
-                _key, _prompt, continuation = requests[index]
-                end = len(rows[index]) - 1
-                start = end - len(continuation)
-                log_prob = float(log_probs[place, start:end].sum(dtype=np.float64))
-                answers[index] = (log_prob, bool(is_greedy[place, start:end].all()))
-        return [answers[index] for index in range(len(rows))]
-
-    def _batch_by_length(self, rows: list[list[int]]) -> list[tuple[int, int, list[int]]]:
-        """Groups rows of similar length. Returns each batch's padded width, its padded size, and its rows' indices."""
-        indices_by_width = collections.defaultdict(list)
-        for index, row in enumerate(rows):
-            width = min(_bucket(len(row) - 1), self._model.context)
-            indices_by_width[width].append(index)
-
-        batches = []
-        for width, indices in sorted(indices_by_width.items()):
-            batch_size = min(scoring_batch_size(self._model, width), len(indices))
-            for batch in _split(indices, batch_size):
-                batches.append((width, batch_size, batch))
-        return batches
+        return list(score_continuations(self._model, rows))
 
     def loglikelihood_rolling(self, requests: list[Instance], **_: object) -> list[float]:
         """Returns the log-probability of each whole text. A long text is scored one context window at a time."""
@@ -209,23 +172,26 @@ class HarnessModel(lm_eval.api.model.TemplateLM):
 
     def generate_until(self, requests: list[Instance], **_: object) -> list[str]:
         """Returns a generated text for each request, whose `args` are its prompt and its generation options."""
-        batches = []
-        for _options, with_same_options in itertools.groupby(requests, lambda request: request.args[1]):
-            batches += _split(list(with_same_options), _GENERATION_BATCH_SIZE)
-
         context = self._model.context
         end_ids = self._chat.turn_ends if self._chat else ()
-        texts: list[str] = []
-        for batch in _track(batches, "generation"):
-            sampling = self._sampling_for(batch[0].args[1], seed=len(texts))
-            max_prompt_length = max(context - sampling.max_new_tokens, context // 2)
-            prompts = []
-            for request in batch:
-                ids = self.tok_encode(request.args[0])[-max_prompt_length:]
-                prompts.append(ids or [self.prefix_token_id])
-            completions = continue_ids(self._model, self._tokenizer, prompts, sampling, end_ids=end_ids)
-            texts += [completion.text for completion in completions]
-        return texts
+        texts: dict[int, str] = {}
+        with make_bar() as bar:
+            task = bar.add_task("generation", total=len(requests))
+            for options, with_same_options in itertools.groupby(requests, lambda request: request.args[1]):
+                first = len(texts)
+                sampling = self._sampling_for(options, seed=first)
+                max_prompt_length = max(context - sampling.max_new_tokens, context // 2)
+                prompts = []
+                for request in with_same_options:
+                    ids = self.tok_encode(request.args[0])[-max_prompt_length:]
+                    prompts.append(ids or [self.prefix_token_id])
+                completions = stream_completions(
+                    self._model, self._tokenizer, prompts, sampling, [end_ids] * len(prompts)
+                )
+                for row, completion in completions:
+                    texts[first + row] = completion.text
+                    bar.advance(task)
+        return [texts[index] for index in range(len(requests))]
 
     def _sampling_for(self, options: Mapping[str, Any], seed: int) -> Sampling:
         """Applies a task's generation options on top of the model's generation_config.json, as `--model hf` does."""
@@ -245,37 +211,3 @@ class HarnessModel(lm_eval.api.model.TemplateLM):
         settings["seed"] = seed
         settings |= {key: options[key] for key in _FILTER_KEYS if key in options}
         return updated(Sampling(), settings)
-
-
-def _bucket(length: int) -> int:
-    """Rounds up to 16, 24, 32, 48, 64 and so on, which gives few programs to compile and little padding."""
-    if length <= 16:
-        return 16
-    power = next_power_of_two(length)
-    three_quarters = power * 3 // 4
-    return three_quarters if length <= three_quarters else power
-
-
-def _split(items: list[T], size: int) -> list[list[T]]:
-    return [items[first : first + size] for first in range(0, len(items), size)]
-
-
-def _track(batches: list[T], kind: str) -> Iterable[T]:
-    log.info("Running %s requests, in %d batches.", kind, len(batches))
-    return track(batches, kind)
-
-
-@jax.jit
-def _token_scores(
-    model: LanguageModel, tokens: Int[Array, "batch time"], targets: Int[Array, "batch time"]
-) -> tuple[Float[Array, "batch time"], Bool[Array, "batch time"]]:
-    """Returns each target's log-probability, and whether it is the likeliest token."""
-
-    def score_token(state_and_target: tuple[Float[Array, " embed"], Int[Array, ""]]) -> tuple[Array, Array]:
-        state, target = state_and_target
-        logits = model.head(state)  # [vocab]
-        return logits[target] - jax.nn.logsumexp(logits), jnp.argmax(logits) == target
-
-    states = model.forward(Batch(tokens)).states.reshape(tokens.size, -1)  # [batch*time, embed]
-    log_probs, is_greedy = jax.lax.map(score_token, (states, targets.ravel()), batch_size=model.execution.loss_chunk)
-    return log_probs.reshape(tokens.shape), is_greedy.reshape(tokens.shape)

@@ -16,7 +16,7 @@ _SHORTLIST = 1024  # top-p first tries this many tokens, so that it rarely has t
 def sample(
     logits: Logits,
     seeds: UInt32[Array, "batch 2"],
-    index: int,
+    index: int | Int[Array, " batch"],
     *,
     temperature: float,
     top_k: int,
@@ -47,7 +47,7 @@ def sample(
         if min_p:
             scores = jnp.where(scores >= math.log(min_p), scores, -jnp.inf)
         row_keys = jax.random.wrap_key_data(seeds, impl="threefry2x32")
-        keys = jax.vmap(jax.random.fold_in, in_axes=(0, None))(row_keys, index)
+        keys = jax.vmap(jax.random.fold_in)(row_keys, jnp.broadcast_to(index, len(seeds)))
         chosen = jax.vmap(jax.random.categorical)(keys, scores)
         if ids is None:
             return chosen

@@ -1,33 +1,27 @@
 """Kernels for causal grouped-query attention.
 
-Every kernel takes `(q, k, v, segment_ids, scale, window)`. A segment is a run of equal ids, such as one document in a
-packed row, and a token attends only within its own. With a sliding `window` of 4, a token attends to itself and to
-the three tokens before it.
+Every kernel takes `(q, k, v, segment_ids, scale, window, branch_ids)`. `masks.py` says which keys a query may
+attend to.
 
 To add a kernel, write such a function and add it to `KERNELS`.
 """
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
 from jaxlm.kernels import choice
+from jaxlm.kernels.blockwise import blockwise, choose_blocks
+from jaxlm.kernels.masks import MAX_BRANCHES, Attended, Branches, Keys, Mask, Queries, Segments, Values, Window
 from jaxlm.kernels.matmul import ceil_div, einsum
 from jaxlm.parallel.devices import Device, cuda_capability
-
-Queries = Float[Array, "batch time heads qk"]
-Keys = Float[Array, "batch time kv_heads qk"]
-Values = Float[Array, "batch time kv_heads v"]
-Attended = Float[Array, "batch time heads v"]
-Segments = Int[Array, "batch time"] | None
-Window = int | None
 
 DETERMINISTIC = {"xla_gpu_deterministic_ops": True}
 """The compiler options of a deterministic run. With them, cuDNN uses a different backward pass."""
@@ -49,6 +43,8 @@ class Shape(NamedTuple):
     window: Window = None
     """The sliding window, if any layer has one."""
     deterministic: bool = False
+    branched: bool = False
+    """Whether rows may have branch ids too."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,33 +58,23 @@ class Kernel(choice.Kernel[Shape]):
     """Whether the kernel copies q, k and v into a layout of its own."""
 
 
-def reference(q: Queries, k: Keys, v: Values, segment_ids: Segments, scale: float, window: Window = None) -> Attended:
+def reference(
+    q: Queries,
+    k: Keys,
+    v: Values,
+    segment_ids: Segments,
+    scale: float,
+    window: Window = None,
+    branch_ids: Branches = None,
+) -> Attended:
     """Computes attention in the textbook way, with the whole time-by-time matrix of scores."""
     time, heads = q.shape[1:3]
     k = jnp.repeat(k, heads // k.shape[2], axis=2)
     v = jnp.repeat(v, heads // v.shape[2], axis=2)
     scores = einsum("bthd,bshd->bhts", q, k, jnp.float32) * scale
-    mask = _attention_mask(0, 0, time, 1, segment_ids, window)
+    mask = Mask(segment_ids, branch_ids, window).tile(0, 0, time)
     weights = jax.nn.softmax(jnp.where(mask, scores, -jnp.inf))
     return einsum("bhts,bshd->bthd", weights.astype(v.dtype), v)
-
-
-def _attention_mask(
-    first_key: int, start: int, stop: int, group: int, segment_ids: Segments, window: Window
-) -> Bool[Array, "#batch 1 rows keys"]:
-    """Returns which of the keys `first_key:stop` each of the queries `start:stop` may attend to.
-
-    Each query has `group` consecutive rows in the mask, one for each query head that shares a key head.
-    """
-    rows = jnp.arange(start * group, stop * group)[None, None, :, None]
-    keys = jnp.arange(first_key, stop) * group  # as the first row of the query at the key's position
-    mask = rows >= keys
-    if window is not None:
-        mask &= rows < keys + window * group
-    if segment_ids is not None:
-        row_segments = jnp.repeat(segment_ids[:, start:stop], group, axis=1)
-        mask &= row_segments[:, None, :, None] == segment_ids[:, None, None, first_key:stop]
-    return mask
 
 
 def cached(
@@ -115,16 +101,35 @@ def cached(
 # cuDNN's flash attention, for NVIDIA GPUs.
 
 _SQRT_OF_PENALTY = 2**10  # it fits in fp16, and its square is far larger than any real score
+_BRANCH_CHANNELS = (MAX_BRANCHES - 1).bit_length()
 
 
-def cudnn(q: Queries, k: Keys, v: Values, segment_ids: Segments, scale: float, window: Window = None) -> Attended:
+def cudnn(
+    q: Queries,
+    k: Keys,
+    v: Values,
+    segment_ids: Segments,
+    scale: float,
+    window: Window = None,
+    branch_ids: Branches = None,
+) -> Attended:
     """Runs cuDNN's flash attention. Segments are kept apart by extra channels of q and k, which needs no mask."""
     if segment_ids is not None:
         q, k = _add_segment_channels(q, k, segment_ids)
+    if branch_ids is not None:
+        q, k = _add_branch_channels(q, k, branch_ids)
     return cudnn_mask(q, k, v, None, scale, window)
 
 
-def cudnn_mask(q: Queries, k: Keys, v: Values, segment_ids: Segments, scale: float, window: Window = None) -> Attended:
+def cudnn_mask(
+    q: Queries,
+    k: Keys,
+    v: Values,
+    segment_ids: Segments,
+    scale: float,
+    window: Window = None,
+    branch_ids: Branches = None,
+) -> Attended:
     """Runs cuDNN's flash attention with a time-by-time mask of the segments, which every head has to read.
 
     It is for heads that are too wide to take extra channels.
@@ -137,8 +142,7 @@ def cudnn_mask(q: Queries, k: Keys, v: Values, segment_ids: Segments, scale: flo
     q, k, v = (jnp.pad(x, ((0, 0), (0, time % 2), (0, 0), (0, width - x.shape[-1]))) for x in (q, k, v))
     mask = None
     if segment_ids is not None:
-        ids = jnp.pad(segment_ids, ((0, 0), (0, time % 2)), mode="edge")
-        mask = ids[:, None, :, None] == ids[:, None, None, :]  # [batch, 1, time, time]
+        mask = Mask(segment_ids, branch_ids).padded(time % 2).by_ids(0, 0, time + time % 2)  # [batch, 1, time, time]
     local_window = None
     if window and window < time:
         local_window = (window - 1, 0)  # the tokens before and after the query
@@ -158,12 +162,24 @@ def _add_segment_channels(q: Queries, k: Keys, segment_ids: Int[Array, "batch ti
     """
     starts_segment = jnp.diff(segment_ids, prepend=segment_ids[:, :1]) != 0
     numbers = starts_segment.cumsum(1)  # [batch, time]
-    bits = (numbers[:, :, None, None] >> jnp.arange(_count_segment_channels(q.shape[1]))) & 1  # [batch, time, 1, bits]
+    bits = _to_bits(numbers, _count_segment_channels(q.shape[1]))
+    return _append_penalty_channels(q, bits), _append_penalty_channels(k, bits - 1)
 
-    def append_to_each_head(x: Array, channels: Array) -> Array:
-        return jnp.concatenate([x, jnp.tile(channels.astype(x.dtype), (1, 1, x.shape[2], 1))], axis=-1)
 
-    return append_to_each_head(q, bits * _SQRT_OF_PENALTY), append_to_each_head(k, (bits - 1) * _SQRT_OF_PENALTY)
+def _add_branch_channels(q: Queries, k: Keys, branch_ids: Int[Array, "batch time"]) -> tuple[Queries, Keys]:
+    """Likewise penalises every key in an earlier branch. The shared prefix has zeros, so all queries see its keys."""
+    bits = _to_bits(jnp.maximum(branch_ids - 1, 0), _BRANCH_CHANNELS)
+    is_in_branch = branch_ids[:, :, None, None] > 0
+    return _append_penalty_channels(q, bits), _append_penalty_channels(k, (bits - 1) * is_in_branch)
+
+
+def _to_bits(numbers: Int[Array, "batch time"], count: int) -> Int[Array, "batch time 1 count"]:
+    return (numbers[:, :, None, None] >> jnp.arange(count)) & 1
+
+
+def _append_penalty_channels(x: Queries | Keys, signs: Int[Array, "batch time 1 channels"]) -> Queries | Keys:
+    channels = (signs * _SQRT_OF_PENALTY).astype(x.dtype)
+    return jnp.concatenate([x, jnp.tile(channels, (1, 1, x.shape[2], 1))], axis=-1)
 
 
 def _count_segment_channels(time: int) -> int:
@@ -181,6 +197,8 @@ def _cudnn_obstacle(device: Device, shape: Shape, extra_channels: bool) -> str |
     qk = shape.qk
     if extra_channels and shape.masked:
         qk += _count_segment_channels(shape.time)
+    if extra_channels and shape.branched:
+        qk += _BRANCH_CHANNELS
     width = _cudnn_width(qk, shape.v)
     widest = 256 if cuda_capability(device) == 9 else 128  # only Hopper has a backward pass for wider heads
     if width > widest:
@@ -205,7 +223,14 @@ _MAX_SPLASH_BLOCK = 512
 
 
 def splash(
-    q: Queries, k: Keys, v: Values, segment_ids: Segments, scale: float, window: Window = None, interpret: bool = False
+    q: Queries,
+    k: Keys,
+    v: Values,
+    segment_ids: Segments,
+    scale: float,
+    window: Window = None,
+    branch_ids: Branches = None,
+    interpret: bool = False,
 ) -> Attended:
     """Runs Pallas's flash attention for TPUs. With `interpret`, it is emulated on any device."""
     from jax.experimental.pallas.ops.tpu import splash_attention as library  # here, because it is slow to import
@@ -234,7 +259,10 @@ def splash(
     if segment_ids is not None:
         ids = jnp.pad(segment_ids, ((0, 0), (0, padding)), mode="edge")
         segments = library.SegmentIds(q=ids, kv=ids)
-    out = jax.vmap(attend_row)(heads_first(q * scale), heads_first(k), heads_first(v), segments)
+    q = q * scale
+    if branch_ids is not None:
+        q, k = _add_branch_channels(q, k, branch_ids)
+    out = jax.vmap(attend_row)(heads_first(q), heads_first(k), heads_first(v), segments)
     return out[:, :, :time].swapaxes(1, 2)
 
 
@@ -244,112 +272,10 @@ def _splash_scratch_bytes(shape: Shape) -> int:
     return 2 * shape.heads * max(shape.qk, _TPU_LANES) * key_blocks
 
 
-# Blockwise attention in plain JAX, for any device. The `group` query heads that share a key head become rows of one
-# matmul, in these layouts.
-
-_GroupedQueries = Float[Array, "batch kv_heads time*group qk"]
-_GroupedOutput = Float[Array, "batch kv_heads time*group v"]
-_HeadsFirst = Float[Array, "batch kv_heads time width"]
-
-_MIN_BLOCK = 128
-_MAX_BLOCKS = 8  # the blocks are unrolled, so more of them take longer to compile
-
-
-@functools.partial(jax.jit, static_argnames=("scale", "window"))  # so that it is traced once for all layers
-def blockwise(q: Queries, k: Keys, v: Values, segment_ids: Segments, scale: float, window: Window = None) -> Attended:
-    """Attends one block of queries at a time, to only the keys within its reach. That skips most masked scores.
-
-    The attention weights are not saved: the backward pass recomputes them.
-    """
-    batch, time, heads, width = q.shape
-    kv_heads = k.shape[2]
-    q = (q * scale).reshape(batch, time, kv_heads, -1).swapaxes(1, 2)  # [batch, kv_heads, time, group*qk]
-    q = q.reshape(batch, kv_heads, -1, width)
-    out = _attend_grouped(q, k.swapaxes(1, 2), v.swapaxes(1, 2), segment_ids, window)
-    return out.reshape(batch, kv_heads, time, -1).swapaxes(1, 2).reshape(batch, time, heads, -1)
-
-
-def _score_blocks(
-    q: _GroupedQueries, k: _HeadsFirst, segment_ids: Segments, window: Window
-) -> Iterator[tuple[slice, slice, Float[Array, "batch kv_heads rows keys"]]]:
-    """Yields, for each block, its rows of `q`, the keys within its reach, and their masked scores."""
-    time = k.shape[2]
-    group = q.shape[2] // time
-    max_blocks = _MAX_BLOCKS
-    if window is not None and 2 * window <= time:
-        max_blocks *= 2  # with a short window, the masked corners would be much of a large block's work
-    size = max(_MIN_BLOCK, ceil_div(time, max_blocks))
-    for start in range(0, time, size):
-        stop = min(start + size, time)
-        first_key = max(start - window, 0) if window else 0
-        rows = slice(start * group, stop * group)
-        keys = slice(first_key, stop)
-        scores = einsum("bkrd,bksd->bkrs", q[:, :, rows], k[:, :, keys], jnp.float32)
-        mask = _attention_mask(first_key, start, stop, group, segment_ids, window)
-        yield rows, keys, jnp.where(mask, scores, -jnp.inf)
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
-def _attend_grouped(
-    q: _GroupedQueries, k: _HeadsFirst, v: _HeadsFirst, segment_ids: Segments, window: Window
-) -> _GroupedOutput:
-    out, _ = _forward(q, k, v, segment_ids, window)
-    return out
-
-
-def _forward(
-    q: _GroupedQueries, k: _HeadsFirst, v: _HeadsFirst, segment_ids: Segments, window: Window
-) -> tuple[_GroupedOutput, tuple]:
-    outs = []
-    logsumexps = []
-    for _, keys, scores in _score_blocks(q, k, segment_ids, window):
-        largest = scores.max(-1, keepdims=True)
-        weights = jnp.exp(scores - largest)
-        total = weights.sum(-1, keepdims=True)
-        outs.append(einsum("bkrs,bksd->bkrd", weights.astype(v.dtype), v[:, :, keys], jnp.float32) / total)
-        logsumexps.append(largest + jnp.log(total))
-    out = jnp.concatenate(outs, axis=2).astype(v.dtype)
-    logsumexp = jnp.concatenate(logsumexps, axis=2)  # [batch, kv_heads, time*group, 1]
-    return out, (q, k, v, segment_ids, out, logsumexp)
-
-
-def _backward(
-    window: Window, saved: tuple, d_out: _GroupedOutput
-) -> tuple[_GroupedQueries, _HeadsFirst, _HeadsFirst, None]:
-    # Without the barrier, XLA would reuse the forward pass's scores, and so keep those of every layer in memory.
-    saved, d_out = jax.lax.optimization_barrier((saved, d_out))
-    q, k, v, segment_ids, out, logsumexp = saved
-    # Softmax's gradient needs the weighted mean of `d_weights` in each row, which equals this cheaper sum.
-    mean_d_weights = (d_out.astype(jnp.float32) * out).sum(-1, keepdims=True)
-    d_q_blocks = []
-    d_k_blocks = []
-    d_v_blocks = []
-    for rows, keys, scores in _score_blocks(q, k, segment_ids, window):
-        weights = jnp.exp(scores - logsumexp[:, :, rows])
-        d_weights = einsum("bkrd,bksd->bkrs", d_out[:, :, rows], v[:, :, keys], jnp.float32)
-        d_scores = (weights * (d_weights - mean_d_weights[:, :, rows])).astype(q.dtype)
-        d_q_blocks.append(einsum("bkrs,bksd->bkrd", d_scores, k[:, :, keys]))
-        # These two are built as [batch, kv_heads, width, keys], so that XLA transposes narrow arrays, not the scores.
-        d_k_blocks.append((keys, einsum("bkrd,bkrs->bkds", q[:, :, rows], d_scores, jnp.float32)))
-        d_v_blocks.append((keys, einsum("bkrd,bkrs->bkds", d_out[:, :, rows], weights, jnp.float32)))
-    d_q = jnp.concatenate(d_q_blocks, axis=2)
-    d_k = _sum_blocks(d_k_blocks).mT.astype(k.dtype)
-    d_v = _sum_blocks(d_v_blocks).mT.astype(v.dtype)
-    return d_q, d_k, d_v, None
-
-
-_attend_grouped.defvjp(_forward, _backward)
-
-
-def _sum_blocks(
-    blocks: list[tuple[slice, Float[Array, "batch kv_heads width keys"]]],
-) -> Float[Array, "batch kv_heads width time"]:
-    """Adds up gradients that each cover a slice of the keys. The last one's slice ends at the last key."""
-    keys, last = blocks[-1]
-    total = jnp.pad(last, ((0, 0), (0, 0), (0, 0), (keys.start, 0)))
-    for keys, block in blocks[:-1]:
-        total = jax.lax.dynamic_update_slice_in_dim(total, total[..., keys] + block, keys.start, axis=-1)
-    return total
+def _blockwise_scratch_bytes(shape: Shape) -> int:
+    # The backward pass holds four arrays of one tile's size in fp32, and sums the gradients of q, k and v in fp32.
+    blocks, size = choose_blocks(shape.time, None)
+    return 16 * shape.heads * size // blocks + 4 * (shape.heads + 2 * shape.kv_heads) * max(shape.qk, shape.v)
 
 
 def _score_bytes(shape: Shape) -> int:
@@ -382,7 +308,7 @@ KERNELS = {
         fused=True,
         scratch_bytes=_splash_scratch_bytes,
     ),
-    "blockwise": Kernel(call=blockwise, scratch_bytes=lambda shape: 3 * _score_bytes(shape)),
+    "blockwise": Kernel(call=blockwise, scratch_bytes=_blockwise_scratch_bytes),
     "reference": Kernel(
         call=reference,
         platforms=(),
@@ -407,10 +333,12 @@ def self_check(name: str, shape: Shape) -> str | None:
         function: Callable[..., Attended], window: Window
     ) -> Callable[[Queries, Keys, Values], Attended]:
         def attend(q: Queries, k: Keys, v: Values) -> Attended:
-            segment_ids = None
-            if shape.masked:  # documents of 50 tokens in the first row, and of 90 in the second
-                segment_ids = jnp.arange(q.shape[1]) // jnp.array([[50], [90]])
-            return function(q, k, v, segment_ids, shape.qk**-0.5, window)
+            document_lengths = jnp.array([[50], [90]])  # in the first row, and in the second
+            segment_ids = jnp.arange(q.shape[1]) // document_lengths if shape.masked else None
+            branch_ids = None
+            if shape.branched:  # each document has a prefix of 20 tokens, and then branches of 10
+                branch_ids = jnp.maximum(jnp.arange(q.shape[1]) % document_lengths // 10 - 1, 0)
+            return function(q, k, v, segment_ids, shape.qk**-0.5, window, branch_ids)
 
         return attend
 

@@ -6,12 +6,12 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from jaxlm.kernels.matmul import ceil_div, einsum, scale_into_fp16
 
@@ -21,6 +21,7 @@ Bias = Float[Array, " vocab"] | None
 Targets = Int[Array, " tokens"]
 PerToken = Float[Array, " tokens"]
 TokenMask = Bool[Array, " tokens"] | None
+Carry = TypeVar("Carry")
 
 _LARGEST_EXPONENT = 50  # the largest fp32 number is e**88, and the sums over the vocabulary need some headroom
 _ALIGNMENT = 8  # tensor cores need each side of a matrix to be a multiple of this
@@ -51,38 +52,113 @@ def log_probs(
     """Returns each target's log-probability.
 
     The logits are computed for `chunk` tokens at a time, and are recomputed in the backward pass. If `wanted` is
-    given, the work for the other tokens is skipped, and their results are meaningless.
+    given, the other tokens are skipped, and their results are 0.
     """
+    if wanted is not None:
+        return _wanted_log_probs(hidden, head, bias, targets, wanted, chunk, cap)
+    score_chunk = jax.checkpoint(lambda tokens: _score(tokens[0], head, bias, tokens[1], cap), prevent_cse=False)
+    results = jax.lax.map(score_chunk, [split_chunks(x, chunk) for x in (hidden, targets)])
+    return join_chunks(results, len(targets))
 
-    def score_chunk(x: States, target: Targets) -> PerToken:
-        logits = cap_logits(_logits(x, head, bias), cap)
-        return -jax.nn.logsumexp(logits - jnp.take_along_axis(logits, target[:, None], axis=1), axis=1)
 
-    def score_chunk_if_wanted(x: States, target: Targets, is_wanted: Bool[Array, " tokens"]) -> PerToken:
-        return jax.lax.cond(is_wanted.any(), score_chunk, lambda *_: jnp.zeros(len(target)), x, target)
+def _score(hidden: States, head: HeadWeight, bias: Bias, targets: Targets, cap: float | None) -> PerToken:
+    logits = cap_logits(_logits(hidden, head, bias), cap)
+    return -jax.nn.logsumexp(logits - jnp.take_along_axis(logits, targets[:, None], axis=1), axis=1)
 
-    def map_chunks(function: Callable[..., PerToken], *arrays: Array) -> PerToken:
-        recomputed = jax.checkpoint(lambda chunks: function(*chunks), prevent_cse=False)
-        results = jax.lax.map(recomputed, [split_chunks(x, chunk) for x in arrays])
-        return join_chunks(results, len(targets))
 
-    if wanted is None:
-        return map_chunks(score_chunk, hidden, targets)
-    order = jnp.argsort(~wanted)  # the wanted tokens first, so that whole chunks can be skipped
-    sorted_results = map_chunks(score_chunk_if_wanted, hidden[order], targets[order], wanted[order])
-    return sorted_results[jnp.argsort(order)]
+@functools.partial(jax.custom_vjp, nondiff_argnums=(5, 6))
+def _wanted_log_probs(
+    hidden: States, head: HeadWeight, bias: Bias, targets: Targets, wanted: TokenMask, chunk: int, cap: float | None
+) -> PerToken:
+    """JAX cannot differentiate a loop whose length is known only at run time, so the gradient is written out."""
+    cast_head = head.astype(hidden.dtype)
+
+    def score_chunk(_: None, tokens: tuple[Array, ...]) -> tuple[None, PerToken]:
+        x, target = tokens
+        return None, _score(x, cast_head, bias, target, cap)
+
+    _, results = scan_chunks(score_chunk, None, (hidden, targets), chunk, wanted)
+    return results
+
+
+def _wanted_forward(
+    hidden: States, head: HeadWeight, bias: Bias, targets: Targets, wanted: TokenMask, chunk: int, cap: float | None
+) -> tuple[PerToken, tuple]:
+    results = _wanted_log_probs(hidden, head, bias, targets, wanted, chunk, cap)
+    return results, (hidden, head, bias, targets, wanted, results)
+
+
+def _wanted_backward(chunk: int, cap: float | None, saved: tuple, d_results: PerToken) -> tuple[Array | None, ...]:
+    hidden, head, bias, targets, wanted, results = saved
+    tokens = _Tokens(hidden, targets, jnp.where(wanted, -d_results, 0), wanted)
+    if cap is not None or hidden.dtype == jnp.float16:
+        gradients = _gradients_by_softmax(tokens, head, bias, chunk, cap)
+    else:
+        logsumexp = _target_logits(hidden, head, bias, targets) - results
+        gradients, _ = _gradients_with_shifts(tokens, head, bias, chunk, shifts=logsumexp)
+    cast = jax.tree.map(
+        lambda gradient, x: gradient.astype(x.dtype),
+        (gradients.hidden, gradients.head, gradients.bias),
+        (hidden, head, bias),
+    )
+    return *cast, None, None
+
+
+_wanted_log_probs.defvjp(_wanted_forward, _wanted_backward)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
 def chunked(
-    hidden: States, head: HeadWeight, targets: Targets, weights: PerToken, chunk: int, bias: Bias = None
+    hidden: States,
+    head: HeadWeight,
+    targets: Targets,
+    weights: PerToken,
+    chunk: int,
+    bias: Bias = None,
+    wanted: TokenMask = None,
 ) -> Float[Array, ""]:
     """Computes the same sum as `reference`, with the logits of at most `chunk` tokens in memory at a time.
 
     When it is differentiated, the forward pass computes each chunk's gradients while its logits exist. That takes
-    three matmuls, and no other pass over the logits.
+    three matmuls, and no other pass over the logits. If `wanted` is given, all other tokens must have the weight 0.
     """
-    return -(log_probs(hidden, head, targets, chunk, bias) * weights).sum()
+    return -(log_probs(hidden, head, targets, chunk, bias, wanted=wanted) * weights).sum()
+
+
+def scan_chunks(
+    function: Callable[[Carry, PyTree], tuple[Carry, PyTree]],
+    carry: Carry,
+    arrays: PyTree,
+    chunk: int,
+    wanted: TokenMask,
+) -> tuple[Carry, PyTree]:
+    """Like `lax.scan`, over chunks of tokens. `arrays` and the results have one entry for each token.
+
+    If `wanted` is given, those tokens go first and the loop ends after them. The others get results of 0. A chunk is
+    filled up with zeros or with unwanted tokens, which must add nothing to the carry.
+    """
+    token_count = len(jax.tree.leaves(arrays)[0])
+    if wanted is None:
+        carry, results = jax.lax.scan(function, carry, jax.tree.map(lambda x: split_chunks(x, chunk), arrays))
+        return carry, jax.tree.map(lambda x: join_chunks(x, token_count), results)
+
+    order = jnp.argsort(~wanted)
+    chunks = jax.tree.map(lambda x: split_chunks(jnp.asarray(x)[order], chunk), arrays)
+    chunk_count, chunk_size = jax.tree.leaves(chunks)[0].shape[:2]
+
+    def run_chunk(index: Array, state: tuple[Carry, PyTree]) -> tuple[Carry, PyTree]:
+        carry, results = state
+        carry, new = function(carry, jax.tree.map(lambda x: x[index], chunks))
+        return carry, jax.tree.map(lambda result, x: result.at[index].set(x), results, new)
+
+    _, shapes = jax.eval_shape(function, carry, jax.tree.map(lambda x: x[0], chunks))
+    zeros = jax.tree.map(lambda like: jnp.zeros((chunk_count, *like.shape), like.dtype), shapes)
+    carry, results = jax.lax.fori_loop(0, ceil_div(wanted.sum(), chunk_size), run_chunk, (carry, zeros))
+
+    place_in_order = jnp.where(wanted, wanted.cumsum() - 1, token_count)  # out of range, for the unwanted tokens
+    return carry, jax.tree.map(
+        lambda x: join_chunks(x, token_count).at[place_in_order].get(mode="fill", fill_value=0), results
+    )
 
 
 def split_chunks(x: Float[Array, "tokens *rest"], chunk: int) -> Float[Array, "chunks size *rest"]:
@@ -97,6 +173,13 @@ def join_chunks(chunks: Float[Array, "chunks size *rest"], tokens: int) -> Float
     return chunks.reshape(-1, *chunks.shape[2:])[:tokens]
 
 
+class _Tokens(NamedTuple):
+    hidden: States
+    targets: Targets
+    weights: PerToken
+    wanted: TokenMask
+
+
 class _Gradients(NamedTuple):
     """The gradients of the summed loss with respect to the arguments of `chunked`."""
 
@@ -108,12 +191,13 @@ class _Gradients(NamedTuple):
 
 
 def _forward(
-    hidden: States, head: HeadWeight, targets: Targets, weights: PerToken, chunk: int, bias: Bias
+    hidden: States, head: HeadWeight, targets: Targets, weights: PerToken, chunk: int, bias: Bias, wanted: TokenMask
 ) -> tuple[Array, tuple]:
+    tokens = _Tokens(hidden, targets, weights, wanted)
     if hidden.dtype == jnp.float16:
-        gradients = _gradients_by_softmax(hidden, head, bias, targets, weights, chunk)
+        gradients = _gradients_by_softmax(tokens, head, bias, chunk)
     else:
-        gradients = _gradients_by_odds(hidden, head, bias, targets, weights, chunk)
+        gradients = _gradients_by_odds(tokens, head, bias, chunk)
     losses = gradients.weights
     inputs = _Gradients(hidden, head, weights, bias)  # the backward pass needs only their dtypes
     return (losses * weights).sum(), (gradients, inputs)
@@ -122,7 +206,7 @@ def _forward(
 def _backward(chunk: int, saved: tuple, d_loss: Array) -> tuple[Array | None, ...]:
     gradients, inputs = saved
     scaled = jax.tree.map(lambda gradient, x: (d_loss * gradient).astype(x.dtype), gradients, inputs)
-    return scaled.hidden, scaled.head, None, scaled.weights, scaled.bias
+    return scaled.hidden, scaled.head, None, scaled.weights, scaled.bias, None
 
 
 chunked.defvjp(_forward, _backward)
@@ -132,23 +216,28 @@ _HeadSums = tuple[HeadWeight, Bias]
 
 
 def _gradients_by_softmax(
-    hidden: States, head: HeadWeight, bias: Bias, targets: Targets, weights: PerToken, chunk: int
+    tokens: _Tokens, head: HeadWeight, bias: Bias, chunk: int, cap: float | None = None
 ) -> _Gradients:
-    """Computes the gradients with an ordinary softmax. This is for fp16, which lacks the range for the odds.
+    """Computes the gradients with an ordinary softmax. This is for capped logits, and for fp16.
 
-    The run's loss scale arrives only in the backward pass. So the logits' gradients are kept from underflowing by a
-    scale of their own, and the results are fp32.
+    fp16 lacks the range for the odds, and the run's loss scale may arrive only later. So the logits' gradients are kept
+    from underflowing by a scale of their own, and the results are fp32.
     """
+    hidden, targets, weights, wanted = tokens
     scale = scale_into_fp16(abs(weights).max())
-    fp16_head = head.astype(hidden.dtype)
+    cast_head = head.astype(hidden.dtype)
 
-    def add_chunk(sums: _HeadSums, tokens: tuple[Array, ...]) -> tuple[_HeadSums, tuple[States, PerToken]]:
+    def add_chunk(sums: _HeadSums, arrays: tuple[Array, ...]) -> tuple[_HeadSums, tuple[States, PerToken]]:
         d_head, d_bias = sums
-        x, target, weight = tokens
-        all_log_probs = jax.nn.log_softmax(_logits(x, fp16_head, bias))  # [tokens, vocab]
+        x, target, weight = arrays
+        logits = cap_logits(_logits(x, cast_head, bias), cap)
+        all_log_probs = jax.nn.log_softmax(logits)  # [tokens, vocab]
         is_target = jnp.arange(len(head)) == target[:, None]
-        d_logits = ((jnp.exp(all_log_probs) - is_target) * (scale * weight[:, None])).astype(x.dtype)
-        d_x = einsum("tv,ve->te", d_logits, fp16_head, jnp.float32) / scale
+        d_logits = (jnp.exp(all_log_probs) - is_target) * (scale * weight[:, None])
+        if cap is not None:
+            d_logits *= 1 - jnp.square(logits / cap)  # the derivative of tanh
+        d_logits = d_logits.astype(x.dtype)
+        d_x = einsum("tv,ve->te", d_logits, cast_head, jnp.float32) / scale
         d_head += einsum("tv,te->ve", d_logits, x, jnp.float32)
         if d_bias is not None:
             d_bias += d_logits.sum(0, dtype=jnp.float32)
@@ -156,48 +245,47 @@ def _gradients_by_softmax(
         return (d_head, d_bias), (d_x, loss)
 
     zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, jnp.float32), (head, bias))
-    chunks = tuple(split_chunks(x, chunk) for x in (hidden, targets, weights))
-    (d_head, d_bias), (d_hidden, losses) = jax.lax.scan(add_chunk, zeros, chunks)
+    (d_head, d_bias), (d_hidden, losses) = scan_chunks(add_chunk, zeros, (hidden, targets, weights), chunk, wanted)
     d_head, d_bias = jax.tree.map(lambda total: total / scale, (d_head, d_bias))
-    return _Gradients(join_chunks(d_hidden, len(targets)), d_head, join_chunks(losses, len(targets)), d_bias)
+    return _Gradients(d_hidden, d_head, losses, d_bias)
 
 
-def _gradients_by_odds(
-    hidden: States, head: HeadWeight, bias: Bias, targets: Targets, weights: PerToken, chunk: int
-) -> _Gradients:
+def _gradients_by_odds(tokens: _Tokens, head: HeadWeight, bias: Bias, chunk: int) -> _Gradients:
     """Computes the gradients from `exp(logit - target's logit)`, the odds of each word against the target.
 
     An ordinary softmax subtracts the largest logit, which takes a pass over the logits to find. The target's logit
     is known beforehand. In the rare case that the odds come close to overflowing, everything is computed again with
     the logsumexp subtracted instead.
     """
-    compute = functools.partial(_gradients_with_shifts, hidden, head, bias, targets, weights, chunk)
+    hidden, targets, _, wanted = tokens
+    compute = functools.partial(_gradients_with_shifts, tokens, head, bias, chunk)
     target_logits = _target_logits(hidden, head, bias, targets)
     gradients, in_range = compute(shifts=target_logits)
 
     def compute_again() -> _Gradients:
-        logsumexp = target_logits - log_probs(hidden, head, targets, chunk, bias)
+        logsumexp = target_logits - log_probs(hidden, head, targets, chunk, bias, wanted=wanted)
         return compute(shifts=logsumexp)[0]
 
     return jax.lax.cond(in_range, lambda: gradients, compute_again)
 
 
 def _gradients_with_shifts(
-    hidden: States, head: HeadWeight, bias: Bias, targets: Targets, weights: PerToken, chunk: int, shifts: PerToken
+    tokens: _Tokens, head: HeadWeight, bias: Bias, chunk: int, shifts: PerToken
 ) -> tuple[_Gradients, Bool[Array, ""]]:
     """Computes the gradients from the odds `exp(logit - shift)`.
 
     Also returns whether the odds were safely within range for every token whose weight is not zero.
     """
+    hidden, targets, weights, wanted = tokens
     dtype = hidden.dtype
     vocab, width = head.shape
     # With columns of ones appended to the head, the first matmul also subtracts the shifts, and the second also sums
     # the odds. The step between the two then has no other input, so a GPU fuses it into the first one's epilogue.
     head_with_ones = jnp.concatenate([head.astype(dtype), jnp.ones((vocab, _ALIGNMENT), dtype)], axis=1)
 
-    def add_chunk(sums: _HeadSums, tokens: tuple[Array, ...]) -> tuple[_HeadSums, tuple[States, PerToken]]:
+    def add_chunk(sums: _HeadSums, arrays: tuple[Array, ...]) -> tuple[_HeadSums, tuple[States, PerToken]]:
         d_head, d_bias = sums
-        x, target, weight, shift = tokens
+        x, target, weight, shift = arrays
         x_with_shift = jnp.concatenate([x, _as_exact_columns(-shift, dtype)], axis=1)  # [tokens, embed + 8]
         # With the vocabulary as their first axis, no later matmul has to transpose the odds.
         exponents = einsum("ve,te->vt", head_with_ones, x_with_shift, jnp.float32)
@@ -221,10 +309,11 @@ def _gradients_with_shifts(
         return (d_head, d_bias), (d_x.astype(dtype), total_odds)
 
     zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, jnp.float32), (head, bias))
-    chunks = tuple(split_chunks(x, chunk) for x in (hidden, targets, weights, shifts))
-    (d_head, d_bias), (d_hidden, totals) = jax.lax.scan(add_chunk, zeros, chunks)
-    d_hidden = join_chunks(d_hidden, len(targets))
-    totals = join_chunks(totals, len(targets))
+    (d_head, d_bias), (d_hidden, totals) = scan_chunks(
+        add_chunk, zeros, (hidden, targets, weights, shifts), chunk, wanted
+    )
+    if wanted is not None:
+        totals = jnp.where(wanted, totals, 1)
     losses = jnp.log(totals) + (shifts - _target_logits(hidden, head, bias, targets))
     in_range = ((totals < math.exp(_LARGEST_EXPONENT - 1)) | (weights == 0)).all()
     return _Gradients(d_hidden, d_head.astype(head.dtype), losses, d_bias), in_range

@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float
 
-from jaxlm.kernels.cross_entropy import Bias, PerToken, States, Targets, cap_logits, join_chunks, split_chunks
-from jaxlm.kernels.matmul import ceil_div, einsum, scale_into_fp16
+from jaxlm.kernels.cross_entropy import Bias, PerToken, States, Targets, cap_logits, scan_chunks
+from jaxlm.kernels.matmul import einsum, scale_into_fp16
 
 Logits = Float[Array, "tokens vocab"]
 
@@ -127,10 +127,6 @@ def _jensen_shannon(student: Logits, teacher: Logits, mix: float) -> PerToken:
 def _forward(student: Side, teacher: Side, labels: Labels, settings: Settings, chunk: int) -> tuple[Array, tuple]:
     """Computes the loss, and also each chunk's gradients while that chunk's logits exist."""
     has_weight = (labels.divergence != 0) | (labels.cross_entropy != 0)
-    order = jnp.argsort(~has_weight)  # the tokens with a weight first, so that the loop can stop after them
-    chunks = jax.tree.map(lambda x: split_chunks(x[order], chunk), (student.states, teacher.states, labels))
-    student_chunks = chunks[0]  # [chunks, size, embed]
-
     dtype = student.states.dtype
     is_fp16 = dtype == jnp.float16
     # The run's loss scale arrives only in the backward pass. Until then, fp16 gradients would underflow.
@@ -140,9 +136,8 @@ def _forward(student: Side, teacher: Side, labels: Labels, settings: Settings, c
     head_without_weight = dataclasses.replace(student.head, weight=None)
     loss_and_gradients = jax.value_and_grad(_sum_loss, argnums=(0, 1))
 
-    def add_chunk(index: Array, sums: tuple[Array, Array, Head]) -> tuple[Array, Array, Head]:
-        total, d_states, d_head = sums
-        x, teacher_states, chunk_labels = jax.tree.map(lambda array: array[index], chunks)
+    def add_chunk(sums: tuple[Array, Head], arrays: tuple[States, States, Labels]) -> tuple[tuple[Array, Head], States]:
+        x, teacher_states, chunk_labels = arrays
         loss, (d_projected, d_chunk_head) = loss_and_gradients(
             cast_head.project(x), head_without_weight, Side(teacher_states, teacher.head), chunk_labels, settings
         )
@@ -155,15 +150,11 @@ def _forward(student: Side, teacher: Side, labels: Labels, settings: Settings, c
             # This is built as [embed, vocab], so that the much larger `d_projected` need not be transposed.
             d_weight = einsum("te,tv->ev", x, d_projected, jnp.float32) / scale
             d_chunk_head = dataclasses.replace(d_chunk_head, weight=d_weight)
-        return total + loss, d_states.at[index].set(d_x.astype(gradient_dtype)), optax.tree.add(d_head, d_chunk_head)
+        return optax.tree.add(sums, (loss, d_chunk_head)), d_x.astype(gradient_dtype)
 
-    d_states = jnp.zeros_like(student_chunks, gradient_dtype)
-    total = jnp.zeros(())
-    d_head = jax.tree.map(lambda x: jnp.zeros(x.shape[::-1]), student.head)
-    chunks_with_weight = ceil_div(has_weight.sum(), student_chunks.shape[1])
-    total, d_states, d_head = jax.lax.fori_loop(0, chunks_with_weight, add_chunk, (total, d_states, d_head))
-
-    d_states = join_chunks(d_states, len(order))[jnp.argsort(order)]
+    zeros = (jnp.zeros(()), jax.tree.map(lambda x: jnp.zeros(x.shape[::-1]), student.head))
+    arrays = (student.states, teacher.states, labels)
+    (total, d_head), d_states = scan_chunks(add_chunk, zeros, arrays, chunk, has_weight)
     d_head = jax.tree.map(jnp.transpose, d_head)
     return total, (Side(d_states, d_head), student)
 

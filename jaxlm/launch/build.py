@@ -47,7 +47,7 @@ def build_run(resolved: ResolvedRun, plan: Plan, trainer: Trainer, interrupts: I
         _log_schedule_change(stored, stage.schedule, progress)
     check_before_first_step(resolved, trainer)
     if progress.step < stage.last_step and not is_multihost():  # several hosts must all compile in the same order
-        trainer.start_compiling(stage)  # in the background, while the weights are read or initialised
+        trainer.start_compiling(stage, progress)  # in the background, while the weights are read or initialised
     with explain_out_of_memory(lambda: stage):
         weights = _initial_weights(resolved, plan, step.shapes) | _frozen_weights(resolved, step.shapes)
         optimizer_state = _restore_optimizer(resolved, stage, step.shapes.optimizer)
@@ -62,8 +62,7 @@ def check_before_first_step(resolved: ResolvedRun, trainer: Trainer) -> None:
     _check_best_metric(resolved, trainer)
     stage = trainer.stages[0]
     stage.restore_bookmarks(resolved.progress)
-    position = stage.position(resolved.progress)
-    stage.corpus.batch(position + stage.local_rows.start, position + stage.local_rows.stop, stage.end_row)
+    stage.next_batch(resolved.progress)
 
 
 def _initial_weights(resolved: ResolvedRun, plan: Plan, shapes: TrainState) -> Weights:

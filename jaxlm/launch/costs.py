@@ -93,6 +93,8 @@ def step_bytes(model: LanguageModel, rows: int, workload: Workload, fsdp: int, s
         layers = in_layers * (
             working_copy + _gradient_bytes(execution.on_cpu, itemsize, sums_gradients) * trained_share
         )
+    if execution.scan_layers:  # the stacked copy of the weights
+        layers += itemsize * in_layers / (fsdp if execution.gather_by_layer else 1)
     return int(state + frozen + embeddings + layers) + activation_bytes(model, rows, workload)
 
 

@@ -10,7 +10,9 @@ from typing import NamedTuple
 from flax import nnx
 
 from jaxlm.config import Config, ModelConfig, Stage, TrainConfig, updated
-from jaxlm.data.corpus import empty_batch
+from jaxlm.data.corpus import Corpus, empty_batch
+from jaxlm.data.packing import Layout, Packer
+from jaxlm.data.tasks.example_rows import ExampleTask
 from jaxlm.errors import UserError
 from jaxlm.launch.costs import count_parameters, step_bytes, training_flops_per_token
 from jaxlm.models.base import LanguageModel
@@ -41,6 +43,12 @@ CPU_BF16_WIDTH = 256
 _USABLE_MEMORY = 0.88  # the estimate may be a tenth too low
 _MIN_SAVING_FOR_LAYER_GATHER = 1 / 3  # the share of a step's memory that gathering by layer has to save
 _CPU_MICRO_BATCH_TOKENS = 2048  # matmuls on a CPU gain nothing from more
+_PACKED_MICRO_BATCH_TOKENS = 16384  # enough to fill an accelerator
+# The fixed cost of a micro-batch, in tokens. An accelerator takes about as long for this many tokens as for none.
+_MICRO_BATCH_OVERHEAD = 2048
+_CPU_MICRO_BATCH_OVERHEAD = 48
+_MIN_LAYERS_TO_SCAN = 8
+_MAX_COMPILES_TO_SCAN = 20  # a scan slows a step by about 5%, so it pays only in a run as short as this many compiles
 
 
 class _MemorySettings(NamedTuple):
@@ -63,7 +71,11 @@ def check_devices(config: Config, model: LanguageModel, check_memory: bool) -> N
 
 
 def plan_devices(
-    config: Config, progress: Progress, model: LanguageModel | None = None, memory: float | None = None
+    config: Config,
+    progress: Progress,
+    model: LanguageModel | None = None,
+    memory: float | None = None,
+    own_objective: bool = False,
 ) -> DevicePlan:
     """Plans the fastest step that is estimated to fit.
 
@@ -72,6 +84,7 @@ def plan_devices(
         progress: A resumed run keeps its precision, micro-batch and remat if it can, so that its rounding is the same.
         model: The model as shapes. By default it is built from the config.
         memory: The bytes to plan for on each device. By default, those that are free.
+        own_objective: Whether the loss is the user's function, which gets a row for each answer and labelled text.
     """
     model = nnx.clone(model) if model else build_model(config.model, config.adapter)
     freeze(model, config.train.freeze)
@@ -83,21 +96,31 @@ def plan_devices(
         kernels = dataclasses.replace(kernels, attention="blockwise")
     architectures = [member.config for member in (model, *model.ensemble, *model.frozen_models.values())]
     dtype = compute_dtype(choose_precision(config, progress, device, architectures), device)
-    execution = choose_execution(architectures, [_workload(config, model)], kernels, dtype, device)
+    packs = _packs_batches(config, model) and not own_objective
+    workload = _workload(config, model, packs)
+    flops = _flops_per_token(config, model)
+    execution = choose_execution(architectures, [workload], kernels, dtype, device)
+    execution = dataclasses.replace(execution, scan_layers=_scans_layers(config, progress, flops, devices))
     candidates = _list_memory_settings(config, progress, len(devices), execution.on_cpu)
     free = _least_of_hosts(memory or free_memory(mesh.local_devices))
     total = _least_of_hosts(memory or total_memory(device))
-    flops = _flops_per_token(config, model)
 
     def plan_for(choice: _MemorySettings) -> DevicePlan:
         size = choice.micro_batch_size
-        planned, needed = _choose_gathering(model, dataclasses.replace(execution, remat=choice.remat), size, config)
+        planned, needed = _choose_gathering(
+            model, dataclasses.replace(execution, remat=choice.remat), workload, size, config
+        )
 
         def smaller() -> DevicePlan | None:
             slower_plans = map(plan_for, candidates[candidates.index(choice) + 1 :])
             return next((plan for plan in slower_plans if plan.step_bytes < needed), None)
 
-        return DevicePlan(planned, mesh, size, flops, needed, free, smaller, kernels)
+        packer = None
+        if packs:
+            overhead = _CPU_MICRO_BATCH_OVERHEAD if execution.on_cpu else _MICRO_BATCH_OVERHEAD
+            layouts = (Layout(size, workload.time),)
+            packer = Packer(config.data.sides, mesh.size, workload.time, layouts, model.shortest_window, overhead)
+        return DevicePlan(planned, mesh, size, flops, needed, free, smaller, kernels, packer)
 
     previous = _find_previous_settings(candidates, progress)
     if previous:
@@ -186,10 +209,49 @@ def _require_room_for(model: LanguageModel, device: Device, fsdp: int) -> None:
         )
 
 
-def _workload(config: Config, model: LanguageModel) -> Workload:
-    row = empty_batch(config.data, config.model.causal, packed=model.separates_documents)
-    time = config.data.seq_len + model.prompt_length
-    return Workload(time, masked=row.segment_ids is not None, deterministic=config.train.deterministic)
+def _packs_batches(config: Config, model: LanguageModel) -> bool:
+    has_loss_by_row = bool(config.model.expert_layers and config.router.balance_loss)  # packing would change it
+    return config.data.packs_batches and model.takes_branches and not has_loss_by_row
+
+
+def _workload(config: Config, model: LanguageModel, packs: bool) -> Workload:
+    data = config.data
+    row = empty_batch(data, config.model.causal, packed=model.separates_documents)
+    return Workload(
+        time=data.sides * data.seq_len if packs else data.seq_len + model.prompt_length,
+        masked=packs or row.segment_ids is not None,
+        deterministic=config.train.deterministic,
+        branched=packs and data.sides > 1,
+        sparse_targets=data.task != "text",
+    )
+
+
+def _scans_layers(config: Config, progress: Progress, flops_per_token: int, devices: Sequence[Device]) -> bool:
+    """Under `auto`, a new run scans its layers if it is so short that compiling would be much of its time."""
+    if config.train.layers != "auto":
+        return config.train.layers == "scan"
+    if progress.scans_layers is not None or not progress.before_first_step:
+        return bool(progress.scans_layers)
+    if config.train.minutes or config.model.num_hidden_layers < _MIN_LAYERS_TO_SCAN:
+        return False
+    flops_per_device = config.train.steps * config.step_tokens * flops_per_token / len(devices)
+    return flops_per_device < _MAX_COMPILES_TO_SCAN * _compile_flops(devices[0].platform == "cpu")
+
+
+def tune_packer(plan: DevicePlan, config: Config, corpus: Corpus) -> Packer | None:
+    """Returns the plan's packer with layouts for the lengths of this data."""
+    if plan.packer is None:
+        return None
+    assert isinstance(corpus.task, ExampleTask)
+    # The layouts do not depend on the free memory, so a resume gets the same. The step splits one that is too large.
+    max_tokens = _CPU_MICRO_BATCH_TOKENS if plan.model.execution.on_cpu else _PACKED_MICRO_BATCH_TOKENS
+    compile_cost = _compile_flops(plan.model.execution.on_cpu) / plan.flops_per_token
+    return plan.packer.tuned(corpus.task.estimate_packed_lengths(), config.train.batch_size, max_tokens, compile_cost)
+
+
+def _compile_flops(on_cpu: bool) -> float:
+    """Roughly the work that a device could do while a step compiles: ten seconds of a CPU, or a minute of a GPU."""
+    return 1.5e12 if on_cpu else 2e15
 
 
 def _least_of_hosts(count: float) -> float:
@@ -224,7 +286,7 @@ def _micro_batch_sizes(train: TrainConfig, devices: int) -> list[int]:
 
 
 def _choose_gathering(
-    model: LanguageModel, execution: Execution, size: int, config: Config
+    model: LanguageModel, execution: Execution, workload: Workload, size: int, config: Config
 ) -> tuple[LanguageModel, int]:
     """Chooses when FSDP gathers the weights. Returns the model with its execution, and the step's estimated bytes.
 
@@ -232,12 +294,12 @@ def _choose_gathering(
     The choice does not depend on what is free, so a resume makes it again and gets the same bits.
     """
     parallel = config.parallel
-    workload = _workload(config, model)
+    rows = size if workload.branched else size * config.data.sides
 
     def candidate(by_layer: bool) -> tuple[LanguageModel, int]:
         planned = with_execution(model, dataclasses.replace(execution, gather_by_layer=by_layer))
         sums_gradients = size < config.train.batch_size  # over several micro-batches, or over several devices
-        return planned, step_bytes(planned, size * config.data.sides, workload, parallel.fsdp, sums_gradients)
+        return planned, step_bytes(planned, rows, workload, parallel.fsdp, sums_gradients)
 
     if isinstance(model, PlainModel):
         if parallel.fsdp_gather == "layer":

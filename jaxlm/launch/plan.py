@@ -18,7 +18,7 @@ from jaxlm.data.prefill import RowRange
 from jaxlm.errors import UserError
 from jaxlm.inference.generation import encode_prompts
 from jaxlm.launch.data import StageData, check_cache, open_stage_data, open_stage_sources, require_same_data
-from jaxlm.launch.devices import check_devices, plan_devices
+from jaxlm.launch.devices import check_devices, plan_devices, tune_packer
 from jaxlm.launch.recipe import recipe_settings
 from jaxlm.launch.resolve import ResolvedRun
 from jaxlm.launch.resume import hash_training_settings
@@ -135,8 +135,13 @@ def _plan_stages(
         stage_config = _stage_config(resolved, config, index, stage_data.corpus)
         key = _step_signature(stage_config)
         if key not in device_plans:  # stages with the same signature share a plan, and so a compiled step
-            past = Progress(precision=stages[-1].plan.precision) if stages else progress
-            device_plans[key] = plan_devices(stage_config, past, assemble_model(resolved, stage_config), device_memory)
+            past = progress
+            if stages:
+                previous = stages[-1].plan
+                past = Progress(precision=previous.precision, scans_layers=previous.model.execution.scan_layers)
+            model = assemble_model(resolved, stage_config)
+            own_objective = resolved.request.code.objective is not None
+            device_plans[key] = plan_devices(stage_config, past, model, device_memory, own_objective)
         validation = _choose_validation(config, index, stage_config, stage_data.corpus)
         prompts = {}
         if stage_config.validation.score or (stage_config.data.has_turns and not stage_config.sample.prompts):
@@ -154,6 +159,7 @@ def _plan_stages(
             validation=validation,
             prompts=prompts,
             plan=device_plans[key],
+            packer=tune_packer(device_plans[key], stage_config, stage_data.corpus),
             schedule=schedule_of(config, index, rewarm),
             optimizer=resolved.request.code.optimizer_kind(stage_config),
             reset_optimizer=config.all_stages[index].reset_optimizer,
@@ -190,7 +196,14 @@ def _step_signature(stage_config: Config) -> Hashable:
     data = stage_config.data
     train = stage_config.train
     row = (data.seq_len, data.mask_documents, data.task, data.pack, len(data.labels))
-    return stage_config.model, train.freeze, row, train.batch_size, train.micro_batch_size
+    return (
+        stage_config.model,
+        train.freeze,
+        row,
+        train.batch_size,
+        train.micro_batch_size,
+        bool(stage_config.router.balance_loss),
+    )
 
 
 def _choose_rewarm(resolved: ResolvedRun, config: Config) -> tuple[int, float] | None:

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from jaxlm.config import CheckpointConfig, Config, Stage, ValidationConfig, updated
+from jaxlm.config import Config, Stage, ValidationConfig, updated
 from jaxlm.config.model import extend_context, sets_context
 from jaxlm.config.run import DEFAULT_CONFIG, LENGTHS
 from jaxlm.config.values import differences, flag, flatten
@@ -241,15 +241,20 @@ def _extend_context_of_branch(parent: Config, config: Config, stage: int, flags:
 
 
 def _choose_best_mode(request: Request, stored: Config | None, config: Config) -> str:
-    """A higher score is better, unless a flag says otherwise, or said so when the run began to rank by that score."""
+    """A run stores min or max, and keeps that while it ranks by the same metric."""
+    mode = config.checkpoint.best_mode
     metric = config.checkpoint.best_metric
-    if "checkpoint.best_mode" in request.overrides:
-        return config.checkpoint.best_mode
+    is_given = "checkpoint.best_mode" in request.overrides or request.config is not None
+    if is_given and mode != "auto":
+        return mode
     if is_score(metric, config):
-        return stored.checkpoint.best_mode if stored and stored.checkpoint.best_metric == metric else "max"
-    if stored and request.config is None and is_score(stored.checkpoint.best_metric, stored):
-        return CheckpointConfig.best_mode  # the stored mode belonged to the score
-    return config.checkpoint.best_mode
+        has_ranked_by_it = (
+            stored and stored.checkpoint.best_metric == metric and "checkpoint.best_mode" not in request.overrides
+        )
+        return stored.checkpoint.best_mode if stored and has_ranked_by_it else "max"
+    if mode == "auto" or (stored and is_score(stored.checkpoint.best_metric, stored)):  # a stored max was the score's
+        return "min"
+    return mode
 
 
 def _check(config: Config, origin: Origin, objective: Objective) -> None:

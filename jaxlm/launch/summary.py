@@ -14,6 +14,7 @@ from jaxlm.config.values import plain
 from jaxlm.console import duration, format_table, listing
 from jaxlm.data.corpus import Corpus
 from jaxlm.data.preview import LEGEND, show_examples
+from jaxlm.data.tasks.example_rows import ExampleTask
 from jaxlm.launch.costs import count_parameters, flops_per_weight
 from jaxlm.models.base import LanguageModel
 from jaxlm.models.building import PlainModel
@@ -59,7 +60,11 @@ def describe_stage(stage: ActiveStage, objective: Objective, steps_left: int) ->
     plan = stage.plan
     steps = stage.stop_step - stage.start_step
     rows = plan_rows(config, plan)
-    rows["length"] = f"{steps:,} steps, {steps * config.step_tokens:,} tokens"
+    step_tokens = config.step_tokens
+    rows["length"] = f"{steps:,} steps, {steps * step_tokens:,} tokens"
+    if stage.packer and isinstance(stage.corpus.task, ExampleTask):
+        step_tokens = round(config.train.batch_size * stage.corpus.task.estimate_packed_lengths().mean())
+        rows["length"] = f"{steps:,} steps, about {steps * step_tokens:,} tokens"
     rows["optimizer"] = f"{stage.optimizer}, {config.schedule.kind} schedule, peak rate {config.optimizer.lr:g}"
     if config.recipe:
         rows["optimizer"] += f", from the recipe {config.recipe}"
@@ -73,7 +78,7 @@ def describe_stage(stage: ActiveStage, objective: Objective, steps_left: int) ->
     )
     if plan.mesh.local_devices[0].platform == "cpu":
         efficiency = config.model.hidden_size / (config.model.hidden_size + _HALF_SPEED_WIDTH)
-        seconds = config.step_tokens * plan.flops_per_token / (efficiency * plan.peak_flops)
+        seconds = step_tokens * plan.flops_per_token / (efficiency * plan.peak_flops)
         rows["estimate"] = (
             f"{duration(seconds)} a step, {duration(seconds * steps_left)} for {steps_left:,} steps on this CPU"
         )
@@ -99,6 +104,8 @@ def _describe_kernels(model: LanguageModel) -> str:
     parts = [f"{execution.attention} attention"]
     if model.config.expert_layers:
         parts.append(f"{execution.experts} experts")
+    if execution.scan_layers:
+        parts.append("layers scanned")
     return ", ".join([*parts, f"loss in chunks of {execution.loss_chunk} tokens", remat])
 
 
@@ -114,6 +121,8 @@ def _describe_parameters(model: LanguageModel) -> str:
 
 def _describe_step(config: Config, plan: DevicePlan) -> str:
     unit = " pairs" if config.data.task == "preference" else ""
+    if plan.packer:
+        return f"{config.train.batch_size}{unit or ' texts'}, packed into as few rows as they need"
     count = config.train.batch_size // (plan.micro_batch_size * plan.mesh.size)
     micro_batches = "1 micro-batch" if count == 1 else f"{count} micro-batches"
     return (

@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxlm.config import Config, updated
 from jaxlm.console import LOGGERS, duration
+from jaxlm.data.stream import UNLIMITED
 from jaxlm.launch.build import build_run
 from jaxlm.launch.length import estimate_seconds_spent, last_step_of_budget
 from jaxlm.launch.plan import plan_run
@@ -94,21 +95,20 @@ def time_steps(resolved: ResolvedRun, interrupts: Interrupts, count: int) -> lis
 
 
 def _time_step(run: Run, trainer: Trainer, rollout: Rollout | None, count: int) -> float:
-    """Repeats the stage's next batch at a learning rate of 0."""
-    stage = run.stage
-    position = stage.position(run.progress)
-    rows = stage.corpus.batch(position + stage.local_rows.start, position + stage.local_rows.stop)
+    """Takes the stage's next steps at a learning rate of 0."""
+    stage = dataclasses.replace(run.stage, end_row=UNLIMITED)
+    run.stage = stage
     seconds = []
     for _ in range(_WARM_STEPS + count):
+        batch = stage.next_batch(run.progress)
+        trainer.compile_for_next_batch(run)
         began = time.perf_counter()
-        batch = jax.device_get(rollout(run, rows)) if rollout else rows
-        run.forget_model()
-        batch = stage.place(batch, run.step)
+        batch = trainer.prepare_batch(run, batch, rollout)
         run.state, metrics = trainer.step_for(run, batch)(run.state, batch, np.float32(0))
         jax.block_until_ready(metrics)
-        run.progress = dataclasses.replace(run.progress, step=run.step + 1)
         seconds.append(time.perf_counter() - began)
-    if rollout:  # it may be slow on a few steps only, which a median would miss
+        run.progress = stage.advance(run.progress)
+    if rollout or stage.packer:  # some steps are slower than others, which a median would miss
         return statistics.mean(seconds[_WARM_STEPS:])
     return statistics.median(seconds[_WARM_STEPS:])
 

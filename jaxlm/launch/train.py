@@ -85,7 +85,7 @@ def train(
         with session.barrier():
             trainer = Trainer(plan.stages, resolved.objective, optimizer)
             run = build_run(resolved, plan, trainer, session.interrupts)  # the first state, and the compiled step
-        validate = Validate(resolved.objective, resolved.scorers)
+        validate = Validate(resolved.objective, resolved.scorers, trainer.reference_scores)
         with (
             session.interrupts.deferred(),
             open_outputs(resolved, plan, run, session) as writer,  # stores the run in its folder and its mirror

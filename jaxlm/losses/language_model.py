@@ -2,9 +2,10 @@
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from jaxlm.data.batch import Batch
+from jaxlm.kernels.matmul import linear
 from jaxlm.losses.sums import LossSums
 from jaxlm.models.base import LanguageModel
 
@@ -29,31 +30,30 @@ def language_model_loss(model: LanguageModel, batch: Batch, **_: LanguageModel) 
 
 
 def _sum_metrics(model: LanguageModel, batch: Batch) -> dict[str, Float[Array, ""]]:
+    """For labelled texts too, the loss is over the whole vocabulary."""
     states = model.forward(batch).states
     with jax.named_scope("loss"):
-        if batch.choices is not None:
-            return _classify(model, states, batch)
         flat_states = states.reshape(-1, states.shape[-1])
-        return {"loss": model.sum_loss(flat_states, batch.targets.ravel(), batch.weights.ravel())}
+        sums = {"loss": model.sum_loss(flat_states, batch.targets.ravel(), batch.weights.ravel())}
+        if batch.choices is not None:
+            sums["accuracy"] = (
+                (_predict_labels(model, states, batch.choices[0]) == batch.targets) * batch.weights
+            ).sum()
+        return sums
 
 
-def _classify(
-    model: LanguageModel, states: Float[Array, "rows time embed"], batch: Batch
-) -> dict[str, Float[Array, ""]]:
-    """Scores rows that have one target each, the label's token.
-
-    The loss is over the whole vocabulary. The prediction is the likeliest of the labels' tokens.
-    """
-    rows = jnp.arange(len(states))
-    label_position = batch.weights.argmax(1)
-    targets = batch.targets[rows, label_position]
-    weights = batch.weights[rows, label_position]
-    log_probs = jax.nn.log_softmax(model.head(states[rows, label_position]))
-    likeliest = jnp.take_along_axis(log_probs, batch.choices, axis=1).argmax(1)
-    return {
-        "loss": -(log_probs[rows, targets] * weights).sum(),
-        "accuracy": ((batch.choices[rows, likeliest] == targets) * weights).sum(),
-    }
+def _predict_labels(
+    model: LanguageModel, states: Float[Array, "rows time embed"], label_tokens: Int[Array, " labels"]
+) -> Int[Array, "rows time"]:
+    """Returns the likeliest of the labels' tokens at each position. Only their rows of the head are computed."""
+    head = model.head_arrays
+    if head.weight is None:
+        logits = states[..., label_tokens]
+    else:
+        logits = linear(states, head.weight[label_tokens], jnp.float32)
+    if head.bias is not None:
+        logits += head.bias[label_tokens]
+    return jnp.asarray(label_tokens)[logits.argmax(-1)]
 
 
 def token_logprobs(model: LanguageModel, batch: Batch) -> Float[Array, "rows time"]:
@@ -81,15 +81,34 @@ def compare_answers(model: LanguageModel, batch: Batch, **_: LanguageModel) -> L
 
 
 def answer_logprobs(model: LanguageModel, batch: Batch) -> PerAnswer:
-    """The log-probability of each whole answer, in a batch where each chosen row is followed by its rejected row."""
+    """The log-probability of each whole answer in a batch of preference pairs."""
+    return sum_by_answer(weighted_logprobs(model, batch), batch)
+
+
+def weighted_logprobs(model: LanguageModel, batch: Batch) -> Float[Array, "rows time"]:
+    """Each target's log-probability times its weight. The output head skips the tokens whose weight is 0."""
     states = model.forward(batch).states
     weights = jnp.ravel(batch.weights)
     with jax.named_scope("loss"):
         log_probs = model.log_probs(states.reshape(len(weights), -1), jnp.ravel(batch.targets), weights != 0)
-    return (weights * log_probs).reshape(-1, 2, states.shape[1]).sum(2).T
+    return (weights * log_probs).reshape(batch.weights.shape)
+
+
+def sum_by_answer(values: Float[Array, "rows time"], batch: Batch) -> PerAnswer:
+    """Adds up the values of each answer's tokens. Those of prompts and of padding must be 0.
+
+    Unless the batch is packed, each chosen row is followed by its rejected row. A packed batch gets a sum for as many
+    pairs as could fit in it, and most of those are 0.
+    """
+    if batch.branch_ids is None:
+        return jnp.sum(values, 1).reshape(-1, 2).T
+    max_pairs_in_a_row = values.shape[1] // 2
+    answer_ids = 2 * (batch.segment_ids - 1) + (batch.branch_ids == 2)  # negative on padding, which is left out
+    sums = jax.vmap(lambda row, ids: jax.ops.segment_sum(row, ids, 2 * max_pairs_in_a_row))(values, answer_ids)
+    return sums.reshape(-1, 2).T
 
 
 def count_answer_tokens(batch: Batch) -> tuple[PerAnswer, Float[Array, " pairs"]]:
     """Returns the tokens of each answer (at least 1), and a mask that is 0 for the pairs that only pad the batch."""
-    tokens = jnp.sum(batch.weights, 1).reshape(-1, 2).T
+    tokens = sum_by_answer(batch.weights, batch)
     return jnp.maximum(tokens, 1), (tokens[0] > 0).astype(jnp.float32)

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int, Key
 
 from jaxlm.config import ModelConfig
 from jaxlm.kernels import attention
-from jaxlm.kernels.attention import Attended, Keys, Queries, Values
+from jaxlm.kernels.masks import Attended, Keys, Queries, Values
 from jaxlm.models.execution import Execution, save_for_backward
 from jaxlm.models.layers import NORMS, Linear, fused_linear
 from jaxlm.models.rope import NoRotation, Rotation
@@ -36,6 +36,8 @@ class AttentionInputs:
         execution: The run's dtype and kernels.
         window: This layer's sliding window, if it has one. `attend` applies it.
         scale: This layer's factor on the attention scores, if its family sets one. `attend` applies it.
+        branch_ids: It is None in a model that has any module of your own. In a built-in model, it lets several answers
+            share one prompt.
     """
 
     positions: Int[Array, "batch time"]
@@ -45,6 +47,7 @@ class AttentionInputs:
     execution: Execution = field(metadata={"static": True})
     window: int | None = field(default=None, metadata={"static": True})
     scale: float | None = field(default=None, metadata={"static": True})
+    branch_ids: Int[Array, "batch time"] | None = None
 
 
 Attention = Callable[[Array, AttentionInputs, LayerCache | None], tuple[Array, LayerCache | None]]
@@ -121,7 +124,7 @@ def attend_without_cache(q: Queries, k: Keys, v: Values, inputs: AttentionInputs
     kernel = attention.KERNELS[inputs.execution.attention]
     if not kernel.copies_inputs:  # if it did, XLA would save both these arrays and the kernel's copies
         q, k, v = (save_for_backward(x) for x in (q, k, v))
-    return kernel.call(q, k, v, inputs.segment_ids, scale, inputs.window)
+    return kernel.call(q, k, v, inputs.segment_ids, scale, inputs.window, inputs.branch_ids)
 
 
 def update_kv_cache(

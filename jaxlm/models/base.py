@@ -117,6 +117,7 @@ class LanguageModel(nnx.Module):
         segment_ids: Int[Array, "batch time"] | None = None,
         cache: list[LayerCache | None] | None = None,
         dropout_keys: Key[Array, " batch"] | None = None,
+        branch_ids: Int[Array, "batch time"] | None = None,
     ) -> Hidden:
         """Runs the layers on the embeddings `x`. With a cache, each row of `x` is one new token."""
         raise NotImplementedError
@@ -128,7 +129,7 @@ class LanguageModel(nnx.Module):
         return cross_entropy.cap_logits(logits, self.config.logit_cap)
 
     def log_probs(self, states: Float[Array, "tokens embed"], targets: Targets, wanted: TokenMask = None) -> PerToken:
-        """Returns each target's log-probability. If `wanted` is given, only the results for those tokens are valid."""
+        """Returns each target's log-probability. If `wanted` is given, only those tokens are computed."""
         return cross_entropy.log_probs(
             states,
             self.head_weight,
@@ -141,10 +142,11 @@ class LanguageModel(nnx.Module):
 
     def sum_loss(self, states: Float[Array, "tokens embed"], targets: Targets, weights: PerToken) -> Float[Array, ""]:
         """Returns the weighted sum of the cross-entropy. With gradients, that is three matmuls; `log_probs` is four."""
+        wanted = weights != 0 if self.execution.sparse_targets else None
         if self.config.logit_cap:  # the faster kernel needs logits that are linear in the states
-            return -(self.log_probs(states, targets) * weights).sum()
+            return -(self.log_probs(states, targets, wanted) * weights).sum()
         chunk = self.execution.loss_chunk
-        return cross_entropy.chunked(states, self.head_weight, targets, weights, chunk, self.head_bias)
+        return cross_entropy.chunked(states, self.head_weight, targets, weights, chunk, self.head_bias, wanted)
 
     def require_no_overflow(self, results: ArrayLike) -> None:
         """Refuses fp16 results that are not finite. Whether a model's activations overflow shows only when it runs."""
@@ -195,11 +197,25 @@ class LanguageModel(nnx.Module):
         """
         return self.prompt is None
 
+    @property
+    def takes_branches(self) -> bool:
+        """Whether several answers can share one prompt in a row. A module of the user's own might mix them up."""
+        packages = {type(module).__module__.partition(".")[0] for _, module in nnx.iter_modules(self)}
+        return self.separates_documents and packages <= {"jaxlm", "flax"}
+
+    @property
+    def shortest_window(self) -> int | None:
+        """The shortest sliding window in any layer, also of the frozen models."""
+        configs = [model.config for model in (self, *self.frozen_models.values())]
+        return min((layer.window for config in configs for layer in config.layers if layer.window), default=None)
+
     def _forward(self, batch: Batch, dropout_keys: Key[Array, " batch"] | None) -> Hidden:
         x = self.embed(batch.tokens)
         segment_ids = batch.segment_ids
         if self.prompt is None:
-            return self.hidden(x, batch.positions, segment_ids, dropout_keys=dropout_keys)
+            # A user's subclass is never given branches, so its `hidden` need not take them.
+            branches = {} if batch.branch_ids is None else {"branch_ids": batch.branch_ids}
+            return self.hidden(x, batch.positions, segment_ids, dropout_keys=dropout_keys, **branches)
 
         prompt = self.prompt.weight[...].astype(x.dtype)  # [prompt_length, embed]
         x = jnp.concatenate([jnp.broadcast_to(prompt, (len(x), *prompt.shape)), x], axis=1)
@@ -259,7 +275,7 @@ _SHARED_PASS: contextvars.ContextVar[_SharedPass | None] = contextvars.ContextVa
 
 
 def _input_arrays(model: LanguageModel, batch: Batch) -> list[Array]:
-    return jax.tree.leaves((model, batch.tokens, batch.positions, batch.segment_ids, batch.seeds))
+    return jax.tree.leaves((model, batch.tokens, batch.positions, batch.segment_ids, batch.branch_ids, batch.seeds))
 
 
 @jax.jit

@@ -123,7 +123,8 @@ class PlainModel(LanguageModel):
         return states
 
     def log_probs(self, states: Float[Array, "tokens vocab"], targets: Targets, wanted: TokenMask = None) -> PerToken:
-        return -optax.softmax_cross_entropy_with_integer_labels(states, targets)
+        log_probs = -optax.softmax_cross_entropy_with_integer_labels(states, targets)
+        return log_probs if wanted is None else jnp.where(wanted, log_probs, 0)
 
     def sum_loss(self, states: Float[Array, "tokens vocab"], targets: Targets, weights: PerToken) -> Float[Array, ""]:
         return -(self.log_probs(states, targets) * weights).sum()

@@ -13,6 +13,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Int, Key
 
 from jaxlm.config import ModelConfig
+from jaxlm.config.families import LayerSpec
 from jaxlm.models.attention import Attention, AttentionInputs, GroupedQueryAttention, LayerCache
 from jaxlm.models.base import Hidden, LanguageModel
 from jaxlm.models.execution import Execution, run_layer, save_for_backward
@@ -21,6 +22,7 @@ from jaxlm.models.families.latent_moe import SimpleLatentAttention, SimpleRouter
 from jaxlm.models.layers import NORMS, Embedding, GatedGeluMLP, GatedMLP, GeluMLP, Linear, dropout, fold_in
 from jaxlm.models.moe import MixtureOfExperts, Router, Routing
 from jaxlm.models.rope import make_rotation
+from jaxlm.models.scan import LayerIndex, run_layers
 
 
 class _NormNames(NamedTuple):
@@ -135,6 +137,7 @@ class Decoder(LanguageModel):
         segment_ids: Int[Array, "batch time"] | None = None,
         cache: list[LayerCache | None] | None = None,
         dropout_keys: Key[Array, " batch"] | None = None,
+        branch_ids: Int[Array, "batch time"] | None = None,
     ) -> Hidden:
         config = self.config
         if positions is None:
@@ -145,10 +148,7 @@ class Decoder(LanguageModel):
         rope_kinds = sorted({spec.rope for spec in config.layers})
         rotations = {kind: make_rotation(config, positions, kind) for kind in rope_kinds}
 
-        new_cache = []
-        routings = {}
-        for index, layer in enumerate(self.layers):
-            spec = config.layer(index)
+        def call_layer(layer: DecoderLayer, spec: LayerSpec, index: LayerIndex, x: Array) -> tuple[Array, tuple]:
             inputs = AttentionInputs(
                 positions=positions,
                 segment_ids=segment_ids,
@@ -157,12 +157,15 @@ class Decoder(LanguageModel):
                 execution=self.execution,
                 window=spec.window,
                 scale=spec.scale,
+                branch_ids=branch_ids,
             )
-            layer_cache = cache[index] if cache else None
-            x, layer_cache, routing = run_layer(self.execution, layer, x, inputs, layer_cache)
-            new_cache.append(layer_cache)
-            if routing is not None:
-                routings[index] = routing
+            x, layer_cache, routing = run_layer(self.execution, layer, x, inputs, cache[index] if cache else None)
+            return x, (layer_cache, routing)
+
+        scan = self.execution.scan_layers and not cache  # in decoding, a loop's copies of the weights would dominate
+        x, outputs = run_layers(call_layer, self.layers, config.layers, x, scan)
         if self.norm is not None:
             x = self.norm(x)
+        new_cache = [layer_cache for layer_cache, _ in outputs]
+        routings = {index: routing for index, (_, routing) in enumerate(outputs) if routing is not None}
         return Hidden(x, new_cache, routings)

@@ -35,8 +35,12 @@ class Execution:
     """A name in `grouped_matmul.KERNELS`."""
     remat: bool = False
     """Whether each layer is recomputed in the backward pass, which PyTorch calls activation checkpointing."""
+    scan_layers: bool = False
+    """Whether layers that repeat are compiled once, as a loop. That compiles far sooner, and runs a little slower."""
     loss_chunk: int = 512
     """The number of tokens whose logits are in memory at a time."""
+    sparse_targets: bool = False
+    """Whether the output head skips the tokens that have no weight in the loss. That costs a sort of the tokens."""
     gather_by_layer: bool = False
     """Under FSDP, whether each layer gathers its own weights when it runs. Otherwise all are gathered once a step."""
     on_cpu: bool = True
@@ -52,6 +56,10 @@ class Workload:
     masked: bool
     """Whether the rows have segment ids."""
     deterministic: bool = False
+    branched: bool = False
+    """Whether the rows have branch ids too."""
+    sparse_targets: bool = False
+    """Whether many tokens have no weight in the loss, as the prompts of chats do."""
 
 
 def choose_execution(
@@ -77,17 +85,24 @@ def choose_execution(
         )
         execution = dataclasses.replace(execution, experts=kernel)
 
-    if wanted.loss_chunk:
-        execution = dataclasses.replace(execution, loss_chunk=wanted.loss_chunk)
-    elif not execution.on_cpu:
-        execution = dataclasses.replace(execution, loss_chunk=8192 if models[0].vocab_size <= 2**17 else 4096)
-    return execution
+    sparse_targets = any(rows.sparse_targets for rows in workloads)
+    loss_chunk = wanted.loss_chunk or _choose_loss_chunk(execution.on_cpu, models[0].vocab_size, sparse_targets)
+    return dataclasses.replace(execution, loss_chunk=loss_chunk, sparse_targets=sparse_targets)
+
+
+def _choose_loss_chunk(on_cpu: bool, vocab_size: int, sparse_targets: bool) -> int:
+    """Larger chunks make faster matmuls. But only whole chunks are skipped, so sparse targets get smaller ones."""
+    if on_cpu:
+        return 128 if sparse_targets else 512
+    if sparse_targets:
+        return 2048
+    return 8192 if vocab_size <= 2**17 else 4096
 
 
 def inference_workloads(model: ModelConfig) -> list[Workload]:
     """Returns the workloads to prepare a loaded model for. Its user may pass rows with or without a mask."""
     time = min(model.max_position_embeddings, 4096)  # a mask for the whole context could be too large to check
-    return [Workload(time, masked=True), Workload(time, masked=False)]
+    return [Workload(time, masked=True, branched=True, sparse_targets=True), Workload(time, masked=False)]
 
 
 def attention_shape(model: ModelConfig, workload: Workload, dtype: str) -> attention.Shape:
@@ -102,6 +117,7 @@ def attention_shape(model: ModelConfig, workload: Workload, dtype: str) -> atten
         masked=workload.masked,
         window=windows[0] if windows else None,
         deterministic=workload.deterministic,
+        branched=workload.branched,
     )
 
 

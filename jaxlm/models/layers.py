@@ -178,7 +178,7 @@ def dropout(
     return jnp.where(kept, x / (1 - rate), 0)
 
 
-def fold_in(keys: Key[Array, " batch"] | None, number: int) -> Key[Array, " batch"] | None:
+def fold_in(keys: Key[Array, " batch"] | None, number: int | Array) -> Key[Array, " batch"] | None:
     """Derives a new key for each row. Different numbers give independent keys."""
     if keys is None:
         return None

@@ -9,6 +9,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
+from jaxtyping import Array, Float
+
 from jaxlm.config import Config, ObjectiveConfig
 from jaxlm.convert.from_run import FrozenRef
 from jaxlm.convert.stored import StoredModel
@@ -26,6 +28,9 @@ if TYPE_CHECKING:
 Rollout = Callable[["Run", Batch], Batch]
 """Runs on the host before each step. It gets the data's batch, and returns the batch to train on, which has as many
 rows or a multiple of that."""
+
+ReferenceFunction = Callable[..., Float[Array, "rows time"]]
+"""Is called like a loss function, and scores each token of a batch of pairs. It may read only frozen weights."""
 
 INITIAL_MODEL = FrozenRef("reference", "the model at its start")
 """Stands for a frozen copy of the trained model, as it is when the objective begins."""
@@ -82,6 +87,11 @@ class Objective(abc.ABC):
     @property
     def rollout(self) -> Rollout | None:
         """None for an objective that trains on the data's batches as they are."""
+        return None
+
+    @property
+    def reference_function(self) -> ReferenceFunction | None:
+        """If there is one, its sum over each answer is computed only once, and reaches the loss in `batch.extras`."""
         return None
 
     def step_kinds(self) -> list[tuple[float, Rollout | None]]:

@@ -1,4 +1,4 @@
-"""Direct preference optimisation (DPO), on batches in which each chosen row is followed by its rejected row."""
+"""Direct preference optimisation (DPO)."""
 
 import jax
 import jax.numpy as jnp
@@ -8,11 +8,17 @@ from jaxlm.config import Config
 from jaxlm.convert.from_run import FrozenRef
 from jaxlm.data.batch import Batch
 from jaxlm.errors import UserError
-from jaxlm.losses.language_model import PerAnswer, answer_logprobs, count_answer_tokens
+from jaxlm.losses.language_model import (
+    PerAnswer,
+    answer_logprobs,
+    count_answer_tokens,
+    sum_by_answer,
+    weighted_logprobs,
+)
 from jaxlm.losses.sums import LossSums
 from jaxlm.models.adapters import without_adapter
 from jaxlm.models.base import LanguageModel
-from jaxlm.objectives.base import INITIAL_MODEL, Objective
+from jaxlm.objectives.base import INITIAL_MODEL, Objective, ReferenceFunction
 
 
 class Preference(Objective):
@@ -22,12 +28,14 @@ class Preference(Objective):
     replaces_validation_loss = True
 
     def __call__(self, model: LanguageModel, batch: Batch, **frozen_models: LanguageModel) -> LossSums:
-        """A run with an adapter may hold no reference. The reference is then the model without its adapter."""
+        """`batch.extras` has the reference's log-probabilities, if the trainer has computed them already."""
         without_dropout = batch._replace(seeds=None)  # dropout would be noise in the rewards
         # A mixture of experts has made its forward pass on `batch` already, for the routers, and that pass is reused.
         log_probs = answer_logprobs(model, batch if model.config.expert_layers else without_dropout)
-        reference = frozen_models.get("reference") or without_adapter(model)
-        reference_log_probs = jax.lax.stop_gradient(answer_logprobs(reference, without_dropout))
+        by_token = (
+            _score_by_reference(model, without_dropout, **frozen_models) if batch.extras is None else batch.extras
+        )
+        reference_log_probs = sum_by_answer(by_token, batch)
         tokens, is_pair = count_answer_tokens(batch)
 
         log_ratios = log_probs - reference_log_probs
@@ -63,5 +71,17 @@ class Preference(Objective):
             return [FrozenRef("reference", self.config.reference)]
         return [INITIAL_MODEL]
 
+    @property
+    def reference_function(self) -> ReferenceFunction:
+        return _score_by_reference
+
     def describe(self) -> str:
         return f"dpo, {self.config.loss} loss, beta {self.config.beta:g}, against {self.frozen_models[0].ref}"
+
+
+def _score_by_reference(
+    model: LanguageModel, batch: Batch, **frozen_models: LanguageModel
+) -> Float[Array, "rows time"]:
+    """A run with an adapter may hold no reference. The reference is then the model without its adapter."""
+    reference = frozen_models.get("reference") or without_adapter(model)
+    return jax.lax.stop_gradient(weighted_logprobs(reference, batch))

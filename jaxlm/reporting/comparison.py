@@ -268,7 +268,7 @@ def _add_metrics(result: RunResult, curves: Curves, config: Config) -> None:
         if len(values):
             result.last[name] = Point(int(steps[-1]), float(values[-1]))
         if name in best_modes and np.isfinite(values).any():
-            best = np.nanargmin(values) if best_modes[name] == "min" else np.nanargmax(values)
+            best = np.nanargmax(values) if best_modes[name] == "max" else np.nanargmin(values)
             result.best[name] = Point(int(steps[best]), float(values[best]))
 
 

@@ -40,6 +40,8 @@ class Progress:
     micro_batch_size: int | None = None
     """This and `remat` are chosen to fit the free memory. A resume reuses them if it can, to get identical results."""
     remat: bool | None = None
+    scans_layers: bool | None = None
+    """Whether the layers were compiled as a loop, which a resume keeps too. If it was not recorded, they were not."""
     precision: str | None = None
     """The precision of the last step: fp32, bf16 or fp16. None before the first step, or if it was not recorded."""
     loss_scale: tuple[float, int] | None = None

@@ -4,24 +4,29 @@ import contextlib
 import dataclasses
 import functools
 import math
+import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from jaxlm.config import Config, KernelConfig
-from jaxlm.data.batch import Batch
+from jaxlm.data.batch import Batch, map_arrays
 from jaxlm.data.corpus import Corpus, ReadState, ValidationSet
+from jaxlm.data.packing import Packer
 from jaxlm.data.prompts import Prompt
 from jaxlm.models.base import LanguageModel
 from jaxlm.models.execution import Execution, choose_execution, inference_workloads
 from jaxlm.optimizers.schedule import Schedule
 from jaxlm.parallel.devices import DTYPES, peak_flops
 from jaxlm.parallel.hosts import is_multihost
-from jaxlm.parallel.mesh import from_local_rows, local_rows
+from jaxlm.parallel.mesh import by_rows, from_host, from_local_rows, local_rows
 from jaxlm.runs.progress import Progress
+
+_PACKED_VALIDATION_RECORDS = 64  # are packed together, which leaves less padding than a small batch would
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +46,8 @@ class DevicePlan:
     """Returns the plan to try next if the compiled step does not fit, or None if this plan is the smallest."""
     kernels: KernelConfig = dataclasses.field(default_factory=KernelConfig)
     """The kernel settings as the user gave them, where `auto` is not yet resolved."""
+    packer: Packer | None = None
+    """Packs each batch of pairs or labelled texts. It knows no data yet, so it has only the largest layout."""
 
     @property
     def precision(self) -> str:
@@ -53,6 +60,7 @@ class DevicePlan:
         return {
             "micro_batch_size": self.micro_batch_size,
             "remat": self.model.execution.remat,
+            "scans_layers": self.model.execution.scan_layers,
             "precision": self.precision,
         }
 
@@ -92,6 +100,8 @@ class ActiveStage:
     prompts: dict[str, list[Prompt]]
     """The prompts of each validation set, if the stage scores answers to them or samples from them."""
     plan: DevicePlan
+    packer: Packer | None
+    """The plan's packer, with layouts that suit this stage's data."""
     schedule: Schedule
     optimizer: str
     """`optimizer.kind`, or the name of the user's own optimizer function."""
@@ -110,6 +120,17 @@ class ActiveStage:
     def local_rows(self) -> range:
         """The rows of each batch that this host works on."""
         return local_rows(self.plan.mesh, self.config.train.batch_size)
+
+    @property
+    def rows_to_read(self) -> range:
+        """The rows of each batch that this host reads. Every host packs the whole batch, so all get the same layout."""
+        return range(self.config.train.batch_size) if self.packer else self.local_rows
+
+    @property
+    def validation_batch_size(self) -> int:
+        if self.packer:
+            return _PACKED_VALIDATION_RECORDS
+        return self.plan.micro_batch_size * self.plan.mesh.size
 
     def position(self, progress: Progress) -> int:
         """Returns how many rows of this stage's data the run has used."""
@@ -130,14 +151,37 @@ class ActiveStage:
         first_row = self.position(progress)
         steps_left = self.last_step - progress.step
         end_row = min(self.end_row, first_row + steps_left * batch_size)
-        return self.corpus.batches(first_row, end_row, batch_size, self.local_rows)
+        return self.corpus.batches(first_row, end_row, batch_size, self.rows_to_read)
+
+    def next_batch(self, progress: Progress) -> Batch:
+        """Returns the first batch that `open_batches` would give, without starting to prefetch."""
+        position = self.position(progress)
+        return self.corpus.batch(position + self.rows_to_read.start, position + self.rows_to_read.stop, self.end_row)
 
     def place(self, rows: Batch, step: int) -> Batch:
-        """Gives this host's rows their random seeds, and makes them this host's shard of the global batch."""
+        """Gives the rows that this host has read their random seeds, and makes the step's global batch of them."""
+        if self.packer:
+            packed = self.packer.pack(rows.with_seeds(self.config.train.seed, step))
+            return jax.tree.map(lambda x: from_host(x, by_rows(self.plan.mesh)), packed) if is_multihost() else packed
+
         # One example can be several rows: two for a preference pair, and any number after a rollout.
         first_row = self.local_rows.start * len(rows.tokens) // len(self.local_rows)
         rows = rows.with_seeds(self.config.train.seed, step, first_row)
         return from_local_rows(rows, self.plan.mesh) if is_multihost() else rows
+
+    def micro_batches(self, batch: Batch, one_layout: bool) -> Iterator[Batch]:
+        """Splits a whole batch into parts with one micro-batch for each device, to be scored without gradients.
+
+        With `one_layout`, a packer keeps to its widest layout, so that only one more program is compiled.
+        """
+        packer = self.packer
+        if packer is None:
+            size = self.plan.micro_batch_size * self.plan.mesh.size * self.config.data.sides
+            parts = [slice(first, first + size) for first in range(0, len(batch.tokens), size)]
+            return (map_arrays(operator.itemgetter(part), batch) for part in parts)
+        if one_layout:
+            packer = dataclasses.replace(packer, layouts=packer.layouts[-1:])
+        return packer.micro_batches(packer.pack(batch))
 
     def advance(self, progress: Progress) -> Progress:
         """Returns the progress after one more step. `Monitor` adds the step's results when it has finished."""

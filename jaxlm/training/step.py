@@ -30,7 +30,7 @@ from jaxlm.models.weights import Weights, module_of, plan_gathering, roles_of, w
 from jaxlm.optimizers.builtin import make_optimizer
 from jaxlm.optimizers.update import Optimizer, apply_gradients, global_norm
 from jaxlm.parallel.fsdp import sum_over_devices
-from jaxlm.parallel.mesh import by_rows, from_host, replicated, with_shardings
+from jaxlm.parallel.mesh import AXES, by_rows, from_host, replicated, with_shardings
 from jaxlm.training.loss_scale import Backward, LossScale, halve_until_finite, next_scale
 from jaxlm.training.stage import DevicePlan
 
@@ -144,18 +144,24 @@ class TrainStep:
         others = {name: weight for name, weight in weights.items() if name not in trained}
         grad_fn = jax.jit(jax.grad(functools.partial(self.loss, scale=scale), has_aux=True))
         micro_batch_rows = self.plan.micro_batch_size * self._config.data.sides  # a preference pair has two sides
-        if len(rows.tokens) == micro_batch_rows:
-            return grad_fn(trained, others, rows)
-
-        def add_micro_batch(total: PyTree, micro_batch: Batch) -> tuple[PyTree, None]:
-            return optax.tree.add(total, grad_fn(trained, others, micro_batch)), None
-
-        micro_batches = jax.tree.map(lambda x: x.reshape(-1, micro_batch_rows, *x.shape[1:]), rows)
+        is_packed = rows.tokens.ndim == 3
+        if is_packed:
+            micro_batches = _split_to_fit(rows, max_tokens=micro_batch_rows * self._config.data.seq_len)
+        else:
+            micro_batches = jax.tree.map(lambda x: x.reshape(-1, micro_batch_rows, *x.shape[1:]), rows)
         first_micro_batch = jax.tree.map(lambda x: x[0], micro_batches)
+        if len(micro_batches.tokens) == 1:
+            return grad_fn(trained, others, first_micro_batch)
+
+        def add_micro_batch(index: Array, total: PyTree) -> PyTree:
+            return optax.tree.add(total, grad_fn(trained, others, jax.tree.map(lambda x: x[index], micro_batches)))
+
+        count: int | Array = len(micro_batches.tokens)
+        if is_packed:  # the empty ones are skipped. A layer may gather weights, so all devices take as many turns.
+            count = jax.lax.pmax(micro_batches.segment_ids.any((1, 2)).sum(), AXES)
         gradient_shapes, sum_shapes = grad_fn.eval_shape(trained, others, first_micro_batch)
         zeros = (optax.tree.zeros_like(gradient_shapes, jnp.float32), optax.tree.zeros_like(sum_shapes))
-        total, _ = jax.lax.scan(add_micro_batch, zeros, micro_batches)
-        return total
+        return jax.lax.fori_loop(0, count, add_micro_batch, zeros)
 
     def loss(self, trained: Weights, others: Weights, batch: Batch, scale: ArrayLike) -> tuple[Array, StepSums]:
         """Runs the forward pass. Returns the scaled loss, to differentiate with respect to `trained`, and the sums."""
@@ -217,8 +223,16 @@ class TrainStep:
     def lower(self, batch: Batch | None = None) -> jax.stages.Lowered:
         """Traces the step without compiling it, for the shapes of `batch` or else those that the config implies."""
         if batch is None:
-            batch = batch_shapes(self._config, self.plan.model)
+            batch = self._largest_batch()
         return self.jitted.lower(self.shapes, batch, np.float32(0))
+
+    def _largest_batch(self) -> Batch:
+        batch = batch_shapes(self._config, self.plan.model)
+        if getattr(self._objective, "reference_function", None):
+            batch = batch._replace(extras=batch.weights)
+        if self.plan.packer is None:
+            return batch
+        return self.plan.packer.pack(jax.tree.map(lambda like: np.zeros(like.shape, like.dtype), batch))
 
     def with_plan(self, plan: DevicePlan) -> "TrainStep":
         """Returns the same step for another device plan."""
@@ -232,10 +246,17 @@ class TrainStep:
 
 
 def batch_shapes(config: Config, model: LanguageModel) -> Batch:
-    """Returns the shapes and dtypes of a global training batch, without reading any data."""
+    """Returns the shapes and dtypes of a global batch as the corpus gives it, without reading any data."""
     example = empty_batch(config.data, config.model.causal, packed=model.separates_documents).with_seeds(0, 0)
     rows = config.train.batch_size * config.data.sides
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct((rows, *x.shape[1:]), x.dtype), example)
+
+
+def _split_to_fit(packed: Batch, max_tokens: int) -> Batch:
+    """Splits packed micro-batches that have more tokens than the plan has memory for."""
+    _, rows, width = packed.tokens.shape
+    size = max(size for size in range(1, rows + 1) if size == 1 or (rows % size == 0 and size * width <= max_tokens))
+    return jax.tree.map(lambda x: x.reshape(-1, size, *x.shape[2:]), packed)
 
 
 def _compiler_options(platform: str, deterministic: bool) -> dict[str, object] | None:

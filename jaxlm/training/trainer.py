@@ -17,10 +17,12 @@ from jaxlm.objectives.base import Objective, Rollout
 from jaxlm.optimizers.update import Optimizer, flatten_state, has_all_arrays, unflatten_state
 from jaxlm.parallel.devices import release_heap
 from jaxlm.parallel.hosts import CollectiveError, fail_together, gather, is_multihost
+from jaxlm.runs.progress import Progress
 from jaxlm.threads import in_background
 from jaxlm.training.interrupts import Interrupted
 from jaxlm.training.monitor import Monitor
 from jaxlm.training.out_of_memory import compile_to_fit, explain_out_of_memory, require_enough_memory
+from jaxlm.training.reference_scores import ReferenceScores
 from jaxlm.training.run import Callback, Run
 from jaxlm.training.stage import ActiveStage
 from jaxlm.training.step import Metrics, TrainState, TrainStep, batch_shapes
@@ -60,6 +62,8 @@ class Trainer:
         self.stages = stages
         self.rollout = objective.rollout
         """If set, it replaces each batch before the step, for example with samples from the model."""
+        function = objective.reference_function
+        self.reference_scores = ReferenceScores(function) if function else None
         self.steps = _make_steps(stages, objective, optimizer)
         """The step of each stage, by the stage's index."""
         self._compilations: dict[tuple[TrainStep, Hashable], Future[jax.stages.Compiled]] = {}
@@ -99,6 +103,9 @@ class Trainer:
                 # One exchange between the hosts settles both a Ctrl-C and whether a timed save is due.
                 callbacks.save.overdue = run.interrupts.poll(wants_save=callbacks.save.is_overdue_here(run))
                 batch = self._next_batch(run, batches)
+                if not self._is_ready(run, batch):
+                    with run.monitor.paused("compile"):
+                        self.step_for(run, batch)
                 step = self.step_for(run, batch)
 
             lr = run.stage.schedule(run.step)
@@ -110,9 +117,22 @@ class Trainer:
     def _next_batch(self, run: Run, batches: Iterator[Batch]) -> Batch:
         with run.interrupts.immediate(), run.monitor.waiting_for_data():  # Ctrl-C must end a stuck download
             batch = next(batches)
-        if self.rollout:
-            batch = _apply_rollout(self.rollout, run, batch)
+        return self.prepare_batch(run, batch, self.rollout)
+
+    def prepare_batch(self, run: Run, batch: Batch, rollout: Rollout | None) -> Batch:
+        """Turns the rows that this host has read for the next step into the step's argument."""
+        if rollout:
+            batch = _apply_rollout(rollout, run, batch)
+        if self.reference_scores:
+            batch = self.reference_scores.for_training(run, batch)
         return run.stage.place(batch, run.step)
+
+    def _preview_batch(self, stage: ActiveStage, progress: Progress) -> Batch:
+        """Returns a batch with the shapes of the next one. If batches are packed, those depend on its records."""
+        batch = stage.next_batch(progress) if stage.packer else batch_shapes(stage.config, stage.plan.model)
+        if self.reference_scores:
+            batch = batch._replace(extras=batch.weights)
+        return stage.place(batch, progress.step) if stage.packer else batch
 
     def _begin_stage(self, run: Run) -> None:
         """Seeks in the data, logs the stage's description, prepares the optimizer's state and compiles the step."""
@@ -131,9 +151,12 @@ class Trainer:
 
         if stage.index > run.progress.stage:
             run.state = self._state_for_new_stage(run.state, stage, run.progress.optimizer)
-        if not self.rollout:
-            self.step_for(run, batch_shapes(stage.config, stage.plan.model))
+        self.compile_for_next_batch(run)
         log.info("Starting at step %d.", run.step)
+
+    def compile_for_next_batch(self, run: Run) -> None:
+        if not self.rollout:
+            self.step_for(run, self._preview_batch(run.stage, run.progress))
 
     def _state_for_new_stage(self, state: TrainState, stage: ActiveStage, previous_optimizer: str | None) -> TrainState:
         """Keeps the weights. The optimizer's state is kept too, unless the stage resets it or needs a different one."""
@@ -147,10 +170,10 @@ class Trainer:
             moment.delete()  # frees the memory before the new moments are allocated
         return step.make_state(state.weights, None, state.loss_scale)
 
-    def start_compiling(self, stage: ActiveStage) -> None:
+    def start_compiling(self, stage: ActiveStage, progress: Progress) -> None:
         """Starts compiling the stage's step in the background, so that it overlaps with loading the weights."""
         if not self.rollout:  # the shapes of a rollout's batches are unknown until it has made one
-            self._compile_in_background(self.steps[stage.index], batch_shapes(stage.config, stage.plan.model))
+            self._compile_in_background(self.steps[stage.index], self._preview_batch(stage, progress))
 
     def step_for(self, run: Run, batch: Batch) -> CompiledStep:
         """Returns the compiled step for the current stage and the shapes of this batch, and compiles it if needed.
@@ -173,6 +196,9 @@ class Trainer:
         require_enough_memory(step.plan, program)
         self._ready_steps[key] = program
         return program
+
+    def _is_ready(self, run: Run, batch: Batch) -> bool:
+        return (run.stage.index, _shape_key(batch)) in self._ready_steps
 
     def _compile_in_background(self, step: TrainStep, batch: Batch) -> Future[jax.stages.Compiled]:
         key = (step, _shape_key(batch))

@@ -13,11 +13,12 @@ from benchmarks import (
     convert,
     data,
     decode,
+    distillation,
     experts,
     gpu,
     growth,
+    jobs,
     learn,
-    objectives,
     overhead,
     precision,
     startup,
@@ -37,7 +38,7 @@ def cpu(text: tuple[str, str] | None = None) -> list[Row]:
     """
     os.environ["JAX_PLATFORMS"] = "cpu"
     precisions: list[Literal["fp32", "bf16"]] = ["fp32"]
-    if in_fresh_process(_has_bf16):
+    if in_fresh_process(jobs.has_bf16):
         precisions.append("bf16")
     rows = []
     for name in precisions:
@@ -47,23 +48,17 @@ def cpu(text: tuple[str, str] | None = None) -> list[Row]:
         rows += decode.compare(prefill_only=name == "bf16", precision=name)
     if "bf16" not in precisions:
         print("This CPU lacks avx512_bf16, so nothing is measured in bf16.", file=sys.stderr)
+    rows += jobs.compare()
     rows += startup.compare()
     if text:
         rows += learn.compare(*text)
     return rows
 
 
-def _has_bf16() -> bool:
-    import jax
-
-    from jaxlm.parallel.devices import has_bf16
-
-    return has_bf16(jax.devices()[0])
-
-
 BENCHMARKS: dict[str, Callable[..., Any]] = {
     "cpu": cpu,
     "gpu": gpu.measure,
+    "jobs": jobs.compare,
     "train": train.compare,
     "precision": precision.compare,
     "decode": decode.compare,
@@ -72,7 +67,7 @@ BENCHMARKS: dict[str, Callable[..., Any]] = {
     "recipe": learn.compare_recipes,
     "batch": learn.compare_batches,
     "experts": experts.compare,
-    "objectives": objectives.compare,
+    "distill": distillation.compare,
     "window": window.compare,
     "data": data.compare,
     "stream": stream.measure,

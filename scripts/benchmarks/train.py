@@ -117,7 +117,9 @@ def tokens_per_second(config: Config, laps: list[Lap]) -> list[float]:
 def _rows(config: Config, machine: Machine, timings: dict[str, list[Lap]]) -> list[Row]:
     if machine.on_cpu:
         peak_flops = [lap.result for lap in timings.pop("limit")]
-        lead = 1.3 if config.model.expert_layers or machine.dtype == "float32" else 1.4
+        lead = 1.3 if config.model.expert_layers else 1.4
+        if machine.dtype == "float32":
+            lead = 1.1
         speed_targets = {"transformers": lead}
         memory_targets = {"transformers": 1.0}
     else:

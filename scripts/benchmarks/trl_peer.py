@@ -1,4 +1,4 @@
-"""The PyTorch peer's step with TRL's losses.
+"""The PyTorch peer's step with TRL's distillation losses.
 
 The frozen model is stored in the step's precision, and gradient checkpointing is off.
 """
@@ -6,11 +6,8 @@ The frozen model is stored in the step's precision, and gradient checkpointing i
 from pathlib import Path
 from typing import Any
 
-import datasets
-import tokenizers
 import torch
 import transformers
-import trl
 from trl.experimental.gkd import GKDTrainer
 from trl.trainer.distillation_trainer import _chunked_divergence_loss
 
@@ -26,10 +23,7 @@ class TrlPeer(Peer):
         self._frozen = transformers.AutoModelForCausalLM.from_pretrained(
             frozen, use_cache=False, attn_implementation="causal_sdpa", dtype=self._dtype
         ).to(self._device)
-        if config.objective.kind == "dpo":
-            self._trainer = self._make_dpo_trainer(trained, machine)
-            self._loss = self._dpo_loss
-        elif "chunked" in options:
+        if "chunked" in options:
             self._loss = self._chunked_distillation_loss
         else:
             self._loss = self._distillation_loss
@@ -39,15 +33,6 @@ class TrlPeer(Peer):
         if "loss" in options:
             self._loss = torch.compile(self._loss, dynamic=False)
 
-    def _make_dpo_trainer(self, folder: Path, machine: Machine) -> Any:
-        backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0}, "a"))
-        tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="a", pad_token="a")
-        settings = trl.DPOConfig(
-            str(folder / "trl"), use_cpu=machine.on_cpu, bf16=False, gradient_checkpointing=False, report_to="none"
-        )
-        unused = datasets.Dataset.from_list([{"prompt": "a", "chosen": "a", "rejected": "a"}])
-        return trl.DPOTrainer(self._model, self._frozen, settings, train_dataset=unused, processing_class=tokenizer)
-
     def _accumulate(self, batch: Batch) -> Any:
         ids = torch.tensor(batch.tokens, device=self._device).long()
         weights = torch.tensor(batch.weights, device=self._device).long()
@@ -55,13 +40,6 @@ class TrlPeer(Peer):
             loss = self._loss(ids, weights)
         self._scaler.scale(loss).backward()
         return loss.detach()
-
-    def _dpo_loss(self, ids: Any, weights: Any) -> Any:
-        # In jaxlm's batch, chosen and rejected rows alternate. TRL wants all the chosen rows first.
-        ids = torch.cat([ids[::2], ids[1::2]])
-        weights = torch.cat([weights[::2], weights[1::2]])
-        inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "completion_mask": weights.roll(1, 1)}
-        return self._trainer.compute_loss(self._model, inputs)
 
     def _distillation_loss(self, ids: Any, weights: Any) -> Any:
         with torch.no_grad():

@@ -12,7 +12,7 @@ import torch
 import transformers
 
 from jaxlm.cli import main
-from jaxlm.inference import answer_file, answering
+from jaxlm.inference import answer_file, answering, decoding
 from tests import helpers
 from tests.chats import say, turns
 
@@ -24,7 +24,8 @@ SAMPLED = ["--temperature", "1", "--max-new-tokens", "6"]
 @pytest.fixture(autouse=True)
 def own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(answering, "_MAX_CPU_BATCH_SIZE", 2)  # so that a few records fill several batches
+    monkeypatch.setattr(decoding, "_MAX_CPU_SLOTS", 2)  # so that a few records refill the slots
+    monkeypatch.setattr(answering, "_QUEUE_LENGTH", 8)
 
 
 @pytest.fixture(scope="module")

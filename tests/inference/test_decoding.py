@@ -8,6 +8,7 @@ import pytest
 
 import jaxlm
 from jaxlm.config.sections import Sampling
+from jaxlm.inference import decoding
 from jaxlm.inference.decoding import decode
 from tests import family_models
 from tests.helpers import load_in_transformers, random_ids, torch_logits
@@ -39,6 +40,29 @@ def test_at_the_context_limit_the_oldest_quarter_is_dropped(model, hf_folder, le
         window.append(tokens[0])
         if len(window) > 64:
             window = window[-48:]
+
+
+def answers_of(steps):
+    answers = {}
+    for tokens in steps:
+        for row, token in tokens.items():
+            answers.setdefault(row, []).append(token)
+    return [answers[row] for row in sorted(answers)]
+
+
+@pytest.mark.parametrize("settings", [{"temperature": 0}, {"temperature": 1, "repetition_penalty": 1.5}], ids=str)
+def test_a_finished_row_is_refilled_and_each_prompt_gets_the_answer_that_it_gets_alone(model, monkeypatch, settings):
+    monkeypatch.setattr(decoding, "_MAX_CPU_SLOTS", 4)
+    sampling = Sampling(max_new_tokens=25, **settings)
+    stop_ids = range(30)
+    prompts = [random_ids(length, seed=length).tolist() for length in range(60, 0, -3)]  # some outgrow the context
+    steps = list(decode(model, prompts, sampling, stop_ids))
+    answers = answers_of(steps)
+    assert answers == [answers_of(decode(model, [prompt], sampling, stop_ids))[0] for prompt in prompts]
+    assert len({len(answer) for answer in answers}) > 5
+
+    last_start = next(number for number, tokens in enumerate(steps) if len(prompts) - 1 in tokens)
+    assert {len(tokens) for tokens in steps[:last_start]} == {4}
 
 
 def test_prompts_of_similar_length_share_their_programs(model, compiled):

@@ -89,6 +89,8 @@ def test_generation_requests_are_answered_as_by_the_harness(ours, theirs):
 def test_likelihood_requests_are_answered_as_by_the_harness(ours, theirs):
     (greedy_text,) = answer(ours, "generate_until", ("a dog", {"max_gen_toks": 12}))
     pairs = [("the ", "fox"), ("", "a dog"), (LONG_TEXT, " stone 12"), ("a dog", greedy_text[:1])]
+    pairs += [("the river", " " + word) for word in helpers.WORDS.split()]  # more choices than can share a prompt
+    pairs += [("a", text) for text in (" lazy dog", " lazy", " lazy dog", " lazy fox jumps")]  # they begin alike
     texts = [(LONG_TEXT,), ("the",)]
     for kind, requests in (("loglikelihood", pairs), ("loglikelihood_rolling", texts)):
         np.testing.assert_allclose(answer(ours, kind, *requests), answer(theirs, kind, *requests), rtol=1e-4)

@@ -25,7 +25,7 @@ def test_an_accelerator_gets_the_precision_and_kernel_of_training(hf_folder, mon
     monkeypatch.setattr(attention, "self_check", lambda name, shape: None)
 
     execution = jaxlm.load(hf_folder)[0].execution
-    assert (execution.dtype, execution.attention, execution.loss_chunk) == (dtype, kernel, 8192)
+    assert (execution.dtype, execution.attention, execution.loss_chunk) == (dtype, kernel, 2048)
     execution = jaxlm.load(hf_folder, precision="fp32")[0].execution
     assert (execution.dtype, execution.attention) == ("float32", "blockwise")
 

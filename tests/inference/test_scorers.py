@@ -197,6 +197,8 @@ def test_the_mode_follows_the_metric_on_a_resume(scored_run):
         return resolve(make_request(None, settings | {"run_dir": scored_run})).config.checkpoint.best_mode
 
     assert [mode(), mode(best_metric="val/holdout/loss"), mode(best_mode="min")] == ["max", "min", "min"]
+    in_a_config = updated(RunFolder(scored_run).config(), {"checkpoint.best_mode": "min"})
+    assert resolve(make_request(in_a_config, {"run_dir": scored_run})).config.checkpoint.best_mode == "min"
 
 
 def test_the_file_for_answers_never_replaces_another_file(scored_run, scored_config, tmp_path):

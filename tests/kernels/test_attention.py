@@ -2,7 +2,6 @@ import functools
 from unittest import mock
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
@@ -10,6 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxlm.kernels import attention
+from jaxlm.kernels.blockwise import find_tiles
+from jaxlm.kernels.masks import MAX_BRANCHES, Mask
 from tests.helpers import assert_close, unfused_attention
 
 
@@ -25,8 +26,8 @@ def packed_segments(time):
 
 
 @functools.partial(jax.jit, static_argnums=(0, 6))
-def output_and_gradients(kernel, q, k, v, segments, d_out, window=None):
-    out, backward = jax.vjp(lambda *qkv: kernel(*qkv, segments, 0.3, window), q, k, v)
+def output_and_gradients(kernel, q, k, v, segments, d_out, window=None, branches=None):
+    out, backward = jax.vjp(lambda *qkv: kernel(*qkv, segments, 0.3, window, branches), q, k, v)
     return out, *backward(d_out)
 
 
@@ -45,6 +46,8 @@ def assert_matches_reference(kernel, *arguments):
         (300, True, None, {"kv_heads": 6, "qk": 12, "v": 4}),
         (300, False, 129, {}),
         (300, True, 40, {}),
+        (777, True, None, {}),
+        (777, False, 202, {}),
     ],
 )
 def test_values_and_gradients_match_torch(kernel, time, masked, window, sizes):
@@ -106,9 +109,53 @@ def test_splash_matches_the_reference_in_interpret_mode(time, masked, window, si
     assert_matches_reference(functools.partial(attention.splash, interpret=True), *qkv, segments, d_out, window)
 
 
-def test_a_window_skips_the_work_outside_it():
-    def count_flops(window):
-        x = jax.ShapeDtypeStruct((1, 4096, 2, 64), jnp.float32)
-        return output_and_gradients.lower(attention.blockwise, x, x, x, None, x, window).cost_analysis()["flops"]
+@pytest.mark.parametrize(
+    "kernel",
+    [
+        attention.reference,
+        attention.blockwise,
+        attention.cudnn,
+        attention.cudnn_mask,
+        pytest.param(functools.partial(attention.splash, interpret=True), marks=pytest.mark.slow),
+    ],
+    ids=["reference", "blockwise", "cudnn", "cudnn_mask", "splash"],
+)
+def test_each_branch_gets_what_it_would_get_alone_after_its_prompt(kernel):
+    """A document of 21 tokens is followed by a prompt of 40, and by as many answers of 30 as can share it."""
+    branch_ids = np.repeat([0, 0, *range(1, MAX_BRANCHES + 1)], [21, 40] + [30] * MAX_BRANCHES)
+    segments = np.tile(1 + (np.arange(len(branch_ids)) >= 21), (2, 1))
+    q, k, v, d_out = random_inputs(len(branch_ids))
+    d_out[:, branch_ids == 0] = 0
+    with mock.patch.object(jax.nn, "dot_product_attention", unfused_attention):
+        out, *gradients = output_and_gradients(kernel, q, k, v, segments, d_out, None, np.tile(branch_ids, (2, 1)))
 
-    assert count_flops(512) < 0.35 * count_flops(None)
+    expected_gradients = [np.zeros_like(x) for x in (q, k, v)]
+    for branch in range(1, MAX_BRANCHES + 1):
+        alone = (segments[0] == 2) & np.isin(branch_ids, [0, branch])
+        expected, *terms = output_and_gradients(
+            attention.reference, *(x[:, alone] for x in (q, k, v)), None, d_out[:, alone]
+        )
+        assert_close(out[:, alone], expected, 1e-5)
+        for total, term in zip(expected_gradients, terms, strict=True):
+            total[:, alone] += term
+    for actual, expected in zip(gradients, expected_gradients, strict=True):
+        assert_close(actual, expected, 1e-5)
+
+
+@given(
+    lengths=st.lists(st.integers(1, 30), min_size=1, max_size=20),
+    first_id=st.integers(0, 1),
+    window=st.none() | st.integers(1, 40),
+)
+def test_blockwise_attention_visits_the_tiles_that_have_an_allowed_key_and_no_others(lengths, first_id, window):
+    """Running text numbers its documents from 0. Chats count from 1, and end in padding whose id is 0."""
+    ids = np.repeat(first_id + np.arange(len(lengths)), lengths)[:64]
+    ids = np.pad(ids, (0, 64 - len(ids)), mode="constant" if first_id else "edge")
+    allowed = np.tri(64, dtype=bool) & ~np.tri(64, k=-(window or 64), dtype=bool) & (ids[:, None] == ids)
+    expected = allowed.reshape(8, 8, 8, 8).any((1, 3))
+    np.testing.assert_array_equal(find_tiles(Mask(ids[None], None, window), blocks=8, size=8), expected)
+
+
+def test_a_mask_with_holes_loses_no_tile():
+    ids = np.repeat([1, 0, 0, 1], 8)
+    assert find_tiles(Mask(ids[None]), blocks=4, size=8)[3, 0]

@@ -177,7 +177,7 @@ def test_the_self_check_finds_faulty_attention(stand_in, call, reason):
 
 
 def test_attention_that_fails_its_self_check_falls_back_or_is_refused_with_the_reason(stand_in, said):
-    def only_without_a_window(q, k, v, segments, scale, window):
+    def only_without_a_window(q, k, v, segments, scale, window, branches):
         if window == 512 and segments is not None:
             raise RuntimeError("no such plan")
         return attention.reference(q, k, v, segments, scale, window)

@@ -1,4 +1,5 @@
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -111,3 +112,54 @@ def test_all_logits_never_exist_at_once():
     assert scratch_bytes(chunked(128)) < all_logits / 4
     assert scratch_bytes(functools.partial(from_log_probs, chunk=128)) < all_logits / 4
     assert scratch_bytes(cross_entropy.reference) >= all_logits
+
+
+def sum_of_wanted(hidden, head, targets, weights, bias):
+    return cross_entropy.chunked(hidden, head, targets, weights, 7, bias, wanted=weights != 0)
+
+
+def from_wanted_log_probs(hidden, head, targets, weights, bias, cap=None):
+    return -cross_entropy.log_probs(hidden, head, targets, 7, bias, cap, wanted=weights != 0) @ weights
+
+
+@pytest.mark.parametrize("size", [0.5, 3], ids=["ordinary", "overflowing"])
+@pytest.mark.parametrize("kernel", [sum_of_wanted, from_wanted_log_probs])
+@pytest.mark.parametrize("weights", [WEIGHTS, 0 * WEIGHTS, 1 + WEIGHTS], ids=["some", "none", "all"])
+def test_skipping_the_tokens_without_a_weight_changes_no_gradient(kernel, size, weights):
+    arrays = (size * HIDDEN, size * HEAD, weights, BIAS)
+    found = with_gradients(kernel, *arrays)
+    expected = in_torch(*arrays)
+    for index in (0, 1, 2, 4):  # all but the gradient of the weights, which is 0 for a skipped token
+        assert_close(found[index], expected[index], 1e-5)
+
+
+def test_the_gradient_of_wanted_tokens_goes_through_a_cap():
+    def by_autodiff(hidden, head, targets, weights, bias):
+        return -cross_entropy.log_probs(hidden, head, targets, 7, bias, cap=3.0) @ weights
+
+    arrays = (HIDDEN, HEAD, 1 + WEIGHTS, BIAS)
+    found = with_gradients(functools.partial(from_wanted_log_probs, cap=3.0), *arrays)
+    for actual, expected in zip(found, with_gradients(by_autodiff, *arrays), strict=True):
+        assert_close(actual, expected, 1e-5)
+
+
+def test_the_loop_ends_after_the_chunks_of_the_wanted_tokens():
+    def count_turns(turns, numbers):
+        return turns + 1, numbers
+
+    numbers = np.arange(1, 51)
+    wanted = numbers % 5 == 0
+    turns, results = cross_entropy.scan_chunks(count_turns, 0, jnp.array(numbers), 5, jnp.array(wanted))
+    assert turns == 2
+    np.testing.assert_array_equal(results, numbers * wanted)
+
+
+@pytest.mark.parametrize("kernel", [chunked(7), sum_of_wanted, from_wanted_log_probs])
+def test_a_frozen_head_costs_no_matmul_for_its_gradient(kernel):
+    def count_matmuls_that_give_the_heads_shape(trained):
+        gradient = jax.grad(lambda hidden, head, weights: kernel(hidden, head, TARGETS, weights, bias=None), trained)
+        program = jax.jit(gradient).lower(HIDDEN, HEAD, WEIGHTS).compile().as_text()
+        return len(re.findall(r"f32\[(?:97,16|16,97)\]\S* dot\(", program))
+
+    assert count_matmuls_that_give_the_heads_shape(trained=(0,)) == 0
+    assert count_matmuls_that_give_the_heads_shape(trained=(0, 1)) > 0

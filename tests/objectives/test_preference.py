@@ -1,4 +1,5 @@
 import contextlib
+import dataclasses
 import math
 import shutil
 
@@ -11,10 +12,13 @@ import trl
 import jaxlm
 from jaxlm import UserError
 from jaxlm.config import updated
+from jaxlm.data.packing import Layout
 from jaxlm.launch.plan import plan_run
 from jaxlm.launch.request import make_request
 from jaxlm.launch.resolve import resolve
+from jaxlm.objectives.preference import Preference
 from jaxlm.runs.folder import RunFolder
+from jaxlm.training.reference_scores import ReferenceScores
 from tests import helpers
 from tests.helpers import logged
 from tests.objectives import with_trl
@@ -72,11 +76,19 @@ def trls_loss(kind, model, reference, folder):
     return trainer.compute_loss(trainer.model.train(), trainer.data_collator(list(trainer.train_dataset))), trainer
 
 
-@pytest.mark.parametrize("kind", ["ipo", "apo_zero"])
-def test_the_loss_and_its_gradient_are_trls(four_pairs, tuned, other, tmp_path, kind):
-    resolved = resolve(make_request(four_pairs, {"objective.loss": kind}))
+@pytest.mark.parametrize(("kind", "layout"), [("ipo", "shared prompts"), ("apo_zero", "padded"), ("sigmoid", "packed")])
+def test_the_loss_and_its_gradient_are_trls(four_pairs, tuned, other, tmp_path, kind, layout):
+    """The other model has a sliding window, within which no pair fits. So with it, no prompt is shared."""
+    if layout == "shared prompts":
+        other = shutil.copytree(tuned, tmp_path / "other")
+        helpers.randomised(helpers.torch_llama(vocab_size=322), std=0.1).save_pretrained(other)
+    resolved = resolve(make_request(four_pairs, {"objective.loss": kind, "objective.reference": other}))
     with contextlib.ExitStack() as stack:
-        batch = plan_run(resolved, stack).stages[0].corpus.batch(0, 4)
+        stage = plan_run(resolved, stack).stages[0]
+        batch = stage.corpus.batch(0, 4)
+    if layout != "padded":
+        (batch,) = stage.packer.micro_batches(dataclasses.replace(stage.packer, layouts=(Layout(1, 256),)).pack(batch))
+        assert ((batch.branch_ids == 0) & (batch.segment_ids > 0)).any() == (layout == "shared prompts")
     loss, gradients = with_trl.differentiate(
         resolved.objective, jaxlm.load(tuned)[0], batch, reference=jaxlm.load(other)[0]
     )
@@ -142,6 +154,43 @@ def test_the_reference_is_the_start_which_each_checkpoint_keeps(dpo, tuned, tmp_
     shutil.rmtree(run / "base")
     with pytest.raises(UserError, match="reference"):
         jaxlm.train(None, branch | {"run_dir": tmp_path / "lost"})
+
+
+@pytest.mark.slow
+def test_packing_changes_no_loss_and_the_reference_reads_each_pair_once(dpo, tmp_path, monkeypatch):
+    files = [helpers.write_records(tmp_path / f"{count}.jsonl", make_pairs(count, count)) for count in (21, 13, 5)]
+    settings = {"data": {"train": files[:2], "validation": files[2:]}, "train.steps": 14, "validation.every": 7}
+    settings |= {"checkpoint": {"every": 7}, "parallel": {"device_count": 2, "fsdp": 2, "fsdp_gather": "layer"}}
+    dpo = updated(dpo, settings)
+    scored_pairs = []
+
+    def count_pairs(self, run, batch, real=ReferenceScores._score, **options):
+        scored_pairs.append(batch.weights[::2].any(1).sum())
+        return real(self, run, batch, **options)
+
+    monkeypatch.setattr(ReferenceScores, "_score", count_pairs)
+    packed = jaxlm.train(dpo)
+    assert sum(scored_pairs) == 21 + 13 + 5
+
+    helpers.copy_at_step(packed, 7, tmp_path / "resumed")  # in the second epoch, whose scores are then computed anew
+    resumed = jaxlm.train(dpo, {"run_dir": tmp_path / "resumed"})
+    helpers.assert_same_bits(helpers.stored_weights(resumed), helpers.stored_weights(packed))
+
+    def in_padded_rows(model, batch, reference):
+        assert batch.extras is None
+        assert batch.segment_ids is None
+        return Preference(dpo.objective)(model, batch, reference=reference)
+
+    in_padded_rows.frozen_models = {"reference": dpo.init_from[0]}
+    own = {
+        "run_dir": tmp_path / "padded",
+        "objective.kind": "cross_entropy",
+        "parallel": {"device_count": 1, "fsdp": 1},
+    }
+    padded = jaxlm.train(dpo, own, objective=in_padded_rows)
+    for name in ("train/loss", "train/grad_norm", "train/margin", "val/5/loss"):
+        assert logged(packed, name) == pytest.approx(logged(padded, name), rel=1e-3, abs=1e-5)
+    assert logged(packed, "train/tokens")[14] < logged(padded, "train/tokens")[14]
 
 
 def assert_exports_as_it_loads(run, out):

@@ -18,6 +18,12 @@ from jaxlm.config import ParallelConfig
 from jaxlm.errors import Outage, UserError
 from jaxlm.parallel import hosts
 
+# These read the files that test_hosts.py writes.
+_TUNE = {"init_from": "base", "train.steps": 4, "data.seq_len": 32, "data.chat_template": "chat.jinja"}
+PAIRS = _TUNE | {"data.train": "pairs.jsonl", "data.task": "preference", "objective.kind": "dpo"}
+SCORED = _TUNE | {"data.train": "chats.jsonl", "data.task": "chat", "adapter": {"kind": "prompt", "length": 2}}
+SCORED |= {"validation": {"score": ["scorer.py:length"], "max_new_tokens": 4}, "data.seq_len": 24}
+
 
 class AfterStep:
     """A callback that runs `action` on host 1 once a step is dispatched. It is never due, so it makes no host wait."""
@@ -80,6 +86,9 @@ class Host:
         unreachable = {"data.train": f"http://127.0.0.1:{closed_port()}/a.txt"}
         self.train("unreachable", unreachable if is_second else {})
         self.train("own_code", {"parallel.fsdp": 4}, **own_code(stops=is_second))
+
+        self.train("pairs", PAIRS | {"parallel.fsdp": 4})
+        self.train("scored", SCORED)
 
         terminate = AfterStep(1, lambda: os.kill(os.getpid(), signal.SIGTERM))
         self.train("signalled", {"parallel.fsdp": 2}, callbacks=[terminate])

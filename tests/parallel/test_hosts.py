@@ -14,7 +14,7 @@ from jaxlm.config import updated
 from jaxlm.runs.folder import RunFolder
 from tests import helpers
 from tests.helpers import logged
-from tests.parallel.host import own_code
+from tests.parallel.host import PAIRS, SCORED, own_code
 
 pytestmark = pytest.mark.slow
 
@@ -70,6 +70,11 @@ def unbroken(one_layer, tmp_path_factory):
 @pytest.fixture(scope="module")
 def runs(one_layer, unbroken):
     folder = unbroken.parent
+    prompts = [f"{number} {text[: number % 9]}" for number, text in enumerate(helpers.sentences(60))]
+    helpers.write_records(folder / "pairs.jsonl", [{"prompt": x, "chosen": "fox", "rejected": "dog"} for x in prompts])
+    helpers.write_records(folder / "chats.jsonl", [{"prompt": x, "completion": "fox"} for x in prompts])
+    (folder / "chat.jinja").write_text(helpers.PLAIN_TEMPLATE)
+    (folder / "scorer.py").write_text("def length(completions, **_):\n    return [len(str(x)) for x in completions]\n")
     return SeveralRuns(folder, *run_on_two_hosts("train_several_runs", folder, one_layer))
 
 
@@ -91,6 +96,20 @@ def test_own_code_runs_on_two_hosts_as_on_one_and_one_host_stops_both(runs, one_
     alone = jaxlm.train(one_layer, {"run_dir": tmp_path / "alone"}, **own_code(stops=True))
     for key in ("train/loss", "val/holdout/objective", "logit"):
         assert logged(run, key) == pytest.approx(logged(alone, key), rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "metric"), [("pairs", PAIRS, "margin"), ("scored", SCORED, "length")], ids=["pairs", "scored"]
+)
+def test_packed_pairs_and_scored_answers_are_the_same_on_two_hosts(
+    runs, one_layer, monkeypatch, name, settings, metric
+):
+    assert runs.outcomes(name, "status") == [0, 0]
+    monkeypatch.chdir(runs.folder)
+    alone = jaxlm.train(one_layer, settings | {"run_dir": f"{name}-alone"})
+    for key in ("train/loss", f"val/holdout/{metric}"):
+        assert logged(runs.folder / name, key)
+        assert logged(runs.folder / name, key) == pytest.approx(logged(alone, key), rel=1e-3)
 
 
 def test_a_signal_to_one_host_makes_both_save_the_same_step(runs, one_layer, unbroken):

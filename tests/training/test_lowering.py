@@ -13,6 +13,8 @@ from gpu_targets import cards
 
 from jaxlm.config import OptimizerConfig, load_config, updated
 from jaxlm.data.batch import pack
+from jaxlm.data.packing import Layout, Packer
+from jaxlm.losses.language_model import compare_answers
 from jaxlm.models.decoder import Decoder
 from jaxlm.models.execution import Execution
 from jaxlm.models.weights import roles_of, weights_of
@@ -32,13 +34,23 @@ def lower(monkeypatch):
     for name, answer in cards.cudnn_answers(cards.find_card("4090")).items():
         monkeypatch.setattr(cards.fused_attention_stablehlo, name, answer)
 
-    def lower(preset, settings=None, masked=False, devices=1, length=2048, platform="cuda", **execution):
+    def lower(
+        preset,
+        settings=None,
+        masked=False,
+        devices=1,
+        length=2048,
+        platform="cuda",
+        batch=None,
+        objective=None,
+        **execution,
+    ):
         config = updated(load_config(preset), {"model.num_hidden_layers": 1} | (settings or {}))
         defaults = {"dtype": "bfloat16", "attention": "cudnn", "experts": "batched", "loss_chunk": LOSS_CHUNK}
         model = Decoder(config.model, Execution(**defaults | execution, on_cpu=False))
         mesh = make_mesh(jax.devices()[:devices], config.parallel.fsdp)
-        batch = pack([np.ones(length + 1)] * 8 * devices, length, 0, masked)
-        step = TrainStep(config, DevicePlan(model, mesh, 4))
+        batch = batch or pack([np.ones(length + 1)] * 8 * devices, length, 0, masked)
+        step = TrainStep(config, DevicePlan(model, mesh, 4), objective)
         traced = step.jitted.trace(step.shapes, batch, np.float32(0))
         return traced.lower(lowering_platforms=(platform,)).as_text()
 
@@ -73,6 +85,16 @@ def test_a_document_mask_costs_cudnn_no_bias_at_any_length(lower, length):
     program = lower("smollm2_135m", masked=True, length=length)
     assert set(re.findall(r"__cudnn\$\w+", program)) == FLASH_ATTENTION
     assert not re.search("204[78]x204[78]x", program)
+
+
+@pytest.mark.parametrize(("platform", "attention"), [("cuda", "cudnn"), ("tpu", "splash")])
+def test_packed_pairs_in_scanned_layers_need_no_mask_of_the_whole_row(lower, platform, attention):
+    pairs = pack([np.ones(1025)] * 8, 1024, 0, False)
+    batch = Packer(sides=2, devices=1, widest=2048, layouts=(Layout(2, 2048),)).pack(pairs)
+    options = {"platform": platform, "attention": attention, "scan_layers": True, "sparse_targets": True}
+    program = lower("smollm2_135m", {"model.num_hidden_layers": 2}, batch=batch, objective=compare_answers, **options)
+    assert ("__cudnn$fmhaSoftmaxBackward" if platform == "cuda" else "splash_mha") in program
+    assert "2048x2048x" not in program
 
 
 def test_latent_attention_is_fused_and_experts_need_no_loop(lower):

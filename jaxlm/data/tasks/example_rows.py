@@ -2,6 +2,7 @@
 
 import base64
 import bisect
+import functools
 import heapq
 import itertools
 import math
@@ -158,6 +159,15 @@ class ExampleTask(Task):
             return pack_best_fit(lengths, self.config.seq_len)
         return np.arange(len(lengths)) // self.config.sides
 
+    def estimate_packed_lengths(self) -> np.ndarray:
+        """Returns the tokens of each training pair or labelled text, with a pair's prompt counted once."""
+        lengths = []
+        for examples in self.training_examples:
+            sides = examples.lengths.reshape(-1, self.config.sides)
+            prompts = sides - examples.supervised_counts.reshape(sides.shape)
+            lengths.append(sides.sum(1) - (self.config.sides - 1) * prompts.min(1))
+        return np.concatenate(lengths)
+
     def take_first_examples(self, count: int) -> list[Example]:
         """Takes the first examples of each training source in turn. A pair counts as one, and gives both its sides."""
         sides = self.config.sides
@@ -227,6 +237,25 @@ class ShuffledExamples:
 
     def count(self) -> int:
         return len(self._rows)
+
+    def locate_in_first_epoch(self, index: int) -> int:
+        """Returns how many rows come before this one in the first epoch."""
+        epoch, place = divmod(index - self._first_index, len(self._rows))
+        if epoch == 0:
+            return place
+        return int(self._places_in_first_epoch[permute(place, len(self._rows), shuffle_key(*self._seeds, epoch))])
+
+    def first_epoch(self, start: int, count: int) -> list[list[Example]]:
+        """Returns up to `count` rows of the first epoch, from its row `start` on."""
+        return [self[self._first_index + place] for place in range(start, min(start + count, len(self._rows)))]
+
+    @functools.cached_property
+    def _places_in_first_epoch(self) -> np.ndarray:
+        unread = self._unread_rows
+        read = len(self._rows) - unread
+        key = shuffle_key(*self._seeds, 0)
+        rows = [permute_many(np.arange(unread), unread, key), unread + permute_many(np.arange(read), read, key)]
+        return np.argsort(np.concatenate(rows))
 
     def look_ahead(self, index: int, stop: int) -> None:
         """Does nothing, since all examples are already tokenized."""

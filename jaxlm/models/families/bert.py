@@ -11,6 +11,7 @@ from jaxlm.models.attention import LayerCache
 from jaxlm.models.base import Hidden, LanguageModel
 from jaxlm.models.execution import Execution, run_layer
 from jaxlm.models.layers import Embedding, GeluMLP, LayerNorm, Linear
+from jaxlm.models.scan import LayerIndex, run_layers
 from jaxlm.models.weights import parameter
 
 
@@ -23,14 +24,14 @@ class BidirectionalAttention(nnx.Module):
         self.heads = heads
 
     def __call__(
-        self, x: Float[Array, "batch time embed"], is_token: Bool[Array, "batch time"]
+        self, x: Float[Array, "batch time embed"], mask: Bool[Array, "batch time time"]
     ) -> Float[Array, "batch time embed"]:
         batch, time, _ = x.shape
         q = self.q_proj(x).reshape(batch, time, self.heads, -1)
         k = self.k_proj(x).reshape(batch, time, self.heads, -1)
         v = self.v_proj(x).reshape(batch, time, self.heads, -1)
         scores = einsum("bthd,bshd->bhts", q, k, jnp.float32) * q.shape[-1] ** -0.5
-        weights = jax.nn.softmax(jnp.where(is_token[:, None, None], scores, jnp.finfo(jnp.float32).min))
+        weights = jax.nn.softmax(jnp.where(mask[:, None], scores, jnp.finfo(jnp.float32).min))
         return self.o_proj(einsum("bhts,bshd->bthd", weights.astype(v.dtype), v).reshape(x.shape))
 
 
@@ -42,9 +43,9 @@ class BertLayer(nnx.Module):
         self.post_feedforward_layernorm = LayerNorm(config.hidden_size, config.rms_norm_eps)
 
     def __call__(
-        self, x: Float[Array, "batch time embed"], is_token: Bool[Array, "batch time"]
+        self, x: Float[Array, "batch time embed"], mask: Bool[Array, "batch time time"]
     ) -> Float[Array, "batch time embed"]:
-        x = self.post_attention_layernorm(x + self.self_attn(x, is_token))
+        x = self.post_attention_layernorm(x + self.self_attn(x, mask))
         return self.post_feedforward_layernorm(x + self.mlp(x))
 
 
@@ -75,13 +76,23 @@ class Bert(LanguageModel):
         segment_ids: Int[Array, "batch time"] | None = None,
         cache: list[LayerCache | None] | None = None,
         dropout_keys: Key[Array, " batch"] | None = None,
+        branch_ids: Int[Array, "batch time"] | None = None,
     ) -> Hidden:
-        """Runs the encoder. `segment_ids` only marks padding, with 0, and the arguments for decoding are unused."""
+        """Runs the encoder. Padding has the segment id 0. The arguments after `segment_ids` are unused."""
         batch, time, _ = x.shape
-        is_token = jnp.ones((batch, time), bool) if segment_ids is None else segment_ids > 0
-        position_and_type = self.embed_positions.weight[:time] + self.embed_types.weight[0]  # [time, embed]
+        if positions is None:
+            positions = jnp.arange(time)[None]
+        if segment_ids is None:
+            segment_ids = jnp.ones((batch, time), int)
+        of_query = segment_ids[:, :, None]
+        of_key = segment_ids[:, None, :]
+        mask = (of_key > 0) & ((of_query == of_key) | (of_query == 0))  # padding reads all tokens, as in transformers
+        position_and_type = self.embed_positions(positions) + self.embed_types.weight[0]
         x = self.embed_norm(x + position_and_type).astype(x.dtype)
-        for layer in self.layers:
-            x = run_layer(self.execution, layer, x, is_token)
+
+        def call_layer(layer: BertLayer, spec: None, index: LayerIndex, x: Array) -> tuple[Array, None]:
+            return run_layer(self.execution, layer, x, mask), None
+
+        x, _ = run_layers(call_layer, self.layers, [None] * len(self.layers), x, self.execution.scan_layers)
         x = self.norm(nnx.gelu(self.transform(x), approximate=False))
         return Hidden(x, cache=[], routing={})

@@ -1,4 +1,4 @@
-"""A step of DPO and of distillation, against TRL's."""
+"""A step of distillation, against TRL's."""
 
 import functools
 import os
@@ -12,52 +12,40 @@ from benchmarks import train
 from benchmarks.processes import Contender, Work, in_fresh_process, race, require_torch
 from benchmarks.table import Row
 from jaxlm.config import Config, load_config, updated
-from jaxlm.data.batch import Batch
 from jaxlm.errors import UserError
 
-Kind = Literal["dpo", "distill"]
-
-_PEERS = {"dpo": ("eager", "compile"), "distill": ("eager", "compile", "compile+loss")}
+_PEERS = ("eager", "compile", "compile+loss")
 
 
 def compare(
-    kinds: tuple[Kind, ...] = ("dpo", "distill"),
     config: str = "smollm2_135m",
     batch_size: int = 2,
     seq_len: int = 512,
     turns: int = 2,
-    peers: tuple[str, ...] | None = None,
+    peers: tuple[str, ...] = _PEERS,
     precision: Literal["auto", "fp32", "bf16"] = "auto",
 ) -> list[Row]:
-    """Times a step on one device. The reference or teacher has the model's sizes, and other weights.
+    """Times a step on one device. The teacher has the model's sizes, and other weights.
 
     Args:
-        kinds: The values of `objective.kind` to time.
         config: A preset or a config file.
-        batch_size: The rows in a step, or the pairs.
-        seq_len: The tokens in a row, or in both rows of a pair together. The second half of such a row is its answer.
+        batch_size: The rows in a step.
+        seq_len: The tokens in a row.
         turns: The turns that each contender gets. A turn is one step that is not timed and two that are.
         peers: The ways to run TRL, each as options joined by +, such as compile+loss. eager compiles nothing. compile
             compiles the models, as TRL does. loss compiles the loss too, for which TRL has no setting. chunked takes
-            DistillationTrainer's loss in place of GKDTrainer's. fp32 and hugepages are as for `train`. The default is
-            eager and compile, and for distillation also compile+loss.
+            DistillationTrainer's loss in place of GKDTrainer's. fp32 and hugepages are as for `train`.
         precision: The precision of both jaxlm and TRL.
     """
-    from jaxlm.objectives import OBJECTIVES
-
     require_torch()
     os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", TRL_EXPERIMENTAL_SILENCE="1")
-    rows = []
-    for kind in kinds:
-        settings = updated(load_config(config), {"data.task": OBJECTIVES[kind].tasks[0]})
-        changes = {
-            "objective.kind": kind,
-            "data.seq_len": seq_len // settings.data.sides,
-            "train": {"batch_size": batch_size, "precision": precision},
-            "parallel.device_count": 1,
-        }
-        rows += _against(updated(settings, changes), _PEERS[kind] if peers is None else peers, turns)
-    return rows
+    changes = {
+        "objective.kind": "distill",
+        "data": {"task": "text", "seq_len": seq_len},
+        "train": {"batch_size": batch_size, "precision": precision},
+        "parallel.device_count": 1,
+    }
+    return _against(updated(load_config(config), changes), peers, turns)
 
 
 def _against(config: Config, peers: tuple[str, ...], turns: int) -> list[Row]:
@@ -77,17 +65,6 @@ def _against(config: Config, peers: tuple[str, ...], turns: int) -> list[Row]:
     memory = {name: [laps[-1].peak_bytes / 1e9] for name, laps in timings.items()}
     work = f"{config.objective.kind}, {config.name}, {config.step_tokens:,} tokens, {machine.dtype}"
     return [Row(work, "tokens/s", speeds, {"TRL": 1.3}), Row(f"Peak memory, {work}", "GB", memory, {"TRL": 1})]
-
-
-def _make_batch(config: Config) -> Batch:
-    if config.data.task != "preference":
-        return train.random_batch(config)
-    batch = train.random_batch(updated(config, {"train.batch_size": 2 * config.train.batch_size}))
-    half = config.data.seq_len // 2
-    batch.tokens[1::2, :half] = batch.tokens[::2, :half]  # the two rows of a pair share their prompt
-    batch.weights[:, :half] = 0
-    batch.weights[:, -1] = 0  # TRL gets the input ids alone, which lack the last target
-    return batch
 
 
 def _jaxlm(config: Config, trained: Path, frozen: Path, machine: train.Machine) -> Work:
@@ -114,7 +91,7 @@ def _jaxlm(config: Config, trained: Path, frozen: Path, machine: train.Machine) 
         frozen_weights = place_weights(open_model(frozen).read(), frozen_shapes)
         return weights | {prefix + name: weight for name, weight in frozen_weights.items()}
 
-    plan, step = train.make_step(config, plan, read, _make_batch(config), objective)
+    plan, step = train.make_step(config, plan, read, train.random_batch(config), objective)
     return Work(step, lambda: peak_memory(plan.mesh.devices.flat[0]))
 
 
@@ -122,5 +99,5 @@ def _trl(config: Config, trained: Path, frozen: Path, machine: train.Machine, op
     from benchmarks.trl_peer import TrlPeer
 
     peer = TrlPeer(config, trained, frozen, machine, options)
-    batch = _make_batch(config)
+    batch = train.random_batch(config)
     return Work(lambda: peer.step(batch, train.LR), peer.peak_bytes)

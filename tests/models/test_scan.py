@@ -1,0 +1,84 @@
+"""Scanned layers against unrolled ones, which the other tests here compare with transformers."""
+
+import dataclasses
+
+import jax
+import numpy as np
+import pytest
+
+import jaxlm
+from jaxlm.config import load_config, updated
+from jaxlm.data.batch import pack
+from jaxlm.launch.devices import plan_devices
+from jaxlm.losses.language_model import language_model_loss
+from jaxlm.models.building import build_model, with_execution
+from jaxlm.models.execution import Execution
+from jaxlm.runs.folder import RunFolder
+from jaxlm.runs.progress import Progress
+from tests import family_models, helpers
+from tests.family_models import FULL, SLIDING
+
+BATCH = pack(list(helpers.random_ids(2, 17)), 16, 7, mask_documents=True).with_seeds(0, 0)
+MODELS = {
+    "a pattern and a rest": lambda: family_models.build(
+        "gemma3_text", num_hidden_layers=5, layer_types=[SLIDING, FULL, SLIDING, FULL, FULL]
+    ),
+    "dropout": lambda: family_models.build("gpt2", resid_pdrop=0.3, scale_attn_by_inverse_layer_idx=False),
+    "experts after a dense layer": helpers.torch_deepseek,
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", MODELS)
+def test_a_scan_gives_the_same_gradients_caches_and_routing(name, tmp_path):
+    MODELS[name]().save_pretrained(tmp_path)
+    model, _ = jaxlm.load(tmp_path)
+
+    def loss_and_hidden(model):
+        return language_model_loss(model, BATCH).loss, model.forward(BATCH)
+
+    results = []
+    for scan in (True, False):
+        model.execution = dataclasses.replace(model.execution, scan_layers=scan)
+        results.append(jax.tree.leaves(jax.jit(jax.value_and_grad(loss_and_hidden, has_aux=True))(model)))
+    for scanned, unrolled in zip(*results, strict=True):
+        np.testing.assert_allclose(scanned, unrolled, rtol=1e-4, atol=1e-4)
+
+
+def test_a_deeper_model_has_no_more_matmuls_to_compile(base_config):
+    def count_matmuls(layers, scan):
+        model = build_model(updated(base_config.model, {"num_hidden_layers": layers}))
+        gradient = jax.grad(lambda model: language_model_loss(model, BATCH).loss)
+        lowered = jax.jit(gradient).lower(with_execution(model, Execution(scan_layers=scan)))
+        return lowered.compile().as_text().count(" dot(")
+
+    assert count_matmuls(6, scan=True) == count_matmuls(3, scan=True) < count_matmuls(3, scan=False)
+
+
+def test_only_a_short_new_run_scans_and_a_resume_keeps_its_choice():
+    def scans(steps, progress, layers="auto"):
+        train = {"steps": steps, "batch_size": 1, "micro_batch_size": 1, "layers": layers}
+        settings = {"train": train, "data.seq_len": 512, "parallel.device_count": 1}
+        return plan_devices(updated(load_config("smollm2_135m"), settings), progress).model.execution.scan_layers
+
+    before_scans_existed = Progress(step=1, positions={"data": 1})
+    assert scans(10, Progress())
+    assert not scans(1000, Progress())
+    assert not scans(10, before_scans_existed)
+    assert scans(1000, dataclasses.replace(before_scans_existed, scans_layers=True))
+    assert scans(1000, Progress(), layers="scan")
+
+
+@pytest.mark.slow
+def test_a_scanned_sharded_run_stores_the_same_weights_and_resumes_exactly(config, tmp_path):
+    config = updated(config, {"train.steps": 4, "checkpoint.every": 2, "optimizer.lr": 1e-3})
+    sharded = {"device_count": 2, "fsdp": 2, "fsdp_gather": "layer"}
+    scanned = jaxlm.train(config, {"train.layers": "scan", "train.remat": "full", "parallel": sharded})
+    assert RunFolder(scanned).progress(4).scans_layers
+    unrolled = helpers.stored_weights(jaxlm.train(config, {"run_dir": tmp_path / "unrolled"}))
+    for name, weight in helpers.stored_weights(scanned).items():
+        helpers.assert_close(weight, unrolled[name])
+
+    helpers.copy_at_step(scanned, 2, tmp_path / "resumed")
+    resumed = jaxlm.train(None, {"run_dir": tmp_path / "resumed"})
+    helpers.assert_same_bits(helpers.stored_weights(resumed), helpers.stored_weights(scanned))
