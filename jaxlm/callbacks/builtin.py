@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import textwrap
 import time
@@ -187,21 +188,25 @@ class Save:
         return bool(broadcast(run.step in find_best(run.folder, run.stage.config.checkpoint, saved)))
 
 
-@jax.jit
-def _is_usable(state: TrainState) -> jax.Array:
+def _is_usable(state: TrainState) -> bool:
     """Whether the parameters and their moments are finite, and nothing else is NaN.
 
     A user's model or optimizer may hold an infinity on purpose, such as a mask or the best loss so far. So only arrays
     with the shape of a parameter have to be finite.
     """
     parameter_shapes = {param.shape for param in state.params.values()}
-    checks = []
     for array in jax.tree.leaves(state):
         if not jnp.issubdtype(array.dtype, jnp.floating):
             continue
-        is_fine = jnp.isfinite(array) if array.shape in parameter_shapes else ~jnp.isnan(array)
-        checks.append(is_fine.all())
-    return jnp.stack(checks).all()
+        if not _has_usable_values(array, may_be_infinite=array.shape not in parameter_shapes):
+            return False
+    return True
+
+
+@functools.partial(jax.jit, static_argnames="may_be_infinite")
+def _has_usable_values(array: jax.Array, may_be_infinite: bool) -> jax.Array:
+    """It takes one array, so that it is compiled for a few shapes, and not for every layer."""
+    return (~jnp.isnan(array) if may_be_infinite else jnp.isfinite(array)).all()
 
 
 @contextlib.contextmanager

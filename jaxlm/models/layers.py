@@ -90,9 +90,9 @@ class RMSNorm(nnx.Module):
         self.eps = eps
 
     def __call__(self, x: Float[Array, "*batch embed"]) -> Float[Array, "*batch embed"]:
-        x32 = x.astype(jnp.float32)
+        x32 = x.astype(jnp.float32).reshape(-1, x.shape[-1])  # a CPU sums far more slowly beside a batch axis of 1
         scale = jax.lax.rsqrt(jnp.square(x32).mean(-1, keepdims=True) + self.eps)
-        return (x32 * scale * self.gain).astype(x.dtype)
+        return (x32 * scale * self.gain).astype(x.dtype).reshape(x.shape)
 
     @property
     def gain(self) -> Float[Array, " embed"]:
