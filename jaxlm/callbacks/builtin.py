@@ -205,7 +205,7 @@ def _is_usable(state: TrainState) -> bool:
 
 @functools.partial(jax.jit, static_argnames="may_be_infinite")
 def _has_usable_values(array: jax.Array, may_be_infinite: bool) -> jax.Array:
-    """It takes one array, so that it is compiled for a few shapes, and not for every layer."""
+    """Checks one array. A program that checked all of them at once would take seconds to compile."""
     return (~jnp.isnan(array) if may_be_infinite else jnp.isfinite(array)).all()
 
 

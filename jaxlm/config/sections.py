@@ -53,7 +53,7 @@ class DataConfig:
     turns: Literal["all", "last"] = "all"
     """chat, preference: which of the assistant's turns to train on."""
     pack: bool = True
-    """Pack several examples into one row. For pairs and labelled texts, that changes only the speed."""
+    """Pack several examples into one row. For pairs and labelled texts, the batch and its loss stay the same."""
     tokenizer: str = "bpe"
     """A Hub id, a folder or a tokenizer file; or bpe, to train one of model.vocab_size tokens on the data."""
     seq_len: Length = 1024
@@ -171,7 +171,7 @@ class TrainConfig:
     batch_size: Rows = 8
     """Rows in one step, over all devices. A preference pair counts as one."""
     micro_batch_size: Rows | None = None
-    """Rows that one device works on at a time. None: chosen to fit the memory."""
+    """Rows that one device works on at a time, or as many tokens of packed pairs. None: chosen to fit the memory."""
     seed: Seed = 0
     """Seeds the weights and the order of the data."""
     zero_init_outputs: bool = False

@@ -158,7 +158,7 @@ def _assign_rows(lengths: np.ndarray, width: int) -> np.ndarray:
 
 
 def _count_rows(lengths: np.ndarray, width: int) -> float:
-    """It is infinite if a record does not fit."""
+    """Returns the rows that the records fill, or infinity if one of them is too long for a row."""
     if lengths.max(initial=0) > width:
         return math.inf
     return _assign_rows(lengths, width).max(initial=-1) + 1

@@ -23,6 +23,7 @@ from jaxlm.inference.sampling import Logits, penalize_repetition, sample
 from jaxlm.models.attention import LayerCache, resize_cache
 from jaxlm.models.base import LanguageModel
 from jaxlm.models.building import cast_for_inference
+from jaxlm.parallel.devices import total_memory
 
 # Lengths are rounded up, and at least to these, so that similar lengths share a compiled program.
 _MIN_PROMPT_WIDTH = 16
@@ -30,7 +31,7 @@ _MIN_CACHE_CAPACITY = 128
 
 _MAX_SLOTS = 64
 _MAX_CPU_SLOTS = 16  # with more, a token costs no less, and more slots are idle at the end of the queue
-_MAX_CACHED_TOKENS = 2**15  # in all slots together. For Qwen3-0.6B in bf16, that is 3.8 GB.
+_CACHE_SHARE = 1 / 4  # of the device's memory
 
 
 @dataclass
@@ -69,9 +70,8 @@ def decode(
         seed = (sampling.seed, zlib.crc32(repr((prompt, earlier_copies)).encode()))
         queues[capacity].append(_Row(index, list(prompt), seed))
 
-    max_slots = _MAX_CPU_SLOTS if model.execution.on_cpu else _MAX_SLOTS
     for capacity, queue in sorted(queues.items(), key=lambda item: len(item[1])):
-        slot_count = min(next_power_of_two(len(queue)), max_slots, max(_MAX_CACHED_TOKENS // capacity, 1))
+        slot_count = min(next_power_of_two(len(queue)), _count_slots(model, capacity))
         slots = _Slots(model, sampling, slot_count, capacity)
         while queue or slots.rows:
             while queue and len(slots.rows) < slot_count:
@@ -83,6 +83,16 @@ def decode(
                     del slots.rows[slot]
                 else:
                     slots.append(slot, tokens[slot])
+
+
+def _count_slots(model: LanguageModel, capacity: int) -> int:
+    """Returns the most rows to decode together. It ignores how much memory is free, so that a resume gets the same."""
+    config = model.config
+    tokens = sum(min(layer.window or capacity, capacity) for layer in config.layers)
+    numbers_per_token = config.kv_heads * (config.head_size + config.value_size)
+    slot_bytes = tokens * numbers_per_token * jnp.dtype(model.execution.dtype).itemsize
+    that_fit = int(_CACHE_SHARE * total_memory(jax.local_devices()[0]) / slot_bytes)
+    return max(min(that_fit, _MAX_CPU_SLOTS if model.execution.on_cpu else _MAX_SLOTS), 1)
 
 
 class _Slots:

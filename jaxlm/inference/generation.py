@@ -44,7 +44,7 @@ def generate(
     tools: Sequence[Mapping[str, Any]] = (),
     **sampling: float | str | Sequence[str],
 ) -> str | list[str]:
-    """Continues one prompt and returns the new text, or continues a list of prompts in a batch and returns a list.
+    """Continues one prompt and returns the new text, or continues a list of prompts and returns a list.
 
     Args:
         model: A model from `jaxlm.load`.

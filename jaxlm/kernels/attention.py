@@ -167,7 +167,7 @@ def _add_segment_channels(q: Queries, k: Keys, segment_ids: Int[Array, "batch ti
 
 
 def _add_branch_channels(q: Queries, k: Keys, branch_ids: Int[Array, "batch time"]) -> tuple[Queries, Keys]:
-    """Likewise penalises every key in an earlier branch. The shared prefix has zeros, so all queries see its keys."""
+    """Likewise penalises every key in an earlier branch. The shared prompt has zeros, so all queries see its keys."""
     bits = _to_bits(jnp.maximum(branch_ids - 1, 0), _BRANCH_CHANNELS)
     is_in_branch = branch_ids[:, :, None, None] > 0
     return _append_penalty_channels(q, bits), _append_penalty_channels(k, (bits - 1) * is_in_branch)
@@ -336,7 +336,7 @@ def self_check(name: str, shape: Shape) -> str | None:
             document_lengths = jnp.array([[50], [90]])  # in the first row, and in the second
             segment_ids = jnp.arange(q.shape[1]) // document_lengths if shape.masked else None
             branch_ids = None
-            if shape.branched:  # each document has a prefix of 20 tokens, and then branches of 10
+            if shape.branched:  # each document has a prompt of 20 tokens, and then branches of 10
                 branch_ids = jnp.maximum(jnp.arange(q.shape[1]) % document_lengths // 10 - 1, 0)
             return function(q, k, v, segment_ids, shape.qk**-0.5, window, branch_ids)
 

@@ -78,7 +78,9 @@ def find_tiles(mask: Mask, blocks: int, size: int) -> Bool[Array | np.ndarray, "
         reaches = ids.max(2)[:, :, None] >= ids.min(2)[:, None, :]
         return reaches & reaches.mT
 
-    # Ids rise along a row, except that padding at its end may have 0. Unsigned, 0 - 1 is the largest number.
+    # Two blocks can share a segment only if their ranges of ids overlap, however the ids are ordered. Padding has the
+    # id 0, so a block that ends in it overlaps all earlier ones. The second order rules those out: unsigned, 0 - 1 is
+    # the largest number.
     ids = mask.segment_ids.reshape(-1, blocks, size).astype(jnp.uint32)
     may_share_segment = ranges_overlap(ids) & ranges_overlap(ids - 1)
     return needed & may_share_segment.any(0)
@@ -90,7 +92,7 @@ def _for_each_tile(
     blocks, _, _, size, _ = k.shape
     needed = find_tiles(mask, blocks, size)
     count: int | Array
-    if isinstance(needed, np.ndarray):  # the loop has a fixed length, so a GPU need not report back after each turn
+    if isinstance(needed, np.ndarray):  # with a fixed length, the loop needs no sync between a GPU and the host
         count = int(needed.sum())
         query_blocks, key_blocks = map(jnp.array, np.nonzero(needed))
     else:

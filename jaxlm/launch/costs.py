@@ -76,6 +76,8 @@ def step_bytes(model: LanguageModel, rows: int, workload: Workload, fsdp: int, s
     frozen = 0.0
     for other in model.frozen_models.values():
         copies = 1 / fsdp + 1 if is_sharded else 1  # this device's shard, and the gathered whole
+        if execution.scan_layers:  # the stacked copy
+            copies += 1
         logits = 4 * min(rows * workload.time, execution.loss_chunk) * other.config.vocab_size
         frozen += itemsize * copies * count_parameters(other).total + logits
 

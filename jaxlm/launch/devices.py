@@ -44,11 +44,12 @@ _USABLE_MEMORY = 0.88  # the estimate may be a tenth too low
 _MIN_SAVING_FOR_LAYER_GATHER = 1 / 3  # the share of a step's memory that gathering by layer has to save
 _CPU_MICRO_BATCH_TOKENS = 2048  # matmuls on a CPU gain nothing from more
 _PACKED_MICRO_BATCH_TOKENS = 16384  # enough to fill an accelerator
-# The fixed cost of a micro-batch, in tokens. An accelerator takes about as long for this many tokens as for none.
+# Each micro-batch has a fixed cost, for launching kernels and adding up gradients. These give it as a number of tokens.
 _MICRO_BATCH_OVERHEAD = 2048
 _CPU_MICRO_BATCH_OVERHEAD = 48
 _MIN_LAYERS_TO_SCAN = 8
-_MAX_COMPILES_TO_SCAN = 20  # a scan slows a step by about 5%, so it pays only in a run as short as this many compiles
+# A scan slows each step by about 5%. So it pays only if the whole run takes less than 20 times as long as one compile.
+_MAX_COMPILES_TO_SCAN = 20
 
 
 class _MemorySettings(NamedTuple):
@@ -56,6 +57,7 @@ class _MemorySettings(NamedTuple):
 
     micro_batch_size: int
     remat: bool
+    scan_layers: bool
 
 
 def check_devices(config: Config, model: LanguageModel, check_memory: bool) -> None:
@@ -100,15 +102,20 @@ def plan_devices(
     workload = _workload(config, model, packs)
     flops = _flops_per_token(config, model)
     execution = choose_execution(architectures, [workload], kernels, dtype, device)
-    execution = dataclasses.replace(execution, scan_layers=_scans_layers(config, progress, flops, devices))
     candidates = _list_memory_settings(config, progress, len(devices), execution.on_cpu)
+    if config.train.layers == "auto" and _prefers_scan(config, progress, flops, devices):
+        candidates.insert(0, candidates[0]._replace(scan_layers=True))  # it needs more memory, so it is given up first
     free = _least_of_hosts(memory or free_memory(mesh.local_devices))
     total = _least_of_hosts(memory or total_memory(device))
 
     def plan_for(choice: _MemorySettings) -> DevicePlan:
         size = choice.micro_batch_size
         planned, needed = _choose_gathering(
-            model, dataclasses.replace(execution, remat=choice.remat), workload, size, config
+            model,
+            dataclasses.replace(execution, remat=choice.remat, scan_layers=choice.scan_layers),
+            workload,
+            size,
+            config,
         )
 
         def smaller() -> DevicePlan | None:
@@ -226,10 +233,8 @@ def _workload(config: Config, model: LanguageModel, packs: bool) -> Workload:
     )
 
 
-def _scans_layers(config: Config, progress: Progress, flops_per_token: int, devices: Sequence[Device]) -> bool:
-    """Under `auto`, a new run scans its layers if it is so short that compiling would be much of its time."""
-    if config.train.layers != "auto":
-        return config.train.layers == "scan"
+def _prefers_scan(config: Config, progress: Progress, flops_per_token: int, devices: Sequence[Device]) -> bool:
+    """A new run scans its layers if it is so short that compiling would be much of its time."""
     if progress.scans_layers is not None or not progress.before_first_step:
         return bool(progress.scans_layers)
     if config.train.minutes or config.model.num_hidden_layers < _MIN_LAYERS_TO_SCAN:
@@ -246,7 +251,9 @@ def tune_packer(plan: DevicePlan, config: Config, corpus: Corpus) -> Packer | No
     # The layouts do not depend on the free memory, so a resume gets the same. The step splits one that is too large.
     max_tokens = _CPU_MICRO_BATCH_TOKENS if plan.model.execution.on_cpu else _PACKED_MICRO_BATCH_TOKENS
     compile_cost = _compile_flops(plan.model.execution.on_cpu) / plan.flops_per_token
-    return plan.packer.tuned(corpus.task.estimate_packed_lengths(), config.train.batch_size, max_tokens, compile_cost)
+    return plan.packer.tuned(
+        corpus.task.estimate_packed_lengths(plan.packer.window), config.train.batch_size, max_tokens, compile_cost
+    )
 
 
 def _compile_flops(on_cpu: bool) -> float:
@@ -267,7 +274,9 @@ def _list_memory_settings(config: Config, progress: Progress, devices: int, on_c
         useful = [size for size in sizes if size <= largest or size == progress.micro_batch_size]
         sizes = useful or sizes[-1:]
     remats = {"auto": [False, True], "none": [False], "full": [True]}[config.train.remat]
-    return [_MemorySettings(size, remat) for remat, size in itertools.product(remats, sizes)]
+    return [
+        _MemorySettings(size, remat, config.train.layers == "scan") for remat, size in itertools.product(remats, sizes)
+    ]
 
 
 def _micro_batch_sizes(train: TrainConfig, devices: int) -> list[int]:

@@ -244,17 +244,20 @@ def _choose_best_mode(request: Request, stored: Config | None, config: Config) -
     """A run stores min or max, and keeps that while it ranks by the same metric."""
     mode = config.checkpoint.best_mode
     metric = config.checkpoint.best_metric
-    is_given = "checkpoint.best_mode" in request.overrides or request.config is not None
-    if is_given and mode != "auto":
+    # A config's mode is meant for its own metric, and not for a score that a flag names.
+    is_from_config = request.config is not None and (
+        request.config.checkpoint.best_metric == metric or not is_score(metric, config)
+    )
+    if mode != "auto" and (is_from_config or "checkpoint.best_mode" in request.overrides):
         return mode
     if is_score(metric, config):
         has_ranked_by_it = (
             stored and stored.checkpoint.best_metric == metric and "checkpoint.best_mode" not in request.overrides
         )
         return stored.checkpoint.best_mode if stored and has_ranked_by_it else "max"
-    if mode == "auto" or (stored and is_score(stored.checkpoint.best_metric, stored)):  # a stored max was the score's
+    if stored and is_score(stored.checkpoint.best_metric, stored):  # the stored mode was chosen for a score
         return "min"
-    return mode
+    return "min" if mode == "auto" else mode
 
 
 def _check(config: Config, origin: Origin, objective: Objective) -> None:

@@ -63,7 +63,9 @@ def describe_stage(stage: ActiveStage, objective: Objective, steps_left: int) ->
     step_tokens = config.step_tokens
     rows["length"] = f"{steps:,} steps, {steps * step_tokens:,} tokens"
     if stage.packer and isinstance(stage.corpus.task, ExampleTask):
-        step_tokens = round(config.train.batch_size * stage.corpus.task.estimate_packed_lengths().mean())
+        step_tokens = round(
+            config.train.batch_size * stage.corpus.task.estimate_packed_lengths(stage.packer.window).mean()
+        )
         rows["length"] = f"{steps:,} steps, about {steps * step_tokens:,} tokens"
     rows["optimizer"] = f"{stage.optimizer}, {config.schedule.kind} schedule, peak rate {config.optimizer.lr:g}"
     if config.recipe:

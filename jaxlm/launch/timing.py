@@ -97,6 +97,9 @@ def time_steps(resolved: ResolvedRun, interrupts: Interrupts, count: int) -> lis
 def _time_step(run: Run, trainer: Trainer, rollout: Rollout | None, count: int) -> float:
     """Takes the stage's next steps at a learning rate of 0."""
     stage = dataclasses.replace(run.stage, end_row=UNLIMITED)
+    if trainer.reference_scores:  # in a later epoch, a new process would catch up on the scores of many batches
+        stage = dataclasses.replace(stage, corpus=stage.corpus.after({}))
+        run.progress = dataclasses.replace(run.progress, positions={})
     run.stage = stage
     seconds = []
     for _ in range(_WARM_STEPS + count):

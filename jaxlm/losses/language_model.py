@@ -30,7 +30,7 @@ def language_model_loss(model: LanguageModel, batch: Batch, **_: LanguageModel) 
 
 
 def _sum_metrics(model: LanguageModel, batch: Batch) -> dict[str, Float[Array, ""]]:
-    """For labelled texts too, the loss is over the whole vocabulary."""
+    """Sums the loss over the whole vocabulary, and for labelled texts also the accuracy among the labels."""
     states = model.forward(batch).states
     with jax.named_scope("loss"):
         flat_states = states.reshape(-1, states.shape[-1])

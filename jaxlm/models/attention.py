@@ -36,8 +36,7 @@ class AttentionInputs:
         execution: The run's dtype and kernels.
         window: This layer's sliding window, if it has one. `attend` applies it.
         scale: This layer's factor on the attention scores, if its family sets one. `attend` applies it.
-        branch_ids: It is None in a model that has any module of your own. In a built-in model, it lets several answers
-            share one prompt.
+        branch_ids: It lets several answers share one prompt in a built-in model. In your own model, it is None.
     """
 
     positions: Int[Array, "batch time"]

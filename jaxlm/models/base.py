@@ -49,6 +49,8 @@ class LanguageModel(nnx.Module):
 
     embed_tokens: Embedding
     lm_head: nnx.Module | None
+    is_users_own = False
+    """Whether the function that the user gave as `model=` has built it."""
 
     def __init__(self, config: ModelConfig, execution: Execution | None = None) -> None:
         self.config = config
@@ -200,8 +202,11 @@ class LanguageModel(nnx.Module):
     @property
     def takes_branches(self) -> bool:
         """Whether several answers can share one prompt in a row. A module of the user's own might mix them up."""
-        packages = {type(module).__module__.partition(".")[0] for _, module in nnx.iter_modules(self)}
-        return self.separates_documents and packages <= {"jaxlm", "flax"}
+        if self.is_users_own or not self.separates_documents:
+            return False
+        # The user may also have replaced a part of a loaded model.
+        modules = [module for _, module in nnx.iter_modules(self) if not isinstance(module, nnx.List | nnx.Dict)]
+        return all(type(module).__module__.startswith("jaxlm.") for module in modules)
 
     @property
     def shortest_window(self) -> int | None:

@@ -79,6 +79,7 @@ def build_own_model(build: ModelBuilder, config: ModelConfig, seed: int) -> Lang
                 f"Set model.{name} in the run's settings, and build the model from the config that it is given."
             )
     module.config = config
+    module.is_users_own = True
     return module
 
 

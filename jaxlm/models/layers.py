@@ -90,7 +90,7 @@ class RMSNorm(nnx.Module):
         self.eps = eps
 
     def __call__(self, x: Float[Array, "*batch embed"]) -> Float[Array, "*batch embed"]:
-        x32 = x.astype(jnp.float32).reshape(-1, x.shape[-1])  # a CPU sums far more slowly beside a batch axis of 1
+        x32 = x.astype(jnp.float32).reshape(-1, x.shape[-1])  # on a CPU, sums over [1, time, embed] are slow
         scale = jax.lax.rsqrt(jnp.square(x32).mean(-1, keepdims=True) + self.eps)
         return (x32 * scale * self.gain).astype(x.dtype).reshape(x.shape)
 

@@ -74,6 +74,8 @@ def _list_remedies(config: Config, plan: DevicePlan) -> list[str]:
         remedies.append(f"--train.micro-batch-size, now {plan.micro_batch_size}: lower it")
     if not execution.remat:
         remedies.append("--train.remat full: recomputes each layer's activations instead of storing them")
+    if execution.scan_layers:
+        remedies.append("--train.layers unroll: does not hold a stacked copy of the weights")
     if execution.attention == "reference":
         remedies.append("--kernels.attention auto: does not store the whole attention matrix")
     remedies.append(f"--kernels.loss-chunk, now {execution.loss_chunk}: lower it")

@@ -15,6 +15,7 @@ from jaxlm.objectives.base import ReferenceFunction
 from jaxlm.parallel.fsdp import sum_over_devices
 from jaxlm.parallel.mesh import by_rows, from_host
 from jaxlm.training.run import Run
+from jaxlm.training.step import compiler_options
 
 
 class ReferenceScores:
@@ -22,7 +23,7 @@ class ReferenceScores:
 
     A score's rounding depends on the pairs that it is packed with. So a pair is always scored together with the same
     others: its batch of the first epoch. A resumed run then gets the same bits, and a checkpoint need not hold scores.
-    All hosts score every pair together.
+    The price is that a resume in a later epoch scores most pairs within its first steps. All hosts score every pair.
     """
 
     def __init__(self, function: ReferenceFunction) -> None:
@@ -39,10 +40,11 @@ class ReferenceScores:
         for position in range(first, min(first + batch_size, stage.end_row)):
             source, index = corpus.locate_example(position)
             number, place = divmod(index, batch_size)
-            if (source, number) not in self._scores:
-                rows = source.first_epoch(number * batch_size, batch_size)
-                self._scores[source, number] = self._score(run, corpus.pack(rows, batch_size))
-            scores[position - first] = self._scores[source, number][place]
+            key = (stage.index, source, number)  # another stage may have another batch size, or another RoPE
+            if key not in self._scores:
+                first_batch = corpus.pack(source.first_epoch(number * batch_size, batch_size), batch_size)
+                self._scores[key] = run.interrupts.wait_for(functools.partial(self._score, run, first_batch))
+            scores[position - first] = self._scores[key][place]
         return _attach(batch, scores[stage.rows_to_read])
 
     def for_validation(self, run: Run, batch: Batch, key: Hashable) -> Batch:
@@ -57,10 +59,11 @@ class ReferenceScores:
         mesh = stage.plan.mesh
         row_count = 2 * max(stage.config.train.batch_size, stage.validation_batch_size)  # so both share a program
         row_of_token, _ = np.indices(batch.tokens.shape, np.int32)
+        sum_by_row = _jit_sum_by_row(mesh.devices.flat[0].platform, stage.config.train.deterministic)
         totals = []
         for micro_batch in stage.micro_batches(batch._replace(extras=row_of_token), for_validation):
             rows = jax.tree.map(lambda x: from_host(x, by_rows(mesh)), micro_batch)
-            totals.append(_sum_by_row(model, rows, mesh, self._function, row_count))
+            totals.append(sum_by_row(model, rows, mesh, self._function, row_count))
         return np.sum(jax.device_get(totals), axis=0)[: len(batch.tokens)].reshape(-1, 2)
 
 
@@ -70,7 +73,13 @@ def _attach(batch: Batch, scores: Float[np.ndarray, "pairs 2"]) -> Batch:
     return batch._replace(extras=extras)
 
 
-@functools.partial(jax.jit, static_argnames=("mesh", "function", "row_count"))
+@functools.cache
+def _jit_sum_by_row(platform: str, deterministic: bool) -> jax.stages.Wrapped:
+    """The scores decide the weights, so a deterministic run has to compile them as it does its step."""
+    options = compiler_options(platform, deterministic)
+    return jax.jit(_sum_by_row, static_argnames=("mesh", "function", "row_count"), compiler_options=options)
+
+
 def _sum_by_row(
     model: LanguageModel, batch: Batch, mesh: Mesh, function: ReferenceFunction, row_count: int
 ) -> Float[Array, " rows"]:

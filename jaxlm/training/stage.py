@@ -26,7 +26,7 @@ from jaxlm.parallel.hosts import is_multihost
 from jaxlm.parallel.mesh import by_rows, from_host, from_local_rows, local_rows
 from jaxlm.runs.progress import Progress
 
-_PACKED_VALIDATION_RECORDS = 64  # are packed together, which leaves less padding than a small batch would
+_PACKED_VALIDATION_RECORDS = 64  # validation packs at least so many together, since a small batch leaves more padding
 
 
 @dataclass(frozen=True, eq=False)
@@ -129,7 +129,7 @@ class ActiveStage:
     @property
     def validation_batch_size(self) -> int:
         if self.packer:
-            return _PACKED_VALIDATION_RECORDS
+            return max(_PACKED_VALIDATION_RECORDS, self.config.train.batch_size)
         return self.plan.micro_batch_size * self.plan.mesh.size
 
     def position(self, progress: Progress) -> int:

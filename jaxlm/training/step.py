@@ -93,7 +93,7 @@ class TrainStep:
             in_shardings=(self._shardings, by_rows(plan.mesh), replicated(plan.mesh)),
             out_shardings=(self._shardings, replicated(plan.mesh)),
             donate_argnums=0,
-            compiler_options=_compiler_options(plan.mesh.devices.flat[0].platform, config.train.deterministic),
+            compiler_options=compiler_options(plan.mesh.devices.flat[0].platform, config.train.deterministic),
         )
 
     def train_step(self, state: TrainState, batch: Batch, lr: Array) -> tuple[TrainState, Metrics]:
@@ -157,7 +157,8 @@ class TrainStep:
             return optax.tree.add(total, grad_fn(trained, others, jax.tree.map(lambda x: x[index], micro_batches)))
 
         count: int | Array = len(micro_batches.tokens)
-        if is_packed:  # the empty ones are skipped. A layer may gather weights, so all devices take as many turns.
+        if is_packed:
+            # Empty micro-batches are skipped. All devices run the same number, since FSDP may all-gather in each.
             count = jax.lax.pmax(micro_batches.segment_ids.any((1, 2)).sum(), AXES)
         gradient_shapes, sum_shapes = grad_fn.eval_shape(trained, others, first_micro_batch)
         zeros = (optax.tree.zeros_like(gradient_shapes, jnp.float32), optax.tree.zeros_like(sum_shapes))
@@ -259,7 +260,7 @@ def _split_to_fit(packed: Batch, max_tokens: int) -> Batch:
     return jax.tree.map(lambda x: x.reshape(-1, size, *x.shape[2:]), packed)
 
 
-def _compiler_options(platform: str, deterministic: bool) -> dict[str, object] | None:
+def compiler_options(platform: str, deterministic: bool) -> dict[str, object] | None:
     options: dict[str, object] = {}
     if platform == "cpu":
         # The default scheduler delays the weights' gradients, which takes a third more memory and is no faster.

@@ -191,6 +191,8 @@ class Trainer:
             return run.interrupts.wait_for(compilation.result)
 
         step, program = compile_to_fit(self.steps[run.stage.index], compile_and_wait)
+        if step is not self.steps[run.stage.index]:  # a resume would take the new plan for batches of every shape
+            self._ready_steps.clear()
         self.steps[run.stage.index] = step
         run.stage = dataclasses.replace(run.stage, plan=step.plan)
         require_enough_memory(step.plan, program)

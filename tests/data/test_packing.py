@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from flax import nnx
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -9,6 +10,9 @@ import jaxlm
 from jaxlm.config import updated
 from jaxlm.data.batch import Batch
 from jaxlm.data.packing import Layout, Packer
+from jaxlm.launch.devices import plan_devices
+from jaxlm.models.building import build_model
+from jaxlm.runs.progress import Progress
 from tests import helpers
 from tests.helpers import logged
 
@@ -69,6 +73,18 @@ def test_a_few_very_long_records_do_not_widen_the_rows_of_the_others():
     narrow, wide = packer.layouts
     assert 400 <= narrow.rows * narrow.width <= 512
     assert wide.width >= 4000
+
+
+@pytest.mark.parametrize("part", [lambda x: x.cumsum(1), nnx.Conv(32, 32, 2, padding="CAUSAL", rngs=nnx.Rngs(0))])
+def test_a_model_with_a_part_that_could_mix_up_records_is_not_packed(config, part):
+    def build(model_config):
+        model = jaxlm.nn.Decoder(model_config)
+        model.layers[0].mlp = part
+        return model
+
+    config = updated(config, {"data": {"task": "classification", "labels": ["the", "fox"]}})
+    assert plan_devices(config, Progress()).packer
+    assert not plan_devices(config, Progress(), build_model(config.model, own=build)).packer
 
 
 @pytest.mark.slow

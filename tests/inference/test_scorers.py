@@ -199,6 +199,9 @@ def test_the_mode_follows_the_metric_on_a_resume(scored_run):
     assert [mode(), mode(best_metric="val/holdout/loss"), mode(best_mode="min")] == ["max", "min", "min"]
     in_a_config = updated(RunFolder(scored_run).config(), {"checkpoint.best_mode": "min"})
     assert resolve(make_request(in_a_config, {"run_dir": scored_run})).config.checkpoint.best_mode == "min"
+    by_loss = updated(in_a_config, {"checkpoint.best_metric": None})
+    flags = {"run_dir": scored_run, "checkpoint.best_metric": in_a_config.checkpoint.best_metric}
+    assert resolve(make_request(by_loss, flags)).config.checkpoint.best_mode == "max"
 
 
 def test_the_file_for_answers_never_replaces_another_file(scored_run, scored_config, tmp_path):

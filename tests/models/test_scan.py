@@ -56,13 +56,15 @@ def test_a_deeper_model_has_no_more_matmuls_to_compile(base_config):
 
 
 def test_only_a_short_new_run_scans_and_a_resume_keeps_its_choice():
-    def scans(steps, progress, layers="auto"):
+    def scans(steps, progress, layers="auto", memory=None):
         train = {"steps": steps, "batch_size": 1, "micro_batch_size": 1, "layers": layers}
         settings = {"train": train, "data.seq_len": 512, "parallel.device_count": 1}
-        return plan_devices(updated(load_config("smollm2_135m"), settings), progress).model.execution.scan_layers
+        plan = plan_devices(updated(load_config("smollm2_135m"), settings), progress, memory=memory)
+        return plan.model.execution.scan_layers
 
     before_scans_existed = Progress(step=1, positions={"data": 1})
     assert scans(10, Progress())
+    assert not scans(10, Progress(), memory=2e9)
     assert not scans(1000, Progress())
     assert not scans(10, before_scans_existed)
     assert scans(1000, dataclasses.replace(before_scans_existed, scans_layers=True))

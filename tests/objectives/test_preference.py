@@ -193,6 +193,14 @@ def test_packing_changes_no_loss_and_the_reference_reads_each_pair_once(dpo, tmp
     assert logged(packed, "train/tokens")[14] < logged(padded, "train/tokens")[14]
 
 
+@pytest.mark.slow
+def test_each_pair_keeps_its_own_reference_when_a_stage_changes_the_batch_size(dpo):
+    """The model hardly moves from its reference, so every loss is log 2."""
+    stages = [{"steps": 2, "settings": {"train.batch_size": size}} for size in (8, 4, 16)]
+    losses = logged(jaxlm.train(dpo, {"stages": stages, "optimizer.lr": 1e-12}), "train/loss")
+    assert list(losses.values()) == pytest.approx([math.log(2)] * 6, abs=1e-4)
+
+
 def assert_exports_as_it_loads(run, out):
     ids = helpers.random_ids(1, 9)
     exported = helpers.load_in_transformers(jaxlm.export(run, out))
