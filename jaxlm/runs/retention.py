@@ -158,6 +158,7 @@ def _score_checkpoints(run: RunFolder, config: CheckpointConfig, saved: Progress
     readable = _readable(saved)
     metrics_by_step = _read_metrics(run, config, readable)
     current_metric = config.best_metric or _latest_validation_loss(metrics_by_step)
+    current_mode = "max" if config.best_mode == "max" else "min"  # an imported run's is still auto
     current_is_logged = any(current_metric in metrics for metrics in metrics_by_step.values())
 
     scores = []
@@ -165,7 +166,7 @@ def _score_checkpoints(run: RunFolder, config: CheckpointConfig, saved: Progress
         metrics = metrics_by_step[step]
         validation_loss = _first_validation_loss(metrics)
         candidates: list[tuple[str | None, str]] = [
-            (current_metric, config.best_mode),
+            (current_metric, current_mode),
             (progress.best_metric or validation_loss, progress.best_mode),
         ]
         if not current_is_logged:

@@ -143,7 +143,7 @@ def _without_documents(q, k, v, segments, *rest):
     return attention.reference(q, k, v, None, *rest)
 
 
-def _with_a_longer_window(q, k, v, segments, scale, window):
+def _with_a_longer_window(q, k, v, segments, scale, window, branches):
     return attention.reference(q, k, v, segments, scale, window + 1 if window else None)
 
 
