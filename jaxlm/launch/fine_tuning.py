@@ -29,7 +29,6 @@ from jaxlm.tokenizer.base import Tokenizer
 log = logging.getLogger(__name__)
 
 # The rates are for SmolLM2-135M, whose width this is. docs/performance.md has the sweeps, and says which are missing.
-# A wider model gets lower rates, and a narrower one the same.
 _BASE_WIDTH = 576
 _FULL_RATE = 2e-5
 _LORA_RATE = 3e-4
@@ -133,9 +132,9 @@ def choose_settings(request: Request, config: Config, tokenizer: Tokenizer, use_
 
 
 def choose_rate(config: Config) -> float:
-    """An update to all weights has to shrink in proportion to the width. LoRA's best rate moves less."""
+    """An update to all weights has to shrink in proportion to the width. LoRA's best rate did not fall with it."""
     widening = max(config.model.hidden_size / _BASE_WIDTH, 1)
-    rates = {"none": _FULL_RATE / widening, "lora": _LORA_RATE / math.sqrt(widening), "prompt": _SOFT_PROMPT_RATE}
+    rates = {"none": _FULL_RATE / widening, "lora": _LORA_RATE, "prompt": _SOFT_PROMPT_RATE}
     rate = rates[config.adapter.kind] * OBJECTIVES[config.objective.kind].rate_factor
     return float(f"{rate:.2g}")
 

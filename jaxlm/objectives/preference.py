@@ -24,7 +24,7 @@ from jaxlm.objectives.base import INITIAL_MODEL, Objective, ReferenceFunction
 class Preference(Objective):
     settings = ("loss", "beta", "reference")
     tasks = ("preference",)
-    rate_factor = 0.2
+    rate_factor = 0.7
     replaces_validation_loss = True
 
     def __call__(self, model: LanguageModel, batch: Batch, **frozen_models: LanguageModel) -> LossSums:

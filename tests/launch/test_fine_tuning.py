@@ -67,7 +67,7 @@ def test_a_model_without_a_template_trains_on_a_text_column_beside_the_chats(cho
 def test_the_rate_is_higher_for_lora_and_lower_for_dpo_and_for_a_wide_model(choose):
     full = choose(CHATS).optimizer.lr
     assert choose(CHATS, adapter__kind="lora").optimizer.lr >= 3 * full
-    assert choose(PAIRS).optimizer.lr <= min(full / 3, 2e-5)
+    assert 4e-5 / 3 <= choose(PAIRS).optimizer.lr < full  # the best in the sweeps were 1.2e-5 and 4e-5
     assert choose(CHATS, model__hidden_size=2304).optimizer.lr == pytest.approx(full / 4, rel=0.05)
 
 
