@@ -181,6 +181,12 @@ def json_line(record: Mapping[str, object]) -> bytes:
     return (line + "\n").encode(errors="backslashreplace")
 
 
+def as_json_values(value: object) -> Any:
+    """JSON has no dates, bytes or NaN, which a Parquet file may. So the first two become text, and NaN None."""
+    text = json.dumps(value, default=lambda other: other.tolist() if hasattr(other, "tolist") else str(other))
+    return json.loads(text, parse_constant=lambda _: None)
+
+
 def append_line(path: Path, record: Mapping[str, object]) -> None:
     with path.open("ab") as stream:
         stream.write(json_line(record))

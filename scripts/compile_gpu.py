@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import jax
 import tyro
 from gpu_targets.cards import find_card
-from gpu_targets.compiling import compile_step, plan_step, resolve_config, set_up_process
+from gpu_targets.compiling import compile_decoding, compile_step, plan_step, resolve_config, set_up_process
 from gpu_targets.programs import count_operations
 
 from jaxlm.cli.flags import assignments
@@ -28,7 +28,8 @@ def main(
 ) -> None:
     """Prints the plan that jaxlm would make, and the compiled step's peak memory, kernels and collectives.
 
-    Nothing runs, so a fused kernel is used if it compiles. The status is 2 if the step does not compile or fit.
+    Nothing runs, so a fused kernel is used if it compiles. The status is 2 if the step does not compile or fit. For
+    GRPO, the prefill and the decoding step are compiled too.
 
     Args:
         target: The card: t4, a100, l4, 3090, 4090, 5090, h100 or b200.
@@ -53,6 +54,9 @@ def main(
     kernels, collectives = count_operations(program.as_text() or "")
     memory = f"{peak / 1e9:.1f} GB on each device, of {plan.free_bytes / 1e9:.1f}; planned {plan.step_bytes / 1e9:.1f}"
     rows = {"peak memory": memory, "kernels": _tally(kernels), "collectives": _tally(collectives)}
+    if stage.data.samples_answers:
+        shape, decoding_peak = compile_decoding(stage, plan, card)
+        rows["decoding"] = f"{decoding_peak / 1e9:.1f} GB, for {shape.slots} answers of {shape.capacity:,} tokens"
     print(f"{listing(plan_rows(stage, plan))}\nCompiled for the {card.name}, and not run\n{listing(rows)}")
     if peak > plan.free_bytes:
         raise UserError(f"The step does not fit the {card.name}. Lower data.seq_len, or add devices with --fsdp.")

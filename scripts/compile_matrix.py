@@ -1,4 +1,4 @@
-"""Compiles every preset, a packed chat, LoRA and DPO for several cards. `make compile-matrix` runs it."""
+"""Compiles every preset, a packed chat, LoRA, DPO and GRPO for several cards. `make compile-matrix` runs it."""
 
 import dataclasses
 import logging
@@ -29,6 +29,7 @@ JOBS: dict[str, tuple[str, dict[str, Any]]] = {
     "qwen3_0_6b, LoRA on packed chats": ("qwen3_0_6b", _CHAT | {"adapter.kind": "lora"}),
     "gemma3_270m, packed chats": ("gemma3_270m", _CHAT),
     "smollm2_135m_chat, DPO": ("smollm2_135m_chat", {"data.task": "preference", "objective.kind": "dpo"}),
+    "smollm2_135m_chat, GRPO": ("smollm2_135m_chat", {"objective.kind": "grpo", "objective.reward": ["number"]}),
     "smollm2_135m, recipe fast": ("smollm2_135m", {"recipe": "fast"}),
 }
 """The rows of the table, each with its preset and further settings."""

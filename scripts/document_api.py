@@ -34,7 +34,7 @@ _FORMATS = {
     "Tokenizers": ["jaxlm.tokenizer.loading"],
     "Chats": ["jaxlm.data.tasks.chats", "jaxlm.tokenizer.messages", "jaxlm.tokenizer.chat"],
     "Preferences": ["jaxlm.data.tasks.pairs"],
-    "Prompts": ["jaxlm.data.prompts", "jaxlm.inference.answer_file"],
+    "Prompts": ["jaxlm.data.prompts", "jaxlm.inference.answer_file", "jaxlm.data.tasks.prompts"],
     "Scorers": ["jaxlm.inference.scorers"],
     "Hugging Face": ["jaxlm.convert.hf"],
     "PEFT": ["jaxlm.convert.adapters"],

@@ -40,7 +40,7 @@ def _field_docstrings(section: Any) -> dict[str, str]:
     docstrings = {}
     for node, below in itertools.pairwise(ast.iter_child_nodes(definition)):
         if isinstance(node, ast.AnnAssign) and isinstance(below, ast.Expr):
-            docstrings[ast.unparse(node.target)] = ast.literal_eval(below.value)
+            docstrings[ast.unparse(node.target)] = " ".join(ast.literal_eval(below.value).split())  # a row is one line
     return docstrings
 
 

@@ -117,8 +117,7 @@ def _answer_validation_prompts(run: Run, model: LanguageModel, sampling: Samplin
     prompts = spread_evenly(next(iter(run.stage.prompts.values())), count) if count else []
     completions = []
     for prompt, completion in answer_prompts(model, run.tokenizer, prompts, sampling):
-        question = prompt.content if isinstance(prompt.content, str) else prompt.content[-1]["content"]
-        completions.append(dataclasses.replace(completion, prompt=question))
+        completions.append(dataclasses.replace(completion, prompt=prompt.question))
     return completions
 
 

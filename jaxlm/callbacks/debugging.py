@@ -23,7 +23,7 @@ from jaxlm.training.loss_scale import SMALLEST_SCALE
 from jaxlm.training.monitor import Diverged
 from jaxlm.training.run import Run
 from jaxlm.training.step import TrainStep
-from jaxlm.training.trainer import Trainer
+from jaxlm.training.trainer import Trainer, apply_rollout
 
 log = logging.getLogger(__name__)
 
@@ -100,7 +100,7 @@ class FindNan:
         position = stage.position(before)
         batch = stage.corpus.batch(position, position + stage.config.train.batch_size, stage.end_row)
         if self.trainer.rollout:
-            batch = self.trainer.rollout(dataclasses.replace(run, progress=before), batch)
+            batch = apply_rollout(self.trainer.rollout, dataclasses.replace(run, progress=before), batch).batch
         return batch.with_seeds(stage.config.train.seed, before.step)
 
     def _search(self, run: Run, batch: Batch) -> str:

@@ -1,16 +1,20 @@
 """The callback that validates: it measures the loss on each validation set, and scores generated answers."""
 
 import logging
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from jaxlm.config.sections import Sampling
+from jaxlm.config.sections import REWARD, Sampling
 from jaxlm.data.batch import Batch
+from jaxlm.data.prompts import Prompt
 from jaxlm.inference.answer_scores import choose_answer_length, score_answers, summarize_scores
-from jaxlm.inference.scorers import Scorer
+from jaxlm.inference.answering import answer_prompts
+from jaxlm.inference.scorers import Scorer, list_columns
 from jaxlm.inference.scoring import format_metrics, score
 from jaxlm.models.weights import with_weights
 from jaxlm.objectives.base import Objective
+from jaxlm.parallel.hosts import gather_results
 from jaxlm.training.reference_scores import ReferenceScores
 from jaxlm.training.run import Run
 
@@ -38,9 +42,9 @@ class Validate:
 
     def __call__(self, run: Run) -> None:
         results = run.interrupts.wait_for(lambda: self._measure_losses(run))
-        if run.stage.config.validation.score:
-            for name, scores in run.interrupts.wait_for(lambda: self._score_answers(run)).items():
-                results[name] |= scores
+        if run.stage.config.validation.score or run.stage.rewards:
+            for name, prompts in run.stage.prompts.items():
+                results[name] |= self._score_answers(run, prompts)
 
         values: dict[str, float] = {}
         for name, metrics in results.items():
@@ -54,6 +58,8 @@ class Validate:
         model = with_weights(stage.plan.model, run.state.weights)
         size = stage.validation_batch_size
         scoring = self._objective.scoring(stage.config.data.task)
+        if scoring is None:
+            return {name: {} for name in stage.validation}
 
         def batches(name: str, rows: list[Any]) -> Iterator[Batch]:
             for first in range(0, len(rows), size):
@@ -69,20 +75,19 @@ class Validate:
             for name, (rows, text_bytes) in stage.validation.items()
         }
 
-    def _score_answers(self, run: Run) -> MetricsBySet:
+    def _score_answers(self, run: Run, prompts: list[Prompt]) -> dict[str, float]:
         """Every host answers the same prompts greedily, so none of them has to wait for another."""
         config = run.stage.config
-        scorers = [self._scorers[entry] for entry in config.validation.score]
-        results = {}
-        for name, prompts in run.stage.prompts.items():
-            length = config.validation.max_new_tokens or choose_answer_length(prompts, run.tokenizer)
-            sampling = Sampling(length, temperature=0)
-            scored = []
-            for one in score_answers(
-                run.model, run.tokenizer, prompts, sampling, scorers, run.step, config.train.steps
-            ):
-                run.interrupts.check()
-                run.interrupts.watchdog.reset()
-                scored.append(one)
-            results[name] = summarize_scores(scored)
-        return results
+        rewards = run.stage.rewards
+        entries = [entry for entry in config.validation.score if not rewards or entry not in config.objective.reward]
+        scorers = [self._scorers[entry] for entry in entries]
+        length = config.objective.sample_tokens if rewards else choose_answer_length(prompts, run.tokenizer)
+        sampling = Sampling(config.validation.max_new_tokens or length, temperature=0)
+
+        # Only the answering is done in another thread. A scorer may need the main one, to time itself out by a signal.
+        stream = answer_prompts(run.model, run.tokenizer, prompts, sampling)
+        answers = [run.interrupts.wait_for(lambda: next(stream)) for _ in prompts]
+        scored = score_answers(iter(answers), list_columns(prompts), scorers, rewards, run.step, config.train.steps)
+        with run.interrupts.immediate():
+            metrics, *_ = gather_results(lambda: summarize_scores(list(scored)))  # if one host fails, all can save
+        return {REWARD: math.nan} | metrics if rewards else metrics  # it is NaN if no answer was judged

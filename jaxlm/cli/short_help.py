@@ -26,7 +26,7 @@ _START = (
 _DATA = (
     HelpLine("--data.train SOURCE ...", "Files, folders, URLs, hf:NAME or builtin."),
     HelpLine("--data.validation SOURCE ...", "Without it, a part of the data is held out."),
-    HelpLine("--data.task TASK", "text, chat, classification, preference or tokenized.", "data.task"),
+    HelpLine("--data.task TASK", "text, chat, classification, preference, prompt or tokenized.", "data.task"),
     HelpLine("--data.seq-len N", "Tokens in a row.", "data.seq_len"),
     HelpLine("--tokenizer REF", "A Hub id, a folder or a file. bpe trains a new one."),
 )

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from jaxlm.config.model import ModelConfig, extend_context, sets_context
 from jaxlm.config.sections import (
+    REWARD,
     AdapterConfig,
     CheckpointConfig,
     DataConfig,
@@ -110,15 +111,33 @@ class Config:
         return [stage.steps or 0 for stage in self.all_stages]
 
     @property
+    def context(self) -> int:
+        """The most tokens that the model can read, besides a soft prompt."""
+        return self.model.max_position_embeddings - self.adapter.prompt_length
+
+    @property
+    def rows_per_record(self) -> int:
+        """The rows of a step for each unit of `train.batch_size`, before any packing."""
+        return self.objective.group_size if self.data.samples_answers else self.data.sides
+
+    @property
+    def row_length(self) -> int:
+        """The tokens in such a row. A sampled answer comes on top of `data.seq_len`."""
+        if self.data.samples_answers:
+            return min(self.data.seq_len + self.objective.sample_tokens, self.context)
+        return self.data.seq_len
+
+    @property
     def step_tokens(self) -> int:
         """The tokens in one step's batch, including padding."""
-        return self.train.batch_size * self.data.sides * self.data.seq_len
+        return self.train.batch_size * self.rows_per_record * self.row_length
 
     @property
     def score_names(self) -> list[str]:
         """The names under which the scorers of all stages are logged: `is_polite` for `mine.py:is_polite`."""
         entries = [entry for stage in self.in_each_stage() for entry in stage.validation.score]
-        return list(dict.fromkeys(entry.rpartition(":")[2] for entry in entries))
+        rewards = [REWARD, *self.objective.reward_names] if self.objective.reward_names else []
+        return list(dict.fromkeys([*rewards, *(entry.rpartition(":")[2] for entry in entries)]))
 
     def in_stage(self, index: int) -> "Config":
         """The config that applies during one stage."""
@@ -219,7 +238,7 @@ class Config:
         data = self.data
         if not data.train:
             raise UserError("There is no training data. Give --data.train a file, a folder, hf:NAME or builtin.")
-        context = self.model.max_position_embeddings - self.adapter.prompt_length
+        context = self.context
         if data.seq_len > context:
             after_prompt = ", after the soft prompt" if self.adapter.prompt_length else ""
             raise UserError(
@@ -231,9 +250,16 @@ class Config:
                 f"train.batch_size {self.train.batch_size:,} times data.seq_len {data.seq_len:,} is beyond the "
                 f"limit of {_MAX_STEP_TOKENS:,} tokens in a step. The batch size counts rows, not tokens."
             )
+        if data.samples_answers and self.step_tokens > _MAX_STEP_TOKENS:
+            raise UserError(
+                f"{self.train.batch_size:,} prompts with {self.rows_per_record:,} answers each, in rows of "
+                f"{self.row_length:,} tokens, are beyond the limit of {_MAX_STEP_TOKENS:,} tokens in a step. "
+                "Lower train.batch_size, objective.group_size or objective.sample_tokens."
+            )
         if data.mask_documents and self.adapter.kind == "prompt":
             raise UserError("With data.mask_documents, only a row's first document would see the prompt. Turn it off.")
-        if self.sample.every and not (self.sample.prompts or self.sample.prefix_tokens or data.has_turns):
+        has_prompts = data.has_turns or data.samples_answers
+        if self.sample.every and not (self.sample.prompts or self.sample.prefix_tokens or has_prompts):
             raise UserError("sample.prompts is empty. Give some, or set --sample.every 0 for no samples.")
         if self.schedule.kind == "one_cycle" and self.schedule.three_phase and self.schedule.pct_start >= 0.5:
             raise UserError(f"schedule.pct_start {self.schedule.pct_start} leaves no third phase. Keep it below 0.5.")

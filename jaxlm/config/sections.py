@@ -12,6 +12,7 @@ from jaxlm.config.values import (
     Count,
     Decay,
     Fraction,
+    GroupSize,
     Length,
     Mass,
     Minutes,
@@ -28,6 +29,10 @@ from jaxlm.config.values import (
 )
 from jaxlm.errors import UserError
 
+PROMPT_TASKS = ("prompt", "raw_prompt")
+REWARD = "reward"
+"""The name under which the weighted sum of `objective.reward` is logged."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class DataConfig:
@@ -37,27 +42,28 @@ class DataConfig:
     """Sources: builtin, a path, glob or URL, or hf:NAME[:CONFIG[:SPLIT]], each with an optional @WEIGHT."""
     validation: tuple[str, ...] = ()
     """Sources to validate on. With none, a sample of the training data is held out."""
-    task: Literal["text", "chat", "classification", "preference", "tokenized"] = "text"
+    task: Literal["text", "chat", "classification", "preference", "tokenized", "prompt", "raw_prompt"] = "text"
     """What the model is trained on. text: every token. chat: the assistant's turns. classification: a label's word.
-    preference: pairs of answers. tokenized: the input_ids whose labels are not -100."""
+    preference: pairs of answers. tokenized: the input_ids whose labels are not -100. prompt: the model's own answers,
+    for GRPO. raw_prompt: likewise, but a text does not go through the chat template."""
     labels: tuple[str, ...] = ()
     """classification: the word for each label, as in 0=bad 1=good. A label that is already a word needs no =."""
     label_column: str | None = None
     """classification: the column that holds the label. None: found by its name."""
     chat_template: str | None = None
-    """chat, preference: a Jinja file that replaces the tokenizer's chat template. None: keep the tokenizer's."""
+    """chat, preference, prompt: a Jinja file that replaces the tokenizer's chat template. None: no change."""
     fields: tuple[str, ...] = ()
-    """chat, preference: maps the file's keys to the standard ones, as in question=prompt speaker=role."""
+    """chat, preference, prompt: maps the file's keys to the standard ones, as in question=prompt speaker=role."""
     roles: tuple[str, ...] = ()
-    """chat, preference: maps the file's roles to the standard ones, as in customer=user agent=assistant."""
+    """chat, preference, prompt: maps the file's roles to the standard ones, as in customer=user agent=assistant."""
     turns: Literal["all", "last"] = "all"
     """chat, preference: which of the assistant's turns to train on."""
     pack: bool = True
-    """Pack several examples into one row. For pairs and labelled texts, the batch and its loss stay the same."""
+    """Pack several examples into one row. For pairs, labelled texts and prompts, the loss stays the same."""
     tokenizer: str = "bpe"
     """A Hub id, a folder or a tokenizer file; or bpe, to train one of model.vocab_size tokens on the data."""
     seq_len: Length = 1024
-    """Tokens in a row."""
+    """Tokens in a row. For GRPO, the longest prompt; its answer comes on top."""
     mask_documents: bool = False
     """Keep attention within each document, and start its positions at 0."""
     column: str | None = None
@@ -89,37 +95,60 @@ class DataConfig:
     @property
     def packs_batches(self) -> bool:
         """Whether a batch counts records, which each step then packs into as few rows as they need."""
-        return self.task in ("preference", "classification") and self.pack
+        return self.task in ("preference", "classification", *PROMPT_TASKS) and self.pack
 
     @property
     def has_turns(self) -> bool:
-        return self.task in ("chat", "preference")
+        return self.task in ("chat", "preference", "prompt")
+
+    @property
+    def samples_answers(self) -> bool:
+        """Whether the records are only prompts, and the model trains on its own answers to them."""
+        return self.task in PROMPT_TASKS
 
 
 @dataclass(frozen=True, kw_only=True)
 class ObjectiveConfig:
     """What a step minimises."""
 
-    kind: Literal["cross_entropy", "dpo", "distill"] = "cross_entropy"
-    """dpo: prefer the chosen answer of each pair, with data.task preference. distill: match a teacher."""
+    kind: Literal["cross_entropy", "dpo", "distill", "grpo"] = "cross_entropy"
+    """dpo: prefer the chosen answer of each pair. distill: match a teacher. grpo: learn from a reward."""
     loss: Literal["sigmoid", "ipo", "apo_zero"] = "sigmoid"
     """dpo: the loss on a pair's two rewards."""
     beta: Positive = 0.1
     """dpo: an answer's reward is beta times the log of the model's probability over the reference's."""
     reference: str | None = None
-    """dpo: the frozen model to compare with. None: the model as it starts."""
+    """dpo, grpo: the frozen model to compare with. None: the model as it starts."""
     teacher: str | None = None
     """distill: the frozen model to match. It may be of any family and size, but needs the same tokenizer."""
     mix: Fraction = 0.0
     """distill: 0 is the forward KL, 1 the reverse KL, and a value between is the generalised Jensen-Shannon loss."""
     temperature: Positive = 1.0
-    """distill: divides both models' logits in the divergence."""
+    """distill: divides both models' logits in the divergence. grpo: the temperature at which answers are sampled."""
     cross_entropy: Fraction = 0.0
     """distill: the share of the loss that is the cross-entropy on the data."""
     on_policy: Fraction = 0.0
     """distill: the fraction of steps that train on the student's own samples."""
     sample_tokens: Length = 128
-    """distill: the maximum number of tokens in such a sample."""
+    """distill, grpo: the maximum number of tokens in a sampled answer."""
+    reward: tuple[str, ...] = ()
+    """grpo: the scorers whose sum is an answer's reward. They are the same as for validation.score."""
+    reward_weights: tuple[float, ...] = ()
+    """grpo: a weight for each of those scorers. Empty: 1 for each."""
+    group_size: GroupSize = 8
+    """grpo: the number of answers to sample for each prompt."""
+    normalization: Literal["dapo", "dr_grpo"] = "dapo"
+    """grpo: dapo divides the loss by the step's answer tokens, and a reward by its group's standard deviation. dr_grpo
+    divides the loss by the number of answers times sample_tokens, and does not divide the rewards."""
+    mask_cut: bool = False
+    """grpo: do not train on an answer that was cut at sample_tokens. Its reward still counts in its group's mean."""
+    kl_weight: NonNegative = 0.0
+    """grpo: the weight of a KL penalty against the reference, which TRL calls beta. 0: there is no reference."""
+
+    @property
+    def reward_names(self) -> list[str]:
+        """The names under which the rewards are logged: `is_polite` for `mine.py:is_polite`."""
+        return [entry.rpartition(":")[2] for entry in self.reward] if self.kind == "grpo" else []
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -169,7 +198,7 @@ class TrainConfig:
     stop_at: Count | None = None
     """Save and stop after this step, without changing the schedule. It is not stored for a resume."""
     batch_size: Rows = 8
-    """Rows in one step, over all devices. A preference pair counts as one."""
+    """Rows in one step, over all devices. A preference pair counts as one, and so does a prompt with its answers."""
     micro_batch_size: Rows | None = None
     """Rows that one device works on at a time, or as many tokens of packed pairs. None: chosen to fit the memory."""
     seed: Seed = 0
@@ -318,7 +347,7 @@ class CheckpointConfig:
     keep_best: Natural = 1
     """How many of the best checkpoints to keep as well. A step is saved if its score is among the best."""
     best_metric: str | None = None
-    """The logged metric that says which are best. None: the loss on the first validation set."""
+    """The logged metric that says which are best. None: the loss (in GRPO, the reward) on the first validation set."""
     best_mode: Literal["auto", "min", "max"] = "auto"
     """Whether the lowest or the highest value of best_metric is best. auto: max for a scorer, and otherwise min."""
     mirror: str | None = None
@@ -375,7 +404,8 @@ class ValidationConfig:
     answers: Natural = 256
     """The maximum number of records to answer in each set, for the scorers. 0: all."""
     max_new_tokens: Count | None = None
-    """The maximum length of those answers. None: twice the longest reference, and at least 100."""
+    """The maximum length of those answers. None: twice the longest reference, and at least 100. For GRPO, it is
+    objective.sample_tokens."""
 
     def max_rows(self, batch_size: int, seq_len: int) -> int:
         """The maximum number of rows to score in each set. 0 means all of them."""
@@ -391,7 +421,7 @@ class SampleConfig:
     every: Natural = 500
     """Steps between samples; the last step has one too. 0: no samples."""
     prompts: tuple[str, ...] = ("The",)
-    """Texts to continue, in turn. For chats and pairs, none stands for prompts of the validation set."""
+    """Texts to continue, in turn. If there are none, chats, pairs and GRPO take prompts of the validation set."""
     prefix_tokens: Natural = 0
     """Continue this many tokens of validation text, from one row after another, in place of the prompts."""
     count: Parts = 1

@@ -20,6 +20,8 @@ _DATA_OF_TASK = {
     "chat": "chats",
     "classification": "labelled texts",
     "preference": "preference pairs",
+    "prompt": "its own answers to prompts",
+    "raw_prompt": "its own answers to prompts",
 }
 _MODEL_TEMPLATE = """\
 ---
@@ -226,7 +228,9 @@ def _describe_objective(objective: ObjectiveConfig) -> str:
     """Lists the settings that are not at their defaults, as in "kind `dpo`, beta 0.2"."""
     settings = []
     for name, (_, value) in differences(ObjectiveConfig(), objective).items():
-        if isinstance(value, str):  # any text may be a private path, such as a teacher's
+        if name == "reward":
+            value = ", ".join(map(quote_source, objective.reward_names))
+        elif isinstance(value, str):  # any text may be a private path, such as a teacher's
             value = quote_source(value.partition("@")[0])
         settings.append(f"{name} {value}")
     return f"Its objective had these settings: {', '.join(settings)}."

@@ -113,7 +113,7 @@ def _choose_execution(model: LanguageModel, precision: str) -> Execution:
     device = select_devices(ParallelConfig())[0]
     precision = updated(TrainConfig(), {"precision": precision}).precision  # refuses an unknown precision
     if precision == "auto" and device.platform == "cpu":
-        precision = "fp32"  # a CPU decodes ten times slower in 16 bits
+        precision = "fp32"  # so that results are the same on any CPU
     elif precision == "auto":
         precision = accelerator_precision(has_bf16(device), [config])
     kernels = KernelConfig(attention="blockwise" if isinstance(model, PlainModel) else "auto")

@@ -125,7 +125,7 @@ class StoredModel:
         """`text` for a run that was last trained on running text, which continues a prompt. Other models answer it."""
         if self.run_folder and self.step is not None and self.run_folder.progress(self.step).before_first_step:
             return "chat"  # an imported run has only the default data settings
-        return "text" if self.data and self.data.task == "text" else "chat"
+        return "text" if self.data and self.data.task in ("text", "raw_prompt") else "chat"
 
     @property
     def hub_id(self) -> str | None:

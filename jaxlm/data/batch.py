@@ -8,6 +8,9 @@ import numpy as np
 ByRow = Any
 """An array whose first axis is the batch's rows: a NumPy array on the host, and a JAX array inside the step."""
 
+MAX_BRANCHES = 8
+"""The most answers that can share a prompt in a packed row."""
+
 
 class Batch(NamedTuple):
     """Arrays of shape [rows, time]. `positions` and `segment_ids` are None when attention spans the whole row."""
@@ -26,7 +29,7 @@ class Batch(NamedTuple):
     """Whatever an objective's `rollout` adds: one array with a leading axis of rows, or a dict of such arrays."""
 
     branch_ids: ByRow = None
-    """In packed preference pairs, 0 on the shared prompt, 1 on the chosen answer and 2 on the rejected one."""
+    """0 on a shared prompt, and 1, 2 and so on for its answers. In a preference pair, 1 is the chosen answer."""
 
     def with_seeds(self, seed: int, step: int, first_row: int = 0) -> "Batch":
         """Returns the batch with its `seeds`. `first_row` is where this host's rows begin in the global batch."""

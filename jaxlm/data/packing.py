@@ -1,4 +1,4 @@
-"""Packs a batch of preference pairs or labelled texts into few rows, so that almost no padding is computed.
+"""Packs a batch of preference pairs, labelled texts or sampled answers into few rows, so that little is padding.
 
 `train.batch_size` counts pairs or texts, and a corpus gives each a padded row of its own. Packing changes only where
 the tokens of one step lie, so the loss is the same. A pair becomes one segment, with its prompt once:
@@ -22,7 +22,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxlm.data.batch import Batch, map_arrays
+from jaxlm.data.batch import MAX_BRANCHES, Batch, map_arrays
 from jaxlm.data.tasks.example_rows import pack_best_fit
 
 _WIDTH_MULTIPLE = 64
@@ -63,15 +63,10 @@ class Packer:
 
     def pack(self, batch: Batch) -> Batch:
         """Returns [micro-batches, rows, time] arrays. Each device's share has its empty micro-batches at the end."""
-        record_count = len(batch.tokens) // self.sides
-        segments = [self._make_segment(batch, record) for record in range(record_count)]
-        segments = [segment for segment in segments if len(segment.rows)]
-        lengths = np.array([len(segment.rows) for segment in segments], int)
-        layout = self._choose_layout(lengths)
-
+        segments, rows, layout = self._arrange(batch)
         # Rows go to the devices in turn, so that all finish at the same time.
-        rows_per_device = layout.rows * math.ceil(record_count / (self.devices * layout.rows))
-        turn, device = np.divmod(_assign_rows(lengths, layout.width), self.devices)
+        rows_per_device = layout.rows * math.ceil(self._most_rows(batch) / (self.devices * layout.rows))
+        turn, device = np.divmod(rows, self.devices)
         packed = _fill_rows(batch, segments, device * rows_per_device + turn, self.devices * rows_per_device, layout)
         if self.sides == 1:
             packed = packed._replace(branch_ids=None)
@@ -111,6 +106,21 @@ class Packer:
         best = min([*itertools.combinations(costs, 1), *itertools.combinations(costs, 2)], key=cost_of_epoch)
         return dataclasses.replace(self, layouts=best)
 
+    def _most_rows(self, batch: Batch) -> int:
+        return len(batch.tokens) // self.sides
+
+    def _arrange(self, batch: Batch) -> tuple[list[_Segment], np.ndarray, Layout]:
+        """Returns the segments, the packed row of each, and the layout."""
+        segments = []
+        for first in range(0, len(batch.tokens), self.sides):
+            rows = range(first, first + self.sides)
+            lengths = [_find_length(batch, row) for row in rows]
+            if any(lengths):
+                segments.append(_make_segment(rows, lengths, self._count_shared(batch, rows, lengths)))
+        sizes = np.array([len(segment.rows) for segment in segments], int)
+        layout = self._choose_layout(sizes)
+        return segments, _assign_rows(sizes, layout.width), layout
+
     def _choose_layout(self, lengths: np.ndarray) -> Layout:
         wide_enough = [layout for layout in self.layouts if layout.width >= lengths.max(initial=0)]
         if not wide_enough:
@@ -120,14 +130,6 @@ class Packer:
     def _cost(self, layout: Layout, row_count: float) -> float:
         """The tokens that each device computes for a batch that fills so many rows."""
         return np.ceil(row_count / (self.devices * layout.rows)) * (layout.rows * layout.width + self.overhead)
-
-    def _make_segment(self, batch: Batch, record: int) -> _Segment:
-        rows = range(record * self.sides, (record + 1) * self.sides)
-        lengths = [int(np.flatnonzero(batch.weights[row]).max(initial=-1)) + 1 for row in rows]
-        shared = self._count_shared(batch, rows, lengths)
-        parts = [np.arange(shared)] + [np.arange(shared, length) for length in lengths]
-        branch_ids = np.repeat(np.arange(len(parts)), [len(part) for part in parts])
-        return _Segment(rows.start + np.maximum(branch_ids - 1, 0), np.concatenate(parts), branch_ids)
 
     def _count_shared(self, batch: Batch, rows: range, lengths: list[int]) -> int:
         """The prompt's last token is not shared, since it has another target in each answer."""
@@ -140,6 +142,54 @@ class Packer:
         if self.window is not None and sum(lengths) - shared > self.window:
             return 0
         return shared
+
+
+@dataclass(frozen=True)
+class GroupPacker(Packer):
+    """Packs groups of sampled answers, with `sides` answers to each prompt. It has a single layout.
+
+    A whole group would make a very wide row. So a group may be split over several rows, each with a copy of the prompt.
+    """
+
+    def _most_rows(self, batch: Batch) -> int:
+        return len(batch.tokens)
+
+    def _arrange(self, batch: Batch) -> tuple[list[_Segment], np.ndarray, Layout]:
+        (layout,) = self.layouts
+        lengths = np.array([_find_length(batch, row) for row in range(len(batch.tokens))])
+        free = np.full(len(batch.tokens), layout.width)  # in each packed row
+        segments = []
+        packed_rows = []
+        for group in np.arange(len(lengths)).reshape(-1, self.sides):
+            waiting = sorted(group[lengths[group] > 0].tolist(), key=lambda row: -lengths[row])
+            while waiting:
+                # The longest answer goes into the first row with room for it, and takes others with it that fit.
+                packed_row = int((free >= lengths[waiting[0]]).argmax())
+                room = min(free[packed_row], self.window or layout.width)
+                shared = int((batch.weights[waiting[0]] != 0).argmax())
+                answers = [waiting.pop(0)]
+                size = lengths[answers[0]]
+                for row in list(waiting):
+                    if len(answers) < MAX_BRANCHES and size + lengths[row] - shared <= room:
+                        waiting.remove(row)
+                        answers.append(row)
+                        size += lengths[row] - shared
+                free[packed_row] -= size
+                segments.append(_make_segment(answers, lengths[answers].tolist(), shared))
+                packed_rows.append(packed_row)
+        return segments, np.array(packed_rows, int), layout
+
+
+def _find_length(batch: Batch, row: int) -> int:
+    """Whatever follows a row's last target is padding."""
+    return int(np.flatnonzero(batch.weights[row]).max(initial=-1)) + 1
+
+
+def _make_segment(rows: Sequence[int], lengths: list[int], shared: int) -> _Segment:
+    """Joins rows that begin with the same `shared` tokens. The rest of each row becomes a branch."""
+    parts = [np.arange(shared)] + [np.arange(shared, length) for length in lengths]
+    branch_ids = np.repeat(np.arange(len(parts)), [len(part) for part in parts])
+    return _Segment(np.array(rows)[np.maximum(branch_ids - 1, 0)], np.concatenate(parts), branch_ids)
 
 
 def _list_widths(widest: int) -> list[int]:

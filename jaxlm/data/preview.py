@@ -13,6 +13,8 @@ LEGEND = "The text between ⟦ and ⟧ is supervised."
 
 
 def show_examples(corpus: Corpus, count: int) -> list[str]:
+    if corpus.config.samples_answers:
+        return [_show_prompt(example, corpus.tokenizer) for example in take_examples(corpus, count)]
     shown = [show_example(example, corpus.tokenizer) for example in take_examples(corpus, count)]
     if corpus.config.task != "preference":
         return shown
@@ -25,6 +27,10 @@ def take_examples(corpus: Corpus, count: int) -> list[Example]:
         return corpus.task.take_first_examples(count)
     rows = [corpus.row(position) for position in range(count)]
     return [Example(row[:-1], row[1:], np.ones(len(row) - 1, bool)) for row in rows]
+
+
+def _show_prompt(example: Example, tokenizer: Tokenizer) -> str:
+    return f"{len(example.tokens):,} tokens\n{tokenizer.decode_after([], example.tokens.tolist())}⟦a sampled answer⟧"
 
 
 def show_example(example: Example, tokenizer: Tokenizer) -> str:

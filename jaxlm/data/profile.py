@@ -61,7 +61,7 @@ def _read(sources: Sequence[Source], converter: Converter) -> Iterator[Record]:
 
 def _read_source(source: Source, converter: Converter) -> Iterator[Record]:
     for reading in source.readings:
-        for _, record in reading.records(converter.header_hint):
+        for _, record in converter.records(reading):
             yield reading, record
 
 

@@ -10,8 +10,8 @@
 | A line of a text file, a bare string, a `question`, or the only column of text | That text | None |
 
 Blank lines are skipped, and so are spaces at the end of a line. Messages always go through the chat template. A text
-does too, as the user's message, if the tokenizer has a template and the task is `chat` or `preference`. Otherwise the
-model continues it.
+does too, as the user's message, if the tokenizer has a template and the task is `chat`, `preference` or `prompt`.
+Otherwise the model continues it.
 """
 
 import dataclasses
@@ -89,6 +89,13 @@ class Prompt:
     """The tokens that end the assistant's turn, if the prompt went through the chat template."""
     label_words: Mapping[int, str] | None = None
     """For classification, the word of each label by its first token. The answer is that one token."""
+    place: str = "a record"
+    """Where the record is, such as "prompts.jsonl, line 3"."""
+
+    @property
+    def question(self) -> str:
+        """The text, or the last message."""
+        return self.content if isinstance(self.content, str) else self.content[-1]["content"]
 
 
 class PromptReader:
@@ -114,22 +121,26 @@ class PromptReader:
         skipped = 0
         for reading in source.readings:
             for number, record in read_records(reading, self._config):
-                place = f"{reading.file.location}, {reading.unit} {number}"
-                try:
-                    prompt = self.convert(record, reading)
-                except UserError as error:
-                    raise UserError(f"{place}: {str(error).rstrip('.')}.") from None
+                prompt = self.convert_at(record, reading, number)
                 if len(prompt.ids) < self._context:
                     yield prompt
                 elif skip_long:
                     skipped += 1
                 else:
                     raise UserError(
-                        f"{place}: its prompt has {len(prompt.ids):,} tokens, which leaves no room for an answer in "
-                        f"the model's context of {self._context:,}. Shorten it."
+                        f"{prompt.place}: its prompt has {len(prompt.ids):,} tokens, which leaves no room for an "
+                        f"answer in the model's context of {self._context:,}. Shorten it."
                     )
         if skipped:
             log.warning("%d record(s) of %s fill the model's context, and are not answered.", skipped, source.name)
+
+    def convert_at(self, record: object, reading: Reading, number: int) -> Prompt:
+        """Like `convert`, but the prompt and any error name the record's line or row."""
+        place = f"{reading.file.location}, {reading.unit} {number}"
+        try:
+            return dataclasses.replace(self.convert(record, reading), place=place)
+        except UserError as error:
+            raise UserError(f"{place}: {str(error).rstrip('.')}.") from None
 
     def convert(self, record: object, reading: Reading) -> Prompt:
         if isinstance(record, str):
@@ -291,6 +302,19 @@ def recognize_records(source: Source, config: DataConfig) -> RecordKind:
     if find_named_column(list(record), None):
         tasks.append("text")
     return RecordKind(tasks, (*config.fields, *new_fields), find_first_column(list(record), _TARGET_NAMES))
+
+
+def find_references(source: Source, config: DataConfig) -> tuple[str, ...] | None:
+    """Returns `data.fields` with what is needed to read a column named `answer` as the reference.
+
+    Returns None if that column holds something else than a text or a number, which only a reward can understand.
+    """
+    fields = recognize_records(source, config).fields
+    if fields == config.fields:
+        return fields
+    _, record = next(read_records(source.readings[0], config))
+    answer = record.get(find_named_column(list(record), "answer"), "")
+    return fields if type(answer) in (str, int, float) else None
 
 
 def _masks_some_ids(record: Mapping[str, Any]) -> bool:

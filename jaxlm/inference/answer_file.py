@@ -7,7 +7,6 @@ models are never mixed.
 
 import dataclasses
 import hashlib
-import json
 import logging
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -24,7 +23,7 @@ from jaxlm.data.prompts import Prompt, PromptReader
 from jaxlm.data.readers.files import DataFile
 from jaxlm.data.sources import Source
 from jaxlm.errors import UserError
-from jaxlm.files import json_bytes, json_line, read_json_if_any, write_bytes
+from jaxlm.files import as_json_values, json_bytes, json_line, read_json_if_any, write_bytes
 from jaxlm.inference.answering import Answer, answer_prompts, warn_of_cut_answers
 from jaxlm.models.base import LanguageModel
 from jaxlm.models.weights import weights_of
@@ -91,10 +90,8 @@ def format_answer(answer: Answer, **more: object) -> dict[str, Any]:
 
 
 def _own_columns(prompt: Prompt, added: Mapping[str, object]) -> dict[str, Any]:
-    """JSON has no dates, bytes or NaN, which a Parquet file may. So the first two become text, and NaN null."""
-    text = json.dumps(prompt.columns, default=lambda value: value.tolist() if hasattr(value, "tolist") else str(value))
     columns = {}
-    for name, value in json.loads(text, parse_constant=lambda _: None).items():
+    for name, value in as_json_values(prompt.columns).items():
         if name in added:
             while name in added or name in prompt.columns:
                 name = f"original_{name}"

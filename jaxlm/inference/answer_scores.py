@@ -1,4 +1,4 @@
-"""Answers a set of records and scores the answers, for both validation and `jaxlm evaluate`."""
+"""Scores the answers to a set of records, for both validation and `jaxlm evaluate`."""
 
 import itertools
 import logging
@@ -9,9 +9,9 @@ from typing import NamedTuple, TypeVar
 
 from jaxlm.config.sections import Sampling
 from jaxlm.data.prompts import Prompt
-from jaxlm.inference.answering import Answer, answer_prompts
-from jaxlm.inference.scorers import Score, Scorer, list_columns
-from jaxlm.models.base import LanguageModel
+from jaxlm.inference.answering import Answer
+from jaxlm.inference.rewards import Rewards
+from jaxlm.inference.scorers import Score, Scorer
 from jaxlm.tokenizer.base import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -28,21 +28,20 @@ class ScoredAnswer(NamedTuple):
 
 
 def score_answers(
-    model: LanguageModel,
-    tokenizer: Tokenizer,
-    prompts: Sequence[Prompt],
-    sampling: Sampling,
+    all_answers: Iterator[Answer],
+    columns: Sequence[str],
     scorers: Sequence[Scorer],
+    rewards: Rewards | None = None,
     step: int = 0,
     last_step: int = 1,
 ) -> Iterator[ScoredAnswer]:
     """Answers are scored as they come, so that a faulty scorer fails early. The steps are for `trainer_state`."""
-    columns = list_columns(prompts)
-    all_answers = answer_prompts(model, tokenizer, prompts, sampling)
     while answers := list(itertools.islice(all_answers, _SCORED_TOGETHER)):
-        scores = {scorer.name: scorer(answers, columns, step, last_step) for scorer in scorers}
-        for index, answer in enumerate(answers):
-            yield ScoredAnswer(answer, {name: values[index] for name, values in scores.items()})
+        results = rewards(answers, step, last_step) if rewards else [{} for _ in answers]
+        for scorer in scorers:
+            for scores, score in zip(results, scorer(answers, columns, step, last_step), strict=True):
+                scores[scorer.name] = score
+        yield from map(ScoredAnswer, answers, results)
 
 
 def summarize_scores(scored: Sequence[ScoredAnswer]) -> dict[str, float]:

@@ -15,12 +15,11 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jaxlm.console import track
-from jaxlm.data.batch import Batch
+from jaxlm.data.batch import MAX_BRANCHES, Batch
 from jaxlm.data.tasks.example_rows import pack_best_fit
-from jaxlm.inference.decoding import next_power_of_two, round_up_length
 from jaxlm.inference.scoring import scoring_batch_size
+from jaxlm.inference.slots import next_power_of_two, round_up_length
 from jaxlm.kernels.cross_entropy import scan_chunks
-from jaxlm.kernels.masks import MAX_BRANCHES
 from jaxlm.models.base import LanguageModel
 
 _PACKED_WIDTH = 256  # most questions fit, so they share one compiled program
@@ -149,7 +148,8 @@ def _score_rows(
     batch = Batch(tokens, targets, weights)
     if packs:
         batch = batch._replace(positions=positions, segment_ids=segment_ids, branch_ids=branch_ids)
-    log_probs, is_greedy = jax.device_get(_score_tokens(model, batch))
+    states = _final_states(model, batch) if model.runs_layer_by_layer else jax.jit(_final_states)(model, batch)
+    log_probs, is_greedy = jax.device_get(_score_tokens(model, states, batch))
     model.require_no_overflow(log_probs)
     return {
         index: Likelihood(float(log_probs[place].sum(dtype=np.float64)), bool(is_greedy[place].all()))
@@ -157,8 +157,14 @@ def _score_rows(
     }
 
 
+def _final_states(model: LanguageModel, batch: Batch) -> Float[Array, "rows time embed"]:
+    return model.forward(batch).states
+
+
 @jax.jit
-def _score_tokens(model: LanguageModel, batch: Batch) -> tuple[Float[Array, "rows time"], Bool[Array, "rows time"]]:
+def _score_tokens(
+    model: LanguageModel, states: Float[Array, "rows time embed"], batch: Batch
+) -> tuple[Float[Array, "rows time"], Bool[Array, "rows time"]]:
     """Returns the log-probability of each target that has a weight, and whether it is the likeliest token."""
 
     def score_chunk(_: None, arrays: tuple[Array, Array]) -> tuple[None, tuple[Array, Array]]:
@@ -167,7 +173,7 @@ def _score_tokens(model: LanguageModel, batch: Batch) -> tuple[Float[Array, "row
         target_logits = jnp.take_along_axis(logits, targets[:, None], axis=1)[:, 0]
         return None, (target_logits - jax.nn.logsumexp(logits, axis=1), logits.argmax(1) == targets)
 
-    states = model.forward(batch).states.reshape(batch.tokens.size, -1)
+    states = states.reshape(batch.tokens.size, -1)
     wanted = batch.weights.ravel() != 0
     _, (log_probs, is_greedy) = scan_chunks(
         score_chunk, None, (states, batch.targets.ravel()), model.execution.loss_chunk, wanted

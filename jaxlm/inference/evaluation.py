@@ -20,7 +20,7 @@ from jaxlm.convert.stored import StoredModel
 from jaxlm.data.batch import Batch
 from jaxlm.data.corpus import open_corpus
 from jaxlm.data.packing import Layout, Packer
-from jaxlm.data.prompts import Prompt, PromptReader, recognize_records
+from jaxlm.data.prompts import Prompt, PromptReader, find_references, recognize_records
 from jaxlm.data.readers.items import Items, holds_sources
 from jaxlm.data.readers.text import RECORD_LIMIT
 from jaxlm.data.sources import Source, Sources, open_sources
@@ -28,9 +28,9 @@ from jaxlm.errors import UserError, require_extra
 from jaxlm.files import json_line, local, write_bytes
 from jaxlm.inference.answer_file import check_output, format_answer
 from jaxlm.inference.answer_scores import choose_answer_length, score_answers, spread_evenly, summarize_scores
-from jaxlm.inference.answering import warn_of_cut_answers
+from jaxlm.inference.answering import answer_prompts, warn_of_cut_answers
 from jaxlm.inference.held_out import for_tokenizer, read_holdout
-from jaxlm.inference.scorers import Scorer, ScorerRef, load_scorers
+from jaxlm.inference.scorers import Scorer, ScorerRef, list_columns, load_scorers
 from jaxlm.inference.scoring import Scoring, score, scoring_batch_size
 from jaxlm.models.base import LanguageModel
 from jaxlm.models.building import cast_for_inference
@@ -164,6 +164,8 @@ class _Data:
     """If `items` is a run's holdout, the run's tokenizer."""
     is_default: bool
     """Whether the data is the run's own, and was not given by the user."""
+    answer_tokens: int | None
+    """If the run has sampled its own answers, how long those could be."""
 
 
 @dataclass(frozen=True)
@@ -174,6 +176,7 @@ class _DataSet:
     config: DataConfig
     has_loss: bool
     prompts: list[Prompt] = field(default_factory=list)
+    answer_tokens: int | None = None
 
 
 def evaluate_models(candidates: Sequence[Candidate], request: EvaluationRequest) -> dict[str, Results]:
@@ -222,6 +225,10 @@ def _holds_scored_answers(path: Path) -> bool:
 def _choose_data(defaults: StoredModel, request: EvaluationRequest) -> _Data:
     """Without data in the request, `defaults` supplies it, if that model is a run."""
     stored_config = defaults.data or DataConfig()
+    answer_tokens = None
+    if stored_config.samples_answers and defaults.run_folder:
+        answer_tokens = defaults.run_folder.config(defaults.step).objective.sample_tokens
+        stored_config = dataclasses.replace(stored_config, seq_len=stored_config.seq_len + answer_tokens)
     sources: Any = ()
     items = {}
     holdout_tokenizer = None
@@ -242,7 +249,7 @@ def _choose_data(defaults: StoredModel, request: EvaluationRequest) -> _Data:
         else:
             raise UserError("There is nothing to evaluate on. Give --data a source, or --tasks a task.")
     config = updated(stored_config, {**request.data_settings, "train": (), "validation": sources})
-    return _Data(config, items, holdout_tokenizer, is_default)
+    return _Data(config, items, holdout_tokenizer, is_default, answer_tokens)
 
 
 def _open_data_sets(candidate: Candidate, data: _Data, request: EvaluationRequest) -> list[_DataSet]:
@@ -265,7 +272,8 @@ def _open_data_sets(candidate: Candidate, data: _Data, request: EvaluationReques
     sources = open_sources(config, {}, in_memory).validation
     if request.answers_file:
         check_output(request.answers_file, sources)
-    return [_open_data_set(candidate, source, config, request, data.is_default) for source in sources]
+    data_sets = [_open_data_set(candidate, source, config, request, data.is_default) for source in sources]
+    return [dataclasses.replace(data_set, answer_tokens=data.answer_tokens) for data_set in data_sets]
 
 
 def _open_data_set(
@@ -273,7 +281,16 @@ def _open_data_set(
 ) -> _DataSet:
     stored = candidate.stored
     tokenizer = stored.require_tokenizer(candidate.name)
-    if "task" not in request.data_settings and not config.column and config.task in ("text", "chat", "preference"):
+    if config.samples_answers and not request.scorers:
+        if is_default_data and not recognize_records(source, config).tasks:
+            raise UserError(f"{source.name} has only prompts, and so no loss. Give --score the run's rewards.")
+        config = dataclasses.replace(config, task="text")
+    is_recognized = config.task == "text" or config.has_turns
+    if (
+        config.samples_answers and find_references(source, config) is None
+    ):  # such as a list that only a reward understands
+        is_recognized = False
+    if "task" not in request.data_settings and not config.column and is_recognized:
         tasks, fields, _ = recognize_records(source, config)
         if request.scorers:  # the loss should be that of the answers, and not of a text column beside them
             tasks = [task for task in tasks if task != "text"]
@@ -291,9 +308,10 @@ def _open_data_set(
     if not prompts:
         raise UserError(f"{source.name} holds no record to answer. Give --data a file that has some.")
     for scorer in request.scorers:
-        scorer.check(prompts)
+        scorer.check(prompts, list_columns(prompts))
     has_references = any(prompt.reference for prompt in prompts)
-    can_encode_answers = config.task != "text" and (config.task != "chat" or bool(tokenizer.chat_template))
+    has_targets = config.task != "text" and not config.samples_answers
+    can_encode_answers = has_targets and (config.task != "chat" or bool(tokenizer.chat_template))
     return _DataSet(source, config, has_references and can_encode_answers, spread_evenly(prompts, request.limit))
 
 
@@ -308,11 +326,12 @@ def _evaluate_model(
         name = data_set.source.name
         metrics = _measure_loss(model, tokenizer, data_set, request.limit) if data_set.has_loss else {}
         if data_set.prompts:
-            length = choose_answer_length(data_set.prompts, tokenizer)
+            length = data_set.answer_tokens or choose_answer_length(data_set.prompts, tokenizer)
             sampling = updated(Sampling(length, temperature=0), request.sampling)
             with make_bar() as bar:
-                answers = score_answers(model, tokenizer, data_set.prompts, sampling, request.scorers)
-                scored = list(bar.track(answers, len(data_set.prompts), description=printable(name)))
+                answers = answer_prompts(model, tokenizer, data_set.prompts, sampling)
+                with_scores = score_answers(answers, list_columns(data_set.prompts), request.scorers)
+                scored = list(bar.track(with_scores, len(data_set.prompts), description=printable(name)))
             cut = sum(one.answer.completion.finish_reason == "length" for one in scored)
             warn_of_cut_answers(cut, len(scored), sampling)
             metrics |= summarize_scores(scored) | {"answers": len(scored)}

@@ -33,6 +33,8 @@ class Completion:
     """The new tokens, including the stop id if one was drawn."""
     finish_reason: str = "length"
     """It is "stop" if the text ended at a stop id or a stop string."""
+    entropy: float = 0.0
+    """If it was asked for, the entropy of the distribution of each token, summed over the tokens."""
 
 
 def generate(
@@ -177,6 +179,7 @@ def stream_completions(
     end_ids: Sequence[Sequence[int]],
     on_text: OnText | None = None,
     copy_numbers: Sequence[int] | None = None,
+    measure_entropy: bool = False,
 ) -> Iterator[tuple[int, Completion]]:
     """Yields each prompt's index and completion as soon as that has ended, which need not be in order.
 
@@ -215,7 +218,8 @@ def stream_completions(
         completion.text = text
 
     ended: set[int] = set()
-    for tokens in decode(model, prompt_ids, sampling, (), copy_numbers, ended):
+    entropies = [0.0] * len(prompt_ids)
+    for tokens in decode(model, prompt_ids, sampling, (), copy_numbers, ended, entropies if measure_entropy else None):
         for row, token in tokens.items():
             completion = completions[row]
             completion.token_ids.append(token)
@@ -225,6 +229,7 @@ def stream_completions(
                 update_text(row, final=False)
             if completion.finish_reason == "stop" or len(completion.token_ids) == sampling.max_new_tokens:
                 update_text(row, final=True)
+                completion.entropy = entropies[row]
                 ended.add(row)
                 yield row, completion
 

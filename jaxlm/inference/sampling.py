@@ -5,10 +5,12 @@ import math
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, UInt32
+from jaxtyping import Array, Bool, Float, Int, Key, UInt32
 
 Logits = Float[Array, "batch vocab"]
 
+_BLOCK = 256
+_LOWEST_SCORE = -1e4  # in place of -inf, whose product with odds of 0 would be NaN
 _SHORTLIST = 1024  # top-p first tries this many tokens, so that it rarely has to sort the whole vocabulary
 
 
@@ -48,10 +50,9 @@ def sample(
             scores = jnp.where(scores >= math.log(min_p), scores, -jnp.inf)
         row_keys = jax.random.wrap_key_data(seeds, impl="threefry2x32")
         keys = jax.vmap(jax.random.fold_in)(row_keys, jnp.broadcast_to(index, len(seeds)))
-        chosen = jax.vmap(jax.random.categorical)(keys, scores)
         if ids is None:
-            return chosen
-        return ids[jnp.arange(len(ids)), chosen]
+            return jax.vmap(_draw_in_two_steps)(keys, scores)
+        return ids[jnp.arange(len(ids)), jax.vmap(jax.random.categorical)(keys, scores)]
 
     vocab = logits.shape[1]
     if top_k:
@@ -67,6 +68,26 @@ def sample(
     shortlist_odds, _ = jax.lax.top_k(odds, shortlist)
     is_enough = (shortlist_odds.sum(1) >= top_p * total_odds[:, 0]).all()
     return jax.lax.cond(is_enough, lambda: draw(shortlist, total_odds), lambda: draw(vocab, total_odds))
+
+
+def _draw_in_two_steps(key: Key[Array, ""], scores: Float[Array, " vocab"]) -> Int[Array, ""]:
+    """Draws a block of tokens by its total probability, and then a token in it. That takes far fewer random numbers.
+
+    The largest score must be 0.
+    """
+    blocks = jnp.pad(scores, (0, -len(scores) % _BLOCK), constant_values=-jnp.inf).reshape(-1, _BLOCK)
+    block_key, token_key = jax.random.split(key)
+    block = jax.random.categorical(block_key, jnp.log(jnp.exp(blocks).sum(1)))
+    return block * _BLOCK + jax.random.categorical(token_key, blocks[block])
+
+
+@functools.partial(jax.jit, static_argnames="temperature")
+def entropy(logits: Logits, temperature: float) -> Float[Array, " batch"]:
+    """The entropy of each row's distribution in nats, before any filter such as top-k."""
+    scores = (logits - logits.max(1, keepdims=True)) / temperature
+    odds = jnp.exp(scores)
+    total_odds = odds.sum(1)
+    return jnp.log(total_odds) - (odds * jnp.maximum(scores, _LOWEST_SCORE)).sum(1) / total_odds
 
 
 @jax.jit

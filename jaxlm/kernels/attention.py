@@ -17,9 +17,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from jaxlm.data.batch import MAX_BRANCHES
 from jaxlm.kernels import choice
 from jaxlm.kernels.blockwise import blockwise, choose_blocks
-from jaxlm.kernels.masks import MAX_BRANCHES, Attended, Branches, Keys, Mask, Queries, Segments, Values, Window
+from jaxlm.kernels.masks import Attended, Branches, Keys, Mask, Queries, Segments, Values, Window
 from jaxlm.kernels.matmul import ceil_div, einsum
 from jaxlm.parallel.devices import Device, cuda_capability
 

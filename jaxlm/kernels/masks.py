@@ -22,9 +22,6 @@ Branches = Int[Array, "batch time"] | None
 Window = int | None
 Start = int | Int[Array, ""]
 
-MAX_BRANCHES = 8
-"""The most answers that can share a prompt."""
-
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)

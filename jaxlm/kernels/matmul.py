@@ -36,7 +36,9 @@ def linear(
     """
     # With more than two axes, XLA would copy a transposed operand to compute the matrix's gradient.
     rows = x.reshape(-1, x.shape[-1])  # [tokens, inputs]
-    if len(rows) == 1:
+    if len(rows) == 1 and x.dtype == jnp.bfloat16:  # a CPU uses its bf16 instructions only from two rows on
+        out = linear(jnp.pad(rows, ((0, 1), (0, 0))), matrix, dtype)[0]
+    elif len(rows) == 1:
         out = einsum("oi,i->o", matrix.astype(x.dtype), rows[0], dtype)
     elif len(rows) <= FEW_ROWS:
         transposed = einsum("oi,ti->ot", matrix.astype(x.dtype), rows, dtype)

@@ -95,7 +95,7 @@ def choose_trained_tokens(
 
 def uses_template(config: Config, tokenizer: Tokenizer) -> bool:
     tasks = {stage.data.task for stage in config.in_each_stage()}
-    return "chat" in tasks or ("preference" in tasks and bool(tokenizer.chat_template))
+    return "chat" in tasks or (not tasks.isdisjoint({"preference", "prompt"}) and bool(tokenizer.chat_template))
 
 
 def find_tokens(spellings: Sequence[str], tokenizer: Tokenizer) -> list[int]:

@@ -13,7 +13,6 @@ from jaxlm.convert.loading import place_weights, require_same_weights, require_s
 from jaxlm.convert.stored import Tensors
 from jaxlm.errors import UserError
 from jaxlm.files import read_lines
-from jaxlm.inference.scorers import name_scorer
 from jaxlm.inference.scoring import list_metrics
 from jaxlm.launch.adapters import initial_adapter
 from jaxlm.launch.length import tokens_spent
@@ -161,23 +160,24 @@ def _check_best_metric(resolved: ResolvedRun, trainer: Trainer) -> None:
     metric = resolved.config.checkpoint.best_metric
     if metric is None:
         return
-    known = set(HOST_METRICS)
+    objective = resolved.objective
+    known = {*HOST_METRICS, *objective.rollout_metrics}
     if resolved.origin.folder:
         for record in read_lines(resolved.origin.folder.metrics, containing=metric.partition("/")[0]):
             known.update(values_of(record))
     for stage in trainer.stages:
         model = stage.plan.model
-        scoring = resolved.objective.scoring(stage.config.data.task)
-        scores = list_metrics(model, batch_shapes(stage.config, model), scoring)
-        for score in [*scores, *map(name_scorer, stage.config.validation.score)]:
+        scoring = objective.scoring(stage.config.data.task)
+        scores = list_metrics(model, batch_shapes(stage.config, model), scoring) if scoring else []
+        for score in [*scores, *stage.config.score_names]:
             known.update(f"val/{name}/{score}" for name in stage.validation)
-        if metric not in known and not trainer.rollout:  # tracing the step is slow, so it is the last resort
+        if metric not in known and objective.has_known_shapes:  # tracing the step is slow, so it is the last resort
             _, step_metrics = trainer.steps[stage.index].lower().out_info
             known.update(name for name in step_metrics if "/" in name)
 
     if metric in known:
         return
-    if resolved.request.code.callbacks or trainer.rollout:
+    if resolved.request.code.callbacks or not objective.has_known_shapes:
         log.info("jaxlm does not log checkpoint.best_metric %s, so your code has to.", metric)
         return
     similar = ", ".join(difflib.get_close_matches(metric, known, cutoff=0))

@@ -11,7 +11,7 @@ from flax import nnx
 
 from jaxlm.config import Config, ModelConfig, Stage, TrainConfig, updated
 from jaxlm.data.corpus import Corpus, empty_batch
-from jaxlm.data.packing import Layout, Packer
+from jaxlm.data.packing import GroupPacker, Layout, Packer
 from jaxlm.data.tasks.example_rows import ExampleTask
 from jaxlm.errors import UserError
 from jaxlm.launch.costs import count_parameters, step_bytes, training_flops_per_token
@@ -47,9 +47,13 @@ _PACKED_MICRO_BATCH_TOKENS = 16384  # enough to fill an accelerator
 # Each micro-batch has a fixed cost, for launching kernels and adding up gradients. These give it as a number of tokens.
 _MICRO_BATCH_OVERHEAD = 2048
 _CPU_MICRO_BATCH_OVERHEAD = 48
+# Sampled answers are packed into rows at least this wide. A wider row repeats fewer prompts, but has more attention.
+_GROUP_WIDTH = 2048
+_CPU_GROUP_WIDTH = 512
 _MIN_LAYERS_TO_SCAN = 8
 # A scan slows each step by about 5%. So it pays only if the whole run takes less than 20 times as long as one compile.
 _MAX_COMPILES_TO_SCAN = 20
+_MAX_COMPILES_TO_SCAN_IN_CPU_BF16 = 5  # there it is about 20%, since XLA converts all that a scan stacks
 
 
 class _MemorySettings(NamedTuple):
@@ -99,11 +103,11 @@ def plan_devices(
     architectures = [member.config for member in (model, *model.ensemble, *model.frozen_models.values())]
     dtype = compute_dtype(choose_precision(config, progress, device, architectures), device)
     packs = _packs_batches(config, model) and not own_objective
-    workload = _workload(config, model, packs)
+    workload = _workload(config, model, packs, device.platform == "cpu")
     flops = _flops_per_token(config, model)
     execution = choose_execution(architectures, [workload], kernels, dtype, device)
     candidates = _list_memory_settings(config, progress, len(devices), execution.on_cpu)
-    if config.train.layers == "auto" and _prefers_scan(config, progress, flops, devices):
+    if config.train.layers == "auto" and _prefers_scan(config, progress, flops, execution, len(devices)):
         candidates.insert(0, candidates[0]._replace(scan_layers=True))  # it needs more memory, so it is given up first
     free = _least_of_hosts(memory or free_memory(mesh.local_devices))
     total = _least_of_hosts(memory or total_memory(device))
@@ -126,7 +130,8 @@ def plan_devices(
         if packs:
             overhead = _CPU_MICRO_BATCH_OVERHEAD if execution.on_cpu else _MICRO_BATCH_OVERHEAD
             layouts = (Layout(size, workload.time),)
-            packer = Packer(config.data.sides, mesh.size, workload.time, layouts, model.shortest_window, overhead)
+            kind = GroupPacker if config.data.samples_answers else Packer
+            packer = kind(config.rows_per_record, mesh.size, workload.time, layouts, model.shortest_window, overhead)
         return DevicePlan(planned, mesh, size, flops, needed, free, smaller, kernels, packer)
 
     previous = _find_previous_settings(candidates, progress)
@@ -186,10 +191,10 @@ def _fit_micro_batch(train: TrainConfig, devices: int) -> int | None:
 
 
 def _flops_per_token(config: Config, model: LanguageModel) -> int:
-    flops = training_flops_per_token(model, config.data.seq_len)
+    flops = training_flops_per_token(model, config.row_length)
     if INITIAL_MODEL in builtin_objective(config.objective).frozen_models and not model.frozen_models:
         # The base under the adapter stands in for the initial model, and makes one more forward pass.
-        flops += training_flops_per_token(build_model(config.model), config.data.seq_len) // 3
+        flops += training_flops_per_token(build_model(config.model), config.row_length) // 3
     return flops
 
 
@@ -221,32 +226,37 @@ def _packs_batches(config: Config, model: LanguageModel) -> bool:
     return config.data.packs_batches and model.takes_branches and not has_loss_by_row
 
 
-def _workload(config: Config, model: LanguageModel, packs: bool) -> Workload:
+def _workload(config: Config, model: LanguageModel, packs: bool, on_cpu: bool) -> Workload:
     data = config.data
+    time = config.rows_per_record * config.row_length if packs else config.row_length + model.prompt_length
+    if packs and data.samples_answers:
+        time = min(time, max(config.row_length, 2 * data.seq_len, _CPU_GROUP_WIDTH if on_cpu else _GROUP_WIDTH))
     row = empty_batch(data, config.model.causal, packed=model.separates_documents)
     return Workload(
-        time=data.sides * data.seq_len if packs else data.seq_len + model.prompt_length,
+        time=time,
         masked=packs or row.segment_ids is not None,
         deterministic=config.train.deterministic,
-        branched=packs and data.sides > 1,
+        branched=packs and config.rows_per_record > 1,
         sparse_targets=data.task != "text",
     )
 
 
-def _prefers_scan(config: Config, progress: Progress, flops_per_token: int, devices: Sequence[Device]) -> bool:
+def _prefers_scan(config: Config, progress: Progress, flops_per_token: int, execution: Execution, devices: int) -> bool:
     """A new run scans its layers if it is so short that compiling would be much of its time."""
     if progress.scans_layers is not None or not progress.before_first_step:
         return bool(progress.scans_layers)
     if config.train.minutes or config.model.num_hidden_layers < _MIN_LAYERS_TO_SCAN:
         return False
-    flops_per_device = config.train.steps * config.step_tokens * flops_per_token / len(devices)
-    return flops_per_device < _MAX_COMPILES_TO_SCAN * _compile_flops(devices[0].platform == "cpu")
+    flops_per_device = config.train.steps * config.step_tokens * flops_per_token / devices
+    is_cpu_bf16 = execution.on_cpu and execution.dtype == "bfloat16"
+    max_compiles = _MAX_COMPILES_TO_SCAN_IN_CPU_BF16 if is_cpu_bf16 else _MAX_COMPILES_TO_SCAN
+    return flops_per_device < max_compiles * _compile_flops(execution.on_cpu)
 
 
 def tune_packer(plan: DevicePlan, config: Config, corpus: Corpus) -> Packer | None:
     """Returns the plan's packer with layouts for the lengths of this data."""
-    if plan.packer is None:
-        return None
+    if plan.packer is None or config.data.samples_answers:  # the lengths of sampled answers are not known yet
+        return plan.packer
     assert isinstance(corpus.task, ExampleTask)
     # The layouts do not depend on the free memory, so a resume gets the same. The step splits one that is too large.
     max_tokens = _CPU_MICRO_BATCH_TOKENS if plan.model.execution.on_cpu else _PACKED_MICRO_BATCH_TOKENS
@@ -270,7 +280,9 @@ def _list_memory_settings(config: Config, progress: Progress, devices: int, on_c
     """The combinations that the config allows, with the fastest first."""
     sizes = _micro_batch_sizes(config.train, devices)
     if on_cpu:
-        largest = _CPU_MICRO_BATCH_TOKENS // (config.data.sides * config.data.seq_len)
+        largest = _CPU_MICRO_BATCH_TOKENS // (config.data.sides * config.row_length)
+        if config.data.samples_answers and config.data.pack:
+            largest = 1  # an empty row is skipped only if it is a whole micro-batch
         useful = [size for size in sizes if size <= largest or size == progress.micro_batch_size]
         sizes = useful or sizes[-1:]
     remats = {"auto": [False, True], "none": [False], "full": [True]}[config.train.remat]

@@ -12,6 +12,8 @@ from jaxlm import hub
 from jaxlm.config import Config
 from jaxlm.console import duration, listing
 from jaxlm.data.readers.files import DataFile
+from jaxlm.inference.decoding import count_slots, slot_bytes
+from jaxlm.inference.slots import next_power_of_two
 from jaxlm.launch.build import check_before_first_step
 from jaxlm.launch.costs import count_parameters
 from jaxlm.launch.data import open_stage_sources
@@ -25,7 +27,7 @@ from jaxlm.launch.timing import steps_for_minutes, time_steps
 from jaxlm.launch.tokenizer import open_tokenizer, token_settings, trains_tokenizer
 from jaxlm.models.building import build_model
 from jaxlm.objectives.base import Objective
-from jaxlm.parallel.devices import compiled_bytes, free_memory, select_devices
+from jaxlm.parallel.devices import compiled_bytes, free_memory, select_devices, total_memory
 from jaxlm.parallel.hosts import connect
 from jaxlm.runs.progress import Progress
 from jaxlm.training.interrupts import Interrupts
@@ -149,6 +151,8 @@ def _describe_length(config: Config, passes: str, step_seconds: Sequence[float])
         "tokens": f"{tokens:,}, which is {tokens / parameters:,.3g} for each parameter",
         "passes": passes,
     }
+    if config.data.samples_answers:  # how long the answers will be is not known
+        del rows["tokens"]
     if step_seconds:
         total = sum(steps * seconds for steps, seconds in zip(lengths, step_seconds, strict=False))
         rows["time"] = f"{total / 3600:,.3g} hours ({duration(total)}), at {duration(total / sum(lengths))} a step"
@@ -171,8 +175,21 @@ def _describe_memory(config: Config, plan: DevicePlan, objective: Objective) -> 
     device = plan.mesh.local_devices[0]
     if device.platform != "cpu" or plan.mesh.size == 1:
         rows["total"] += f", of {_format_bytes(free_memory(plan.mesh.local_devices))} that are free"
+    if config.data.samples_answers:
+        sampling = _format_bytes(_estimate_sampling_bytes(config, plan))
+        rows["sampling"] = f"about {sampling} on the first device, in place of the working memory"
     heading = f"Memory per device, as compiled for a {device.device_kind}"
     return "\n".join(["Plan", listing(plan_rows(config, plan)), heading, listing(rows)])
+
+
+def _estimate_sampling_bytes(config: Config, plan: DevicePlan) -> int:
+    """Sampling holds a whole copy of the weights in fp32, another in the compute dtype, and its KV cache."""
+    model = plan.model
+    capacity = min(next_power_of_two(config.row_length), model.context)
+    answers = config.train.batch_size * config.objective.group_size
+    slots = count_slots(model, capacity, answers, total_memory(plan.mesh.local_devices[0]))
+    bytes_per_weight = 4 if plan.precision == "fp32" else 6
+    return bytes_per_weight * count_parameters(model).total + slots * slot_bytes(model, capacity)
 
 
 def _bytes_per_device(tree: PyTree) -> int:

@@ -3,6 +3,7 @@
 Flags override each choice. The choices are stored like any other settings, so a resume does not make them again.
 """
 
+import contextlib
 import dataclasses
 import logging
 import math
@@ -14,12 +15,13 @@ from jaxlm.config.run import LENGTHS
 from jaxlm.config.values import flag
 from jaxlm.console import format_table
 from jaxlm.data.profile import Profile, profile_records
-from jaxlm.data.prompts import PromptReader, recognize_records
+from jaxlm.data.prompts import Prompt, PromptReader, find_references, recognize_records
 from jaxlm.data.readers.files import DataFile
 from jaxlm.data.readers.text import blocks
 from jaxlm.data.sources import Sources, open_sources
 from jaxlm.data.tasks.example_rows import choose_converter
 from jaxlm.errors import UserError
+from jaxlm.inference.answer_scores import choose_answer_length
 from jaxlm.inference.scorers import is_json
 from jaxlm.launch.request import Request
 from jaxlm.objectives import OBJECTIVES
@@ -37,6 +39,8 @@ _SOFT_PROMPT_RATE = 1e-2
 _WANTED_STEPS = 150
 _MIN_BATCH_EXAMPLES = 4
 _MAX_BATCH_EXAMPLES = 64
+_MAX_BATCH_PROMPTS = 32  # each is answered several times
+_MIN_SAMPLE_TOKENS = 256
 _MAX_BATCH_TOKENS = 2**17  # of running text
 _EXAMPLES_IN_A_ROW = 4  # with fewer, packing leaves much of a row empty
 _MAX_ROW_FOR_PACKING = 1024
@@ -61,6 +65,10 @@ def choose_task(request: Request, config: Config, tokenizer: Tokenizer | None) -
     """Returns the task and the objective that the records are for, where the config has only the defaults."""
     data = config.data
     flags = request.overrides
+    if config.objective.kind == "grpo":
+        return {"data.task": choose_prompt_task(data.task, flags), **_choose_fields(request, config)}
+    if config.objective.reward and "objective.reward" in flags:
+        raise UserError(f"--objective.reward is for --objective.kind grpo, not {config.objective.kind}. Set that too.")
     settings: dict[str, Any] = {}
     if "data.task" not in flags and data.task == "text" and not config.stages:
         if data.labels:
@@ -72,6 +80,22 @@ def choose_task(request: Request, config: Config, tokenizer: Tokenizer | None) -
     if not _is_objective_given(request, config) and task not in OBJECTIVES[config.objective.kind].tasks:
         settings["objective.kind"] = next(kind for kind, other in OBJECTIVES.items() if task in other.tasks)
     return settings
+
+
+def choose_prompt_task(task: object, flags: Mapping[str, object]) -> object:
+    """GRPO reads any record as a prompt. As for `generate`, the task `text` means that the model continues a text."""
+    if flags.get("data.task") == "text":
+        return "raw_prompt"
+    return "prompt" if task in ("text", "chat", "preference", "tokenized") else task
+
+
+def _choose_fields(request: Request, config: Config) -> dict[str, Any]:
+    config_describes_data = request.config is not None and request.config.data.task != "text"
+    if "data.fields" in request.overrides or config_describes_data or config.stages:
+        return {}
+    source = open_sources(config.data, {}, request.code.items).train[0]
+    fields = find_references(source, config.data)
+    return {} if fields in (None, config.data.fields) else {"data.fields": fields}
 
 
 def _is_objective_given(request: Request, config: Config) -> bool:
@@ -122,7 +146,9 @@ def choose_settings(request: Request, config: Config, tokenizer: Tokenizer, use_
     steps = config.train.steps if "train.steps" in request.overrides else size.steps
     if steps:
         settings["validation.every"] = _choose_interval(steps)
-    if config.data.has_turns:
+    if config.data.samples_answers:
+        settings["log.every"] = 1  # steps are few and slow, and one step's reward says little
+    if config.data.has_turns or config.data.samples_answers:
         settings |= {"sample.prompts": (), "sample.temperature": 0}
 
     settings = {name: value for name, value in settings.items() if name not in request.overrides}
@@ -144,7 +170,7 @@ def _size_for_examples(
 ) -> _Size:
     if config.data.chat_template:
         tokenizer = tokenizer.with_chat_template("".join(blocks(DataFile(config.data.chat_template, ""), None)))
-    context = config.model.max_position_embeddings - config.adapter.prompt_length
+    context = config.context
     data = config.data
     converter = choose_converter(dataclasses.replace(data, seq_len=_UNCUT), tokenizer, config.model.causal)
     profile = profile_records(sources.train, converter)
@@ -160,9 +186,11 @@ def _size_for_examples(
         blocks_in_a_row = max(math.ceil(longest / _ROW_MULTIPLE), round(for_packing / _ROW_MULTIPLE))
         seq_len = min(blocks_in_a_row * _ROW_MULTIPLE, max(context, 1))
 
-    epochs = config.train.epochs or _choose_epochs(profile.records)
+    answers_to_each = config.objective.group_size if data.samples_answers else 1
+    epochs = config.train.epochs or _choose_epochs(profile.records * answers_to_each)
     records_in_a_row = max(seq_len / profile.mean_tokens, 1) if packs else 1
-    batch_examples = min(max(epochs * profile.records / _WANTED_STEPS, _MIN_BATCH_EXAMPLES), _MAX_BATCH_EXAMPLES)
+    most_examples = _MAX_BATCH_PROMPTS if data.samples_answers else _MAX_BATCH_EXAMPLES
+    batch_examples = min(max(epochs * profile.records / _WANTED_STEPS, _MIN_BATCH_EXAMPLES), most_examples)
     batch_size = _choose_batch_size(flags, config, batch_examples / records_in_a_row, devices)
     settings: dict[str, Any] = {"data.seq_len": seq_len, "train.batch_size": batch_size}
     steps = None
@@ -170,7 +198,10 @@ def _size_for_examples(
         settings["train.epochs"] = epochs
         steps = epochs * profile.records / records_in_a_row / batch_size
     if data.task == "chat":
-        settings["validation.score"] = _choose_scorers(profile, PromptReader(data, tokenizer, context))
+        settings["validation.score"] = _choose_scorers(_read_some_prompts(profile, config, tokenizer))
+    if data.samples_answers:  # room for some reasoning, and for twice the longest reference
+        for_references = choose_answer_length(_read_some_prompts(profile, config, tokenizer), tokenizer)
+        settings["objective.sample_tokens"] = max(for_references, _MIN_SAMPLE_TOKENS)
 
     description = f"The data has {profile.records:,} examples, and the longest has {profile.max_tokens:,} tokens."
     if steps:
@@ -218,14 +249,9 @@ def _choose_interval(steps: float) -> int:
     return min(math.ceil(steps / _VALIDATIONS / 10) * 10, 500)
 
 
-def _choose_scorers(profile: Profile, reader: PromptReader) -> tuple[str, ...]:
+def _choose_scorers(prompts: Sequence[Prompt]) -> tuple[str, ...]:
     """Answers are scored if they are the kind that is either right or wrong: JSON objects, or a few words."""
-    references = []
-    for reading, record in profile.sample:
-        try:
-            references.append(reader.convert(record, reading).reference or "")
-        except UserError:  # training names the record
-            continue
+    references = [prompt.reference or "" for prompt in prompts]
     if not any(references):
         return ()
     if all(text.lstrip().startswith(("{", "[")) and is_json(text) for text in references):
@@ -233,6 +259,15 @@ def _choose_scorers(profile: Profile, reader: PromptReader) -> tuple[str, ...]:
     if all(len(text.split()) <= _MAX_WORDS_TO_MATCH and len(text) <= _MAX_CHARACTERS_TO_MATCH for text in references):
         return ("exact_match",)
     return ()
+
+
+def _read_some_prompts(profile: Profile, config: Config, tokenizer: Tokenizer) -> list[Prompt]:
+    reader = PromptReader(config.data, tokenizer, config.context)
+    prompts = []
+    for reading, record in profile.sample:
+        with contextlib.suppress(UserError):  # training names the record
+            prompts.append(reader.convert(record, reading))
+    return prompts
 
 
 def _format(value: object) -> str:

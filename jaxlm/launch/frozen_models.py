@@ -27,6 +27,8 @@ def open_frozen_models(objective: Objective, config: Config, origin: Origin, req
         copies = read_copies_in_use(request.folder)
     elif origin.folder and origin.stored:
         copies = _read_copies(origin.folder, [origin.stored])
+        if origin.stored.config.objective.kind != config.objective.kind:  # the new objective begins at the branch
+            copies.pop(INITIAL_MODEL, None)
 
     models = {}
     for key in objective.frozen_models:
@@ -67,7 +69,10 @@ def _read_copies(run: RunFolder, descriptions: Sequence[Description]) -> FrozenM
 def _open_initial_model(config: Config, origin: Origin) -> StoredModel | None:
     """Opens the model as it is when the objective begins. Returns None if that is the base under the adapter."""
     stored = origin.stored_config
-    objective_begins_later = stored and INITIAL_MODEL not in builtin_objective(stored.objective).frozen_models
+    objective_begins_later = stored and (
+        stored.objective.kind != config.objective.kind
+        or INITIAL_MODEL not in builtin_objective(stored.objective).frozen_models
+    )
     if not objective_begins_later:
         if config.adapter.kind != "none" and not config.adapter.modules_to_save:
             return None

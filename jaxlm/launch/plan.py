@@ -22,7 +22,7 @@ from jaxlm.launch.devices import check_devices, plan_devices, tune_packer
 from jaxlm.launch.recipe import recipe_settings
 from jaxlm.launch.resolve import ResolvedRun
 from jaxlm.launch.resume import hash_training_settings
-from jaxlm.launch.scorers import read_validation_prompts
+from jaxlm.launch.scorers import make_rewards, read_training_prompts, read_validation_prompts
 from jaxlm.launch.summary import describe_stage
 from jaxlm.launch.tokenizer import open_tokenizer, token_settings
 from jaxlm.models.base import LanguageModel, Provenance
@@ -144,7 +144,9 @@ def _plan_stages(
             device_plans[key] = plan_devices(stage_config, past, model, device_memory, own_objective)
         validation = _choose_validation(config, index, stage_config, stage_data.corpus)
         prompts = {}
-        if stage_config.validation.score or (stage_config.data.has_turns and not stage_config.sample.prompts):
+        training_prompts = read_training_prompts(stage_config, stage_data.corpus)
+        samples_from_validation = stage_config.data.has_turns and not stage_config.sample.prompts
+        if stage_config.validation.score or samples_from_validation or training_prompts:
             sets = read_validation_prompts(stage_config, stage_data.corpus, resolved.scorers)
             prompts = dict(zip(validation, sets, strict=True))
         stage = ActiveStage(
@@ -164,6 +166,8 @@ def _plan_stages(
             optimizer=resolved.request.code.optimizer_kind(stage_config),
             reset_optimizer=config.all_stages[index].reset_optimizer,
             progress_fields={},
+            training_prompts=training_prompts,
+            rewards=make_rewards(stage_config, training_prompts, resolved.scorers) if training_prompts else None,
         )
         history = stages[-1].progress_fields["history"] if stages else progress.history
         progress_fields = _progress_fields(resolved, stage, stage_data, history)

@@ -29,7 +29,8 @@ from jaxlm.runs.locating import ARTIFACT_SCHEME, is_remote
 from jaxlm.training.run import Callback
 
 IN_PYTHON = "python:"
-"""The prefix of an entry of `validation.score` that stands for a function."""
+"""The prefix of a scorer's entry that stands for a function."""
+_SCORER_SETTINGS = ("validation.score", "objective.reward")
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class UserCode:
     callbacks: Sequence[Callback] = ()
     validation: Indexable | None = None
     scorers: Mapping[str, Callable[..., Any]] = dataclasses.field(default_factory=dict)
-    """The functions in `validation.score`, by the entries that stand for them in the config."""
+    """The functions among the scorers and rewards, by the entries that stand for them in the config."""
 
     def __post_init__(self) -> None:
         _require_function("model", self.model, "lambda config: MyModel(config)")
@@ -139,9 +140,10 @@ def make_request(
         )
     code = code or UserCode()
     flags = {name: without_secrets(name, value) for name, value in flatten_changes(overrides or {}).items()}
-    if "validation.score" in flags:
-        flags["validation.score"], functions = _name_scorer_functions(flags["validation.score"])
-        code = dataclasses.replace(code, scorers=functions)
+    functions: dict[str, Callable[..., Any]] = {}
+    for setting in flags.keys() & _SCORER_SETTINGS:
+        flags[setting] = _name_scorer_functions(flags[setting], functions)
+    code = dataclasses.replace(code, scorers=functions)
     for items in code.items:
         setting = "data.train" if items.entry == OWN_DATA else "data.validation"
         if flags.get(setting):
@@ -158,20 +160,18 @@ def make_request(
     return Request(config, flags | implied, settings, RunFolder(local(folder)), code, fresh, allow_changes, smoke)
 
 
-def _name_scorer_functions(scorers: object) -> tuple[list[object], dict[str, Callable[..., Any]]]:
-    """A config holds no code. So each function is replaced by an entry such as `python:is_polite`."""
+def _name_scorer_functions(scorers: object, functions: dict[str, Callable[..., Any]]) -> list[object]:
+    """A config holds no code. So each function moves to `functions`, under an entry such as `python:is_polite`."""
     entries: list[object] = []
-    functions = {}
     for scorer in scorers if isinstance(scorers, list | tuple) else [scorers]:
         if callable(scorer):
             entry = IN_PYTHON + name_scorer(scorer)
-            if entry in functions:
-                raise UserError(f"Two functions in validation.score are called {name_scorer(scorer)}. Rename one.")
-            functions[entry] = scorer
+            if functions.setdefault(entry, scorer) is not scorer:
+                raise UserError(f"Two functions among the scorers are called {name_scorer(scorer)}. Rename one.")
             entries.append(entry)
         elif scorer is not None:
             entries.append(scorer)
-    return entries, functions
+    return entries
 
 
 def _name_after_data(settings: Config) -> dict[str, str]:

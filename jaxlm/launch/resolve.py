@@ -14,6 +14,7 @@ from typing import Any
 from jaxlm.config import Config, Stage, ValidationConfig, updated
 from jaxlm.config.model import extend_context, sets_context
 from jaxlm.config.run import DEFAULT_CONFIG, LENGTHS
+from jaxlm.config.sections import PROMPT_TASKS
 from jaxlm.config.values import differences, flag, flatten
 from jaxlm.convert.from_run import FrozenRef
 from jaxlm.convert.importing import require_schedule
@@ -25,7 +26,7 @@ from jaxlm.errors import UserError
 from jaxlm.files import expand_home
 from jaxlm.inference.scorers import Scorer
 from jaxlm.launch.devices import fit_to_devices
-from jaxlm.launch.fine_tuning import choose_settings, choose_task
+from jaxlm.launch.fine_tuning import choose_prompt_task, choose_settings, choose_task
 from jaxlm.launch.frozen_models import open_frozen_models
 from jaxlm.launch.length import keep_one_length, steps_for_budget, with_total_steps
 from jaxlm.launch.origin import Origin, find_origin
@@ -42,10 +43,10 @@ from jaxlm.runs.progress import Progress
 log = logging.getLogger(__name__)
 
 _TASKS_OF_SETTING = {
-    "data.pack": ("chat", "tokenized"),
+    "data.pack": ("chat", "tokenized", "preference", "classification", *PROMPT_TASKS),
     "data.separator": ("text",),
-    "data.fields": ("chat", "preference"),
-    "data.roles": ("chat", "preference"),
+    "data.fields": ("chat", "preference", *PROMPT_TASKS),
+    "data.roles": ("chat", "preference", *PROMPT_TASKS),
     "data.turns": ("chat", "preference"),
 }
 _SETTINGS_OF_ANY_OPTIMIZER = ("optimizer.lr", "optimizer.clip_norm")
@@ -179,6 +180,8 @@ def _merge(origin: Origin, flags: Mapping[str, object]) -> tuple[Config, tuple[S
     """Returns the config, and all of its stages if its length cuts some off."""
     changes = _keep_one_validation_limit(keep_one_length({**origin.inherited, **flags, **origin.fixed}))
     steps = changes.pop("train.steps", None)  # it is the total over all stages, so it is applied last
+    if changes.get("objective.kind", origin.base.objective.kind) == "grpo":
+        changes["data.task"] = choose_prompt_task(changes.get("data.task", origin.base.data.task), flags)
     uncut_stages = () if "stages" in changes else origin.uncut_stages
     config = _apply(origin.base, changes, origin.stored_config)
     if steps is None and not (config.train.tokens or config.train.minutes):
@@ -305,6 +308,8 @@ def check_unused_settings(request: Request, config: Config, first_stage: int) ->
 
     for name in sorted(changed | request.overrides.keys()):
         is_changed_by_flag = name in changed and name in request.overrides
+        if name == "objective.beta" and name in request.overrides and config.objective.kind == "grpo":
+            raise UserError("--objective.beta is for dpo. What TRL calls beta in GRPO is --objective.kl-weight.")
         if name.startswith("objective.") and name != "objective.kind" and name in changed:
             _check_objective_reads(name, config.objective.kind, is_changed_by_flag)
         if not request.code.model:  # a user's own model may read any field

@@ -62,7 +62,9 @@ def describe_stage(stage: ActiveStage, objective: Objective, steps_left: int) ->
     rows = plan_rows(config, plan)
     step_tokens = config.step_tokens
     rows["length"] = f"{steps:,} steps, {steps * step_tokens:,} tokens"
-    if stage.packer and isinstance(stage.corpus.task, ExampleTask):
+    if config.data.samples_answers:
+        rows["length"] = f"{steps:,} steps"
+    elif stage.packer and isinstance(stage.corpus.task, ExampleTask):
         step_tokens = round(
             config.train.batch_size * stage.corpus.task.estimate_packed_lengths(stage.packer.window).mean()
         )
@@ -78,13 +80,13 @@ def describe_stage(stage: ActiveStage, objective: Objective, steps_left: int) ->
         f"{plan.flops_per_token / 1e9:.3g} GFLOP a token ({flops_per_weight(plan.model):.2g}N + 12LdT) "
         f"against {plan.peak_flops / 1e12:.3g} TFLOP/s"
     )
-    if plan.mesh.local_devices[0].platform == "cpu":
+    if plan.mesh.local_devices[0].platform == "cpu" and not config.data.samples_answers:
         efficiency = config.model.hidden_size / (config.model.hidden_size + _HALF_SPEED_WIDTH)
         seconds = step_tokens * plan.flops_per_token / (efficiency * plan.peak_flops)
         rows["estimate"] = (
             f"{duration(seconds)} a step, {duration(seconds * steps_left)} for {steps_left:,} steps on this CPU"
         )
-    example = _describe_example(stage.corpus) if config.data.has_turns else ""
+    example = _describe_example(stage.corpus) if config.data.has_turns or config.data.samples_answers else ""
     return listing(rows) + example
 
 
@@ -122,6 +124,12 @@ def _describe_parameters(model: LanguageModel) -> str:
 
 
 def _describe_step(config: Config, plan: DevicePlan) -> str:
+    if config.data.samples_answers:
+        objective = config.objective
+        return (
+            f"{config.train.batch_size} prompts, each with {objective.group_size} answers of up to "
+            f"{objective.sample_tokens:,} tokens"
+        )
     unit = " pairs" if config.data.task == "preference" else ""
     if plan.packer:
         return f"{config.train.batch_size}{unit or ' texts'}, packed into as few rows as they need"

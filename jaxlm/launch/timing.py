@@ -106,7 +106,7 @@ def _time_step(run: Run, trainer: Trainer, rollout: Rollout | None, count: int) 
         batch = stage.next_batch(run.progress)
         trainer.compile_for_next_batch(run)
         began = time.perf_counter()
-        batch = trainer.prepare_batch(run, batch, rollout)
+        batch = trainer.prepare_batch(run, batch, rollout).batch
         run.state, metrics = trainer.step_for(run, batch)(run.state, batch, np.float32(0))
         jax.block_until_ready(metrics)
         seconds.append(time.perf_counter() - began)

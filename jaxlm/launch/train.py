@@ -44,7 +44,8 @@ def train(
     Args:
         config: A `Config`, a config file or a preset's name. None takes the settings from the run folder.
         overrides: Settings by dotted name, such as `{"run_dir": "runs/a", "train.steps": 100}`. They override
-            `config`, and the settings that come with `init_from`. `validation.score` also takes functions.
+            `config`, and the settings that come with `init_from`. `validation.score` and `objective.reward` also take
+            functions.
         model: A function that builds an `nnx.Module` from the `ModelConfig`. It also gets `rngs`, if it takes that.
         objective: A function from the model and a `Batch` to `LossSums`.
         optimizer: A function from the learning rate to an optax transformation.

@@ -3,6 +3,9 @@
 An adapter is either a soft prompt or LoRA. LoRA may also train whole modules, and the embeddings of chosen tokens.
 """
 
+import functools
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -80,20 +83,41 @@ def add_adapter(model: LanguageModel, adapter: AdapterConfig) -> None:
 
 def without_adapter(model: LanguageModel) -> LanguageModel:
     """Returns the base model, which shares its arrays with `model`. Fully trained modules keep their new values."""
-    base = nnx.clone(model)
+    base = _with_plain_layers(model, (LoraLinear, TokenRows), lambda adapted: adapted.weight.get_value())
     base.prompt = None
-    for _, parent in list(nnx.iter_modules(base)):
-        for name, child in list(nnx.iter_children(parent)):
-            if isinstance(child, LoraLinear | TokenRows):
-                setattr(parent, str(name), _base_layer(child))
     return base
 
 
-def _base_layer(adapted: LoraLinear | TokenRows) -> Linear | Embedding:
-    layer = Linear(0, 0) if isinstance(adapted, LoraLinear) else Embedding(0, 0)
-    layer.weight = adapted.weight
-    layer.bias = nnx.data(adapted.bias)  # type: ignore[union-attr]
-    return layer
+def merge_lora(model: LanguageModel) -> LanguageModel:
+    """Returns the model with LoRA's updates added to its weights, which saves two matmuls for each in decoding.
+
+    In 16 bits only the rows of tokens are merged. A small update would vanish when its sum with a weight is rounded.
+    """
+    kinds = (LoraLinear, TokenRows) if model.execution.dtype == "float32" else (TokenRows,)
+    if not any(isinstance(module, kinds) for _, module in nnx.iter_modules(model)):
+        return model
+    return _with_plain_layers(model, kinds, lambda adapted: _merge(adapted, model.execution.dtype))
+
+
+@functools.partial(jax.jit, static_argnames="dtype")
+def _merge(adapted: LoraLinear | TokenRows, dtype: str) -> Array:
+    return adapted.effective_weight.astype(dtype)
+
+
+def _with_plain_layers(
+    model: LanguageModel,
+    kinds: tuple[type[LoraLinear | TokenRows], ...],
+    weight_of: Callable[[LoraLinear | TokenRows], Array],
+) -> LanguageModel:
+    model = nnx.clone(model)
+    for _, parent in list(nnx.iter_modules(model)):
+        for name, child in list(nnx.iter_children(parent)):
+            if isinstance(child, kinds):
+                layer = Linear(0, 0) if isinstance(child, LoraLinear) else Embedding(0, 0)
+                layer.weight = child.weight.replace(weight_of(child))  # type: ignore[assignment]
+                layer.bias = nnx.data(child.bias)  # type: ignore[union-attr]
+                setattr(parent, str(name), layer)
+    return model
 
 
 def _add_lora(model: LanguageModel, adapter: AdapterConfig, fully_trained: set[str]) -> None:

@@ -1,5 +1,6 @@
 """The grouped-query attention layer, and its KV cache."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -110,7 +111,7 @@ def attend(
     whole rows. With a cache, each row is one new token.
     """
     batch, time, _, width = q.shape
-    keys, values = update_kv_cache(cache, (k, v), inputs.positions)
+    keys, values = update_kv_cache(cache, (k, v), inputs)
     scale = inputs.scale or width**-0.5
     if cache is None:
         out = attend_without_cache(q, k, v, inputs, scale)
@@ -127,9 +128,7 @@ def attend_without_cache(q: Queries, k: Keys, v: Values, inputs: AttentionInputs
 
 
 def update_kv_cache(
-    cache: LayerCache | None,
-    new: tuple[Float[Array, "batch time heads width"], ...],
-    positions: Int[Array, "batch time"],
+    cache: LayerCache | None, new: tuple[Float[Array, "batch time heads width"], ...], inputs: AttentionInputs
 ) -> LayerCache:
     """Writes each row's one new token into the cache. If there is no cache yet, builds one from whole rows.
 
@@ -140,26 +139,19 @@ def update_kv_cache(
     if cache is None:
         return entries
     cache_rows, capacity, _ = cache[0].shape
-    rows = jnp.arange(cache_rows)
-    slots = jnp.repeat(positions[:, 0] % capacity, heads)
-    return tuple(
-        old.at[rows, slots].set(entry[:, 0], mode="promise_in_bounds")
-        for old, entry in zip(cache, entries, strict=True)
-    )
+    slots = jnp.repeat(inputs.positions[:, 0] % capacity, heads)
+
+    def write(old: Array, entry: Array) -> Array:
+        if inputs.execution.on_cpu and old.dtype == jnp.bfloat16:  # a scatter would convert it all to fp32 and back
+            return jnp.where((jnp.arange(capacity) == slots[:, None])[..., None], entry, old)
+        return old.at[jnp.arange(cache_rows), slots].set(entry[:, 0], mode="promise_in_bounds")
+
+    return tuple(map(write, cache, entries))
 
 
-def resize_cache(
-    cache: LayerCache | None, lengths: Int[Array, " batch"], capacity: int, window: int | None
-) -> LayerCache | None:
-    """Prepares the cache of a prefill, whose rows hold `lengths` tokens, for decoding.
-
-    The cache is padded to `capacity` tokens. If the layer's window is shorter than that, the cache becomes a ring
-    buffer of each row's last `window` tokens.
-    """
-    if window is None or window >= capacity:
-        return jax.tree.map(lambda x: jnp.pad(x, ((0, 0), (0, capacity - x.shape[1]), (0, 0))), cache)
-
-    # Position p belongs in slot p % window. Find the latest position for each slot.
+@functools.partial(jax.jit, static_argnames="window")
+def to_ring_buffer(cache: LayerCache | None, lengths: Int[Array, " batch"], window: int) -> LayerCache | None:
+    """Keeps the last `window` tokens of a prefill whose rows hold `lengths` tokens. Position p goes to p % window."""
     last = lengths[:, None] - 1
     positions = jnp.maximum(last - (last - jnp.arange(window)) % window, 0)  # [batch, window]
 
@@ -168,3 +160,14 @@ def resize_cache(
         return jnp.take_along_axis(x, positions.repeat(heads, axis=0)[..., None], axis=1)
 
     return jax.tree.map(fill_ring, cache)
+
+
+@functools.partial(jax.jit, static_argnames=("batch", "capacity"))
+def resize_cache(cache: LayerCache | None, batch: int, rows: Int[Array, " rows"], capacity: int) -> LayerCache | None:
+    """Takes these `rows` of a cache that has `batch`, and pads or cuts each to `capacity` tokens."""
+
+    def resize(x: Float[Array, "batch*heads old_capacity width"]) -> Float[Array, "rows*heads capacity width"]:
+        x = x.reshape(batch, -1, *x.shape[1:])[rows, :, :capacity]
+        return jnp.pad(x, ((0, 0), (0, 0), (0, capacity - x.shape[2]), (0, 0))).reshape(-1, capacity, x.shape[3])
+
+    return jax.tree.map(resize, cache)

@@ -24,6 +24,8 @@ from jaxlm.models.execution import Execution
 from jaxlm.models.layers import Embedding, Linear, SoftPrompt
 from jaxlm.models.moe import Routing
 
+_MIN_LAYERS_TO_SPLIT = 8
+
 
 class Hidden(NamedTuple):
     """The result of a forward pass, up to the output head."""
@@ -130,17 +132,15 @@ class LanguageModel(nnx.Module):
             logits += self.head_bias
         return cross_entropy.cap_logits(logits, self.config.logit_cap)
 
-    def log_probs(self, states: Float[Array, "tokens embed"], targets: Targets, wanted: TokenMask = None) -> PerToken:
+    def log_probs(
+        self, states: Float[Array, "tokens embed"], targets: Targets, wanted: TokenMask = None, temperature: float = 1
+    ) -> PerToken:
         """Returns each target's log-probability. If `wanted` is given, only those tokens are computed."""
-        return cross_entropy.log_probs(
-            states,
-            self.head_weight,
-            targets,
-            chunk=self.execution.loss_chunk,
-            bias=self.head_bias,
-            cap=self.config.logit_cap,
-            wanted=wanted,
-        )
+        bias = self.head_bias
+        cap = self.config.logit_cap
+        if temperature != 1:  # dividing these three divides the logits
+            states, bias, cap = jax.tree.map(lambda x: x / temperature, (states, bias, cap))
+        return cross_entropy.log_probs(states, self.head_weight, targets, self.execution.loss_chunk, bias, cap, wanted)
 
     def sum_loss(self, states: Float[Array, "tokens embed"], targets: Targets, weights: PerToken) -> Float[Array, ""]:
         """Returns the weighted sum of the cross-entropy. With gradients, that is three matmuls; `log_probs` is four."""
@@ -155,7 +155,7 @@ class LanguageModel(nnx.Module):
         if self.execution.dtype == "float16" and not np.isfinite(results).all():
             raise UserError(
                 "The model's results are not finite in fp16, whose largest number is 65,504. "
-                "Add --precision fp32, or precision='fp32' in Python."
+                "Add --precision fp32, or precision='fp32' in Python. In training, that is --train.precision fp32."
             )
 
     def members(self) -> list["LanguageModel"]:
@@ -207,6 +207,15 @@ class LanguageModel(nnx.Module):
         # The user may also have replaced a part of a loaded model.
         modules = [module for _, module in nnx.iter_modules(self) if not isinstance(module, nnx.List | nnx.Dict)]
         return all(type(module).__module__.startswith("jaxlm.") for module in modules)
+
+    @property
+    def runs_layer_by_layer(self) -> bool:
+        """Whether inference on whole rows should call `forward` outside `jax.jit`.
+
+        Each kind of layer is then a small program, which compiles far sooner than the whole model. Only a CPU is slow
+        enough to hide the cost of the many calls.
+        """
+        return self.execution.on_cpu and not self.is_users_own and len(self.config.layers) >= _MIN_LAYERS_TO_SPLIT
 
     @property
     def shortest_window(self) -> int | None:

@@ -111,6 +111,8 @@ class PlainModel(LanguageModel):
     and there is no KV cache.
     """
 
+    is_users_own = True
+
     def __init__(self, config: ModelConfig, module: nnx.Module) -> None:
         super().__init__(config)
         self.module = module
@@ -123,8 +125,10 @@ class PlainModel(LanguageModel):
     def head(self, states: Float[Array, "*batch vocab"]) -> Float[Array, "*batch vocab"]:
         return states
 
-    def log_probs(self, states: Float[Array, "tokens vocab"], targets: Targets, wanted: TokenMask = None) -> PerToken:
-        log_probs = -optax.softmax_cross_entropy_with_integer_labels(states, targets)
+    def log_probs(
+        self, states: Float[Array, "tokens vocab"], targets: Targets, wanted: TokenMask = None, temperature: float = 1
+    ) -> PerToken:
+        log_probs = -optax.softmax_cross_entropy_with_integer_labels(states / temperature, targets)
         return log_probs if wanted is None else jnp.where(wanted, log_probs, 0)
 
     def sum_loss(self, states: Float[Array, "tokens vocab"], targets: Targets, weights: PerToken) -> Float[Array, ""]:

@@ -43,6 +43,8 @@ class Execution:
     """Whether the output head skips the tokens that have no weight in the loss. That costs a sort of the tokens."""
     gather_by_layer: bool = False
     """Under FSDP, whether each layer gathers its own weights when it runs. Otherwise all are gathered once a step."""
+    deterministic: bool = False
+    """Whether a GPU has to give the same bits in every process."""
     on_cpu: bool = True
     """On a CPU, the model prefers to save memory. On an accelerator, it prefers to save memory bandwidth."""
 
@@ -66,7 +68,8 @@ def choose_execution(
     models: Sequence[ModelConfig], workloads: Sequence[Workload], wanted: KernelConfig, dtype: str, device: Device
 ) -> Execution:
     """Chooses kernels that suit all of `models`, such as a student and its teacher, for training or for inference."""
-    execution = Execution(dtype=dtype, on_cpu=device.platform == "cpu")
+    deterministic = any(rows.deterministic for rows in workloads)
+    execution = Execution(dtype=dtype, deterministic=deterministic, on_cpu=device.platform == "cpu")
 
     causal_models = [model for model in models if model.causal]
     attention_shapes = [

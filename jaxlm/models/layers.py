@@ -12,9 +12,11 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int, Key
 
-from jaxlm.kernels.matmul import FEW_ROWS, linear
+from jaxlm.kernels.matmul import linear
 from jaxlm.models.execution import save_for_backward
 from jaxlm.models.weights import AdapterParam, AdapterVariable, Role, parameter
+
+_MAX_ROWS_UNFUSED = 256  # with so few, concatenating the weights takes longer than it saves
 
 
 class Linear(nnx.Module):
@@ -46,7 +48,7 @@ def fused_linear(layers: Sequence[Linear], x: Float[Array, "*batch inputs"]) -> 
 
     The gradient of `x` is then also one matmul, instead of a sum of several.
     """
-    if math.prod(x.shape[:-1]) <= FEW_ROWS:  # concatenating the weights would take longer than the matmuls
+    if math.prod(x.shape[:-1]) <= _MAX_ROWS_UNFUSED:
         return jnp.concatenate([layer(x) for layer in layers], axis=-1)
     weights = [layer.weight[...] for layer in layers]
     ends = list(itertools.accumulate(len(weight) for weight in weights))

@@ -1,9 +1,11 @@
 """Rotary position embeddings (RoPE), and the kinds of RoPE scaling that extend a model's context."""
 
 import dataclasses
+import functools
 import math
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
@@ -32,6 +34,7 @@ class NoRotation(NamedTuple):
         return x
 
 
+@functools.partial(jax.jit, static_argnames=("config", "kind"))
 def make_rotation(
     config: ModelConfig, positions: Int[Array, "batch time"], kind: str = "global"
 ) -> Rotation | NoRotation:

@@ -5,9 +5,9 @@ The launcher and the trainer ask the objective for these, and do not branch on `
 
 import abc
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from jaxtyping import Array, Float
 
@@ -19,13 +19,23 @@ from jaxlm.errors import UserError
 from jaxlm.inference.scoring import Scoring
 from jaxlm.losses.language_model import language_model_loss
 from jaxlm.losses.sums import LossFunction, LossSums
+from jaxlm.models.adapters import without_adapter
 from jaxlm.models.base import LanguageModel
 from jaxlm.tokenizer.base import Tokenizer
 
 if TYPE_CHECKING:
     from jaxlm.training.run import Run
 
-Rollout = Callable[["Run", Batch], Batch]
+
+class RolloutResult(NamedTuple):
+    """What a built-in rollout may return in place of a batch. The rest is logged with the step that trains on it."""
+
+    batch: Batch
+    metrics: Mapping[str, float] = {}
+    answers: Sequence[Mapping[str, Any]] = ()
+
+
+Rollout = Callable[["Run", Batch], Batch | RolloutResult]
 """Runs on the host before each step. It gets the data's batch, and returns the batch to train on, which has as many
 rows or a multiple of that."""
 
@@ -34,6 +44,20 @@ ReferenceFunction = Callable[..., Float[Array, "rows time"]]
 
 INITIAL_MODEL = FrozenRef("reference", "the model at its start")
 """Stands for a frozen copy of the trained model, as it is when the objective begins."""
+
+# Checkpoints store a hash of these settings, so the list must not change.
+_FINGERPRINTED = (
+    "kind", "loss", "beta", "reference", "teacher", "mix", "temperature", "cross_entropy", "on_policy", "sample_tokens",
+)  # fmt: skip
+
+
+def choose_reference(config: ObjectiveConfig) -> FrozenRef:
+    return FrozenRef("reference", config.reference) if config.reference else INITIAL_MODEL
+
+
+def reference_of(model: LanguageModel, frozen_models: Mapping[str, LanguageModel]) -> LanguageModel:
+    """A run with an adapter may hold no reference. The reference is then the model without its adapter."""
+    return frozen_models.get("reference") or without_adapter(model)
 
 
 class Objective(abc.ABC):
@@ -79,15 +103,25 @@ class Objective(abc.ABC):
                 f"The {name}, {ref}, has a different tokenizer from this run, so the same ids mean different tokens. "
                 f"Name a {name} with the same tokenizer. From scratch, you can also use --data.tokenizer {ref}."
             )
-        seq_len = max(stage.data.seq_len for stage in config.in_each_stage())
+        seq_len = max(stage.row_length for stage in config.in_each_stage())
         context = model.config.max_position_embeddings
         if seq_len > context:
-            raise UserError(f"data.seq_len {seq_len} exceeds the {name}'s context of {context} tokens. Lower it.")
+            raise UserError(f"Rows of {seq_len} tokens exceed the {name}'s context of {context}. Lower data.seq_len.")
 
     @property
     def rollout(self) -> Rollout | None:
         """None for an objective that trains on the data's batches as they are."""
         return None
+
+    @property
+    def has_known_shapes(self) -> bool:
+        """Whether the config gives the shapes of a batch, so that the step can be compiled before the first rollout."""
+        return self.rollout is None
+
+    @property
+    def rollout_metrics(self) -> list[str]:
+        """The names of the metrics in the rollout's result."""
+        return []
 
     @property
     def reference_function(self) -> ReferenceFunction | None:
@@ -98,18 +132,27 @@ class Objective(abc.ABC):
         """Returns (fraction of all steps, rollout) for each kind of step that has a cost of its own."""
         return [(1, self.rollout)]
 
-    def scoring(self, task: str) -> Scoring:
-        """How validation scores rows of this `data.task`, and so which metrics it logs."""
+    def scoring(self, task: str) -> Scoring | None:
+        """How validation scores rows of this `data.task`, and so which metrics it logs. None: they have no loss."""
         return Scoring(self, paired=task == "preference")
 
     @property
     def fingerprint(self) -> str:
         """A suffix for the data's fingerprint. Only losses with the same fingerprint are compared with each other."""
-        return f" by {zlib.crc32(repr(self.config).encode()):x}"
+        settings = ", ".join(f"{name}={getattr(self.config, name)!r}" for name in _FINGERPRINTED)
+        return f" by {zlib.crc32(f'ObjectiveConfig({settings})'.encode()):x}"
 
     def describe(self) -> str | None:
         """A phrase for the summary at the start of a run."""
         return None
+
+
+def _require_targets(config: Config) -> None:
+    for stage in config.in_each_stage():
+        if stage.data.samples_answers:
+            raise UserError(
+                f"--data.task {stage.data.task} is for --objective.kind grpo. Add that, or change the task."
+            )
 
 
 class CrossEntropy(Objective):
@@ -121,6 +164,7 @@ class CrossEntropy(Objective):
         return language_model_loss(model, batch)
 
     def check(self, config: Config) -> None:
+        _require_targets(config)
         if any(stage.data.task not in self.tasks for stage in config.in_each_stage()):
             raise UserError("--data.task preference needs an objective for pairs. Add --objective.kind dpo.")
 
@@ -151,6 +195,7 @@ class UserObjective(Objective):
     def check(self, config: Config) -> None:
         if config.objective.kind != self.config.kind:
             raise UserError(f"objective.kind is {config.objective.kind}, and objective= is given too. Leave one out.")
+        _require_targets(config)
 
     @property
     def frozen_models(self) -> list[FrozenRef]:

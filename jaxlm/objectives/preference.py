@@ -16,9 +16,8 @@ from jaxlm.losses.language_model import (
     weighted_logprobs,
 )
 from jaxlm.losses.sums import LossSums
-from jaxlm.models.adapters import without_adapter
 from jaxlm.models.base import LanguageModel
-from jaxlm.objectives.base import INITIAL_MODEL, Objective, ReferenceFunction
+from jaxlm.objectives.base import Objective, ReferenceFunction, choose_reference, reference_of
 
 
 class Preference(Objective):
@@ -67,9 +66,7 @@ class Preference(Objective):
 
     @property
     def frozen_models(self) -> list[FrozenRef]:
-        if self.config.reference:
-            return [FrozenRef("reference", self.config.reference)]
-        return [INITIAL_MODEL]
+        return [choose_reference(self.config)]
 
     @property
     def reference_function(self) -> ReferenceFunction:
@@ -82,6 +79,4 @@ class Preference(Objective):
 def _score_by_reference(
     model: LanguageModel, batch: Batch, **frozen_models: LanguageModel
 ) -> Float[Array, "rows time"]:
-    """A run with an adapter may hold no reference. The reference is then the model without its adapter."""
-    reference = frozen_models.get("reference") or without_adapter(model)
-    return jax.lax.stop_gradient(weighted_logprobs(reference, batch))
+    return jax.lax.stop_gradient(weighted_logprobs(reference_of(model, frozen_models), batch))

@@ -11,13 +11,14 @@ they fail if the hosts have different numbers of devices.
 import atexit
 import contextlib
 import functools
+import json
 import logging
 import os
 import re
 import threading
 import time
-from collections.abc import Iterator, Sequence
-from typing import Self, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Self, TypeVar
 
 import jax
 import numpy as np
@@ -206,6 +207,27 @@ def broadcast(value: int) -> int:
     return gather(value)[0]
 
 
+def gather_results(compute: Callable[[], Any]) -> list[Any]:
+    """Returns every host's result of `compute`, by rank. The results travel as JSON, so a tuple may become a list.
+
+    If `compute` raises a `UserError` on one host, all raise it as a `CollectiveError`, and so can still save.
+    """
+    if not is_multihost():
+        return [compute()]
+    try:
+        outcome = {"result": compute()}
+    except UserError as error:
+        outcome = {"error": str(error), "status": error.status}
+    text = json.dumps(outcome).encode()
+    size = 4 << max(gather(len(text) // 4)).bit_length()  # a power of two, since each size is compiled
+    words = np.asarray(_start_all_gather(np.frombuffer(text.ljust(size), np.int32)))
+    outcomes = [json.loads(of_host.tobytes()) for of_host in words]
+    for outcome in outcomes:
+        if "error" in outcome:
+            raise CollectiveError(outcome["error"], outcome["status"])
+    return [outcome["result"] for outcome in outcomes]
+
+
 class DelayedMax:
     """Takes the maximum of some integers over all hosts, without waiting for the devices.
 
@@ -260,7 +282,7 @@ def _wait_for_all() -> None:
     gather(0)
 
 
-def _start_all_gather(values: Sequence[int]) -> jax.Array:
+def _start_all_gather(values: Sequence[int] | np.ndarray) -> jax.Array:
     """Starts gathering these values from all hosts, into an array with a row for each host. It does not wait."""
     by_host, replicate = _all_gather_program()
     return replicate(jax.make_array_from_process_local_data(by_host, np.array([values], np.int32)))

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxlm.config import Config
+from jaxlm.config.sections import REWARD
 from jaxlm.config.values import flatten, plain
 from jaxlm.console import duration, format_table, printable
 from jaxlm.errors import UserError
@@ -263,7 +264,7 @@ def _add_metrics(result: RunResult, curves: Curves, config: Config) -> None:
         result.tokens_per_second = float(np.nanmedian(speeds))  # a process's slow first step would distort a mean
 
     best_modes = _find_ranked_metrics(curves, config)
-    for name in ("train/loss", *best_modes):
+    for name in (f"train/{REWARD}" if config.data.samples_answers else "train/loss", *best_modes):
         steps, values = curves.series(name)
         if len(values):
             result.last[name] = Point(int(steps[-1]), float(values[-1]))

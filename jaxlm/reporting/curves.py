@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from jaxlm.config.sections import REWARD
 from jaxlm.errors import UserError
 from jaxlm.files import local, read_lines
 from jaxlm.runs.folder import RunFolder
@@ -46,6 +47,12 @@ class Curves:
             names |= dict.fromkeys(record)
         self.names = list(names)
         """The names of all metrics, in the order in which they first appear."""
+
+    @property
+    def ends_with_reward(self) -> bool:
+        """Whether the last step was one of GRPO. A branch also has its parent's metrics."""
+        steps = [record for record in self._records if "train/loss" in record]
+        return bool(steps) and f"train/{REWARD}" in steps[-1]
 
     def rows(self) -> list[dict[str, Any]]:
         """Merges the records of each step, such as its training metrics and its validation, into one row."""

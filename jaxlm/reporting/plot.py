@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from jaxlm.config.sections import REWARD
 from jaxlm.console import abridge, printable
 from jaxlm.errors import UserError
 from jaxlm.files import atomic
@@ -25,11 +26,18 @@ log = logging.getLogger(__name__)
 
 FORMATS = ("png", "svg", "pdf")
 _OTHER_PANELS = {
-    "Learning rate": "train/lr",
-    "Gradient norm": "train/grad_norm",
-    "Tokens a second": "perf/tokens_per_second",
+    "loss": {
+        "Learning rate": "train/lr",
+        "Gradient norm": "train/grad_norm",
+        "Tokens a second": "perf/tokens_per_second",
+    },
+    REWARD: {
+        "Tokens in an answer": "train/answer_tokens",
+        "Entropy": "train/entropy",
+        "Share of groups with equal rewards": "train/equal_groups",
+    },
 }
-"""The title and the metric of each panel after the loss."""
+"""The first panel shows the loss or the reward. For each, these are the titles and the metrics of the other panels."""
 _VALIDATION_MARKERS = "osD^v"
 _MAX_MARKED_POINTS = 30  # a metric with few points, such as a validation score, gets a marker on each
 _MAX_PANELS = 24
@@ -68,25 +76,26 @@ def draw(folders: Sequence[Path], axis: Axis = "steps") -> "Figure":
     from matplotlib.figure import Figure
 
     runs = [Curves(folder) for folder in folders]
-    smooth = all(run.last_step >= MIN_STEPS_TO_SMOOTH for run in runs)
+    lead = REWARD if all(run.ends_with_reward for run in runs) else "loss"
+    smooth = lead == "loss" and all(run.last_step >= MIN_STEPS_TO_SMOOTH for run in runs)
     x_label, unit = _choose_unit(axis, longest=max(run.length(axis) for run in runs))
 
     figure = Figure(figsize=(10, 6.2))
     figure.subplots_adjust(left=0.07, right=0.98, bottom=0.08, top=0.95, wspace=0.18, hspace=0.2)
     grid = figure.subplots(2, 2, sharex=True)
-    loss_panel, *other_panels = grid.flat
+    first_panel, *other_panels = grid.flat
 
     legend = []
     for run, name, colour in zip(runs, name_runs(folders), _choose_colours(len(runs)), strict=True):
-        for label, line in _draw_losses(loss_panel, run, axis, unit, colour, smooth):
+        for label, line in _draw_results(first_panel, run, lead, axis, unit, colour, smooth):
             legend.append((f"{name}: {label}", line))
-        for panel, metric in zip(other_panels, _OTHER_PANELS.values(), strict=True):
+        for panel, metric in zip(other_panels, _OTHER_PANELS[lead].values(), strict=True):
             x, values = run.series(metric, axis)
             panel.plot(x / unit, values, _line_style(len(x)), color=colour, linewidth=1.3)
 
-    _style_panel(loss_panel, "Loss", axis)
-    _add_legend(loss_panel, legend, "upper right")
-    for panel, title in zip(other_panels, _OTHER_PANELS, strict=True):
+    _style_panel(first_panel, lead.capitalize(), axis)
+    _add_legend(first_panel, legend, "upper right" if lead == "loss" else "lower right")
+    for panel, title in zip(other_panels, _OTHER_PANELS[lead], strict=True):
         _style_panel(panel, title, axis)
         panel.set_ylim(bottom=0)
     for panel in grid[-1]:
@@ -163,11 +172,11 @@ def _choose_unit(axis: Axis, longest: float) -> tuple[str, int]:
     return _UNITS[axis][-1]
 
 
-def _draw_losses(
-    panel: "Axes", run: Curves, axis: Axis, unit: int, colour: "ColorType", smooth: bool
+def _draw_results(
+    panel: "Axes", run: Curves, name: str, axis: Axis, unit: int, colour: "ColorType", smooth: bool
 ) -> list[tuple[str, "Line2D"]]:
-    """Draws the training loss as a line and each validation loss as markers. Returns the entries for the legend."""
-    x, values = run.series("train/loss", axis)
+    """Draws the loss or the reward: training's as a line, and each validation set's as markers. Returns the legend."""
+    x, values = run.series(f"train/{name}", axis)
     alpha = 0.25 if smooth else 0.7
     [line] = panel.plot(x / unit, values, _line_style(len(x)), color=colour, alpha=alpha, linewidth=0.8)
     entries = [("training", line)]
@@ -177,10 +186,10 @@ def _draw_losses(
         entries = [("training, smoothed", line)]
 
     markers = itertools.cycle(_VALIDATION_MARKERS)
-    for metric in fnmatch.filter(run.names, "val/*/loss"):
+    for metric in fnmatch.filter(run.names, f"val/*/{name}"):
         x, values = run.series(metric, axis)
         [line] = panel.plot(x / unit, values, next(markers), color=colour, markersize=5, markerfacecolor="white")
-        entries.append((metric.removeprefix("val/").removesuffix("/loss"), line))
+        entries.append((metric.removeprefix("val/").removesuffix(f"/{name}"), line))
     return entries
 
 

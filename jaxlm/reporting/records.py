@@ -3,7 +3,6 @@
 The two files are the source of truth. A record is one line, such as `{"step": 10, "time": ..., "train/loss": 3.2}`.
 """
 
-import fnmatch
 import math
 import re
 import time
@@ -13,6 +12,7 @@ from typing import Any, Protocol
 from jaxlm.files import append_line, json_line, read_lines, write_bytes
 from jaxlm.parallel.hosts import broadcast, is_leader
 from jaxlm.runs.folder import RunFolder
+from jaxlm.runs.retention import list_main_results
 
 Record = Mapping[str, Any]
 
@@ -77,6 +77,13 @@ class Records:
         for sink in self._sinks:
             sink.samples(records)
 
+    def answers(self, step: int, answers: Sequence[Record]) -> None:
+        """Logs the scored answers that a step has trained on, to rollouts.jsonl."""
+        if answers and is_leader():
+            self._require_folder()
+            for answer in answers:
+                append_line(self._run.rollouts, {"step": step, **answer})
+
 
 def values_of(record: Record) -> dict[str, float]:
     """Returns a record's finite metrics, without its step and its time."""
@@ -84,9 +91,9 @@ def values_of(record: Record) -> dict[str, float]:
 
 
 def last_validated(run: RunFolder) -> int:
-    """Returns the last step that has a validation loss in metrics.jsonl, or -1 if there is none."""
+    """Returns the last step that has a validation in metrics.jsonl, or -1 if there is none."""
     records = read_lines(run.metrics, containing='"val/')
-    return max((record["step"] for record in records if fnmatch.filter(record, "val/*/loss")), default=-1)
+    return max((record["step"] for record in records if list_main_results(record)), default=-1)
 
 
 def rewind(run: RunFolder, source: RunFolder, step: int, other_data: bool = False) -> None:
@@ -100,6 +107,9 @@ def rewind(run: RunFolder, source: RunFolder, step: int, other_data: bool = Fals
         if other_data:
             records = [_rename_validation_sets(record) for record in records]
         write_bytes(file, b"".join(map(json_line, records)))
+    if source.rollouts.exists():
+        answers = (record for record in read_lines(source.rollouts) if record["step"] <= step)
+        write_bytes(run.rollouts, b"".join(map(json_line, answers)))
 
 
 def _rename_validation_sets(record: Record) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from typing import Self, SupportsFloat
 
 import rich.progress
 
+from jaxlm.config.sections import REWARD
 from jaxlm.console import console, duration, printable
 from jaxlm.parallel.hosts import is_leader
 from jaxlm.reporting.curves import MIN_STEPS_TO_SMOOTH
@@ -63,18 +64,23 @@ class StepBar(contextlib.AbstractContextManager):
         log_line: bool,
     ) -> None:
         """Updates the bar. It also logs a line if `log_line` is set, or if nothing has been shown for a while."""
-        loss = float(metrics["train/loss"])
+        lead = REWARD if f"train/{REWARD}" in metrics else "loss"  # on-policy, the loss says nothing of progress
+        headline = f"{lead} {float(metrics[f'train/{lead}']):.4f}"
         speed = f"{tokens_per_second:,.0f} tokens/s  ETA {duration(seconds_left)}"
-        self._bar.update(self._task, completed=progress.step, status=f"loss {loss:.4f}  {speed}")
+        self._bar.update(self._task, completed=progress.step, status=f"{headline}  {speed}")
 
         has_been_silent = not self._is_visible and time.perf_counter() - self._last_line_time > _MAX_SILENCE_SECONDS
         if not (log_line or has_been_silent):
             return
-        parts = [f"step {progress.step}/{self._total}", f"loss {loss:.4f}"]
-        if progress.smoothed_loss is not None and progress.step >= MIN_STEPS_TO_SMOOTH:
+        parts = [f"step {progress.step}/{self._total}", headline]
+        if lead == "loss" and progress.smoothed_loss is not None and progress.step >= MIN_STEPS_TO_SMOOTH:
             parts.append(f"smoothed {progress.smoothed_loss:.4f}")
+        left_out = [f"train/{lead}", "train/loss", "train/grad_norm"]
+        rewards = [name for name in metrics if name.startswith(f"train/{REWARD}/")]
+        if len(rewards) == 1:  # it would repeat the headline
+            left_out += rewards
         for name, value in metrics.items():
-            if name.startswith("train/") and name not in ("train/loss", "train/grad_norm"):
+            if name.startswith("train/") and name not in left_out:
                 parts.append(f"{name.removeprefix('train/')} {float(value):.4g}")
         parts += [f"lr {lr:.2e}", speed]
         log.info("%s", "  ".join(parts), extra={"on_bar": self._is_visible})  # with a bar, only train.log gets it

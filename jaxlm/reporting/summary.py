@@ -1,10 +1,11 @@
 """Writes summary.txt and plot.png whenever a run stops."""
 
-import fnmatch
 import logging
+import math
 import statistics
 from collections.abc import Sequence
 
+from jaxlm.config.sections import REWARD
 from jaxlm.console import format_table, listing, printable
 from jaxlm.files import read_lines, write_bytes
 from jaxlm.reporting.curves import MIN_STEPS_TO_SMOOTH
@@ -12,7 +13,7 @@ from jaxlm.reporting.plot import plot
 from jaxlm.reporting.records import Record
 from jaxlm.runs.folder import RunFolder
 from jaxlm.runs.progress import Progress
-from jaxlm.runs.retention import rank, read_progress_by_step
+from jaxlm.runs.retention import list_main_results, rank, read_progress_by_step
 
 log = logging.getLogger(__name__)
 
@@ -43,13 +44,17 @@ def _summarize(run: RunFolder) -> dict[str, str]:
     progress = run.progress(steps[-1])
     records = [record for record in read_lines(run.metrics) if record["step"] <= progress.step]
 
-    rows = {"trained on": f"{progress.tokens:,} tokens in {progress.samples:,} rows"}
-    loss = _describe_last_loss(records, progress)
-    if loss:
-        rows["loss"] = loss
     validation = _describe_last_validation(records)
-    if validation:
-        rows["validation"] = validation
+    if run.config().data.samples_answers:
+        described = {
+            "reward": _describe_reward(records),
+            "validation": validation,
+            "trained on": f"{progress.tokens:,} tokens",
+        }
+    else:
+        trained_on = f"{progress.tokens:,} tokens in {progress.samples:,} rows"
+        described = {"trained on": trained_on, "loss": _describe_last_loss(records, progress), "validation": validation}
+    rows = {label: text for label, text in described.items() if text}
     speeds = [record["perf/tokens_per_second"] for record in records if "perf/tokens_per_second" in record]
     if speeds:
         rows["speed"] = f"{statistics.median(speeds):,.0f} tokens/s"
@@ -66,7 +71,7 @@ def _summarize(run: RunFolder) -> dict[str, str]:
 def _compare_metrics(run: RunFolder, step: int) -> str | None:
     """Returns a table of the validation before and after training, if the run was validated at step 0."""
     records = [record for record in read_lines(run.metrics, containing='"val/') if record["step"] <= step]
-    records = [record for record in records if fnmatch.filter(record, "val/*/loss")]
+    records = [record for record in records if list_main_results(record)]
     if len(records) < 2 or records[0]["step"] != 0:
         return None
     before, after = records[0], records[-1]
@@ -114,19 +119,30 @@ def _describe_last_loss(records: Sequence[Record], progress: Progress) -> str | 
     return text
 
 
+def _describe_reward(records: Sequence[Record]) -> str | None:
+    """One step's reward is noisy, so this averages over the first and the last tenth of the logged steps."""
+    rewards = [record[f"train/{REWARD}"] for record in records if record.get(f"train/{REWARD}") is not None]
+    if not rewards:
+        return None
+    count = math.ceil(len(rewards) / 10)
+    first = statistics.fmean(rewards[:count])
+    last = statistics.fmean(rewards[-count:])
+    return f"{first:.4f} over the first {count} logged step(s), and {last:.4f} over the last"
+
+
 def _describe_last_validation(records: Sequence[Record]) -> str | None:
-    """Returns a text such as "2.3100 on holdout, at step 100", or None if no validation had a finite loss."""
+    """Returns a text such as "2.3100 on holdout, at step 100", or None if no validation had a finite result."""
     for record in reversed(records):
-        losses = [metric for metric in fnmatch.filter(record, "val/*/loss") if record[metric] is not None]
+        losses = [metric for metric in list_main_results(record) if record[metric] is not None]
         if losses:
             results = ", ".join(_describe_validation_set(record, metric) for metric in losses)
             return f"{results}, at step {record['step']}"
     return None
 
 
-def _describe_validation_set(record: Record, loss_metric: str) -> str:
-    name = loss_metric.removeprefix("val/").removesuffix("/loss")
-    text = f"{record[loss_metric]:.4f} on {name}"
+def _describe_validation_set(record: Record, metric: str) -> str:
+    name = metric.removeprefix("val/").rpartition("/")[0]
+    text = f"{_format_value(record, metric)} on {name}"
     accuracy = record.get(f"val/{name}/accuracy")
     if accuracy is not None:
         text += f" (accuracy {accuracy:.1%})"

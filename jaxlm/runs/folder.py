@@ -60,7 +60,7 @@ WEIGHTS = ("params", "buffers", "progress", "settings")
 ENTRIES = (
     "config.json", V1_SETTINGS, "generation_config.json", "tokenizer", "data", "source", "base",
     "imported.json", "launches.jsonl", "metrics.jsonl", "samples.jsonl", "train.log", "tensorboard", "summary.txt",
-    "plot.png",
+    "plot.png", "rollouts.jsonl",
 )  # fmt: skip
 """The files and folders that a copy of a run holds, besides its checkpoints."""
 
@@ -144,6 +144,11 @@ class RunFolder:
     @property
     def samples(self) -> Path:
         return self.path / "samples.jsonl"
+
+    @property
+    def rollouts(self) -> Path:
+        """The answers that GRPO has sampled. Other runs lack this file."""
+        return self.path / "rollouts.jsonl"
 
     def files(self) -> dict[str, Path]:
         """Returns every file in `ENTRIES` and below, by its path relative to the folder."""

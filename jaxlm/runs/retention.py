@@ -7,10 +7,11 @@ halfway, the best checkpoint on the old set and the best on the new set are both
 import collections
 import fnmatch
 import logging
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Literal, NamedTuple
 
 from jaxlm.config import CheckpointConfig
+from jaxlm.config.sections import REWARD
 from jaxlm.errors import UserError
 from jaxlm.files import read_lines
 from jaxlm.runs.folder import RunFolder
@@ -151,26 +152,29 @@ def _readable(saved: ProgressByStep) -> dict[int, Progress]:
 def _score_checkpoints(run: RunFolder, config: CheckpointConfig, saved: ProgressByStep) -> list[_Score]:
     """Scores each checkpoint by the first of these metrics that it has:
 
-    1. `checkpoint.best_metric` as it is now. Its default is the loss on the first validation set.
+    1. `checkpoint.best_metric` as it is now. Its default is the loss on the first validation set, or its reward.
     2. `checkpoint.best_metric` as it was when the checkpoint was saved.
-    3. The validation loss, but only if no checkpoint has the first. So a misspelt name never deletes a good checkpoint.
+    3. That default, but only if no checkpoint has the first. So a misspelt name never deletes a good checkpoint.
     """
     readable = _readable(saved)
     metrics_by_step = _read_metrics(run, config, readable)
-    current_metric = config.best_metric or _latest_validation_loss(metrics_by_step)
+    current_metric = config.best_metric or _latest_main_result(metrics_by_step)
     current_mode = "max" if config.best_mode == "max" else "min"  # an imported run's is still auto
+    if not config.best_metric:
+        current_mode = _mode_of(current_metric, current_mode)
     current_is_logged = any(current_metric in metrics for metrics in metrics_by_step.values())
 
     scores = []
     for step, progress in readable.items():
         metrics = metrics_by_step[step]
-        validation_loss = _first_validation_loss(metrics)
+        main_result = next(iter(list_main_results(metrics)), None)
+        mode_then = progress.best_mode if progress.best_metric else _mode_of(main_result, progress.best_mode)
         candidates: list[tuple[str | None, str]] = [
             (current_metric, current_mode),
-            (progress.best_metric or validation_loss, progress.best_mode),
+            (progress.best_metric or main_result, mode_then),
         ]
         if not current_is_logged:
-            candidates.append((validation_loss, "min"))
+            candidates.append((main_result, _mode_of(main_result, "min")))
         for metric, mode in candidates:
             if metric and metric in metrics:
                 scores.append(_Score(step, metric, metrics[metric], _find_group(metric, mode, progress)))
@@ -202,16 +206,19 @@ def _read_metrics(
     return metrics_by_step
 
 
-def _first_validation_loss(names: Iterable[str]) -> str | None:
-    """Returns the first name of the form `val/NAME/loss`."""
-    return next((name for name in names if fnmatch.fnmatchcase(name, "val/*/loss")), None)
+def list_main_results(names: Collection[str]) -> list[str]:
+    """Returns the names of the form `val/SET/loss`. GRPO has no such loss, and `val/SET/reward` takes its place."""
+    return fnmatch.filter(names, "val/*/loss") or fnmatch.filter(names, f"val/*/{REWARD}")
 
 
-def _latest_validation_loss(metrics_by_step: dict[int, dict[str, float]]) -> str | None:
-    """Returns the name of the first validation loss of the latest checkpoint that has any."""
+def _mode_of(main_result: str | None, mode_of_loss: str) -> str:
+    return "max" if main_result and main_result.endswith(REWARD) else mode_of_loss
+
+
+def _latest_main_result(metrics_by_step: dict[int, dict[str, float]]) -> str | None:
+    """Returns the name of the first main result of the latest checkpoint that has any."""
     for metrics in reversed(metrics_by_step.values()):
-        name = _first_validation_loss(metrics)
-        if name:
+        for name in list_main_results(metrics):
             return name
     return None
 

@@ -101,7 +101,7 @@ class CheckpointWriter(contextlib.AbstractContextManager):
         if self._metadata is None:
             return
         _add_files_and_checksums(scratch, files)
-        for path in (scratch, self._run.metrics, self._run.samples):
+        for path in (scratch, self._run.metrics, self._run.samples, self._run.rollouts):
             flush_to_disk(path)
         self._metadata.prepare_folder()
         scratch.rename(self._run.checkpoint(step))

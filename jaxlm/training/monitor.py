@@ -6,18 +6,17 @@ import dataclasses
 import logging
 import math
 import time
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 
 from jaxlm.parallel.devices import peak_memory, used_memory
 from jaxlm.parallel.hosts import CollectiveError
-from jaxlm.reporting.records import Records
+from jaxlm.reporting.records import Record, Records
 from jaxlm.reporting.step_bar import StepBar
 from jaxlm.runs.progress import Progress
 from jaxlm.training.stage import ActiveStage
-from jaxlm.training.step import Metrics
 
 log = logging.getLogger(__name__)
 
@@ -38,8 +37,10 @@ class Diverged(CollectiveError):
 class _DispatchedStep(NamedTuple):
     progress: Progress
     lr: float
-    metrics: Metrics
+    metrics: Mapping[str, Any]
     """The device may still be computing these."""
+    answers: Sequence[Record] = ()
+    """The sampled answers that the step trains on."""
 
 
 class Monitor:
@@ -63,10 +64,13 @@ class Monitor:
         self._seconds_since_log = 0.0
         self._data_seconds_since_log = 0.0
 
-    def add_step(self, progress: Progress, lr: float, metrics: Metrics) -> None:
-        """Registers a step that has just been dispatched, and waits for the step before it to finish."""
-        self._in_flight.append(_DispatchedStep(progress, lr, metrics))
-        while len(self._in_flight) > 1:
+    def add_step(self, progress: Progress, lr: float, metrics: Mapping[str, Any], answers: Sequence[Record]) -> None:
+        """Registers a step that has just been dispatched, and waits for the step before it to finish.
+
+        If the step trains on sampled answers, it is waited for as well, since the next answers need its weights.
+        """
+        self._in_flight.append(_DispatchedStep(progress, lr, metrics, answers))
+        while len(self._in_flight) > (0 if answers else 1):
             self._finish_oldest_step()
 
     @contextlib.contextmanager
@@ -124,6 +128,7 @@ class Monitor:
             "perf/memory_gb": used_memory(device) / 1e9,
             "perf/peak_memory_gb": peak_memory(device) / 1e9,
         }
+        self._records.answers(progress.step, self._last_finished.answers)
         self._records.metrics(progress.step, values)
         self._last_logged = progress
         self._seconds_since_log = 0.0

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +18,8 @@ from jaxlm.data.batch import Batch, map_arrays
 from jaxlm.data.corpus import Corpus, ReadState, ValidationSet
 from jaxlm.data.packing import Packer
 from jaxlm.data.prompts import Prompt
+from jaxlm.data.tasks.prompts import PromptRecords
+from jaxlm.inference.rewards import Rewards
 from jaxlm.models.base import LanguageModel
 from jaxlm.models.execution import Execution, choose_execution, inference_workloads
 from jaxlm.optimizers.schedule import Schedule
@@ -47,7 +49,7 @@ class DevicePlan:
     kernels: KernelConfig = dataclasses.field(default_factory=KernelConfig)
     """The kernel settings as the user gave them, where `auto` is not yet resolved."""
     packer: Packer | None = None
-    """Packs each batch of pairs or labelled texts. It knows no data yet, so it has only the largest layout."""
+    """Packs each batch of pairs, labelled texts or answers. It knows no data yet, so it has only the largest layout."""
 
     @property
     def precision(self) -> str:
@@ -68,10 +70,12 @@ class DevicePlan:
     def inference_execution(self) -> Execution:
         """The dtype and the kernels for sampling and for callbacks, whose inputs have other shapes than training's."""
         training = self.model.execution
-        dtype = "float32" if training.on_cpu else training.dtype  # a CPU decodes ten times slower in 16 bits
+        is_emulated = training.on_cpu and training.dtype == "float16"
+        dtype = "float32" if is_emulated else training.dtype
         configs = [member.config for member in (self.model, *self.model.ensemble)]
         workloads = inference_workloads(self.model.config)
-        return choose_execution(configs, workloads, self.kernels, dtype, self.mesh.local_devices[0])
+        execution = choose_execution(configs, workloads, self.kernels, dtype, self.mesh.local_devices[0])
+        return dataclasses.replace(execution, deterministic=training.deterministic)
 
     @property
     def peak_flops(self) -> float:
@@ -108,6 +112,9 @@ class ActiveStage:
     reset_optimizer: bool
     progress_fields: dict[str, Any]
     """The fields of `Progress` that are constant during the stage. The plan's `progress_fields` has some more."""
+    training_prompts: Sequence[PromptRecords] = ()
+    """The records of each training source, if the model trains on its own answers to them."""
+    rewards: Rewards | None = None
     description: str = ""
     """The text that is logged when the stage begins."""
 
@@ -157,6 +164,16 @@ class ActiveStage:
         """Returns the first batch that `open_batches` would give, without starting to prefetch."""
         position = self.position(progress)
         return self.corpus.batch(position + self.rows_to_read.start, position + self.rows_to_read.stop, self.end_row)
+
+    def next_prompts(self, progress: Progress) -> list[Prompt]:
+        """Returns the prompts of the next step, for all hosts."""
+        first = self.position(progress)
+        prompts = []
+        for position in range(first, min(first + self.config.train.batch_size, self.end_row)):
+            source, _ = self.corpus.mixture.locate(position)
+            (example,) = self.corpus.row(position)
+            prompts.append(self.training_prompts[source][example.number])
+        return prompts
 
     def place(self, rows: Batch, step: int) -> Batch:
         """Gives the rows that this host has read their random seeds, and makes the step's global batch of them."""

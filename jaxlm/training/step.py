@@ -4,6 +4,7 @@
 Gradient accumulation and the communication between devices happen inside it too.
 """
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -143,11 +144,13 @@ class TrainStep:
         trained = {name: weights[name] for name in self.trained}
         others = {name: weight for name, weight in weights.items() if name not in trained}
         grad_fn = jax.jit(jax.grad(functools.partial(self.loss, scale=scale), has_aux=True))
-        micro_batch_rows = self.plan.micro_batch_size * self._config.data.sides  # a preference pair has two sides
+        packer = self.plan.packer
         is_packed = rows.tokens.ndim == 3
         if is_packed:
-            micro_batches = _split_to_fit(rows, max_tokens=micro_batch_rows * self._config.data.seq_len)
+            assert packer is not None
+            micro_batches = _split_to_fit(rows, max_tokens=self.plan.micro_batch_size * packer.widest)
         else:
+            micro_batch_rows = self.plan.micro_batch_size * self._config.data.sides  # a preference pair has two sides
             micro_batches = jax.tree.map(lambda x: x.reshape(-1, micro_batch_rows, *x.shape[1:]), rows)
         first_micro_batch = jax.tree.map(lambda x: x[0], micro_batches)
         if len(micro_batches.tokens) == 1:
@@ -233,7 +236,7 @@ class TrainStep:
             batch = batch._replace(extras=batch.weights)
         if self.plan.packer is None:
             return batch
-        return self.plan.packer.pack(jax.tree.map(lambda like: np.zeros(like.shape, like.dtype), batch))
+        return self.plan.packer.pack(zeros_like(batch))
 
     def with_plan(self, plan: DevicePlan) -> "TrainStep":
         """Returns the same step for another device plan."""
@@ -247,10 +250,17 @@ class TrainStep:
 
 
 def batch_shapes(config: Config, model: LanguageModel) -> Batch:
-    """Returns the shapes and dtypes of a global batch as the corpus gives it, without reading any data."""
-    example = empty_batch(config.data, config.model.causal, packed=model.separates_documents).with_seeds(0, 0)
-    rows = config.train.batch_size * config.data.sides
+    """Returns the shapes and dtypes of a global batch before any packing, without reading any data."""
+    data = dataclasses.replace(config.data, seq_len=config.row_length)
+    example = empty_batch(data, config.model.causal, packed=model.separates_documents).with_seeds(0, 0)
+    if data.samples_answers:  # each token comes with its advantage
+        example = example._replace(extras=example.weights)
+    rows = config.train.batch_size * config.rows_per_record
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct((rows, *x.shape[1:]), x.dtype), example)
+
+
+def zeros_like(shapes: Batch) -> Batch:
+    return jax.tree.map(lambda like: np.zeros(like.shape, like.dtype), shapes)
 
 
 def _split_to_fit(packed: Batch, max_tokens: int) -> Batch:

@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxlm.data.batch import Batch
 from jaxlm.errors import UserError
-from jaxlm.objectives.base import Objective, Rollout
+from jaxlm.objectives.base import Objective, Rollout, RolloutResult
 from jaxlm.optimizers.update import Optimizer, flatten_state, has_all_arrays, unflatten_state
 from jaxlm.parallel.devices import release_heap
 from jaxlm.parallel.hosts import CollectiveError, fail_together, gather, is_multihost
@@ -25,7 +25,7 @@ from jaxlm.training.out_of_memory import compile_to_fit, explain_out_of_memory, 
 from jaxlm.training.reference_scores import ReferenceScores
 from jaxlm.training.run import Callback, Run
 from jaxlm.training.stage import ActiveStage
-from jaxlm.training.step import Metrics, TrainState, TrainStep, batch_shapes
+from jaxlm.training.step import Metrics, TrainState, TrainStep, batch_shapes, zeros_like
 
 log = logging.getLogger(__name__)
 
@@ -62,6 +62,7 @@ class Trainer:
         self.stages = stages
         self.rollout = objective.rollout
         """If set, it replaces each batch before the step, for example with samples from the model."""
+        self._has_known_shapes = objective.has_known_shapes
         function = objective.reference_function
         self.reference_scores = ReferenceScores(function) if function else None
         self.steps = _make_steps(stages, objective, optimizer)
@@ -102,7 +103,7 @@ class Trainer:
                     return
                 # One exchange between the hosts settles both a Ctrl-C and whether a timed save is due.
                 callbacks.save.overdue = run.interrupts.poll(wants_save=callbacks.save.is_overdue_here(run))
-                batch = self._next_batch(run, batches)
+                batch, rollout_metrics, answers = self._next_batch(run, batches)
                 if not self._is_ready(run, batch):
                     with run.monitor.paused("compile"):
                         self.step_for(run, batch)
@@ -111,25 +112,27 @@ class Trainer:
             lr = run.stage.schedule(run.step)
             run.state, metrics = step(run.state, batch, np.float32(lr))
             run.progress = run.stage.advance(run.progress)
-            run.monitor.add_step(run.progress, lr, metrics)
+            run.monitor.add_step(run.progress, lr, {**metrics, **rollout_metrics}, answers)
             run.pending_callbacks = [callback for callback in callbacks.user if callback.due(run)]
 
-    def _next_batch(self, run: Run, batches: Iterator[Batch]) -> Batch:
+    def _next_batch(self, run: Run, batches: Iterator[Batch]) -> RolloutResult:
         with run.interrupts.immediate(), run.monitor.waiting_for_data():  # Ctrl-C must end a stuck download
             batch = next(batches)
         return self.prepare_batch(run, batch, self.rollout)
 
-    def prepare_batch(self, run: Run, batch: Batch, rollout: Rollout | None) -> Batch:
-        """Turns the rows that this host has read for the next step into the step's argument."""
-        if rollout:
-            batch = _apply_rollout(rollout, run, batch)
+    def prepare_batch(self, run: Run, batch: Batch, rollout: Rollout | None) -> RolloutResult:
+        """Turns the rows that this host has read for the next step into the step's argument, the result's `batch`."""
+        result = apply_rollout(rollout, run, batch) if rollout else RolloutResult(batch)
+        batch = result.batch
         if self.reference_scores:
             batch = self.reference_scores.for_training(run, batch)
-        return run.stage.place(batch, run.step)
+        return result._replace(batch=run.stage.place(batch, run.step))
 
     def _preview_batch(self, stage: ActiveStage, progress: Progress) -> Batch:
         """Returns a batch with the shapes of the next one. If batches are packed, those depend on its records."""
-        batch = stage.next_batch(progress) if stage.packer else batch_shapes(stage.config, stage.plan.model)
+        batch = batch_shapes(stage.config, stage.plan.model)
+        if stage.packer:
+            batch = zeros_like(batch) if self.rollout else stage.next_batch(progress)
         if self.reference_scores:
             batch = batch._replace(extras=batch.weights)
         return stage.place(batch, progress.step) if stage.packer else batch
@@ -155,7 +158,7 @@ class Trainer:
         log.info("Starting at step %d.", run.step)
 
     def compile_for_next_batch(self, run: Run) -> None:
-        if not self.rollout:
+        if self._has_known_shapes:
             self.step_for(run, self._preview_batch(run.stage, run.progress))
 
     def _state_for_new_stage(self, state: TrainState, stage: ActiveStage, previous_optimizer: str | None) -> TrainState:
@@ -172,7 +175,7 @@ class Trainer:
 
     def start_compiling(self, stage: ActiveStage, progress: Progress) -> None:
         """Starts compiling the stage's step in the background, so that it overlaps with loading the weights."""
-        if not self.rollout:  # the shapes of a rollout's batches are unknown until it has made one
+        if self._has_known_shapes:
             self._compile_in_background(self.steps[stage.index], self._preview_batch(stage, progress))
 
     def step_for(self, run: Run, batch: Batch) -> CompiledStep:
@@ -277,16 +280,18 @@ def _call(callback: Callback, run: Run) -> None:
     run.forget_model()  # the callback may have changed its copy of the model, and the next may need the memory
 
 
-def _apply_rollout(rollout: Rollout, run: Run, rows: Batch) -> Batch:
-    batch = rollout(run, rows)
+def apply_rollout(rollout: Rollout, run: Run, rows: Batch) -> RolloutResult:
+    result = rollout(run, rows)
     run.forget_model()
+    if isinstance(result, RolloutResult):
+        return result
     row_count = len(rows.tokens)
-    if not _is_valid_rollout(batch, row_count):
+    if not _is_valid_rollout(result, row_count):
         raise UserError(
             "rollout must return a jaxlm.Batch with weights. All its arrays must have the same number of rows: "
             f"{row_count}, or a multiple of {row_count}."
         )
-    return jax.device_get(batch)
+    return RolloutResult(jax.device_get(result))
 
 
 def _is_valid_rollout(batch: object, row_count: int) -> bool:

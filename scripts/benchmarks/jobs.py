@@ -23,16 +23,17 @@ from jaxlm.data.builtin import builtin_jsonl
 from jaxlm.errors import UserError
 from jaxlm.files import json_line, read_lines
 
-Kind = Literal["dpo", "lora", "answer", "piqa"]
+Kind = Literal["dpo", "lora", "answer", "piqa", "grpo"]
 
 _JAXLM = (sys.executable, "-m", "jaxlm")
 _PEER = (sys.executable, str(Path(__file__).with_name("peer_jobs.py")))
-_RECORDS = {"dpo": 24, "lora": 96, "answer": 200, "piqa": 400}
+_RECORDS = {"dpo": 24, "lora": 96, "answer": 200, "piqa": 400, "grpo": 12}
 _VALIDATION_RECORDS = 4
 _BATCH_RECORDS = 8
+_BATCH_PROMPTS = 4
 _MAX_NEW_TOKENS = 128
-_PEER_BATCH_SIZES = {"dpo": (1, 8), "lora": (1, 8), "answer": (16, 64), "piqa": (8, 32)}
-_STEP_TARGETS = {"dpo": 4, "lora": 3}
+_PEER_BATCH_SIZES = {"dpo": (1, 2), "lora": (1, 4), "answer": (16, 64), "piqa": (8, 32), "grpo": (2, 8)}
+_STEP_TARGETS = {"dpo": 4, "lora": 3, "grpo": 3}
 _COMMAND_TARGETS = {"dpo": 1.6, "lora": 1.6, "answer": 3, "piqa": 1.5}
 _QUESTIONS = (
     "Is this about Python? Answer yes or no.",
@@ -59,21 +60,22 @@ class _Job(NamedTuple):
 
 
 def compare(
-    kinds: tuple[Kind, ...] = ("dpo", "lora", "answer"),
+    kinds: tuple[Kind, ...] = ("dpo", "lora", "answer", "grpo"),
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
     turns: int = 2,
     records: int | None = None,
     peer_batch_sizes: tuple[int, ...] | None = None,
     piqa: tuple[Path, Path] | None = None,
 ) -> list[Row]:
-    """Times an epoch of DPO, an epoch of LoRA, answering a file and PIQA. It uses bf16 if the CPU has it.
+    """Times an epoch of DPO, an epoch of LoRA, answering a file, PIQA and steps of GRPO, in bf16 if the CPU has it.
 
     Args:
         kinds: The jobs.
         model: A Hugging Face model with a chat template.
         turns: How often each contender runs each job. They alternate.
-        records: The size of each job. By default there are 24 pairs, 96 chats, 200 prompts and 400 questions.
-        peer_batch_sizes: The peer runs once with each. In training it accumulates these to the same 8 records.
+        records: The size of each job. By default there are 24 pairs, 96 chats, 200 prompts to answer, 400 questions,
+            and 12 prompts for GRPO.
+        peer_batch_sizes: The peer runs once with each. In training it accumulates these to jaxlm's batch.
         piqa: PIQA's valid.jsonl and valid-labels.lst, which that job needs.
     """
     require_torch()
@@ -89,6 +91,8 @@ def compare(
             if kind == "piqa":
                 assert piqa is not None
                 job = _prepare_piqa(folder, model, count, precision, *piqa)
+            elif kind == "grpo":
+                job = _prepare_grpo(folder, model, count, precision)
             elif kind == "answer":
                 job = _prepare_answers(folder, model, count, precision)
             else:
@@ -132,7 +136,8 @@ def _race(kind: Kind, job: _Job, commands: dict[str, list[str]], folder: Path, t
     rows = []
     if kind in _STEP_TARGETS:
         rows.append(Row(f"{job.work}: the steps", "s", figures("steps"), {job.peer_name: _STEP_TARGETS[kind]}))
-    rows.append(Row(f"{job.work}: the command", "s", figures("command"), {job.peer_name: _COMMAND_TARGETS[kind]}))
+    if kind in _COMMAND_TARGETS:
+        rows.append(Row(f"{job.work}: the command", "s", figures("command"), {job.peer_name: _COMMAND_TARGETS[kind]}))
     return [*rows, Row(f"{job.work}: peak memory", "GB", figures("peak"), {job.peer_name: 1})]
 
 
@@ -204,17 +209,48 @@ def _prepare_training(folder: Path, model: str, count: int, precision: str, kind
 
 
 def _prepare_answers(folder: Path, model: str, count: int, precision: str) -> _Job:
-    """Both sides answer greedily, so their answers have to be about equally long."""
-    texts = _Texts()
-    prompts = [f"{texts.draw(40)}\n\n{_QUESTIONS[number % len(_QUESTIONS)]}" for number in range(count)]
-    _write(folder / "prompts.jsonl", [{"prompt": prompt} for prompt in prompts])
+    """Both sides answer greedily, so their answers have to be about equally long.
+
+    In bf16, rounding sends many answers another way. Two batch sizes of transformers differ by 3% in their mean length.
+    """
+    _write(folder / "prompts.jsonl", _make_questions(count, median_words=40))
     arguments = ["generate", model, "--input", "../prompts.jsonl", "--temperature", "0", "--precision", precision]
     arguments += ["--max-new-tokens", str(_MAX_NEW_TOKENS)]
 
     def read_results(_: Path, output: str) -> dict[str, float]:
         return {"check": statistics.mean(len(json.loads(line)["answer"]) for line in output.split("\n")[:-1])}
 
-    return _Job(f"Answering {count} prompts", "transformers", arguments, read_results, tolerance=0.05)
+    return _Job(f"Answering {count} prompts", "transformers", arguments, read_results, tolerance=0.15)
+
+
+def _make_questions(count: int, median_words: int) -> list[dict[str, object]]:
+    texts = _Texts()
+    return [{"prompt": f"{texts.draw(median_words)}\n\n{_QUESTIONS[n % len(_QUESTIONS)]}"} for n in range(count)]
+
+
+def _prepare_grpo(folder: Path, model: str, count: int, precision: str) -> _Job:
+    """Times the steps after the first, in which jaxlm compiles its decoding. Their sampling is included.
+
+    The reward differs within every group, so no group is skipped. The two sides draw different samples, so their
+    answers can agree only roughly in length.
+    """
+    *training, held_out = _make_questions(count + 1, median_words=25)
+    _write(folder / "train.jsonl", training)
+    _write(folder / "validation.jsonl", [held_out])
+    arguments = ["train", "--init-from", model, "--run-dir", "run", "--train.precision", precision]
+    arguments += ["--data.train", "../train.jsonl", "--data.validation", "../validation.jsonl"]
+    arguments += ["--objective.kind", "grpo", "--objective.reward", f"{_PEER[1]}:brevity"]
+    arguments += ["--objective.sample-tokens", str(_MAX_NEW_TOKENS), "--train.batch-size", str(_BATCH_PROMPTS)]
+    arguments += ["--epochs", "1", "--lr", "1e-7", "--sample.every", "0", "--validation.at-start", "false"]
+
+    def read_results(scratch: Path, _: str) -> dict[str, float]:
+        steps = [line for line in read_lines(scratch / "run" / "metrics.jsonl") if "train/reward" in line]
+        return {
+            "steps": sum(line["perf/step_seconds"] for line in steps[1:]),
+            "check": statistics.mean(line["train/answer_tokens"] for line in steps),
+        }
+
+    return _Job(f"GRPO on {count} prompts", "TRL", arguments, read_results, tolerance=0.3)
 
 
 def _prepare_piqa(folder: Path, model: str, count: int, precision: str, questions: Path, labels: Path) -> _Job:

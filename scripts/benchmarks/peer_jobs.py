@@ -12,8 +12,14 @@ from pathlib import Path
 from typing import Any
 
 _BATCH_RECORDS = 8
+_BATCH_ANSWERS = 32  # 4 prompts, with 8 answers each
 _MAX_NEW_TOKENS = 128
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16"}
+
+
+def brevity(completion_ids: list[list[int]], **_: Any) -> list[float]:
+    """The reward of both sides in GRPO. Its last term keeps the answers of a group from being equal."""
+    return [-len(ids) + sum(ids) % 7 for ids in completion_ids]
 
 
 def train(kind: str, name: str, precision: str, batch_size: int) -> dict[str, float]:
@@ -22,14 +28,14 @@ def train(kind: str, name: str, precision: str, batch_size: int) -> dict[str, fl
     import transformers
     import trl
 
-    class Clock(transformers.TrainerCallback):
-        seconds = 0.0
+    step_seconds: list[float] = []
 
+    class Clock(transformers.TrainerCallback):
         def on_step_begin(self, *_: Any, **__: Any) -> None:
-            self.seconds -= time.perf_counter()
+            step_seconds.append(-time.perf_counter())
 
         def on_step_end(self, *_: Any, **__: Any) -> None:
-            self.seconds += time.perf_counter()
+            step_seconds[-1] += time.perf_counter()
 
     settings: dict[str, Any] = {
         "output_dir": "run",
@@ -44,13 +50,21 @@ def train(kind: str, name: str, precision: str, batch_size: int) -> dict[str, fl
         "eval_strategy": "epoch",
         "report_to": "none",
     }
-    clock = Clock()
     common = {
         "train_dataset": datasets.Dataset.from_list(_read("train.jsonl")),
         "eval_dataset": datasets.Dataset.from_list(_read("validation.jsonl")),
-        "callbacks": [clock],
+        "callbacks": [Clock()],
     }
     trainer: Any
+    if kind == "grpo":
+        settings |= {"gradient_accumulation_steps": _BATCH_ANSWERS // batch_size, "eval_strategy": "no"}
+        config = trl.GRPOConfig(max_completion_length=_MAX_NEW_TOKENS, logging_steps=1, **settings)
+        chats = [{"prompt": [{"role": "user", "content": record["prompt"]}]} for record in _read("train.jsonl")]
+        trainer = trl.GRPOTrainer(name, brevity, config, datasets.Dataset.from_list(chats), callbacks=[Clock()])
+        trainer.train()
+        lengths = [entry["completions/mean_length"] for entry in trainer.state.log_history if "reward" in entry]
+        return {"steps": sum(step_seconds[1:]), "check": statistics.mean(lengths)}
+
     if kind == "dpo":
         trainer = trl.DPOTrainer(name, args=trl.DPOConfig(**settings), **common)
     else:
@@ -59,7 +73,7 @@ def train(kind: str, name: str, precision: str, batch_size: int) -> dict[str, fl
         trainer = trl.SFTTrainer(name, args=config, peft_config=adapter, **common)
     trainer.train()
     (loss,) = (entry["eval_loss"] for entry in trainer.state.log_history if "eval_loss" in entry)
-    return {"steps": clock.seconds, "check": loss}
+    return {"steps": sum(step_seconds), "check": loss}
 
 
 def answer(name: str, precision: str, batch_size: int) -> dict[str, float]:

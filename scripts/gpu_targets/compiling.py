@@ -10,26 +10,33 @@ from typing import Any
 from unittest import mock
 
 import jax
+from flax import nnx
 
 from gpu_targets.cards import Card, make_devices
 from jaxlm.config import Config, ModelConfig, load_config, updated
 from jaxlm.console import show_logs
 from jaxlm.hub import Unreachable
+from jaxlm.inference.decoding import count_slots
+from jaxlm.inference.slots import CacheShape, jit_prefill, jit_step, next_power_of_two
 from jaxlm.kernels import choice
 from jaxlm.launch import devices as device_plan
 from jaxlm.launch.plan import assemble_model
 from jaxlm.launch.request import make_request
 from jaxlm.launch.resolve import ResolvedRun, resolve
+from jaxlm.models.adapters import merge_lora
+from jaxlm.models.building import cast_for_inference, with_execution
+from jaxlm.parallel.devices import compiled_bytes
 from jaxlm.parallel.environment import TRAINING_FRACTION
 from jaxlm.parallel.mesh import make_mesh, replicated
 from jaxlm.runs.progress import Progress
 from jaxlm.training.out_of_memory import compile_to_fit
+from jaxlm.training.stage import DevicePlan
 from jaxlm.training.step import TrainStep
 
 log = logging.getLogger("jaxlm")
 
 # With this, cuDNN builds its plans for the described card or refuses, and its workspace counts in the peak.
-_ASK_CUDNN = {"xla_gpu_cudnn_deviceless_compilation_mode": "CUDNN_DEVICELESS_COMPILATION_AUTO"}
+_ASK_CUDNN: dict[str, Any] = {"xla_gpu_cudnn_deviceless_compilation_mode": "CUDNN_DEVICELESS_COMPILATION_AUTO"}
 
 
 def set_up_process() -> None:
@@ -68,6 +75,37 @@ def compile_step(step: TrainStep, dump: Path | None = None) -> tuple[TrainStep, 
     # Pallas asks the default device about any card that is missing from its own table.
     with jax.default_device(step.plan.mesh.devices.flat[0]):
         return compile_to_fit(step, lambda attempt: attempt.lower().compile(_ASK_CUDNN | _dump_options(dump)))
+
+
+def compile_decoding(config: Config, plan: DevicePlan, card: Card) -> tuple[CacheShape, int]:
+    """Compiles a rollout's prefill and decoding step. Returns the cache's shape, and the peak memory."""
+    with _pretend_to_have(card, 1):
+        execution = plan.inference_execution
+    model = with_execution(plan.model, execution)
+    model.frozen_models = nnx.Dict()
+    model = jax.eval_shape(lambda model: cast_for_inference(merge_lora(model)), model)
+    answers = config.train.batch_size * config.objective.group_size
+    capacity = min(next_power_of_two(config.row_length), model.context)
+    shape = CacheShape(count_slots(model, capacity, answers, card.memory_bytes), capacity)
+    mesh = make_mesh([plan.mesh.devices.flat[0]])
+
+    def on_card(tree: Any) -> Any:
+        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=replicated(mesh)), tree)
+
+    def ids(*sizes: int) -> jax.ShapeDtypeStruct:
+        return on_card(jax.ShapeDtypeStruct(sizes, "int32"))
+
+    arrays, structure = jax.tree.flatten(on_card(model))
+    prefill = jit_prefill(execution.deterministic)
+    with jax.default_device(mesh.devices.flat[0]):
+        _, cache = prefill.trace(structure, arrays, ids(shape.slots, capacity), ids(shape.slots)).out_info
+        lowered = [
+            prefill.lower(structure, arrays, ids(1, config.data.seq_len), ids(1)),
+            jit_step(execution.deterministic).lower(
+                structure, arrays, ids(shape.slots), ids(shape.slots), on_card(cache)
+            ),
+        ]
+        return shape, max(compiled_bytes(program.compile(_ASK_CUDNN)) for program in lowered)
 
 
 @contextlib.contextmanager

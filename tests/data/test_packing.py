@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 import jaxlm
 from jaxlm.config import updated
-from jaxlm.data.batch import Batch
-from jaxlm.data.packing import Layout, Packer
+from jaxlm.data.batch import MAX_BRANCHES, Batch
+from jaxlm.data.packing import GroupPacker, Layout, Packer
 from jaxlm.launch.devices import plan_devices
 from jaxlm.models.building import build_model
 from jaxlm.runs.progress import Progress
@@ -65,6 +65,39 @@ def test_every_pair_is_packed_once_with_its_prompt_once_if_it_fits_the_window(pa
     is_used = packed.segment_ids.any((1, 2)).reshape(devices, -1)  # the step stops after the last one in use
     assert (np.diff(is_used.astype(int)) <= 0).all()
     assert np.ptp(is_used.sum(1)) <= 1
+
+
+@given(
+    groups=st.lists(st.tuples(IDS, st.lists(IDS | st.just([]), min_size=10, max_size=10)), min_size=1, max_size=4),
+    devices=st.integers(1, 3),
+    width=st.integers(WIDTH, 150),
+    window=st.none() | st.integers(1, 40),
+)
+def test_every_sampled_answer_is_packed_once_and_sees_its_prompt_alone(groups, devices, width, window):
+    """An empty answer stands for one that teaches nothing."""
+    answers = [(prompt, answer) for prompt, group in groups for answer in group]
+    ids = np.zeros((len(answers), WIDTH + 1), np.int32)
+    weights = np.zeros(ids.shape, np.float32)
+    for row, (prompt, answer) in enumerate(answers):
+        ids[row, : len(prompt + answer)] = prompt + answer
+        weights[row, len(prompt) : len(prompt + answer)] = 1
+    packer = GroupPacker(10, devices, width, (Layout(2, width),), window)
+
+    found = []
+    for batch in packer.micro_batches(packer.pack(Batch(ids[:, :-1], ids[:, 1:], weights[:, 1:]))):
+        assert batch.branch_ids.max() <= MAX_BRANCHES
+        for row, segment_ids in enumerate(batch.segment_ids):
+            for segment_id in range(1, segment_ids.max() + 1):
+                in_segment = segment_ids == segment_id
+                branches = batch.branch_ids[row, in_segment].max()
+                assert branches == 1 or in_segment.sum() <= (window or width)
+                for branch_id in range(1, branches + 1):
+                    visible = in_segment & np.isin(batch.branch_ids[row], [0, branch_id])
+                    assert batch.positions[row, visible].tolist() == list(range(visible.sum()))
+                    is_answer = batch.weights[row, visible] > 0
+                    prompt = batch.tokens[row, visible][: is_answer.argmax() + 1]
+                    found.append((prompt.tolist(), batch.targets[row, visible][is_answer].tolist()))
+    assert sorted(found) == sorted((prompt, answer) for prompt, answer in answers if answer)
 
 
 def test_a_few_very_long_records_do_not_widen_the_rows_of_the_others():

@@ -1,4 +1,5 @@
 import ast
+import math
 import runpy
 from pathlib import Path
 
@@ -23,10 +24,9 @@ def test_an_example_uses_the_public_interface_alone(file):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("file", [file for file in EXAMPLES if file.stem != "grpo"], ids=lambda file: file.stem)
+@pytest.mark.parametrize("file", EXAMPLES, ids=lambda file: file.stem)
 def test_an_example_trains(file, config, tmp_path, monkeypatch):
-    """tests/objectives/test_grpo.py trains the example that is left out here."""
-    if file.stem in ("own_attention", "own_loss", "own_optimizer"):  # these compile a step of their own
+    if file.stem in ("own_attention", "own_loss", "own_optimizer", "own_rollout"):  # these compile a step of their own
         config = updated(config, {"model.num_hidden_layers": 1})
     monkeypatch.chdir(tmp_path)
     config_file = helpers.write_config(Path("small.py"), config)
@@ -34,7 +34,11 @@ def test_an_example_trains(file, config, tmp_path, monkeypatch):
     runpy.run_path(str(file), run_name="__main__")
     run = Path("runs", file.stem)
     losses = logged(run, "val/holdout/loss")
-    assert losses[max(losses)] < losses[min(losses)]
+    if file.stem == "own_rollout":  # it trains only on its own samples, and so learns nothing of the data
+        assert min(logged(run, "train/grad_norm").values()) > 0
+        assert min(losses.values()) > 0.95 * math.log(config.model.vocab_size)
+    else:
+        assert losses[max(losses)] < losses[min(losses)]
     if file.stem == "early_stopping":
         assert max(losses) == min(losses, key=losses.get) + 40 < 1000
         assert Path("exports/early_stopping/model.safetensors").exists()

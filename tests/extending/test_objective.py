@@ -133,11 +133,14 @@ class Reinforce:
 
 @pytest.mark.slow
 def test_a_rollout_trains_on_the_models_own_samples_of_another_length(config):
-    """tests/objectives/test_grpo.py resumes a run with a rollout."""
     settings = {"model.num_hidden_layers": 1, "train": {"steps": 40, "micro_batch_size": 4}, "validation.every": 0}
+    settings["checkpoint.every"] = 36
     run = jaxlm.train(config, settings, objective=Reinforce())
     rewards = list(logged(run, "train/reward").values())
     assert np.mean(rewards[:5]) < 0.65 < 0.8 < np.mean(rewards[-5:])
+    helpers.copy_at_step(run, 36, run.with_name("resumed"))
+    resumed = jaxlm.train(config, settings | {"run_dir": run.with_name("resumed")}, objective=Reinforce())
+    helpers.assert_same_run(resumed, run)
 
 
 @pytest.mark.parametrize(

@@ -5,11 +5,14 @@ import re
 import jax
 import numpy as np
 import pytest
+import torch
 
 import jaxlm
+from jaxlm import UserError
 from jaxlm.config.sections import Sampling
 from jaxlm.inference import decoding
 from jaxlm.inference.decoding import decode
+from jaxlm.inference.slots import Slots
 from tests import family_models
 from tests.helpers import load_in_transformers, random_ids, torch_logits
 
@@ -65,6 +68,40 @@ def test_a_finished_row_is_refilled_and_each_prompt_gets_the_answer_that_it_gets
     assert {len(tokens) for tokens in steps[:last_start]} == {4}
 
 
+@pytest.mark.parametrize("family", ["olmo2", "gemma3_text"])
+def test_answers_are_transformers_while_the_cache_grows_shrinks_and_loses_slots(family, tmp_path, monkeypatch):
+    """The prefill runs layer by layer, as it does for a deep model."""
+    theirs = family_models.build(family, max_position_embeddings=128)
+    theirs.save_pretrained(tmp_path)
+    monkeypatch.setattr("jaxlm.models.base._MIN_LAYERS_TO_SPLIT", 1)
+    for name, value in {"_MAX_CPU_SLOTS": 4, "_FEW_CPU_SLOTS": 2, "_MIN_CAPACITY": 32}.items():
+        monkeypatch.setattr(decoding, name, value)
+    monkeypatch.setattr(decoding, "_STEPS_BEFORE_SHORTENING", 3)
+    shapes = []
+    monkeypatch.setattr(Slots, "resize", lambda self, new, real=Slots.resize: real(self, new) or shapes.append(new))
+
+    prompts = [random_ids(length, seed=length).tolist() for length in (30, 3, 4, 5, 6, 7, 8, 9, 10, 11, 29)]
+    lengths = [5, 9, 20, 7, 12, 3, 20, 6, 4, 18, 20]
+    answers = [[] for _ in prompts]
+    ended = set()
+    for tokens in decode(jaxlm.load(tmp_path)[0], prompts, Sampling(20, temperature=0), (), ended=ended):
+        for row, token in tokens.items():
+            answers[row].append(token)
+        ended.update(row for row in tokens if len(answers[row]) == lengths[row])
+    assert set(shapes) >= {(4, 32), (4, 64), (2, 64)}
+    for prompt, answer in zip(prompts, answers, strict=True):
+        assert answer == torch_logits(theirs, [prompt + answer])[0, len(prompt) - 1 : -1].argmax(-1).tolist()
+
+
+def test_copies_of_a_prompt_share_one_prefill_even_if_they_start_at_different_steps(model, monkeypatch):
+    monkeypatch.setattr(decoding, "_MAX_CPU_SLOTS", 4)
+    read = []
+    monkeypatch.setattr(Slots, "_read", lambda *args, real=Slots._read: read.append(args[1][0][0]) or real(*args))
+    answers = answers_of(decode(model, [[1]] * 7 + [[2]] * 7, Sampling(20, temperature=1), stop_ids=range(40)))
+    assert len({len(answer) for answer in answers}) > 3
+    assert read == [1, 2]
+
+
 def test_prompts_of_similar_length_share_their_programs(model, compiled):
     def decode_prompts_of(length):
         list(decode(model, [[1] * length] * 5, Sampling(max_new_tokens=3, temperature=0), stop_ids=()))
@@ -118,3 +155,14 @@ def test_decoding_in_bf16_casts_the_matrices_once(hf_folder):
     for matrix in matrices:
         matrix.delete()  # a step that still read it would now fail
     assert len(list(steps)) == GREEDY.max_new_tokens - 1
+
+
+def test_many_prompts_each_get_their_own_ids(tuned):
+    model, _ = jaxlm.load(tuned)
+    prompts = [row[: 1 + n % 5].tolist() for n, row in enumerate(random_ids(70, 5))]
+    theirs = load_in_transformers(tuned)
+    expected = [theirs.generate(torch.tensor([x]), do_sample=False, max_new_tokens=3)[0, len(x) :] for x in prompts]
+    assert jaxlm.generate_ids(model, prompts, temperature=0, max_new_tokens=3) == [x.tolist() for x in expected]
+    assert len({tuple(ids) for ids in jaxlm.generate_ids(model, [[5]] * 128, temperature=2, max_new_tokens=3)}) > 120
+    with pytest.raises(UserError, match=r"321|322"):
+        jaxlm.generate_ids(model, [[322]])

@@ -3,7 +3,7 @@ import pytest
 import torch
 import transformers
 
-from jaxlm.inference.sampling import sample
+from jaxlm.inference.sampling import entropy, sample
 
 
 def seeds(rows):
@@ -25,6 +25,17 @@ def test_draws_follow_the_distribution_that_transformers_defines(temperature, to
     found = np.bincount(draws, minlength=12) / rows
     np.testing.assert_array_equal(found > 0, expected > 0)
     np.testing.assert_allclose(found, expected, atol=0.015)
+
+
+def test_draws_from_a_whole_vocabulary_follow_its_softmax_across_blocks():
+    likely = [0, 255, 256, 300, 599]
+    logits = np.full((1, 600), -np.inf, np.float32)
+    logits[0, likely] = [0, 1, -1, 0.5, 1.5]
+    expected = torch.distributions.Categorical(logits=torch.tensor(logits[0]) / 0.7)
+    draws = sample(logits.repeat(20_000, 0), seeds(20_000), 0, temperature=0.7, top_k=0, top_p=1)
+    assert set(draws.tolist()) == set(likely)
+    np.testing.assert_allclose(np.bincount(draws) / len(draws), expected.probs, atol=0.015)
+    assert entropy(logits, 0.7)[0] == pytest.approx(expected.entropy().item(), rel=1e-5)
 
 
 @pytest.mark.parametrize("top_p", [1.0, 0.6])

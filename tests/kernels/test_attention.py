@@ -8,9 +8,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from jaxlm.data.batch import MAX_BRANCHES
 from jaxlm.kernels import attention
 from jaxlm.kernels.blockwise import find_tiles
-from jaxlm.kernels.masks import MAX_BRANCHES, Mask
+from jaxlm.kernels.masks import Mask
 from tests.helpers import assert_close, unfused_attention
 
 

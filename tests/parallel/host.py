@@ -23,6 +23,8 @@ _TUNE = {"init_from": "base", "train.steps": 4, "data.seq_len": 32, "data.chat_t
 PAIRS = _TUNE | {"data.train": "pairs.jsonl", "data.task": "preference", "objective.kind": "dpo"}
 SCORED = _TUNE | {"data.train": "chats.jsonl", "data.task": "chat", "adapter": {"kind": "prompt", "length": 2}}
 SCORED |= {"validation": {"score": ["scorer.py:length"], "max_new_tokens": 4}, "data.seq_len": 24}
+REWARDED = _TUNE | {"data.train": "chats.jsonl", "optimizer.lr": 1e-5, "train.batch_size": 4, "data.seq_len": 24}
+REWARDED |= {"objective": {"kind": "grpo", "reward": ["scorer.py:length"], "group_size": 3, "sample_tokens": 4}}
 
 
 class AfterStep:
@@ -89,6 +91,12 @@ class Host:
 
         self.train("pairs", PAIRS | {"parallel.fsdp": 4})
         self.train("scored", SCORED)
+        self.train("rewarded", REWARDED | {"parallel.fsdp": 4})
+
+        def fail_in_third_step(completions, trainer_state):
+            return [1 / (not is_second or trainer_state.global_step != 2)] * len(completions)
+
+        self.train("bad_reward", REWARDED | {"parallel.fsdp": 4, "objective.reward": [fail_in_third_step]})
 
         terminate = AfterStep(1, lambda: os.kill(os.getpid(), signal.SIGTERM))
         self.train("signalled", {"parallel.fsdp": 2}, callbacks=[terminate])

@@ -14,7 +14,7 @@ from jaxlm.config import updated
 from jaxlm.runs.folder import RunFolder
 from tests import helpers
 from tests.helpers import logged
-from tests.parallel.host import PAIRS, SCORED, own_code
+from tests.parallel.host import PAIRS, REWARDED, SCORED, own_code
 
 pytestmark = pytest.mark.slow
 
@@ -85,6 +85,12 @@ def test_hosts_that_differ_are_refused_before_anything_is_written(runs, name):
     assert not (runs.folder / name).exists()
 
 
+def test_a_reward_that_fails_on_one_host_ends_both_after_a_save(runs):
+    assert runs.outcomes("bad_reward", "status") == [2, 2]
+    assert all("ZeroDivisionError" in error for error in runs.outcomes("bad_reward", "error"))
+    assert RunFolder(runs.folder / "bad_reward").steps() == [2]
+
+
 def test_an_outage_before_the_first_step_ends_both_hosts_with_75(runs):
     assert runs.outcomes("unreachable", "status") == [75, 75]
 
@@ -99,7 +105,9 @@ def test_own_code_runs_on_two_hosts_as_on_one_and_one_host_stops_both(runs, one_
 
 
 @pytest.mark.parametrize(
-    ("name", "settings", "metric"), [("pairs", PAIRS, "margin"), ("scored", SCORED, "length")], ids=["pairs", "scored"]
+    ("name", "settings", "metric"),
+    [("pairs", PAIRS, "margin"), ("scored", SCORED, "length"), ("rewarded", REWARDED, "reward")],
+    ids=["pairs", "scored", "rewarded"],
 )
 def test_packed_pairs_and_scored_answers_are_the_same_on_two_hosts(
     runs, one_layer, monkeypatch, name, settings, metric
@@ -107,7 +115,7 @@ def test_packed_pairs_and_scored_answers_are_the_same_on_two_hosts(
     assert runs.outcomes(name, "status") == [0, 0]
     monkeypatch.chdir(runs.folder)
     alone = jaxlm.train(one_layer, settings | {"run_dir": f"{name}-alone"})
-    for key in ("train/loss", f"val/holdout/{metric}"):
+    for key in ("train/grad_norm", "train/loss", f"val/holdout/{metric}"):
         assert logged(runs.folder / name, key)
         assert logged(runs.folder / name, key) == pytest.approx(logged(alone, key), rel=1e-3)
 

@@ -43,6 +43,7 @@ def lower(monkeypatch):
         platform="cuda",
         batch=None,
         objective=None,
+        packer=None,
         **execution,
     ):
         config = updated(load_config(preset), {"model.num_hidden_layers": 1} | (settings or {}))
@@ -50,7 +51,7 @@ def lower(monkeypatch):
         model = Decoder(config.model, Execution(**defaults | execution, on_cpu=False))
         mesh = make_mesh(jax.devices()[:devices], config.parallel.fsdp)
         batch = batch or pack([np.ones(length + 1)] * 8 * devices, length, 0, masked)
-        step = TrainStep(config, DevicePlan(model, mesh, 4), objective)
+        step = TrainStep(config, DevicePlan(model, mesh, 4, packer=packer), objective)
         traced = step.jitted.trace(step.shapes, batch, np.float32(0))
         return traced.lower(lowering_platforms=(platform,)).as_text()
 
@@ -90,8 +91,10 @@ def test_a_document_mask_costs_cudnn_no_bias_at_any_length(lower, length):
 @pytest.mark.parametrize(("platform", "attention"), [("cuda", "cudnn"), ("tpu", "splash")])
 def test_packed_pairs_in_scanned_layers_need_no_mask_of_the_whole_row(lower, platform, attention):
     pairs = pack([np.ones(1025)] * 8, 1024, 0, False)
-    batch = Packer(sides=2, devices=1, widest=2048, layouts=(Layout(2, 2048),)).pack(pairs)
+    packer = Packer(sides=2, devices=1, widest=2048, layouts=(Layout(2, 2048),))
+    batch = packer.pack(pairs)
     options = {"platform": platform, "attention": attention, "scan_layers": True, "sparse_targets": True}
+    options["packer"] = packer
     program = lower("smollm2_135m", {"model.num_hidden_layers": 2}, batch=batch, objective=compare_answers, **options)
     assert ("__cudnn$fmhaSoftmaxBackward" if platform == "cuda" else "splash_mha") in program
     assert "2048x2048x" not in program

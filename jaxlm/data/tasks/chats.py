@@ -19,12 +19,11 @@ Every part of a record that is not used, or that the chat template leaves out, i
 import datetime
 import json
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from jaxlm.config import DataConfig
 from jaxlm.data.readers.columns import CHAT_NAMES, is_metadata, normalize_name
-from jaxlm.data.readers.csv_files import HeaderHint
 from jaxlm.data.readers.documents import Reading
 from jaxlm.data.readers.text import EndTokens
 from jaxlm.data.tasks.examples import EMPTY, UNUSABLE, Notes, truncate
@@ -77,13 +76,15 @@ class ChatConverter:
         self._chat = Chat(tokenizer)
         self._end_tokens = EndTokens(tokenizer)
         self._names = read_names(config)
-        self.header_hint: HeaderHint = ("prompt", "instruction", "input", *CHAT_NAMES, *self._names.fields)
 
         date = None
         if "strftime_now" in self._chat.template.source:
             date = str(tokenizer.today or datetime.date.today())
         settings = [config.seq_len, config.fields, config.roles, config.turns]
         self.cache_key: object = ["chat", tokenizer.chat_templates, tokenizer.named_tokens, date, *settings]
+
+    def records(self, reading: Reading) -> Iterator[tuple[int, Any]]:
+        return reading.records(("prompt", "instruction", "input", *CHAT_NAMES, *self._names.fields))
 
     def convert(self, record: Mapping[str, Any], reading: Reading, notes: Notes) -> list[Masked]:
         if reading.is_arrow:

@@ -4,7 +4,6 @@ import base64
 import bisect
 import functools
 import heapq
-import itertools
 import math
 import zlib
 from collections.abc import Iterator
@@ -26,6 +25,7 @@ from jaxlm.data.tasks.chats import ChatConverter, drop_nulls
 from jaxlm.data.tasks.examples import Converter, Example, ExampleReading, Examples, index_examples
 from jaxlm.data.tasks.labelled_texts import LabelledTextConverter
 from jaxlm.data.tasks.pairs import PairConverter
+from jaxlm.data.tasks.prompts import PromptConverter
 from jaxlm.data.tasks.tokenized import TokenizedConverter
 from jaxlm.errors import UserError
 from jaxlm.tokenizer.base import Tokenizer
@@ -35,7 +35,7 @@ _WIDTH_MULTIPLE = 16
 
 
 class ExampleTask(Task):
-    """A row is a list of examples: several short chats, one labelled text, or both sides of a preference pair."""
+    """A row is a list of examples: several short chats, a labelled text, a prompt, or both sides of a pair."""
 
     def __init__(self, config: DataConfig, cache: TokenCache, seed: int, causal: bool, packed: bool) -> None:
         super().__init__(config, cache, seed)
@@ -52,7 +52,7 @@ class ExampleTask(Task):
             for source in [*sources.validation, *sources.train]:
                 readings = [ExampleReading(one.file, inner=one, converter=self._converter) for one in source.readings]
                 self._examples[source] = index_examples(self.open_stream(join_small_files(readings)), source)
-        if self.config.task == "preference":  # each side has a row to itself, so a longer row would be only padding
+        if self.config.task == "preference" or self.config.samples_answers:  # a longer row would be only padding
             longest = max(int(examples.lengths.max()) for examples in self._examples.values())
             self.width = min(math.ceil(longest / _WIDTH_MULTIPLE) * _WIDTH_MULTIPLE, self.width)
 
@@ -111,16 +111,8 @@ class ExampleTask(Task):
 
     def list_items(self, data: "ExampleRows") -> list[Any]:
         """The token cache has only ids, so this reads the records from their files again."""
-        examples = data.examples
-        records = []
-        for file_index in np.unique(examples.file_indices):
-            reading = examples.source.readings[file_index]
-            numbers = set(examples.numbers_in_file[examples.file_indices == file_index].tolist())
-            in_file = itertools.islice(reading.records(self._converter.header_hint), max(numbers))
-            for number, (_, record) in enumerate(in_file, start=1):
-                if number in numbers:
-                    records.append(drop_nulls(record, {}) if reading.is_arrow else record)
-        return records
+        records = data.examples.read_records(self._converter)
+        return [drop_nulls(record, {}) if reading.is_arrow else record for reading, _, record in records]
 
     def pack(self, rows: list[list[Example]], batch_size: int) -> Batch:
         """The examples of a row have the segment ids 1, 2 and so on, and padding has 0."""
@@ -330,6 +322,8 @@ def choose_converter(config: DataConfig, tokenizer: Tokenizer, causal: bool) -> 
             return TokenizedConverter(config, tokenizer)
         case "preference":
             return PairConverter(config, tokenizer)
+        case "prompt" | "raw_prompt":
+            return PromptConverter(config, tokenizer)
     return ChatConverter(config, tokenizer)
 
 

@@ -17,7 +17,6 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from jaxlm.data.readers.csv_files import HeaderHint
 from jaxlm.data.readers.documents import Document, Reading
 from jaxlm.data.sources import Source
 from jaxlm.data.stream import TokenStream
@@ -57,15 +56,18 @@ class Example(NamedTuple):
     tokens: np.ndarray
     targets: np.ndarray
     weights: np.ndarray
+    number: int = 0
+    """Its index in `Examples`."""
 
 
 class Converter(Protocol):
     """Turns the records of one task into examples. Its errors are clauses, to which the caller adds file and line."""
 
-    header_hint: HeaderHint
-    """The column names by which the header of a CSV file is found."""
     cache_key: object
     """Everything that decides the result of `convert`, apart from the record and the tokenizer's vocabulary."""
+
+    def records(self, reading: Reading) -> Iterator[tuple[int, Any]]:
+        """Yields each record of a file after its line or row. A CSV file's header is found by the task's columns."""
 
     def convert(self, record: Mapping[str, Any], reading: Reading, notes: Notes) -> list[Masked]:
         """Returns the record's sequences, or none to skip it. Adds its remarks to `notes`."""
@@ -121,7 +123,7 @@ class ExampleReading(Reading):
         """Document 0 marks the start of the file, and the records count from 1."""
         if first == 0:
             yield 0, _make_frame(_NEW_FILE, 0, np.empty(0))
-        records = enumerate(self.inner.records(self.converter.header_hint), start=1)
+        records = enumerate(self.converter.records(self.inner), start=1)
         for index, (line, record) in itertools.islice(records, max(first - 1, 0), None):
             notes: Notes = {}
             try:
@@ -190,7 +192,17 @@ class Examples:
         start = int(self.starts[index])
         words = self.stream.read(start, start + int(self.lengths[index]) + 1)
         ids = words % _SUPERVISED
-        return Example(tokens=ids[:-1], targets=ids[1:], weights=words[1:] >= _SUPERVISED)
+        return Example(tokens=ids[:-1], targets=ids[1:], weights=words[1:] >= _SUPERVISED, number=index)
+
+    def read_records(self, converter: Converter) -> Iterator[tuple[Reading, int, Any]]:
+        """Reads the examples' records from their files again. Yields each once, after its file and its line."""
+        for file_index in np.unique(self.file_indices):
+            reading = self.source.readings[file_index]
+            numbers = set(self.numbers_in_file[self.file_indices == file_index].tolist())
+            in_file = itertools.islice(converter.records(reading), max(numbers))
+            for number, (line, record) in enumerate(in_file, start=1):
+                if number in numbers:
+                    yield reading, line, record
 
     def select(self, mask: np.ndarray) -> "Examples":
         arrays = [getattr(self, column.name) for column in dataclasses.fields(self)[2:]]

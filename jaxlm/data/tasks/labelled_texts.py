@@ -1,14 +1,13 @@
 """The task `classification`: the model reads a text, and predicts the first token of its label's word."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from jaxlm.config import DataConfig
 from jaxlm.data.readers.columns import choose_text_column, find_first_column, find_named_column, normalize_name
-from jaxlm.data.readers.csv_files import HeaderHint
 from jaxlm.data.readers.documents import Reading
 from jaxlm.data.tasks.examples import CUT, EMPTY, Notes
 from jaxlm.errors import UserError
@@ -31,8 +30,10 @@ class LabelledTextConverter:
             self._prefix = [tokenizer.special_id("cls")]
             self._suffix = [tokenizer.special_id("sep"), tokenizer.special_id("mask")]
         self.token_of_label = _map_labels_to_tokens(config.labels, tokenizer)
-        self.header_hint: HeaderHint = config.column
         self.cache_key: object = [config.seq_len, config.label_column, self.token_of_label, self._prefix, self._suffix]
+
+    def records(self, reading: Reading) -> Iterator[tuple[int, Any]]:
+        return reading.records(self._config.column)
 
     def convert(self, record: Mapping[str, Any], reading: Reading, notes: Notes) -> list[Masked]:
         text_column, label_column = self.find_columns(record, reading)

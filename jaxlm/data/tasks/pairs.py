@@ -11,7 +11,7 @@ reported.
 """
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from os.path import commonprefix
 from typing import Any
 
@@ -19,7 +19,6 @@ import numpy as np
 
 from jaxlm.config import DataConfig
 from jaxlm.data.readers.columns import is_metadata
-from jaxlm.data.readers.csv_files import HeaderHint
 from jaxlm.data.readers.documents import Reading
 from jaxlm.data.readers.text import EndTokens
 from jaxlm.data.tasks.chats import (
@@ -58,9 +57,11 @@ class PairConverter:
         self._message_names = names_of_messages(self._names)
         self._chats = ChatConverter(config, tokenizer) if tokenizer.chat_template else None
 
-        self.header_hint: HeaderHint = (*PAIR_FIELDS, "prompt", *self._names.fields)
         settings = self._chats.cache_key if self._chats else [config.seq_len, config.fields]
         self.cache_key: object = ["preference", settings]
+
+    def records(self, reading: Reading) -> Iterator[tuple[int, Any]]:
+        return reading.records((*PAIR_FIELDS, "prompt", *self._names.fields))
 
     def convert(self, record: Mapping[str, Any], reading: Reading, notes: Notes) -> list[Masked]:
         if reading.is_arrow:

@@ -1,7 +1,7 @@
 """The task `tokenized`: a record's `input_ids` are supervised where its `labels` are not -100, or its mask is not 0."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,6 @@ import numpy as np
 from jaxlm.config import DataConfig
 from jaxlm.data.readers import token_files
 from jaxlm.data.readers.columns import ID_NAMES, find_first_column, make_id_row
-from jaxlm.data.readers.csv_files import HeaderHint
 from jaxlm.data.readers.documents import Reading
 from jaxlm.data.tasks.examples import EMPTY, Notes, truncate
 from jaxlm.errors import UserError
@@ -21,8 +20,11 @@ class TokenizedConverter:
     def __init__(self, config: DataConfig, tokenizer: Tokenizer) -> None:
         self._seq_len = config.seq_len
         self._tokenizer = tokenizer
-        self.header_hint: HeaderHint = config.column or ID_NAMES
+        self._column = config.column
         self.cache_key: object = ["tokenized", config.seq_len]
+
+    def records(self, reading: Reading) -> Iterator[tuple[int, Any]]:
+        return reading.records(self._column or ID_NAMES)
 
     def convert(self, record: Mapping[str, Any], reading: Reading, notes: Notes) -> list[Masked]:
         ids, is_supervised = self.read(record, reading)

@@ -61,7 +61,7 @@ class LatentAttention(nnx.Module):
         latent = self.kv_a_layernorm(latent)
         q_rotary = inputs.rotate(self._deinterleave(q_rotary))
         k_rotary = inputs.rotate(self._deinterleave(k_rotary))
-        (latent_cache,) = update_kv_cache(cache, (jnp.concatenate([latent, k_rotary], axis=-1),), inputs.positions)
+        (latent_cache,) = update_kv_cache(cache, (jnp.concatenate([latent, k_rotary], axis=-1),), inputs)
 
         if cache is None:
             kv = self.kv_b_proj(latent).reshape(batch, time, heads, -1)  # [batch, time, heads, content + v]
