@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 PROMPT = "prompt.weight"
 _PEFT_PREFIX = "base_model.model."
 _TOKEN_ROWS = "token_adapter.trainable_tokens_delta"
-_EMBEDDING_MODULES = ("embed_tokens", "word_embeddings", "wte")
+_EMBEDDING_MODULES = ("embed_tokens", "word_embeddings", "wte", "embed_in")
 # PEFT stores a whole tensor directly under its module, or under one of these wrappers.
 _WRAPPERS = ("", "modules_to_save.", "base_layer.", "token_adapter.base_layer.", "original_module.")
 # The values of init_lora_weights that leave the base model's weights unchanged.
@@ -155,7 +155,7 @@ def _pad_to_fused(array: np.ndarray, spec: TensorSpec) -> np.ndarray:
         return array
     parts = [np.zeros_like(array)] * spec.fused.parts
     parts[spec.fused.part] = array
-    return np.concatenate(parts)
+    return spec.fused.join(parts)
 
 
 # From PEFT
@@ -171,7 +171,7 @@ def adapter_from_peft(peft: Config, tensors: Tensors, config: Config) -> tuple[d
             "plain LORA and PROMPT_TUNING are supported."
         )
     _check_options(peft)
-    stored = _PeftTensors(_keep_targeted_modules(peft, tensors, config))
+    stored = _PeftTensors(_keep_targeted_modules(peft, _drop_left_out_parts(tensors, config), config))
     _, scale = _rank_and_scale(peft)
     if scale == 0:  # alpha_pattern may still give single modules a scale, which is stored relative to this one
         scale = 1.0
@@ -211,6 +211,14 @@ class _PeftTensors:
         self.unread.difference_update(found)
         return self._tensors[found[0]] if found else None
 
+    def name_of(self, module: str) -> str:
+        """Returns a module's name with the prefixes that it has in this adapter, whose config may refer to it so."""
+        prefix = f"{canonical_key(module)}."
+        for canonical, key in self._keys.items():
+            if canonical.startswith(prefix):
+                return key.removeprefix(_PEFT_PREFIX).removesuffix(f".{canonical.removeprefix(prefix)}")
+        return module
+
 
 def _take_whole_tensor(stored: _PeftTensors, spec: TensorSpec) -> np.ndarray | None:
     part = spec.name.rpartition(".")[2]
@@ -227,7 +235,7 @@ def _take_token_rows(stored: _PeftTensors, spec: TensorSpec, peft: Config) -> di
         return {}
     ids = peft.get("trainable_token_indices")
     if isinstance(ids, dict):
-        ids = next((listed for name, listed in ids.items() if peft_module.endswith(name)), None)
+        ids = next((listed for name, listed in ids.items() if stored.name_of(peft_module).endswith(name)), None)
     is_valid = isinstance(ids, list) and len(ids) == len(rows) and all(map(_is_token_id, ids))
     if not is_valid:
         raise BridgeError(
@@ -256,7 +264,7 @@ def _take_lora(stored: _PeftTensors, spec: TensorSpec, peft: Config, shared_scal
     if lora_a is None and lora_b is None:
         return {}
 
-    rank, scale = _rank_and_scale(peft, peft_module)
+    rank, scale = _rank_and_scale(peft, stored.name_of(peft_module))
     outputs, inputs = spec.shape
     if spec.fused and not spec.keys:
         outputs *= spec.fused.parts
@@ -282,7 +290,7 @@ def _slice_from_fused(array: np.ndarray, spec: TensorSpec) -> np.ndarray:
     """Returns a tensor's own rows from those of the fused projection that it is part of."""
     if spec.keys or not spec.fused:
         return array
-    return np.array_split(array, spec.fused.parts)[spec.fused.part]
+    return spec.fused.cut(array)
 
 
 def _check_options(peft: Config) -> None:
@@ -302,6 +310,16 @@ def _check_options(peft: Config) -> None:
             "model. Merge it with PEFT first. If the option affects only training, you can instead remove it from "
             "adapter_config.json."
         )
+
+
+def _drop_left_out_parts(tensors: Tensors, config: Config) -> Tensors:
+    """An adapter that was trained on a multimodal release may have tensors for its vision encoder."""
+    for prefix, description in family_of(config).left_out_parts.items():
+        part = {key for key in tensors if canonical_key(key.removeprefix(_PEFT_PREFIX)).startswith(prefix)}
+        if part:
+            log.info("Leaving out the adapter's %d tensors for %s.", len(part), description)
+            tensors = {key: tensors[key] for key in tensors if key not in part}
+    return tensors
 
 
 def _keep_targeted_modules(peft: Config, tensors: Tensors, config: Config) -> Tensors:
@@ -422,7 +440,7 @@ def _adaptable_tensors(config: Config) -> dict[str, TensorSpec]:
     family = family_of(config)
     if family.causal:
         config = {**config, "tie_word_embeddings": False}
-    return {spec.name: spec for spec in family.table(config) if len(spec.keys) <= 1 and len(spec.shape) < 3}
+    return {spec.name: spec for spec in family.table(config) if len(spec.keys) <= 1 and not spec.is_stack}
 
 
 def _peft_module(spec: TensorSpec) -> str:

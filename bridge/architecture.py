@@ -13,7 +13,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from bridge.configs import config_from_hf, family_of
+from bridge.configs import config_from_hf, family_of, text_config
 from bridge.errors import BridgeError, list_briefly
 from bridge.families import FAMILIES
 from bridge.families.table import Config, Family, Shapes
@@ -88,8 +88,9 @@ def _find_transformers_config(stored: object, neighbour: object, shapes: Shapes)
     widths = {shape[-1] for shape in matrices_outside_layers}
     for _, node in (*walk(stored), *walk(neighbour)):
         fields = fields_of(node)
-        model_type = fields.get("model_type")
         is_from_transformers = "architectures" in fields or "transformers_version" in fields
+        fields = text_config(fields)
+        model_type = fields.get("model_type")
         if not (is_from_transformers and isinstance(model_type, str) and model_type):
             continue
         width = scalar(fields.get("hidden_size", fields.get("n_embd")))
@@ -184,7 +185,7 @@ def _parse_field(name: str, value: object, family: Family) -> Any:
     if isinstance(value, list) and name == "eos_token_id":
         return [scalar(token) for token in value]
     value = scalar(value)
-    is_numeric_field = name in family.defaults or name == "rope_theta"
+    is_numeric_field = name in (*family.defaults, "rope_theta") and name != "position_embedding_type"
     if is_numeric_field and isinstance(value, str):
         return None
     return value
@@ -216,10 +217,11 @@ def _require_only_known_keys(keys: Mapping[str, str], config: Config) -> None:
     known = {HEAD}
     for spec in family.table(config):
         known.update(canonical_key(key) for key in torch_keys(spec, keys))
+    unused = (*family.ignored_prefixes, *family.left_out_parts)
     unmatched = [
         key
         for canonical, key in keys.items()
-        if not (canonical in known or is_rope_table(canonical) or canonical.startswith(family.ignored_prefixes))
+        if not (canonical in known or is_rope_table(canonical) or canonical.startswith(unused))
     ]
     if unmatched:
         raise _unsupported_layout(

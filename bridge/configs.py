@@ -20,7 +20,8 @@ _ROPE_PARAMETERS = {
     ),
 }  # fmt: skip
 _ORIGINAL_CONTEXT = "original_max_position_embeddings"
-# Settings that change what a model computes and that jaxlm has no field for, each with the value that it implements.
+_PARTIAL = "partial_rotary_factor"
+# Settings that change what a model computes and that a family has no field for, each with the value that it has.
 _SUPPORTED_VALUES = {
     "position_embedding_type": ("absolute",),
     "is_decoder": (False,),
@@ -48,8 +49,18 @@ def family_of(config: Config) -> Family:
     return FAMILIES[name]
 
 
+def text_config(hf: Config) -> dict[str, Any]:
+    """Returns the config of the text model in a multimodal release. Any other config is returned as it is."""
+    text = hf.get("text_config")
+    if hf.get("model_type") != "qwen3_5" or not isinstance(text, dict):
+        return dict(hf)
+    shared = {name: hf[name] for name in ("quantization_config", "tie_word_embeddings", "auto_map") if hf.get(name)}
+    return text | shared | {"model_type": "qwen3_5_text"}
+
+
 def config_from_hf(hf: Config) -> dict[str, Any]:
     """Converts a `config.json` to jaxlm's fields. Refuses a model that jaxlm would compute differently."""
+    hf = text_config(hf)
     family = family_of(hf)
     if hf.get("quantization_config"):
         method = hf["quantization_config"].get("quant_method", "an unnamed method")
@@ -75,7 +86,7 @@ def config_from_hf(hf: Config) -> dict[str, Any]:
     for name in _TOKEN_IDS:
         config[name] = None if hf.get(name) == -1 else hf.get(name)
     if family.rotary:
-        config |= _rope_from_hf(rope, hf)
+        config |= _rope_from_hf(rope, hf, family)
     return config
 
 
@@ -97,12 +108,14 @@ def config_to_hf(config: Config, dtype: str) -> dict[str, Any]:
     hf = {family.hf_names.get(name, name): value for name, value in hf.items()}
     hf |= {"torch_dtype": dtype, "dtype": dtype}
     if family.rotary:
-        hf |= _rope_to_hf(config)
+        hf |= _rope_to_hf(config, family)
     return family.finish_hf_config(hf)
 
 
 def _check_supported(hf: Config, rope: Config, family: Family) -> None:
     for name, supported in {**_SUPPORTED_VALUES, "hidden_act": family.activations}.items():
+        if name in family.defaults or name in family.ignored_fields:
+            continue
         value = rope.get(name, hf.get(name))
         if value not in (None, *supported):
             hf_name = family.hf_names.get(name, name)
@@ -121,13 +134,13 @@ def _end_ids_to_hf(ids: Any) -> Any:
     return ids[0] if ids else None
 
 
-def _rope_from_hf(rope: Config, hf: Config) -> dict[str, Any]:
+def _rope_from_hf(rope: Config, hf: Config, family: Family) -> dict[str, Any]:
     rope_type = rope.get("rope_type") or rope.get("type") or "default"
     if rope_type not in _ROPE_PARAMETERS:
         known = ", ".join(_ROPE_PARAMETERS)
         raise BridgeError(f"The RoPE type {rope_type!r} is not supported. The known types: {known}.")
     rope_parameters = hf.get("rope_parameters") or {}
-    theta = rope.get("rope_theta") or hf.get("rope_theta") or rope_parameters.get("rope_theta") or 10000.0
+    theta = rope.get("rope_theta") or hf.get("rope_theta") or rope_parameters.get("rope_theta")
 
     scaling = dict(rope)
     if hf.get(_ORIGINAL_CONTEXT):
@@ -136,14 +149,16 @@ def _rope_from_hf(rope: Config, hf: Config) -> dict[str, Any]:
         context = hf["max_position_embeddings"]
         scaling["factor"] = context / scaling.get(_ORIGINAL_CONTEXT, context)
 
-    fields = {"rope_type": rope_type, "rope_theta": theta}
+    fields = {"rope_type": rope_type, "rope_theta": theta or family.default_rope_theta}
+    if _PARTIAL in family.defaults and _PARTIAL in rope:
+        fields[_PARTIAL] = rope[_PARTIAL]
     for name in _ROPE_PARAMETERS[rope_type]:
         if scaling.get(name) is not None:
             fields[f"rope_{name}"] = scaling[name]
     return fields
 
 
-def _rope_to_hf(config: Config) -> dict[str, Any]:
+def _rope_to_hf(config: Config, family: Family) -> dict[str, Any]:
     """Returns the RoPE settings in the forms of both transformers 4 and transformers 5."""
     rope_type = config["rope_type"]
     scaling = {"rope_type": rope_type}
@@ -153,8 +168,9 @@ def _rope_to_hf(config: Config) -> dict[str, Any]:
             value = config["max_position_embeddings"]
         if value is not None:
             scaling[name] = value
+    partial = {_PARTIAL: config[_PARTIAL]} if _PARTIAL in family.defaults else {}
     return {
         "rope_theta": config["rope_theta"],
         "rope_scaling": None if rope_type == "default" else scaling,
-        "rope_parameters": scaling | {"rope_theta": config["rope_theta"]},
+        "rope_parameters": scaling | partial | {"rope_theta": config["rope_theta"]},
     }

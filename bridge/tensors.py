@@ -15,7 +15,7 @@ import numpy as np
 
 from bridge.configs import family_of
 from bridge.errors import BridgeError, list_briefly
-from bridge.families.table import Config, TensorSpec
+from bridge.families.table import Config, Fused, TensorSpec
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +23,8 @@ Tensors = Mapping[str, np.ndarray]
 
 EMBEDDING = "embed_tokens.weight"
 HEAD = "lm_head.weight"
-_WRAPPERS = ("model", "module", "_orig_mod", "_forward_module", "transformer")
+_WRAPPERS = ("model", "module", "_orig_mod", "_forward_module", "transformer", "gpt_neox", "language_model")
+_SYNONYMS = {"wte": "embed_tokens", "embed_in": "embed_tokens", "embed_out": "lm_head"}
 _ROPE_TABLES = (".inv_freq", ".cos_cached", ".sin_cached")
 
 
@@ -72,11 +73,14 @@ def tensors_from_hf(tensors: Tensors, config: Config) -> LazyTensors:
 
 
 def tensors_to_hf(tensors: Mapping[str, Any], config: Config) -> LazyTensors:
-    """Converts tensors under jaxlm's names, which may be dotted or a nested dict, to a state_dict.
+    """Converts tensors under jaxlm's names, which may be dotted or a nested dict, to those of a Hugging Face file.
 
     Experts are written one by one, because every version of transformers and vLLM reads that form.
     """
-    return to_keys(list(family_of(config).table(config)), _flatten(tensors), stored_keys=())
+    family = family_of(config)
+    state_dict = to_keys(list(family.table(config)), _flatten(tensors), stored_keys=())
+    loaders = {family.keys_in_files.get(key, key): functools.partial(state_dict.__getitem__, key) for key in state_dict}
+    return LazyTensors(loaders)
 
 
 def canonical_key(key: str) -> str:
@@ -84,7 +88,7 @@ def canonical_key(key: str) -> str:
     key = key.replace("LayerNorm.gamma", "LayerNorm.weight")  # as in early BERT checkpoints
     key = key.replace("LayerNorm.beta", "LayerNorm.bias")
     parts = [part for part in key.split(".") if part not in _WRAPPERS]
-    return ".".join("embed_tokens" if part == "wte" else part for part in parts)
+    return ".".join(_SYNONYMS.get(part, part) for part in parts)
 
 
 def by_canonical_key(keys: Collection[str]) -> dict[str, str]:
@@ -132,7 +136,7 @@ def to_keys(table: list[TensorSpec], tensors: Tensors, stored_keys: Collection[s
     def read_piece(spec: TensorSpec, index: int) -> np.ndarray:
         if is_empty(spec):
             return np.zeros(spec.shape, tensors["norm.weight"].dtype)
-        if len(spec.shape) == 3:
+        if spec.is_stack:
             return read_expert_stack(spec)[index]
         array = _read_checked(tensors, spec.name, spec.shape)
         if spec.transposed:
@@ -141,18 +145,18 @@ def to_keys(table: list[TensorSpec], tensors: Tensors, stored_keys: Collection[s
             return array
         return np.split(array, len(spec.keys), spec.axis)[index]
 
-    def read_fused(key: str) -> np.ndarray:
-        parts = [spec for spec in table if spec.fused and spec.fused.key == key]
+    def read_fused(fused: Fused) -> np.ndarray:
+        parts = [spec for spec in table if spec.fused and spec.fused.key == fused.key]
         arrays = [_read_checked(tensors, part.name, part.shape) for part in parts]
-        fused = np.concatenate(arrays, _output_axis(parts[0]))
-        return np.ascontiguousarray(fused.T) if parts[0].transposed else fused
+        whole = fused.join(arrays, _output_axis(parts[0]))
+        return np.ascontiguousarray(whole.T) if parts[0].transposed else whole
 
     loaders: dict[str, Callable[[], np.ndarray]] = {}
     for index, spec, key in _in_state_dict_order(table, stored_keys):
-        if key in spec.keys:
-            loaders[key] = functools.partial(read_piece, spec, index)
+        if spec.fused and key == spec.fused.key:
+            loaders[key] = functools.partial(read_fused, spec.fused)
         else:
-            loaders[key] = functools.partial(read_fused, key)
+            loaders[key] = functools.partial(read_piece, spec, index)
     return LazyTensors(loaders)
 
 
@@ -190,6 +194,11 @@ def _drop_unused_keys(keys: dict[str, str], config: Config) -> None:
     if ignored:
         log.info("Skipping tensors that do not affect the logits: %s.", list_briefly(keys[key] for key in ignored))
         drop(ignored)
+    for prefix, description in family_of(config).left_out_parts.items():
+        part = [key for key in keys if key.startswith(prefix)]
+        if part:
+            log.info("Leaving out %s (%d tensors). Only the text model is used and exported.", description, len(part))
+            drop(part)
     for index in _multi_token_prediction_layers(keys, config):
         layer = [key for key in keys if key.startswith(f"layers.{index}.")]
         log.info("Skipping layer %d (%d tensors), which is used only for multi-token prediction.", index, len(layer))
@@ -216,8 +225,8 @@ def _assemble(spec: TensorSpec, tensors: Tensors, keys: Mapping[str, str]) -> np
     if spec.fused and torch_keys(spec, keys) != spec.keys:
         axis = _output_axis(spec)
         shape[axis] *= spec.fused.parts
-        array = np.split(read(spec.fused.key, shape), spec.fused.parts, axis)[spec.fused.part]
-    elif len(shape) == 3:
+        array = spec.fused.cut(read(spec.fused.key, shape), axis)
+    elif spec.is_stack:
         array = np.stack([read(key, shape[1:]) for key in spec.keys])
     elif len(spec.keys) == 1:
         array = read(spec.keys[0], shape)
@@ -229,7 +238,7 @@ def _assemble(spec: TensorSpec, tensors: Tensors, keys: Mapping[str, str]) -> np
 
 def _output_axis(spec: TensorSpec) -> int:
     """Returns the axis along which a tensor is fused. In a stack of experts, axis 0 counts the experts."""
-    return 1 if len(spec.shape) == 3 else 0
+    return 1 if spec.is_stack else 0
 
 
 def _flatten(tree: Mapping[Any, Any]) -> Tensors:

@@ -28,6 +28,8 @@ JOBS: dict[str, tuple[str, dict[str, Any]]] = {
     "qwen3_0_6b, packed chats": ("qwen3_0_6b", _CHAT),
     "qwen3_0_6b, LoRA on packed chats": ("qwen3_0_6b", _CHAT | {"adapter.kind": "lora"}),
     "gemma3_270m, packed chats": ("gemma3_270m", _CHAT),
+    "qwen3_5_0_8b, LoRA on packed chats": ("qwen3_5_0_8b", _CHAT | {"adapter.kind": "lora"}),
+    "lfm2_350m, packed chats": ("lfm2_350m", _CHAT),
     "smollm2_135m_chat, DPO": ("smollm2_135m_chat", {"data.task": "preference", "objective.kind": "dpo"}),
     "smollm2_135m_chat, GRPO": ("smollm2_135m_chat", {"objective.kind": "grpo", "objective.reward": ["number"]}),
     "smollm2_135m, recipe fast": ("smollm2_135m", {"recipe": "fast"}),

@@ -38,7 +38,7 @@ _FORMATS = {
     "Scorers": ["jaxlm.inference.scorers"],
     "Hugging Face": ["jaxlm.convert.hf"],
     "PEFT": ["jaxlm.convert.adapters"],
-    "GGUF": ["jaxlm.convert.gguf", "jaxlm.convert.gguf_vocabulary"],
+    "GGUF": ["jaxlm.convert.gguf", "jaxlm.convert.gguf_architectures", "jaxlm.convert.gguf_vocabulary"],
     "PyTorch files": ["bridge.checkpoints", "bridge.files.torch_files", "jaxlm.convert.to_torch"],
     "PyTorch optimizers": ["bridge.optimizers", "bridge.schedulers"],
     "The run folder": ["jaxlm.runs.folder"],

@@ -1,7 +1,8 @@
-"""Small transformers models of the Llama-like families and of GPT-2, with no config field at its default."""
+"""Small transformers models of the families with dense layers, with no config field at its default."""
 
 import copy
 
+import torch
 import transformers
 
 from tests import helpers
@@ -24,6 +25,15 @@ _COMMON = {
     "bos_token_id": 0,
     "eos_token_id": 0,
     "pad_token_id": None,
+}
+_GRANITE = {
+    **_COMMON,
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.6,
+    "attention_multiplier": 0.11,
+    "logits_scaling": 0.7,
+    "attention_bias": True,
+    "tie_word_embeddings": True,
 }
 _WINDOW = {"use_sliding_window": True, "sliding_window": 5}
 SETTINGS = {
@@ -74,6 +84,51 @@ SETTINGS = {
         "bos_token_id": 0,
         "eos_token_id": 0,
     },
+    "qwen3_5_text": {
+        **_COMMON,
+        "layer_types": ["linear_attention", FULL, "linear_attention"],
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 6,
+        "linear_key_head_dim": 8,
+        "linear_value_head_dim": 10,
+        "linear_conv_kernel_dim": 3,
+        "rope_parameters": YARN | {"partial_rotary_factor": 0.5, "mrope_section": [1, 1, 1]},
+        "attention_bias": True,
+        "tie_word_embeddings": True,
+    },
+    "lfm2": {
+        **{name: value for name, value in _COMMON.items() if name != "rms_norm_eps"},
+        "norm_eps": 1e-2,
+        "full_attn_idxs": [1],
+        "conv_L_cache": 4,
+        "conv_bias": True,
+        "block_ffn_dim_multiplier": 1.3,
+        "block_multiple_of": 16,
+        "rope_parameters": LINEAR,
+        "tie_word_embeddings": False,
+    },
+    "gpt_neox": {
+        "vocab_size": 330,
+        "hidden_size": 48,
+        "intermediate_size": 80,
+        "num_hidden_layers": 3,
+        "num_attention_heads": 4,
+        "max_position_embeddings": 64,
+        "layer_norm_eps": 1e-2,
+        "rope_parameters": YARN | {"partial_rotary_factor": 0.5},
+        "bos_token_id": 0,
+        "eos_token_id": 0,
+    },
+    "granite": {**_GRANITE, "mlp_bias": True, "rope_parameters": YARN},
+    "granitemoehybrid": {
+        **_GRANITE,
+        "shared_intermediate_size": 56,
+        "layer_types": ["attention"] * 3,
+        "num_local_experts": 0,
+        "mamba_n_heads": 2,
+        "position_embedding_type": "rope",
+        "rope_parameters": LINEAR,
+    },
 }
 
 
@@ -86,6 +141,8 @@ def build(family, **changes):
     for name, parameter in model.named_parameters():
         if ".ln_" in name and name.endswith("weight"):  # `randomised` does not recognize GPT-2's norms
             parameter.data += 1
-        elif family == "gemma3_text" and "norm" in name:  # Gemma scales by 1 + weight
-            parameter.data -= 1
+        elif family in ("gemma3_text", "qwen3_5_text") and "norm" in name and ".linear_attn." not in name:
+            parameter.data -= 1  # these scale by 1 + weight
+        elif name.endswith("A_log"):  # some heads should remember a whole row
+            parameter.data -= torch.linspace(0, 5, len(parameter))
     return model

@@ -5,6 +5,16 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from bridge.errors import BridgeError
+from bridge.families.layers import (
+    FULL,
+    SLIDING,
+    every_nth_layer,
+    head_fields,
+    head_size,
+    kv_heads,
+    read_pattern,
+    repeat_for_layers,
+)
 from bridge.families.table import (
     Config,
     Family,
@@ -17,56 +27,49 @@ from bridge.families.table import (
     tensor,
 )
 
-SLIDING = "sliding_attention"
-FULL = "full_attention"
-
-
 # Llama
 
 
 def _layer(config: Config, index: int, qkv_bias: bool = False, qk_norm: str | None = None) -> Iterator[TensorSpec]:
-    """Lists one layer's attention and MLP.
+    yield from attention(config, index, qkv_bias, qk_norm)
+    has_bias = config.get("mlp_bias", False)
+    yield from gated_mlp(f"layers.{index}.mlp", config["hidden_size"], config["intermediate_size"], has_bias)
 
-    `qk_norm` is "head" if queries and keys are normalised per head, and "width" if across all heads together.
-    """
-    attention = f"layers.{index}.self_attn"
+
+def attention(config: Config, index: int, qkv_bias: bool = False, qk_norm: str | None = None) -> Iterator[TensorSpec]:
+    """`qk_norm` is "head" if queries and keys are normalised per head, and "width" if across all heads together."""
+    name = f"layers.{index}.self_attn"
     width = config["hidden_size"]
     bias = config.get("attention_bias", False)
-    head_size = _head_size(config)
-    q_width = config["num_attention_heads"] * head_size
-    kv_width = _kv_heads(config) * head_size
-    yield from linear(f"{attention}.q_proj", width, q_width, bias or qkv_bias)
-    yield from linear(f"{attention}.k_proj", width, kv_width, bias or qkv_bias)
-    yield from linear(f"{attention}.v_proj", width, kv_width, bias or qkv_bias)
-    yield from linear(f"{attention}.o_proj", q_width, width, bias)
+    q_width = config["num_attention_heads"] * head_size(config)
+    kv_width = kv_heads(config) * head_size(config)
+    yield from linear(f"{name}.q_proj", width, q_width, bias or qkv_bias)
+    yield from linear(f"{name}.k_proj", width, kv_width, bias or qkv_bias)
+    yield from linear(f"{name}.v_proj", width, kv_width, bias or qkv_bias)
+    yield from linear(f"{name}.o_proj", q_width, width, bias)
     if qk_norm:
-        yield tensor(f"{attention}.q_norm.weight", head_size if qk_norm == "head" else q_width)
-        yield tensor(f"{attention}.k_norm.weight", head_size if qk_norm == "head" else kv_width)
-    yield from gated_mlp(f"layers.{index}.mlp", width, config["intermediate_size"], config.get("mlp_bias", False))
-
-
-def _head_size(config: Config) -> int:
-    return config["head_dim"] or config["hidden_size"] // config["num_attention_heads"]
-
-
-def _kv_heads(config: Config) -> int:
-    return config["num_key_value_heads"] or config["num_attention_heads"]
+        yield tensor(f"{name}.q_norm.weight", head_size(config) if qk_norm == "head" else q_width)
+        yield tensor(f"{name}.k_norm.weight", head_size(config) if qk_norm == "head" else kv_width)
 
 
 def _infer_sizes(shapes: Shapes, known: Config) -> dict[str, Any]:
-    q_width = shapes["layers.0.self_attn.q_proj.weight"][0]
-    kv_width = shapes["layers.0.self_attn.k_proj.weight"][0]
-    sizes = infer_basic_sizes(shapes) | {
+    sizes = infer_attention_sizes(shapes, known) | infer_basic_sizes(shapes)
+    return sizes | {
         "intermediate_size": shapes["layers.0.mlp.up_proj.weight"][0],
-        "attention_bias": "layers.0.self_attn.o_proj.bias" in shapes,
         "mlp_bias": "layers.0.mlp.up_proj.bias" in shapes,
     }
-    head_size = _infer_head_size(shapes, q_width) or known.get("head_dim")
-    heads = q_width // head_size if head_size else known.get("num_attention_heads")
+
+
+def infer_attention_sizes(shapes: Shapes, known: Config) -> dict[str, Any]:
+    q_width, width = shapes["layers.0.self_attn.q_proj.weight"]
+    kv_width = shapes["layers.0.self_attn.k_proj.weight"][0]
+    sizes: dict[str, Any] = {"attention_bias": "layers.0.self_attn.o_proj.bias" in shapes}
+    size = _infer_head_size(shapes, q_width) or known.get("head_dim")
+    heads = q_width // size if size else known.get("num_attention_heads")
     if heads:
         sizes["num_attention_heads"] = heads
         sizes["num_key_value_heads"] = max(kv_width * heads // q_width, 1)
-        if q_width != sizes["hidden_size"]:
+        if q_width != width:
             sizes["head_dim"] = q_width // heads
     return sizes
 
@@ -115,30 +118,9 @@ _RELATIVE = LLAMA._replace(config_is_borrowed=False)
 _DEFAULTS_WITHOUT_BIASES = {name: value for name, value in LLAMA.defaults.items() if not name.endswith("_bias")}
 
 
-def _repeat_for_layers(pattern: Sequence[Any], config: Config) -> list[Any]:
-    return [pattern[index % len(pattern)] for index in range(config["num_hidden_layers"])]
-
-
-def _every_nth_layer(n: int, config: Config, *, nth: Any, others: Any) -> list[Any]:
-    return [nth if (index + 1) % n == 0 else others for index in range(config["num_hidden_layers"])]
-
-
-def _read_pattern(hf: Config, field: str, default: Sequence[Any]) -> list[Any]:
-    """Shortens a config's per-layer list to the pattern that it repeats. For example, [1, 0, 1, 0] gives [1, 0]."""
-    layer_count = hf["num_hidden_layers"]
-    per_layer = hf.get(field) or _repeat_for_layers(default, hf)
-    if not isinstance(per_layer, list) or len(per_layer) < layer_count:
-        raise BridgeError(f"The config's {field} must be a list with an entry for each of its {layer_count} layers.")
-    per_layer = per_layer[:layer_count]
-    for length in range(1, layer_count):
-        if _repeat_for_layers(per_layer[:length], hf) == per_layer:
-            return per_layer[:length]
-    return per_layer
-
-
 def _read_windows(hf: Config, window: int | None, default_types: Sequence[str]) -> dict[str, Any]:
     """Returns jaxlm's `sliding_window` and `layer_types`. Both are empty if no layer has a window."""
-    types = _read_pattern(hf, "layer_types", default_types if window else [FULL])
+    types = read_pattern(hf, "layer_types", default_types if window else [FULL])
     if set(types) == {FULL}:
         return {"sliding_window": None, "layer_types": ()}
     return {"sliding_window": window, "layer_types": types}
@@ -147,13 +129,8 @@ def _read_windows(hf: Config, window: int | None, default_types: Sequence[str]) 
 def _list_layer_types(config: Config, default_types: Sequence[str] = (SLIDING,)) -> list[str]:
     """Expands jaxlm's `layer_types` pattern to the per-layer list that transformers expects."""
     if not config["sliding_window"]:
-        return _repeat_for_layers([FULL], config)
-    return _repeat_for_layers(config["layer_types"] or default_types, config)
-
-
-def _head_fields(config: Config) -> dict[str, Any]:
-    """Returns the head fields, for which transformers would otherwise use the family's own defaults."""
-    return {"head_dim": _head_size(config), "num_key_value_heads": _kv_heads(config)}
+        return repeat_for_layers([FULL], config)
+    return repeat_for_layers(config["layer_types"] or default_types, config)
 
 
 # Mistral
@@ -177,7 +154,7 @@ MISTRAL = _RELATIVE._replace(
     },
     required=(*LLAMA.required, "sliding_window"),
     read_hf_fields=_read_mistral_fields,
-    extra_hf_fields=_head_fields,
+    extra_hf_fields=head_fields,
 )
 
 
@@ -193,7 +170,7 @@ def _read_qwen_fields(hf: Config) -> dict[str, Any]:
 
 def _extra_qwen_fields(config: Config) -> dict[str, Any]:
     types = _list_layer_types(config)
-    return _head_fields(config) | {
+    return head_fields(config) | {
         "use_sliding_window": SLIDING in types,
         "max_window_layers": types.index(SLIDING) if SLIDING in types else len(types),
         "layer_types": types,
@@ -239,22 +216,18 @@ def _smollm3_layer_types(uses_rope: Sequence[int]) -> list[str]:
 
 
 def _read_smollm3_fields(hf: Config) -> dict[str, Any]:
-    default_pattern = _every_nth_layer(hf.get("no_rope_layer_interval", 4), hf, nth=0, others=1)
-    uses_rope = _read_pattern(hf, "no_rope_layers", default_pattern)
+    default_pattern = every_nth_layer(hf.get("no_rope_layer_interval", 4), hf, nth=0, others=1)
+    uses_rope = read_pattern(hf, "no_rope_layers", default_pattern)
     # If there are layer_types, transformers follows them even when use_sliding_window is false.
     has_window = hf.get("use_sliding_window") or hf.get("layer_types")
     window = hf["sliding_window"] if has_window else None
-    rope = hf.get("rope_parameters") or {}
-    return _read_windows(hf, window, _smollm3_layer_types(uses_rope)) | {
-        "no_rope_layers": uses_rope,
-        "rope_theta": hf.get("rope_theta") or rope.get("rope_theta") or 2e6,
-    }
+    return _read_windows(hf, window, _smollm3_layer_types(uses_rope)) | {"no_rope_layers": uses_rope}
 
 
 def _extra_smollm3_fields(config: Config) -> dict[str, Any]:
-    uses_rope = _repeat_for_layers(config["no_rope_layers"] or (1, 1, 1, 0), config)
+    uses_rope = repeat_for_layers(config["no_rope_layers"] or (1, 1, 1, 0), config)
     types = _list_layer_types(config, _smollm3_layer_types(uses_rope))
-    return _head_fields(config) | {
+    return head_fields(config) | {
         "no_rope_layers": uses_rope,
         "layer_types": types,
         "use_sliding_window": SLIDING in types,
@@ -278,6 +251,7 @@ SMOLLM3 = _RELATIVE._replace(
         "no_rope_layers": (),
     },
     assumed={"max_position_embeddings": 32768},
+    default_rope_theta=2e6,
     read_hf_fields=_read_smollm3_fields,
     extra_hf_fields=_extra_smollm3_fields,
 )
@@ -310,21 +284,20 @@ def _read_gemma3_fields(hf: Config) -> dict[str, Any]:
     full_rope = {**(by_layer_type.get(FULL) or {}), **(hf.get("rope_scaling") or {})}
     if by_layer_type.keys() - {SLIDING, FULL} or sliding_rope.get("rope_type", "default") != "default":
         raise BridgeError("The config's rope_parameters scale RoPE in the sliding layers, which is not supported.")
-    default_types = _every_nth_layer(hf.get("sliding_window_pattern", 6), hf, nth=FULL, others=SLIDING)
+    default_types = every_nth_layer(hf.get("sliding_window_pattern", 6), hf, nth=FULL, others=SLIDING)
     return _read_windows(hf, hf["sliding_window"], default_types) | {
         "rope_local_base_freq": sliding_rope.get("rope_theta") or hf["rope_local_base_freq"],
-        "rope_theta": hf.get("rope_theta") or 1e6,
         "rope_parameters": full_rope,
         "rope_scaling": None,
     }
 
 
 def _extra_gemma3_fields(config: Config) -> dict[str, Any]:
-    return _head_fields(config) | {
+    return head_fields(config) | {
         "layer_types": _list_layer_types(config, [SLIDING] * 5 + [FULL]),
         # transformers builds the sliding mask even if no layer uses it, so it always needs a window.
         "sliding_window": config["sliding_window"] or config["max_position_embeddings"],
-        "query_pre_attn_scalar": config["query_pre_attn_scalar"] or _head_size(config),
+        "query_pre_attn_scalar": config["query_pre_attn_scalar"] or head_size(config),
     }
 
 
@@ -363,6 +336,7 @@ GEMMA3 = _RELATIVE._replace(
     required=(*LLAMA.required, "sliding_window", "rope_local_base_freq", "query_pre_attn_scalar"),
     assumed={"max_position_embeddings": 32768},
     activations=("gelu_pytorch_tanh", "gelu_new"),
+    default_rope_theta=1e6,
     hf_names={"hidden_act": "hidden_activation"},
     read_hf_fields=_read_gemma3_fields,
     extra_hf_fields=_extra_gemma3_fields,

@@ -5,7 +5,7 @@ bridge, a tensor's "name" is what jaxlm calls it, and its "key" is what a PyTorc
 """
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,6 +24,18 @@ class Fused(NamedTuple):
     key: str
     part: int
     parts: int
+    groups: int = 1
+    """How often the parts alternate. GPT-NeoX has a query, a key and a value for one head, and then for the next."""
+
+    def cut(self, whole: np.ndarray, axis: int = 0) -> np.ndarray:
+        """Returns this part of the fused tensor."""
+        pieces = np.array_split(whole, self.groups * self.parts, axis)
+        return np.concatenate(pieces[self.part :: self.parts], axis)
+
+    def join(self, parts: Sequence[np.ndarray], axis: int = 0) -> np.ndarray:
+        """Returns the fused tensor, given all of its parts."""
+        by_group = zip(*(np.split(part, self.groups, axis) for part in parts), strict=True)
+        return np.concatenate([piece for group in by_group for piece in group], axis)
 
 
 class TensorSpec(NamedTuple):
@@ -35,11 +47,16 @@ class TensorSpec(NamedTuple):
     """Its keys in PyTorch: usually one, one per expert for experts, and none if PyTorch always stores it fused."""
     fused: Fused | None = None
     axis: int = 0
-    """The axis along which the tensors of several keys are concatenated. A tensor with three axes is stacked."""
+    """The axis along which the tensors of several keys are concatenated, unless they are stacked."""
     trained: bool = True
     """False for a buffer, which has no optimizer state."""
     transposed: bool = False
     """Whether PyTorch stores the matrix as (inputs, outputs)."""
+
+    @property
+    def is_stack(self) -> bool:
+        """Whether the tensor holds a matrix for each routed expert."""
+        return ".experts." in self.name
 
 
 class Family(NamedTuple):
@@ -68,9 +85,16 @@ class Family(NamedTuple):
     activations: tuple[str, ...] = ("silu", "swish")
     """The accepted spellings of `hidden_act`. Exports use the first."""
     rotary: bool = True
+    default_rope_theta: float = 10000.0
     causal: bool = True
     ignored_prefixes: tuple[str, ...] = ()
     """Prefixes of keys that a file may contain but that don't affect the logits."""
+    left_out_parts: Mapping[str, str] = {}
+    """Whole parts of a release that jaxlm does not use, each as the prefix of its keys and a description."""
+    keys_in_files: Mapping[str, str] = {}
+    """The keys that Hugging Face's files spell differently from the model's state_dict."""
+    ignored_fields: tuple[str, ...] = ()
+    """Config fields that are refused in other families, but change nothing in this one."""
     buffers: Callable[[Config], dict[str, np.ndarray]] = lambda config: {}
     """Returns the buffers that the PyTorch model expects in its state_dict but jaxlm does not store."""
     hf_names: Mapping[str, str] = {}
@@ -101,11 +125,14 @@ def layer_norm(name: str, width: int, key: str) -> Iterator[TensorSpec]:
     yield tensor(f"{name}.bias", width, key=f"{key}.bias")
 
 
-def fused_qkv(name: str, width: int, key: str, transposed: bool = False) -> Iterator[TensorSpec]:
+def fused_qkv(
+    name: str, width: int, key: str, transposed: bool = False, bias: bool = True, groups: int = 1
+) -> Iterator[TensorSpec]:
     """Lists the query, key and value projections of an attention module that PyTorch stores as one linear layer."""
-    for kind, shape in (("weight", (width, width)), ("bias", (width,))):
+    shapes = {"weight": (width, width), "bias": (width,)} if bias else {"weight": (width, width)}
+    for kind, shape in shapes.items():
         for part, projection in enumerate(("q_proj", "k_proj", "v_proj")):
-            fused = Fused(f"{key}.{kind}", part, parts=3)
+            fused = Fused(f"{key}.{kind}", part, parts=3, groups=groups)
             yield TensorSpec(f"{name}.{projection}.{kind}", shape, keys=(), fused=fused, transposed=transposed)
 
 

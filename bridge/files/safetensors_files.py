@@ -16,8 +16,8 @@ from bridge.tensors import LazyTensors, Tensors
 
 FLOAT_DTYPES = {"float32": "F32", "bfloat16": "BF16", "float16": "F16"}
 """The dtypes that weights may have, by their names in NumPy and in safetensors."""
-NOT_WEIGHTS = (".position_ids", ".attn.bias", ".attn.masked_bias")
-"""Suffixes of constant buffers that are skipped: older BERTs' position ids, and older GPT-2s' attention masks."""
+NOT_WEIGHTS = (".position_ids", ".attn.bias", ".attn.masked_bias", ".attention.bias", ".attention.masked_bias")
+"""Suffixes of constant buffers that are skipped: the position ids and attention masks that older files hold."""
 SHARD_BYTES = 2 * 10**9
 
 

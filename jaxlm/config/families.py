@@ -12,15 +12,19 @@ if TYPE_CHECKING:
 ModelType = Literal[
     "llama", "deepseek_v3", "gpt_rope", "latent_moe", "bert",
     "mistral", "qwen2", "qwen3", "smollm3", "gemma3_text", "olmo2", "gpt2",
+    "qwen3_5_text", "lfm2", "gpt_neox", "granite", "granitemoehybrid",
 ]  # fmt: skip
 SLIDING = "sliding_attention"
 FULL = "full_attention"
+LINEAR = "linear_attention"
+CONV = "conv"
 
 
 class LayerSpec(NamedTuple):
     """The parts of one transformer layer."""
 
-    attention: Literal["grouped", "latent", "simple_latent", "bidirectional"]
+    mixer: Literal["grouped", "gated", "latent", "simple_latent", "bidirectional", "delta_net", "short_conv"]
+    """The token mixer. The last two hold a state, and the others are kinds of attention."""
     mlp: Literal["swiglu", "geglu", "gelu", "tanh_gelu", "experts", "simple_experts"]
     window: int | None = None
     """How many positions a query attends to, including its own. None means that there is no sliding window."""
@@ -62,6 +66,8 @@ class Family(NamedTuple):
     """Whether the output head can only be the embedding, so that `tie_word_embeddings` must stay true."""
     heads_divide_width: bool = False
     """Whether transformers requires the number of heads to divide `hidden_size`, even if `head_dim` is set."""
+    layer_types: tuple[str, ...] = (SLIDING, FULL)
+    """What `ModelConfig.layer_types` may list, if the family reads that field."""
 
 
 COMMON_FIELDS = (
@@ -85,12 +91,25 @@ _LLAMA_LIKE = ("intermediate_size", "num_key_value_heads", "head_dim", *_ROPE)
 _WINDOWS = ("sliding_window", "layer_types")
 _LATENTS = ("q_lora_rank", "kv_lora_rank")
 _EXPERTS = ("moe_intermediate_size", "n_routed_experts", "n_shared_experts", "num_experts_per_tok")
+_DELTA_NET = (
+    "linear_conv_kernel_dim", "linear_key_head_dim", "linear_value_head_dim", "linear_num_key_heads",
+    "linear_num_value_heads",
+)  # fmt: skip
+_GRANITE = (
+    *_LLAMA_LIKE, "attention_bias", "embedding_multiplier", "residual_multiplier", "attention_multiplier",
+    "logits_scaling",
+)  # fmt: skip
+
+
+def _layer_type(config: "ModelConfig", index: int, default_types: tuple[str, ...]) -> str:
+    """The pattern of layer types repeats through the model."""
+    layer_types = config.layer_types or default_types
+    return layer_types[index % len(layer_types)]
 
 
 def _sliding_window(config: "ModelConfig", index: int, default_types: tuple[str, ...]) -> int | None:
-    """Returns a layer's window, or None for full attention. The pattern of layer types repeats through the model."""
-    layer_types = config.layer_types or default_types
-    if layer_types[index % len(layer_types)] == SLIDING:
+    """Returns a layer's window, or None for full attention."""
+    if _layer_type(config, index, default_types) == SLIDING:
         return config.sliding_window
     return None
 
@@ -120,6 +139,23 @@ def _gpt2_layer(config: "ModelConfig", index: int) -> LayerSpec:
     if config.scale_attn_by_inverse_layer_idx:
         scale /= index + 1
     return LayerSpec("grouped", "tanh_gelu", rope="none", scale=scale)
+
+
+def _qwen3_5_layer(config: "ModelConfig", index: int) -> LayerSpec:
+    if _layer_type(config, index, default_types=(LINEAR, LINEAR, LINEAR, FULL)) == LINEAR:
+        return LayerSpec("delta_net", "swiglu", rope="none")
+    return LayerSpec("gated", "swiglu")
+
+
+def _lfm2_layer(config: "ModelConfig", index: int) -> LayerSpec:
+    if _layer_type(config, index, default_types=(CONV, CONV, FULL)) == CONV:
+        return LayerSpec("short_conv", "swiglu", rope="none")
+    return LayerSpec("grouped", "swiglu")
+
+
+def _granite_layer(config: "ModelConfig", index: int) -> LayerSpec:
+    has_rope = config.if_read("position_embedding_type", "rope") == "rope"
+    return LayerSpec("grouped", "swiglu", rope="global" if has_rope else "none", scale=config.attention_multiplier)
 
 
 def _deepseek_layer(config: "ModelConfig", index: int) -> LayerSpec:
@@ -181,6 +217,39 @@ FAMILIES = {
         biases=("qkv", "o"),
         learned_positions=True,
         scaled_init=True,
+    ),
+    "qwen3_5_text": Family(
+        layer=_qwen3_5_layer,
+        fields=(*_LLAMA_LIKE, *_DELTA_NET, "layer_types", "attention_bias", "partial_rotary_factor"),
+        norm="offset_rms",
+        qk_norm="head",
+        layer_types=(LINEAR, FULL),
+    ),
+    "lfm2": Family(
+        layer=_lfm2_layer,
+        fields=(*_LLAMA_LIKE, "layer_types", "conv_L_cache", "conv_bias"),
+        qk_norm="head",
+        layer_types=(CONV, FULL),
+    ),
+    "gpt_neox": Family(
+        layer=lambda config, index: LayerSpec("grouped", "gelu"),
+        fields=(
+            *_ROPE,
+            "intermediate_size",
+            "attention_bias",
+            "dropout",
+            "partial_rotary_factor",
+            "use_parallel_residual",
+        ),
+        norm="layer",
+    ),
+    "granite": Family(
+        layer=_granite_layer,
+        fields=(*_GRANITE, "mlp_bias"),
+    ),
+    "granitemoehybrid": Family(
+        layer=_granite_layer,
+        fields=(*_GRANITE, "position_embedding_type"),
     ),
     "deepseek_v3": Family(
         layer=_deepseek_layer,

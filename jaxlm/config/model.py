@@ -4,11 +4,25 @@ import dataclasses
 import math
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, TypeVar
 
 from jaxlm.config.families import COMMON_FIELDS, FAMILIES, LAYER_OPTIONS, SLIDING, Family, LayerSpec, ModelType
-from jaxlm.config.values import Decay, Depth, Length, Natural, Parts, Positive, Rows, Width, ZeroOrOne, differences
+from jaxlm.config.values import (
+    Decay,
+    Depth,
+    Length,
+    Natural,
+    Parts,
+    Positive,
+    Rows,
+    Taps,
+    Width,
+    ZeroOrOne,
+    differences,
+)
 from jaxlm.errors import UserError
+
+T = TypeVar("T")
 
 TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 CONTEXT = "model.max_position_embeddings"
@@ -44,13 +58,13 @@ class ModelConfig:
     attention_bias: bool = False
     """Add biases to the attention projections."""
     mlp_bias: bool = False
-    """llama, smollm3: add biases to the MLP's projections."""
+    """llama, smollm3, granite: add biases to the MLP's projections."""
     initializer_range: Positive = 0.02
     """Standard deviation of the initial weights."""
     type_vocab_size: Width = 2
     """bert: number of token types (segments)."""
     dropout: Decay = 0.0
-    """gpt2, gpt_rope: dropout rate on the outputs of attention and of the MLP."""
+    """gpt2, gpt_rope, gpt_neox: dropout rate on the outputs of attention and the MLP, and on gpt_neox's embeddings."""
 
     rope_theta: Positive = 10000.0
     """Base of the RoPE frequencies."""
@@ -117,8 +131,8 @@ class ModelConfig:
 
     sliding_window: Length | None = None
     """Number of positions that a query attends to in a sliding layer, including its own. None means no window."""
-    layer_types: tuple[Literal["sliding_attention", "full_attention"], ...] = ()
-    """Which layers slide, as a repeating pattern. Default: all; gemma3_text, 5 of 6; smollm3, those without RoPE."""
+    layer_types: tuple[Literal["sliding_attention", "full_attention", "linear_attention", "conv"], ...] = ()
+    """The kind of each layer, as a pattern that repeats. docs/models.md lists each family's kinds and its default."""
     no_rope_layers: tuple[ZeroOrOne, ...] = ()
     """smollm3: a repeating pattern, with 1 for a layer that has RoPE and 0 for one that does not. Default: 1 1 1 0."""
     rope_local_base_freq: Positive = 10000.0
@@ -134,6 +148,35 @@ class ModelConfig:
     scale_attn_by_inverse_layer_idx: bool = False
     """gpt2: also divide the attention scores by the layer's number, counted from 1."""
 
+    partial_rotary_factor: Positive = 1.0
+    """qwen3_5_text, gpt_neox: the share of each head that RoPE rotates. Released models have 0.25."""
+    use_parallel_residual: bool = True
+    """gpt_neox: the MLP reads the layer's input, as attention does, instead of following attention."""
+    linear_num_key_heads: Parts = 16
+    """qwen3_5_text: number of query and key heads in a linear_attention layer."""
+    linear_num_value_heads: Parts = 16
+    """qwen3_5_text: number of value heads in a linear_attention layer. Each has a state of its own."""
+    linear_key_head_dim: Width = 128
+    """qwen3_5_text: width of a query or key head in a linear_attention layer."""
+    linear_value_head_dim: Width = 128
+    """qwen3_5_text: width of a value head in a linear_attention layer."""
+    linear_conv_kernel_dim: Taps = 4
+    """qwen3_5_text: number of tokens that the convolution in a linear_attention layer spans."""
+    conv_L_cache: Taps = 3
+    """lfm2: number of tokens that the convolution in a conv layer spans."""
+    conv_bias: bool = False
+    """lfm2: add biases to a conv layer's convolution and projections."""
+    embedding_multiplier: Positive = 1.0
+    """granite, granitemoehybrid: the factor on the input embeddings. A tied output head does not get it."""
+    residual_multiplier: Positive = 1.0
+    """granite, granitemoehybrid: the factor on what attention and the MLP add to the residual stream."""
+    attention_multiplier: Positive | None = None
+    """granite, granitemoehybrid: the factor on the attention scores. None means 1 / sqrt(width of a head)."""
+    logits_scaling: Positive = 1.0
+    """granite, granitemoehybrid: the logits are divided by this."""
+    position_embedding_type: Literal["rope", "nope"] = "rope"
+    """granitemoehybrid: with nope, no layer has RoPE."""
+
     @property
     def family(self) -> Family:
         return FAMILIES[self.model_type]
@@ -141,6 +184,10 @@ class ModelConfig:
     def reads(self, field: str) -> bool:
         """Tells whether a field has any effect in this model's family."""
         return field in COMMON_FIELDS or field in self.family.fields
+
+    def if_read(self, field: str, otherwise: T) -> T:
+        """Returns a field's value, or `otherwise` if this model's family does not read it."""
+        return getattr(self, field) if self.reads(field) else otherwise
 
     def layer(self, index: int) -> LayerSpec:
         return self.family.layer(self, index)
@@ -155,9 +202,14 @@ class ModelConfig:
         return [index for index, layer in enumerate(self.layers) if layer.mlp in ("experts", "simple_experts")]
 
     @property
+    def has_state(self) -> bool:
+        """Whether some layer carries a state from token to token, in place of attending to the earlier ones."""
+        return any(layer.mixer in ("delta_net", "short_conv") for layer in self.layers)
+
+    @property
     def _attention(self) -> str:
-        """The kind of attention, which is the same in every layer."""
-        return self.layer(0).attention
+        """The first layer's mixer. If that is latent or bidirectional attention, every layer's is."""
+        return self.layer(0).mixer
 
     @property
     def causal(self) -> bool:
@@ -186,15 +238,19 @@ class ModelConfig:
             return self.qk_rope_head_dim
         if self._attention == "simple_latent":  # half of each head is rotary, and all those halves rotate as one vector
             return self.hidden_size // 2
-        return self.head_size
+        return int(self.head_size * self.if_read("partial_rotary_factor", 1))
 
     @property
     def embedding_scale(self) -> float:
-        return self.hidden_size**0.5 if self.family.scaled_embedding else 1.0
+        return self.hidden_size**0.5 if self.family.scaled_embedding else self.if_read("embedding_multiplier", 1.0)
+
+    @property
+    def embedding_dropout(self) -> float:
+        return self.dropout if self.model_type == "gpt_neox" else self.if_read("embd_pdrop", 0.0)
 
     @property
     def logit_cap(self) -> float | None:
-        return self.final_logit_softcapping if self.reads("final_logit_softcapping") else None
+        return self.if_read("final_logit_softcapping", None)
 
     @property
     def original_context(self) -> int:
@@ -212,9 +268,19 @@ class ModelConfig:
             self._check_expert_groups()
         else:
             self._check_heads()
-        if self.reads("layer_types") and SLIDING in self.layer_types and self.sliding_window is None:
-            raise UserError("model.layer_types has sliding layers, but no window is set. Set model.sliding_window.")
+        if self.reads("layer_types"):
+            self._check_layer_types()
         self._check_rope()
+
+    def _check_layer_types(self) -> None:
+        for layer_type in self.layer_types:
+            if layer_type not in self.family.layer_types:
+                raise UserError(
+                    f"model.layer_types has {layer_type}, but the layers of {self.model_type} are "
+                    f"{' or '.join(self.family.layer_types)}."
+                )
+        if SLIDING in self.layer_types and self.sliding_window is None:
+            raise UserError("model.layer_types has sliding layers, but no window is set. Set model.sliding_window.")
 
     def _check_options(self) -> None:
         for name in LAYER_OPTIONS:
@@ -239,6 +305,10 @@ class ModelConfig:
         if self.head_dim is None or self.family.heads_divide_width:
             _require_divisor("num_attention_heads", self.num_attention_heads, "hidden_size", self.hidden_size)
         _require_divisor("num_key_value_heads", self.kv_heads, "num_attention_heads", self.num_attention_heads)
+        if self.reads("linear_num_key_heads"):
+            _require_divisor(
+                "linear_num_key_heads", self.linear_num_key_heads, "linear_num_value_heads", self.linear_num_value_heads
+            )
 
     def _check_simple_latent_attention(self) -> None:
         if self.hidden_size % math.lcm(4, 2 * self.num_attention_heads):
@@ -281,6 +351,12 @@ class ModelConfig:
             )
 
     def _check_rope(self) -> None:
+        factor = self.if_read("partial_rotary_factor", 1.0)
+        if factor != 1 and self.rotary_size not in range(2, self.head_size + 1, 2):
+            raise UserError(
+                f"model.partial_rotary_factor {factor} gives {self.rotary_size} rotary dimensions in a head of "
+                f"{self.head_size}. Choose one that gives an even number, from 2 to {self.head_size}."
+            )
         if self.reads("rope_theta") and self.rotary_size % 2:
             field = "qk_rope_head_dim" if self._attention == "latent" else "head_dim"
             raise UserError(

@@ -204,7 +204,7 @@ class TrainConfig:
     seed: Seed = 0
     """Seeds the weights and the order of the data."""
     zero_init_outputs: bool = False
-    """Start each o_proj and down_proj at zero, so that a new layer passes its input through."""
+    """Start each o_proj, out_proj and down_proj at zero, so that a new layer passes its input through."""
     freeze: tuple[str, ...] = ()
     """Weights to leave as they start, by name or pattern, such as embed_tokens.* or layers.0.*."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"

@@ -55,6 +55,8 @@ Depth = Annotated[int, Ge(1), Le(2**9), _EXPONENT]
 """A number of layers."""
 Parts = Annotated[int, Ge(1), Le(2**12), _EXPONENT]
 """A number of heads or experts."""
+Taps = Annotated[int, Ge(2), Le(2**6), _EXPONENT]
+"""The number of tokens that a short convolution spans."""
 GroupSize = Annotated[int, Ge(2), Le(2**12), _EXPONENT]
 """A number of answers that are compared with each other."""
 Width = Annotated[int, Ge(1), Le(2**18), _EXPONENT]

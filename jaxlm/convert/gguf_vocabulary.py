@@ -3,7 +3,8 @@
 llama.cpp implements each kind of tokenizer itself, so a tokenizer is refused unless llama.cpp gives the same ids.
 
 - Byte-level BPE works if it splits text as GPT-2, SmolLM, Llama 3, Qwen, OLMo 2 or Mistral's Tekken does. jaxlm's `bpe`
-  splits as GPT-2 does. llama.cpp does not apply Qwen's NFC normalizer.
+  splits as GPT-2 does. llama.cpp does not apply the NFC normalizer of Qwen and Pythia. With Tekken, it splits words
+  at combining marks, so scripts such as Devanagari get other ids.
 - SentencePiece works if it is a BPE like Llama 2's or Gemma's.
 - llama.cpp stops at up to six end tokens, so a model with more is refused.
 """
@@ -41,6 +42,7 @@ _PREPEND_SPACE = {"type": "Prepend", "prepend": "▁"}
 _REPLACE_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
 
 _LLAMA3_PATTERN = QWEN_SPLIT.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
+_QWEN3_5_PATTERN = QWEN_SPLIT.replace(r"\p{L}+", r"[\p{L}\p{M}]+").replace(r"[^\s\p{L}", r"[^\s\p{L}\p{M}")
 _TEKKEN_PATTERN = (
     r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+"
     r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*"
@@ -65,6 +67,7 @@ PRE_TOKENIZERS = {
     "llama-bpe": PreTokenizer(_split_by(_LLAMA3_PATTERN), ignore_merges=True),
     "dbrx": PreTokenizer(_split_by(_LLAMA3_PATTERN)),
     "qwen2": PreTokenizer(_split_by(QWEN_SPLIT)),
+    "qwen35": PreTokenizer(_split_by(_QWEN3_5_PATTERN)),
     "tekken": PreTokenizer(_split_by(_TEKKEN_PATTERN), ignore_merges=True),
 }
 """The ways in which llama.cpp can split text for byte-level BPE, by its names for them."""
@@ -141,7 +144,7 @@ def _add_byte_level_bpe(writer: GGUFWriter, definition: Json) -> Tokens:
     own = PreTokenizer(steps, model.get("ignore_merges", False))
     name = next((name for name, known in PRE_TOKENIZERS.items() if known == own), None)
     normalizers = _list_steps(definition["normalizer"], "normalizers")
-    if name == "qwen2" and normalizers == [{"type": "NFC"}]:
+    if name and normalizers == [{"type": "NFC"}]:
         log.info("llama.cpp does not apply this tokenizer's normalizer, so give it text in Unicode's form NFC.")
         normalizers = []
     has_affixes = model.get("continuing_subword_prefix") or model.get("end_of_word_suffix")

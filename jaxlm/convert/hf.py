@@ -21,7 +21,7 @@ A folder that is opened may hold safetensors or `pytorch_model.bin`, whole or in
 by one.
 
 - A missing, unexpected, wrongly shaped or quantised tensor is an error that names the tensor.
-- Multi-token-prediction layers, stored RoPE tables and BERT's pooler are skipped, with a notice.
+- A vision encoder, multi-token-prediction layers, stored RoPE tables and BERT's pooler are skipped, with a notice.
 - An adapter beside the model is applied, as in transformers. To open the model alone, give its `model.safetensors`.
 - Code in `auto_map` is never run. If it names a class other than transformers' own, the model is refused.
 - With YaRN, the context is at least the original context times the factor.
@@ -41,11 +41,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 import bridge
 from bridge.checkpoints import list_optimizer_files, read_trainer_checkpoint
-from bridge.configs import family_of
+from bridge.configs import family_of, text_config
 from jaxlm.config import ModelConfig, updated
 from jaxlm.convert.cards import describe_conversion, write_card
 from jaxlm.convert.from_torch import parse_overrides, training_state_of
@@ -56,11 +54,11 @@ from jaxlm.convert.stored import (
     TrainingState,
     interleave_rope,
     list_changes,
-    loaders_of,
     override_config,
     translate_errors,
     translate_read_errors,
     untie_head,
+    with_attention_bias,
 )
 from jaxlm.errors import UserError
 from jaxlm.files import expand_home, json_bytes, read_json, read_json_if_any
@@ -80,7 +78,7 @@ _VLLM_LATENT_SIZES = (320, 576)
 def open_hugging_face(ref: str, folder: Path, overrides: Mapping[str, Any]) -> StoredModel:
     """Opens `ref`, a folder or a Hub id, whose `METADATA_FILES` are in `folder`."""
     generation_config = read_json_if_any(folder / "generation_config.json")
-    hf_config = read_json(folder / "config.json")
+    hf_config = text_config(read_json(folder / "config.json"))
     if "model_type" in overrides:
         hf_config["model_type"] = overrides["model_type"]
     with translate_errors(ref):
@@ -220,10 +218,5 @@ def _qwen2_as_llama(model: StoredModel) -> StoredModel:
             "heads. Use --format torch."
         )
     log.info("%s. The model is written as an equivalent llama instead.", cause)
-    weights = model.read()
-    loaders = loaders_of(weights)
-    zeros = functools.partial(np.zeros, config.hidden_size, weights["norm.weight"].dtype)
-    for index in range(config.num_hidden_layers):
-        loaders[f"layers.{index}.self_attn.o_proj.bias"] = zeros
-    config = dataclasses.replace(config, model_type="llama", attention_bias=True, sliding_window=None, layer_types=())
-    return dataclasses.replace(model, config=config, read=lambda: bridge.LazyTensors(loaders))
+    config = dataclasses.replace(config, model_type="llama", sliding_window=None, layer_types=())
+    return with_attention_bias(dataclasses.replace(model, config=config))

@@ -267,6 +267,26 @@ def untie_head(model: StoredModel) -> StoredModel:
     return dataclasses.replace(model, config=config, read=read, pinned=None)
 
 
+def with_attention_bias(model: StoredModel) -> StoredModel:
+    """Returns an equivalent model with `attention_bias`. The biases that it lacked are zero."""
+    config = model.config
+    q_width = config.num_attention_heads * config.head_size
+    kv_width = config.kv_heads * config.head_size
+    widths = {"q_proj": q_width, "k_proj": kv_width, "v_proj": kv_width, "o_proj": config.hidden_size}
+
+    def read() -> Tensors:
+        weights = model.read()
+        dtype = weights["norm.weight"].dtype
+        loaders = loaders_of(weights)
+        for index in range(config.num_hidden_layers):
+            for projection, width in widths.items():
+                zeros = functools.partial(np.zeros, width, dtype)
+                loaders.setdefault(f"layers.{index}.self_attn.{projection}.bias", zeros)
+        return bridge.LazyTensors(loaders)
+
+    return dataclasses.replace(model, config=dataclasses.replace(config, attention_bias=True), read=read, pinned=None)
+
+
 def interleave_rope(model: StoredModel) -> StoredModel:
     """Returns an equivalent DeepSeek whose RoPE rotates adjacent channels together, instead of two halves.
 

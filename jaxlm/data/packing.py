@@ -56,8 +56,8 @@ class Packer:
     """The length that no record exceeds, with all its sides."""
     layouts: tuple[Layout, ...]
     """The narrowest comes first. A batch takes the cheapest that holds its records, or else rows of `widest`."""
-    window: int | None = None
-    """The model's shortest sliding window. A pair that is longer does not share its prompt."""
+    sharing_limit: int | None = None
+    """A pair with more tokens than this, such as the model's sliding window, does not share its prompt."""
     overhead: int = 0
     """The fixed cost of a micro-batch, such as adding up its gradients, as a number of tokens."""
 
@@ -139,7 +139,7 @@ class Packer:
         differs = batch.tokens[chosen] != batch.tokens[rejected]
         has_target = (batch.weights[chosen] != 0) | (batch.weights[rejected] != 0)
         shared = int((differs | has_target).argmax())
-        if self.window is not None and sum(lengths) - shared > self.window:
+        if self.sharing_limit is not None and sum(lengths) - shared > self.sharing_limit:
             return 0
         return shared
 
@@ -165,7 +165,7 @@ class GroupPacker(Packer):
             while waiting:
                 # The longest answer goes into the first row with room for it, and takes others with it that fit.
                 packed_row = int((free >= lengths[waiting[0]]).argmax())
-                room = min(free[packed_row], self.window or layout.width)
+                room = min(free[packed_row], self.sharing_limit or layout.width)
                 shared = int((batch.weights[waiting[0]] != 0).argmax())
                 answers = [waiting.pop(0)]
                 size = lengths[answers[0]]

@@ -78,13 +78,13 @@ def score_continuations(model: LanguageModel, continuations: Sequence[Continuati
 
 
 def _group_by_prompt(continuations: Sequence[Continuation], model: LanguageModel) -> Iterator[dict[int, Continuation]]:
-    """A group is limited by the number of branches, and by the span over which the model attends."""
+    """A group is limited by the number of branches, and by the model's `sharing_limit`."""
     by_prompt: dict[tuple[int, ...], dict[int, Continuation]] = collections.defaultdict(dict)
     for index, continuation in enumerate(continuations):
         ids, length = continuation
         by_prompt[tuple(ids[: len(ids) - length])][index] = continuation
 
-    max_tokens = model.shortest_window or model.context
+    max_tokens = model.sharing_limit or model.context
     for prompt, same_prompt in by_prompt.items():
         group: dict[int, Continuation] = {}
         for index, continuation in same_prompt.items():

@@ -1,4 +1,4 @@
-"""The decoding loop: each prompt is prefilled by itself, and then gets one token at a time from a KV cache.
+"""The decoding loop: each prompt is prefilled by itself, and then gets one token at a time from a cache.
 
 The cache has a number of slots. When an answer ends, the next prompt of the queue takes its slot, which is known as
 continuous batching. Each row has its own position and its own random numbers, and its prompt's length alone decides
@@ -8,10 +8,9 @@ its padding. So a prompt gets the answer that it would get alone.
 import collections
 import zlib
 from collections.abc import Collection, Container, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import jax
-import jax.numpy as jnp
 
 from jaxlm.config.sections import Sampling
 from jaxlm.inference.slots import CacheShape, Row, Slots, next_power_of_two, round_up_length
@@ -19,6 +18,7 @@ from jaxlm.kernels.matmul import ceil_div
 from jaxlm.models.adapters import merge_lora
 from jaxlm.models.base import LanguageModel
 from jaxlm.models.building import cast_for_inference
+from jaxlm.models.execution import Workload
 from jaxlm.parallel.devices import total_memory
 
 _MIN_CAPACITY = 128  # lengths are rounded up, at least to this, so that similar lengths share a compiled program
@@ -88,6 +88,7 @@ class _Scheduler:
     prompt_count: int
     device_bytes: float
     _steps: int = 0
+    _slot_counts: dict[int, int] = field(default_factory=dict)
 
     def admit(self, running: list[Row], queue: collections.deque[Row]) -> list[Row]:
         """Takes as many rows from the queue as there is room for."""
@@ -121,20 +122,19 @@ class _Scheduler:
         return CacheShape(count, min(capacity, full_capacity))
 
     def _count_slots(self, capacity: int) -> int:
-        return count_slots(self.model, capacity, self.prompt_count, self.device_bytes)
+        if capacity not in self._slot_counts:
+            self._slot_counts[capacity] = count_slots(self.model, capacity, self.prompt_count, self.device_bytes)
+        return self._slot_counts[capacity]
 
 
 def count_slots(model: LanguageModel, capacity: int, prompt_count: int, device_bytes: float) -> int:
     """Returns the most rows to decode together. It ignores how much memory is free, so that a resume gets the same."""
-    that_fit = max(int(_CACHE_SHARE * device_bytes / slot_bytes(model, capacity)), 1)
+    that_fit = max(int(_CACHE_SHARE * device_bytes / max(slot_bytes(model, capacity), 1)), 1)
     return min(that_fit, _MAX_CPU_SLOTS if model.execution.on_cpu else _MAX_SLOTS, next_power_of_two(prompt_count))
 
 
 def slot_bytes(model: LanguageModel, capacity: int) -> int:
-    config = model.config
-    tokens = sum(min(layer.window or capacity, capacity) for layer in config.layers)
-    numbers_per_token = config.kv_heads * (config.head_size + config.value_size)
-    return tokens * numbers_per_token * jnp.dtype(model.execution.dtype).itemsize
+    return sum(cost.cache_bytes for cost in model.mixer_costs(Workload(capacity, masked=False)))
 
 
 def _number_copies(prompts: list[list[int]]) -> list[int]:

@@ -366,7 +366,7 @@ def _measure_loss(
         if config.packs_batches and model.takes_branches:
             widest = config.sides * corpus.width
             layout = Layout(min(scoring_batch_size(model, widest), len(rows)), widest)
-            packer = Packer(config.sides, mesh.size, widest, (layout,), model.shortest_window)
+            packer = Packer(config.sides, mesh.size, widest, (layout,), model.sharing_limit)
             batch_size = min(_PACKED_TOGETHER * layout.rows, len(rows))
         targets = 0
 

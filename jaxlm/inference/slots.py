@@ -1,4 +1,4 @@
-"""The rows that are decoded together, with their KV cache, and the compiled programs that advance them."""
+"""The rows that are decoded together, with their cache, and the compiled programs that advance them."""
 
 import functools
 from dataclasses import dataclass
@@ -11,15 +11,16 @@ from jax.tree_util import PyTreeDef
 from jaxtyping import Array, Float, Int, PyTree
 
 from jaxlm.config.sections import Sampling
-from jaxlm.data.batch import Batch
+from jaxlm.errors import UserError
 from jaxlm.inference.sampling import Logits, entropy, penalize_repetition, sample
 from jaxlm.kernels.attention import DETERMINISTIC
-from jaxlm.models.attention import LayerCache, resize_cache, to_ring_buffer
+from jaxlm.models.attention import KVCache
 from jaxlm.models.base import LanguageModel
+from jaxlm.models.mixers import LayerCache
 
 _MIN_PROMPT_WIDTH = 16
 
-Cache = list[LayerCache | None]
+Cache = list[LayerCache]
 
 
 @dataclass
@@ -54,7 +55,6 @@ class Slots:
         self._sampling = sampling
         # The model is flattened only once, because walking its modules takes as long as a small model's step.
         self._arrays, self._structure = jax.tree.flatten(model)
-        self._windows = [layer.window for layer in model.config.layers]
         self._seen = np.zeros((0, model.config.vocab_size), bool)
         self._has_cache = True
         self._logits: Logits | None = None
@@ -163,10 +163,8 @@ class Slots:
         old_count = len(self._logits)
         self._logits = _take_rows(self._logits, old_slots)
         capacity = self.shape.capacity + self._model.prompt_length  # the cache also holds a soft prompt
-        for index, window in enumerate(self._windows):
-            self._cache[index] = resize_cache(
-                self._cache[index], old_count, old_slots, min(window or capacity, capacity)
-            )
+        for index in range(len(self._cache)):
+            self._cache[index] = _resize(self._cache[index], old_count, old_slots, capacity)
             self._wait_on_cpu(self._cache[index])
 
     def _wait_on_cpu(self, arrays: PyTree) -> None:
@@ -199,14 +197,8 @@ def _prefill(
     model: LanguageModel, tokens: Int[np.ndarray, "batch time"], lengths: Int[np.ndarray, " batch"]
 ) -> tuple[Logits, Cache]:
     """Returns the logits after each row's last token, and each layer's cache."""
-    hidden = model.forward(Batch(tokens))
-    cache = []
-    for index, layer_cache in enumerate(hidden.cache):
-        window = model.config.layer(index).window
-        if window and window < tokens.shape[1] + model.prompt_length:
-            layer_cache = to_ring_buffer(layer_cache, lengths + model.prompt_length, window)
-        cache.append(layer_cache)
-    return _apply_head(model, _take_last(hidden.states, lengths)), cache
+    hidden = model.prefill(jnp.asarray(tokens), jnp.asarray(lengths))
+    return _apply_head(model, _take_last(hidden.states, lengths)), hidden.cache
 
 
 @functools.cache
@@ -251,7 +243,24 @@ def _take_rows(logits: Logits, rows: Int[Array, " slots"]) -> Logits:
     return logits[rows]
 
 
+@functools.partial(jax.jit, static_argnames=("batch", "capacity"))
+def _resize(cache: LayerCache, batch: int, rows: Int[Array, " rows"], capacity: int) -> LayerCache:
+    """Takes these `rows` of a layer's cache, which has `batch`. Only a KV cache depends on the capacity."""
+
+    def resize(part: KVCache | Array) -> KVCache | Array:
+        if isinstance(part, KVCache):
+            return part.resized(batch, rows, capacity)
+        if part.shape[:1] != (batch,):
+            raise UserError(
+                f"A layer's cache has an array of shape {list(part.shape)} for a batch of {batch}. "
+                "Make the batch the first axis of every array in it."
+            )
+        return part[rows]
+
+    return jax.tree.map(resize, cache, is_leaf=lambda part: isinstance(part, KVCache))
+
+
 @functools.partial(jax.jit, donate_argnames="all_rows")
 def _put_in_slot(all_rows: PyTree, one_row: PyTree, slot: int) -> PyTree:
-    """The row may be shorter than the slot. What is left of an earlier row lies beyond its position, and is masked."""
+    """A KV cache may be shorter than its slot. What is left of an earlier row lies beyond its position."""
     return jax.tree.map(lambda old, x: jax.lax.dynamic_update_slice_in_dim(old, x, slot * len(x), 0), all_rows, one_row)

@@ -10,7 +10,7 @@ from flax import nnx
 from jaxlm.kernels import attention, grouped_matmul
 from jaxlm.models.base import LanguageModel
 from jaxlm.models.building import FROZEN_MODELS, PlainModel, partition
-from jaxlm.models.execution import Workload, attention_shape, experts_shape
+from jaxlm.models.execution import Workload, experts_shape
 from jaxlm.models.weights import AdapterVariable, role_of, variables_of, weights_of
 
 
@@ -51,17 +51,16 @@ def flops_per_weight(model: LanguageModel) -> float:
 def training_flops_per_token(model: LanguageModel, seq_len: int) -> int:
     """6N + 12 L d T, as in the PaLM paper, and a forward pass of each frozen model.
 
-    N is the active parameters, with the head but without the embedding. Attention counts as if it were not causal.
+    N is the active parameters, with the head but without the embedding. The second term is the token mixers' own work.
     In a sliding-window layer, T is the window.
     """
     config = model.config
     counts = count_parameters(model)
     members = 1 + len(model.ensemble)
     active = counts.total - counts.idle - counts.embeddings + members * config.vocab_size * config.hidden_size
-    keys = sum(min(layer.window or seq_len, seq_len) for layer in config.layers)
-    attending = 6 * members * config.num_attention_heads * (config.head_size + config.value_size) * keys
+    mixing = members * sum(cost.flops for cost in model.mixer_costs(Workload(seq_len, masked=False)))
     frozen = sum(training_flops_per_token(other, seq_len) // 3 for other in model.frozen_models.values())
-    return round(flops_per_weight(model) * active) + attending + frozen
+    return round(flops_per_weight(model) * active) + mixing + frozen
 
 
 def step_bytes(model: LanguageModel, rows: int, workload: Workload, fsdp: int, sums_gradients: bool) -> int:
@@ -116,13 +115,12 @@ def activation_bytes(model: LanguageModel, rows: int, workload: Workload) -> int
     # A user's plain module is assumed to have the config's sizes, and to hold all attention scores and all logits.
     is_plain = isinstance(model, PlainModel)
     kernel = attention.KERNELS["reference" if is_plain or not config.causal else execution.attention]
-    shape = attention_shape(config, workload, execution.dtype)
+    mixers = model.mixer_costs(workload)
 
     # These are bytes for each token.
-    widths = [_layer_width(model, index, tokens) for index in range(config.num_hidden_layers)]
-    layers = [width * itemsize + kernel.kept_bytes(shape) for width in widths]
+    layers = [_layer_width(model, index, tokens) * itemsize + mixer.kept_bytes for index, mixer in enumerate(mixers)]
     kept = len(layers) * config.hidden_size * itemsize if execution.remat else sum(layers)
-    scratch = kernel.scratch_bytes(shape)
+    scratch = max(mixer.scratch_bytes for mixer in mixers)
 
     logit_rows = tokens if is_plain else min(tokens, execution.loss_chunk)
     logits = 4 * logit_rows * config.vocab_size
@@ -139,13 +137,10 @@ def _count(shapes: Iterable[tuple[int, ...]]) -> int:
 
 
 def _layer_width(model: LanguageModel, index: int, tokens: int) -> float:
-    """How many numbers a layer keeps of each token for the backward pass."""
+    """How many numbers a layer keeps of each token for the backward pass, besides those of its mixer."""
     config = model.config
     execution = model.execution
-    heads = 2 * (config.num_attention_heads + config.kv_heads) * max(config.head_size, config.value_size)
-    common = 4 * config.hidden_size + heads  # the inputs of attention and the MLP, before and after their norms
-    if config.family.qk_norm:  # the norms keep the whole projection
-        common += (config.num_attention_heads + 2 * config.kv_heads) * config.head_size
+    common = 4 * config.hidden_size  # the inputs of the mixer and the MLP, before and after their norms
     if config.family.norms != "pre":  # a norm keeps the branch's output
         common += 2 * config.hidden_size
     mlp = config.layer(index).mlp

@@ -131,7 +131,7 @@ def plan_devices(
             overhead = _CPU_MICRO_BATCH_OVERHEAD if execution.on_cpu else _MICRO_BATCH_OVERHEAD
             layouts = (Layout(size, workload.time),)
             kind = GroupPacker if config.data.samples_answers else Packer
-            packer = kind(config.rows_per_record, mesh.size, workload.time, layouts, model.shortest_window, overhead)
+            packer = kind(config.rows_per_record, mesh.size, workload.time, layouts, model.sharing_limit, overhead)
         return DevicePlan(planned, mesh, size, flops, needed, free, smaller, kernels, packer)
 
     previous = _find_previous_settings(candidates, progress)
@@ -262,7 +262,10 @@ def tune_packer(plan: DevicePlan, config: Config, corpus: Corpus) -> Packer | No
     max_tokens = _CPU_MICRO_BATCH_TOKENS if plan.model.execution.on_cpu else _PACKED_MICRO_BATCH_TOKENS
     compile_cost = _compile_flops(plan.model.execution.on_cpu) / plan.flops_per_token
     return plan.packer.tuned(
-        corpus.task.estimate_packed_lengths(plan.packer.window), config.train.batch_size, max_tokens, compile_cost
+        corpus.task.estimate_packed_lengths(plan.packer.sharing_limit),
+        config.train.batch_size,
+        max_tokens,
+        compile_cost,
     )
 
 

@@ -66,7 +66,7 @@ def describe_stage(stage: ActiveStage, objective: Objective, steps_left: int) ->
         rows["length"] = f"{steps:,} steps"
     elif stage.packer and isinstance(stage.corpus.task, ExampleTask):
         step_tokens = round(
-            config.train.batch_size * stage.corpus.task.estimate_packed_lengths(stage.packer.window).mean()
+            config.train.batch_size * stage.corpus.task.estimate_packed_lengths(stage.packer.sharing_limit).mean()
         )
         rows["length"] = f"{steps:,} steps, about {steps * step_tokens:,} tokens"
     rows["optimizer"] = f"{stage.optimizer}, {config.schedule.kind} schedule, peak rate {config.optimizer.lr:g}"

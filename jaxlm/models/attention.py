@@ -1,56 +1,43 @@
-"""The grouped-query attention layer, and its KV cache."""
+"""The grouped-query attention layer, its KV cache and its cost."""
 
-import functools
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float, Int, Key
+from jaxtyping import Array, Float, Int
 
 from jaxlm.config import ModelConfig
 from jaxlm.kernels import attention
 from jaxlm.kernels.masks import Attended, Keys, Queries, Values
-from jaxlm.models.execution import Execution, save_for_backward
+from jaxlm.models.execution import Execution, Workload, attention_shape, save_for_backward
 from jaxlm.models.layers import NORMS, Linear, fused_linear
-from jaxlm.models.rope import NoRotation, Rotation
-
-LayerCache = tuple[Float[Array, "batch*heads capacity width"], ...]
-"""One layer's KV cache, which usually is (keys, values).
-
-It has the shape that the attention matmuls take. With a reshape between the update and the matmuls, XLA would copy the
-whole cache at every step.
-"""
+from jaxlm.models.mixers import AttentionInputs, LayerCache, MixerCost
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class AttentionInputs:
-    """Everything that an attention layer is given besides the hidden states and its cache.
+class KVCache:
+    """The cache of one attention layer, which has an entry for each token."""
 
-    Args:
-        positions: The position of each token, as [batch, time].
-        segment_ids: The document that each token belongs to, as [batch, time]. It is None if each row is one text.
-        rotate: `rotate(x)` applies RoPE to queries or keys.
-        dropout_keys: A random key for each row, which differs from layer to layer. It is None outside training.
-        execution: The run's dtype and kernels.
-        window: This layer's sliding window, if it has one. `attend` applies it.
-        scale: This layer's factor on the attention scores, if its family sets one. `attend` applies it.
-        branch_ids: It lets several answers share one prompt in a built-in model. In your own model, it is None.
+    arrays: tuple[Float[Array, "batch*heads capacity width"], ...]
+    """Usually the keys and the values.
+
+    They have the shape that the attention matmuls take. With a reshape between the update and the matmuls, XLA would
+    copy the whole cache at every step.
     """
+    window: int | None = field(metadata={"static": True})
+    """With a sliding window, the cache is a ring buffer, in which position p is at p % window."""
 
-    positions: Int[Array, "batch time"]
-    segment_ids: Int[Array, "batch time"] | None
-    rotate: Rotation | NoRotation
-    dropout_keys: Key[Array, " batch"] | None
-    execution: Execution = field(metadata={"static": True})
-    window: int | None = field(default=None, metadata={"static": True})
-    scale: float | None = field(default=None, metadata={"static": True})
-    branch_ids: Int[Array, "batch time"] | None = None
+    def resized(self, batch: int, rows: Int[Array, " rows"], capacity: int) -> "KVCache":
+        """Takes these `rows` of the `batch` that it has, and pads or cuts each to hold a text of `capacity` tokens."""
+        capacity = min(self.window or capacity, capacity)
 
+        def resize(x: Float[Array, "batch*heads old_capacity width"]) -> Float[Array, "rows*heads capacity width"]:
+            x = x.reshape(batch, -1, *x.shape[1:])[rows, :, :capacity]
+            return jnp.pad(x, ((0, 0), (0, 0), (0, capacity - x.shape[2]), (0, 0))).reshape(-1, capacity, x.shape[3])
 
-Attention = Callable[[Array, AttentionInputs, LayerCache | None], tuple[Array, LayerCache | None]]
+        return jax.tree.map(resize, self)
 
 
 class GroupedQueryAttention(nnx.Module):
@@ -84,7 +71,7 @@ class GroupedQueryAttention(nnx.Module):
             self.k_norm = norm(kv_width, config.rms_norm_eps)
 
     def __call__(
-        self, x: Float[Array, "batch time embed"], inputs: AttentionInputs, cache: LayerCache | None
+        self, x: Float[Array, "batch time embed"], inputs: AttentionInputs, cache: LayerCache
     ) -> tuple[Float[Array, "batch time embed"], LayerCache]:
         q, k, v = self.project(x)
         out, cache = attend(inputs.rotate(q), inputs.rotate(k), v, inputs, cache)
@@ -102,8 +89,8 @@ class GroupedQueryAttention(nnx.Module):
 
 
 def attend(
-    q: Queries, k: Keys, v: Values, inputs: AttentionInputs, cache: LayerCache | None
-) -> tuple[Float[Array, "batch time heads*v"], LayerCache]:
+    q: Queries, k: Keys, v: Values, inputs: AttentionInputs, cache: KVCache | None
+) -> tuple[Float[Array, "batch time heads*v"], KVCache]:
     """Computes causal attention, and returns the concatenated heads and the new KV cache.
 
     `q`, `k` and `v` are [batch, time, heads, width], and `k` and `v` may have fewer heads than `q`. The scores are
@@ -111,13 +98,14 @@ def attend(
     whole rows. With a cache, each row is one new token.
     """
     batch, time, _, width = q.shape
-    keys, values = update_kv_cache(cache, (k, v), inputs)
+    new_cache = update_kv_cache(cache, (k, v), inputs)
     scale = inputs.scale or width**-0.5
     if cache is None:
         out = attend_without_cache(q, k, v, inputs, scale)
     else:
+        keys, values = new_cache.arrays
         out = attention.cached(q[:, 0], keys, values, inputs.positions[:, 0], scale)
-    return out.reshape(batch, time, -1), (keys, values)
+    return out.reshape(batch, time, -1), new_cache
 
 
 def attend_without_cache(q: Queries, k: Keys, v: Values, inputs: AttentionInputs, scale: float) -> Attended:
@@ -128,17 +116,19 @@ def attend_without_cache(q: Queries, k: Keys, v: Values, inputs: AttentionInputs
 
 
 def update_kv_cache(
-    cache: LayerCache | None, new: tuple[Float[Array, "batch time heads width"], ...], inputs: AttentionInputs
-) -> LayerCache:
+    cache: KVCache | None, new: tuple[Float[Array, "batch time heads width"], ...], inputs: AttentionInputs
+) -> KVCache:
     """Writes each row's one new token into the cache. If there is no cache yet, builds one from whole rows.
 
-    The cache of a sliding-window layer is a ring buffer, which is as long as the window.
+    A prompt's padding may stay in the cache. It lies beyond the row's position, so it is masked and then overwritten.
     """
     _, time, heads, _ = new[0].shape
     entries = tuple(x.swapaxes(1, 2).reshape(-1, time, x.shape[3]) for x in new)  # [batch*heads, time, width]
     if cache is None:
-        return entries
-    cache_rows, capacity, _ = cache[0].shape
+        if inputs.lengths is not None and inputs.window and inputs.window < time:
+            entries = tuple(_to_ring_buffer(x, inputs.lengths.repeat(heads), inputs.window) for x in entries)
+        return KVCache(entries, inputs.window)
+    cache_rows, capacity, _ = cache.arrays[0].shape
     slots = jnp.repeat(inputs.positions[:, 0] % capacity, heads)
 
     def write(old: Array, entry: Array) -> Array:
@@ -146,28 +136,35 @@ def update_kv_cache(
             return jnp.where((jnp.arange(capacity) == slots[:, None])[..., None], entry, old)
         return old.at[jnp.arange(cache_rows), slots].set(entry[:, 0], mode="promise_in_bounds")
 
-    return tuple(map(write, cache, entries))
+    return KVCache(tuple(map(write, cache.arrays, entries)), cache.window)
 
 
-@functools.partial(jax.jit, static_argnames="window")
-def to_ring_buffer(cache: LayerCache | None, lengths: Int[Array, " batch"], window: int) -> LayerCache | None:
-    """Keeps the last `window` tokens of a prefill whose rows hold `lengths` tokens. Position p goes to p % window."""
+def _to_ring_buffer(
+    x: Float[Array, "rows time width"], lengths: Int[Array, " rows"], window: int
+) -> Float[Array, "rows window width"]:
+    """Keeps the last `window` tokens before each row's padding."""
     last = lengths[:, None] - 1
-    positions = jnp.maximum(last - (last - jnp.arange(window)) % window, 0)  # [batch, window]
-
-    def fill_ring(x: Float[Array, "batch*heads time width"]) -> Float[Array, "batch*heads window width"]:
-        heads = len(x) // len(lengths)
-        return jnp.take_along_axis(x, positions.repeat(heads, axis=0)[..., None], axis=1)
-
-    return jax.tree.map(fill_ring, cache)
+    positions = jnp.maximum(last - (last - jnp.arange(window)) % window, 0)  # [rows, window]
+    return jnp.take_along_axis(x, positions[..., None], axis=1)
 
 
-@functools.partial(jax.jit, static_argnames=("batch", "capacity"))
-def resize_cache(cache: LayerCache | None, batch: int, rows: Int[Array, " rows"], capacity: int) -> LayerCache | None:
-    """Takes these `rows` of a cache that has `batch`, and pads or cuts each to `capacity` tokens."""
+def attention_cost(config: ModelConfig, index: int, execution: Execution, workload: Workload) -> MixerCost:
+    """Returns the cost of attention in one layer. As in the PaLM paper, the FLOPs count the masked half too."""
+    itemsize = jnp.dtype(execution.dtype).itemsize
+    heads = config.num_attention_heads
+    kernel = attention.KERNELS[execution.attention]
+    shape = attention_shape(config, workload, execution.dtype)
+    spec = config.layer(index)
+    keys = min(spec.window or workload.time, workload.time)
 
-    def resize(x: Float[Array, "batch*heads old_capacity width"]) -> Float[Array, "rows*heads capacity width"]:
-        x = x.reshape(batch, -1, *x.shape[1:])[rows, :, :capacity]
-        return jnp.pad(x, ((0, 0), (0, 0), (0, capacity - x.shape[2]), (0, 0))).reshape(-1, capacity, x.shape[3])
-
-    return jax.tree.map(resize, cache)
+    kept = 2 * (heads + config.kv_heads) * max(config.head_size, config.value_size)
+    if config.family.qk_norm:  # the norms keep the whole projection
+        kept += (heads + 2 * config.kv_heads) * config.head_size
+    if spec.mixer == "gated":
+        kept += heads * config.head_size
+    return MixerCost(
+        flops=6 * heads * (config.head_size + config.value_size) * keys,
+        kept_bytes=kept * itemsize + kernel.kept_bytes(shape),
+        scratch_bytes=kernel.scratch_bytes(shape),
+        cache_bytes=keys * config.kv_heads * (config.head_size + config.value_size) * itemsize,
+    )

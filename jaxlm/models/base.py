@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import dataclasses
 from collections.abc import Iterator
 from typing import NamedTuple, cast
 
@@ -19,9 +20,10 @@ from jaxlm.kernels import cross_entropy
 from jaxlm.kernels.cross_entropy import PerToken, Targets, TokenMask
 from jaxlm.kernels.divergence import Head
 from jaxlm.kernels.matmul import linear
-from jaxlm.models.attention import LayerCache
-from jaxlm.models.execution import Execution
+from jaxlm.models.attention import attention_cost
+from jaxlm.models.execution import Execution, Workload
 from jaxlm.models.layers import Embedding, Linear, SoftPrompt
+from jaxlm.models.mixers import LayerCache, MixerCost
 from jaxlm.models.moe import Routing
 
 _MIN_LAYERS_TO_SPLIT = 8
@@ -32,8 +34,8 @@ class Hidden(NamedTuple):
 
     states: Float[Array, "batch time embed"]
     """The final hidden states, which are the head's input."""
-    cache: list[LayerCache | None]
-    """Each layer's KV cache. It is None for a layer that cannot decode from a cache."""
+    cache: list[LayerCache]
+    """Each layer's cache. It is None for a layer that cannot decode from a cache."""
     routing: dict[int, Routing]
     """The router's decisions in each layer that has experts, by the layer's index."""
 
@@ -81,6 +83,8 @@ class LanguageModel(nnx.Module):
                     f"attention_mask has the shape {list(mask.shape)}, but input_ids has the shape {list(ids.shape)}. "
                     "Give the mask one entry for each id."
                 )
+            if self.config.has_state and not isinstance(mask, jax.core.Tracer):
+                self._require_no_gaps(np.asarray(mask))
         return _compute_logits(self, Batch(ids, segment_ids=mask))
 
     def logits(self, batch: Batch) -> Float[Array, "batch time vocab"]:
@@ -96,6 +100,10 @@ class LanguageModel(nnx.Module):
             return self._forward(batch, None)
         keys = jax.random.wrap_key_data(batch.seeds, impl="threefry2x32")
         return self._with_flax_dropout(keys[0])._forward(batch, keys)
+
+    def prefill(self, tokens: Int[Array, "batch time"], lengths: Int[Array, " batch"]) -> Hidden:
+        """Reads prompts that are padded on the right. The cache continues from the last token of each."""
+        return self._forward(Batch(tokens), None, lengths)
 
     @contextlib.contextmanager
     def share_forward(self, batch: Batch) -> Iterator[Hidden]:
@@ -119,9 +127,10 @@ class LanguageModel(nnx.Module):
         x: Float[Array, "batch time embed"],
         positions: Int[Array, "batch time"] | None = None,
         segment_ids: Int[Array, "batch time"] | None = None,
-        cache: list[LayerCache | None] | None = None,
+        cache: list[LayerCache] | None = None,
         dropout_keys: Key[Array, " batch"] | None = None,
         branch_ids: Int[Array, "batch time"] | None = None,
+        lengths: Int[Array, " batch"] | None = None,
     ) -> Hidden:
         """Runs the layers on the embeddings `x`. With a cache, each row of `x` is one new token."""
         raise NotImplementedError
@@ -157,6 +166,11 @@ class LanguageModel(nnx.Module):
                 "The model's results are not finite in fp16, whose largest number is 65,504. "
                 "Add --precision fp32, or precision='fp32' in Python. In training, that is --train.precision fp32."
             )
+
+    def mixer_costs(self, workload: Workload) -> list[MixerCost]:
+        """Returns the cost of each layer's token mixer. Unless a subclass knows better, that is plain attention."""
+        execution = dataclasses.replace(self.execution, attention="reference")
+        return [attention_cost(self.config, index, execution, workload) for index in range(len(self.config.layers))]
 
     def members(self) -> list["LanguageModel"]:
         """Returns this model and the other models of its ensemble, each with this model's soft prompt."""
@@ -218,24 +232,32 @@ class LanguageModel(nnx.Module):
         return self.execution.on_cpu and not self.is_users_own and len(self.config.layers) >= _MIN_LAYERS_TO_SPLIT
 
     @property
-    def shortest_window(self) -> int | None:
-        """The shortest sliding window in any layer, also of the frozen models."""
+    def sharing_limit(self) -> int | None:
+        """The most tokens that a prompt and several answers may have together, if they are to share the prompt.
+
+        They have to fit the shortest sliding window, also of the frozen models. A layer with a state could not go back
+        to the prompt after the first answer, so with such a layer no prompt is shared.
+        """
         configs = [model.config for model in (self, *self.frozen_models.values())]
+        if any(config.has_state for config in configs):
+            return 1
         return min((layer.window for config in configs for layer in config.layers if layer.window), default=None)
 
-    def _forward(self, batch: Batch, dropout_keys: Key[Array, " batch"] | None) -> Hidden:
+    def _forward(
+        self, batch: Batch, dropout_keys: Key[Array, " batch"] | None, lengths: Int[Array, " batch"] | None = None
+    ) -> Hidden:
         x = self.embed(batch.tokens)
         segment_ids = batch.segment_ids
         if self.prompt is None:
-            # A user's subclass is never given branches, so its `hidden` need not take them.
-            branches = {} if batch.branch_ids is None else {"branch_ids": batch.branch_ids}
-            return self.hidden(x, batch.positions, segment_ids, dropout_keys=dropout_keys, **branches)
+            return self.hidden(x, batch.positions, segment_ids, None, dropout_keys, batch.branch_ids, lengths)
 
         prompt = self.prompt.weight[...].astype(x.dtype)  # [prompt_length, embed]
         x = jnp.concatenate([jnp.broadcast_to(prompt, (len(x), *prompt.shape)), x], axis=1)
         if segment_ids is not None:  # with a soft prompt, the ids are 1 on tokens and 0 on padding
             segment_ids = jnp.pad(segment_ids, ((0, 0), (len(prompt), 0)), constant_values=1)
-        states, cache, routing = self.hidden(x, None, segment_ids, dropout_keys=dropout_keys)
+        if lengths is not None:
+            lengths = lengths + len(prompt)
+        states, cache, routing = self.hidden(x, None, segment_ids, dropout_keys=dropout_keys, lengths=lengths)
         # The prompt's positions stay only in the cache.
         states, routing = jax.tree.map(lambda array: array[:, len(prompt) :], (states, routing))
         return Hidden(states, cache, routing)
@@ -252,6 +274,16 @@ class LanguageModel(nnx.Module):
         for number, (_, stream_key) in enumerate(nnx.to_flat_state(nnx.state(model, nnx.RngKey))):
             stream_key.set_value(jax.random.fold_in(key, number))
         return model
+
+    def _require_no_gaps(self, mask: np.ndarray) -> None:
+        """Attention can look across padding, but a layer with a state would start again after it."""
+        mask = np.pad(mask != 0, ((0, 0), (self.prompt_length, 0)), constant_values=True)
+        runs = (np.diff(mask.astype(int), prepend=0) == 1).sum(axis=1)
+        if runs.max() > 1:
+            raise UserError(
+                f"attention_mask has padding between tokens, or after a soft prompt. A {self.config.model_type} model "
+                "has layers with a state, which cannot skip it. Pad each row at its end."
+            )
 
     def _check_ids(self, input_ids: ArrayLike) -> np.ndarray:
         try:

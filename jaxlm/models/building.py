@@ -142,7 +142,9 @@ class PlainModel(LanguageModel):
     def separates_documents(self) -> bool:
         return False
 
-    def _forward(self, batch: Batch, dropout_keys: Key[Array, " batch"] | None) -> Hidden:
+    def _forward(
+        self, batch: Batch, dropout_keys: Key[Array, " batch"] | None, lengths: Int[Array, " batch"] | None = None
+    ) -> Hidden:
         # Flax's layers compute in the widest dtype among their inputs and parameters, so all parameters are cast.
         params = {name: x.astype(self.execution.dtype) for name, x in weights_of(self, nnx.Param).items()}
         module = with_weights(self, weights_of(self) | params).module

@@ -1,7 +1,7 @@
 """The decoder-only transformer: an embedding, a stack of layers and an output head.
 
-Every causal model family uses this one class. Its entry in `config/families.py` says which attention, MLP and norms
-its layers have.
+Every causal model family uses this one class. Its entry in `config/families.py` says which token mixer, MLP and
+norms its layers have.
 """
 
 from collections.abc import Callable
@@ -14,12 +14,16 @@ from jaxtyping import Array, Float, Int, Key
 
 from jaxlm.config import ModelConfig
 from jaxlm.config.families import LayerSpec
-from jaxlm.models.attention import Attention, AttentionInputs, GroupedQueryAttention, LayerCache
+from jaxlm.errors import UserError
+from jaxlm.models.attention import GroupedQueryAttention, attention_cost
 from jaxlm.models.base import Hidden, LanguageModel
-from jaxlm.models.execution import Execution, run_layer, save_for_backward
+from jaxlm.models.execution import Execution, Workload, run_layer, save_for_backward
 from jaxlm.models.families.deepseek import LatentAttention
 from jaxlm.models.families.latent_moe import SimpleLatentAttention, SimpleRouter
+from jaxlm.models.families.lfm2 import ShortConv
+from jaxlm.models.families.qwen3_5 import GatedAttention, GatedDeltaNet
 from jaxlm.models.layers import NORMS, Embedding, GatedGeluMLP, GatedMLP, GeluMLP, Linear, dropout, fold_in
+from jaxlm.models.mixers import AttentionInputs, LayerCache, Mixer, MixerCost
 from jaxlm.models.moe import MixtureOfExperts, Router, Routing
 from jaxlm.models.rope import make_rotation
 from jaxlm.models.scan import LayerIndex, run_layers
@@ -45,11 +49,16 @@ _NORM_NAMES = {
         after_mlp="post_feedforward_layernorm",
     ),
 }
-_ATTENTIONS: dict[str, Callable[[ModelConfig], Attention]] = {
-    "grouped": GroupedQueryAttention,
-    "latent": LatentAttention,
-    "simple_latent": SimpleLatentAttention,
+# Each kind of token mixer, with Hugging Face's name for it in a layer.
+_MIXERS: dict[str, tuple[str, Callable[[ModelConfig], Mixer]]] = {
+    "grouped": ("self_attn", GroupedQueryAttention),
+    "gated": ("self_attn", GatedAttention),
+    "latent": ("self_attn", LatentAttention),
+    "simple_latent": ("self_attn", SimpleLatentAttention),
+    "delta_net": ("linear_attn", GatedDeltaNet),
+    "short_conv": ("conv", ShortConv),
 }
+_MIXER_NAMES = sorted({name for name, _ in _MIXERS.values()})
 _MLPS: dict[str, Callable[[ModelConfig], Callable[..., Any]]] = {
     "swiglu": lambda config: GatedMLP(config.hidden_size, config.intermediate_size, config.mlp_bias),
     "gelu": lambda config: GeluMLP(config.hidden_size, config.intermediate_size),
@@ -61,30 +70,44 @@ _MLPS: dict[str, Callable[[ModelConfig], Callable[..., Any]]] = {
 
 
 class DecoderLayer(nnx.Module):
-    """One transformer block: attention and then an MLP, each added to the residual stream."""
+    """One transformer block: a token mixer, such as attention, and an MLP, each added to the residual stream."""
 
     def __init__(self, config: ModelConfig, index: int) -> None:
         spec = config.layer(index)
-        self.self_attn = _ATTENTIONS[spec.attention](config)
+        mixer_name, make_mixer = _MIXERS[spec.mixer]
+        setattr(self, mixer_name, make_mixer(config))
         self.mlp = _MLPS[spec.mlp](config)
         self.norm_names = _NORM_NAMES[config.family.norms]
         for name in self.norm_names:
             if name is not None:
                 setattr(self, name, NORMS[config.family.norm](config.hidden_size, config.rms_norm_eps))
         self.dropout_rate = config.dropout
+        self.is_parallel = config.if_read("use_parallel_residual", False)
+        self.residual_multiplier = config.if_read("residual_multiplier", 1)
+
+    @property
+    def mixer(self) -> Mixer:
+        names = [name for name in _MIXER_NAMES if hasattr(self, name)]
+        if len(names) != 1:
+            raise UserError(
+                f"A layer needs exactly one of {', '.join(_MIXER_NAMES)}, but one has {' and '.join(names) or 'none'}. "
+                "Assign your module to the name that the layer already has, or `del` that attribute first."
+            )
+        return getattr(self, names[0])
 
     def __call__(
-        self, x: Float[Array, "batch time embed"], inputs: AttentionInputs, cache: LayerCache | None
-    ) -> tuple[Float[Array, "batch time embed"], LayerCache | None, Routing | None]:
+        self, x: Float[Array, "batch time embed"], inputs: AttentionInputs, cache: LayerCache
+    ) -> tuple[Float[Array, "batch time embed"], LayerCache, Routing | None]:
         norms = self.norm_names
+        layer_input = x
         with jax.named_scope("attention"):
             normed = self._norm(norms.before_attention, x, inputs)
-            update, cache = self.self_attn(normed, inputs, cache)
+            update, cache = self.mixer(normed, inputs, cache)
             update = dropout(update, self.dropout_rate, fold_in(inputs.dropout_keys, 0))
             update = self._norm(norms.after_attention, update, inputs)
-            x = save_for_backward(x + update.astype(x.dtype))
+            x = save_for_backward(self._add(x, update))
         with jax.named_scope("mlp"):
-            normed = self._norm(norms.before_mlp, x, inputs)
+            normed = self._norm(norms.before_mlp, layer_input if self.is_parallel else x, inputs)
             routing = None
             if isinstance(self.mlp, MixtureOfExperts):
                 update, routing = self.mlp(normed, inputs.execution.experts)
@@ -92,8 +115,15 @@ class DecoderLayer(nnx.Module):
                 update = self.mlp(normed)
             update = dropout(update, self.dropout_rate, fold_in(inputs.dropout_keys, 1))
             update = self._norm(norms.after_mlp, update, inputs)
-            x += update.astype(x.dtype)
+            x = self._add(x, update)
         return x, cache, routing
+
+    def _add(
+        self, x: Float[Array, "batch time embed"], update: Float[Array, "batch time embed"]
+    ) -> Float[Array, "batch time embed"]:
+        if self.residual_multiplier != 1:
+            update = update.astype(jnp.float32) * self.residual_multiplier  # 16 bits would round the multiplier
+        return x + update.astype(x.dtype)
 
     def _norm(
         self, name: str | None, x: Float[Array, "batch time embed"], inputs: AttentionInputs
@@ -135,16 +165,17 @@ class Decoder(LanguageModel):
         x: Float[Array, "batch time embed"],
         positions: Int[Array, "batch time"] | None = None,
         segment_ids: Int[Array, "batch time"] | None = None,
-        cache: list[LayerCache | None] | None = None,
+        cache: list[LayerCache] | None = None,
         dropout_keys: Key[Array, " batch"] | None = None,
         branch_ids: Int[Array, "batch time"] | None = None,
+        lengths: Int[Array, " batch"] | None = None,
     ) -> Hidden:
         config = self.config
         if positions is None:
             positions = jnp.arange(x.shape[1])[None]
         if config.family.learned_positions:
             x = (x + self.embed_positions(positions)).astype(x.dtype)
-            x = dropout(x, config.embd_pdrop, fold_in(dropout_keys, config.num_hidden_layers))
+        x = dropout(x, config.embedding_dropout, fold_in(dropout_keys, config.num_hidden_layers))
         rope_kinds = sorted({spec.rope for spec in config.layers})
         rotations = {kind: make_rotation(config, positions, kind) for kind in rope_kinds}
 
@@ -158,6 +189,7 @@ class Decoder(LanguageModel):
                 window=spec.window,
                 scale=spec.scale,
                 branch_ids=branch_ids,
+                lengths=lengths,
             )
             x, layer_cache, routing = run_layer(self.execution, layer, x, inputs, cache[index] if cache else None)
             return x, (layer_cache, routing)
@@ -166,6 +198,18 @@ class Decoder(LanguageModel):
         x, outputs = run_layers(call_layer, self.layers, config.layers, x, scan)
         if self.norm is not None:
             x = self.norm(x)
+        if config.reads("logits_scaling"):  # dividing the head's input divides the logits, in the fused losses too
+            x /= config.logits_scaling
         new_cache = [layer_cache for layer_cache, _ in outputs]
         routings = {index: routing for index, (_, routing) in enumerate(outputs) if routing is not None}
         return Hidden(x, new_cache, routings)
+
+    def mixer_costs(self, workload: Workload) -> list[MixerCost]:
+        """A mixer that has no method `cost` is taken to be attention, with the config's sizes and the run's kernel."""
+        costs = []
+        for index, layer in enumerate(self.layers):
+            if hasattr(layer.mixer, "cost"):
+                costs.append(layer.mixer.cost(workload.time, self.execution.dtype))
+            else:
+                costs.append(attention_cost(self.config, index, self.execution, workload))
+        return costs

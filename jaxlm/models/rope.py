@@ -21,9 +21,10 @@ class Rotation(NamedTuple):
     sin: Float[Array, "batch time 1 pairs"]
 
     def __call__(self, x: Float[Array, "batch time heads width"]) -> Float[Array, "batch time heads width"]:
-        # Channel i is paired with channel i + width / 2, as in transformers' `rotate_half`.
-        first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
-        rotated = [first * self.cos - second * self.sin, second * self.cos + first * self.sin]
+        # Channel i is paired with channel i + pairs, as in transformers' `rotate_half`. Any further channels stay.
+        pairs = self.cos.shape[-1]
+        first, second, rest = jnp.split(x.astype(jnp.float32), [pairs, 2 * pairs], axis=-1)
+        rotated = [first * self.cos - second * self.sin, second * self.cos + first * self.sin, rest]
         return jnp.concatenate(rotated, axis=-1).astype(x.dtype)
 
 

@@ -23,9 +23,11 @@ Module = TypeVar("Module", bound=nnx.Module)
 Weights = dict[str, Any]
 """Arrays by name, or only their shapes, as `jax.ShapeDtypeStruct`s."""
 Role = Literal["embedding", "head", "matrix", "router", "norm", "bias", "table"]
-"""What a weight is for. A `table` is any other array that is looked up or added, such as learned positions."""
+"""What a weight is for. A `table` is any other array, such as learned positions or the taps of a convolution."""
 MULTIPLIED: tuple[Role, ...] = ("embedding", "head", "matrix")
 """The roles of the weights that are always cast to the compute dtype before use, and so may be stored in it."""
+INTO_RESIDUAL = (".o_proj.weight", ".out_proj.weight", ".down_proj.weight")
+"""How the names of the projections into the residual stream end."""
 
 _IS_WEIGHT = nnx.All(nnx.Variable, nnx.Not(nnx.RngState))
 _IN_A_LAYER = re.compile(r"((ensemble|frozen_models)\.\w+\.)?layers\.")
@@ -127,6 +129,9 @@ def fresh_weights(
         if constant is not None:
             return jnp.full(like.shape, constant, like.dtype, device=like.sharding)
         key = jax.random.fold_in(jax.random.key(seed), zlib.crc32(name.encode()))
+        sampler = variable.get_metadata("sampler", None)
+        if sampler:
+            return from_host(np.array(sampler(key, like.shape), like.dtype), like.sharding)
         return _normal_sampler(like.shape, like.sharding)(key, std * variable.get_metadata("std_factor", 1))
 
     return {name: initialize(name, like) for name, like in shapes.items()}
@@ -137,11 +142,13 @@ def _initial_constant(name: str, variable: nnx.Variable, zero_outputs: bool) -> 
     declared = variable.get_metadata("fill", None)
     if declared is not None:
         return declared
+    if variable.get_metadata("sampler", None):
+        return None
     if role_of(variable) == "norm":
         return 1
     if role_of(variable) == "bias":
         return 0
-    if zero_outputs and name.endswith((".o_proj.weight", ".down_proj.weight")):
+    if zero_outputs and name.endswith(INTO_RESIDUAL):
         return 0
     return None
 

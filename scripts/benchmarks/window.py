@@ -37,7 +37,8 @@ def _build(config: Config) -> Work:
     import jax.numpy as jnp
 
     from jaxlm.launch.devices import plan_devices
-    from jaxlm.models.attention import AttentionInputs, GroupedQueryAttention
+    from jaxlm.models.attention import GroupedQueryAttention
+    from jaxlm.models.mixers import AttentionInputs
     from jaxlm.models.rope import make_rotation
     from jaxlm.models.weights import fresh_weights, with_weights
     from jaxlm.runs.progress import Progress

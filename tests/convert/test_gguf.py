@@ -99,6 +99,12 @@ FAMILIES = [
     ("gemma3_text", {"attention_bias": False}),
     ("olmo2", {"attention_bias": False, "head_dim": ...}),
     ("gpt2", {}),
+    ("qwen3_5_text", {"attention_bias": False, "linear_key_head_dim": 16, "linear_value_head_dim": 16}),
+    ("lfm2", {"conv_bias": False, "head_dim": ...}),
+    ("gpt_neox", {}),
+    ("gpt_neox", {"use_parallel_residual": False, "attention_bias": False, "tie_word_embeddings": True}),
+    ("granite", {"embedding_multiplier": 0.5}),
+    ("granitemoehybrid", {"embedding_multiplier": 0.5, "position_embedding_type": "nope"}),
     ("deepseek_v3", {"tie_word_embeddings": True}),
     ("deepseek_v3", {"q_lora_rank": None, "rope_interleave": False, "norm_topk_prob": False}),
     ("deepseek_v3", {"rope_parameters": family_models.YARN | {"mscale": 1.0, "mscale_all_dim": 0.7}}),
@@ -134,9 +140,11 @@ def weights_alone(tmp_path_factory):
 
 
 @needs_llama_cpp
-@pytest.mark.parametrize("name", ["qwen2", "dbrx", "tekken", "llama-bpe"])
+@pytest.mark.parametrize("name", ["qwen2", "qwen35", "dbrx", "tekken", "llama-bpe"])
 def test_llama_cpp_splits_text_as_each_kind_of_tokenizer_does(weights_alone, tmp_path, name):
     text = "The fox's 12345 McDogs,\n\n  don't/\n naïve 日本語!"
+    if name != "tekken":  # llama.cpp's pattern for Tekken leaves out the combining marks
+        text += " हिन्दी"
     known = gguf_vocabulary.PRE_TOKENIZERS[name]
     backend = tokenizers.Tokenizer(tokenizers.models.BPE(ignore_merges=known.ignore_merges))
     as_bytes = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)

@@ -26,7 +26,8 @@ def test_an_example_uses_the_public_interface_alone(file):
 @pytest.mark.slow
 @pytest.mark.parametrize("file", EXAMPLES, ids=lambda file: file.stem)
 def test_an_example_trains(file, config, tmp_path, monkeypatch):
-    if file.stem in ("own_attention", "own_loss", "own_optimizer", "own_rollout"):  # these compile a step of their own
+    compiles_own_step = file.stem in ("own_attention", "own_loss", "own_optimizer", "own_recurrence", "own_rollout")
+    if compiles_own_step:
         config = updated(config, {"model.num_hidden_layers": 1})
     monkeypatch.chdir(tmp_path)
     config_file = helpers.write_config(Path("small.py"), config)

@@ -24,6 +24,11 @@ OPTIONS = {
     "gemma3_text": {"num_key_value_heads": 1, "attention_bias": True},
     "olmo2": {"num_key_value_heads": 1, "attention_bias": True},
     "gpt2": {"tie_word_embeddings": False},
+    "qwen3_5_text": {"layer_types": ("linear_attention", "full_attention"), "linear_num_key_heads": 8},
+    "lfm2": {"layer_types": ("conv", "full_attention"), "conv_bias": True},
+    "gpt_neox": {"tie_word_embeddings": False},
+    "granite": {"num_key_value_heads": 1, "mlp_bias": True},
+    "granitemoehybrid": {"num_key_value_heads": 1, "attention_bias": True},
     "deepseek_v3": {"q_lora_rank": 10, "first_k_dense_replace": 1, "attention_bias": True},
     "gpt_rope": {"tie_word_embeddings": False},
     "latent_moe": {"q_lora_rank": 10, "tie_word_embeddings": False},
@@ -48,8 +53,10 @@ def test_the_bridge_and_the_model_agree_on_every_weight_and_field(family):
 
 
 def role_by_name(name):
-    if name.endswith("bias"):
+    if name.endswith(("bias", "A_log")):
         return "bias"
+    if name.endswith(("conv.weight", "conv1d.weight")):
+        return "table"
     if name.endswith("norm.weight"):
         return "norm"
     if name.endswith("mlp.gate.weight"):

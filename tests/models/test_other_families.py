@@ -1,4 +1,4 @@
-"""Mistral, Qwen, SmolLM3, Gemma 3, OLMo 2 and GPT-2, against transformers. Every row is longer than the window."""
+"""The families besides Llama and DeepSeek, against transformers. Every row is longer than any sliding window."""
 
 import json
 
@@ -98,6 +98,15 @@ OLD_ROPE_FIELDS = {"rope_theta": 500.0, "rope_scaling": {"rope_type": "linear", 
         ),
         ("gemma3_text", {"sliding_window": 5}),
         ("olmo2", {}),
+        ("qwen3_5_text", {"linear_num_key_heads": 1, "linear_num_value_heads": 1}),
+        ("qwen3_5_text", {"linear_num_key_heads": 1, "linear_num_value_heads": 1, "full_attention_interval": 2}),
+        ("lfm2", {}),
+        ("lfm2", {"full_attn_idxs": [2], "block_ff_dim": 40, "block_multiple_of": 8, "tie_embedding": False}),
+        ("gpt_neox", {"num_attention_heads": 1}),
+        ("gpt_neox", {"rotary_pct": 0.5, "rotary_emb_base": 30, "use_parallel_residual": False}),
+        ("gpt_neox", {"rotary_pct": 1.0, "attention_bias": False, "tie_word_embeddings": True}),
+        ("granite", {}),
+        ("granitemoehybrid", {"layer_types": ["attention"] * 6, "num_local_experts": 0, "mamba_n_heads": 1}),
     ],
     ids=str,
 )
@@ -174,9 +183,18 @@ def test_a_lora_trained_on_chats_gives_the_same_logits_in_peft(stored, config, t
     assert np.abs(expected - torch_logits(base, ids)).max() > 0.01
 
 
-def test_a_peft_lora_on_gpt2s_fused_projection_gives_the_same_logits(tmp_path):
-    family_models.build("gpt2").save_pretrained(tmp_path / "base")
-    lora = peft.LoraConfig(r=2, target_modules=["c_attn", "c_proj"], modules_to_save=["c_fc"], init_lora_weights=False)
+@pytest.mark.parametrize(
+    ("family", "targets", "saved"),
+    [
+        ("gpt2", ["c_attn", "c_proj"], ["c_fc"]),
+        ("gpt_neox", ["query_key_value", "dense"], ["embed_in"]),
+        ("granitemoehybrid", ["input_linear", "q_proj"], None),
+        ("lfm2", "all-linear", None),
+    ],
+)
+def test_a_peft_lora_on_fused_or_renamed_projections_gives_the_same_logits(family, targets, saved, tmp_path):
+    family_models.build(family).save_pretrained(tmp_path / "base")
+    lora = peft.LoraConfig(r=2, target_modules=targets, modules_to_save=saved, init_lora_weights=False)
     theirs = peft.get_peft_model(load_in_transformers(tmp_path / "base"), lora).eval()
     theirs.save_pretrained(tmp_path / "adapter")
     assert_close(jaxlm.load(tmp_path / "adapter")[0](IDS), torch_logits(theirs, IDS))
@@ -190,9 +208,14 @@ def test_the_family_of_a_torch_file_comes_from_its_config_or_else_from_its_keys(
     torch.save(theirs.state_dict(), tmp_path / "bare.pt")
     given = {"num_attention_heads": 6, "sliding_window": 5, "rope_theta": 500, "rms_norm_eps": 1e-2}
     given |= {"rope_local_base_freq": 30, "query_pre_attn_scalar": 20}
+    config = open_model(folder).config
+    given |= {name: getattr(config, name) for name in bridge.configs.FAMILIES[family].required}
     found = open_model(tmp_path / "bare.pt", overrides=given)
-    has_llamas_keys = family in ("mistral", "smollm3")
+    has_llamas_keys = family in ("mistral", "smollm3", "granite")
     assert found.config.model_type == ("llama" if has_llamas_keys else family)
+    assert {name: x.shape for name, x in found.read().items()} == {
+        name: x.shape for name, x in open_model(folder).read().items()
+    }
 
 
 @pytest.mark.parametrize(
@@ -207,6 +230,14 @@ def test_the_family_of_a_torch_file_comes_from_its_config_or_else_from_its_keys(
         ("qwen3", {"layer_types": [SLIDING]}, "layer_types"),
         ("qwen2", {"dual_chunk_attention_config": {"chunk_size": 4}}, "dual_chunk_attention_config"),
         ("gpt2", {"activation_function": "relu"}, "activation_function"),
+        ("qwen3_5_text", {"layer_types": [SLIDING] * 3}, "layer_types"),
+        ("qwen3", {"layer_types": ["linear_attention"] * 3}, "layer_types"),
+        ("qwen3", {"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
+        ("gpt_neox", {"hidden_act": "gelu_fast"}, "hidden_act"),
+        ("gpt_neox", {"rope_parameters": {"partial_rotary_factor": 0.25}}, "partial_rotary_factor"),
+        ("granitemoehybrid", {"layer_types": ["attention", "mamba", "attention"]}, "Mamba"),
+        ("granitemoehybrid", {"layer_types": None}, "Mamba"),
+        ("granitemoehybrid", {"num_local_experts": 4}, "experts"),
         ("gpt2", {"add_cross_attention": True}, "add_cross_attention"),
     ],
 )
@@ -232,15 +263,15 @@ def test_a_preset_has_its_models_published_size(preset, count):
 
 @pytest.mark.hub
 @pytest.mark.slow
-def test_the_released_gpt2_gives_transformers_logits_and_text():
-    name = "openai-community/gpt2"
+@pytest.mark.parametrize("name", ["openai-community/gpt2", "EleutherAI/pythia-160m", "ibm-granite/granite-4.0-350m"])
+def test_a_released_model_gives_transformers_logits_and_text(name):
     try:
         model, tokenizer = jaxlm.load(name)
     except jaxlm.hub.Unreachable as error:
         pytest.skip(str(error))
-    theirs = transformers.AutoModelForCausalLM.from_pretrained(name).eval()
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
     prompt = "In 1905, a naïve clerk"
     ids = transformers.AutoTokenizer.from_pretrained(name)(prompt, return_tensors="pt").input_ids
     assert_close(model([tokenizer.encode(prompt)]), torch_logits(theirs, ids))
-    expected = tokenizer.decode(theirs.generate(ids, do_sample=False, max_new_tokens=16)[0])
-    assert prompt + jaxlm.generate(model, tokenizer, prompt, temperature=0, max_new_tokens=16) == expected
+    expected = theirs.generate(ids, do_sample=False, max_new_tokens=16)[:, ids.shape[1] :].tolist()
+    assert jaxlm.generate_ids(model, ids.tolist(), temperature=0, max_new_tokens=16) == expected

@@ -151,14 +151,14 @@ class ExampleTask(Task):
             return pack_best_fit(lengths, self.config.seq_len)
         return np.arange(len(lengths)) // self.config.sides
 
-    def estimate_packed_lengths(self, window: int | None) -> np.ndarray:
-        """Returns the tokens of each training pair or labelled text, with a prompt once if the pair fits the window."""
+    def estimate_packed_lengths(self, sharing_limit: int | None) -> np.ndarray:
+        """Returns the tokens of each training pair or labelled text. A pair within the limit has its prompt once."""
         lengths = []
         for examples in self.training_examples:
             sides = examples.lengths.reshape(-1, self.config.sides)
             prompts = sides - examples.supervised_counts.reshape(sides.shape)
             if_shared = sides.sum(1) - (self.config.sides - 1) * prompts.min(1)
-            lengths.append(np.where(if_shared <= (window or math.inf), if_shared, sides.sum(1)))
+            lengths.append(np.where(if_shared <= (sharing_limit or math.inf), if_shared, sides.sum(1)))
         return np.concatenate(lengths)
 
     def take_first_examples(self, count: int) -> list[Example]:

@@ -7,10 +7,10 @@ from jaxtyping import Array, Bool, Float, Int, Key
 
 from jaxlm.config import ModelConfig
 from jaxlm.kernels.matmul import einsum
-from jaxlm.models.attention import LayerCache
 from jaxlm.models.base import Hidden, LanguageModel
 from jaxlm.models.execution import Execution, run_layer
 from jaxlm.models.layers import Embedding, GeluMLP, LayerNorm, Linear
+from jaxlm.models.mixers import LayerCache
 from jaxlm.models.scan import LayerIndex, run_layers
 from jaxlm.models.weights import parameter
 
@@ -74,9 +74,10 @@ class Bert(LanguageModel):
         x: Float[Array, "batch time embed"],
         positions: Int[Array, "batch time"] | None = None,
         segment_ids: Int[Array, "batch time"] | None = None,
-        cache: list[LayerCache | None] | None = None,
+        cache: list[LayerCache] | None = None,
         dropout_keys: Key[Array, " batch"] | None = None,
         branch_ids: Int[Array, "batch time"] | None = None,
+        lengths: Int[Array, " batch"] | None = None,
     ) -> Hidden:
         """Runs the encoder. Padding has the segment id 0. The arguments after `segment_ids` are unused."""
         batch, time, _ = x.shape

@@ -12,9 +12,10 @@ from jaxtyping import Array, Float, Int
 from jaxlm.config import ModelConfig
 from jaxlm.kernels import attention
 from jaxlm.kernels.matmul import einsum
-from jaxlm.models.attention import AttentionInputs, LayerCache, attend_without_cache, update_kv_cache
+from jaxlm.models.attention import KVCache, attend_without_cache, update_kv_cache
 from jaxlm.models.execution import save_for_backward
 from jaxlm.models.layers import Linear, RMSNorm, fused_linear
+from jaxlm.models.mixers import AttentionInputs
 from jaxlm.models.rope import yarn_correction
 
 LATENT_EPS = 1e-6  # transformers uses this for the latents' norms, whatever rms_norm_eps is
@@ -47,8 +48,8 @@ class LatentAttention(nnx.Module):
         self.config = config
 
     def __call__(
-        self, x: Float[Array, "batch time embed"], inputs: AttentionInputs, cache: LayerCache | None
-    ) -> tuple[Float[Array, "batch time embed"], LayerCache]:
+        self, x: Float[Array, "batch time embed"], inputs: AttentionInputs, cache: KVCache | None
+    ) -> tuple[Float[Array, "batch time embed"], KVCache]:
         batch, time, _ = x.shape
         heads = self.config.num_attention_heads
         content_size = self.config.qk_nope_head_dim
@@ -61,7 +62,7 @@ class LatentAttention(nnx.Module):
         latent = self.kv_a_layernorm(latent)
         q_rotary = inputs.rotate(self._deinterleave(q_rotary))
         k_rotary = inputs.rotate(self._deinterleave(k_rotary))
-        (latent_cache,) = update_kv_cache(cache, (jnp.concatenate([latent, k_rotary], axis=-1),), inputs)
+        new_cache = update_kv_cache(cache, (jnp.concatenate([latent, k_rotary], axis=-1),), inputs)
 
         if cache is None:
             kv = self.kv_b_proj(latent).reshape(batch, time, heads, -1)  # [batch, time, heads, content + v]
@@ -70,8 +71,9 @@ class LatentAttention(nnx.Module):
             k = jnp.concatenate([k_content, jnp.broadcast_to(k_rotary, q_rotary.shape)], axis=-1)
             out = attend_without_cache(q, k, v, inputs, self.scale)
         else:
+            (latent_cache,) = new_cache.arrays
             out = self._attend_to_latents(q_content[:, 0], q_rotary[:, 0], latent_cache, inputs.positions[:, 0])
-        return self.o_proj(out.reshape(batch, time, -1)), (latent_cache,)
+        return self.o_proj(out.reshape(batch, time, -1)), new_cache
 
     def _project(
         self, x: Float[Array, "batch time embed"]

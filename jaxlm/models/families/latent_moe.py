@@ -16,8 +16,9 @@ from jaxtyping import Array, Float
 
 from jaxlm.config import ModelConfig
 from jaxlm.kernels.matmul import einsum
-from jaxlm.models.attention import AttentionInputs, LayerCache, attend
+from jaxlm.models.attention import attend
 from jaxlm.models.layers import Linear
+from jaxlm.models.mixers import AttentionInputs, LayerCache
 from jaxlm.models.moe import Routing
 from jaxlm.models.weights import parameter
 
@@ -38,7 +39,7 @@ class SimpleLatentAttention(nnx.Module):
         self.heads = config.num_attention_heads
 
     def __call__(
-        self, x: Float[Array, "batch time embed"], inputs: AttentionInputs, cache: LayerCache | None
+        self, x: Float[Array, "batch time embed"], inputs: AttentionInputs, cache: LayerCache
     ) -> tuple[Float[Array, "batch time embed"], LayerCache]:
         batch, time, _ = x.shape
 
