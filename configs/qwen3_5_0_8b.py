@@ -23,7 +23,7 @@ def config() -> Config:
     return updated(
         Config(init_from=("Qwen/Qwen3.5-0.8B",), model=model),
         {
-            "data": {"train": ["builtin"], "seq_len": 2048},
+            "data": {"train": ["builtin"], "seq_len": 2048, "mask_documents": True},
             "train": {"steps": 500, "batch_size": 16},
             "optimizer.lr": 2e-5,
             "schedule.warmup": 0.05,

@@ -14,9 +14,19 @@ import rich.progress
 import rich.table
 from rich.console import Console
 
+from jaxlm import notebook
+
 T = TypeVar("T")
 
-console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+console = Console(
+    stderr=not notebook.IS_KERNEL,  # a notebook shows stderr in red
+    force_jupyter=False,
+    force_terminal=False if notebook.WRITES_TO_CELL else None,
+    markup=False,
+    highlight=False,
+    emoji=False,
+    soft_wrap=True,
+)
 LOGGERS = (logging.getLogger("jaxlm"), logging.getLogger("bridge"))
 
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all of them but tab and newline
@@ -107,7 +117,10 @@ def format_table(header: Sequence[str], rows: Iterable[Sequence[str]], right_ali
         for column in table.columns[1:]:
             column.justify = "right"
     text = io.StringIO()
-    Console(file=text, width=100_000, color_system=None, markup=False, highlight=False, emoji=False).print(table)
+    plain = Console(
+        file=text, width=100_000, color_system=None, force_jupyter=False, markup=False, highlight=False, emoji=False
+    )
+    plain.print(table)
     return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
 
 

@@ -20,6 +20,10 @@ class UserError(Exception):
     def __init__(self, message: str) -> None:
         super().__init__(redact(message))
 
+    def _render_traceback_(self) -> list[str]:
+        """IPython and notebooks show these lines in place of a traceback through jaxlm's code."""
+        return [f"{type(self).__name__}: {self}"]
+
 
 class Outage(UserError):
     """An outside service, such as the Hub, is failing for now. The same command may work later."""

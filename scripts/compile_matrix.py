@@ -23,13 +23,16 @@ from jaxlm.parallel.devices import compiled_bytes
 from jaxlm.training.stage import DevicePlan
 
 _CHAT = {"data.task": "chat"}
+_AS_PYTHIA = {"model_type": "gpt_neox", "tie_word_embeddings": False, "partial_rotary_factor": 0.25}
+_AS_GRANITE = {"model_type": "granitemoehybrid", "residual_multiplier": 0.263, "logits_scaling": 4}
 JOBS: dict[str, tuple[str, dict[str, Any]]] = {
     **{name: (name, {}) for name in presets()},
     "qwen3_0_6b, packed chats": ("qwen3_0_6b", _CHAT),
     "qwen3_0_6b, LoRA on packed chats": ("qwen3_0_6b", _CHAT | {"adapter.kind": "lora"}),
     "gemma3_270m, packed chats": ("gemma3_270m", _CHAT),
     "qwen3_5_0_8b, LoRA on packed chats": ("qwen3_5_0_8b", _CHAT | {"adapter.kind": "lora"}),
-    "lfm2_350m, packed chats": ("lfm2_350m", _CHAT),
+    "gpt2_124m, as gpt_neox": ("gpt2_124m", {"model": _AS_PYTHIA}),
+    "smollm2_135m, as granitemoehybrid": ("smollm2_135m", {"model": _AS_GRANITE}),
     "smollm2_135m_chat, DPO": ("smollm2_135m_chat", {"data.task": "preference", "objective.kind": "dpo"}),
     "smollm2_135m_chat, GRPO": ("smollm2_135m_chat", {"objective.kind": "grpo", "objective.reward": ["number"]}),
     "smollm2_135m, recipe fast": ("smollm2_135m", {"recipe": "fast"}),

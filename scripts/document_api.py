@@ -24,6 +24,10 @@ _MEMBERS = {
     "run": (Run, ["step", "model", "tokenizer", "log", "history", "stop"]),
 }
 
+_FORMATS_INTRODUCTION = (
+    "This page is for looking things up. It has the exact rules and limits of each kind of file that jaxlm reads or\n"
+    "writes. Each part is the description of the module that handles that format, and begins with a link to its code."
+)
 _FORMATS = {
     "Data files": [
         "jaxlm.data.readers.documents",
@@ -37,6 +41,7 @@ _FORMATS = {
     "Prompts": ["jaxlm.data.prompts", "jaxlm.inference.answer_file", "jaxlm.data.tasks.prompts"],
     "Scorers": ["jaxlm.inference.scorers"],
     "Hugging Face": ["jaxlm.convert.hf"],
+    "Extending and trimming a tokenizer": ["jaxlm.tokenizer.resizing"],
     "PEFT": ["jaxlm.convert.adapters"],
     "GGUF": ["jaxlm.convert.gguf", "jaxlm.convert.gguf_architectures", "jaxlm.convert.gguf_vocabulary"],
     "PyTorch files": ["bridge.checkpoints", "bridge.files.torch_files", "jaxlm.convert.to_torch"],
@@ -93,12 +98,13 @@ def _describe(name: str, value: Callable | property) -> str:
 
 
 def _describe_formats() -> str:
-    page = f"# Formats\n\nWhat jaxlm reads and writes, as the module for each format describes it.\n\n{MARK}"
+    page = f"# Formats\n\n{_FORMATS_INTRODUCTION}\n\n{MARK}"
     for heading, modules in _FORMATS.items():
         page += f"\n## {heading}\n"
         for name in modules:
             source = f"{name.replace('.', '/')}.py"
-            page += f"\n[`{source}`](../{source}): {inspect.getdoc(importlib.import_module(name))}\n"
+            summary, _, details = (inspect.getdoc(importlib.import_module(name)) or "").partition("\n\n")
+            page += f"\n**[`{Path(source).name}`](../{source}).** {summary}\n\n{details}\n"
     return page
 
 

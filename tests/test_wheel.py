@@ -69,6 +69,7 @@ STEPS = [
     Step("evaluate hf --data task.jsonl", "perplexity"),
     Step("evaluate hf --tasks task.yaml", "mine: acc", extra="eval"),
     Step("merge hf imported --out merged", "merged"),
+    Step("vocab hf --data task.jsonl --keep 300 --out trimmed", "Tokens per byte"),
     Step("plot run", ".png", is_quiet=True),
     Step("compare run", "run", is_quiet=True),
 ]

@@ -98,6 +98,8 @@ def _read_mlp_width(hf: Config) -> int:
 def _extra_fields(config: Config) -> dict[str, Any]:
     return head_fields(config) | {
         "layer_types": _layer_types(config),
+        "block_dim": config["hidden_size"],  # vLLM reads these two
+        "conv_dim": config["hidden_size"],
         "block_ff_dim": config["intermediate_size"],
         "block_auto_adjust_ff_dim": False,
     }

@@ -31,6 +31,7 @@ COMMANDS = {
     "export": Command("convert", "Write a model for transformers, PyTorch, Lightning or llama.cpp."),
     "import": Command("convert", "Turn a model or a PyTorch checkpoint into a run folder."),
     "merge": Command("convert", "Average models, or a run's last checkpoints."),
+    "vocab": Command("vocabulary", "Extend or trim a model's vocabulary to fit a text."),
     "plot": Command("reports", "Plot the training curves of one or more runs."),
     "compare": Command("reports", "Show the settings and results of runs side by side."),
 }

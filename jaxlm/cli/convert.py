@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
@@ -16,10 +17,13 @@ from jaxlm.parallel.environment import allocate_on_demand
 
 if TYPE_CHECKING:
     from jaxlm.convert.stored import StoredModel
+    from jaxlm.data.batch import Batch
 
 log = logging.getLogger(__name__)
 
 _VERIFY_TOLERANCE = 1e-3  # relative to the largest logit; two fp32 implementations differ by about 1e-5
+_VERIFY_TOKENS = 8192
+_VERIFY_SEQ_LEN = 512
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,14 +33,17 @@ class ExportFlags(ModelFlags):
     out: Annotated[str, tyro.conf.Positional, tyro.conf.arg(metavar="OUT")]
     """A new or empty folder for hf, peft and soft prompts. For the other formats, a new file."""
     format: Literal["hf", "torch", "lightning", "gguf", "peft"] | None = None
-    """None follows the suffix of OUT: .gguf, .pt or .pth for torch, .ckpt for lightning, and otherwise hf.
+    """The default follows the suffix of OUT: .gguf, .pt or .pth for torch, .ckpt for lightning, and otherwise hf.
     torch and lightning include the optimizer's state. peft writes only the adapter; the others merge LoRA in."""
-    dtype: Literal["float32", "bfloat16", "float16", "q8_0"] | None = None
-    """The type of the exported weights. None keeps the stored type. q8_0 exists only for gguf."""
+    dtype: Annotated[str | None, tyro.conf.arg(metavar="TYPE")] = None
+    """The type to round the weights to: float32, bfloat16 or float16, or for gguf also q8_0, q5_1, q5_0, q4_1, q4_0 or
+    mxfp4. By default, they are not rounded."""
     weights_only: bool = False
     """Leave out the optimizer's state."""
     verify: bool = False
-    """Load the export in transformers, and print how far its logits are from jaxlm's."""
+    """Print what --dtype's rounding costs. For any format but gguf, also compare the logits with transformers'."""
+    data: Annotated[tuple[str, ...], tyro.conf.arg(metavar="SOURCE ...")] = ()
+    """The text or chats on which --verify measures the rounding. The default is jaxlm's built-in English text."""
     push_to_hub: Annotated[str | None, tyro.conf.arg(metavar="REPO")] = None
     """Upload the export to this Hub repository. A new repository is created as private."""
 
@@ -47,32 +54,68 @@ def run_export(arguments: list[str]) -> None:
     from jaxlm.convert import exporting
 
     format = exporting.choose_format(flags.out, flags.format)
-    if flags.verify:
-        require_extra("torch", "--verify")
+    dtype = flags.dtype and flags.dtype.lower()  # llama.cpp writes Q4_0
+    if flags.data and not flags.verify:
+        raise UserError("--data is the text on which --verify measures the rounding. Add --verify.")
     if flags.push_to_hub:
         exporting.check_repository(flags.push_to_hub, format)
     model = flags.open()
-    loads_in_transformers = (
-        model.config.model_type in exporting.IN_TRANSFORMERS and model.prompt is None and format not in ("gguf", "peft")
-    )
-    if flags.verify and not loads_in_transformers:
-        raise UserError(
-            f"--verify loads the export with transformers alone, which cannot load this model as {format}. "
-            "Leave out --verify."
-        )
+    exporting.check_export(model, flags.out, format, dtype)
+    checks = _prepare_checks(flags, model, format, dtype) if flags.verify else []
 
     title = flags.push_to_hub.rpartition("/")[2] if flags.push_to_hub else None
     with busy("Writing"):
-        path = exporting.write(model, flags.out, format, flags.dtype, flags.weights_only, title)
+        path = exporting.write(model, flags.out, format, dtype, flags.weights_only, title)
     print(path)
-    if flags.verify:
-        _verify_export(model, path, format, flags.dtype)
+    for check in checks:
+        check(path)
     if flags.push_to_hub:
         log.info("Uploading to %s.", flags.push_to_hub)
         print(exporting.push(path, flags.push_to_hub))
 
 
-def _verify_export(model: "StoredModel", path: Path, format: str, dtype: str | None) -> None:
+def _prepare_checks(
+    flags: ExportFlags, model: "StoredModel", format: str, dtype: str | None
+) -> list[Callable[[Path], None]]:
+    """Returns what --verify does once the export is written. Whatever would stop that is refused now."""
+    from jaxlm.convert.exporting import IN_TRANSFORMERS
+    from jaxlm.inference.evaluation import read_batches
+
+    checks: list[Callable[[Path], None]] = []
+    is_whole_model = model.prompt is None and format != "peft"
+    if is_whole_model and model.config.model_type in IN_TRANSFORMERS and format != "gguf":
+        require_extra("torch", "--verify")
+        checks.append(lambda path: _compare_with_transformers(model, path, format, dtype))
+
+    if is_whole_model and dtype not in (None, "float32") and model.config.causal and model.tokenizer:
+        if not flags.data:
+            log.info("The rounding is measured on jaxlm's built-in English text. For your own, add --data.")
+        batches = read_batches(model, flags.model, flags.data or ["builtin"], _VERIFY_TOKENS, _VERIFY_SEQ_LEN)
+        checks.append(lambda _: _report_rounding(model, str(dtype), batches))
+    elif flags.data:
+        raise UserError(
+            "--data measures what a --dtype below float32 costs a whole causal model with a tokenizer. This export is "
+            "not of that kind, so leave out --data."
+        )
+    if not checks:
+        raise UserError(
+            f"--verify has nothing to measure: transformers alone cannot load this model as {format}, and no --dtype "
+            "rounds its weights. Leave out --verify."
+        )
+    return checks
+
+
+def _report_rounding(model: "StoredModel", dtype: str, batches: "list[Batch]") -> None:
+    from jaxlm.convert.exporting import rounded
+    from jaxlm.inference.rounding import measure_rounding
+
+    cost = measure_rounding(model, rounded(model, dtype), batches)
+    print(f"The rounding to {dtype}, on {cost.tokens:,} tokens:")
+    print(f"  KL divergence from the full model: {cost.divergence:.3g} nats per token")
+    print(f"  The likeliest token changes at {cost.changed_share:.1%} of them")
+
+
+def _compare_with_transformers(model: "StoredModel", path: Path, format: str, dtype: str | None) -> None:
     from jaxlm.convert.verifying import compare
 
     with busy("Comparing with transformers"):
@@ -111,6 +154,7 @@ def run_import(arguments: list[str]) -> None:
 
     run_dir = local(flags.run_dir)
     model = flags.open()
+    model.warn_if_untrained("an imported run")
     with busy("Importing"):
         import_model(model, flags.model, run_dir, flags.weights_only)
     print(run_dir)
@@ -129,7 +173,7 @@ class MergeFlags:
     last: int | None = None
     """Average this many of each run's latest checkpoints."""
     dtype: Literal["float32", "bfloat16", "float16"] | None = None
-    """The type of the merged weights. None means float32."""
+    """The type of the merged weights. The default is float32."""
 
 
 def run_merge(arguments: list[str]) -> None:

@@ -59,7 +59,7 @@ class ModelFlags:
     model: Annotated[str, tyro.conf.Positional, tyro.conf.arg(metavar="MODEL")]
     """A run folder, its mirror's URL, a wandb:// artifact, a Hugging Face folder, a Hub id or a PyTorch file."""
     step: int | Literal["best"] | None = None
-    """The checkpoint to use if MODEL is a run. None means the latest."""
+    """The checkpoint to use if MODEL is a run. The default is the latest."""
     tokenizer: str | None = None
     """A tokenizer to use instead of the model's own. The embedding's rows are rearranged to match it."""
     set: Annotated[tuple[str, ...], tyro.conf.arg(metavar="FIELD=VALUE ...")] = ()

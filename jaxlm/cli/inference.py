@@ -66,19 +66,24 @@ class SamplingFlags:
     """The flags that say how answers are drawn. Each command has its own defaults for those that are None."""
 
     max_new_tokens: int | None = None
-    """The most tokens in an answer. None is 100, or 512 for --input. --score allows twice the longest reference."""
+    """The most tokens in an answer. The default is 100, or 512 with --input, or twice the longest reference answer with
+    --score."""
     temperature: float | None = None
-    """0 is greedy, as --score is by default. Otherwise None uses the model's setting, or 0.8, or 0 for --input."""
+    """The sampling temperature; 0 always takes the likeliest token. With --score, the default is 0. Otherwise it is the
+    model's own setting, and failing that 0.8, or 0 with --input."""
     top_k: int | None = None
-    """Sample from the k likeliest tokens, or from all if it is 0. None uses the model's setting, or else 0."""
+    """Sample from only the k likeliest tokens. 0 allows all. The default is the model's own setting, or else 0."""
     top_p: float | None = None
-    """Sample from the likeliest tokens that add up to this probability. None uses the model's setting, or else 1."""
+    """Sample from only the likeliest tokens that together have this probability. The default is the model's own
+    setting, or else 1."""
     min_p: float | None = None
-    """Skip tokens below this fraction of the top token's probability. None uses the model's setting, or else 0."""
+    """Leave out tokens that have less than this fraction of the likeliest token's probability. The default is the
+    model's own setting, or else 0."""
     repetition_penalty: float | None = None
-    """Above 1, tokens that are already in the text become less likely. None uses the model's setting, or else 1."""
+    """Above 1, tokens that are already in the text become less likely. The default is the model's own setting, or else
+    1."""
     seed: int | None = None
-    """The same seed and prompt give the same text. None is 0."""
+    """The same seed and prompt give the same text. The default is 0."""
     stop: _RepeatedTexts = dataclasses.field(default_factory=list)
     """End the text before the first of these strings. Give several, or repeat the flag."""
 
@@ -94,19 +99,20 @@ class RecordFlags:
     """The flags that say how to read a file's records."""
 
     task: Literal["text", "chat", "classification", "preference"] | None = None
-    """The kind of data. Chats and pairs are recognised. With text, a prompt is continued without the chat template."""
+    """The kind of data. jaxlm recognises chats and preference pairs by itself. With text, the model continues each
+    prompt, without the chat template."""
     labels: Annotated[tuple[str, ...] | None, tyro.conf.arg(metavar="LABEL=WORD ...")] = None
     """The word that stands for each label, like --data.labels in training."""
     fields: Annotated[tuple[str, ...] | None, tyro.conf.arg(metavar="KEY=FIELD ...")] = None
-    """The standard field for each of the data's own keys, like --data.fields in training."""
+    """What the keys of your records mean, as in question=prompt."""
     roles: Annotated[tuple[str, ...] | None, tyro.conf.arg(metavar="NAME=ROLE ...")] = None
-    """The standard role for each of the data's own roles, like --data.roles in training."""
+    """What the roles in your chats mean, as in customer=user."""
     column: str | None = None
     """The column that holds the text."""
     label_column: str | None = None
     """The column that holds the label."""
     encoding: str | None = None
-    """The encoding of text files. None means UTF-8, unless a file's byte order mark names another."""
+    """The encoding of the text files. The default is UTF-8, or UTF-16 if a file begins with its byte order mark."""
 
     def data_settings(self, names: Iterable[str]) -> dict[str, Any]:
         """Returns those of the named fields of `DataConfig` that were given."""
@@ -120,13 +126,15 @@ class GenerateFlags(RecordFlags, SamplingFlags, InferenceFlags):
     prompt: _RepeatedTexts
     """The text to continue. Give several, or repeat the flag."""
     input: Annotated[str | None, tyro.conf.arg(metavar="FILE")] = None
-    """A file whose records are each answered by itself: chats, prompts, or the lines of a .txt file."""
+    """A file of chats or prompts to answer one by one. In a .txt file, each line is a prompt."""
     output: Annotated[str | None, tyro.conf.arg(metavar="FILE")] = None
-    """The JSON Lines file for the answers to --input. An unfinished one is continued. None prints them."""
+    """The JSON Lines file for the answers to --input. If it is unfinished, it is continued. By default, the answers are
+    printed."""
     fresh: bool = False
     """Replace the --output file, instead of continuing it."""
     chat: bool = False
-    """Chat. Each prompt, or each line that you type, is one of your turns. Piped lines are each answered alone."""
+    """Hold a conversation. Each prompt, or each line that you type, is one of your turns. Lines that are piped in are
+    answered separately."""
     one_conversation: bool = False
     """With --chat, take piped lines as the turns of one conversation."""
     system: str | None = None
@@ -299,11 +307,11 @@ class EvaluateFlags(RecordFlags, SamplingFlags, InferenceFlags):
     cache_dir: str | None = None
     """The folder in which tokenized data is cached."""
     seq_len: int | None = None
-    """Number of tokens in a row. None uses the run's setting, or else 1,024 if the model's context allows it."""
+    """The number of tokens in each scored sequence. The default is the run's own, or else up to 1,024."""
     limit: int | None = None
     """Score at most this many rows and answers of each source, and this many examples of each task."""
     shots: int | None = None
-    """Number of few-shot examples in each prompt of a task. None uses the task's default."""
+    """The number of few-shot examples in each prompt of a task. By default, the task decides."""
     chat: Annotated[bool, tyro.conf.arg(aliases=["--apply-chat-template"])] = False
     """Apply the chat template to the prompts of the tasks."""
     json: bool = False

@@ -29,7 +29,7 @@ class PlotFlags:
     run_dirs: _RunFolders
     """The run folders. The runs may still be training."""
     out: Annotated[str | None, tyro.conf.arg(metavar="FILE")] = None
-    """A .png, .svg or .pdf file. None means plot.png, in the run folder or, for several runs, in the current folder."""
+    """A .png, .svg or .pdf file. The default is plot.png, in the run folder or, for several runs, in this folder."""
     x: Literal["steps", "tokens", "time"] = "steps"
     """What the x axis shows. time counts only the time spent in training steps."""
     metric: _RepeatedNames = field(default_factory=list)

@@ -27,13 +27,13 @@ _DATA = (
     HelpLine("--data.train SOURCE ...", "Files, folders, URLs, hf:NAME or builtin."),
     HelpLine("--data.validation SOURCE ...", "Without it, a part of the data is held out."),
     HelpLine("--data.task TASK", "text, chat, classification, preference, prompt or tokenized.", "data.task"),
-    HelpLine("--data.seq-len N", "Tokens in a row.", "data.seq_len"),
+    HelpLine("--data.seq-len N", "Tokens in each sequence of a batch.", "data.seq_len"),
     HelpLine("--tokenizer REF", "A Hub id, a folder or a file. bpe trains a new one."),
 )
 _TRAINING = (
     HelpLine("--train.steps N", "Optimizer steps in the run.", "train.steps"),
     HelpLine("--epochs N", "Passes over the data, in place of steps."),
-    HelpLine("--train.batch-size N", "Rows in a step, over all devices.", "train.batch_size"),
+    HelpLine("--train.batch-size N", "Sequences in a step, over all devices.", "train.batch_size"),
     HelpLine("--lr RATE", "The peak learning rate.", "optimizer.lr"),
     HelpLine("--recipe fast", "Choose the optimizer, its rates and its schedule."),
     HelpLine("--validation.every N", "Steps between validations.", "validation.every"),

@@ -62,6 +62,8 @@ class Family(NamedTuple):
     """Whether the N projections into the residual stream are initialised sqrt(N) times smaller, as in GPT-2."""
     overflows_fp16: bool = False
     """Whether its released models have activations above 65,504, so that precision `auto` must not choose fp16."""
+    suffers_in_bf16: bool = False
+    """Whether its released models were trained in fp16 and need that precision, so that `auto` must not choose bf16."""
     always_tied: bool = False
     """Whether the output head can only be the embedding, so that `tie_word_embeddings` must stay true."""
     heads_divide_width: bool = False
@@ -143,13 +145,13 @@ def _gpt2_layer(config: "ModelConfig", index: int) -> LayerSpec:
 
 def _qwen3_5_layer(config: "ModelConfig", index: int) -> LayerSpec:
     if _layer_type(config, index, default_types=(LINEAR, LINEAR, LINEAR, FULL)) == LINEAR:
-        return LayerSpec("delta_net", "swiglu", rope="none")
+        return LayerSpec("delta_net", "swiglu")
     return LayerSpec("gated", "swiglu")
 
 
 def _lfm2_layer(config: "ModelConfig", index: int) -> LayerSpec:
     if _layer_type(config, index, default_types=(CONV, CONV, FULL)) == CONV:
-        return LayerSpec("short_conv", "swiglu", rope="none")
+        return LayerSpec("short_conv", "swiglu")
     return LayerSpec("grouped", "swiglu")
 
 
@@ -242,6 +244,7 @@ FAMILIES = {
             "use_parallel_residual",
         ),
         norm="layer",
+        suffers_in_bf16=True,  # Pythia-160M's loss on WikiText is 2.97 in fp32 and fp16, and 3.05 in bf16
     ),
     "granite": Family(
         layer=_granite_layer,

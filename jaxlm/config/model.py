@@ -58,13 +58,14 @@ class ModelConfig:
     attention_bias: bool = False
     """Add biases to the attention projections."""
     mlp_bias: bool = False
-    """llama, smollm3, granite: add biases to the MLP's projections."""
+    """For llama, smollm3 and granite, add biases to the MLP's projections."""
     initializer_range: Positive = 0.02
     """Standard deviation of the initial weights."""
     type_vocab_size: Width = 2
-    """bert: number of token types (segments)."""
+    """For bert, the number of token types (segments)."""
     dropout: Decay = 0.0
-    """gpt2, gpt_rope, gpt_neox: dropout rate on the outputs of attention and the MLP, and on gpt_neox's embeddings."""
+    """For gpt2, gpt_rope and gpt_neox, the dropout rate on the outputs of attention and the MLP, and on gpt_neox's
+    embeddings."""
 
     rope_theta: Positive = 10000.0
     """Base of the RoPE frequencies."""
@@ -73,54 +74,56 @@ class ModelConfig:
     rope_factor: Positive = 1.0
     """The factor by which RoPE scaling extends the context."""
     rope_original_max_position_embeddings: Length | None = None
-    """llama3 and yarn scaling: the context before it was extended. None means max_position_embeddings."""
+    """For llama3 and yarn scaling, the context before it was extended. None means max_position_embeddings."""
     rope_low_freq_factor: Positive = 1.0
-    """llama3 scaling: frequencies with fewer rotations than this over the original context are fully scaled."""
+    """For llama3 scaling, frequencies with fewer rotations than this over the original context are fully scaled."""
     rope_high_freq_factor: Positive = 4.0
-    """llama3 scaling: frequencies with more rotations than this over the original context are not scaled."""
+    """For llama3 scaling, frequencies with more rotations than this over the original context are not scaled."""
     rope_beta_slow: Positive = 1.0
-    """yarn scaling: frequencies with fewer rotations than this over the original context are fully scaled."""
+    """For yarn scaling, frequencies with fewer rotations than this over the original context are fully scaled."""
     rope_beta_fast: Positive = 32.0
-    """yarn scaling: frequencies with more rotations than this over the original context are not scaled."""
+    """For yarn scaling, frequencies with more rotations than this over the original context are not scaled."""
     rope_truncate: bool = True
-    """yarn scaling: round the ends of the ramp between rope_beta_fast and rope_beta_slow to whole dimensions."""
+    """For yarn scaling, round the ends of the ramp between rope_beta_fast and rope_beta_slow to whole dimensions."""
     rope_attention_factor: Positive | None = None
-    """yarn scaling: the factor on cos and sin. None derives it from rope_factor and the two rope_mscale fields."""
+    """For yarn scaling, the factor on cos and sin. None derives it from rope_factor and the two rope_mscale fields."""
     rope_mscale: float | None = None
-    """yarn scaling: weight of log(rope_factor) in the numerator of a derived rope_attention_factor."""
+    """For yarn scaling, the weight of log(rope_factor) in the numerator of a derived rope_attention_factor."""
     rope_mscale_all_dim: float | None = None
-    """yarn scaling: weight of log(rope_factor) in the denominator of a derived rope_attention_factor."""
+    """For yarn scaling, the weight of log(rope_factor) in the denominator of a derived rope_attention_factor."""
 
     q_lora_rank: Width | None = None
-    """deepseek_v3, latent_moe: width of the latent that queries are projected from. None means no compression."""
+    """For deepseek_v3 and latent_moe, the width of the latent that queries are projected from. None means no
+    compression."""
     kv_lora_rank: Width = 144
-    """deepseek_v3, latent_moe: width of the latent that keys and values are projected from."""
+    """For deepseek_v3 and latent_moe, the width of the latent that keys and values are projected from."""
     qk_nope_head_dim: Width = 32
-    """deepseek_v3: number of dimensions without RoPE in a query or key head."""
+    """For deepseek_v3, the number of dimensions without RoPE in a query or key head."""
     qk_rope_head_dim: Width = 32
-    """deepseek_v3: number of dimensions with RoPE in a query or key head."""
+    """For deepseek_v3, the number of dimensions with RoPE in a query or key head."""
     v_head_dim: Width = 64
-    """deepseek_v3: width of a value head."""
+    """For deepseek_v3, the width of a value head."""
     rope_interleave: bool = True
-    """deepseek_v3: RoPE rotates adjacent dimensions together, instead of pairing the first half with the second."""
+    """For deepseek_v3, RoPE rotates adjacent dimensions together, instead of pairing the first half with the second."""
     first_k_dense_replace: Natural = 0
-    """deepseek_v3: number of layers at the start that have a dense MLP instead of experts."""
+    """For deepseek_v3, the number of layers at the start that have a dense MLP instead of experts."""
     moe_intermediate_size: Width = 1536
-    """deepseek_v3, latent_moe: hidden width of one expert."""
+    """For deepseek_v3 and latent_moe, the hidden width of one expert."""
     n_routed_experts: Parts = 8
-    """deepseek_v3, latent_moe: number of experts that the router chooses from."""
+    """For deepseek_v3 and latent_moe, the number of experts that the router chooses from."""
     n_shared_experts: Natural = 1
-    """deepseek_v3, latent_moe: number of experts that every token passes through."""
+    """For deepseek_v3 and latent_moe, the number of experts that every token passes through."""
     num_experts_per_tok: Parts = 2
-    """deepseek_v3, latent_moe: number of routed experts that each token is sent to."""
+    """For deepseek_v3 and latent_moe, the number of routed experts that each token is sent to."""
     n_group: Parts = 1
-    """deepseek_v3: number of groups that the routed experts are divided into."""
+    """For deepseek_v3, the number of groups that the routed experts are divided into."""
     topk_group: Parts = 1
-    """deepseek_v3: number of groups that a token may use. A group is ranked by the scores of its two best experts."""
+    """For deepseek_v3, the number of groups that a token may use. A group is ranked by the scores of its two best
+    experts."""
     norm_topk_prob: bool = True
-    """deepseek_v3: normalise the weights of a token's chosen experts to sum to 1."""
+    """For deepseek_v3, normalise the weights of a token's chosen experts to sum to 1."""
     routed_scaling_factor: Positive = 1.0
-    """deepseek_v3: the factor on the weights of a token's chosen experts, applied after norm_topk_prob."""
+    """For deepseek_v3, the factor on the weights of a token's chosen experts, applied after norm_topk_prob."""
 
     bos_token_id: Natural | None = None
     """Id of the start token, which is written to exports. Training takes it from the tokenizer."""
@@ -134,48 +137,49 @@ class ModelConfig:
     layer_types: tuple[Literal["sliding_attention", "full_attention", "linear_attention", "conv"], ...] = ()
     """The kind of each layer, as a pattern that repeats. docs/models.md lists each family's kinds and its default."""
     no_rope_layers: tuple[ZeroOrOne, ...] = ()
-    """smollm3: a repeating pattern, with 1 for a layer that has RoPE and 0 for one that does not. Default: 1 1 1 0."""
+    """For smollm3, a repeating pattern, with 1 for a layer that has RoPE and 0 for one that does not. Default: 1 1 1
+    0."""
     rope_local_base_freq: Positive = 10000.0
-    """gemma3_text: base of the RoPE frequencies in sliding layers."""
+    """For gemma3_text, the base of the RoPE frequencies in sliding layers."""
     query_pre_attn_scalar: Width | None = None
-    """gemma3_text: attention scores are divided by the square root of this. None means the width of a head."""
+    """For gemma3_text, attention scores are divided by the square root of this. None means the width of a head."""
     final_logit_softcapping: Positive | None = None
-    """gemma3_text: the logits become cap * tanh(logits / cap), with this as the cap."""
+    """For gemma3_text, the logits become cap * tanh(logits / cap), with this as the cap."""
     embd_pdrop: Decay = 0.0
-    """gpt2: dropout rate on the embeddings."""
+    """For gpt2, the dropout rate on the embeddings."""
     scale_attn_weights: bool = True
-    """gpt2: divide the attention scores by the square root of the width of a head."""
+    """For gpt2, divide the attention scores by the square root of the width of a head."""
     scale_attn_by_inverse_layer_idx: bool = False
-    """gpt2: also divide the attention scores by the layer's number, counted from 1."""
+    """For gpt2, also divide the attention scores by the layer's number, counted from 1."""
 
     partial_rotary_factor: Positive = 1.0
-    """qwen3_5_text, gpt_neox: the share of each head that RoPE rotates. Released models have 0.25."""
+    """For qwen3_5_text and gpt_neox, the share of each head that RoPE rotates. Released models have 0.25."""
     use_parallel_residual: bool = True
-    """gpt_neox: the MLP reads the layer's input, as attention does, instead of following attention."""
+    """For gpt_neox, the MLP reads the layer's input, as attention does, instead of following attention."""
     linear_num_key_heads: Parts = 16
-    """qwen3_5_text: number of query and key heads in a linear_attention layer."""
+    """For qwen3_5_text, the number of query and key heads in a linear_attention layer."""
     linear_num_value_heads: Parts = 16
-    """qwen3_5_text: number of value heads in a linear_attention layer. Each has a state of its own."""
+    """For qwen3_5_text, the number of value heads in a linear_attention layer. Each has a state of its own."""
     linear_key_head_dim: Width = 128
-    """qwen3_5_text: width of a query or key head in a linear_attention layer."""
+    """For qwen3_5_text, the width of a query or key head in a linear_attention layer."""
     linear_value_head_dim: Width = 128
-    """qwen3_5_text: width of a value head in a linear_attention layer."""
+    """For qwen3_5_text, the width of a value head in a linear_attention layer."""
     linear_conv_kernel_dim: Taps = 4
-    """qwen3_5_text: number of tokens that the convolution in a linear_attention layer spans."""
+    """For qwen3_5_text, the number of tokens that the convolution in a linear_attention layer spans."""
     conv_L_cache: Taps = 3
-    """lfm2: number of tokens that the convolution in a conv layer spans."""
+    """For lfm2, the number of tokens that the convolution in a conv layer spans."""
     conv_bias: bool = False
-    """lfm2: add biases to a conv layer's convolution and projections."""
+    """For lfm2, add biases to a conv layer's convolution and projections."""
     embedding_multiplier: Positive = 1.0
-    """granite, granitemoehybrid: the factor on the input embeddings. A tied output head does not get it."""
+    """For granite and granitemoehybrid, the factor on the input embeddings. A tied output head does not get it."""
     residual_multiplier: Positive = 1.0
-    """granite, granitemoehybrid: the factor on what attention and the MLP add to the residual stream."""
+    """For granite and granitemoehybrid, the factor on what attention and the MLP add to the residual stream."""
     attention_multiplier: Positive | None = None
-    """granite, granitemoehybrid: the factor on the attention scores. None means 1 / sqrt(width of a head)."""
+    """For granite and granitemoehybrid, the factor on the attention scores. None means 1 / sqrt(width of a head)."""
     logits_scaling: Positive = 1.0
-    """granite, granitemoehybrid: the logits are divided by this."""
+    """For granite and granitemoehybrid, the logits are divided by this."""
     position_embedding_type: Literal["rope", "nope"] = "rope"
-    """granitemoehybrid: with nope, no layer has RoPE."""
+    """For granitemoehybrid, with nope, no layer has RoPE."""
 
     @property
     def family(self) -> Family:

@@ -41,16 +41,16 @@ _MAX_STEP_TOKENS = 2**28
 
 @dataclass(frozen=True)
 class Stage:
-    """A part of a run, with a length and settings of its own."""
+    """A stage is a part of a run that has its own length and settings."""
 
     steps: Count | None = None
-    """Optimizer steps in this stage."""
+    """The number of optimizer steps in this stage."""
     epochs: Positive | None = None
-    """Passes over this stage's data, in place of steps."""
+    """The length of this stage as passes over its data, in place of steps."""
     settings: dict[str, Any] = field(default_factory=dict)
     """The settings that differ from the rest of the config in this stage, by dotted name."""
     reset_optimizer: bool = False
-    """Start this stage with zero optimizer moments and a new schedule."""
+    """Start this stage with a fresh optimizer state and a new schedule."""
 
     def __post_init__(self) -> None:
         """Stores the settings in one form, so that a stage equals its copy that was read back from JSON."""
@@ -64,22 +64,26 @@ class Stage:
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
-    """A whole run."""
+    """The settings that say which run this is, and what it starts from."""
 
     name: str = "run"
-    """The run's name. The default is the config file's name or, for a fine-tune without one, the data file's."""
+    """The run's name. The default is the name of the config file, or of the data file if there is no config."""
     run_dir: str | None = None
-    """The run folder, or a mirror's URL or a wandb:// artifact to restore it from. None: runs/NAME."""
+    """The folder for the run's checkpoints and logs. The default is runs/NAME. It may also be a mirror's URL or a
+    wandb:// artifact, from which the run is downloaded."""
     init_from: tuple[str, ...] = ()
-    """A model to take the architecture, tokenizer and weights from. Several models can share one soft prompt."""
+    """The model to fine-tune: a Hub id, a folder, a run or a PyTorch file. The run takes its architecture, tokenizer
+    and weights. A soft prompt can be trained for several models at once."""
     from_scratch: bool = False
     """Take the architecture and tokenizer from init_from, but start from random weights."""
     branch_from: str | None = None
-    """A run to continue in a new folder, with its settings, step count, optimizer state and position in the data."""
+    """A run to continue in a new folder. The new run takes over its settings, its step, its optimizer's state and its
+    place in the data."""
     from_step: Natural | Literal["best"] | None = None
-    """Which checkpoint of init_from or branch_from to use. None: the latest."""
+    """Which checkpoint of init_from or branch_from to use. The default is the latest."""
     recipe: Literal["fast"] | None = None
-    """Chooses the batch, optimizer, schedule and initialisation from the model and run length. Flags override it."""
+    """With fast, jaxlm chooses the batch size, optimizer, schedule and initialisation for pre-training, from the
+    model's size and the run's length. Flags override its choices."""
 
     model: ModelConfig = field(default_factory=ModelConfig)
     adapter: AdapterConfig = field(default_factory=AdapterConfig)
@@ -98,7 +102,8 @@ class Config:
     sample: SampleConfig = field(default_factory=SampleConfig)
     debug: DebugConfig = field(default_factory=DebugConfig)
     stages: tuple[Stage, ...] = ()
-    """The parts of the run, in order. If there are stages, train.steps is the sum of their lengths."""
+    """The parts of the run, in order, each with its own length and settings. If there are stages, train.steps is the
+    sum of their lengths."""
 
     @property
     def all_stages(self) -> tuple[Stage, ...]:

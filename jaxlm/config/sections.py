@@ -36,52 +36,58 @@ REWARD = "reward"
 
 @dataclass(frozen=True, kw_only=True)
 class DataConfig:
-    """What to read, and how it becomes rows of tokens."""
+    """The data to train and validate on, and how it is cut into rows. A row is one sequence of a batch."""
 
     train: tuple[str, ...] = ()
-    """Sources: builtin, a path, glob or URL, or hf:NAME[:CONFIG[:SPLIT]], each with an optional @WEIGHT."""
+    """The data to train on: files, folders, globs, URLs, a Hub data set as hf:NAME[:CONFIG[:SPLIT]], or builtin for a
+    small offline text. To mix sources in set proportions, add weights, as in books/@3 code/@1."""
     validation: tuple[str, ...] = ()
-    """Sources to validate on. With none, a sample of the training data is held out."""
+    """The data to validate on. If there is none, a sample of the training data is held out."""
     task: Literal["text", "chat", "classification", "preference", "tokenized", "prompt", "raw_prompt"] = "text"
-    """What the model is trained on. text: every token. chat: the assistant's turns. classification: a label's word.
-    preference: pairs of answers. tokenized: the input_ids whose labels are not -100. prompt: the model's own answers,
-    for GRPO. raw_prompt: likewise, but a text does not go through the chat template."""
+    """What the model learns. With text, it learns every token; with chat, the assistant's turns; with classification, a
+    word for each label; with preference, to prefer one of two answers; and with tokenized, the input_ids whose labels
+    are not -100. GRPO uses prompt, or raw_prompt to leave out the chat template."""
     labels: tuple[str, ...] = ()
-    """classification: the word for each label, as in 0=bad 1=good. A label that is already a word needs no =."""
+    """For classification, the word that stands for each label, as in 0=bad 1=good. If the labels are words already,
+    just list them."""
     label_column: str | None = None
-    """classification: the column that holds the label. None: found by its name."""
+    """For classification, the column that holds the label. By default, jaxlm finds it by its name."""
     chat_template: str | None = None
-    """chat, preference, prompt: a Jinja file that replaces the tokenizer's chat template. None: no change."""
+    """A Jinja file to use in place of the tokenizer's chat template."""
     fields: tuple[str, ...] = ()
-    """chat, preference, prompt: maps the file's keys to the standard ones, as in question=prompt speaker=role."""
+    """Tells jaxlm what the keys of your chats, pairs or prompts mean, as in question=prompt speaker=role."""
     roles: tuple[str, ...] = ()
-    """chat, preference, prompt: maps the file's roles to the standard ones, as in customer=user agent=assistant."""
+    """Tells jaxlm what the roles in your chats mean, as in customer=user agent=assistant."""
     turns: Literal["all", "last"] = "all"
-    """chat, preference: which of the assistant's turns to train on."""
+    """Whether to train on all of the assistant's turns in a chat, or only on the last."""
     pack: bool = True
-    """Pack several examples into one row. For pairs, labelled texts and prompts, the loss stays the same."""
+    """Put several short records into one row, so that little of a batch is padding. They do not attend to each
+    other."""
     tokenizer: str = "bpe"
-    """A Hub id, a folder or a tokenizer file; or bpe, to train one of model.vocab_size tokens on the data."""
+    """The tokenizer, as a Hub id, a folder or a file. With bpe, jaxlm trains a new one of model.vocab_size tokens on
+    the data."""
     seq_len: Length = 1024
-    """Tokens in a row. For GRPO, the longest prompt; its answer comes on top."""
+    """The number of tokens in a row. For GRPO, it limits only the prompt, and the answer is added to it."""
     mask_documents: bool = False
-    """Keep attention within each document, and start its positions at 0."""
+    """For running text, keep the documents in a row from attending to each other, and start each at position 0."""
     column: str | None = None
-    """The column or key that holds the text; for a CSV with no header, its number from 1. None: detected."""
+    """The column or key that holds the text. For a CSV file without a header, give its number, counted from 1. By
+    default, jaxlm finds it."""
     split: Literal["file", "paragraph", "line"] = "file"
     """What counts as one document in a plain text file."""
     separator: str | None = None
-    """The string between the documents of a plain text file, such as <|endoftext|>. It overrides split."""
+    """A string that separates the documents in a plain text file, such as <|endoftext|>."""
     encoding: str | None = None
-    """Encoding of text files. None: UTF-8, or UTF-16 by its byte order mark."""
+    """The encoding of the text files. The default is UTF-8, or UTF-16 if a file begins with its byte order mark."""
     pad_id: int | None = None
-    """The id that pads the rows of pre-tokenized data. None: the tokenizer's padding id."""
+    """The id that pads the rows of data that is tokenized already. The default is the tokenizer's padding id."""
     bin_dtype: Literal["auto", "uint16", "uint32", "int32", "int64"] = "auto"
-    """The type of the ids in a .bin file. auto: uint16 if the vocabulary fits, otherwise uint32."""
+    """The type of the ids in a .bin file. auto means uint16 if the vocabulary fits that, and otherwise uint32."""
     shuffle_window: Natural = 2**24
-    """Tokens shuffled together in the first epoch. 0: all of them, which waits until all are tokenized."""
+    """How many tokens are shuffled together in the first epoch. With 0, all are, so training waits until all the data
+    is tokenized."""
     cache_dir: str | None = None
-    """Where tokens are cached. None: $JAXLM_CACHE/tokens, by default ~/.cache/jaxlm/tokens."""
+    """The folder in which tokenized data is cached. The default is $JAXLM_CACHE/tokens, or ~/.cache/jaxlm/tokens."""
 
     @property
     def sides(self) -> int:
@@ -109,41 +115,47 @@ class DataConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class ObjectiveConfig:
-    """What a step minimises."""
+    """The loss that training minimises."""
 
     kind: Literal["cross_entropy", "dpo", "distill", "grpo"] = "cross_entropy"
-    """dpo: prefer the chosen answer of each pair. distill: match a teacher. grpo: learn from a reward."""
+    """cross_entropy predicts the next token. dpo prefers the chosen answer of each pair, distill imitates a teacher
+    model, and grpo learns from a reward function."""
     loss: Literal["sigmoid", "ipo", "apo_zero"] = "sigmoid"
-    """dpo: the loss on a pair's two rewards."""
+    """For DPO, the variant of the loss. docs/post-training.md has the formulas."""
     beta: Positive = 0.1
-    """dpo: an answer's reward is beta times the log of the model's probability over the reference's."""
+    """For DPO, how closely the model is held to the reference. A higher value lets it move less."""
     reference: str | None = None
-    """dpo, grpo: the frozen model to compare with. None: the model as it starts."""
+    """For DPO and GRPO's KL penalty, the frozen model to compare with. The default is the model that the run starts
+    from."""
     teacher: str | None = None
-    """distill: the frozen model to match. It may be of any family and size, but needs the same tokenizer."""
+    """For distillation, the frozen model to imitate. It may be of any family and size, but needs the same tokenizer."""
     mix: Fraction = 0.0
-    """distill: 0 is the forward KL, 1 the reverse KL, and a value between is the generalised Jensen-Shannon loss."""
+    """For distillation, the divergence to minimise. 0 is the forward KL, 1 is the reverse KL, and a value between them
+    is the generalised Jensen-Shannon divergence."""
     temperature: Positive = 1.0
-    """distill: divides both models' logits in the divergence. grpo: the temperature at which answers are sampled."""
+    """For distillation, both models' logits are divided by this. For GRPO, answers are sampled at this temperature."""
     cross_entropy: Fraction = 0.0
-    """distill: the share of the loss that is the cross-entropy on the data."""
+    """For distillation, the share of the loss that is the ordinary cross-entropy on the data."""
     on_policy: Fraction = 0.0
-    """distill: the fraction of steps that train on the student's own samples."""
+    """For distillation, the share of steps that train on the student's own samples instead of the data."""
     sample_tokens: Length = 128
-    """distill, grpo: the maximum number of tokens in a sampled answer."""
+    """For GRPO and on-policy distillation, the most tokens that a sampled answer may have."""
     reward: tuple[str, ...] = ()
-    """grpo: the scorers whose sum is an answer's reward. They are the same as for validation.score."""
+    """For GRPO, the scorers whose sum is an answer's reward: exact_match, contains, number, valid_json, json_match, or
+    your own as FILE.py:FUNCTION."""
     reward_weights: tuple[float, ...] = ()
-    """grpo: a weight for each of those scorers. Empty: 1 for each."""
+    """For GRPO, a weight for each scorer in objective.reward. By default, each has the weight 1."""
     group_size: GroupSize = 8
-    """grpo: the number of answers to sample for each prompt."""
+    """For GRPO, the number of answers to sample for each prompt."""
     normalization: Literal["dapo", "dr_grpo"] = "dapo"
-    """grpo: dapo divides the loss by the step's answer tokens, and a reward by its group's standard deviation. dr_grpo
-    divides the loss by the number of answers times sample_tokens, and does not divide the rewards."""
+    """For GRPO, how the loss is normalised. dapo divides each reward by its group's standard deviation, and the loss by
+    the number of sampled tokens. dr_grpo leaves the rewards as they are, and divides the loss by the number of answers
+    times sample_tokens."""
     mask_cut: bool = False
-    """grpo: do not train on an answer that was cut at sample_tokens. Its reward still counts in its group's mean."""
+    """For GRPO, do not train on an answer that had not ended after sample_tokens. Its reward still counts towards its
+    group's mean."""
     kl_weight: NonNegative = 0.0
-    """grpo: the weight of a KL penalty against the reference, which TRL calls beta. 0: there is no reference."""
+    """For GRPO, the weight of a KL penalty that keeps the model near the reference. TRL calls it beta."""
 
     @property
     def reward_names(self) -> list[str]:
@@ -153,30 +165,35 @@ class ObjectiveConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class AdapterConfig:
-    """A small addition that is trained while the model from init_from stays frozen."""
+    """An adapter is a small set of new weights, which is trained while the model from init_from stays frozen."""
 
     kind: Literal["none", "lora", "prompt"] = "none"
-    """none: the whole model is trained."""
+    """lora trains a low-rank update of each matrix, and prompt trains a soft prompt, which is a few vectors in front of
+    every input. With none, all of the model's weights are trained."""
     rank: Width = 8
-    """lora: the rank of each update."""
+    """For LoRA, the rank of each update."""
     alpha: Positive = 16.0
-    """lora: an update is scaled by alpha / rank."""
+    """For LoRA, each update is multiplied by alpha / rank."""
     targets: tuple[str, ...] = ()
-    """lora: the projections to adapt, such as q_proj and v_proj. Empty or all-linear: all inside the layers."""
+    """For LoRA, the linear layers to adapt, such as q_proj v_proj. The default, all-linear, is every one inside the
+    transformer layers."""
     modules_to_save: tuple[str, ...] = ()
-    """lora: modules to train whole, such as embed_tokens, lm_head or norm."""
+    """For LoRA, modules to train in full as well, such as embed_tokens, lm_head or norm."""
     tokens: tuple[str, ...] | None = None
-    """lora: tokens whose rows in the embedding and the head are trained. None: those that are new to the base."""
+    """For LoRA, tokens whose embedding and output rows are trained as well. The default is the tokens that the model
+    has not learnt yet, such as those from jaxlm vocab --add."""
     length: Length = 16
-    """prompt: the number of vectors."""
+    """For a soft prompt, the number of vectors."""
     init_text: str | None = None
-    """prompt: start from this text's embeddings, repeated or cut to the length. None: from a seeded normal draw."""
+    """Start the soft prompt from the embeddings of this text, repeated or cut to fit. By default, it starts at
+    random."""
     init_embeddings: Literal["first", "mean", "chunks"] = "first"
-    """prompt: take init_text's embeddings from the first model, as the mean of all models, or as a chunk from each."""
+    """If several models share the soft prompt, how their embeddings of init_text are combined: take the first model's,
+    the mean of all, or a chunk of the prompt from each."""
     init_models: tuple[str, ...] = ()
-    """prompt: the models to take init_text's embeddings from. Empty: those of init_from."""
+    """The models whose embeddings of init_text are used. The default is those of init_from."""
     init_prompt: str | None = None
-    """prompt: start from a saved prompt: a run, a PEFT folder or a .pt file. It overrides init_text."""
+    """Start the soft prompt from a saved one: a run, a PEFT folder or a .pt file. It takes the place of init_text."""
 
     @property
     def prompt_length(self) -> int:
@@ -185,34 +202,41 @@ class AdapterConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class TrainConfig:
-    """How long to train, on what batches and at what precision."""
+    """The length of the run, its batches and its precision."""
 
     steps: Count = 1000
-    """Optimizer steps in the whole run."""
+    """The number of optimizer steps in the whole run."""
     epochs: Positive | None = None
-    """Passes over the data, in place of steps. Counts the tokens first, so it is refused for a stream."""
+    """The length of the run as passes over the data, in place of steps. The data has to be counted first, so this is
+    refused for remote data."""
     tokens: Count | None = None
-    """A budget of tokens for the whole run, in place of steps. Padding counts too."""
+    """The length of the run in tokens, in place of steps. Padding counts too."""
     minutes: Minutes | None = None
-    """A budget of time, in place of steps. A few steps are timed once, to turn it into a number of steps."""
+    """The length of the run in minutes, in place of steps. jaxlm times a few steps once, and turns this into a number
+    of steps."""
     stop_at: Count | None = None
-    """Save and stop after this step, without changing the schedule. It is not stored for a resume."""
+    """Save and stop after this step, without changing the schedule. The same command without it continues the run."""
     batch_size: Rows = 8
-    """Rows in one step, over all devices. A preference pair counts as one, and so does a prompt with its answers."""
+    """The number of rows in one step, over all devices. For DPO it counts pairs, and for GRPO prompts. Gradient
+    accumulation is automatic."""
     micro_batch_size: Rows | None = None
-    """Rows that one device works on at a time, or as many tokens of packed pairs. None: chosen to fit the memory."""
+    """The number of rows that one device computes at a time. By default, it is the most that fit in memory."""
     seed: Seed = 0
-    """Seeds the weights and the order of the data."""
+    """The seed of the initial weights, of dropout and of the order of the data."""
     zero_init_outputs: bool = False
-    """Start each o_proj, out_proj and down_proj at zero, so that a new layer passes its input through."""
+    """Initialise the last projection of each attention and MLP block to zero, so that a new layer starts by passing its
+    input through."""
     freeze: tuple[str, ...] = ()
-    """Weights to leave as they start, by name or pattern, such as embed_tokens.* or layers.0.*."""
+    """Weights that are not trained, by name or pattern, such as embed_tokens.* or layers.0.*."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    """The compute precision. auto: bf16 where it is faster, and fp16 on a GPU without bf16. A resume keeps it."""
+    """The precision to compute in. The weights stay in fp32. auto chooses bf16 where that is faster, and fp16 on a GPU
+    without bf16."""
     remat: Literal["auto", "none", "full"] = "auto"
-    """full: recompute each layer in the backward pass, to save memory. auto: only if one row would not fit."""
+    """Activation checkpointing. full recomputes each layer in the backward pass, to save memory. auto does so only if a
+    single row would not fit otherwise."""
     layers: Literal["auto", "scan", "unroll"] = "auto"
-    """scan: compile repeated layers once, so a run starts sooner. unroll: faster steps. auto: scan for a short run."""
+    """How the layers are compiled. scan compiles one layer and loops over it, so the run starts sooner. unroll gives
+    faster steps. auto scans only for a short run."""
     max_skipped_steps: Natural = 10
     """A step whose loss or gradient is not finite is skipped. After more than this many in a row, the run stops."""
     deterministic: bool = False
@@ -226,34 +250,35 @@ class TrainConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class OptimizerConfig:
-    """How gradients become updates."""
+    """The optimizer."""
 
     kind: Literal["adamw", "muon"] = "adamw"
-    """muon: Muon for the matrices inside the layers, and AdamW for the rest."""
+    """With muon, Muon updates the matrices inside the layers, and AdamW the other weights."""
     lr: Positive = 3e-4
     """The peak learning rate."""
     beta1: Decay = 0.9
-    """Decay of the first moment."""
+    """AdamW's decay rate for the first moment."""
     beta2: Decay = 0.95
-    """Decay of the second moment."""
+    """AdamW's decay rate for the second moment."""
     eps: Positive = 1e-8
-    """Added to the root of the second moment."""
+    """AdamW's epsilon."""
     weight_decay: NonNegative = 0.01
-    """Decoupled weight decay."""
+    """Decoupled weight decay, as in PyTorch's AdamW."""
     decay_norms_and_biases: bool = False
     """Apply weight decay to norms and biases too."""
     no_decay: tuple[str, ...] = ()
     """Further parameters to exclude from weight decay, by name or pattern, such as embed_tokens.weight."""
     clip_norm: NonNegative = 1.0
-    """Largest global gradient norm. 0: no clipping."""
+    """Gradients are clipped to this global norm. 0 turns clipping off."""
     muon_momentum: Decay = 0.95
-    """Decay of Muon's Nesterov momentum."""
+    """The decay rate of Muon's Nesterov momentum."""
     muon_lr_ratio: Positive = 1.0
     """Muon's learning rate is lr times this."""
     muon_weight_decay: NonNegative | None = None
-    """The weight decay of Muon's matrices. None: weight_decay."""
+    """The weight decay of the matrices that Muon updates. The default is weight_decay."""
     muon_scaling: Literal["match_rms_adamw", "original"] = "match_rms_adamw"
-    """How Muon's step grows with a matrix's shape, as torch's adjust_lr_fn. The default matches AdamW's step."""
+    """How the size of Muon's update depends on a matrix's shape, like adjust_lr_fn in PyTorch. The default makes it as
+    large as AdamW's."""
 
     @property
     def decay_of_muon(self) -> float:
@@ -262,126 +287,134 @@ class OptimizerConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class ScheduleConfig:
-    """How the learning rate moves."""
+    """The learning-rate schedule."""
 
     kind: Literal["cosine", "linear", "constant", "wsd", "one_cycle"] = "cosine"
-    """wsd: warm up, hold the peak, then decay. one_cycle: torch's OneCycleLR, which has its own warm-up."""
+    """The shape of the schedule after the warm-up. wsd (warm-up, stable, decay) holds the peak rate, and decays only at
+    the end. one_cycle is PyTorch's OneCycleLR, which has its own warm-up."""
     warmup: Span = 100
-    """Steps to reach the peak rate; a value below 1 is a fraction of the run. If a number of steps would take more than
-    half of the run, the warm-up is shortened to 10% of the run."""
+    """The number of steps to reach the peak rate. A value below 1 is a fraction of the run. If a number of steps would
+    take more than half of the run, the warm-up is shortened to 10% of the run."""
     final_ratio: Fraction = 0.1
-    """Where cosine, linear and wsd end, as a fraction of the peak."""
+    """For cosine, linear and wsd, the last learning rate, as a fraction of the peak."""
     decay: Span = 0.2
-    """wsd: steps of the decay at the end; a value below 1 is a fraction of the run."""
+    """For wsd, the number of steps of the final decay. A value below 1 is a fraction of the run."""
     shape: Literal["auto", "cosine", "linear"] = "auto"
-    """The curve of wsd's decay and of one_cycle's phases. auto: linear for wsd, cosine for one_cycle."""
+    """The curve of wsd's decay, or of one_cycle's phases. auto is linear for wsd, and cosine for one_cycle."""
     pct_start: Split = 0.3
-    """one_cycle: the fraction of the steps in which the rate rises."""
+    """For one_cycle, the fraction of the steps in which the rate rises."""
     div_factor: Positive = 25.0
-    """one_cycle: the first rate is the peak divided by this."""
+    """For one_cycle, the first rate is the peak divided by this."""
     final_div_factor: Positive = 1e4
-    """one_cycle: the last rate is the first divided by this."""
+    """For one_cycle, the last rate is the first one divided by this."""
     three_phase: bool = False
-    """one_cycle: fall back to the first rate as fast as it rose, and only then to the last."""
+    """For one_cycle, fall back to the first rate as fast as the rate rose, and only then to the last."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class RouterConfig:
-    """How a mixture of experts is kept in balance."""
+    """Load balancing in a mixture of experts."""
 
     bias_rate: NonNegative = 1e-3
-    """How far each expert's routing bias moves in a step: down if it is overloaded, and otherwise up."""
+    """How far each expert's routing bias moves in a step. It moves down if the expert is overloaded, and otherwise
+    up."""
     balance_loss: NonNegative = 0.0
-    """Weight of the sequence-wise balance loss, averaged over the layers."""
+    """The weight of the sequence-wise balance loss, which is averaged over the layers."""
     z_loss: NonNegative = 0.0
-    """Weight of the router z-loss, averaged over the layers."""
+    """The weight of the router's z-loss, which is averaged over the layers."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class ParallelConfig:
-    """The devices, and how the model is laid over them."""
+    """The devices and machines to train on. A host is one process of a run that has several."""
 
     device: Literal["auto", "cpu", "gpu", "tpu"] = "auto"
-    """The kind of device. auto: the best that JAX finds."""
+    """The kind of device. auto takes the best that JAX finds."""
     device_count: Count | None = None
-    """How many devices to use, over all hosts. None: all."""
+    """How many devices to use, over all hosts. The default is all of them."""
     fsdp: Count = 1
-    """Devices that share one copy of the weights and the optimizer state."""
+    """The number of devices among which the weights and the optimizer's state are sharded. With 1, each device has a
+    whole copy, as in DDP."""
     fsdp_gather: Literal["auto", "step", "layer"] = "auto"
-    """Whether FSDP gathers all weights once a step, which communicates less, or layer by layer, which needs less
-    memory. auto: by layer if that saves at least a third of the memory."""
+    """When FSDP gathers the weights. step gathers all of them once a step, which communicates less. layer gathers one
+    layer at a time, which needs less memory. auto chooses layer if that saves at least a third of the memory."""
     coordinator: str | None = None
-    """HOST:PORT of host 0. None: from Slurm or Open MPI."""
+    """The address of host 0, as HOST:PORT. By default, it comes from Slurm or Open MPI."""
     host_count: Count | None = None
-    """Processes in the run. None: from Slurm or Open MPI, and otherwise one."""
+    """The number of processes in the run. By default, it comes from Slurm or Open MPI, and is otherwise 1."""
     host_rank: Natural | None = None
-    """The rank of this process, from 0."""
+    """The rank of this process, counted from 0."""
     timeout_seconds: Count = 900
-    """With several hosts, the longest wait for the others at the start, and for a step, a compilation or a save."""
+    """How long a host waits for the others before it gives up: at the start, and in each step, compilation or save."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class KernelConfig:
-    """Implementations that change the speed and not the model."""
+    """The choice of kernels. It changes the speed, and not what the model computes."""
 
     attention: str = "auto"
-    """cudnn, cudnn_mask, splash, blockwise or reference. auto: the first of these that works on the device."""
+    """cudnn, cudnn_mask, splash, blockwise or reference. auto takes the first of these that works on the device."""
     experts: str = "auto"
-    """dense, triton, ragged, batched, loop or reference. auto: the first of these that suits the model and device."""
+    """dense, triton, ragged, batched, loop or reference. auto takes the first of these that suits the model and the
+    device."""
     loss_chunk: Length | None = None
-    """Tokens whose logits exist at one time. None: 128 to 512 on a CPU, and 2,048 to 8,192 elsewhere."""
+    """The loss is computed for this many tokens at a time, so that all logits are never in memory together. The default
+    is 128 to 512 on a CPU, and 2,048 to 8,192 on other devices."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class CheckpointConfig:
-    """When to save, and what to keep. The last step of each stage is always saved and kept."""
+    """When checkpoints are saved, and which are kept. The last step of each stage is always saved and kept."""
 
     every: Natural = 0
-    """Steps between checkpoints. 0: not by steps."""
+    """Save after every so many steps. 0 turns that off."""
     every_epochs: NonNegative = 0.0
-    """Passes over the data between checkpoints. Counts the tokens first. 0: not by epochs."""
+    """Save after every so many passes over the data. 0 turns that off."""
     every_minutes: NonNegative = 15.0
-    """Minutes between checkpoints. 0: not by time."""
+    """Save after every so many minutes. 0 turns that off."""
     keep: Count = 2
     """How many of the latest checkpoints to keep."""
     keep_best: Natural = 1
-    """How many of the best checkpoints to keep as well. A step is saved if its score is among the best."""
+    """How many of the best checkpoints to keep as well. A step is saved whenever its score is among the best."""
     best_metric: str | None = None
-    """The logged metric that says which are best. None: the loss (in GRPO, the reward) on the first validation set."""
+    """The logged metric by which checkpoints are ranked. The default is the loss on the first validation set, or for
+    GRPO its reward."""
     best_mode: Literal["auto", "min", "max"] = "auto"
-    """Whether the lowest or the highest value of best_metric is best. auto: max for a scorer, and otherwise min."""
+    """Whether the lowest or the highest value of best_metric is best. auto is max for a scorer, and otherwise min."""
     mirror: str | None = None
-    """An s3:// or other fsspec URL to copy checkpoints and logs to. A run that is there already is resumed."""
+    """A URL such as s3://bucket/run, to which checkpoints and logs are copied. If the run is there already, it is
+    downloaded and resumed."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class LogConfig:
-    """Metrics."""
+    """How often metrics are logged, and which."""
 
     every: Count = 10
-    """Steps between lines of metrics. The first and the last step are always logged."""
+    """Log the metrics after every so many steps. The first and the last step are always logged."""
     layer_norms: bool = False
     """Log the norm of each layer's weights and of its gradient."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class WandbConfig:
-    """Weights & Biases. It is on when there is a project."""
+    """Logging to Weights & Biases, which is turned on by naming a project."""
 
     project: str | None = None
     """The project to log to."""
     entity: str | None = None
-    """The team or user. None: that of the API key."""
+    """The team or user. The default is the owner of the API key."""
     name: str | None = None
-    """The name shown. None: that of the run folder."""
+    """The run's name in W&B. The default is the name of the run folder."""
     tags: tuple[str, ...] = ()
-    """Tags of the run."""
+    """The run's tags in W&B."""
     offline: bool = False
-    """Write into the run folder alone, for `wandb sync` to upload later."""
+    """Write only into the run folder, for `wandb sync` to upload later."""
     code: bool = False
     """Upload jaxlm's source and the config file as an artifact."""
     checkpoints: Literal["none", "kept", "all"] = "none"
-    """Upload as artifacts the checkpoints that are kept when the command ends, or all as they are saved."""
+    """Which checkpoints to upload as artifacts: those that are kept when the command ends, or all of them as they are
+    saved."""
 
 
 BUILT_IN_SCORERS = ("exact_match", "contains", "number", "valid_json", "json_match")
@@ -389,23 +422,25 @@ BUILT_IN_SCORERS = ("exact_match", "contains", "number", "valid_json", "json_mat
 
 @dataclass(frozen=True, kw_only=True)
 class ValidationConfig:
-    """When and how much to validate. The last step is always validated."""
+    """When to validate, and on how much. The last step is always validated."""
 
     every: Natural = 500
-    """Steps between validations. 0: only at the end."""
+    """Validate after every so many steps. 0 validates only at the end."""
     tokens: Count | None = 2**16
-    """The maximum number of tokens to score in each set, rounded up to whole rows. None: use batches."""
+    """The most tokens to score in each validation set, rounded up to whole rows. With None, batches sets the limit."""
     batches: Natural = 20
-    """If given, it replaces tokens: the maximum number of batches to score in each set. 0: the whole set."""
+    """The most batches to score in each validation set, or 0 for the whole set. It applies only if you change it, or
+    set tokens to None."""
     at_start: bool = False
     """Validate before the first step too."""
     score: tuple[str, ...] = ()
-    """Scorers of greedy answers: exact_match, contains, number, valid_json, json_match, or FILE.py:FUNCTION."""
+    """Also generate answers to the validation prompts, and score them with these: exact_match, contains, number,
+    valid_json, json_match, or your own as FILE.py:FUNCTION."""
     answers: Natural = 256
-    """The maximum number of records to answer in each set, for the scorers. 0: all."""
+    """The most records of each validation set to generate answers for. 0 means all of them."""
     max_new_tokens: Count | None = None
-    """The maximum length of those answers. None: twice the longest reference, and at least 100. For GRPO, it is
-    objective.sample_tokens."""
+    """The most tokens in those answers. The default is twice the longest reference answer, and at least 100. For GRPO,
+    it is objective.sample_tokens."""
 
     def max_rows(self, batch_size: int, seq_len: int) -> int:
         """The maximum number of rows to score in each set. 0 means all of them."""
@@ -416,34 +451,36 @@ class ValidationConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class SampleConfig:
-    """Text samples during training."""
+    """The texts that are generated during training, for you to read."""
 
     every: Natural = 500
-    """Steps between samples; the last step has one too. 0: no samples."""
+    """Generate after every so many steps, and at the last step. 0 turns samples off."""
     prompts: tuple[str, ...] = ("The",)
-    """Texts to continue, in turn. If there are none, chats, pairs and GRPO take prompts of the validation set."""
+    """The texts to continue, which are used in turn. With an empty list, chats, pairs and GRPO take their prompts from
+    the validation set."""
     prefix_tokens: Natural = 0
-    """Continue this many tokens of validation text, from one row after another, in place of the prompts."""
+    """In place of the prompts, continue the first so many tokens of a validation row. Each sample takes the next
+    row."""
     count: Parts = 1
-    """Samples each time."""
+    """The number of samples each time."""
     max_new_tokens: Length = 64
-    """Length of a sample."""
+    """The most tokens in a sample."""
     temperature: NonNegative = 0.8
-    """0 is greedy."""
+    """The sampling temperature. 0 always takes the likeliest token."""
     top_k: Natural = 40
-    """Draw from this many of the likeliest tokens. 0: from all."""
+    """Sample from only this many of the likeliest tokens. 0 allows all."""
     top_p: Mass = 1.0
-    """Draw from the likeliest tokens that together have this probability."""
+    """Sample from only the likeliest tokens that together have this probability."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class DebugConfig:
-    """Ways to look inside a run. They are not stored for a resume."""
+    """Tools for debugging. They apply to one command, and a resume does not inherit them."""
 
     nans: bool = False
-    """Stop at the first step that is not finite, and name the operation that made the NaN."""
+    """Stop at the first step whose loss or gradient is not finite, and name the operation that made the NaN."""
     profile_steps: Natural = 0
-    """Write a profiler trace of this many steps to profile/ in the run folder, after two that warm up."""
+    """Write a profiler trace of this many steps to profile/ in the run folder. It begins after two steps of warm-up."""
 
 
 _IN_GENERATION_CONFIG = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")

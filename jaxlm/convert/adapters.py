@@ -123,7 +123,11 @@ def apply_adapter(model: StoredModel, adapter: Adapter, ref: object) -> StoredMo
                 raise UserError(f"The adapter {ref} was made for another model: this one has no place for {name}.")
         return map_tensors(base, lambda name, array: _merge(name, array, adapter, ref))
 
-    return dataclasses.replace(model, read=read, pinned=None)
+    trained_rows = range(model.config.vocab_size)
+    if EMBEDDING not in adapter.weights:
+        trained_rows = adapter.weights.get("embed_tokens.ids", np.empty(0)).tolist()
+    new_tokens = tuple(sorted(set(model.new_tokens).difference(trained_rows)))
+    return dataclasses.replace(model, read=read, pinned=None, new_tokens=new_tokens)
 
 
 def is_whole_weight(name: str) -> bool:

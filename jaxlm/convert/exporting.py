@@ -18,7 +18,7 @@ from huggingface_hub.utils import validate_repo_id
 from bridge.families import FAMILIES
 from jaxlm.config import Config
 from jaxlm.convert.adapters import PEFT_CONFIG, write_peft
-from jaxlm.convert.hf import write_hf
+from jaxlm.convert.hf import NEW_TOKENS_FILE, write_hf
 from jaxlm.convert.references import open_model
 from jaxlm.convert.stored import StoredModel, map_tensors, translate_errors
 from jaxlm.errors import Outage, UserError, require_extra
@@ -56,9 +56,11 @@ _FOREIGN_SUFFIXES = (
     ".mlmodel", ".mlpackage", ".json", ".zip", ".gz", ".tgz",
 )  # fmt: skip
 _DTYPES = {"float32": np.float32, "bfloat16": ml_dtypes.bfloat16, "float16": np.float16}
+QUANTISATIONS = ("q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "mxfp4")
+"""The further dtypes of a GGUF file."""
 
-# An upload deletes these files of an earlier export, because transformers would still read them.
-_STALE_WEIGHTS = ["model*.safetensors*"]
+# An upload deletes these files of an earlier export, because they would still be read.
+_STALE_WEIGHTS = ["model*.safetensors*", NEW_TOKENS_FILE]
 _STALE_TOKENIZER = [
     "tokenizer.model", "added_tokens.json", "special_tokens_map.json", "chat_template.*", "additional_chat_templates/*",
 ]  # fmt: skip
@@ -83,7 +85,8 @@ def export(
         out: A new or empty folder. For `torch`, `lightning` and `gguf`, which write one file, it may be that file.
         format: `hf`, `torch`, `lightning`, `gguf` or `peft`. All but `peft` merge LoRA into the weights. The default
             follows the suffix of `out`: `.gguf`, `.pt` or `.pth`, `.ckpt`, and otherwise `hf`.
-        dtype: `float32`, `bfloat16`, `float16` or, for `gguf`, `q8_0`. The default keeps each tensor as it is stored.
+        dtype: `float32`, `bfloat16`, `float16` or, for `gguf`, `q8_0`, `q5_1`, `q5_0`, `q4_1`, `q4_0` or `mxfp4`.
+            The default keeps each tensor as it is stored.
         step: A run's checkpoint, by number or as `best`. The default is the latest.
         tokenizer: A tokenizer to write in place of the model's own. Each token's rows move to its new id. A model in
             memory has no tokenizer of its own.
@@ -134,12 +137,10 @@ def file_suffix(out: str | Path) -> str | None:
 def write(
     model: StoredModel, out: str | Path, format: str, dtype: str | None, weights_only: bool, title: str | None = None
 ) -> Path:
-    """Exports an opened model. Whatever can be refused without reading a weight is refused first.
-
-    `title` heads the model card. The default is the name of the folder.
-    """
-    _check_format(model, format, dtype)
-    path = _choose_path(model, out, format)
+    """Exports an opened model. `title` heads the model card, and by default is the name of the folder."""
+    path = check_export(model, out, format, dtype)
+    if format in _FILE_OF_FORMAT:
+        model.warn_if_untrained(f"a {format} file")
     title = title or path.resolve().name
     if dtype in _DTYPES:
         cast = functools.partial(_cast, dtype)
@@ -157,7 +158,7 @@ def write(
             elif format == "gguf":
                 from jaxlm.convert.gguf import write_gguf  # gguf and torch are optional dependencies
 
-                write_gguf(model, scratch, name=path.stem, quantise=dtype == "q8_0")
+                write_gguf(model, scratch, name=path.stem, quantisation=dtype if dtype in QUANTISATIONS else None)
             else:
                 from jaxlm.convert.to_torch import write_prompt, write_torch
 
@@ -168,6 +169,21 @@ def write(
     except OSError as error:
         raise UserError(f"Cannot write {path}: {error.strerror or error}. Choose another place.") from error
     return path
+
+
+def check_export(model: StoredModel, out: str | Path, format: str, dtype: str | None) -> Path:
+    """Refuses what can be refused without reading a weight, and returns the path that `write` would write."""
+    _check_format(model, format, dtype)
+    return _choose_path(model, out, format)
+
+
+def rounded(model: StoredModel, dtype: str) -> StoredModel:
+    """Returns the model with the values that an export in `dtype` holds."""
+    if dtype in _DTYPES:
+        return model.map_weights(functools.partial(_cast, dtype))
+    from jaxlm.convert.gguf import with_quantised_values
+
+    return with_quantised_values(model, dtype)
 
 
 def usual_arguments(config: Config, out: str) -> list[str]:
@@ -184,10 +200,14 @@ def usual_arguments(config: Config, out: str) -> list[str]:
 
 def _check_format(model: StoredModel, format: str, dtype: str | None) -> None:
     model.require_built_in("This model", "No other library could run it, so use it through jaxlm.load(..., model=...).")
-    if dtype == "q8_0" and format != "gguf":
-        raise UserError(f"q8_0 exists only for GGUF. Add --format gguf, or choose one of {', '.join(_DTYPES)}.")
-    if dtype not in (None, "q8_0", *_DTYPES):
-        raise UserError(f"The dtype {dtype} is not known. Use {', '.join(_DTYPES)}, or q8_0 with --format gguf.")
+    if dtype in QUANTISATIONS and format != "gguf":
+        raise UserError(f"{dtype} exists only for GGUF. Add --format gguf, or choose one of {', '.join(_DTYPES)}.")
+    if dtype not in (None, *QUANTISATIONS, *_DTYPES):
+        raise UserError(
+            f"jaxlm does not write the dtype {dtype}. Use {', '.join(_DTYPES)}, or for GGUF "
+            f"{', '.join(QUANTISATIONS)}. For llama.cpp's other types, such as Q4_K_M, export float32 and convert that "
+            "file with llama-quantize."
+        )
     if format == "peft" and model.adapter is None:
         raise UserError("--format peft writes an adapter, and this model has none. Use --format hf.")
     if model.prompt is not None and format not in ("peft", "torch"):

@@ -1,9 +1,10 @@
 """Writes a model as GGUF, for llama.cpp and Ollama.
 
-- Vectors are always F32. With `q8_0`, a matrix whose rows are not a multiple of 32 long is F16.
+- Vectors are always F32.
+- A quantised file keeps the embedding and the head in Q8_0, because a small model suffers most from rounding those. A
+  matrix whose rows are not a multiple of 32 long is F16.
 - From an F32 file, llama.cpp generates the same greedy text as jaxlm if its cache is F32 too
   (`-ctk f32 -ctv f32 -fa off`).
-- A setting that llama.cpp lacks for the family, such as Qwen3's `attention_bias`, is refused.
 - llama.cpp applies a sliding window only for Gemma. For any other family, the file's context is limited to the window.
 - The sampling settings of `generation_config.json` become the file's defaults.
 """
@@ -28,7 +29,7 @@ from jaxlm.errors import UserError
 from jaxlm.models.decoder import Decoder
 from jaxlm.models.families.deepseek import LATENT_EPS
 from jaxlm.models.rope import frequencies
-from jaxlm.models.weights import weights_of
+from jaxlm.models.weights import MULTIPLIED, roles_of, weights_of
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +39,11 @@ _TYPES = {
     "float16": (GGMLQuantizationType.F16, LlamaFileType.MOSTLY_F16),
     "bfloat16": (GGMLQuantizationType.BF16, LlamaFileType.MOSTLY_BF16),
     "q8_0": (GGMLQuantizationType.Q8_0, LlamaFileType.MOSTLY_Q8_0),
+    "q5_1": (GGMLQuantizationType.Q5_1, LlamaFileType.MOSTLY_Q5_1),
+    "q5_0": (GGMLQuantizationType.Q5_0, LlamaFileType.MOSTLY_Q5_0),
+    "q4_1": (GGMLQuantizationType.Q4_1, LlamaFileType.MOSTLY_Q4_1),
+    "q4_0": (GGMLQuantizationType.Q4_0, LlamaFileType.MOSTLY_Q4_0),
+    "mxfp4": (GGMLQuantizationType.MXFP4, LlamaFileType.MOSTLY_MXFP4_MOE),
 }
 # llama.cpp uses the position embedding and convolutions without converting them. Rounding a router could change its
 # choice of experts.
@@ -46,7 +52,8 @@ _CONVOLUTIONS = (".conv1d.weight", ".conv.weight")  # they lose their middle axi
 _SAMPLING_KEYS = {"temperature": "temp", "top_p": "top_p", "min_p": "min_p", "repetition_penalty": "penalty_repeat"}
 
 
-def write_gguf(model: StoredModel, file: Path, *, name: str, quantise: bool) -> None:
+def write_gguf(model: StoredModel, file: Path, *, name: str, quantisation: str | None) -> None:
+    """Without a `quantisation` such as q4_0, the matrices keep their dtype."""
     tokenizer = model.tokenizer
     if tokenizer is None:
         raise UserError("A GGUF file includes its tokenizer, and this model has none. Name one with --tokenizer.")
@@ -62,8 +69,7 @@ def write_gguf(model: StoredModel, file: Path, *, name: str, quantise: bool) -> 
     writer = GGUFWriter(file, architecture.name)
     add_vocabulary(writer, tokenizer, model.config)
     weights = model.read()
-    dtype = "q8_0" if quantise else weights["norm.weight"].dtype.name
-    matrix_type, file_type = _TYPES[dtype]
+    matrix_type, file_type = _TYPES[quantisation or weights["norm.weight"].dtype.name]
     writer.add_name(name)
     writer.add_file_type(file_type)
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
@@ -74,8 +80,8 @@ def write_gguf(model: StoredModel, file: Path, *, name: str, quantise: bool) -> 
     tensors = _list_tensors(model.config, weights)
     types = {key: _choose_type(key, tensor.shape, matrix_type) for key, tensor in tensors.items()}
     unquantised = list(types.values()).count(GGMLQuantizationType.F16)
-    if quantise and unquantised:
-        log.info("%d matrices are written as F16, as their rows do not divide into Q8_0's blocks of 32.", unquantised)
+    if quantisation and unquantised:
+        log.info("%d matrices are written as F16, as their rows do not divide into blocks of 32.", unquantised)
     for key, tensor in tensors.items():
         byte_shape = gguf.quant_shape_to_byte_shape(tensor.shape, types[key])
         writer.add_tensor_info(key, byte_shape, np.dtype(np.uint8), math.prod(byte_shape), types[key])
@@ -89,11 +95,40 @@ def write_gguf(model: StoredModel, file: Path, *, name: str, quantise: bool) -> 
         writer.close()
 
 
+def with_quantised_values(model: StoredModel, quantisation: str) -> StoredModel:
+    """Returns the model with each weight rounded as a file of that type stores it.
+
+    The file's reordering of rows and heads changes no block. Only the keys' half of DeepSeek's `kv_b_proj` is stored
+    transposed, and so is rounded in other blocks there.
+    """
+    architecture = ARCHITECTURES[model.config.model_type]
+    model = architecture.prepare(model)
+    roles = roles_of(Decoder(model.config))
+    matrix_type, _ = _TYPES[quantisation]
+
+    def round_weight(name: str, array: np.ndarray) -> np.ndarray:
+        if roles[name] not in MULTIPLIED:
+            return array
+        kind = _choose_matrix_type(array.shape, matrix_type, has_token_rows=roles[name] != "matrix")
+        return gguf.dequantize(gguf.quantize(array.astype(np.float32), kind), kind)
+
+    return model.map_weights(round_weight)
+
+
 def _choose_type(key: str, shape: tuple[int, ...], matrix_type: GGMLQuantizationType) -> GGMLQuantizationType:
     if len(shape) == 1 or key.endswith(_KEPT_IN_F32):
         return GGMLQuantizationType.F32
+    return _choose_matrix_type(shape, matrix_type, has_token_rows=key in ("token_embd.weight", "output.weight"))
+
+
+def _choose_matrix_type(
+    shape: tuple[int, ...], matrix_type: GGMLQuantizationType, has_token_rows: bool
+) -> GGMLQuantizationType:
     block_size, _ = gguf.GGML_QUANT_SIZES[matrix_type]
-    return GGMLQuantizationType.F16 if shape[-1] % block_size else matrix_type
+    is_quantised = block_size > 1
+    if shape[-1] % block_size:
+        return GGMLQuantizationType.F16
+    return GGMLQuantizationType.Q8_0 if is_quantised and has_token_rows else matrix_type
 
 
 def _add_sizes(writer: GGUFWriter, config: ModelConfig) -> None:

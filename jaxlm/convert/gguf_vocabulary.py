@@ -218,6 +218,8 @@ def _add_converted_sentencepiece(writer: GGUFWriter, definition: Json, vocab_siz
 def _list_space_steps(definition: Json) -> list[Json]:
     """Lists what happens to text before the merges. A `Metaspace` is expressed as the equivalent normalizers."""
     normalizers = _list_steps(definition["normalizer"], "normalizers")
+    if normalizers == [_PREPEND_SPACE | {"prepend": " "}, _REPLACE_SPACES]:  # the second step makes that space a ▁
+        normalizers = [_PREPEND_SPACE, _REPLACE_SPACES]
     pre_tokenizer = definition["pre_tokenizer"]
     if not pre_tokenizer:
         return normalizers

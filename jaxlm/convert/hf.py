@@ -13,6 +13,8 @@ the data, but shows only the last part of a local path.
   `qwen2` model, `AutoTokenizer` uses Qwen's class regardless, so jaxlm's `bpe` splits text in Qwen's way for that
   family. With any other tokenizer, the model is written as an equivalent `llama`, or refused if it has a sliding
   window.
+- After `jaxlm vocab --add`, `new_tokens.json` lists the ids that have yet to be trained. An export of the trained run
+  has no such file.
 - A SentencePiece model is written as `tokenizer.model`, and also converted to a `tokenizer.json`.
 - Experts are written one by one. If their widths are not multiples of 16 bytes, transformers needs
   `experts_implementation="eager"`.
@@ -69,6 +71,8 @@ log = logging.getLogger(__name__)
 
 METADATA_FILES = (*HUB_FILES, "generation_config.json")
 """The files that are downloaded when a model is opened. Its weights are downloaded only when they are read."""
+NEW_TOKENS_FILE = "new_tokens.json"
+"""It lists the ids whose rows `jaxlm vocab` has added and nothing has trained yet, so that LoRA knows to train them."""
 _VLLM_LATENT_SIZES = (320, 576)
 
 
@@ -124,7 +128,15 @@ def open_hugging_face(ref: str, folder: Path, overrides: Mapping[str, Any]) -> S
         pinned=pinned,
         path=path,
         changes=list_changes(stored_config, config),
+        new_tokens=_read_new_tokens(folder / NEW_TOKENS_FILE, config.vocab_size),
     )
+
+
+def _read_new_tokens(file: Path, vocab_size: int) -> tuple[int, ...]:
+    ids = read_json_if_any(file).get("ids", [])
+    if not isinstance(ids, list) or not all(type(token) is int and 0 <= token < vocab_size for token in ids):
+        raise UserError(f"{file} should list `ids` below {vocab_size}. Restore it, or delete it if all are trained.")
+    return tuple(sorted(set(ids)))
 
 
 def _fetch_weights(ref: str) -> Path:
@@ -184,6 +196,8 @@ def write_hf(model: StoredModel, folder: Path, title: str) -> None:
     write_generation_config(model, folder)
     if model.tokenizer is not None:
         model.tokenizer.save(folder)
+    if model.new_tokens:
+        (folder / NEW_TOKENS_FILE).write_bytes(json_bytes({"ids": model.new_tokens}))
     write_card(model, title, hf_config["architectures"][0], dtype, folder)
 
 

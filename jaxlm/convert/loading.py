@@ -115,7 +115,7 @@ def _choose_execution(model: LanguageModel, precision: str) -> Execution:
     if precision == "auto" and device.platform == "cpu":
         precision = "fp32"  # so that results are the same on any CPU
     elif precision == "auto":
-        precision = accelerator_precision(has_bf16(device), [config])
+        precision = accelerator_precision(device, has_bf16(device), [config])
     kernels = KernelConfig(attention="blockwise" if isinstance(model, PlainModel) else "auto")
     return choose_execution([config], inference_workloads(config), kernels, compute_dtype(precision, device), device)
 

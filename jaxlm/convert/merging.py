@@ -52,7 +52,15 @@ def merge(refs: Sequence[str], out: str, weights: Sequence[float], last: int | N
 
     lineage = _describe(names, models, shares)
     tokenizer = next((model.tokenizer for model in models if model.tokenizer), None)
-    merged = StoredModel(first.config, tokenizer, read, generation_config=first.generation_config, lineage=lineage)
+    untrained = set(first.new_tokens).intersection(*(model.new_tokens for model in models))
+    merged = StoredModel(
+        first.config,
+        tokenizer,
+        read,
+        generation_config=first.generation_config,
+        lineage=lineage,
+        new_tokens=tuple(sorted(untrained)),
+    )
     log.info("%s", lineage.sentences[0].replace("`", ""))
     family = first.config.model_type
     if family in exporting.IN_TRANSFORMERS:

@@ -7,6 +7,7 @@ applied to one tensor at a time, when that tensor is needed.
 import contextlib
 import dataclasses
 import functools
+import logging
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -22,6 +23,8 @@ from jaxlm.errors import UserError
 from jaxlm.models.adapters import PROMPT
 from jaxlm.runs.folder import RunFolder
 from jaxlm.tokenizer.base import Tokenizer
+
+log = logging.getLogger(__name__)
 
 Tensors = Mapping[str, np.ndarray]
 TensorChange = Callable[[str, np.ndarray], np.ndarray]
@@ -107,7 +110,7 @@ class StoredModel:
     changes: tuple[str, ...] = ()
     """Why the model's outputs differ from those of the model that was opened: config fields, or `tokenizer`."""
     new_tokens: tuple[int, ...] = ()
-    """The ids of the tokens that another tokenizer has added. Their rows have never been trained."""
+    """The ids of the tokens that another tokenizer or `jaxlm vocab` has added. Their rows have never been trained."""
     is_tokenizer_guessed: bool = False
     """Whether the tokenizer was merely found beside the model's file."""
 
@@ -147,6 +150,16 @@ class StoredModel:
     def require_built_in(self, ref: object, remedy: str) -> None:
         if self.own_model:
             raise UserError(f"{ref} is computed by code of its own ({self.own_model}), which is not stored. {remedy}")
+
+    def warn_if_untrained(self, destination: str) -> None:
+        """Only a Hugging Face folder records which tokens are new."""
+        if self.new_tokens:
+            log.warning(
+                "The model has %d tokens that it has not learnt yet, which %s does not record. To teach it those, "
+                "train from the original folder with --init-from.",
+                len(self.new_tokens),
+                destination,
+            )
 
     def require_no_prompt(self, ref: object) -> None:
         if self.prompt is not None:

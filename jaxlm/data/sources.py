@@ -19,6 +19,7 @@ from jaxlm.data.chunks import Piece, pieces
 from jaxlm.data.listing import choose_split, find_files, find_saved_data_set, list_hub_files
 from jaxlm.data.order import SourceOrder
 from jaxlm.data.policy import RULES, DataPolicy, policy_for
+from jaxlm.data.readers.columns import is_metadata
 from jaxlm.data.readers.documents import Reading
 from jaxlm.data.readers.files import DataFile
 from jaxlm.data.readers.items import ItemReading, Items, is_in_memory
@@ -34,7 +35,7 @@ Pins = dict[str, bytes]
 _TRAINING_SPLITS = ("train",)
 _VALIDATION_SPLITS = ("validation", "test", "train")  # in order of preference
 _WEIGHT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e-?\d{1,2})?")
-_SAMPLE_CHARACTERS = 2**25
+SAMPLE_CHARACTERS = 2**25
 
 
 @dataclass(frozen=True)
@@ -120,15 +121,19 @@ def make_absolute(entry: str) -> str:
 
 def sample_text(sources: Sources, config: DataConfig) -> list[str]:
     """Returns an equal amount of text from the start of each training source, to train a tokenizer on."""
-    texts = []
+    texts: list[str] = []
     for source in sources.train:
-        characters_left = _SAMPLE_CHARACTERS // len(sources.train)
-        for text in _read_texts(source, config):
-            texts.append(text)
-            characters_left -= len(text)
-            if characters_left <= 0:
-                break
+        texts += sample_source(source, config, SAMPLE_CHARACTERS // len(sources.train))
     return texts
+
+
+def sample_source(source: Source, config: DataConfig, characters: int) -> Iterator[str]:
+    """Yields texts from the start of a source, until they have this many characters."""
+    for text in _read_texts(source, config):
+        yield text
+        characters -= len(text)
+        if characters <= 0:
+            return
 
 
 def _check_settings(config: DataConfig) -> None:
@@ -287,11 +292,11 @@ def _read_texts(source: Source, config: DataConfig) -> Iterator[str]:
 
 
 def _walk_strings(value: object) -> Iterator[str]:
-    """Yields every string in a nested record."""
+    """Yields the strings in a nested record, without its ids, URLs and the like."""
     if isinstance(value, str):
         yield value.encode(errors="ignore").decode()  # a broken record is refused later, with its line
     elif isinstance(value, dict):
-        yield from _walk_strings(list(value.values()))
+        yield from _walk_strings([inner for key, inner in value.items() if not is_metadata(str(key))])
     elif isinstance(value, list):
         for item in value:
             yield from _walk_strings(item)

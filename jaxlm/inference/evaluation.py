@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import logging
+import math
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -18,7 +19,7 @@ from jaxlm.convert.loading import instantiate
 from jaxlm.convert.references import IN_MEMORY, open_model
 from jaxlm.convert.stored import StoredModel
 from jaxlm.data.batch import Batch
-from jaxlm.data.corpus import open_corpus
+from jaxlm.data.corpus import Corpus, open_corpus
 from jaxlm.data.packing import Layout, Packer
 from jaxlm.data.prompts import Prompt, PromptReader, find_references, recognize_records
 from jaxlm.data.readers.items import Items, holds_sources
@@ -349,17 +350,36 @@ def _evaluate_model(
     return results
 
 
+def read_batches(stored: StoredModel, name: str, sources: Sequence[str], tokens: int, seq_len: int) -> list[Batch]:
+    """Returns about `tokens` tokens of data in batches of one row, which are read as `evaluate` reads them."""
+    seq_len = min(seq_len, stored.context)
+    if stored.data:  # a run's names for keys and roles carry over, but not its task
+        stored = dataclasses.replace(stored, data=DataConfig(fields=stored.data.fields, roles=stored.data.roles))
+    request = EvaluationRequest(sources, {"seq_len": seq_len}, (), {}, None, (), None, None, chat=False)
+    data_sets = _open_data_sets(Candidate.from_stored(stored, name, "fp32"), _choose_data(stored, request), request)
+    batches = []
+    for data_set in data_sets:
+        with _open_corpus(data_set, stored.require_tokenizer(name), causal=True, packed=True) as corpus:
+            rows, _ = corpus.validation_sets(math.ceil(tokens / seq_len / len(data_sets)))[data_set.source.name]
+            batches += [corpus.pack([row], 1) for row in rows]
+    return batches
+
+
+def _open_corpus(data_set: _DataSet, tokenizer: Tokenizer, causal: bool, packed: bool) -> Corpus:
+    config = dataclasses.replace(data_set.config, mask_documents=data_set.config.mask_documents and packed)
+    sources = Sources(train=[], validation=[data_set.source])
+    return open_corpus(config, sources, tokenizer, 0, causal=causal, packed=packed)
+
+
 def _measure_loss(
     model: LanguageModel, tokenizer: Tokenizer, data_set: _DataSet, max_rows: int | None
 ) -> dict[str, float]:
-    packed = model.separates_documents
-    config = dataclasses.replace(data_set.config, mask_documents=data_set.config.mask_documents and packed)
+    config = data_set.config
     name = data_set.source.name
-    sources = Sources(train=[], validation=[data_set.source])
     any_weight = next(iter(weights_of(model).values()))
     mesh = make_mesh(list(jnp.asarray(any_weight).devices()))
 
-    with open_corpus(config, sources, tokenizer, 0, causal=model.config.causal, packed=packed) as corpus:
+    with _open_corpus(data_set, tokenizer, model.config.causal, model.separates_documents) as corpus:
         rows, text_bytes = corpus.validation_sets(max_rows)[name]
         batch_size = min(scoring_batch_size(model, config.sides * config.seq_len), len(rows))
         packer = None

@@ -347,9 +347,10 @@ def choose_precision(config: Config, progress: Progress, device: Device, models:
         return config.train.precision
     on_cpu = device.platform == "cpu"
     if on_cpu:
-        fastest = "bf16" if native and config.model.hidden_size >= CPU_BF16_WIDTH else "fp32"
+        suits_bf16 = not any(model.family.suffers_in_bf16 for model in models)
+        fastest = "bf16" if native and suits_bf16 and config.model.hidden_size >= CPU_BF16_WIDTH else "fp32"
     else:
-        fastest = accelerator_precision(native, models)
+        fastest = accelerator_precision(device, native, models)
     so_far = progress.precision
     if so_far is None and on_cpu and not progress.before_first_step:  # format version 1 does not record it
         so_far = "fp32"

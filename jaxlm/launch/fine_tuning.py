@@ -35,6 +35,10 @@ _BASE_WIDTH = 576
 _FULL_RATE = 2e-5
 _LORA_RATE = 3e-4
 _SOFT_PROMPT_RATE = 1e-2
+# Learning a vocabulary is more like pre-training. A chat template's few markers are not a vocabulary.
+_MIN_TOKENS_OF_A_VOCABULARY = 64
+_VOCABULARY_FULL_RATE = 6e-4
+_VOCABULARY_LORA_RATE = 2e-3
 
 _WANTED_STEPS = 150
 _MIN_BATCH_EXAMPLES = 4
@@ -127,8 +131,13 @@ def _recognize_task(request: Request, config: Config, tokenizer: Tokenizer | Non
     return {"data.task": tasks[0], "data.fields": fields}
 
 
-def choose_settings(request: Request, config: Config, tokenizer: Tokenizer, use_devices: bool) -> dict[str, Any]:
-    """Returns and logs the settings that no flag gives. `config` has the model's settings and the flags."""
+def choose_settings(
+    request: Request, config: Config, tokenizer: Tokenizer, use_devices: bool, new_tokens: int
+) -> dict[str, Any]:
+    """Returns and logs the settings that no flag gives.
+
+    `config` has the model's settings and the flags, and `new_tokens` counts the tokens that it has not learnt yet.
+    """
     settings = choose_task(request, config, tokenizer)
     config = updated(config, settings)
     devices = len(select_devices(config.parallel)) if use_devices else 1
@@ -139,8 +148,10 @@ def choose_settings(request: Request, config: Config, tokenizer: Tokenizer, use_
         size = _size_for_examples(request.overrides, config, sources, tokenizer, devices)
 
     settings |= size.settings
+    if config.data.task == "text" and config.model.has_state and config.adapter.kind != "prompt":
+        settings["data.mask_documents"] = True
     if not request.code.optimizer:  # another optimizer needs another rate
-        settings["optimizer.lr"] = choose_rate(config)
+        settings["optimizer.lr"] = choose_rate(config, new_tokens)
     settings["schedule.warmup"] = 0.05
     settings["validation.at_start"] = True
     steps = config.train.steps if "train.steps" in request.overrides else size.steps
@@ -157,10 +168,12 @@ def choose_settings(request: Request, config: Config, tokenizer: Tokenizer, use_
     return settings
 
 
-def choose_rate(config: Config) -> float:
+def choose_rate(config: Config, new_tokens: int = 0) -> float:
     """An update to all weights has to shrink in proportion to the width. LoRA's best rate did not fall with it."""
     widening = max(config.model.hidden_size / _BASE_WIDTH, 1)
     rates = {"none": _FULL_RATE / widening, "lora": _LORA_RATE, "prompt": _SOFT_PROMPT_RATE}
+    if new_tokens >= _MIN_TOKENS_OF_A_VOCABULARY and config.objective.kind in ("cross_entropy", "distill"):
+        rates |= {"none": _VOCABULARY_FULL_RATE / widening, "lora": _VOCABULARY_LORA_RATE}
     rate = rates[config.adapter.kind] * OBJECTIVES[config.objective.kind].rate_factor
     return float(f"{rate:.2g}")
 

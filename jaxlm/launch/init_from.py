@@ -1,6 +1,7 @@
 """Takes a new run's architecture, tokenizer and weights from the models of `--init-from`."""
 
 import dataclasses
+import fnmatch
 import logging
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ from jaxlm.config.model import CONTEXT, TOKEN_IDS
 from jaxlm.config.values import differences, flatten
 from jaxlm.console import abridge
 from jaxlm.convert.references import open_model
-from jaxlm.convert.stored import StoredModel, grow_vocabulary, override_config
+from jaxlm.convert.stored import EMBEDDING, StoredModel, grow_vocabulary, override_config
 from jaxlm.convert.token_rows import follow_tokens, without_dropped_tokens
 from jaxlm.errors import UserError
 from jaxlm.launch.adapters import require_shareable_prompt
@@ -67,6 +68,8 @@ def open_init_from(
         )
     for ref, model in zip(refs, models, strict=True):
         model.require_no_prompt(ref)
+        if model.new_tokens and tokenizer and not settings.from_scratch:
+            _require_trainable_rows(ref, abridge([tokenizer.spell(token) for token in model.new_tokens]), settings)
 
     context = min(model.config.max_position_embeddings for model in models) - settings.adapter.prompt_length
     inherited: dict[str, Any] = {
@@ -81,6 +84,15 @@ def open_init_from(
     if base.init_from == refs and not is_restart:
         warn_of_ignored_model_settings(base.model, models[0].config, {*flags, *fixed})
     return InitFrom(models, tokenizer, inherited, fixed)
+
+
+def _require_trainable_rows(ref: str, new_tokens: str, settings: Config) -> None:
+    cause = f"The tokenizer has tokens that {ref} has not learnt ({new_tokens})"
+    if settings.adapter.kind == "prompt":
+        raise UserError(f"{cause}, and a soft prompt cannot train their rows. Use --adapter.kind lora.")
+    stages = settings.in_each_stage()
+    if all(any(fnmatch.fnmatchcase(EMBEDDING, pattern) for pattern in stage.train.freeze) for stage in stages):
+        raise UserError(f"{cause}, and train.freeze keeps their rows from being trained. Do not freeze {EMBEDDING}.")
 
 
 def warn_of_ignored_model_settings(configured: ModelConfig, used: ModelConfig, flags: Collection[str]) -> None:
@@ -129,11 +141,6 @@ def _change_tokenizer(
     model = follow_tokens(model, tokenizer, ref)
     if model.new_tokens:
         new = abridge([tokenizer.spell(token) for token in model.new_tokens])
-        if settings.adapter.kind == "prompt":
-            raise UserError(
-                f"The tokenizer has tokens that {ref} lacks ({new}), and a soft prompt cannot train their rows. Use "
-                "the model's own tokenizer, or --adapter.kind lora."
-            )
         log.info("%d token(s) are new to %s, and start from their old pieces: %s.", len(model.new_tokens), ref, new)
     # Token ids that were given as flags refer to the new tokenizer already, so they must not be translated.
     ids = {name: overrides[f"model.{name}"] for name in TOKEN_IDS if f"model.{name}" in overrides}

@@ -168,7 +168,8 @@ def _with_fine_tuning_defaults(request: Request, origin: Origin, use_devices: bo
         return origin
     config = updated(origin.base, keep_one_length({**origin.inherited, **request.overrides, **origin.fixed}))
     if request.config is None and origin.tokenizer:
-        chosen = choose_settings(request, config, origin.tokenizer, use_devices)
+        new_tokens = len(origin.models[0].new_tokens) if origin.models else 0
+        chosen = choose_settings(request, config, origin.tokenizer, use_devices, new_tokens)
     elif stored and stored.data.task == "text":
         chosen = {}
     else:

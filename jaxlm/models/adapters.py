@@ -141,6 +141,8 @@ def _add_lora(model: LanguageModel, adapter: AdapterConfig, fully_trained: set[s
             raise UserError(f"{name} is in both adapter.targets and adapter.modules_to_save. Remove it from one.")
 
     targets = set(adapter.targets)
+    if model.config.model_type == "lfm2" and "out_proj" in targets:  # in transformers, attention's has that name too
+        targets.add("o_proj")
     if not targets or ALL_LINEAR in targets:
         targets = set(known) - fully_trained
     for parent, name, child in projections:

@@ -58,7 +58,6 @@ _MIXERS: dict[str, tuple[str, Callable[[ModelConfig], Mixer]]] = {
     "delta_net": ("linear_attn", GatedDeltaNet),
     "short_conv": ("conv", ShortConv),
 }
-_MIXER_NAMES = sorted({name for name, _ in _MIXERS.values()})
 _MLPS: dict[str, Callable[[ModelConfig], Callable[..., Any]]] = {
     "swiglu": lambda config: GatedMLP(config.hidden_size, config.intermediate_size, config.mlp_bias),
     "gelu": lambda config: GeluMLP(config.hidden_size, config.intermediate_size),
@@ -74,8 +73,8 @@ class DecoderLayer(nnx.Module):
 
     def __init__(self, config: ModelConfig, index: int) -> None:
         spec = config.layer(index)
-        mixer_name, make_mixer = _MIXERS[spec.mixer]
-        setattr(self, mixer_name, make_mixer(config))
+        self.mixer_name, make_mixer = _MIXERS[spec.mixer]
+        setattr(self, self.mixer_name, make_mixer(config))
         self.mlp = _MLPS[spec.mlp](config)
         self.norm_names = _NORM_NAMES[config.family.norms]
         for name in self.norm_names:
@@ -87,13 +86,12 @@ class DecoderLayer(nnx.Module):
 
     @property
     def mixer(self) -> Mixer:
-        names = [name for name in _MIXER_NAMES if hasattr(self, name)]
-        if len(names) != 1:
+        if self.mixer_name != "self_attn" and hasattr(self, "self_attn"):
             raise UserError(
-                f"A layer needs exactly one of {', '.join(_MIXER_NAMES)}, but one has {' and '.join(names) or 'none'}. "
-                "Assign your module to the name that the layer already has, or `del` that attribute first."
+                f"A layer has both {self.mixer_name} and self_attn, and would never call self_attn. "
+                f"Assign your module to layer.{self.mixer_name} instead."
             )
-        return getattr(self, names[0])
+        return getattr(self, self.mixer_name)
 
     def __call__(
         self, x: Float[Array, "batch time embed"], inputs: AttentionInputs, cache: LayerCache
@@ -208,8 +206,9 @@ class Decoder(LanguageModel):
         """A mixer that has no method `cost` is taken to be attention, with the config's sizes and the run's kernel."""
         costs = []
         for index, layer in enumerate(self.layers):
-            if hasattr(layer.mixer, "cost"):
-                costs.append(layer.mixer.cost(workload.time, self.execution.dtype))
+            mixer: Any = getattr(layer, "mixer", None)  # the user may have replaced the whole layer
+            if hasattr(mixer, "cost"):
+                costs.append(mixer.cost(workload.time, self.execution.dtype))
             else:
                 costs.append(attention_cost(self.config, index, self.execution, workload))
         return costs

@@ -26,7 +26,7 @@ Role = Literal["embedding", "head", "matrix", "router", "norm", "bias", "table"]
 """What a weight is for. A `table` is any other array, such as learned positions or the taps of a convolution."""
 MULTIPLIED: tuple[Role, ...] = ("embedding", "head", "matrix")
 """The roles of the weights that are always cast to the compute dtype before use, and so may be stored in it."""
-INTO_RESIDUAL = (".o_proj.weight", ".out_proj.weight", ".down_proj.weight")
+INTO_RESIDUAL = (".o_proj.weight", ".linear_attn.out_proj.weight", ".conv.out_proj.weight", ".down_proj.weight")
 """How the names of the projections into the residual stream end."""
 
 _IS_WEIGHT = nnx.All(nnx.Variable, nnx.Not(nnx.RngState))

@@ -10,7 +10,7 @@ import shlex
 import subprocess
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -171,11 +171,11 @@ def has_bf16(device: Device) -> bool:
     return capability is None or capability >= 8
 
 
-def accelerator_precision(with_bf16: bool, models: Iterable[ModelConfig]) -> str:
+def accelerator_precision(device: Device, with_bf16: bool, models: Sequence[ModelConfig]) -> str:
     """Returns the precision that `auto` means on a GPU or a TPU. All of these models must be able to run in it."""
-    if with_bf16:
+    if with_bf16 and not any(model.family.suffers_in_bf16 for model in models):
         return "bf16"
-    if any(model.family.overflows_fp16 for model in models):
+    if device.platform != "gpu" or any(model.family.overflows_fp16 for model in models):
         return "fp32"
     return "fp16"
 

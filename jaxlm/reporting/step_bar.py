@@ -1,4 +1,4 @@
-"""Shows steps as they finish: on a progress bar in a terminal, and as lines in the log."""
+"""Shows steps as they finish: on a progress bar in a terminal or a notebook, and as lines in the log."""
 
 import contextlib
 import logging
@@ -8,6 +8,7 @@ from typing import Self, SupportsFloat
 
 import rich.progress
 
+from jaxlm import notebook
 from jaxlm.config.sections import REWARD
 from jaxlm.console import console, duration, printable
 from jaxlm.parallel.hosts import is_leader
@@ -20,12 +21,14 @@ _MAX_SILENCE_SECONDS = 30  # without a bar, a line is logged at least this often
 
 
 class StepBar(contextlib.AbstractContextManager):
-    """The progress bar of a training run. It is drawn only by the leader, and only in a terminal."""
+    """The progress bar of a training run. It is drawn only by the leader, in a terminal or a notebook."""
 
     def __init__(self, done: int, total: int) -> None:
         self._total = total
         self._last_line_time = time.perf_counter()
-        self._is_visible = console.is_terminal and is_leader()
+        self._is_on_terminal = console.is_terminal and is_leader()
+        self._notebook_bar = notebook.NotebookBar(total) if notebook.IS_KERNEL and is_leader() else None
+        self._is_visible = self._is_on_terminal or self._notebook_bar is not None
         # rich redraws the bar from its own thread, so the spinner and the clock keep moving during a slow step.
         self._bar = rich.progress.Progress(
             rich.progress.SpinnerColumn(),
@@ -35,7 +38,7 @@ class StepBar(contextlib.AbstractContextManager):
             rich.progress.TimeElapsedColumn(),
             rich.progress.TextColumn("{task.fields[status]}"),
             console=console,
-            disable=not self._is_visible,
+            disable=not self._is_on_terminal,
             transient=True,
             refresh_per_second=4,
             redirect_stdout=False,
@@ -47,7 +50,7 @@ class StepBar(contextlib.AbstractContextManager):
         return self
 
     def __exit__(self, *exception: object) -> None:
-        if self._is_visible:
+        if self._is_on_terminal:
             self._bar.stop()
 
     def show_activity(self, activity: str) -> None:
@@ -68,6 +71,8 @@ class StepBar(contextlib.AbstractContextManager):
         headline = f"{lead} {float(metrics[f'train/{lead}']):.4f}"
         speed = f"{tokens_per_second:,.0f} tokens/s  ETA {duration(seconds_left)}"
         self._bar.update(self._task, completed=progress.step, status=f"{headline}  {speed}")
+        if self._notebook_bar:
+            self._notebook_bar.update(progress.step, f"{headline}  {speed}")
 
         has_been_silent = not self._is_visible and time.perf_counter() - self._last_line_time > _MAX_SILENCE_SECONDS
         if not (log_line or has_been_silent):

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from jaxlm.config.sections import REWARD
 from jaxlm.console import format_table, listing, printable
 from jaxlm.files import read_lines, write_bytes
+from jaxlm.notebook import show_image
 from jaxlm.reporting.curves import MIN_STEPS_TO_SMOOTH
 from jaxlm.reporting.plot import plot
 from jaxlm.reporting.records import Record
@@ -34,6 +35,8 @@ def write_summary(run: RunFolder, outcome: str) -> None:
         text = "\n\n".join(filter(None, [text, _compare_metrics(run, steps[-1]), _compare_samples(run, steps[-1])]))
         log.info("%s", text)
         write_bytes(run.path / "summary.txt", (printable(text) + "\n").encode(errors="replace"))
+        if "plot" in rows:
+            show_image(run.path / "plot.png")
     except Exception as error:  # noqa: BLE001 - a failed summary must not change how the run has ended
         log.warning("The summary and the plot could not be written: %s", error)
 

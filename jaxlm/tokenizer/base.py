@@ -219,9 +219,13 @@ class Tokenizer:
             model["vocab"] = model["vocab"][:rows]
         _drop_merges(model, dropped)
 
-        smaller = Tokenizer(tokenizers.Tokenizer.from_str(json.dumps(definition)), self._settings)
+        smaller = self.with_backend(tokenizers.Tokenizer.from_str(json.dumps(definition)))
         smaller.dropped = dropped
         return smaller
+
+    def with_backend(self, backend: tokenizers.Tokenizer) -> "Tokenizer":
+        """Returns a tokenizer with another vocabulary, and with this one's named tokens and chat templates."""
+        return Tokenizer(backend, self._settings)
 
     def _can_drop(self, token: int) -> bool:
         if not self.is_added(token) or token in self.opening:

@@ -12,9 +12,11 @@ append to their text as a conversation grows, so all the turns fit in one sequen
 - A template that does not end a turn with a special token (GLM) is refused, because a model could not learn to stop.
 - A template runs in Jinja's sandbox, in a separate process. It is refused if one conversation takes more than 5 seconds
   or 1 GB, or if the text exceeds a million characters plus eight times the size of the input.
-- A special token's spelling in a message stays ordinary text, except for `<think>` and `</think>` in an answer.
+- A special token's spelling in a message stays ordinary text. The exceptions are `<think>`, `</think>` and LFM2's tags
+  for a tool call, in an answer.
 """
 
+import contextlib
 import functools
 import math
 import os
@@ -100,6 +102,20 @@ class Chat:
         output = self.template.render([QUESTION, ANSWER], {}, add_generation_prompt=True).text
         ids, _ = self._tokenizer.encode_marked(source + output)
         return sorted({token for token in ids if self._tokenizer.is_added(token)})
+
+    @property
+    def sample_ids(self) -> list[int]:
+        """The ids of a few short conversations, which have what the template writes around each kind of message."""
+        dialogues = [
+            Dialogue([QUESTION, ANSWER, QUESTION], {}),
+            Dialogue([QUESTION | {"role": "system"}, QUESTION], {}),
+            self.template.example_call,
+        ]
+        ids = []
+        for dialogue in filter(None, dialogues):
+            with contextlib.suppress(UserError):  # not every template takes a system message
+                ids += self.prompt(dialogue)
+        return ids
 
     def prompt(self, dialogue: Dialogue) -> list[int]:
         """Returns the ids of a conversation, followed by the generation prompt for the assistant's next turn."""

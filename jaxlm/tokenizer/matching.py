@@ -6,7 +6,7 @@ matched by the bytes that they stand for, not by their spelling.
 
 import json
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jaxlm.tokenizer.base import Tokenizer
 
@@ -15,8 +15,9 @@ _PRINTABLE_BYTES = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _OTHER_BYTES = [byte for byte in range(256) if byte not in _PRINTABLE_BYTES]
 _BYTE_OF_CHARACTER = {chr(byte): byte for byte in _PRINTABLE_BYTES}
 _BYTE_OF_CHARACTER |= {chr(0x100 + index): byte for index, byte in enumerate(_OTHER_BYTES)}
+_CHARACTER_OF_BYTE = {byte: character for character, byte in _BYTE_OF_CHARACTER.items()}
 
-_SENTENCEPIECE_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
+SENTENCEPIECE_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 
 
 class TokenMatch(NamedTuple):
@@ -31,6 +32,21 @@ class TokenMatch(NamedTuple):
     def moves_rows(self) -> bool:
         """Whether any shared token has changed its id."""
         return any(new != old for new, old in self.same.items())
+
+
+def is_byte_level(definition: dict[str, Any]) -> bool:
+    """Tells from a tokenizer.json whether its tokens are made of bytes, each of which is spelled as one character."""
+    return '"ByteLevel"' in _describe_steps(definition)
+
+
+def is_sentencepiece(definition: dict[str, Any]) -> bool:
+    """Tells from a tokenizer.json whether it writes a space as `▁`."""
+    return "▁" in _describe_steps(definition)
+
+
+def _describe_steps(definition: dict[str, Any]) -> str:
+    steps = [definition["normalizer"], definition["pre_tokenizer"], definition["decoder"]]
+    return json.dumps(steps, ensure_ascii=False)
 
 
 def match_tokens(old: Tokenizer, new: Tokenizer) -> TokenMatch:
@@ -83,10 +99,8 @@ class _ByteVocabulary:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         definition = tokenizer.definition
-        steps = [definition["normalizer"], definition["pre_tokenizer"], definition["decoder"]]
-        steps_as_text = json.dumps(steps, ensure_ascii=False)
-        self._is_byte_level = '"ByteLevel"' in steps_as_text
-        self._is_sentencepiece = "▁" in steps_as_text
+        self._is_byte_level = is_byte_level(definition)
+        self._is_sentencepiece = is_sentencepiece(definition)
         self._subword_prefix = definition["model"].get("continuing_subword_prefix")  # WordPiece's ##
         self._has_whole_words = definition["model"]["type"] in ("WordLevel", "WordPiece")
 
@@ -99,7 +113,9 @@ class _ByteVocabulary:
         """Returns the ids that these bytes would get in the middle of a text, without unknown or special tokens."""
         try:
             text = content.decode()
-        except UnicodeDecodeError:  # a part of a character, which only single-byte tokens can encode
+        except UnicodeDecodeError:  # it has a part of a character
+            if self._is_byte_level:
+                return self._tokenizer.split_word("".join(_CHARACTER_OF_BYTE[byte] for byte in content))
             singles = [bytes([byte]) for byte in content]
             return [self.id_of_bytes[single] for single in singles if single in self.id_of_bytes]
         if self._is_sentencepiece:  # `encode_plain` would put a space before the text
@@ -111,7 +127,7 @@ class _ByteVocabulary:
 
     def _to_bytes(self, spelling: str, token: int) -> bytes:
         if self._is_sentencepiece:
-            byte = _SENTENCEPIECE_BYTE.fullmatch(spelling)
+            byte = SENTENCEPIECE_BYTE.fullmatch(spelling)
             return bytes.fromhex(byte[1]) if byte else spelling.replace("▁", " ").encode()
         if self._tokenizer.is_added(token):
             return spelling.encode()

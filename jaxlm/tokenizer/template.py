@@ -32,6 +32,8 @@ _PROBE_FUNCTION = {
 
 _GENERATION_TAG = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
 _DATE_CALL = re.compile(r"""strftime_now\(\s*(["'])(?P<format>.*?)\1\s*\)""")
+_TAGS_IN_ANSWERS = ("<think>", "</think>", "<|tool_call_start|>", "<|tool_call_end|>")
+"""In an answer, these do stand for their special tokens. LFM2 writes its tool calls between the last two."""
 
 
 class Rendering(NamedTuple):
@@ -145,7 +147,7 @@ class Template:
 
         fitted = self._escape(fitted)
         if message["role"] == "assistant" and fitted["content"]:
-            for tag in ("<think>", "</think>"):  # in an answer, these two do stand for their special tokens
+            for tag in _TAGS_IN_ANSWERS:
                 fitted["content"] = fitted["content"].replace(self.tokenizer.escape_special(tag), tag)
         return fitted
 

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 import shutil
 import subprocess
 
@@ -15,6 +16,7 @@ import transformers
 
 import jaxlm
 from jaxlm import UserError
+from jaxlm.cli import main
 from jaxlm.convert import gguf_vocabulary
 from tests import family_models, helpers
 
@@ -52,6 +54,37 @@ def test_tensors_and_settings_are_as_llama_cpp_names_them(tokenizer, tmp_path, d
     assert (fields["llama.rope.freq_base"], fields["llama.attention.head_count_kv"]) == (500, 2)
     assert (fields["tokenizer.ggml.pre"], fields["tokenizer.ggml.add_bos_token"]) == ("gpt-2", False)
     assert len(fields["tokenizer.ggml.tokens"]) == 330
+
+
+@pytest.mark.parametrize("dtype", ["q4_0", "q4_1", "q5_0", "q5_1", "mxfp4"])
+def test_a_file_of_few_bits_keeps_the_embedding_and_the_head_in_eight(tokenizer, tmp_path, dtype):
+    save_llama(tmp_path / "in", tokenizer, intermediate_size=96, tie_word_embeddings=False)
+    file = jaxlm.export(tmp_path / "in", tmp_path / "out.gguf", dtype=dtype)
+    kinds = {tensor.name: tensor.tensor_type.name for tensor in gguf.GGUFReader(file).tensors if len(tensor.shape) > 1}
+    assert (kinds.pop("token_embd.weight"), kinds.pop("output.weight")) == ("Q8_0", "Q8_0")
+    assert set(kinds.values()) == {dtype.upper()}
+    if shutil.which("llama-simple"):
+        assert len(llama_cpp("simple", "-m", file, "-n", 8, "the fox").strip()) > len("the fox")
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("out.gguf", "q4_0"), ("out", "bfloat16")])
+def test_verify_reports_the_divergence_of_the_file_as_transformers_reads_it(tokenizer, tmp_path, capsys, name, dtype):
+    full = save_llama(tmp_path / "in", tokenizer, vocab_size=320, intermediate_size=96, max_position_embeddings=256)
+    text = " ".join(helpers.sentences(4))
+    (tmp_path / "text.txt").write_text(text)
+    flags = ["--dtype", dtype, "--verify", "--data", str(tmp_path / "text.txt")]
+    assert main(["export", str(tmp_path / "in"), str(tmp_path / name), *flags]) == 0
+    printed = capsys.readouterr().out
+
+    if dtype == "bfloat16":
+        rounded = helpers.load_in_transformers(tmp_path / name).float()
+    else:
+        rounded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, gguf_file=name, dtype=torch.float32)
+    ids = [[tokenizer.eos_id, *tokenizer.encode(text)]]
+    p, q = (torch.tensor(helpers.torch_logits(model, ids)[0]).double().log_softmax(-1) for model in (full, rounded))
+    divergence = (p.exp() * (p - q)).sum(-1).mean().item()
+    assert float(re.search(r"(\S+) nats", printed)[1]) == pytest.approx(divergence, rel=0.01)
+    assert f"changes at {(p.argmax(-1) != q.argmax(-1)).double().mean():.1%}" in printed
 
 
 def test_an_unknown_pre_tokenizer_and_what_llama_cpp_cannot_compute_are_refused(hf_folder, tmp_path):

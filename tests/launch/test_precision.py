@@ -62,6 +62,14 @@ def test_gemma_stays_in_fp32_without_bf16_even_as_a_teacher(base_config):
     assert device_plan.choose_precision(base_config, Progress(), H100, [gemma]) == "bf16"
 
 
+def test_pythia_is_kept_out_of_bf16(base_config, cpu_flags):
+    cpu_flags("avx512_bf16")
+    config = updated(base_config, {"model": {"model_type": "gpt_neox", "hidden_size": 768}})
+
+    chosen = [device_plan.choose_precision(config, Progress(), device, [config.model]) for device in (H100, TPU, CPU)]
+    assert chosen == ["fp16", "fp32", "fp32"]
+
+
 @pytest.mark.slow
 def test_a_bf16_run_keeps_its_bits_on_another_cpu_and_in_a_later_stage(config, cpu_flags, monkeypatch, tmp_path):
     monkeypatch.setattr(device_plan, "CPU_BF16_WIDTH", 32)

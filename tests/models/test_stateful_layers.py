@@ -13,18 +13,21 @@ import peft
 import pytest
 import torch
 import transformers
+from flax import nnx
 
 import bridge
 import jaxlm
 from jaxlm import UserError, nn
-from jaxlm.config import ModelConfig
+from jaxlm.config import AdapterConfig, ModelConfig
 from jaxlm.convert.references import open_model
 from jaxlm.data.batch import pack
 from jaxlm.inference.continuations import Continuation, score_continuations
 from jaxlm.launch.costs import count_parameters, training_flops_per_token
+from jaxlm.launch.request import make_request
+from jaxlm.launch.resolve import resolve
 from jaxlm.models.building import build_model
 from jaxlm.models.execution import Workload
-from jaxlm.models.weights import fresh_weights, with_weights
+from jaxlm.models.weights import fresh_weights, weights_of, with_weights
 from tests import family_models, helpers
 from tests.helpers import assert_close, torch_logits
 
@@ -207,6 +210,32 @@ def test_a_second_mixer_in_a_layer_is_refused_instead_of_ignored():
     config = ModelConfig(model_type="lfm2", num_hidden_layers=1, **SIZES)
     with pytest.raises(UserError, match="conv and self_attn"):
         training_flops_per_token(build_model(config, own=OWN_RECURRENCE), 8)
+
+
+def test_a_layer_that_is_wrapped_whole_still_generates():
+    class Wrapped(nnx.Module):
+        def __init__(self, inner):
+            self.inner = inner
+
+        def __call__(self, *arguments):
+            return self.inner(*arguments)
+
+    plain = own_model(lambda config: nn.Decoder(config))
+    wrapped = nnx.clone(plain)
+    wrapped.layers[1] = Wrapped(wrapped.layers[1])
+    answers = [jaxlm.generate_ids(model, [[3, 4]], temperature=0, max_new_tokens=4) for model in (plain, wrapped)]
+    assert answers[0] == answers[1]
+
+
+def test_a_fine_tune_on_text_keeps_its_documents_apart(stored, corpus_file, tmp_path):
+    request = make_request(None, {"init_from": stored[1], "data.train": [corpus_file], "run_dir": tmp_path})
+    assert resolve(request).config.data.mask_documents
+
+
+def test_lfm2s_out_proj_names_the_same_modules_as_in_peft():
+    config = ModelConfig(model_type="lfm2", num_hidden_layers=3, **SIZES)
+    model = build_model(config, AdapterConfig(kind="lora", targets=("out_proj",)))
+    assert sum(name.endswith("lora_A") for name in weights_of(model)) == 3
 
 
 # Qwen3.5's multimodal releases
