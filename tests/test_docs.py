@@ -16,7 +16,7 @@ from jaxlm.config.values import flatten
 from scripts import document_api, document_config
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 @functools.cache
@@ -53,6 +53,9 @@ def test_a_page_names_only_files_flags_and_settings_that_exist(page):
     text = page.read_text()
     links = re.findall(r"\]\(([^)#:]+)[)#]", text)
     assert [link for link in links if not (page.parent / link).exists()] == []
+    for file, anchor in re.findall(r"\]\(([^)#:]*)#([^)]+)\)", text):
+        headings = re.findall(r"(?m)^#+ (.*)", (page.parent / (file or page.name)).read_text())
+        assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
 
     commands = "".join(re.findall(r"(?s)```sh\n(.*?)```", text)).replace("\\\n", "")
     for command, arguments in re.findall(r"(?m)^jaxlm (\w+) (.*)", commands):

@@ -63,7 +63,8 @@ class Sample:
         config = run.stage.config
         if config.data.task == "classification" or not config.sample.every:
             return False
-        shows_start = not config.sample.prompts and config.validation.at_start and run.progress.before_first_step
+        answers_validation = bool(run.stage.prompts) and not config.sample.prompts
+        shows_start = answers_validation and config.validation.at_start and run.progress.before_first_step
         return (shows_start or run.is_time(config.sample.every)) and run.step > run.records.sampled
 
     def __call__(self, run: Run) -> None:
@@ -100,7 +101,8 @@ class Sample:
     def _choose_prompt(self, run: Run, number: int) -> str:
         config = run.stage.config.sample
         if not config.prefix_tokens or run.stage.config.data.task != "text":
-            return config.prompts[number % len(config.prompts)]
+            prompts = config.prompts or ("The",)
+            return prompts[number % len(prompts)]
 
         # The prompt is the start of the longest document in a row of the first validation set.
         tokenizer = run.tokenizer

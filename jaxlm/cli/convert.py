@@ -112,7 +112,7 @@ def _report_rounding(model: "StoredModel", dtype: str, batches: "list[Batch]") -
     cost = measure_rounding(model, rounded(model, dtype), batches)
     print(f"The rounding to {dtype}, on {cost.tokens:,} tokens:")
     print(f"  KL divergence from the full model: {cost.divergence:.3g} nats per token")
-    print(f"  The likeliest token changes at {cost.changed_share:.1%} of them")
+    print(f"  The likeliest next token is another one at {cost.changed_share:.1%} of the positions")
 
 
 def _compare_with_transformers(model: "StoredModel", path: Path, format: str, dtype: str | None) -> None:

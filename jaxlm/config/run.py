@@ -263,9 +263,6 @@ class Config:
             )
         if data.mask_documents and self.adapter.kind == "prompt":
             raise UserError("With data.mask_documents, only a row's first document would see the prompt. Turn it off.")
-        has_prompts = data.has_turns or data.samples_answers
-        if self.sample.every and not (self.sample.prompts or self.sample.prefix_tokens or has_prompts):
-            raise UserError("sample.prompts is empty. Give some, or set --sample.every 0 for no samples.")
         if self.schedule.kind == "one_cycle" and self.schedule.three_phase and self.schedule.pct_start >= 0.5:
             raise UserError(f"schedule.pct_start {self.schedule.pct_start} leaves no third phase. Keep it below 0.5.")
 

@@ -148,9 +148,9 @@ class ObjectiveConfig:
     group_size: GroupSize = 8
     """For GRPO, the number of answers to sample for each prompt."""
     normalization: Literal["dapo", "dr_grpo"] = "dapo"
-    """For GRPO, how the loss is normalised. dapo divides each reward by its group's standard deviation, and the loss by
-    the number of sampled tokens. dr_grpo leaves the rewards as they are, and divides the loss by the number of answers
-    times sample_tokens."""
+    """For GRPO, how the loss is normalised. dapo divides each advantage by its group's standard deviation, and the loss
+    by the number of sampled tokens. dr_grpo does not divide the advantages, and divides the loss by the number of
+    answers times sample_tokens."""
     mask_cut: bool = False
     """For GRPO, do not train on an answer that had not ended after sample_tokens. Its reward still counts towards its
     group's mean."""
@@ -217,8 +217,8 @@ class TrainConfig:
     stop_at: Count | None = None
     """Save and stop after this step, without changing the schedule. The same command without it continues the run."""
     batch_size: Rows = 8
-    """The number of rows in one step, over all devices. For DPO it counts pairs, and for GRPO prompts. Gradient
-    accumulation is automatic."""
+    """The number of rows in one step, over all devices. A row of chats may hold several. For DPO it counts
+    pairs, for classification texts, and for GRPO prompts. Gradient accumulation is automatic."""
     micro_batch_size: Rows | None = None
     """The number of rows that one device computes at a time. By default, it is the most that fit in memory."""
     seed: Seed = 0
@@ -455,9 +455,9 @@ class SampleConfig:
 
     every: Natural = 500
     """Generate after every so many steps, and at the last step. 0 turns samples off."""
-    prompts: tuple[str, ...] = ("The",)
-    """The texts to continue, which are used in turn. With an empty list, chats, pairs and GRPO take their prompts from
-    the validation set."""
+    prompts: tuple[str, ...] = ()
+    """The texts to continue, which are used in turn. By default, chats, pairs and GRPO take their prompts from the
+    validation set, and other runs continue the word "The"."""
     prefix_tokens: Natural = 0
     """In place of the prompts, continue the first so many tokens of a validation row. Each sample takes the next
     row."""

@@ -81,7 +81,7 @@ def import_model(model: StoredModel, ref: str, run_dir: Path, weights_only: bool
     optimizers = {None: "no optimizer", "adamw": "AdamW's", "muon": "Muon's and AdamW's"}[progress.optimizer]
     log.info(
         "Imported at step %d, with %s state. The data starts from its beginning, in jaxlm's own order. "
-        "To train, fill in:\n  %s",
+        "To continue the run, give this command with your own data and batch shape:\n  %s",
         progress.step,
         optimizers,
         command("train", "--run-dir", run_dir, *flags),

@@ -13,7 +13,13 @@ MAX_BRANCHES = 8
 
 
 class Batch(NamedTuple):
-    """Arrays of shape [rows, time]. `positions` and `segment_ids` are None when attention spans the whole row."""
+    """A batch of token sequences.
+
+    `tokens`, `targets` (the next tokens) and `weights` (the loss mask) are [rows, time]. So are `positions` and
+    `segment_ids`, which gives each token's document; both are None when attention spans the whole row. `seeds` has
+    random bits for each row, and `extras` is for your own arrays. jaxlm fills `choices` with the labels' tokens in
+    classification, and `branch_ids` when answers share a prompt.
+    """
 
     tokens: ByRow
     targets: ByRow = None

@@ -193,7 +193,7 @@ class PromptReader:
             fields["prompt"] = record[column]
         unseen = [name for name in fields if name not in (*FIELDS, *PAIR_FIELDS) and not is_metadata(name)]
         if unseen:
-            log_once(logging.INFO, f"The model does not see the column(s) {', '.join(unseen):.200}.")
+            log_once(logging.INFO, f"These columns are not part of the prompt: {', '.join(unseen):.200}")
         return {"completion": ""} | fields
 
     def _choose_prompt_column(self, record: Mapping[str, Any], reading: Reading) -> str:

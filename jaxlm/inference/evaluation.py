@@ -397,7 +397,7 @@ def _measure_loss(
                 targets += int(batch.weights.sum())
                 yield from packer.micro_batches(packer.pack(batch)) if packer else [batch]
 
-        log.info("Scoring %d row(s) of %s.", len(rows), name)
+        log.info("Measuring the loss on %s.", name)
         metrics = score(model, make_batches(), mesh, text_bytes, Scoring(paired=config.task == "preference"))
     model.require_no_overflow(metrics["loss"])
     return metrics | {"targets": targets}

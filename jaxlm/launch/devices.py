@@ -53,7 +53,7 @@ _CPU_GROUP_WIDTH = 512
 _MIN_LAYERS_TO_SCAN = 8
 # A scan slows each step by about 5%. So it pays only if the whole run takes less than 20 times as long as one compile.
 _MAX_COMPILES_TO_SCAN = 20
-_MAX_COMPILES_TO_SCAN_IN_CPU_BF16 = 5  # there it is about 20%, since XLA converts all that a scan stacks
+_MAX_COMPILES_TO_SCAN_IN_CPU_BF16 = 12  # there it is about 20%, since XLA converts all that a scan stacks
 
 
 class _MemorySettings(NamedTuple):

@@ -160,7 +160,7 @@ def choose_settings(
     if config.data.samples_answers:
         settings["log.every"] = 1  # steps are few and slow, and one step's reward says little
     if config.data.has_turns or config.data.samples_answers:
-        settings |= {"sample.prompts": (), "sample.temperature": 0}
+        settings["sample.temperature"] = 0
 
     settings = {name: value for name, value in settings.items() if name not in request.overrides}
     rows = [[f"  {flag(name)}", _format(value)] for name, value in settings.items() if value != ()]
@@ -217,8 +217,6 @@ def _size_for_examples(
         settings["objective.sample_tokens"] = max(for_references, _MIN_SAMPLE_TOKENS)
 
     description = f"The data has {profile.records:,} examples, and the longest has {profile.max_tokens:,} tokens."
-    if steps:
-        description += f" {epochs:g} pass(es) over them take about {math.ceil(steps):,} steps."
     return _Size(settings, steps, description)
 
 
@@ -236,7 +234,7 @@ def _size_for_text(flags: Mapping[str, object], config: Config, sources: Sources
             rows = min(epochs * tokens / _WANTED_STEPS, _MAX_BATCH_TOKENS) / config.data.seq_len
             settings["train.batch_size"] = _choose_batch_size(flags, config, rows, devices)
             steps = epochs * tokens / config.data.seq_len / settings["train.batch_size"]
-    return _Size(settings, steps, "The data is running text.")
+    return _Size(settings, steps, "The data is plain text.")
 
 
 def _is_in_epochs(flags: Mapping[str, object]) -> bool:

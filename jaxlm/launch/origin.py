@@ -16,7 +16,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from jaxlm.config import Config, ModelConfig, SampleConfig, Stage, ValidationConfig, updated
+from jaxlm.config import Config, ModelConfig, Stage, ValidationConfig, updated
 from jaxlm.config.model import CONTEXT, ORIGINAL_CONTEXT, TOKEN_IDS
 from jaxlm.config.run import DEFAULT_CONFIG
 from jaxlm.config.values import flatten
@@ -198,7 +198,6 @@ def _from_checkpoint(
         inherited["validation.tokens"] = None  # keeps validating on the same rows
     if stored.data.has_turns and "data.task" in request.overrides and not request.config_with_flags.data.has_turns:
         inherited["validation.score"] = ()  # the new task has no prompts to answer
-        inherited["sample.prompts"] = base.sample.prompts or SampleConfig.prompts
     if stored.branch_from and not is_branch:  # the run may have extended the context when it branched
         values = flatten(stored)
         inherited |= {name: values[name] for name in (CONTEXT, ORIGINAL_CONTEXT)}

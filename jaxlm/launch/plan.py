@@ -145,7 +145,8 @@ def _plan_stages(
         validation = _choose_validation(config, index, stage_config, stage_data.corpus)
         prompts = {}
         training_prompts = read_training_prompts(stage_config, stage_data.corpus)
-        samples_from_validation = stage_config.data.has_turns and not stage_config.sample.prompts
+        sample = stage_config.sample
+        samples_from_validation = stage_config.data.has_turns and sample.every and not sample.prompts
         if stage_config.validation.score or samples_from_validation or training_prompts:
             sets = read_validation_prompts(stage_config, stage_data.corpus, resolved.scorers)
             prompts = dict(zip(validation, sets, strict=True))

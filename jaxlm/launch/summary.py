@@ -13,9 +13,9 @@ from jaxlm.config import Config
 from jaxlm.config.values import plain
 from jaxlm.console import duration, format_table, listing
 from jaxlm.data.corpus import Corpus
-from jaxlm.data.preview import LEGEND, show_examples
+from jaxlm.data.preview import LEGEND, show_example, show_examples, take_examples
 from jaxlm.data.tasks.example_rows import ExampleTask
-from jaxlm.launch.costs import count_parameters, flops_per_weight
+from jaxlm.launch.costs import count_parameters
 from jaxlm.models.base import LanguageModel
 from jaxlm.models.building import PlainModel
 from jaxlm.models.weights import weights_of
@@ -24,7 +24,9 @@ from jaxlm.runs.folder import persistent_config
 from jaxlm.training.stage import ActiveStage, DevicePlan
 
 _SHOWN_AT_EACH_END = 1000
-_HALF_SPEED_WIDTH = 170  # a step reaches about 0.35 of a CPU's matmul rate at width 96, and 0.8 at width 576
+# The model width at which a step reaches half of a CPU's matmul rate. 16 bits speed up only the matmuls.
+_HALF_SPEED_WIDTH_IN_FP32 = 170
+_HALF_SPEED_WIDTH_IN_16_BITS = 640
 
 
 def describe_run(config: Config, model: LanguageModel) -> str:
@@ -76,12 +78,13 @@ def describe_stage(stage: ActiveStage, objective: Objective, steps_left: int) ->
         rows["objective"] = description
     rows["data"] = " ".join(config.data.train)
     rows["validation"] = ", ".join(stage.validation)
-    rows["MFU basis"] = (
-        f"{plan.flops_per_token / 1e9:.3g} GFLOP a token ({flops_per_weight(plan.model):.2g}N + 12LdT) "
-        f"against {plan.peak_flops / 1e12:.3g} TFLOP/s"
+    rows["compute"] = (
+        f"{plan.flops_per_token / 1e9:.3g} GFLOP for each token; the hardware's peak is "
+        f"{plan.peak_flops / 1e12:.3g} TFLOP/s"
     )
     if plan.mesh.local_devices[0].platform == "cpu" and not config.data.samples_answers:
-        efficiency = config.model.hidden_size / (config.model.hidden_size + _HALF_SPEED_WIDTH)
+        half_speed_width = _HALF_SPEED_WIDTH_IN_FP32 if plan.precision == "fp32" else _HALF_SPEED_WIDTH_IN_16_BITS
+        efficiency = config.model.hidden_size / (config.model.hidden_size + half_speed_width)
         seconds = step_tokens * plan.flops_per_token / (efficiency * plan.peak_flops)
         rows["estimate"] = (
             f"{duration(seconds)} a step, {duration(seconds * steps_left)} for {steps_left:,} steps on this CPU"
@@ -94,7 +97,8 @@ def _describe_devices(config: Config, plan: DevicePlan) -> str:
     text = f"{plan.mesh.size} x {plan.mesh.local_devices[0].device_kind}"
     if jax.process_count() > 1:
         text += f" on {jax.process_count()} hosts"
-    text += f", fsdp {config.parallel.fsdp}"
+    if config.parallel.fsdp != 1:
+        text += f", with the weights sharded over {config.parallel.fsdp} (FSDP)"
     if plan.model.execution.gather_by_layer:
         text += ", gathered by layer"
     return text
@@ -102,15 +106,15 @@ def _describe_devices(config: Config, plan: DevicePlan) -> str:
 
 def _describe_kernels(model: LanguageModel) -> str:
     execution = model.execution
-    remat = "remat on" if execution.remat else "remat off"
+    remat = ["gradient checkpointing (remat)"] if execution.remat else []
     if isinstance(model, PlainModel):
-        return f"the module's own, {remat}"
+        return ", ".join(["the module's own", *remat])
     parts = [f"{execution.attention} attention"]
     if model.config.expert_layers:
         parts.append(f"{execution.experts} experts")
     if execution.scan_layers:
         parts.append("layers scanned")
-    return ", ".join([*parts, f"loss in chunks of {execution.loss_chunk} tokens", remat])
+    return ", ".join([*parts, f"loss in chunks of {execution.loss_chunk} tokens", *remat])
 
 
 def _describe_parameters(model: LanguageModel) -> str:
@@ -142,9 +146,17 @@ def _describe_step(config: Config, plan: DevicePlan) -> str:
 
 
 def _describe_example(corpus: Corpus) -> str:
-    size, _, text = show_examples(corpus, 1)[0].partition("\n")
+    if corpus.config.task == "preference":
+        chosen, rejected = (show_example(example, corpus.tokenizer) for example in take_examples(corpus, 1))
+        return _quote("The first pair's chosen answer", chosen, LEGEND) + _quote("Its rejected answer", rejected)
+    return _quote("The first example", show_examples(corpus, 1)[0], LEGEND)
+
+
+def _quote(title: str, example: str, legend: str = "") -> str:
+    size, _, text = example.partition("\n")
     if len(text) > 2 * _SHOWN_AT_EACH_END:
         text = (
             f"{text[:_SHOWN_AT_EACH_END]}\n[... `jaxlm prepare --show 1` has it all ...]\n{text[-_SHOWN_AT_EACH_END:]}"
         )
-    return f"\nThe first example: {size}. {LEGEND}\n" + textwrap.indent(text, "  | ", lambda line: True)
+    heading = f"{title}: {size}. {legend}".rstrip()
+    return f"\n{heading}\n" + textwrap.indent(text, "  | ", lambda line: True)

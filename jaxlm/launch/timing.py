@@ -69,7 +69,7 @@ def time_steps(resolved: ResolvedRun, interrupts: Interrupts, count: int) -> lis
 
     Finished stages are not timed, and get the figure of the current one.
     """
-    log.info("Timing %d steps. The data is opened and the step compiled for that.", count)
+    log.info("Compiling the step, and timing it %d times.", count)
     changes: dict[str, object] = {"train.stop_at": None, "checkpoint.best_metric": None}
     if not resolved.config.stages:  # so that no epoch has to be counted
         changes |= {"train.epochs": None, "train.steps": resolved.progress.step + 1}

@@ -42,7 +42,8 @@ def train(
     """Trains a model, or resumes the run that the run folder or its mirror holds, and returns that folder.
 
     Args:
-        config: A `Config`, a config file or a preset's name. None takes the settings from the run folder.
+        config: A `Config`, a config file or a preset's name. With None, an existing run keeps its settings, and
+            jaxlm chooses those of a new fine-tune.
         overrides: Settings by dotted name, such as `{"run_dir": "runs/a", "train.steps": 100}`. They override
             `config`, and the settings that come with `init_from`. `validation.score` and `objective.reward` also take
             functions.

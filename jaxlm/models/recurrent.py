@@ -27,8 +27,8 @@ def recur(
 
     Args:
         step: Called for each token as `state, output = step(state, x)`. Each array has the batch as its first axis.
-        initial: The state before a document's first token, as an array or a pytree of arrays.
-        xs: The input of every step, as an array or a pytree of arrays of shape [batch, time, ...].
+        initial: The state before a document's first token, as an array or a tuple or dict of arrays.
+        xs: The input of every step, as an array or a tuple or dict of arrays, of shape [batch, time, ...].
         inputs: The layer's `inputs`.
         cache: The cache that an earlier call returned, or None.
     """

@@ -85,8 +85,8 @@ class Schedule:
         """Tells the user if the warm-up was shortened."""
         if self.config.kind == "one_cycle" or self.warmup == _as_steps(self.config.warmup, self.steps):
             return
-        outcome = f"is shortened to {self.warmup}" if self.warmup else "is left out"
-        log.info("The warm-up of %d steps %s, to fit a schedule of %d steps.", self.config.warmup, outcome, self.steps)
+        message = "The warm-up takes %d steps in place of schedule.warmup's %d, because the schedule has only %d."
+        log.info(message, self.warmup, self.config.warmup, self.steps)
 
     def as_optax(self) -> optax.Schedule:
         """Returns the warm-up and the decay as an optax schedule of the steps since `start`."""

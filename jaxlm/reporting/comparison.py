@@ -248,7 +248,7 @@ def _list_settings(run: RunFolder) -> dict[str, Any]:
         for name, value in stage_settings.items():
             settings[f"stage {number}: {name}"] = value
     for argument, function_name in description.code.items():
-        settings[f"{argument}="] = function_name
+        settings[f"{argument} (from Python)"] = function_name
     return plain(settings)
 
 

@@ -48,14 +48,10 @@ def _summarize(run: RunFolder) -> dict[str, str]:
     records = [record for record in read_lines(run.metrics) if record["step"] <= progress.step]
 
     validation = _describe_last_validation(records)
+    trained_on = f"{progress.tokens:,} tokens"
     if run.config().data.samples_answers:
-        described = {
-            "reward": _describe_reward(records),
-            "validation": validation,
-            "trained on": f"{progress.tokens:,} tokens",
-        }
+        described = {"reward": _describe_reward(records), "validation": validation, "trained on": trained_on}
     else:
-        trained_on = f"{progress.tokens:,} tokens in {progress.samples:,} rows"
         described = {"trained on": trained_on, "loss": _describe_last_loss(records, progress), "validation": validation}
     rows = {label: text for label, text in described.items() if text}
     speeds = [record["perf/tokens_per_second"] for record in records if "perf/tokens_per_second" in record]
@@ -79,6 +75,8 @@ def _compare_metrics(run: RunFolder, step: int) -> str | None:
         return None
     before, after = records[0], records[-1]
     shown = ["loss", "accuracy", *run.config().score_names]
+    if run.config().data.task == "text":
+        shown.append("bits_per_byte")
     rows = []
     for metric in after:
         if metric.rpartition("/")[2] in shown and metric in before:
@@ -130,7 +128,7 @@ def _describe_reward(records: Sequence[Record]) -> str | None:
     count = math.ceil(len(rewards) / 10)
     first = statistics.fmean(rewards[:count])
     last = statistics.fmean(rewards[-count:])
-    return f"{first:.4f} over the first {count} logged step(s), and {last:.4f} over the last"
+    return f"{first:.4f} in the first tenth of the run, and {last:.4f} in the last tenth"
 
 
 def _describe_last_validation(records: Sequence[Record]) -> str | None:

@@ -118,7 +118,9 @@ def _rows(config: Config, machine: Machine, timings: dict[str, list[Lap]]) -> li
     if machine.on_cpu:
         peak_flops = [lap.result for lap in timings.pop("limit")]
         lead = 1.3 if config.model.expert_layers else 1.4
-        if machine.dtype == "float32":
+        if config.model.has_state:
+            lead = 1.5
+        elif machine.dtype == "float32":
             lead = 1.1
         speed_targets = {"transformers": lead}
         memory_targets = {"transformers": 1.0}

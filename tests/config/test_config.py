@@ -112,7 +112,6 @@ def test_text_values_take_the_type_of_their_field():
         ({"data.seq_len": 4096}, "4096.*2048"),
         ({"data.train": []}, "data.train"),
         ({"from_scratch": True}, "init.from"),
-        ({"sample.prompts": []}, "sample.prompts"),
         ({"schedule": {"kind": "one_cycle", "three_phase": True, "pct_start": 0.6}}, "pct.start"),
         ({"stages": [{"steps": 1}, {}]}, "(?i)stage 2"),
         ({"stages": [{"steps": 1}, {"steps": 0}]}, "steps.* 2 .*stages"),

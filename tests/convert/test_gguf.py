@@ -84,7 +84,7 @@ def test_verify_reports_the_divergence_of_the_file_as_transformers_reads_it(toke
     p, q = (torch.tensor(helpers.torch_logits(model, ids)[0]).double().log_softmax(-1) for model in (full, rounded))
     divergence = (p.exp() * (p - q)).sum(-1).mean().item()
     assert float(re.search(r"(\S+) nats", printed)[1]) == pytest.approx(divergence, rel=0.01)
-    assert f"changes at {(p.argmax(-1) != q.argmax(-1)).double().mean():.1%}" in printed
+    assert f"another one at {(p.argmax(-1) != q.argmax(-1)).double().mean():.1%}" in printed
 
 
 def test_an_unknown_pre_tokenizer_and_what_llama_cpp_cannot_compute_are_refused(hf_folder, tmp_path):

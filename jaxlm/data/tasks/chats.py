@@ -7,7 +7,7 @@
   after a blank line.
 - `prompt` and `completion`, each a text or a list of messages. Only the completion is supervised.
 
-An answer that is a JSON object, and no message, is trained on as its JSON text.
+If an answer is a JSON object that is not a chat message, the model is trained to write it as JSON text.
 
 A list of messages may be given as a string of JSON. An answer is read that way only if its first message is the
 assistant's, and is otherwise plain text. A cell of a CSV file keeps its leading spaces, unless the header has a space
