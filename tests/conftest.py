@@ -5,6 +5,7 @@ that a test starts inherit it.
 """
 
 import gc
+import importlib.metadata
 import os
 import sys
 import tempfile
@@ -37,7 +38,10 @@ os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="8")
 # emitters, which are three times as quick. To test with the compiler that users get, run
 #     JAX_DISABLE_MOST_OPTIMIZATIONS=0 XLA_FLAGS= make test
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
-os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1")
+_xla_flags = "--xla_cpu_parallel_codegen_split_count=1"
+if importlib.metadata.version("jaxlib").startswith("0.10."):  # later ones lack those emitters, and abort on the flag
+    _xla_flags += " --xla_cpu_use_fusion_emitters=false"
+os.environ.setdefault("XLA_FLAGS", _xla_flags)
 
 # Each program, however small, is compiled once for all of pytest's workers and the commands that they start.
 # To keep the programs from one call of pytest to the next, set JAXLM_TEST_XLA_CACHE to a folder.

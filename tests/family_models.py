@@ -92,6 +92,7 @@ SETTINGS = {
         "linear_key_head_dim": 8,
         "linear_value_head_dim": 10,
         "linear_conv_kernel_dim": 3,
+        "partial_rotary_factor": 0.5,  # older versions of transformers let this one's default win over the next line's
         "rope_parameters": YARN | {"partial_rotary_factor": 0.5, "mrope_section": [1, 1, 1]},
         "attention_bias": True,
         "tie_word_embeddings": True,
@@ -136,7 +137,12 @@ def build(family, **changes):
     """Returns a model with large random weights. A change of `...` leaves that field at transformers' default."""
     settings = {name: value for name, value in (SETTINGS[family] | changes).items() if value is not ...}
     config = transformers.AutoConfig.for_model(family, **copy.deepcopy(settings))
-    model = helpers.randomised(transformers.AutoModelForCausalLM.from_config(config))
+    return build_from_config(config)
+
+
+def build_from_config(config, std=0.2):
+    family = config.model_type
+    model = helpers.randomised(transformers.AutoModelForCausalLM.from_config(config), std)
     # Every norm should scale by about 1.
     for name, parameter in model.named_parameters():
         if ".ln_" in name and name.endswith("weight"):  # `randomised` does not recognize GPT-2's norms

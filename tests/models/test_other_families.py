@@ -115,7 +115,7 @@ def test_missing_and_old_config_fields_mean_what_they_do_to_transformers(family,
     written = json.dumps({"model_type": family, "num_attention_heads": 2, "num_key_value_heads": 1} | sizes | fields)
     (tmp_path / "config.json").write_text(written)
     config = transformers.AutoConfig.from_pretrained(tmp_path)
-    theirs = helpers.randomised(transformers.AutoModelForCausalLM.from_config(config), 0.5)
+    theirs = family_models.build_from_config(config, std=0.5)
     theirs.save_pretrained(tmp_path)
     (tmp_path / "config.json").write_text(written)
     # Over six layers of such weights, torch's own rounding in fp32 would take up half the tolerance.

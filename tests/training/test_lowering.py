@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from flax import nnx
 from gpu_targets import cards
+from jax._src.pallas.triton import pallas_call_registration
 
 from jaxlm.config import OptimizerConfig, load_config, updated
 from jaxlm.data.batch import pack
@@ -31,8 +32,11 @@ EXPERTS = {"model.first_k_dense_replace": 0, "model.n_routed_experts": 16}
 @pytest.fixture
 def lower(monkeypatch):
     """Returns a function that gives the StableHLO of one layer's step, with two micro-batches of 4 rows a device."""
-    for name, answer in cards.cudnn_answers(cards.find_card("4090")).items():
+    card = cards.find_card("4090")
+    for name, answer in cards.cudnn_answers(card).items():
         monkeypatch.setattr(cards.fused_attention_stablehlo, name, answer)
+    if hasattr(pallas_call_registration, "gpu_info_lib"):  # newer versions of Pallas ask what the card is
+        monkeypatch.setattr(pallas_call_registration.gpu_info_lib, "get_device_kind", lambda: card.name)
 
     def lower(
         preset,
