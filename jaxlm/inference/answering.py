@@ -56,7 +56,10 @@ def answer_prompts(
 
 def warn_of_cut_answers(cut: int, total: int, sampling: Sampling) -> None:
     if cut:
-        message = "%d of %d answers had not ended after %d tokens, and were cut there. --max-new-tokens allows more."
+        message = (
+            "%d of %d answers had not ended after %d tokens, and were cut there. "
+            "To allow more, raise --max-new-tokens, or max_new_tokens in Python."
+        )
         log.warning(message, cut, total, sampling.max_new_tokens)
 
 
