@@ -36,6 +36,7 @@ COMMANDS = {
     "compare": Command("reports", "Show the settings and results of runs side by side."),
 }
 _TRAINING_COMMANDS = ("train", "sweep")
+_COMPUTING_COMMANDS = (*_TRAINING_COMMANDS, "generate", "evaluate")
 
 
 def launch(*command: str) -> NoReturn:
@@ -70,7 +71,7 @@ def main(arguments: list[str] | None = None) -> int:
     if rest in (["-h"], ["--help"], ["--help-all"]):
         _run(name, rest)  # this prints the help and exits, without the set-up below
 
-    if name in _TRAINING_COMMANDS:
+    if name in _COMPUTING_COMMANDS:
         restart_with_huge_pages(rest)
     _configure_output()
     return _run_and_report_errors(name, rest)

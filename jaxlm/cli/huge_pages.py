@@ -1,7 +1,7 @@
-"""Makes glibc's malloc use transparent huge pages, which speeds up training on a CPU.
+"""Makes glibc's malloc use transparent huge pages, which speeds up a model on a CPU.
 
 There, XLA allocates gigabytes of scratch memory anew for each step, and the page faults for pages of 4 KB take a fifth
-of the step. glibc reads its settings only when a process starts, so `jaxlm train` restarts itself once.
+of the step. glibc reads its settings only when a process starts, so the command restarts itself once.
 """
 
 import os

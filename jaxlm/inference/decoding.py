@@ -6,9 +6,10 @@ its padding. So a prompt gets the answer that it would get alone.
 """
 
 import collections
+import functools
 import zlib
 from collections.abc import Collection, Container, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import jax
 
@@ -25,6 +26,9 @@ _MIN_CAPACITY = 128  # lengths are rounded up, at least to this, so that similar
 _MAX_SLOTS = 64
 _MAX_CPU_SLOTS = 32  # with more, a token costs no less
 _FEW_CPU_SLOTS = 8  # with fewer, a step costs no less
+# Long prompts get fewer slots, so that together they have at most this many tokens. Reading a larger cache would be
+# most of a step, so further slots would cost memory and gain little.
+_CPU_PROMPT_TOKENS = 8192
 _CACHE_SHARE = 1 / 4  # of the device's memory
 _STEPS_BEFORE_SHORTENING = 32
 
@@ -46,11 +50,11 @@ def decode(
     """
     model = cast_for_inference(merge_lora(model))
     queue = _make_queue(model, prompts, sampling, copy_numbers or _number_copies(prompts))
-    scheduler = _Scheduler(model, len(prompts), total_memory(jax.local_devices()[0]))
+    scheduler = _Scheduler(model.execution.on_cpu)
     slots = Slots(model, sampling)
     while queue or slots.rows:
         running = list(slots.rows.values())
-        starting = scheduler.admit(running, queue)
+        starting = _admit(running, queue)
         slots.resize(scheduler.choose_shape(running + starting, len(queue), slots.shape))
         for row in starting:
             slots.add(row)
@@ -70,36 +74,39 @@ def _make_queue(
     model: LanguageModel, prompts: list[list[int]], sampling: Sampling, copy_numbers: Sequence[int]
 ) -> collections.deque[Row]:
     """Attention reads a slot's whole capacity, so prompts that need the same run together. The commonest come last."""
+    device_bytes = total_memory(jax.local_devices()[0])
+    count_that_fit = functools.cache(lambda capacity: count_slots(model, capacity, len(prompts), device_bytes))
     rows = []
     for index, (prompt, earlier_copies) in enumerate(zip(prompts, copy_numbers, strict=True)):
         capacity = next_power_of_two(round_up_length(len(prompt)) + sampling.max_new_tokens - 1)
         capacity = min(max(capacity, _MIN_CAPACITY), model.context)
         seed = (sampling.seed, zlib.crc32(repr((prompt, earlier_copies)).encode()))
-        rows.append(Row(index, list(prompt), seed, capacity))
+        max_slots = count_that_fit(capacity)
+        if model.execution.on_cpu:
+            max_slots = min(max_slots, max(_CPU_PROMPT_TOKENS // next_power_of_two(len(prompt)), _FEW_CPU_SLOTS))
+        rows.append(Row(index, list(prompt), seed, capacity, max_slots))
     counts = collections.Counter(row.full_capacity for row in rows)
-    return collections.deque(sorted(rows, key=lambda row: (counts[row.full_capacity], row.full_capacity)))
+    rows.sort(key=lambda row: (counts[row.full_capacity], row.full_capacity, row.max_slots))
+    return collections.deque(rows)
+
+
+def _admit(running: list[Row], queue: collections.deque[Row]) -> list[Row]:
+    """Takes as many rows from the queue as there is room for."""
+    starting: list[Row] = []
+    while queue:
+        together = [*running, *starting, queue[0]]
+        if len(together) > min(row.max_slots for row in together):
+            break
+        starting.append(queue.popleft())
+    return starting
 
 
 @dataclass
 class _Scheduler:
-    """Decides which rows run, and in a cache of which shape. Each shape is a compiled program."""
+    """Decides the shape of the cache at each step. Each shape is a compiled program."""
 
-    model: LanguageModel
-    prompt_count: int
-    device_bytes: float
+    on_cpu: bool
     _steps: int = 0
-    _slot_counts: dict[int, int] = field(default_factory=dict)
-
-    def admit(self, running: list[Row], queue: collections.deque[Row]) -> list[Row]:
-        """Takes as many rows from the queue as there is room for."""
-        starting: list[Row] = []
-        capacity = max((row.full_capacity for row in running), default=0)
-        while queue:
-            capacity = max(capacity, queue[0].full_capacity)
-            if len(running) + len(starting) >= self._count_slots(capacity):
-                break
-            starting.append(queue.popleft())
-        return starting
 
     def choose_shape(self, rows: list[Row], waiting: int, current: CacheShape) -> CacheShape:
         """On a CPU, the cache grows with its rows, and loses slots at the end of the queue.
@@ -108,8 +115,8 @@ class _Scheduler:
         """
         self._steps += 1
         full_capacity = max(row.full_capacity for row in rows)
-        count = self._count_slots(full_capacity)
-        if not self.model.execution.on_cpu:
+        count = min(row.max_slots for row in rows)
+        if not self.on_cpu:
             return CacheShape(count, full_capacity)
         if min(count, len(rows) + waiting) <= _FEW_CPU_SLOTS:
             count = min(count, _FEW_CPU_SLOTS)
@@ -117,14 +124,11 @@ class _Scheduler:
 
         longest = max(len(row.ids) for row in rows)
         capacity = _MIN_CAPACITY * ceil_div(round_up_length(longest + 1), _MIN_CAPACITY)
-        if self._steps % _STEPS_BEFORE_SHORTENING:  # every change of shape copies the cache
+        # Every change of shape copies the cache, and may need a compilation.
+        pays_to_shorten = self._steps % _STEPS_BEFORE_SHORTENING == 0 and 2 * capacity <= current.capacity
+        if count == current.slots and not pays_to_shorten:
             capacity = max(capacity, current.capacity)
         return CacheShape(count, min(capacity, full_capacity))
-
-    def _count_slots(self, capacity: int) -> int:
-        if capacity not in self._slot_counts:
-            self._slot_counts[capacity] = count_slots(self.model, capacity, self.prompt_count, self.device_bytes)
-        return self._slot_counts[capacity]
 
 
 def count_slots(model: LanguageModel, capacity: int, prompt_count: int, device_bytes: float) -> int:

@@ -17,6 +17,7 @@ from jaxlm.kernels.attention import DETERMINISTIC
 from jaxlm.models.attention import KVCache
 from jaxlm.models.base import LanguageModel
 from jaxlm.models.mixers import LayerCache
+from jaxlm.parallel.devices import release_heap
 
 _MIN_PROMPT_WIDTH = 16
 
@@ -32,6 +33,8 @@ class Row:
     seed: tuple[int, int]
     full_capacity: int
     """The capacity that holds the prompt and its longest answer."""
+    max_slots: int
+    """The most rows that are decoded together while this is one of them."""
     new_tokens: int = 0
 
 
@@ -166,6 +169,7 @@ class Slots:
         for index in range(len(self._cache)):
             self._cache[index] = _resize(self._cache[index], old_count, old_slots, capacity)
             self._wait_on_cpu(self._cache[index])
+        release_heap()  # the old arrays leave holes that arrays of the new size do not fill
 
     def _wait_on_cpu(self, arrays: PyTree) -> None:
         """Work that is queued holds its memory already, and a CPU gains nothing from a long queue."""

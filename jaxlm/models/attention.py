@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, Num
 
 from jaxlm.config import ModelConfig
 from jaxlm.kernels import attention
@@ -20,20 +20,25 @@ from jaxlm.models.mixers import AttentionInputs, LayerCache, MixerCost
 class KVCache:
     """The cache of one attention layer, which has an entry for each token."""
 
-    arrays: tuple[Float[Array, "batch*heads capacity width"], ...]
+    stored: tuple[Num[Array, "batch*heads capacity width"], ...]
     """Usually the keys and the values.
 
     They have the shape that the attention matmuls take. With a reshape between the update and the matmuls, XLA would
-    copy the whole cache at every step.
+    copy the whole cache at every step. On a CPU, bf16 is stored as its bits in uint16. To write into a bf16 array
+    there, XLA would convert all of it to fp32 and back.
     """
     window: int | None = field(metadata={"static": True})
     """With a sliding window, the cache is a ring buffer, in which position p is at p % window."""
+
+    @property
+    def arrays(self) -> tuple[Float[Array, "batch*heads capacity width"], ...]:
+        return tuple(x.view(jnp.bfloat16) if x.dtype == jnp.uint16 else x for x in self.stored)
 
     def resized(self, batch: int, rows: Int[Array, " rows"], capacity: int) -> "KVCache":
         """Takes these `rows` of the `batch` that it has, and pads or cuts each to hold a text of `capacity` tokens."""
         capacity = min(self.window or capacity, capacity)
 
-        def resize(x: Float[Array, "batch*heads old_capacity width"]) -> Float[Array, "rows*heads capacity width"]:
+        def resize(x: Num[Array, "batch*heads old_capacity width"]) -> Num[Array, "rows*heads capacity width"]:
             x = x.reshape(batch, -1, *x.shape[1:])[rows, :, :capacity]
             return jnp.pad(x, ((0, 0), (0, 0), (0, capacity - x.shape[2]), (0, 0))).reshape(-1, capacity, x.shape[3])
 
@@ -124,24 +129,24 @@ def update_kv_cache(
     """
     _, time, heads, _ = new[0].shape
     entries = tuple(x.swapaxes(1, 2).reshape(-1, time, x.shape[3]) for x in new)  # [batch*heads, time, width]
+    if inputs.execution.on_cpu:
+        entries = tuple(x.view(jnp.uint16) if x.dtype == jnp.bfloat16 else x for x in entries)
     if cache is None:
         if inputs.lengths is not None and inputs.window and inputs.window < time:
             entries = tuple(_to_ring_buffer(x, inputs.lengths.repeat(heads), inputs.window) for x in entries)
         return KVCache(entries, inputs.window)
-    cache_rows, capacity, _ = cache.arrays[0].shape
+    cache_rows, capacity, _ = cache.stored[0].shape
     slots = jnp.repeat(inputs.positions[:, 0] % capacity, heads)
 
     def write(old: Array, entry: Array) -> Array:
-        if inputs.execution.on_cpu and old.dtype == jnp.bfloat16:  # a scatter would convert it all to fp32 and back
-            return jnp.where((jnp.arange(capacity) == slots[:, None])[..., None], entry, old)
         return old.at[jnp.arange(cache_rows), slots].set(entry[:, 0], mode="promise_in_bounds")
 
-    return KVCache(tuple(map(write, cache.arrays, entries)), cache.window)
+    return KVCache(tuple(map(write, cache.stored, entries)), cache.window)
 
 
 def _to_ring_buffer(
-    x: Float[Array, "rows time width"], lengths: Int[Array, " rows"], window: int
-) -> Float[Array, "rows window width"]:
+    x: Num[Array, "rows time width"], lengths: Int[Array, " rows"], window: int
+) -> Num[Array, "rows window width"]:
     """Keeps the last `window` tokens before each row's padding."""
     last = lengths[:, None] - 1
     positions = jnp.maximum(last - (last - jnp.arange(window)) % window, 0)  # [rows, window]

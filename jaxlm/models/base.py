@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import dataclasses
+import functools
 from collections.abc import Iterator
 from typing import NamedTuple, cast
 
@@ -119,8 +120,7 @@ class LanguageModel(nnx.Module):
             _SHARED_PASS.reset(token)
 
     def embed(self, input_ids: Int[Array, "batch time"]) -> Float[Array, "batch time embed"]:
-        embeddings = self.embed_tokens(input_ids).astype(jnp.float32)
-        return (embeddings * self.config.embedding_scale).astype(self.execution.dtype)
+        return _embed(self.embed_tokens, input_ids, self.config.embedding_scale, self.execution.dtype)
 
     def hidden(
         self,
@@ -322,6 +322,13 @@ _SHARED_PASS: contextvars.ContextVar[_SharedPass | None] = contextvars.ContextVa
 
 def _input_arrays(model: LanguageModel, batch: Batch) -> list[Array]:
     return jax.tree.leaves((model, batch.tokens, batch.positions, batch.segment_ids, batch.branch_ids, batch.seeds))
+
+
+@functools.partial(jax.jit, static_argnames=("scale", "dtype"))  # see `runs_layer_by_layer`
+def _embed(
+    table: Embedding, ids: Int[Array, "batch time"], scale: float, dtype: str
+) -> Float[Array, "batch time embed"]:
+    return (table(ids).astype(jnp.float32) * scale).astype(dtype)
 
 
 @jax.jit

@@ -195,7 +195,7 @@ class Decoder(LanguageModel):
         scan = self.execution.scan_layers and not cache  # in decoding, a loop's copies of the weights would dominate
         x, outputs = run_layers(call_layer, self.layers, config.layers, x, scan)
         if self.norm is not None:
-            x = self.norm(x)
+            x = _apply_norm(self.norm, x)
         if config.reads("logits_scaling"):  # dividing the head's input divides the logits, in the fused losses too
             x /= config.logits_scaling
         new_cache = [layer_cache for layer_cache, _ in outputs]
@@ -212,3 +212,10 @@ class Decoder(LanguageModel):
             else:
                 costs.append(attention_cost(self.config, index, self.execution, workload))
         return costs
+
+
+@jax.jit  # see `runs_layer_by_layer`
+def _apply_norm(
+    norm: Callable[[Array], Array], x: Float[Array, "batch time embed"]
+) -> Float[Array, "batch time embed"]:
+    return norm(x)

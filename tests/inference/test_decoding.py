@@ -93,6 +93,17 @@ def test_answers_are_transformers_while_the_cache_grows_shrinks_and_loses_slots(
         assert answer == torch_logits(theirs, [prompt + answer])[0, len(prompt) - 1 : -1].argmax(-1).tolist()
 
 
+def test_long_prompts_get_fewer_slots_on_a_cpu(model, monkeypatch):
+    for name, value in {"_MAX_CPU_SLOTS": 8, "_FEW_CPU_SLOTS": 2, "_CPU_PROMPT_TOKENS": 128}.items():
+        monkeypatch.setattr(decoding, name, value)
+    sampling = Sampling(max_new_tokens=4, temperature=0)
+    lengths = [5, 30, 50] * 8
+    prompts = [random_ids(length, seed=seed).tolist() for seed, length in enumerate(lengths)]
+    steps = list(decode(model, prompts, sampling, stop_ids=()))
+    assert {(max(lengths[row] for row in tokens), len(tokens)) for tokens in steps} == {(50, 2), (30, 4), (5, 8)}
+    assert answers_of(steps) == [answers_of(decode(model, [prompt], sampling, ()))[0] for prompt in prompts]
+
+
 def test_copies_of_a_prompt_share_one_prefill_even_if_they_start_at_different_steps(model, monkeypatch):
     monkeypatch.setattr(decoding, "_MAX_CPU_SLOTS", 4)
     read = []

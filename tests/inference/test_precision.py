@@ -1,6 +1,7 @@
 """The precision and the kernels of a loaded model."""
 
 import jax
+import numpy as np
 import pytest
 
 import jaxlm
@@ -11,7 +12,7 @@ from jaxlm.convert.references import open_model
 from jaxlm.kernels import attention
 from jaxlm.models.building import cast_for_inference
 from jaxlm.models.weights import weights_of
-from tests import helpers
+from tests import family_models, helpers
 
 
 @pytest.mark.parametrize(
@@ -63,3 +64,14 @@ def test_evaluate_refuses_a_precision_for_a_model_in_memory(hf_folder, corpus_fi
     model, tokenizer = jaxlm.load(hf_folder, precision="bf16")
     with pytest.raises(UserError, match="precision"):
         jaxlm.evaluate(model, tokenizer=tokenizer, data=str(corpus_file), precision="fp32")
+
+
+@pytest.mark.parametrize("family", ["olmo2", "gemma3_text"])
+def test_a_cache_in_bf16_gives_the_tokens_that_the_whole_row_gives(family, tmp_path):
+    """Rounding may swap two tokens whose logits are close, so most but not all have to be the same."""
+    family_models.build(family).save_pretrained(tmp_path)
+    model, _ = jaxlm.load(tmp_path, precision="bf16", eos_token_id=())
+    prompts = helpers.random_ids(4, 9).tolist()
+    answers = jaxlm.generate_ids(model, prompts, max_new_tokens=16, temperature=0)
+    logits = model(np.concatenate([prompts, answers], axis=1))
+    assert np.mean(logits[:, 8:-1].argmax(-1) == np.array(answers)) > 0.9
