@@ -1,9 +1,12 @@
 """Prompts and references of the records that are not chats. tests/inference/test_answer_file.py has the chats."""
 
+import pytest
+
 from jaxlm.config import DataConfig
 from jaxlm.data.prompts import PromptReader
 from jaxlm.data.readers.items import OWN_DATA, Items
 from jaxlm.data.sources import open_sources
+from jaxlm.errors import UserError
 from tests.chats import TOOL_CALLS, call, say
 
 
@@ -43,3 +46,8 @@ def test_a_call_of_a_tool_is_the_reference_as_the_template_writes_it(chatty):
     whole = theirs.apply_chat_template(messages, chat_template=TOOL_CALLS, tokenize=False)
     assert "tide" not in prompt
     assert whole.endswith(f"assistant\n{reference}<|im_end|>\n")
+
+
+def test_a_record_without_any_key_is_refused_as_empty(tokenizer):
+    with pytest.raises(UserError, match="it is empty"):
+        read({}, tokenizer)

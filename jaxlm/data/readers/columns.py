@@ -94,6 +94,8 @@ def choose_text_column(names: Sequence[str], string_columns: Sequence[str], want
         return column
     if wanted is None and len(string_columns) == 1:
         return string_columns[0]
+    if not names:
+        raise UserError(f"{subject} is empty. Remove it, or give it a text.")
     problem = f"has no column {wanted!r}" if wanted else "has no obvious text column"
     listed = ", ".join(repr(name[:40]) for name in names[:30])
     raise UserError(f"{subject} {problem}. Its columns: {listed}. Choose one with --data.column.")
