@@ -26,8 +26,8 @@ _MIN_CAPACITY = 128  # lengths are rounded up, at least to this, so that similar
 _MAX_SLOTS = 64
 _MAX_CPU_SLOTS = 32  # with more, a token costs no less
 _FEW_CPU_SLOTS = 8  # with fewer, a step costs no less
-# Long prompts get fewer slots, so that together they have at most this many tokens. Reading a larger cache would be
-# most of a step, so further slots would cost memory and gain little.
+# Long prompts get fewer slots, down to a few, so that together they have at most this many tokens. Reading a larger
+# cache would be most of a step, so further slots would cost memory and gain little.
 _CPU_PROMPT_TOKENS = 8192
 _CACHE_SHARE = 1 / 4  # of the device's memory
 _STEPS_BEFORE_SHORTENING = 32
