@@ -86,12 +86,13 @@ def check_job(job: str, card: Card) -> Outcome:
     logging.getLogger("jaxlm").setLevel(logging.WARNING)
     preset, settings = JOBS[job]
     try:
-        plan, program, peak = _compile_enough(resolve_config(preset, settings | {"parallel.device_count": 1}), card)
+        resolved = resolve_config(preset, settings | {"parallel.device_count": 1})
+        plan, program, peak = _compile_enough(resolved, card)
     except (jax.errors.JaxRuntimeError, UserError) as error:
         return Outcome("**failed**", [f"it does not compile: {error}"])
 
     kernels, _ = count_operations(program.as_text() or "")
-    faults = find_slow_paths(plan, card, kernels)
+    faults = find_slow_paths(plan, card, kernels, packed=resolved.config.data.task != "text")
     if peak > plan.free_bytes:
         faults.append(f"it needs {peak / 1e9:.1f} GB of {plan.free_bytes / 1e9:.1f}")
     execution = plan.model.execution
@@ -109,7 +110,7 @@ def check_job(job: str, card: Card) -> Outcome:
     return Outcome(cell, faults)
 
 
-def find_slow_paths(plan: DevicePlan, card: Card, kernels: dict[str, int]) -> list[str]:
+def find_slow_paths(plan: DevicePlan, card: Card, kernels: dict[str, int], packed: bool) -> list[str]:
     """Lists where the compiled step lacks something fast that the card has.
 
     The rules are written out here, and not taken from the planner, so that they can catch the planner's mistakes.
@@ -119,9 +120,10 @@ def find_slow_paths(plan: DevicePlan, card: Card, kernels: dict[str, int]) -> li
     from_ampere_on = card.capability >= 8
     if plan.precision == "fp32" and (from_ampere_on or model.model_type != "gemma3_text"):
         faults.append("it computes in fp32")
-    has_flash_attention = from_ampere_on and (model.head_size <= 128 or card.capability == 9)
-    if model.causal and has_flash_attention and not kernels.get("cuDNN attention"):
-        faults.append("its attention is not cuDNN's")
+    suits_cudnn = not packed and (model.head_size <= 128 or card.capability == 9)
+    attention = "cuDNN attention" if suits_cudnn else "Triton attention"
+    if model.causal and from_ampere_on and not kernels.get(attention):
+        faults.append(f"it has no {attention}")
     is_sparse = bool(model.expert_layers) and model.n_routed_experts > 2 * model.num_experts_per_tok
     if is_sparse and from_ampere_on and not kernels.get("grouped matmul"):
         faults.append("its experts have no grouped matmul")

@@ -353,7 +353,8 @@ class KernelConfig:
     """The choice of kernels. It changes the speed, and not what the model computes."""
 
     attention: str = "auto"
-    """cudnn, cudnn_mask, splash, blockwise or reference. auto takes the first of these that works on the device."""
+    """cudnn, cudnn_mask, triton, splash, blockwise or reference. auto takes the first of these that works on the
+    device. For packed rows, it tries triton first."""
     experts: str = "auto"
     """dense, triton, ragged, batched, loop or reference. auto takes the first of these that suits the model and the
     device."""

@@ -6,16 +6,17 @@ attend to.
 To add a kernel, write such a function and add it to `KERNELS`.
 """
 
+import copy
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxlm.data.batch import MAX_BRANCHES
 from jaxlm.kernels import choice
@@ -143,7 +144,7 @@ def cudnn_mask(
     q, k, v = (jnp.pad(x, ((0, 0), (0, time % 2), (0, 0), (0, width - x.shape[-1]))) for x in (q, k, v))
     mask = None
     if segment_ids is not None:
-        mask = Mask(segment_ids, branch_ids).padded(time % 2).by_ids(0, 0, time + time % 2)  # [batch, 1, time, time]
+        mask = Mask(segment_ids, branch_ids).padded(time % 2).tile(0, 0, time + time % 2)  # [batch, 1, time, time]
     local_window = None
     if window and window < time:
         local_window = (window - 1, 0)  # the tokens before and after the query
@@ -217,6 +218,35 @@ def _cudnn_mask_scratch_bytes(shape: Shape) -> int:
     return _cudnn_scratch_bytes(shape) + mask_bytes
 
 
+# jaxlm's own flash attention, for NVIDIA GPUs.
+
+_MAX_TRITON_WIDTH = 256
+
+
+@functools.partial(jax.jit, static_argnames=("scale", "window", "interpret"))  # so that it is traced only once
+def triton(
+    q: Queries,
+    k: Keys,
+    v: Values,
+    segment_ids: Segments,
+    scale: float,
+    window: Window = None,
+    branch_ids: Branches = None,
+    interpret: bool = False,
+) -> Attended:
+    """Runs a Triton kernel that skips the tiles between documents. With `interpret`, it is emulated on any device."""
+    from jaxlm.kernels import triton_attention  # here, because Pallas is slow to import
+
+    return triton_attention.attend(q, k, v, Mask(segment_ids, branch_ids, window), scale, interpret)
+
+
+def _triton_obstacle(device: Device, shape: Shape) -> str | None:
+    width = max(shape.qk, shape.v)
+    if width > _MAX_TRITON_WIDTH:
+        return f"takes heads of up to {_MAX_TRITON_WIDTH} channels, and these have {width}"
+    return choice.needs_ampere_and_16_bits(device, shape.dtype)
+
+
 # Splash attention, for TPUs.
 
 _TPU_LANES = 128
@@ -249,22 +279,40 @@ def splash(
         block_q=block, block_kv=block, block_q_dkv=block, block_kv_dkv=block, use_fused_bwd_kernel=True
     )
     with jax.ensure_compile_time_eval():  # the library caches its tables of blocks, so they must not be tracers
-        attend_row = library.make_splash_mha_single_device(
+        kernel = library.make_splash_mha_single_device(
             library.MultiHeadMask([mask] * heads), block_sizes=blocks, interpret=interpret
         )
 
     def heads_first(x: Float[Array, "batch time heads width"]) -> Float[Array, "batch heads length width"]:
         return jnp.pad(x.swapaxes(1, 2), ((0, 0), (0, 0), (0, padding), (0, 0)))
 
-    segments = None
-    if segment_ids is not None:
-        ids = jnp.pad(segment_ids, ((0, 0), (0, padding)), mode="edge")
-        segments = library.SegmentIds(q=ids, kv=ids)
+    def attend_row(q: Array, k: Array, v: Array, ids: Int[Array, " length"] | None) -> Array:
+        if ids is None:
+            return kernel(q, k, v)
+        (needed,) = Mask(ids[None]).find_tiles(length // block, block)
+        return _skip_other_tiles(kernel, needed)(q, k, v, library.SegmentIds(q=ids, kv=ids))
+
+    segments = Mask(segment_ids).padded(padding).segment_ids
     q = q * scale
     if branch_ids is not None:
         q, k = _add_branch_channels(q, k, branch_ids)
     out = jax.vmap(attend_row)(heads_first(q), heads_first(k), heads_first(v), segments)
     return out[:, :, :time].swapaxes(1, 2)
+
+
+def _skip_other_tiles(kernel: Any, needed: Bool[Array, "blocks blocks"]) -> Any:
+    """Returns a splash kernel that computes only the needed tiles. By itself, it would mask those between documents.
+
+    Each pass has a table in which a zero skips a tile. With a window, the forward pass's table has only the columns
+    near the diagonal, and `data_next` says which block of keys each entry stands for.
+    """
+    forward = kernel.fwd_mask_info
+    backward = kernel.dkv_mask_info
+    needed_forward = jnp.take_along_axis(needed[None], forward.data_next.astype(jnp.int32), axis=2)
+    narrowed = copy.copy(kernel)
+    narrowed.fwd_mask_info = forward._replace(block_mask=forward.block_mask * needed_forward)
+    narrowed.dkv_mask_info = backward._replace(block_mask=backward.block_mask * needed)
+    return narrowed
 
 
 def _splash_scratch_bytes(shape: Shape) -> int:
@@ -284,7 +332,6 @@ def _score_bytes(shape: Shape) -> int:
     return 4 * shape.heads * shape.time
 
 
-# `auto` takes the first kernel that suits the device and the shapes.
 KERNELS = {
     "cudnn": Kernel(
         call=cudnn,
@@ -302,6 +349,7 @@ KERNELS = {
         scratch_bytes=_cudnn_mask_scratch_bytes,
         copies_inputs=False,
     ),
+    "triton": Kernel(call=triton, platforms=("gpu",), obstacle=_triton_obstacle, fused=True, copies_inputs=False),
     "splash": Kernel(
         call=splash,
         platforms=("tpu",),
@@ -317,6 +365,14 @@ KERNELS = {
         scratch_bytes=lambda shape: 3 * _score_bytes(shape),
     ),
 }
+
+
+def rank_kernels(shapes: Sequence[Shape]) -> dict[str, Kernel]:
+    """Returns the kernels in the order in which `auto` tries them."""
+    if any(shape.masked for shape in shapes):  # cuDNN would compute the scores between documents, only to mask them
+        return {"triton": KERNELS["triton"]} | KERNELS
+    return KERNELS
+
 
 _SELF_CHECK_WINDOW = 8  # short, so that an off-by-one error changes the result visibly
 

@@ -13,9 +13,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.ad_checkpoint import checkpoint_name
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
-from jaxlm.kernels.masks import Attended, Branches, Keys, Mask, Queries, Segments, Values, Window
+from jaxlm.kernels.masks import MASKED, Attended, Branches, Keys, Mask, Queries, Segments, Values, Window
 from jaxlm.kernels.matmul import ceil_div, einsum
 
 # The `group` query heads that share a key head become rows of one matmul.
@@ -27,7 +27,6 @@ _Carry = TypeVar("_Carry")
 _BLOCK = 256  # on a CPU, smaller matmuls are too short to share among threads
 _MAX_BLOCKS = 8  # longer rows get larger blocks, since an accelerator pays for every turn of the loop
 _ALIGNMENT = 8
-_MASKED = -1e30  # it is finite, because a query may have no allowed key in a tile
 
 
 @functools.partial(jax.jit, static_argnames=("scale", "window"))  # so that it is traced once for all layers
@@ -65,32 +64,11 @@ def choose_blocks(time: int, window: Window) -> tuple[int, int]:
     return blocks, _ALIGNMENT * ceil_div(time, blocks * _ALIGNMENT)
 
 
-def find_tiles(mask: Mask, blocks: int, size: int) -> Bool[Array | np.ndarray, "blocks blocks"]:
-    """Returns, for each block of queries, which blocks of keys it needs in any row of the batch."""
-    blocks_apart = np.arange(blocks)[:, None] - np.arange(blocks)
-    needed = blocks_apart >= 0
-    if mask.window is not None:
-        needed &= (blocks_apart - 1) * size + 1 < mask.window  # from the last key to the first query
-    if mask.segment_ids is None:
-        return needed
-
-    def ranges_overlap(ids: Int[Array, "batch blocks size"]) -> Bool[Array, "batch blocks blocks"]:
-        reaches = ids.max(2)[:, :, None] >= ids.min(2)[:, None, :]
-        return reaches & reaches.mT
-
-    # Two blocks can share a segment only if their ranges of ids overlap, however the ids are ordered. Padding has the
-    # id 0, so a block that ends in it overlaps all earlier ones. The second order rules those out: unsigned, 0 - 1 is
-    # the largest number.
-    ids = mask.segment_ids.reshape(-1, blocks, size).astype(jnp.uint32)
-    may_share_segment = ranges_overlap(ids) & ranges_overlap(ids - 1)
-    return needed & may_share_segment.any(0)
-
-
 def _for_each_tile(
     visit: Callable[[_Index, _Index, _Carry], _Carry], carry: _Carry, k: _KeyBlocks, mask: Mask
 ) -> _Carry:
     blocks, _, _, size, _ = k.shape
-    needed = find_tiles(mask, blocks, size)
+    needed = mask.find_tiles(blocks, size).any(0)  # a tile is computed for all rows at once
     count: int | Array
     if isinstance(needed, np.ndarray):  # with a fixed length, the loop needs no sync between a GPU and the host
         count = int(needed.sum())
@@ -107,7 +85,7 @@ def _scores(
     size = k.shape[3]
     scores = einsum("bkrd,bksd->bkrs", q[i], k[j], jnp.float32)
     by_head = scores.reshape(len(scores), -1, size, size)
-    return jnp.where(mask.tile(i * size, j * size, size), by_head, _MASKED).reshape(scores.shape)
+    return jnp.where(mask.tile(i * size, j * size, size), by_head, MASKED).reshape(scores.shape)
 
 
 def _set(blocks: Array, index: _Index, block: Array) -> Array:
@@ -134,7 +112,7 @@ def _forward(q: _QueryBlocks, k: _KeyBlocks, v: _KeyBlocks, mask: Mask) -> tuple
         return _set(largest, i, new_largest), _set(totals, i, total), _set(outs, i, out)
 
     rows = q.shape[:-1]
-    empty = (jnp.full((*rows, 1), _MASKED, jnp.float32), jnp.zeros((*rows, 1)), jnp.zeros((*rows, v.shape[-1])))
+    empty = (jnp.full((*rows, 1), MASKED, jnp.float32), jnp.zeros((*rows, 1)), jnp.zeros((*rows, v.shape[-1])))
     largest, totals, outs = _for_each_tile(add_tile, empty, k, mask)
     # Under `jax.checkpoint`, the backward pass would run the loop again for any result that has no name.
     out = checkpoint_name((outs / totals).astype(v.dtype), "kept")

@@ -8,9 +8,11 @@
 """
 
 import dataclasses
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 Queries = Float[Array, "batch time heads qk"]
@@ -22,11 +24,23 @@ Branches = Int[Array, "batch time"] | None
 Window = int | None
 Start = int | Int[Array, ""]
 
+MASKED = -1e30
+"""The score of a key that is not allowed. It is finite, because a query may have no allowed key in a tile."""
+
+
+class Tokens(NamedTuple):
+    """What decides whether tokens attend to each other. The arrays of queries broadcast against those of keys."""
+
+    places: Int[Array, "..."]
+    """Where the tokens are in their row."""
+    segment_ids: Int[Array, "..."] | None
+    branch_ids: Int[Array, "..."] | None
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Mask:
-    """Describes the time-by-time mask, and builds any square of it."""
+    """Describes the time-by-time mask. A block of queries with a block of keys is a tile of it."""
 
     segment_ids: Segments
     branch_ids: Branches = None
@@ -36,27 +50,42 @@ class Mask:
         """Returns the mask for rows that are longer by this many tokens, to which no real token attends."""
         return jax.tree.map(lambda ids: jnp.pad(ids, ((0, 0), (0, tokens)), mode="edge"), self)
 
+    def allows(self, query: Tokens, key: Tokens) -> Bool[Array, "..."]:
+        allowed = key.places <= query.places
+        if self.window is not None:
+            allowed &= key.places > query.places - self.window
+        if key.segment_ids is not None:
+            allowed &= key.segment_ids == query.segment_ids
+        if key.branch_ids is not None:
+            allowed &= (key.branch_ids == query.branch_ids) | (key.branch_ids == 0)
+        return allowed
+
     def tile(self, first_query: Start, first_key: Start, size: int) -> Bool[Array, "#batch 1 size size"]:
         """Returns which of `size` keys each of `size` queries may attend to."""
-        distances = (first_query + jnp.arange(size))[:, None] - (first_key + jnp.arange(size))
-        allowed = distances >= 0
+
+        def describe(first: Start) -> Tokens:
+            part = jax.tree.map(lambda ids: jax.lax.dynamic_slice_in_dim(ids, first, size, axis=1), self)
+            return Tokens(first + jnp.arange(size)[None], part.segment_ids, part.branch_ids)
+
+        queries = jax.tree.map(lambda x: x[:, None, :, None], describe(first_query))
+        keys = jax.tree.map(lambda x: x[:, None, None, :], describe(first_key))
+        return self.allows(queries, keys)
+
+    def find_tiles(self, blocks: int, size: int) -> Bool[Array | np.ndarray, "#batch blocks blocks"]:
+        """Returns which blocks of keys each block of queries needs. Without segment ids, that is a NumPy array."""
+        blocks_apart = np.arange(blocks)[None, :, None] - np.arange(blocks)
+        needed = blocks_apart >= 0
         if self.window is not None:
-            allowed &= distances < self.window
+            needed &= (blocks_apart - 1) * size + 1 < self.window  # from the last key to the first query
         if self.segment_ids is None:
-            return allowed[None, None]
-        return allowed & self.by_ids(first_query, first_key, size)
+            return needed
 
-    def by_ids(self, first_query: Start, first_key: Start, size: int) -> Bool[Array, "batch 1 size size"]:
-        """Like `tile`, with only the segments and the branches applied."""
+        def ranges_overlap(ids: Int[Array, "batch blocks size"]) -> Bool[Array, "batch blocks blocks"]:
+            reaches = ids.max(2)[:, :, None] >= ids.min(2)[:, None, :]
+            return reaches & reaches.mT
 
-        def of_queries_and_keys(ids: Int[Array, "batch time"]) -> tuple[Array, Array]:
-            of_queries = jax.lax.dynamic_slice_in_dim(ids, first_query, size, axis=1)
-            of_keys = jax.lax.dynamic_slice_in_dim(ids, first_key, size, axis=1)
-            return of_queries[:, None, :, None], of_keys[:, None, None, :]
-
-        assert self.segment_ids is not None
-        allowed = jnp.equal(*of_queries_and_keys(self.segment_ids))
-        if self.branch_ids is not None:
-            of_query, of_key = of_queries_and_keys(self.branch_ids)
-            allowed &= (of_key == of_query) | (of_key == 0)
-        return allowed
+        # Two blocks can share a segment only if their ranges of ids overlap, however the ids are ordered. Padding has
+        # the id 0, so a block that ends in it overlaps all earlier ones. The second order rules those out: unsigned,
+        # 0 - 1 is the largest number.
+        ids = self.segment_ids.reshape(-1, blocks, size).astype(jnp.uint32)
+        return ranges_overlap(ids) & ranges_overlap(ids - 1) & needed

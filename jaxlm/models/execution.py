@@ -76,8 +76,9 @@ def choose_execution(
         attention_shape(model, rows, dtype) for model, rows in itertools.product(causal_models, workloads)
     ]
     if attention_shapes:
+        kernels = attention.rank_kernels(attention_shapes)
         kernel = choose_kernel(
-            "kernels.attention", wanted.attention, attention.KERNELS, device, attention_shapes, attention.self_check
+            "kernels.attention", wanted.attention, kernels, device, attention_shapes, attention.self_check
         )
         execution = dataclasses.replace(execution, attention=kernel)
 

@@ -34,7 +34,7 @@ def count_operations(hlo: str) -> tuple[collections.Counter[str], collections.Co
             elif "__cudnn$fmha" in rest:
                 kernels["cuDNN attention"] += runs
             elif "__gpu$xla.gpu.triton" in rest:
-                kernels["grouped matmul"] += runs
+                kernels["Triton attention" if "_attention_" in rest else "grouped matmul"] += runs
             elif "__cublas" in rest or (callee and " dot(" in bodies[callee[1]]):
                 kernels["matmul"] += runs
             elif opcode in ("fusion", "custom-call", "copy", "sort"):

@@ -17,7 +17,7 @@ from tests import family_models, helpers
 
 @pytest.mark.parametrize(
     ("capability", "dtype", "kernel"),
-    [("7.5", "float16", "blockwise"), ("8.0", "bfloat16", "cudnn"), (None, "bfloat16", "splash")],
+    [("7.5", "float16", "blockwise"), ("8.0", "bfloat16", "triton"), (None, "bfloat16", "splash")],
 )
 def test_an_accelerator_gets_the_precision_and_kernel_of_training(hf_folder, monkeypatch, capability, dtype, kernel):
     cpu = jax.devices()[0]

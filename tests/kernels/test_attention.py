@@ -10,9 +10,11 @@ from hypothesis import strategies as st
 
 from jaxlm.data.batch import MAX_BRANCHES
 from jaxlm.kernels import attention
-from jaxlm.kernels.blockwise import find_tiles
 from jaxlm.kernels.masks import Mask
 from tests.helpers import assert_close, unfused_attention
+
+TRITON = functools.partial(attention.triton, interpret=True)
+SPLASH = functools.partial(attention.splash, interpret=True)
 
 
 def random_inputs(time, heads=6, kv_heads=2, qk=8, v=8):
@@ -38,7 +40,9 @@ def assert_matches_reference(kernel, *arguments):
         assert_close(actual, expected, 1e-5)
 
 
-@pytest.mark.parametrize("kernel", ["reference", "blockwise"])
+@pytest.mark.parametrize(
+    "kernel", [attention.reference, attention.blockwise, TRITON], ids=["reference", "blockwise", "triton"]
+)
 @pytest.mark.parametrize(
     ("time", "masked", "window", "sizes"),
     [
@@ -63,7 +67,7 @@ def test_values_and_gradients_match_torch(kernel, time, masked, window, sizes):
     ).transpose(1, 2)
     expected.backward(torch.tensor(d_out))
 
-    out, *gradients = output_and_gradients(attention.KERNELS[kernel].call, *qkv, segments, d_out, window)
+    out, *gradients = output_and_gradients(kernel, *qkv, segments, d_out, window)
     assert_close(out, expected.detach(), 1e-5)
     for actual, leaf in zip(gradients, leaves, strict=True):
         np.testing.assert_allclose(actual, leaf.grad, atol=1e-4, rtol=1e-4)
@@ -107,7 +111,7 @@ def test_cudnns_extra_channels_stay_finite_in_fp16():
 def test_splash_matches_the_reference_in_interpret_mode(time, masked, window, sizes):
     *qkv, d_out = (x / 4 for x in random_inputs(time, heads=4, **sizes))
     segments = packed_segments(time) if masked else None
-    assert_matches_reference(functools.partial(attention.splash, interpret=True), *qkv, segments, d_out, window)
+    assert_matches_reference(SPLASH, *qkv, segments, d_out, window)
 
 
 @pytest.mark.parametrize(
@@ -117,9 +121,10 @@ def test_splash_matches_the_reference_in_interpret_mode(time, masked, window, si
         attention.blockwise,
         attention.cudnn,
         attention.cudnn_mask,
-        pytest.param(functools.partial(attention.splash, interpret=True), marks=pytest.mark.slow),
+        TRITON,
+        pytest.param(SPLASH, marks=pytest.mark.slow),
     ],
-    ids=["reference", "blockwise", "cudnn", "cudnn_mask", "splash"],
+    ids=["reference", "blockwise", "cudnn", "cudnn_mask", "triton", "splash"],
 )
 def test_each_branch_gets_what_it_would_get_alone_after_its_prompt(kernel):
     """A document of 21 tokens is followed by a prompt of 40, and by as many answers of 30 as can share it."""
@@ -148,15 +153,49 @@ def test_each_branch_gets_what_it_would_get_alone_after_its_prompt(kernel):
     first_id=st.integers(0, 1),
     window=st.none() | st.integers(1, 40),
 )
-def test_blockwise_attention_visits_the_tiles_that_have_an_allowed_key_and_no_others(lengths, first_id, window):
+def test_a_row_needs_the_tiles_that_have_an_allowed_key_and_no_others(lengths, first_id, window):
     """Running text numbers its documents from 0. Chats count from 1, and end in padding whose id is 0."""
     ids = np.repeat(first_id + np.arange(len(lengths)), lengths)[:64]
     ids = np.pad(ids, (0, 64 - len(ids)), mode="constant" if first_id else "edge")
     allowed = np.tri(64, dtype=bool) & ~np.tri(64, k=-(window or 64), dtype=bool) & (ids[:, None] == ids)
     expected = allowed.reshape(8, 8, 8, 8).any((1, 3))
-    np.testing.assert_array_equal(find_tiles(Mask(ids[None], None, window), blocks=8, size=8), expected)
+    np.testing.assert_array_equal(Mask(ids[None], None, window).find_tiles(blocks=8, size=8), [expected])
 
 
-def test_a_mask_with_holes_loses_no_tile():
-    ids = np.repeat([1, 0, 0, 1], 8)
-    assert find_tiles(Mask(ids[None]), blocks=4, size=8)[3, 0]
+@pytest.mark.parametrize("kernel", [attention.blockwise, TRITON], ids=["blockwise", "triton"])
+def test_a_mask_with_holes_loses_no_tile(kernel):
+    segments = np.tile(np.repeat([1, 0, 0, 1], 256), (2, 1))
+    *qkv, d_out = random_inputs(1024, heads=1, kv_heads=1)
+    assert_matches_reference(kernel, *qkv, segments, d_out)
+
+
+@pytest.mark.parametrize("window", [None, 200])
+@pytest.mark.parametrize(
+    "kernel",
+    [attention.blockwise, TRITON, pytest.param(SPLASH, marks=pytest.mark.slow)],
+    ids=["blockwise", "triton", "splash"],
+)
+def test_the_tiles_between_documents_are_skipped_and_not_only_masked(kernel, window):
+    """The middle document is all NaN. A tile that is computed and masked would spread that, as 0 x NaN is NaN."""
+    segments = np.tile(np.repeat([1, 2, 3], [512, 512, 1024]), (2, 1))
+    clean = random_inputs(2048, heads=1, kv_heads=1)
+    *qkv, d_out = (np.where(segments[:, :, None, None] == 2, np.nan, x) for x in clean)
+    found = output_and_gradients(kernel, *qkv, segments, d_out, window)
+    expected = output_and_gradients(attention.reference, *clean[:3], segments, clean[3], window)
+    for actual, of_reference in zip(found, expected, strict=True):
+        assert_close(actual[segments != 2], of_reference[segments != 2], 1e-5)
+
+
+@given(lengths=st.lists(st.integers(1, 150), min_size=2, max_size=12), padding=st.integers(0, 130))
+def test_triton_gives_each_row_the_tiles_of_its_own_documents(lengths, padding):
+    rows = [np.repeat(np.arange(1, len(order) + 1), order)[: 300 - padding] for order in (lengths, lengths[::-1])]
+    segments = np.stack([np.pad(ids, (0, 300 - len(ids))) for ids in rows])
+    *qkv, d_out = random_inputs(300, heads=2, kv_heads=1)
+    assert_matches_reference(TRITON, *qkv, segments, d_out)
+
+
+@pytest.mark.parametrize(("dtype", "qk", "v"), [("bfloat16", 64, 64), ("float16", 96, 64), ("bfloat16", 256, 256)])
+def test_triton_passes_its_self_check_in_16_bits(monkeypatch, dtype, qk, v):
+    monkeypatch.setitem(attention.KERNELS, "triton", attention.Kernel(call=TRITON))
+    shape = attention.Shape(heads=2, kv_heads=1, qk=qk, v=v, time=70, dtype=dtype, masked=True, branched=True)
+    assert attention.self_check("triton", shape) is None

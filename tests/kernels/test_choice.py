@@ -73,14 +73,14 @@ def stand_in(monkeypatch):
 @pytest.mark.parametrize(
     ("device", "width", "workload", "dtype", "expected"),
     [
-        (A100, 64, PACKED, "bfloat16", "cudnn"),
+        (A100, 64, PACKED, "bfloat16", "triton"),
         (A100, 128, WHOLE, "bfloat16", "cudnn"),
-        (A100, 128, PACKED, "bfloat16", "cudnn_mask"),
-        (RTX_4090, 128, PACKED, "float16", "cudnn_mask"),
-        (RTX_5090, 128, PACKED, "bfloat16", "cudnn_mask"),
-        (RTX_5090, 256, WHOLE, "bfloat16", "blockwise"),
-        (H100, 128, PACKED, "bfloat16", "cudnn"),
-        (H100, 256, PACKED, "bfloat16", "cudnn_mask"),
+        (RTX_4090, 128, PACKED, "float16", "triton"),
+        (RTX_5090, 256, WHOLE, "bfloat16", "triton"),
+        (H100, 256, WHOLE, "bfloat16", "cudnn"),
+        (H100, 256, PACKED, "bfloat16", "triton"),
+        (H100, 512, PACKED, "bfloat16", "blockwise"),
+        (T4, 64, PACKED, "float16", "blockwise"),
         (H100, 64, WHOLE, "float32", "blockwise"),
         (T4, 64, WHOLE, "float16", "blockwise"),
         (AMD, 64, WHOLE, "bfloat16", "blockwise"),
@@ -94,6 +94,16 @@ def test_attention_is_fused_wherever_the_device_can(checks_pass, said, device, w
         assert_one_line(said(), "INFO", "blockwise", "kernels.attention")
     else:
         assert said() == ""
+
+
+@pytest.mark.parametrize(
+    ("device", "width", "expected"),
+    [(A100, 64, "cudnn"), (A100, 128, "cudnn_mask"), (H100, 128, "cudnn"), (H100, 256, "cudnn_mask")],
+)
+def test_packed_rows_get_cudnn_if_triton_fails(monkeypatch, said, device, width, expected):
+    monkeypatch.setattr(attention, "self_check", lambda name, shape: "it is gone" if name == "triton" else None)
+    assert choose(llama(width), device).attention == expected
+    assert_one_line(said(), "WARNING", expected, "triton", "it is gone")
 
 
 @pytest.mark.parametrize(
@@ -111,8 +121,8 @@ def test_experts_get_a_grouped_matmul_wherever_the_device_can(checks_pass, devic
 
 
 def test_a_teacher_and_its_student_get_a_kernel_that_suits_both(checks_pass):
-    execution = choose_execution([llama(64), llama(128)], [PACKED], KernelConfig(), "bfloat16", A100)
-    assert execution.attention == "cudnn_mask"
+    execution = choose_execution([llama(64), llama(256)], [WHOLE], KernelConfig(), "bfloat16", A100)
+    assert execution.attention == "triton"
 
 
 def test_a_kernel_that_is_named_is_used_or_refused(checks_pass):
@@ -129,12 +139,16 @@ def test_a_kernel_that_is_named_is_used_or_refused(checks_pass):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("device", "expected"), [(H100, ("cudnn", "triton")), (TPU, ("splash", "ragged"))])
-def test_fused_kernels_that_match_pass_their_checks(stand_in, monkeypatch, said, device, expected):
+@pytest.mark.parametrize(
+    ("device", "wanted", "expected"),
+    [(H100, "auto", ("triton", "triton")), (H100, "cudnn", ("cudnn", "triton")), (TPU, "auto", ("splash", "ragged"))],
+)
+def test_fused_kernels_that_match_pass_their_checks(stand_in, monkeypatch, said, device, wanted, expected):
     monkeypatch.setattr(jax.nn, "dot_product_attention", unfused_attention)
     stand_in(attention, "splash", functools.partial(attention.splash, interpret=True))
+    stand_in(attention, "triton", functools.partial(attention.triton, interpret=True))
     stand_in(grouped_matmul, "triton", functools.partial(grouped_matmul.triton, interpret=True))
-    execution = choose(DEEPSEEK, device)
+    execution = choose(DEEPSEEK, device, attention=wanted)
     assert (execution.attention, execution.experts) == expected
     assert said() == ""
 
@@ -182,11 +196,11 @@ def test_attention_that_fails_its_self_check_falls_back_or_is_refused_with_the_r
             raise RuntimeError("no such plan")
         return attention.reference(q, k, v, segments, scale, window)
 
-    stand_in(attention, "cudnn", only_without_a_window)
-    stand_in(attention, "cudnn_mask", only_without_a_window)
+    for name in ("triton", "cudnn", "cudnn_mask"):
+        stand_in(attention, name, only_without_a_window)
     model = llama(8, model_type="mistral", sliding_window=512)
     assert choose(model, H100).attention == "blockwise"
-    assert_one_line(said(), "WARNING", "kernels.attention", "blockwise", "cudnn", "no such plan")
+    assert_one_line(said(), "WARNING", "kernels.attention", "blockwise", "triton", "no such plan")
     with pytest.raises(UserError, match="no such plan"):
         choose(model, H100, attention="cudnn")
 
@@ -199,7 +213,7 @@ def test_faulty_experts_fall_back_with_their_reason(stand_in, said):
 
 
 def test_a_deterministic_run_checks_the_kernel_as_it_will_be_compiled(stand_in, monkeypatch):
-    stand_in(attention, "cudnn", attention.reference)
+    stand_in(attention, "triton", attention.reference)
     options = []
 
     def recording_jit(function, compiler_options=None, real=jax.jit):
@@ -207,6 +221,6 @@ def test_a_deterministic_run_checks_the_kernel_as_it_will_be_compiled(stand_in, 
         return real(function, compiler_options=compiler_options)
 
     monkeypatch.setattr(jax, "jit", recording_jit)
-    assert choose(llama(8), H100, Workload(64, masked=True, deterministic=True)).attention == "cudnn"
+    assert choose(llama(8), H100, Workload(64, masked=True, deterministic=True)).attention == "triton"
     assert options
     assert all(each == {"xla_gpu_deterministic_ops": True} for each in options)

@@ -92,15 +92,22 @@ def test_a_document_mask_costs_cudnn_no_bias_at_any_length(lower, length):
     assert not re.search("204[78]x204[78]x", program)
 
 
-@pytest.mark.parametrize(("platform", "attention"), [("cuda", "cudnn"), ("tpu", "splash")])
-def test_packed_pairs_in_scanned_layers_need_no_mask_of_the_whole_row(lower, platform, attention):
+@pytest.mark.parametrize(
+    ("platform", "attention", "backward_kernel"),
+    [
+        ("cuda", "triton", "_attention_d_keys"),
+        ("cuda", "cudnn", "__cudnn$fmhaSoftmaxBackward"),
+        ("tpu", "splash", "splash_mha_dkv"),
+    ],
+)
+def test_packed_pairs_in_scanned_layers_need_no_mask_of_the_whole_row(lower, platform, attention, backward_kernel):
     pairs = pack([np.ones(1025)] * 8, 1024, 0, False)
     packer = Packer(sides=2, devices=1, widest=2048, layouts=(Layout(2, 2048),))
     batch = packer.pack(pairs)
     options = {"platform": platform, "attention": attention, "scan_layers": True, "sparse_targets": True}
     options["packer"] = packer
     program = lower("smollm2_135m", {"model.num_hidden_layers": 2}, batch=batch, objective=compare_answers, **options)
-    assert ("__cudnn$fmhaSoftmaxBackward" if platform == "cuda" else "splash_mha") in program
+    assert backward_kernel in program
     assert "2048x2048x" not in program
 
 

@@ -43,6 +43,9 @@ def _check_attention(job: Job, device: Any, dtype: str) -> Findings:
         ("cudnn", "documents and an odd length", packed._replace(time=time + 1)),
         ("cudnn", job.sparse.model.model_type, latent),
         ("cudnn_mask", "documents and heads of 128", packed._replace(qk=128, v=128)),
+        ("triton", "documents and an odd length", packed._replace(time=time + 1)),
+        ("triton", "shared prompts and heads of 128", packed._replace(qk=128, v=128, branched=True)),
+        ("triton", "a window and heads of 256", plain._replace(qk=256, v=256, window=time // 4)),
         ("blockwise", "documents", packed._replace(time=256)),
     ]
     for name, case, shape in cases:

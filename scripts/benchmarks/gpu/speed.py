@@ -38,6 +38,8 @@ def sweep_settings(job: Job) -> None:
     sparse = updated(job.sparse, {"model.num_hidden_layers": job.sweep_layers})
     trials: list[tuple[Config, dict[str, Any]]] = [
         (dense, {}),
+        (dense, {"kernels.attention": "triton"}),
+        (dense, {"data.mask_documents": True, "kernels.attention": "triton"}),
         (dense, {"data.mask_documents": True, "kernels.attention": "cudnn"}),
         (dense, {"data.mask_documents": True, "kernels.attention": "cudnn_mask"}),
         (sparse, {"kernels.experts": "dense"}),
