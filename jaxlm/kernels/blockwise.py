@@ -16,7 +16,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Int
 
 from jaxlm.kernels.masks import MASKED, Attended, Branches, Keys, Mask, Queries, Segments, Values, Window
-from jaxlm.kernels.matmul import ceil_div, einsum
+from jaxlm.kernels.matmul import ceil_div, einsum, from_bits, to_bits
 
 # The `group` query heads that share a key head become rows of one matmul.
 _QueryBlocks = Float[Array, "blocks batch kv_heads group*size width"]
@@ -83,7 +83,7 @@ def _scores(
     q: _QueryBlocks, k: _KeyBlocks, mask: Mask, i: _Index, j: _Index
 ) -> Float[Array, "batch kv_heads rows size"]:
     size = k.shape[3]
-    scores = einsum("bkrd,bksd->bkrs", q[i], k[j], jnp.float32)
+    scores = einsum("bkrd,bksd->bkrs", from_bits(q[i]), from_bits(k[j]), jnp.float32)
     by_head = scores.reshape(len(scores), -1, size, size)
     return jnp.where(mask.tile(i * size, j * size, size), by_head, MASKED).reshape(scores.shape)
 
@@ -100,6 +100,8 @@ def _attend(q: _QueryBlocks, k: _KeyBlocks, v: _KeyBlocks, mask: Mask) -> _Query
 
 def _forward(q: _QueryBlocks, k: _KeyBlocks, v: _KeyBlocks, mask: Mask) -> tuple[_QueryBlocks, tuple]:
     """The softmax is built up tile by tile. Its sums are kept relative to each query's largest score so far."""
+    dtype = q.dtype
+    q, k, v = (checkpoint_name(to_bits(x), "kept") for x in (q, k, v))
 
     def add_tile(i: _Index, j: _Index, sums: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         largest, totals, outs = sums
@@ -108,14 +110,14 @@ def _forward(q: _QueryBlocks, k: _KeyBlocks, v: _KeyBlocks, mask: Mask) -> tuple
         weights = jnp.exp(scores - new_largest)
         rescale = jnp.exp(largest[i] - new_largest)
         total = totals[i] * rescale + weights.sum(-1, keepdims=True)
-        out = outs[i] * rescale + einsum("bkrs,bksd->bkrd", weights.astype(v.dtype), v[j], jnp.float32)
+        out = outs[i] * rescale + einsum("bkrs,bksd->bkrd", weights.astype(dtype), from_bits(v[j]), jnp.float32)
         return _set(largest, i, new_largest), _set(totals, i, total), _set(outs, i, out)
 
     rows = q.shape[:-1]
     empty = (jnp.full((*rows, 1), MASKED, jnp.float32), jnp.zeros((*rows, 1)), jnp.zeros((*rows, v.shape[-1])))
     largest, totals, outs = _for_each_tile(add_tile, empty, k, mask)
     # Under `jax.checkpoint`, the backward pass would run the loop again for any result that has no name.
-    out = checkpoint_name((outs / totals).astype(v.dtype), "kept")
+    out = checkpoint_name((outs / totals).astype(dtype), "kept")
     logsumexp = checkpoint_name(largest + jnp.log(totals), "kept")
     return out, (q, k, v, mask, out, logsumexp)
 
@@ -123,22 +125,26 @@ def _forward(q: _QueryBlocks, k: _KeyBlocks, v: _KeyBlocks, mask: Mask) -> tuple
 def _backward(saved: tuple, d_out: _QueryBlocks) -> tuple[_QueryBlocks, _KeyBlocks, _KeyBlocks, None]:
     q, k, v, mask, out, logsumexp = saved
     # Softmax's gradient needs the weighted mean of `d_weights` in each row, which equals this cheaper sum.
-    mean_d_weights = (d_out.astype(jnp.float32) * out).sum(-1, keepdims=True)
+    # It is a matmul, because a CPU is very slow at a sum that it has fused with a cast.
+    products = d_out.astype(jnp.float32) * out
+    mean_d_weights = einsum("nbkrd,d->nbkr", products, jnp.ones(out.shape[-1]))[..., None]
+    dtype = d_out.dtype
+    d_out = to_bits(d_out)
 
     def add_tile(i: _Index, j: _Index, sums: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         d_q, d_k, d_v = sums
         weights = jnp.exp(_scores(q, k, mask, i, j) - logsumexp[i])
-        d_weights = einsum("bkrd,bksd->bkrs", d_out[i], v[j], jnp.float32)
-        d_scores = (weights * (d_weights - mean_d_weights[i])).astype(q.dtype)
-        d_q = _set(d_q, i, d_q[i] + einsum("bkrs,bksd->bkrd", d_scores, k[j], jnp.float32))
+        d_weights = einsum("bkrd,bksd->bkrs", from_bits(d_out[i]), from_bits(v[j]), jnp.float32)
+        d_scores = (weights * (d_weights - mean_d_weights[i])).astype(dtype)
+        d_q = _set(d_q, i, d_q[i] + einsum("bkrs,bksd->bkrd", d_scores, from_bits(k[j]), jnp.float32))
         # These two are built as [batch, kv_heads, width, size], so that XLA transposes narrow arrays, not the scores.
-        d_k = _set(d_k, j, d_k[j] + einsum("bkrd,bkrs->bkds", q[i], d_scores, jnp.float32))
-        d_v = _set(d_v, j, d_v[j] + einsum("bkrd,bkrs->bkds", d_out[i], weights, jnp.float32))
+        d_k = _set(d_k, j, d_k[j] + einsum("bkrd,bkrs->bkds", from_bits(q[i]), d_scores, jnp.float32))
+        d_v = _set(d_v, j, d_v[j] + einsum("bkrd,bkrs->bkds", from_bits(d_out[i]), weights, jnp.float32))
         return d_q, d_k, d_v
 
     zeros = (jnp.zeros(q.shape), jnp.zeros(k.mT.shape), jnp.zeros(v.mT.shape))
     d_q, d_k, d_v = _for_each_tile(add_tile, zeros, k, mask)
-    return d_q.astype(q.dtype), d_k.mT.astype(k.dtype), d_v.mT.astype(v.dtype), None
+    return d_q.astype(dtype), d_k.mT.astype(dtype), d_v.mT.astype(dtype), None
 
 
 _attend.defvjp(_forward, _backward)

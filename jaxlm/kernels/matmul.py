@@ -53,6 +53,19 @@ def scale_into_fp16(largest: Float[Array, ""]) -> Float[Array, ""]:
     return 2**14 / jnp.maximum(largest, 1e-20)
 
 
+def to_bits(x: Array) -> Array:
+    """Returns a bf16 array as uint16, and any other array as it is.
+
+    XLA's CPU backend converts a whole bf16 array to fp32 to read or write a slice of it. It leaves integers alone.
+    """
+    return x.view(jnp.uint16) if x.dtype == jnp.bfloat16 else x
+
+
+def from_bits(x: Array) -> Array:
+    """Undoes `to_bits`."""
+    return x.view(jnp.bfloat16) if x.dtype == jnp.uint16 else x
+
+
 def ceil_div(numerator: Integers, denominator: int) -> Integers:
     """Divides and rounds up."""
     return -(-numerator // denominator)

@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, Int, Num
 from jaxlm.config import ModelConfig
 from jaxlm.kernels import attention
 from jaxlm.kernels.masks import Attended, Keys, Queries, Values
+from jaxlm.kernels.matmul import from_bits, to_bits
 from jaxlm.models.execution import Execution, Workload, attention_shape, save_for_backward
 from jaxlm.models.layers import NORMS, Linear, fused_linear
 from jaxlm.models.mixers import AttentionInputs, LayerCache, MixerCost
@@ -24,15 +25,14 @@ class KVCache:
     """Usually the keys and the values.
 
     They have the shape that the attention matmuls take. With a reshape between the update and the matmuls, XLA would
-    copy the whole cache at every step. On a CPU, bf16 is stored as its bits in uint16. To write into a bf16 array
-    there, XLA would convert all of it to fp32 and back.
+    copy the whole cache at every step. On a CPU, they are stored as `to_bits` gives them.
     """
     window: int | None = field(metadata={"static": True})
     """With a sliding window, the cache is a ring buffer, in which position p is at p % window."""
 
     @property
     def arrays(self) -> tuple[Float[Array, "batch*heads capacity width"], ...]:
-        return tuple(x.view(jnp.bfloat16) if x.dtype == jnp.uint16 else x for x in self.stored)
+        return tuple(map(from_bits, self.stored))
 
     def resized(self, batch: int, rows: Int[Array, " rows"], capacity: int) -> "KVCache":
         """Takes these `rows` of the `batch` that it has, and pads or cuts each to hold a text of `capacity` tokens."""
@@ -130,7 +130,7 @@ def update_kv_cache(
     _, time, heads, _ = new[0].shape
     entries = tuple(x.swapaxes(1, 2).reshape(-1, time, x.shape[3]) for x in new)  # [batch*heads, time, width]
     if inputs.execution.on_cpu:
-        entries = tuple(x.view(jnp.uint16) if x.dtype == jnp.bfloat16 else x for x in entries)
+        entries = tuple(map(to_bits, entries))
     if cache is None:
         if inputs.lengths is not None and inputs.window and inputs.window < time:
             entries = tuple(_to_ring_buffer(x, inputs.lengths.repeat(heads), inputs.window) for x in entries)
