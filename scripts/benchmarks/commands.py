@@ -63,6 +63,7 @@ BENCHMARKS: dict[str, Callable[..., Any]] = {
     "precision": precision.compare,
     "decode": decode.compare,
     "startup": startup.compare,
+    "compile": startup.compare_depths,
     "learn": learn.compare,
     "recipe": learn.compare_recipes,
     "batch": learn.compare_batches,

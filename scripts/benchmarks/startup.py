@@ -1,4 +1,4 @@
-"""How long a user waits: for the first step of a new run, and for help."""
+"""How long a user waits: for the first step of a new run, for the compiler, and for help."""
 
 import os
 import pickle
@@ -12,7 +12,7 @@ from typing import NamedTuple
 from benchmarks import train
 from benchmarks.processes import in_fresh_process, require_torch
 from benchmarks.table import Row
-from jaxlm.config import load_config, updated
+from jaxlm.config import Config, load_config, updated
 from jaxlm.errors import UserError
 
 _JAXLM = (sys.executable, "-m", "jaxlm")
@@ -67,6 +67,37 @@ def compare(
         figures = {"jaxlm": [_seconds([*_JAXLM, *words]) for _ in range(7)], "goal": [0.5]}
         rows.append(Row(f"`jaxlm {' '.join(words)}`", "s", figures, {"goal": 1}))
     return rows
+
+
+def compare_depths(config: str = "smollm2_135m", depths: tuple[int, ...] = (4, 30, 60), turns: int = 3) -> list[Row]:
+    """Times the tracing and compiling of a step of 2 x 512 tokens, with scanned and with unrolled layers.
+
+    Args:
+        config: A preset or a config file.
+        depths: The numbers of layers to try.
+        turns: How often each step is compiled, in a fresh process with no cache.
+    """
+    settings = updated(load_config(config), {"train.batch_size": 2, "data.seq_len": 512})
+    rows = []
+    for depth in depths:
+        figures: dict[str, list[float]] = {"scan": [], "unroll": []}
+        for _ in range(turns):
+            for layers, seconds in figures.items():
+                trial = updated(settings, {"model.num_hidden_layers": depth, "train.layers": layers})
+                seconds.append(in_fresh_process(_time_compiling, trial))
+        rows.append(Row(f"Compiling {depth} layers", "s", figures, {}))
+    return rows
+
+
+def _time_compiling(config: Config) -> float:
+    from jaxlm.launch.devices import plan_devices
+    from jaxlm.runs.progress import Progress
+    from jaxlm.training.step import TrainStep
+
+    step = TrainStep(config, plan_devices(config, Progress()))
+    start = time.perf_counter()
+    step.lower().compile()
+    return time.perf_counter() - start
 
 
 def _time_first_steps(
