@@ -92,7 +92,8 @@ def check_job(job: str, card: Card) -> Outcome:
         return Outcome("**failed**", [f"it does not compile: {error}"])
 
     kernels, _ = count_operations(program.as_text() or "")
-    faults = find_slow_paths(plan, card, kernels, packed=resolved.config.data.task != "text")
+    data = resolved.config.data
+    faults = find_slow_paths(plan, card, kernels, packed=data.task != "text" or data.mask_documents)
     if peak > plan.free_bytes:
         faults.append(f"it needs {peak / 1e9:.1f} GB of {plan.free_bytes / 1e9:.1f}")
     execution = plan.model.execution

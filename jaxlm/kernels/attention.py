@@ -164,18 +164,18 @@ def _add_segment_channels(q: Queries, k: Keys, segment_ids: Int[Array, "batch ti
     """
     starts_segment = jnp.diff(segment_ids, prepend=segment_ids[:, :1]) != 0
     numbers = starts_segment.cumsum(1)  # [batch, time]
-    bits = _to_bits(numbers, _count_segment_channels(q.shape[1]))
+    bits = _binary_digits(numbers, _count_segment_channels(q.shape[1]))
     return _append_penalty_channels(q, bits), _append_penalty_channels(k, bits - 1)
 
 
 def _add_branch_channels(q: Queries, k: Keys, branch_ids: Int[Array, "batch time"]) -> tuple[Queries, Keys]:
     """Likewise penalises every key in an earlier branch. The shared prompt has zeros, so all queries see its keys."""
-    bits = _to_bits(jnp.maximum(branch_ids - 1, 0), _BRANCH_CHANNELS)
+    bits = _binary_digits(jnp.maximum(branch_ids - 1, 0), _BRANCH_CHANNELS)
     is_in_branch = branch_ids[:, :, None, None] > 0
     return _append_penalty_channels(q, bits), _append_penalty_channels(k, (bits - 1) * is_in_branch)
 
 
-def _to_bits(numbers: Int[Array, "batch time"], count: int) -> Int[Array, "batch time 1 count"]:
+def _binary_digits(numbers: Int[Array, "batch time"], count: int) -> Int[Array, "batch time 1 count"]:
     return (numbers[:, :, None, None] >> jnp.arange(count)) & 1
 
 
@@ -279,20 +279,20 @@ def splash(
         block_q=block, block_kv=block, block_q_dkv=block, block_kv_dkv=block, use_fused_bwd_kernel=True
     )
     with jax.ensure_compile_time_eval():  # the library caches its tables of blocks, so they must not be tracers
-        kernel = library.make_splash_mha_single_device(
+        attend_row = library.make_splash_mha_single_device(
             library.MultiHeadMask([mask] * heads), block_sizes=blocks, interpret=interpret
         )
 
     def heads_first(x: Float[Array, "batch time heads width"]) -> Float[Array, "batch heads length width"]:
         return jnp.pad(x.swapaxes(1, 2), ((0, 0), (0, 0), (0, padding), (0, 0)))
 
-    def attend_row(q: Array, k: Array, v: Array, ids: Int[Array, " length"] | None) -> Array:
-        if ids is None:
-            return kernel(q, k, v)
-        (needed,) = Mask(ids[None]).find_tiles(length // block, block)
-        return _skip_other_tiles(kernel, needed)(q, k, v, library.SegmentIds(q=ids, kv=ids))
-
-    segments = Mask(segment_ids).padded(padding).segment_ids
+    segments = None
+    if segment_ids is not None:
+        ids = jnp.pad(segment_ids, ((0, 0), (0, padding)), mode="edge")
+        segments = library.SegmentIds(q=ids, kv=ids)
+        # All rows share one table of tiles. With a table for each, Pallas would run the rows in a loop, with copies.
+        needed = jnp.any(Mask(ids).find_tiles(length // block, block), axis=0)
+        attend_row = _skip_other_tiles(attend_row, needed)
     q = q * scale
     if branch_ids is not None:
         q, k = _add_branch_channels(q, k, branch_ids)

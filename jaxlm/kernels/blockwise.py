@@ -7,7 +7,7 @@ lie across documents. The attention weights are not saved: the backward pass rec
 
 import functools
 from collections.abc import Callable
-from typing import TypeVar
+from typing import NoReturn, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,7 @@ import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Int
 
+from jaxlm.errors import UserError
 from jaxlm.kernels.masks import MASKED, Attended, Branches, Keys, Mask, Queries, Segments, Values, Window
 from jaxlm.kernels.matmul import ceil_div, einsum, from_bits, to_bits
 
@@ -88,6 +89,20 @@ def _scores(
     return jnp.where(mask.tile(i * size, j * size, size), by_head, MASKED).reshape(scores.shape)
 
 
+def _for_slicing(blocks: Array) -> Array:
+    """Returns the blocks in the form from which a loop reads them, through `from_bits`."""
+    return _to_bits_or_refuse_derivative(blocks) if blocks.dtype == jnp.bfloat16 else blocks
+
+
+_to_bits_or_refuse_derivative = jax.custom_jvp(to_bits)
+
+
+@_to_bits_or_refuse_derivative.defjvp
+def _refuse_derivative(*_: object) -> NoReturn:
+    """Only a second derivative gets here. Integers have no derivative, so JAX would silently take it to be zero."""
+    raise UserError("blockwise attention has no second derivative in bf16. Use fp32, or kernels.attention reference.")
+
+
 def _set(blocks: Array, index: _Index, block: Array) -> Array:
     return jax.lax.dynamic_update_index_in_dim(blocks, block, index, axis=0)
 
@@ -101,7 +116,7 @@ def _attend(q: _QueryBlocks, k: _KeyBlocks, v: _KeyBlocks, mask: Mask) -> _Query
 def _forward(q: _QueryBlocks, k: _KeyBlocks, v: _KeyBlocks, mask: Mask) -> tuple[_QueryBlocks, tuple]:
     """The softmax is built up tile by tile. Its sums are kept relative to each query's largest score so far."""
     dtype = q.dtype
-    q, k, v = (checkpoint_name(to_bits(x), "kept") for x in (q, k, v))
+    q, k, v = (checkpoint_name(_for_slicing(x), "kept") for x in (q, k, v))
 
     def add_tile(i: _Index, j: _Index, sums: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         largest, totals, outs = sums
@@ -129,7 +144,7 @@ def _backward(saved: tuple, d_out: _QueryBlocks) -> tuple[_QueryBlocks, _KeyBloc
     products = d_out.astype(jnp.float32) * out
     mean_d_weights = einsum("nbkrd,d->nbkr", products, jnp.ones(out.shape[-1]))[..., None]
     dtype = d_out.dtype
-    d_out = to_bits(d_out)
+    d_out = _for_slicing(d_out)
 
     def add_tile(i: _Index, j: _Index, sums: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         d_q, d_k, d_v = sums

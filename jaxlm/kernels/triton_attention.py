@@ -1,8 +1,8 @@
 """Flash attention for NVIDIA GPUs that skips the tiles between documents. It is written in Pallas, for Triton.
 
 The arithmetic is that of `blockwise.py`. Here each block of each head is one GPU program, which loops over the tiles
-that its own row needs. The backward pass has one kernel for the queries and one for the keys and values. So no two
-programs add to the same array, and the result has the same bits in every run.
+that it needs, so the rows of a batch may skip different tiles. The backward pass has one kernel for the queries and one
+for the keys and values. No two programs add to the same array, so the result has the same bits in every run.
 """
 
 import functools
@@ -38,7 +38,8 @@ class _Settings(NamedTuple):
 
 def attend(q: Queries, k: Keys, v: Values, mask: Mask, scale: float, interpret: bool) -> Attended:
     """Pads the rows to whole blocks, and the heads to a power of two, which changes no result."""
-    time = q.shape[1]
+    batch, time = q.shape[:2]
+    mask = jax.tree.map(lambda ids: jnp.broadcast_to(ids, (batch, time)), mask)  # a kernel's loads do not broadcast
     width = _padded_width(max(q.shape[-1], v.shape[-1]))
     settings = _Settings(scale, *_choose_tiling(width), interpret)
     padding = -time % settings.size
@@ -99,7 +100,10 @@ def _find_tiles(mask: Mask, q: Queries, settings: _Settings) -> Bool[Array, "bat
 
 
 def _find_spans(tiles: Bool[Array, "batch blocks blocks"]) -> Int[Array, "batch blocks 2"]:
-    """Returns the start and the stop of the loop that covers each block's tiles."""
+    """Returns the start and the stop of each block's loop, which runs from its first needed tile to its last.
+
+    Every block needs its tile on the diagonal, so no loop is empty. A tile in between that is not needed is masked.
+    """
     start = tiles.argmax(-1)
     stop = tiles.shape[-1] - tiles[..., ::-1].argmax(-1)
     return jnp.stack([start, stop], axis=-1)
@@ -144,7 +148,7 @@ def _attention_forward(
     empty = (jnp.full(size, MASKED, jnp.float32), jnp.zeros(size), jnp.zeros((size, v.shape[-1])))
     largest, total, weighted = jax.lax.fori_loop(spans[row, block, 0], spans[row, block, 1], add_tile, empty)
     out[row, queries, head] = (weighted / total[:, None]).astype(out.dtype)
-    logsumexp[row, head, queries] = largest + jnp.log2(total)
+    logsumexp[row, head, queries] = largest + jnp.log2(total)  # in base 2, like the scores
 
 
 def _attention_d_queries(

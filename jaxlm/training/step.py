@@ -275,7 +275,7 @@ def compiler_options(platform: str, deterministic: bool) -> dict[str, object] | 
     if platform == "cpu":
         # The default scheduler delays the weights' gradients, which takes a third more memory and is no faster.
         options["xla_cpu_scheduler_type"] = "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
-        # XLA then optimizes a function once, before it inlines the calls. So a layer is optimized once for all depths.
+        # XLA then optimizes a function once, before it inlines the calls. So identical layers are optimized only once.
         options["xla_cpu_opt_preset"] = "CPU_OPT_PRESET_FAST_COMPILE"
     if platform == "gpu":
         # XLA would merge the MLP's gate and up projections into one matmul, and then copy the two halves apart.

@@ -2,12 +2,14 @@ import functools
 from unittest import mock
 
 import jax
+import jax.extend
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from jaxlm import UserError
 from jaxlm.data.batch import MAX_BRANCHES
 from jaxlm.kernels import attention
 from jaxlm.kernels.masks import Mask
@@ -184,6 +186,38 @@ def test_the_tiles_between_documents_are_skipped_and_not_only_masked(kernel, win
     expected = output_and_gradients(attention.reference, *clean[:3], segments, clean[3], window)
     for actual, of_reference in zip(found, expected, strict=True):
         assert_close(actual[segments != 2], of_reference[segments != 2], 1e-5)
+
+
+def test_triton_loads_no_ids_from_beyond_a_row_that_the_whole_batch_shares():
+    """Interpret mode clamps an index that is out of bounds, and a GPU does not. So this checks the shapes."""
+    q, k, v, _ = random_inputs(64)
+    shared = np.ones((1, 64), np.int32)
+    program = jax.make_jaxpr(lambda: TRITON(q, k, v, shared, 0.3, None, shared))()
+    (call,) = find_equations(program.jaxpr, "pallas_call")
+    assert {operand.aval.shape[0] for operand in call.invars} == {len(q)}
+
+
+def find_equations(jaxpr, name):
+    found = [equation for equation in jaxpr.eqns if equation.primitive.name == name]
+    for inner in jax.extend.core.subjaxprs(jaxpr):
+        found += find_equations(inner, name)
+    return found
+
+
+def test_a_second_derivative_is_right_in_fp32_and_refused_in_bf16():
+    q, k, v, _ = (x / 4 for x in random_inputs(16))
+
+    def second_derivative(kernel, dtype):
+        def total(q):
+            return (kernel(q, k.astype(dtype), v.astype(dtype), None, 0.3) ** 2).sum()
+
+        return jax.jit(jax.grad(lambda q: (jax.grad(total)(q) ** 2).sum()))(q.astype(dtype))
+
+    assert_close(
+        second_derivative(attention.blockwise, "float32"), second_derivative(attention.reference, "float32"), 1e-5
+    )
+    with pytest.raises(UserError, match="second derivative"):
+        second_derivative(attention.blockwise, "bfloat16")
 
 
 @given(lengths=st.lists(st.integers(1, 150), min_size=2, max_size=12), padding=st.integers(0, 130))
