@@ -140,9 +140,8 @@ def _forward(q: _QueryBlocks, k: _KeyBlocks, v: _KeyBlocks, mask: Mask) -> tuple
 def _backward(saved: tuple, d_out: _QueryBlocks) -> tuple[_QueryBlocks, _KeyBlocks, _KeyBlocks, None]:
     q, k, v, mask, out, logsumexp = saved
     # Softmax's gradient needs the weighted mean of `d_weights` in each row, which equals this cheaper sum.
-    # It is a matmul, because a CPU is very slow at a sum that it has fused with a cast.
-    products = d_out.astype(jnp.float32) * out
-    mean_d_weights = einsum("nbkrd,d->nbkr", products, jnp.ones(out.shape[-1]))[..., None]
+    # Without the barrier, a CPU would fuse the casts into the sum, which is far slower.
+    mean_d_weights = jax.lax.optimization_barrier(d_out.astype(jnp.float32) * out).sum(-1, keepdims=True)
     dtype = d_out.dtype
     d_out = _for_slicing(d_out)
 

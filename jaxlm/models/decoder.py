@@ -97,8 +97,6 @@ class DecoderLayer(nnx.Module):
         self, x: Float[Array, "batch time embed"], inputs: AttentionInputs, cache: LayerCache
     ) -> tuple[Float[Array, "batch time embed"], LayerCache, Routing | None]:
         norms = self.norm_names
-        if inputs.execution.on_cpu:  # otherwise XLA would keep the first norm's fp32 copy of the input as well
-            x = save_for_backward(x)
         layer_input = x
         with jax.named_scope("attention"):
             normed = self._norm(norms.before_attention, x, inputs)

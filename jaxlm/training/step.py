@@ -277,6 +277,8 @@ def compiler_options(platform: str, deterministic: bool) -> dict[str, object] | 
         options["xla_cpu_scheduler_type"] = "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
         # XLA then optimizes a function once, before it inlines the calls. So identical layers are optimized only once.
         options["xla_cpu_opt_preset"] = "CPU_OPT_PRESET_FAST_COMPILE"
+        # This pass drops `jax.checkpoint`'s barriers. XLA would then keep much of what is meant to be recomputed.
+        options["xla_disable_hlo_passes"] = "cse_barrier_expander"
     if platform == "gpu":
         # XLA would merge the MLP's gate and up projections into one matmul, and then copy the two halves apart.
         options["xla_gpu_dot_merger_threshold_mb"] = 0
