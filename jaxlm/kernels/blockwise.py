@@ -140,9 +140,11 @@ def _forward(q: _QueryBlocks, k: _KeyBlocks, v: _KeyBlocks, mask: Mask) -> tuple
 def _backward(saved: tuple, d_out: _QueryBlocks) -> tuple[_QueryBlocks, _KeyBlocks, _KeyBlocks, None]:
     q, k, v, mask, out, logsumexp = saved
     # Softmax's gradient needs the weighted mean of `d_weights` in each row, which equals this cheaper sum.
-    # Without the barrier, a CPU would fuse the casts into the sum, which is far slower.
-    mean_d_weights = jax.lax.optimization_barrier(d_out.astype(jnp.float32) * out).sum(-1, keepdims=True)
     dtype = d_out.dtype
+    products = d_out.astype(jnp.float32) * out
+    if dtype == jnp.bfloat16:  # a CPU would fuse the casts into the sum, which is far slower
+        products = jax.lax.optimization_barrier(products)
+    mean_d_weights = products.sum(-1, keepdims=True)
     d_out = _for_slicing(d_out)
 
     def add_tile(i: _Index, j: _Index, sums: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:

@@ -146,7 +146,7 @@ def compiled_bytes(model, rows, length, devices=1):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("family", "layers"), [("llama", 4), ("deepseek", 3)])
+@pytest.mark.parametrize(("family", "layers"), [("llama", 4), ("deepseek", 4)])
 def test_the_memory_estimate_bounds_the_compiled_step_and_remat_lowers_both(models, family, layers):
     sizes = {"hidden_size": 128, "intermediate_size": 352, "moe_intermediate_size": 160, "num_hidden_layers": layers}
     config = dataclasses.replace(models[family], **sizes)
