@@ -46,7 +46,14 @@ def hub(monkeypatch, tmp_path):
         monkeypatch.setattr(network, "START_UP_PAUSES", (0,) * 4)
         monkeypatch.setattr("jaxlm.data.tasks.running_text.MAX_HOLDOUT_TOKENS", 50)
         monkeypatch.setattr("huggingface_hub.utils._http.time", NoSleep())
+        earlier_threads = set(threading.enumerate())
         yield server
+        # A read-ahead that outlived the server would fail to connect. The Hub's client then closes the session that all
+        # threads share, in the middle of a later test's request.
+        server.fault = lambda path: None
+        for thread in set(threading.enumerate()) - earlier_threads:
+            if thread.name in ("jaxlm-background", "token-cache"):
+                thread.join(timeout=5)
         server.shutdown()
 
 
