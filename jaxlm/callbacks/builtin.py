@@ -163,6 +163,7 @@ class Save:
             return
         self._saved_step = run.step
         self._saved_at = time.monotonic()
+        run.state = run.state.unstacked()
         state = run.state
         config = run.stage.config.checkpoint
         if not _is_usable(state._replace(frozen={})):

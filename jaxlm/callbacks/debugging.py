@@ -106,7 +106,8 @@ class FindNan:
     def _search(self, run: Run, batch: Batch) -> str:
         stage = run.stage
         step = _with_plain_kernels(self.trainer.steps[stage.index])
-        weights = copy_to_one_device(run.state.weights, stage.plan.mesh)
+        run.state = run.state.stacked_as(step.stacks)
+        weights = copy_to_one_device(run.state.arrays, stage.plan.mesh)
         params = {name: weights.pop(name) for name in step.trained}
         size = stage.plan.micro_batch_size * stage.config.data.sides
         for row in range(0, len(batch.tokens), size):

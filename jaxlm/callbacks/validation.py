@@ -11,10 +11,10 @@ from jaxlm.data.prompts import Prompt
 from jaxlm.inference.answer_scores import choose_answer_length, score_answers, summarize_scores
 from jaxlm.inference.answering import answer_prompts
 from jaxlm.inference.scorers import Scorer, list_columns
-from jaxlm.inference.scoring import format_metrics, score
-from jaxlm.models.weights import with_weights
+from jaxlm.inference.scoring import Scoring, add_up, format_metrics
 from jaxlm.objectives.base import Objective
 from jaxlm.parallel.hosts import gather_results
+from jaxlm.training.forward import sum_over_rows
 from jaxlm.training.reference_scores import ReferenceScores
 from jaxlm.training.run import Run
 
@@ -55,7 +55,6 @@ class Validate:
 
     def _measure_losses(self, run: Run) -> MetricsBySet:
         stage = run.stage
-        model = with_weights(stage.plan.model, run.state.weights)
         size = stage.validation_batch_size
         scoring = self._objective.scoring(stage.config.data.task)
         if scoring is None:
@@ -70,10 +69,11 @@ class Validate:
                     run.interrupts.check()
                     yield micro_batch
 
-        return {
-            name: score(model, batches(name, rows), stage.plan.mesh, text_bytes, scoring)
-            for name, (rows, text_bytes) in stage.validation.items()
-        }
+        results = {}
+        for name, (rows, text_bytes) in stage.validation.items():
+            sums = (sum_over_rows(run, batch, Scoring.sum_losses, scoring) for batch in batches(name, rows))
+            results[name] = scoring.take_means(add_up(sums), text_bytes)
+        return results
 
     def _score_answers(self, run: Run, prompts: list[Prompt]) -> dict[str, float]:
         """Every host answers the same prompts greedily, so none of them has to wait for another."""

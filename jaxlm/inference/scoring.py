@@ -71,12 +71,17 @@ def score(
     Each batch's rows must divide evenly among the mesh's devices. `text_bytes` is the size in UTF-8 of the text that
     the targets spell.
     """
+    placed = (jax.tree.map(lambda x: from_host(x, by_rows(mesh)), batch) for batch in batches)
+    return scoring.take_means(add_up(_sum_on_mesh(model, rows, mesh, scoring) for rows in placed), text_bytes)
+
+
+def add_up(sums_by_batch: Iterable[PyTree]) -> PyTree:
+    """Adds up the batches' sums as Python floats, which have more digits than fp32."""
     total = None
-    for batch in batches:
-        rows = jax.tree.map(lambda x: from_host(x, by_rows(mesh)), batch)
-        sums = jax.tree.map(float, _sum_on_mesh(model, rows, mesh, scoring))
+    for arrays in sums_by_batch:
+        sums = jax.tree.map(float, arrays)
         total = sums if total is None else jax.tree.map(operator.add, total, sums)
-    return scoring.take_means(total, text_bytes)
+    return total
 
 
 def list_metrics(model: LanguageModel, batch: Batch, scoring: Scoring) -> list[str]:

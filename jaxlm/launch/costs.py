@@ -99,6 +99,17 @@ def step_bytes(model: LanguageModel, rows: int, workload: Workload, fsdp: int, s
     return int(state + frozen + embeddings + layers) + activation_bytes(model, rows, workload)
 
 
+def restacking_bytes(model: LanguageModel) -> int:
+    """The memory that stacking and unstacking a scanned run's state may leave in holes, which a step cannot use.
+
+    An accelerator's allocator never moves an array, and a step needs its working memory in one piece.
+    """
+    if model.execution.on_cpu or not model.execution.scan_layers:
+        return 0
+    weight_bytes = sum(weight.size * weight.dtype.itemsize for weight in weights_of(model).values())
+    return weight_bytes + 8 * count_parameters(model).trained  # two moments in fp32
+
+
 def _gradient_bytes(on_cpu: bool, itemsize: int, sums_gradients: bool) -> int:
     """The bytes for one parameter's gradient. A sum is kept in fp32."""
     if on_cpu:  # XLA's CPU compiler holds both the sum and the next term in full

@@ -14,7 +14,7 @@ from jaxlm.data.corpus import Corpus, empty_batch
 from jaxlm.data.packing import GroupPacker, Layout, Packer
 from jaxlm.data.tasks.example_rows import ExampleTask
 from jaxlm.errors import UserError
-from jaxlm.launch.costs import count_parameters, step_bytes, training_flops_per_token
+from jaxlm.launch.costs import count_parameters, restacking_bytes, step_bytes, training_flops_per_token
 from jaxlm.models.base import LanguageModel
 from jaxlm.models.building import PlainModel, build_model, freeze, with_execution
 from jaxlm.models.execution import Execution, Workload, choose_execution
@@ -140,7 +140,7 @@ def plan_devices(
         if plan.step_bytes <= total:  # however much of that is free today
             return plan
     for plan in map(plan_for, candidates):  # if none fits, the last is kept, since the estimate may be too high
-        if plan.step_bytes <= _USABLE_MEMORY * free:
+        if plan.step_bytes + restacking_bytes(plan.model) <= _USABLE_MEMORY * free:
             break
     if progress.micro_batch_size not in (None, plan.micro_batch_size):
         log.info(

@@ -82,6 +82,7 @@ def time_steps(resolved: ResolvedRun, interrupts: Interrupts, count: int) -> lis
         run = build_run(trial, plan, trainer, interrupts)
         for stage in plan.stages:
             run.stage = stage
+            run.state = run.state.unstacked()
             for moment in jax.tree.leaves(run.state.optimizer):  # makes room for this stage's optimizer
                 moment.delete()
             with explain_out_of_memory(lambda: run.stage):

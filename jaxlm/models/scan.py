@@ -1,10 +1,13 @@
 """Runs a model's layers in order: unrolled, or as a `lax.scan` over the layers that repeat.
 
 XLA compiles every unrolled layer separately, and a scan's body only once. The weights are stacked inside the compiled
-program, so their names and shapes are the same either way.
+program, so their names and shapes are the same either way. A caller that has them stacked already says so with
+`reuse_stacks`.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+import contextlib
+import contextvars
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -17,8 +20,13 @@ LayerIndex = int | Int[Array, ""]
 CallLayer = Callable[[Any, Any, LayerIndex, Array], tuple[Array, PyTree]]
 """Called as `x, output = call(layer, spec, index, x)`."""
 
+KnownStacks = Sequence[tuple[Array, Sequence[Array]]]
+"""Stacked arrays, each with the slices that it was split into."""
 
-class _Repeats(NamedTuple):
+_known_stacks: contextvars.ContextVar[KnownStacks] = contextvars.ContextVar("known_stacks", default=())
+
+
+class Repeats(NamedTuple):
     """A block of `period` layers that comes `count` times in a row. In Gemma 3, five local and one global."""
 
     start: int
@@ -35,7 +43,7 @@ def run_layers(
 ) -> tuple[Array, list[PyTree]]:
     """Passes `x` through all layers. Returns the result, and each layer's further output."""
     layers = list(layers)
-    repeats = _find_repeats(layers, specs) if scan else None
+    repeats = find_repeats(layers, specs) if scan else None
     outputs: list[PyTree] = []
     while len(outputs) < len(layers):
         index = len(outputs)
@@ -48,7 +56,17 @@ def run_layers(
     return x, outputs
 
 
-def _find_repeats(layers: Sequence[PyTree], specs: Sequence[Hashable]) -> _Repeats | None:
+@contextlib.contextmanager
+def reuse_stacks(known: KnownStacks) -> Iterator[None]:
+    """In the block, a scan over exactly these slices reads their stack, instead of stacking them again."""
+    token = _known_stacks.set(known)
+    try:
+        yield
+    finally:
+        _known_stacks.reset(token)
+
+
+def find_repeats(layers: Sequence[PyTree], specs: Sequence[Hashable]) -> Repeats | None:
     """Returns the scan that leaves the fewest layers to compile, or None if no layers repeat."""
     seen: list[object] = []
     kinds = []
@@ -66,16 +84,16 @@ def _find_repeats(layers: Sequence[PyTree], specs: Sequence[Hashable]) -> _Repea
             while kinds[start + count * period : start + (count + 1) * period] == block:
                 count += 1
             if count > 1:
-                candidates.append(_Repeats(start, period, count))
+                candidates.append(Repeats(start, period, count))
     return max(candidates, key=lambda repeats: repeats.period * (repeats.count - 1), default=None)
 
 
 def _scan(
-    call: CallLayer, layers: list[PyTree], specs: Sequence[Hashable], x: Array, repeats: _Repeats
+    call: CallLayer, layers: list[PyTree], specs: Sequence[Hashable], x: Array, repeats: Repeats
 ) -> tuple[Array, list[PyTree]]:
     starts = range(repeats.start, repeats.stop, repeats.period)
     blocks = [layers[start : start + repeats.period] for start in starts]
-    stacked_blocks = jax.tree.map(_stack, *blocks)
+    stacked_blocks = jax.tree.map(_find_or_stack, *blocks)
 
     def run_block(x: Array, block_and_start: tuple[list[PyTree], Array]) -> tuple[Array, list[PyTree]]:
         block, start = block_and_start
@@ -92,6 +110,13 @@ def _scan(
     for number in range(repeats.count):
         outputs += jax.tree.unflatten(structure, [parts[number] for parts in unstacked])
     return x, outputs
+
+
+def _find_or_stack(*arrays: Array) -> Array:
+    for stack, slices in _known_stacks.get():
+        if list(map(id, slices)) == list(map(id, arrays)):
+            return stack
+    return _stack(*arrays)
 
 
 @jax.custom_vjp

@@ -5,17 +5,13 @@ from collections.abc import Hashable
 
 import jax
 import numpy as np
-from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
 from jaxlm.data.batch import Batch
 from jaxlm.models.base import LanguageModel
-from jaxlm.models.weights import Weights, plan_gathering, weights_of, with_weights
 from jaxlm.objectives.base import ReferenceFunction
-from jaxlm.parallel.fsdp import sum_over_devices
-from jaxlm.parallel.mesh import by_rows, from_host
+from jaxlm.training.forward import sum_over_rows
 from jaxlm.training.run import Run
-from jaxlm.training.step import compiler_options
 
 
 class ReferenceScores:
@@ -55,15 +51,11 @@ class ReferenceScores:
 
     def _score(self, run: Run, batch: Batch, for_validation: bool = False) -> Float[np.ndarray, "pairs 2"]:
         stage = run.stage
-        model = with_weights(stage.plan.model, run.state.weights)
-        mesh = stage.plan.mesh
         row_count = 2 * max(stage.config.train.batch_size, stage.validation_batch_size)  # so both share a program
         row_of_token, _ = np.indices(batch.tokens.shape, np.int32)
-        sum_by_row = _jit_sum_by_row(mesh.devices.flat[0].platform, stage.config.train.deterministic)
         totals = []
         for micro_batch in stage.micro_batches(batch._replace(extras=row_of_token), for_validation):
-            rows = jax.tree.map(lambda x: from_host(x, by_rows(mesh)), micro_batch)
-            totals.append(sum_by_row(model, rows, mesh, self._function, row_count))
+            totals.append(sum_over_rows(run, micro_batch, _sum_by_row, self._function, row_count))
         return np.sum(jax.device_get(totals), axis=0)[: len(batch.tokens)].reshape(-1, 2)
 
 
@@ -73,22 +65,9 @@ def _attach(batch: Batch, scores: Float[np.ndarray, "pairs 2"]) -> Batch:
     return batch._replace(extras=extras)
 
 
-@functools.cache
-def _jit_sum_by_row(platform: str, deterministic: bool) -> jax.stages.Wrapped:
-    """The scores decide the weights, so a deterministic run has to compile them as it does its step."""
-    options = compiler_options(platform, deterministic)
-    return jax.jit(_sum_by_row, static_argnames=("mesh", "function", "row_count"), compiler_options=options)
-
-
 def _sum_by_row(
-    model: LanguageModel, batch: Batch, mesh: Mesh, function: ReferenceFunction, row_count: int
+    function: ReferenceFunction, row_count: int, model: LanguageModel, batch: Batch
 ) -> Float[Array, " rows"]:
     """`batch.extras` has the row that each token had before it was packed."""
-
-    def score_rows(weights: Weights, rows: Batch) -> tuple[Weights, Array]:
-        filled = with_weights(model, weights)
-        log_probs = function(filled, rows, **filled.frozen_models)
-        return {}, jax.ops.segment_sum(log_probs.ravel(), rows.extras.ravel(), row_count)
-
-    _, sums = sum_over_devices(score_rows, weights_of(model), batch, mesh, plan_gathering(model, model.execution))
-    return sums
+    log_probs = function(model, batch, **model.frozen_models)
+    return jax.ops.segment_sum(log_probs.ravel(), batch.extras.ravel(), row_count)

@@ -10,8 +10,8 @@ from flax import nnx
 from jaxlm.errors import UserError, reason
 from jaxlm.files import read_lines
 from jaxlm.models.base import LanguageModel
-from jaxlm.models.building import with_execution
-from jaxlm.models.weights import weights_of, with_weights
+from jaxlm.models.building import FROZEN_MODELS, with_execution
+from jaxlm.models.weights import with_weights
 from jaxlm.parallel.mesh import copy_to_one_device
 from jaxlm.reporting.records import Records
 from jaxlm.runs.folder import RunFolder
@@ -121,6 +121,5 @@ def _copy_model(stage: ActiveStage, state: TrainState) -> LanguageModel:
     model = with_execution(stage.plan.model, stage.plan.inference_execution)
     model.frozen_models = nnx.Dict()  # a teacher or a reference model is not copied
     model.provenance = stage.plan.model.provenance._replace(data=stage.config.data)
-    all_weights = state.weights
-    weights = {name: all_weights[name] for name in weights_of(model)}
-    return with_weights(model, copy_to_one_device(weights, stage.plan.mesh))
+    arrays = {name: array for name, array in state.arrays.items() if not name.startswith(FROZEN_MODELS)}
+    return with_weights(model, state.stacks.unstack(copy_to_one_device(arrays, stage.plan.mesh)))

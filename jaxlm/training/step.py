@@ -6,7 +6,7 @@ Gradient accumulation and the communication between devices happen inside it too
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -26,13 +26,14 @@ from jaxlm.losses.routers import StepSums, imbalance, rebalance, sum_with_router
 from jaxlm.losses.sums import LossFunction
 from jaxlm.models.adapters import PROMPT, PROMPT_START
 from jaxlm.models.base import LanguageModel
-from jaxlm.models.building import partition
+from jaxlm.models.building import Partition, partition
 from jaxlm.models.weights import Weights, module_of, plan_gathering, roles_of, with_weights
-from jaxlm.optimizers.builtin import make_optimizer
+from jaxlm.optimizers.builtin import is_decayed, make_optimizer
 from jaxlm.optimizers.update import Optimizer, apply_gradients, global_norm
 from jaxlm.parallel.fsdp import sum_over_devices
 from jaxlm.parallel.mesh import AXES, by_rows, from_host, replicated, with_shardings
 from jaxlm.training.loss_scale import Backward, LossScale, halve_until_finite, next_scale
+from jaxlm.training.stacks import Stacks, plan_stacks
 from jaxlm.training.stage import DevicePlan
 
 Metrics = dict[str, Array]
@@ -49,15 +50,34 @@ class TrainState(NamedTuple):
     """The weights of an adapter's base model, a teacher or a reference model. Checkpoints do not include them."""
     loss_scale: LossScale | None = None
     """This is None unless the precision is fp16."""
+    stacks: Stacks = Stacks()
+    """Which weights and moments are stacked at present."""
+
+    @property
+    def arrays(self) -> Weights:
+        """All weights, whether they are stacked or not."""
+        return self.params | self.buffers | self.frozen
 
     @property
     def weights(self) -> Weights:
-        return self.params | self.buffers | self.frozen
+        """All weights, each under its own name. The state has to be unstacked."""
+        assert not self.stacks.groups
+        return self.arrays
+
+    def stacked_as(self, stacks: Stacks) -> "TrainState":
+        """Returns the state with these stacks. As after a step, the old state must not be read again."""
+        if stacks == self.stacks:
+            return self
+        return stacks.stack(self.stacks.unstack(self))._replace(stacks=stacks)
+
+    def unstacked(self) -> "TrainState":
+        return self.stacked_as(Stacks())
 
 
 class TrainStep:
     """Builds the jitted step for a config and a device plan: `state, metrics = step.jitted(state, batch, lr)`.
 
+    The state has to be stacked as `step.stacks` says.
     The old state is donated: its arrays are reused for the new one, and must not be read again.
     The learning rate is an argument, so that one compiled program serves every schedule and every length of run.
     If the loss or the gradient is not finite, the step is skipped, and returns the state unchanged.
@@ -78,27 +98,40 @@ class TrainStep:
         self._optimizer = optimizer or make_optimizer(config.optimizer, roles_of(plan.model), dtype, plan.mesh)
 
         parts = partition(plan.model)
-        self.trained = tuple(parts.trained)
-        """The names of the parameters that get gradients."""
+        self.stacks = self._plan_stacks(parts)
+        self.trained = tuple(self.stacks.stack_shapes(parts.trained))
+        """The names of the parameters, or of their stacks, that get gradients."""
         self._frozen_names = parts.frozen
 
         optimizer_state = jax.eval_shape(self._init_optimizer, parts.params)
         loss_scale = LossScale() if dtype == "float16" else None
         shapes = TrainState(parts.params, parts.buffers, optimizer_state, parts.base, loss_scale)
         self.shapes: TrainState = with_shardings(shapes, plan.mesh)
-        """The state with a shape, a dtype and a sharding in place of each array."""
-        self._shardings = jax.tree.map(lambda shape: shape.sharding, self.shapes)
+        """The unstacked state, with a shape, a dtype and a sharding in place of each array."""
+        self.stacked_shapes = with_shardings(self.stacks.stack_shapes(shapes), plan.mesh)._replace(stacks=self.stacks)
+        """The same, in the form that the step takes."""
 
         self.jitted = jax.jit(
             self.train_step,
-            in_shardings=(self._shardings, by_rows(plan.mesh), replicated(plan.mesh)),
-            out_shardings=(self._shardings, replicated(plan.mesh)),
+            in_shardings=(_shardings_of(self.stacked_shapes), by_rows(plan.mesh), replicated(plan.mesh)),
+            out_shardings=(_shardings_of(self.stacked_shapes), replicated(plan.mesh)),
             donate_argnums=0,
             compiler_options=compiler_options(plan.mesh.devices.flat[0].platform, config.train.deterministic),
         )
 
+    def _plan_stacks(self, parts: Partition) -> Stacks:
+        """A user's optimizer expects every weight under its own name, and FSDP would shard a stack of vectors."""
+        model = self.plan.model
+        if not model.execution.scan_layers or self._user_optimizer or self.plan.mesh.shape["fsdp"] > 1:
+            return Stacks()
+        roles = roles_of(model)
+        treatments: dict[str, Hashable] = dict.fromkeys(parts.base, "base")
+        for name in parts.params:
+            treatments[name] = (name in parts.frozen, is_decayed(self._config.optimizer, name, roles[name]))
+        return plan_stacks(model, treatments)
+
     def train_step(self, state: TrainState, batch: Batch, lr: Array) -> tuple[TrainState, Metrics]:
-        backward = functools.partial(self._backward, state.weights, batch)
+        backward = functools.partial(self._backward, state.arrays, batch)
         if state.loss_scale is None:
             scale = jnp.ones(())
             result = backward(scale)
@@ -122,9 +155,9 @@ class TrainStep:
         if PROMPT in state.params:
             metrics["train/prompt_distance"] = jnp.linalg.norm(state.params[PROMPT] - state.buffers[PROMPT_START])
         if self._config.log.layer_norms:
-            for module, norm in _norms_by_module(state.params).items():
+            for module, norm in self._norms_by_module(state.params).items():
                 metrics[f"weight_norm/{module}"] = norm
-            for module, norm in _norms_by_module(result.gradients).items():
+            for module, norm in self._norms_by_module(result.gradients).items():
                 metrics[f"grad_norm/{module}"] = norm / divisor
         metrics["finite"] = finite
         metrics["tokens"] = result.sums.tokens
@@ -169,9 +202,17 @@ class TrainStep:
 
     def loss(self, trained: Weights, others: Weights, batch: Batch, scale: ArrayLike) -> tuple[Array, StepSums]:
         """Runs the forward pass. Returns the scaled loss, to differentiate with respect to `trained`, and the sums."""
-        model = with_weights(self.plan.model, trained | others)
-        sums = sum_with_routers(self._objective, model, batch, self._config.router)
+        with self.stacks.by_name(trained | others) as weights:
+            model = with_weights(self.plan.model, weights)
+            sums = sum_with_routers(self._objective, model, batch, self._config.router)
         return sums.loss * scale, sums
+
+    def _norms_by_module(self, arrays: Weights) -> Metrics:
+        weights_by_module: dict[str, list[Array]] = {}
+        with self.stacks.by_name(arrays) as weights:
+            for name, weight in weights.items():
+                weights_by_module.setdefault(module_of(name), []).append(weight.astype(jnp.float32))
+        return {module: optax.tree.norm(weights) for module, weights in weights_by_module.items()}
 
     def _update(self, state: TrainState, result: Backward, count: Array, divisor: Array, lr: Array) -> TrainState:
         """Clips the gradients, applies the optimizer and updates the routers' biases, unless the step is not finite."""
@@ -201,13 +242,14 @@ class TrainStep:
     def make_state(
         self, weights: Weights, optimizer_state: PyTree = None, loss_scale: Sequence[ArrayLike] | None = None
     ) -> TrainState:
-        """Builds the state for this step. An optimizer state or a loss scale that is not given starts afresh."""
+        """Builds the state from unstacked arrays, which must not be read again. What is not given starts afresh."""
         params = {name: weights[name] for name in self.shapes.params}
         buffers = {name: weights[name] for name in self.shapes.buffers}
         frozen = {name: weights[name] for name in self.shapes.frozen}
+        state = TrainState(params, buffers, optimizer_state, frozen).stacked_as(self.stacks)
         if optimizer_state is None:
-            optimizer_state = jax.jit(self._init_optimizer, out_shardings=self._shardings.optimizer)(params)
-        state = TrainState(params, buffers, optimizer_state, frozen)
+            init = jax.jit(self._init_optimizer, out_shardings=_shardings_of(self.stacked_shapes.optimizer))
+            state = state._replace(optimizer=init(state.params))
         if self.shapes.loss_scale is None:
             return state
 
@@ -222,13 +264,13 @@ class TrainStep:
         if not (hasattr(transformation, "init") and hasattr(transformation, "update")):
             found = type(transformation).__name__
             raise UserError(f"The function given as optimizer= must return an optax transformation, and not a {found}.")
-        return transformation.init({name: params[name] for name in self.trained})
+        return transformation.init({name: param for name, param in params.items() if name not in self._frozen_names})
 
     def lower(self, batch: Batch | None = None) -> jax.stages.Lowered:
         """Traces the step without compiling it, for the shapes of `batch` or else those that the config implies."""
         if batch is None:
             batch = self._largest_batch()
-        return self.jitted.lower(self.shapes, batch, np.float32(0))
+        return self.jitted.lower(self.stacked_shapes, batch, np.float32(0))
 
     def _largest_batch(self) -> Batch:
         batch = batch_shapes(self._config, self.plan.model)
@@ -287,8 +329,5 @@ def compiler_options(platform: str, deterministic: bool) -> dict[str, object] | 
     return options or None
 
 
-def _norms_by_module(weights: Weights) -> Metrics:
-    arrays_by_module: dict[str, list[Array]] = {}
-    for name, array in weights.items():
-        arrays_by_module.setdefault(module_of(name), []).append(array.astype(jnp.float32))
-    return {module: optax.tree.norm(arrays) for module, arrays in arrays_by_module.items()}
+def _shardings_of(shapes: PyTree) -> PyTree:
+    return jax.tree.map(lambda like: like.sharding, shapes)

@@ -122,6 +122,8 @@ class Trainer:
 
     def prepare_batch(self, run: Run, batch: Batch, rollout: Rollout | None) -> RolloutResult:
         """Turns the rows that this host has read for the next step into the step's argument, the result's `batch`."""
+        # A save unstacks the state. The reference's program would then be compiled again, and might round differently.
+        run.state = run.state.stacked_as(self.steps[run.stage.index].stacks)
         result = apply_rollout(rollout, run, batch) if rollout else RolloutResult(batch)
         batch = result.batch
         if self.reference_scores:
@@ -153,7 +155,7 @@ class Trainer:
         stage.schedule.announce()
 
         if stage.index > run.progress.stage:
-            run.state = self._state_for_new_stage(run.state, stage, run.progress.optimizer)
+            run.state = self._state_for_new_stage(run.state.unstacked(), stage, run.progress.optimizer)
         self.compile_for_next_batch(run)
         log.info("Starting at step %d.", run.step)
 
@@ -199,8 +201,8 @@ class Trainer:
         self.steps[run.stage.index] = step
         run.stage = dataclasses.replace(run.stage, plan=step.plan)
         require_enough_memory(step.plan, program)
-        self._ready_steps[key] = program
-        return program
+        self._ready_steps[key] = functools.partial(_take_step, step, program)
+        return self._ready_steps[key]
 
     def _is_ready(self, run: Run, batch: Batch) -> bool:
         return (run.stage.index, _shape_key(batch)) in self._ready_steps
@@ -218,6 +220,13 @@ def compile_step(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
     program = lowered.compile()
     release_heap()
     return program
+
+
+def _take_step(
+    step: TrainStep, program: jax.stages.Compiled, state: TrainState, batch: Batch, lr: np.float32
+) -> tuple[TrainState, Metrics]:
+    """Runs the compiled `program` of `step`, on a state that may still be stacked for a larger plan."""
+    return program(state.stacked_as(step.stacks), batch, lr)
 
 
 def _make_steps(

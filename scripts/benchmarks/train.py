@@ -207,8 +207,8 @@ def make_step(
         batch = random_batch(config)
     batch = batch.with_seeds(0, 0)
     train_step = TrainStep(config, plan, objective)
-    state = train_step.make_state(make_weights(train_step.shapes.weights))
     train_step, compiled = compile_to_fit(train_step, lambda attempt: compile_step(attempt.lower()))
+    state = train_step.make_state(make_weights(train_step.shapes.weights))
 
     def step() -> float:
         nonlocal state

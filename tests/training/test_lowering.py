@@ -56,7 +56,7 @@ def lower(monkeypatch):
         mesh = make_mesh(jax.devices()[:devices], config.parallel.fsdp)
         batch = batch or pack([np.ones(length + 1)] * 8 * devices, length, 0, masked)
         step = TrainStep(config, DevicePlan(model, mesh, 4, packer=packer), objective)
-        traced = step.jitted.trace(step.shapes, batch, np.float32(0))
+        traced = step.jitted.trace(step.stacked_shapes, batch, np.float32(0))
         return traced.lower(lowering_platforms=(platform,)).as_text()
 
     return lower
