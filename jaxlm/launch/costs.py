@@ -99,15 +99,21 @@ def step_bytes(model: LanguageModel, rows: int, workload: Workload, fsdp: int, s
     return int(state + frozen + embeddings + layers) + activation_bytes(model, rows, workload)
 
 
-def restacking_bytes(model: LanguageModel) -> int:
-    """The memory that stacking and unstacking a scanned run's state may leave in holes, which a step cannot use.
+def restacking_bytes(model: LanguageModel, fsdp: int) -> int:
+    """The memory that stacking a scanned run's weights and moments may leave in holes, which a step cannot use.
 
-    An accelerator's allocator never moves an array, and a step needs its working memory in one piece.
+    An accelerator's allocator never moves an array, and a step needs its working memory in one piece. At worst, no
+    stack fits where the separate arrays were.
     """
-    if model.execution.on_cpu or not model.execution.scan_layers:
+    if model.execution.on_cpu or not model.execution.scan_layers or fsdp > 1:
         return 0
-    weight_bytes = sum(weight.size * weight.dtype.itemsize for weight in weights_of(model).values())
-    return weight_bytes + 8 * count_parameters(model).trained  # two moments in fp32
+    trained = partition(model).trained
+    total = 0
+    for name, weight in weights_of(model).items():
+        if "layers" in name.split("."):
+            copies = 3 if name in trained else 1  # a trained weight has two moments
+            total += copies * weight.size * weight.dtype.itemsize
+    return total
 
 
 def _gradient_bytes(on_cpu: bool, itemsize: int, sums_gradients: bool) -> int:

@@ -51,9 +51,10 @@ _CPU_MICRO_BATCH_OVERHEAD = 48
 _GROUP_WIDTH = 2048
 _CPU_GROUP_WIDTH = 512
 _MIN_LAYERS_TO_SCAN = 8
-# A scan slows each step by about 5%. So it pays only if the whole run takes less than 20 times as long as one compile.
+# A scan slows a CPU's step by about 5%. So it pays only if the run takes less than 20 times as long as one compile.
 _MAX_COMPILES_TO_SCAN = 20
 _MAX_COMPILES_TO_SCAN_IN_CPU_BF16 = 12  # there it is about 20%, since XLA converts all that a scan stacks
+_MAX_COMPILES_TO_SCAN_ON_ACCELERATORS = 5  # by the bytes that a compiled step moves on an H100, it is 25 to 30% there
 
 
 class _MemorySettings(NamedTuple):
@@ -140,7 +141,7 @@ def plan_devices(
         if plan.step_bytes <= total:  # however much of that is free today
             return plan
     for plan in map(plan_for, candidates):  # if none fits, the last is kept, since the estimate may be too high
-        if plan.step_bytes + restacking_bytes(plan.model) <= _USABLE_MEMORY * free:
+        if plan.step_bytes + restacking_bytes(plan.model, config.parallel.fsdp) <= _USABLE_MEMORY * free:
             break
     if progress.micro_batch_size not in (None, plan.micro_batch_size):
         log.info(
@@ -248,8 +249,12 @@ def _prefers_scan(config: Config, progress: Progress, flops_per_token: int, exec
     if config.train.minutes or config.model.num_hidden_layers < _MIN_LAYERS_TO_SCAN:
         return False
     flops_per_device = config.train.steps * config.step_tokens * flops_per_token / devices
-    is_cpu_bf16 = execution.on_cpu and execution.dtype == "bfloat16"
-    max_compiles = _MAX_COMPILES_TO_SCAN_IN_CPU_BF16 if is_cpu_bf16 else _MAX_COMPILES_TO_SCAN
+    if not execution.on_cpu:
+        max_compiles = _MAX_COMPILES_TO_SCAN_ON_ACCELERATORS
+    elif execution.dtype == "bfloat16":
+        max_compiles = _MAX_COMPILES_TO_SCAN_IN_CPU_BF16
+    else:
+        max_compiles = _MAX_COMPILES_TO_SCAN
     return flops_per_device < max_compiles * _compile_flops(execution.on_cpu)
 
 

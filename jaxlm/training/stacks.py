@@ -85,7 +85,8 @@ class Stacks:
 def plan_stacks(model: LanguageModel, treatments: dict[str, Hashable]) -> Stacks:
     """Groups the weights that the scans of the model, its ensemble and its frozen models would stack.
 
-    Only weights in `treatments` are stacked, and only if their entries are equal. So a stack is never partly frozen.
+    `treatments` says what training does to each weight that may be stacked, such as freezing or decaying it. Weights
+    are stacked only if it does the same to all of them.
     """
     groups = []
     for path, member in nnx.iter_modules(model):

@@ -61,7 +61,7 @@ class TrainState(NamedTuple):
     @property
     def weights(self) -> Weights:
         """All weights, each under its own name. The state has to be unstacked."""
-        assert not self.stacks.groups
+        assert not self.stacks.groups, "call unstacked() first"
         return self.arrays
 
     def stacked_as(self, stacks: Stacks) -> "TrainState":
@@ -120,7 +120,7 @@ class TrainStep:
         )
 
     def _plan_stacks(self, parts: Partition) -> Stacks:
-        """A user's optimizer expects every weight under its own name, and FSDP would shard a stack of vectors."""
+        """Nothing is stacked for a user's optimizer, which expects every name, or for FSDP, which shards by shape."""
         model = self.plan.model
         if not model.execution.scan_layers or self._user_optimizer or self.plan.mesh.shape["fsdp"] > 1:
             return Stacks()
@@ -286,7 +286,7 @@ class TrainStep:
 
     @functools.cached_property
     def smaller(self) -> "TrainStep | None":
-        """A step that takes the same state and needs less memory, or None if there is no such step."""
+        """A step for the same weights and moments that needs less memory, or None if there is no such step."""
         plan = self.plan.smaller()
         return None if plan is None else self.with_plan(plan)
 

@@ -122,7 +122,7 @@ class Trainer:
 
     def prepare_batch(self, run: Run, batch: Batch, rollout: Rollout | None) -> RolloutResult:
         """Turns the rows that this host has read for the next step into the step's argument, the result's `batch`."""
-        # A save unstacks the state. The reference's program would then be compiled again, and might round differently.
+        # Stack again after a save, so that DPO's reference scores keep to one compiled program and its rounding.
         run.state = run.state.stacked_as(self.steps[run.stage.index].stacks)
         result = apply_rollout(rollout, run, batch) if rollout else RolloutResult(batch)
         batch = result.batch
@@ -225,7 +225,7 @@ def compile_step(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
 def _take_step(
     step: TrainStep, program: jax.stages.Compiled, state: TrainState, batch: Batch, lr: np.float32
 ) -> tuple[TrainState, Metrics]:
-    """Runs the compiled `program` of `step`, on a state that may still be stacked for a larger plan."""
+    """Runs the compiled `program` of `step`. If it has stepped down to save memory, the state has other stacks."""
     return program(state.stacked_as(step.stacks), batch, lr)
 
 

@@ -8,8 +8,11 @@ import pytest
 
 import jaxlm
 from jaxlm.config import updated
+from jaxlm.launch.costs import restacking_bytes
 from jaxlm.launch.devices import plan_devices
 from jaxlm.losses.language_model import language_model_loss
+from jaxlm.models.building import with_execution
+from jaxlm.models.execution import Execution
 from jaxlm.models.weights import fresh_weights, weights_of
 from jaxlm.runs.folder import RunFolder
 from jaxlm.runs.progress import Progress
@@ -48,6 +51,20 @@ def test_stacking_loses_nothing_and_leaves_no_second_copy(base_config):
     helpers.assert_same_bits(unstacked.weights, expected)
     assert unstacked.optimizer.mu.keys() == expected.keys()
     assert stack.is_deleted()
+
+
+def test_an_accelerator_leaves_room_for_exactly_the_stacks(base_config):
+    step = scanned_step(updated(base_config, {"adapter.kind": "lora"}), 3)
+    first_names = {names[0] for names in step.stacks.groups}
+    state = step.stacked_shapes
+    trees = (state.arrays, state.optimizer.mu, state.optimizer.nu)
+    stack_bytes = sum(4 * like.size for tree in trees for name, like in tree.items() if name in first_names)
+
+    def reserve(fsdp=1, **execution):
+        return restacking_bytes(with_execution(step.plan.model, Execution(**execution)), fsdp)
+
+    assert reserve(on_cpu=False, scan_layers=True) == stack_bytes > 0
+    assert reserve(on_cpu=False, scan_layers=True, fsdp=2) == reserve(on_cpu=False) == reserve(scan_layers=True) == 0
 
 
 def test_a_users_optimizer_gets_every_weight_under_its_own_name(base_config):
