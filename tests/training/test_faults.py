@@ -53,8 +53,8 @@ def test_a_signal_between_steps_saves_and_stops(config, trained_run, monkeypatch
     ("owner", "name", "call", "saved"),
     [
         (jax.stages.Lowered, "compile", 1, []),
-        (validation, "score", 1, [6]),
-        (validation, "score", 2, [6, 12]),
+        (validation, "add_up", 1, [6]),
+        (validation, "add_up", 2, [6, 12]),
         (builtin, "complete", 1, [5]),
         (Corpus, "batch", 5, None),
     ],

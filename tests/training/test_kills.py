@@ -94,7 +94,7 @@ def test_a_run_killed_while_it_saves_or_starts_ends_with_the_bits_of_an_unbroken
 
 
 def test_sigterm_in_a_real_compilation_exits_cleanly(start):
-    process = start("--model.num-hidden-layers", 12)
+    process = start("--model.num-hidden-layers", 12, "--train.layers", "unroll")  # so that compiling takes a while
     wait_until(process, lambda: "Compiling" in OUTPUT.read_text())
     process.terminate()
     assert process.wait() == 128 + signal.SIGTERM

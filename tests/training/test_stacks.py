@@ -1,5 +1,8 @@
 """Runs that keep their layers stacked, against unrolled runs, which the other tests compare with PyTorch."""
 
+import gc
+import weakref
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -125,7 +128,7 @@ def test_dpo_does_not_compile_its_reference_again_after_a_save(config, hf_folder
     for layers in ("scan", "unroll"):
         compiled.clear()
         jaxlm.train(config, {"train.layers": layers, "run_dir": tmp_path / layers})
-        counts[layers] = compiled.count("jit(_sum_over_rows)")
+        counts[layers] = compiled.count("jit(sum_over_rows)")
     assert 0 < counts["scan"] == counts["unroll"]
     assert_scan_changes_nothing(config)
 
@@ -163,3 +166,13 @@ def test_the_search_for_a_nan_works_on_stacks(config):
 
     with pytest.raises(jaxlm.UserError, match=r"(?s)Step 1 .*`sqrt`.*root_of_weights"):
         jaxlm.train(config, {"train.layers": "scan", "debug.nans": True}, objective=root_of_weights)
+
+
+@pytest.mark.slow
+def test_a_finished_run_leaves_no_compiled_validation_behind(config):
+    """The programs live as long as their plan. Each holds memory maps, and a process that runs out of those crashes."""
+    plans = []
+    keep_plan = jaxlm.every(1, lambda run: plans.append(weakref.ref(run.stage.plan)))
+    jaxlm.train(config, {"train.steps": 1}, callbacks=[keep_plan])
+    gc.collect()
+    assert [plan() for plan in plans] == [None]
