@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 from jax.experimental import pallas as pl
 from jax.experimental.pallas.triton import CompilerParams
 from jaxtyping import Array, Bool, Float, Int, PyTree
@@ -76,17 +77,19 @@ def _forward(settings: _Settings, q: Queries, k: Keys, v: Values, mask: Mask) ->
         jax.ShapeDtypeStruct((batch, time, heads, v.shape[-1]), v.dtype),
         jax.ShapeDtypeStruct((batch, heads, time), jnp.float32),
     )
-    key_spans = _find_spans(_find_tiles(mask, q, settings))
+    # The backward pass gets its spans from here, so that they are found once for all layers.
+    tiles = _find_tiles(mask, q, settings)
+    key_spans = checkpoint_name(_find_spans(tiles), "key_spans")
+    query_spans = checkpoint_name(_find_spans(tiles.mT), "query_spans")
     out, logsumexp = _launch(_attention_forward, settings, results, q, k, v, mask, key_spans)
-    return out, (q, k, v, mask, out, logsumexp)
+    return out, (q, k, v, mask, out, logsumexp, key_spans, query_spans)
 
 
 def _backward(settings: _Settings, saved: tuple, d_out: Attended) -> tuple[Queries, Keys, Values, None]:
-    q, k, v, mask, out, logsumexp = saved
-    tiles = _find_tiles(mask, q, settings)
+    q, k, v, mask, out, logsumexp, key_spans, query_spans = saved
     inputs = (q, k, v, mask, logsumexp, d_out)
-    d_q, mean_d_weights = _launch(_attention_d_queries, settings, (q, logsumexp), *inputs, out, _find_spans(tiles))
-    d_k, d_v = _launch(_attention_d_keys, settings, (k, v), *inputs, mean_d_weights, _find_spans(tiles.mT))
+    d_q, mean_d_weights = _launch(_attention_d_queries, settings, (q, logsumexp), *inputs, out, key_spans)
+    d_k, d_v = _launch(_attention_d_keys, settings, (k, v), *inputs, mean_d_weights, query_spans)
     return d_q, d_k, d_v, None
 
 

@@ -53,7 +53,6 @@ _CPU_GROUP_WIDTH = 512
 _MIN_LAYERS_TO_SCAN = 8
 # A scan slows a CPU's step by about 5%. So it pays only if the run takes less than 20 times as long as one compile.
 _MAX_COMPILES_TO_SCAN = 20
-_MAX_COMPILES_TO_SCAN_IN_CPU_BF16 = 12  # there it is about 20%, since XLA converts all that a scan stacks
 _MAX_COMPILES_TO_SCAN_ON_ACCELERATORS = 5  # by the bytes that a compiled step moves on an H100, it is 25 to 30% there
 
 
@@ -249,12 +248,7 @@ def _prefers_scan(config: Config, progress: Progress, flops_per_token: int, exec
     if config.train.minutes or config.model.num_hidden_layers < _MIN_LAYERS_TO_SCAN:
         return False
     flops_per_device = config.train.steps * config.step_tokens * flops_per_token / devices
-    if not execution.on_cpu:
-        max_compiles = _MAX_COMPILES_TO_SCAN_ON_ACCELERATORS
-    elif execution.dtype == "bfloat16":
-        max_compiles = _MAX_COMPILES_TO_SCAN_IN_CPU_BF16
-    else:
-        max_compiles = _MAX_COMPILES_TO_SCAN
+    max_compiles = _MAX_COMPILES_TO_SCAN if execution.on_cpu else _MAX_COMPILES_TO_SCAN_ON_ACCELERATORS
     return flops_per_device < max_compiles * _compile_flops(execution.on_cpu)
 
 

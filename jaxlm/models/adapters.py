@@ -15,7 +15,7 @@ from jaxlm.config import AdapterConfig
 from jaxlm.errors import UserError
 from jaxlm.kernels.matmul import linear
 from jaxlm.models.base import LanguageModel
-from jaxlm.models.layers import Embedding, Linear, SoftPrompt
+from jaxlm.models.layers import Embedding, Linear, SoftPrompt, has_own_call
 from jaxlm.models.weights import AdapterParam, AdapterVariable, role_of
 
 # The names of a soft prompt's two arrays among the model's weights.
@@ -35,10 +35,12 @@ class LoraLinear(Linear):
         self.lora_B = AdapterParam(jax.ShapeDtypeStruct((outputs, rank), jnp.float32))
         self.scale = scale
 
-    def after_matmul(
-        self, x: Float[Array, "*batch inputs"], product: Float[Array, "*batch outputs"]
-    ) -> Float[Array, "*batch outputs"]:
-        return super().after_matmul(x, product) + self.scale * linear(linear(x, self.lora_A[...]), self.lora_B[...])
+    @property
+    def input_matrices(self) -> dict[str, Float[Array, "_ inputs"]]:
+        return super().input_matrices | {"lora_A": self.lora_A[...]}
+
+    def combine(self, products: dict[str, Float[Array, "*batch _"]]) -> Float[Array, "*batch outputs"]:
+        return super().combine(products) + self.scale * linear(products["lora_A"], self.lora_B[...])
 
     @property
     def effective_weight(self) -> Float[Array, "outputs inputs"]:
@@ -146,8 +148,15 @@ def _add_lora(model: LanguageModel, adapter: AdapterConfig, fully_trained: set[s
     if not targets or ALL_LINEAR in targets:
         targets = set(known) - fully_trained
     for parent, name, child in projections:
-        if name in targets:
-            setattr(parent, name, LoraLinear(child, adapter.rank, adapter.alpha / adapter.rank))
+        if name not in targets:
+            continue
+        if has_own_call(child):
+            raise UserError(
+                f"LoRA cannot adapt {name}: it would replace that {type(child).__name__} with a plain linear layer, "
+                "and lose its __call__. Leave it out of adapter.targets, or let it hold an nn.Linear instead of "
+                "subclassing one."
+            )
+        setattr(parent, name, LoraLinear(child, adapter.rank, adapter.alpha / adapter.rank))
 
 
 def _train_fully(model: LanguageModel, names: set[str]) -> None:

@@ -11,9 +11,10 @@ from jaxlm.config import ModelConfig
 from jaxlm.kernels import attention
 from jaxlm.kernels.masks import Attended, Keys, Queries, Values
 from jaxlm.kernels.matmul import from_bits, to_bits
-from jaxlm.models.execution import Execution, Workload, attention_shape, save_for_backward
+from jaxlm.models.execution import Execution, Workload, attention_shape
 from jaxlm.models.layers import NORMS, Linear, fused_linear
 from jaxlm.models.mixers import AttentionInputs, LayerCache, MixerCost
+from jaxlm.models.remat import save_for_backward
 
 
 @jax.tree_util.register_dataclass

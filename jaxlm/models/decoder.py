@@ -17,7 +17,7 @@ from jaxlm.config.families import LayerSpec
 from jaxlm.errors import UserError
 from jaxlm.models.attention import GroupedQueryAttention, attention_cost
 from jaxlm.models.base import Hidden, LanguageModel
-from jaxlm.models.execution import Execution, Workload, run_layer, save_for_backward
+from jaxlm.models.execution import Execution, Workload
 from jaxlm.models.families.deepseek import LatentAttention
 from jaxlm.models.families.latent_moe import SimpleLatentAttention, SimpleRouter
 from jaxlm.models.families.lfm2 import ShortConv
@@ -25,6 +25,7 @@ from jaxlm.models.families.qwen3_5 import GatedAttention, GatedDeltaNet
 from jaxlm.models.layers import NORMS, Embedding, GatedGeluMLP, GatedMLP, GeluMLP, Linear, dropout, fold_in
 from jaxlm.models.mixers import AttentionInputs, LayerCache, Mixer, MixerCost
 from jaxlm.models.moe import MixtureOfExperts, Router, Routing
+from jaxlm.models.remat import run_layer, save_for_backward
 from jaxlm.models.rope import make_rotation
 from jaxlm.models.scan import LayerIndex, run_layers
 
@@ -129,7 +130,7 @@ class DecoderLayer(nnx.Module):
         if name is None:
             return x
         normed = getattr(self, name)(x)
-        if inputs.execution.on_cpu:  # a CPU recomputes the norm in the backward pass, and an accelerator keeps it
+        if inputs.execution.on_cpu or inputs.execution.scan_layers:  # there, recomputing it costs less than saving it
             return normed
         return save_for_backward(normed)
 
@@ -189,7 +190,8 @@ class Decoder(LanguageModel):
                 branch_ids=branch_ids,
                 lengths=lengths,
             )
-            x, layer_cache, routing = run_layer(self.execution, layer, x, inputs, cache[index] if cache else None)
+            layer_cache = cache[index] if cache else None
+            x, layer_cache, routing = run_layer(self.execution, index, layer, x, inputs, layer_cache)
             return x, (layer_cache, routing)
 
         scan = self.execution.scan_layers and not cache  # in decoding, a loop's copies of the weights would dominate

@@ -1,26 +1,18 @@
-"""How a model is computed: its dtype, its kernels, and which activations it saves for the backward pass.
+"""How a model is computed: its dtype, its kernels, and whether it scans its layers and uses remat.
 
 None of this is stored with the weights, so all of it can change from one run to the next.
 """
 
 import dataclasses
-import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-
-import jax
-from flax import nnx
-from jax.ad_checkpoint import checkpoint_name
-from jax.extend.core import Primitive
-from jaxtyping import Array, PyTree
 
 from jaxlm.config import KernelConfig, ModelConfig
 from jaxlm.errors import UserError
 from jaxlm.kernels import attention, grouped_matmul
 from jaxlm.kernels.choice import choose_kernel
 from jaxlm.parallel.devices import Device
-from jaxlm.parallel.fsdp import gather_shards
 
 
 @dataclass(frozen=True)
@@ -36,7 +28,7 @@ class Execution:
     remat: bool = False
     """Whether each layer is recomputed in the backward pass, which PyTorch calls activation checkpointing."""
     scan_layers: bool = False
-    """Whether layers that repeat are compiled once, as a loop. That compiles far sooner, and runs a little slower."""
+    """Whether layers that repeat are compiled once, as a loop. That compiles sooner, and runs a little slower."""
     loss_chunk: int = 512
     """The number of tokens whose logits are in memory at a time."""
     sparse_targets: bool = False
@@ -47,6 +39,11 @@ class Execution:
     """Whether a GPU has to give the same bits in every process."""
     on_cpu: bool = True
     """On a CPU, the model prefers to save memory. On an accelerator, it prefers to save memory bandwidth."""
+
+    @property
+    def avoids_bf16_stacks(self) -> bool:
+        """A scan writes into stacks, and XLA's CPU backend converts a whole bf16 stack to fp32 for each write."""
+        return self.scan_layers and self.on_cpu and self.dtype == "bfloat16"
 
 
 @dataclass(frozen=True)
@@ -142,43 +139,3 @@ def check_kernel_names(wanted: KernelConfig) -> None:
             raise UserError(
                 f"kernels.{field} is {name!r}, but there is no such kernel. Use auto, or one of {', '.join(kernels)}."
             )
-
-
-# Even without remat, the backward pass recomputes the results of these cheap operations instead of saving them. That
-# halves the memory of the activations.
-_RECOMPUTED = {
-    "add", "sub", "mul", "div", "neg", "square", "integer_pow", "logistic", "tanh", "one_minus_square",
-    "convert_element_type", "reshape", "transpose", "broadcast_in_dim", "split", "slice",
-    "concatenate", "pad", "all_gather",
-}  # fmt: skip
-
-
-def save_for_backward(x: Array) -> Array:
-    """Marks `x` so that, if the backward pass needs it, it is saved instead of being recomputed from its inputs."""
-    return checkpoint_name(x, "kept")
-
-
-def run_layer(execution: Execution, layer: nnx.Module, *inputs: PyTree) -> PyTree:
-    """Returns `layer(*inputs)`, after gathering the layer's weights if they are still FSDP shards.
-
-    With remat, only the inputs are saved for the backward pass.
-    """
-    needs_barrier = execution.remat or execution.gather_by_layer
-    return _layer_runner(execution.remat, needs_barrier)(layer, *inputs)
-
-
-@functools.cache
-def _layer_runner(remat: bool, needs_barrier: bool) -> Callable[..., PyTree]:
-    def call(layer: nnx.Module, x: Array, *inputs: PyTree) -> PyTree:
-        if needs_barrier:
-            # This makes the layers run one after another. Otherwise XLA would gather all weights early, and would
-            # postpone the weights' gradients while it keeps their inputs in memory.
-            layer, x = jax.lax.optimization_barrier((layer, x))
-        return gather_shards(layer)(x, *inputs)
-
-    # With jit, layers of the same shape are traced and differentiated only once. XLA still sees them unrolled.
-    return jax.jit(jax.checkpoint(call, policy=None if remat else _should_save))
-
-
-def _should_save(primitive: Primitive, *_: object, **__: object) -> bool:
-    return primitive.name not in _RECOMPUTED

@@ -13,7 +13,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Int, Key
 
 from jaxlm.kernels.matmul import linear
-from jaxlm.models.execution import save_for_backward
+from jaxlm.models.remat import save_for_backward
 from jaxlm.models.weights import AdapterParam, AdapterVariable, Role, parameter
 
 _MAX_ROWS_UNFUSED = 256  # with so few, concatenating the weights takes longer than it saves
@@ -27,12 +27,17 @@ class Linear(nnx.Module):
         self.bias = parameter(outputs, role="bias") if bias else None
 
     def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
-        return save_for_backward(self.after_matmul(x, linear(x, self.weight[...])))
+        products = {name: linear(x, matrix) for name, matrix in self.input_matrices.items()}
+        return save_for_backward(self.combine(products))
 
-    def after_matmul(
-        self, x: Float[Array, "*batch inputs"], product: Float[Array, "*batch outputs"]
-    ) -> Float[Array, "*batch outputs"]:
-        """Turns `product`, which is `x @ weight.T`, into the layer's output. LoRA adds its update here."""
+    @property
+    def input_matrices(self) -> dict[str, Float[Array, "_ inputs"]]:
+        """The matrices by which the input is multiplied. LoRA has a second one."""
+        return {"weight": self.weight[...]}
+
+    def combine(self, products: dict[str, Float[Array, "*batch _"]]) -> Float[Array, "*batch outputs"]:
+        """Turns the input's products with `input_matrices` into the layer's output."""
+        product = products["weight"]
         if self.bias is None:
             return product
         return product + self.bias[...].astype(product.dtype)
@@ -43,18 +48,33 @@ class Linear(nnx.Module):
         return self.weight[...]
 
 
+def has_own_call(layer: nnx.Module) -> bool:
+    """Whether a user's layer may compute something other than a `Linear` with the same weights would."""
+    return type(layer).__call__ is not Linear.__call__
+
+
 def fused_linear(layers: Sequence[Linear], x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch all_outputs"]:
     """Applies several linear layers to the same input in one matmul, and returns their outputs concatenated.
 
-    The gradient of `x` is then also one matmul, instead of a sum of several.
+    The gradient of `x` is then also one matmul, instead of a sum of several. LoRA's A matrices share a second matmul,
+    since in the first one the frozen weights would get a gradient too.
     """
-    if math.prod(x.shape[:-1]) <= _MAX_ROWS_UNFUSED:
+    if any(map(has_own_call, layers)) or math.prod(x.shape[:-1]) <= _MAX_ROWS_UNFUSED:
         return jnp.concatenate([layer(x) for layer in layers], axis=-1)
-    weights = [layer.weight[...] for layer in layers]
-    ends = list(itertools.accumulate(len(weight) for weight in weights))
-    products = jnp.split(linear(x, jnp.concatenate(weights)), ends[:-1], axis=-1)
-    outputs = [layer.after_matmul(x, product) for layer, product in zip(layers, products, strict=True)]
+    matrices = [layer.input_matrices for layer in layers]
+    products: list[dict[str, Array]] = [{} for _ in layers]
+    for name in sorted(set().union(*matrices)):
+        owners = [index for index, of_layer in enumerate(matrices) if name in of_layer]
+        results = _multiply_by_each(x, [matrices[index][name] for index in owners])
+        for index, result in zip(owners, results, strict=True):
+            products[index][name] = result
+    outputs = [layer.combine(of_layer) for layer, of_layer in zip(layers, products, strict=True)]
     return jnp.concatenate(outputs, axis=-1)
+
+
+def _multiply_by_each(x: Float[Array, "*batch inputs"], matrices: list[Float[Array, "_ inputs"]]) -> list[Array]:
+    ends = list(itertools.accumulate(len(matrix) for matrix in matrices))
+    return jnp.split(linear(x, jnp.concatenate(matrices)), ends[:-1], axis=-1)
 
 
 class Embedding(nnx.Module):

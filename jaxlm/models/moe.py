@@ -11,8 +11,8 @@ from jaxtyping import Array, Float, Int
 from jaxlm.config import ModelConfig
 from jaxlm.kernels import grouped_matmul
 from jaxlm.kernels.matmul import FEW_ROWS, einsum, linear
-from jaxlm.models.execution import save_for_backward
 from jaxlm.models.layers import GatedMLP, swiglu
+from jaxlm.models.remat import save_for_backward
 from jaxlm.models.weights import parameter
 
 

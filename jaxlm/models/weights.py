@@ -99,11 +99,13 @@ def plan_gathering(model: nnx.Module, execution: Execution) -> dict[str, Gatheri
     """Decides in which dtype each weight reaches the forward pass, and whether FSDP gathers it layer by layer."""
     plan = {}
     for name, role in roles_of(model).items():
-        by_layer = execution.gather_by_layer and _IN_A_LAYER.match(name) is not None
+        in_a_layer = _IN_A_LAYER.match(name) is not None
+        by_layer = execution.gather_by_layer and in_a_layer
         if role in ("embedding", "head"):  # their gradients are sums over many tokens, which need fp32
             plan[name] = Gathering(execution.dtype, by_layer, widen=True)
         elif role == "matrix":
-            plan[name] = Gathering(execution.dtype, by_layer)
+            is_cast_by_its_layer = in_a_layer and execution.avoids_bf16_stacks
+            plan[name] = Gathering(execution.dtype, by_layer, widen=is_cast_by_its_layer)
         else:
             plan[name] = Gathering(None, by_layer)
     return plan

@@ -8,9 +8,10 @@ from jaxtyping import Array, Bool, Float, Int, Key
 from jaxlm.config import ModelConfig
 from jaxlm.kernels.matmul import einsum
 from jaxlm.models.base import Hidden, LanguageModel
-from jaxlm.models.execution import Execution, run_layer
+from jaxlm.models.execution import Execution
 from jaxlm.models.layers import Embedding, GeluMLP, LayerNorm, Linear
 from jaxlm.models.mixers import LayerCache
+from jaxlm.models.remat import run_layer
 from jaxlm.models.scan import LayerIndex, run_layers
 from jaxlm.models.weights import parameter
 
@@ -92,7 +93,7 @@ class Bert(LanguageModel):
         x = self.embed_norm(x + position_and_type).astype(x.dtype)
 
         def call_layer(layer: BertLayer, spec: None, index: LayerIndex, x: Array) -> tuple[Array, None]:
-            return run_layer(self.execution, layer, x, mask), None
+            return run_layer(self.execution, index, layer, x, mask), None
 
         x, _ = run_layers(call_layer, self.layers, [None] * len(self.layers), x, self.execution.scan_layers)
         x = self.norm(nnx.gelu(self.transform(x), approximate=False))

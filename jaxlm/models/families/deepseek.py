@@ -13,9 +13,9 @@ from jaxlm.config import ModelConfig
 from jaxlm.kernels import attention
 from jaxlm.kernels.matmul import einsum
 from jaxlm.models.attention import KVCache, attend_without_cache, update_kv_cache
-from jaxlm.models.execution import save_for_backward
 from jaxlm.models.layers import Linear, RMSNorm, fused_linear
 from jaxlm.models.mixers import AttentionInputs
+from jaxlm.models.remat import save_for_backward
 from jaxlm.models.rope import yarn_correction
 
 LATENT_EPS = 1e-6  # transformers uses this for the latents' norms, whatever rms_norm_eps is

@@ -9,10 +9,10 @@ from jaxtyping import Array, Float, Key
 from jaxlm.config import ModelConfig
 from jaxlm.kernels import delta_rule
 from jaxlm.models.attention import GroupedQueryAttention, attend
-from jaxlm.models.execution import save_for_backward
 from jaxlm.models.layers import Linear, RMSNorm, fused_linear, swiglu
 from jaxlm.models.mixers import AttentionInputs, LayerCache, MixerCost
 from jaxlm.models.recurrent import CausalConv, recur
+from jaxlm.models.remat import save_for_backward
 from jaxlm.models.weights import parameter
 
 _L2_EPS = 1e-6
