@@ -51,8 +51,9 @@ class Outcome(NamedTuple):
 def main(targets: tuple[str, ...] = ("t4", "4090", "a100", "h100"), jobs: tuple[str, ...] = tuple(JOBS)) -> None:
     """Prints a table, and fails if a step does not compile, does not fit, or lacks a fast kernel that the card has.
 
-    A cell has the micro-batch and the peak memory in GB, and then whatever is not bf16 with cuDNN and no remat.
-    A ~ marks a peak that was compiled with few layers, to which the planner's figure for the others is added.
+    A cell has the micro-batch and the peak memory in GB, and then whatever differs from bf16, cuDNN and unrolled
+    layers without remat. A ~ marks a peak that was compiled with few layers, to which the planner's figure for the
+    others is added.
 
     Args:
         targets: The cards.
@@ -105,6 +106,8 @@ def check_job(job: str, card: Card) -> Outcome:
         notes.append(execution.attention)
     if execution.remat:
         notes.append("remat")
+    if execution.scan_layers:
+        notes.append("scan")
     cell = ", ".join(notes)
     if faults:
         cell += " **failed**"
@@ -147,14 +150,18 @@ def _compile_enough(resolved: ResolvedRun, card: Card) -> tuple[DevicePlan, jax.
 
 
 def _with_few_layers(resolved: ResolvedRun, plan: DevicePlan) -> ResolvedRun:
-    """Keeps at least two layers, and one of each kind. The micro-batch and remat stay those of the whole model."""
+    """Keeps at least two layers, and one of each kind. The micro-batch, remat and scan stay the whole model's."""
 
     def shorten(model: ModelConfig) -> ModelConfig:
         last_new_kind = max(model.layers.index(layer) for layer in model.layers)
         return dataclasses.replace(model, num_hidden_layers=max(last_new_kind + 1, 2))
 
-    remat = "full" if plan.model.execution.remat else "none"
-    config = updated(resolved.config, {"train.micro_batch_size": plan.micro_batch_size, "train.remat": remat})
+    settings = {
+        "train.micro_batch_size": plan.micro_batch_size,
+        "train.remat": "full" if plan.model.execution.remat else "none",
+        "train.layers": "scan" if plan.model.execution.scan_layers else "unroll",
+    }
+    config = updated(resolved.config, settings)
     config = dataclasses.replace(config, model=shorten(config.model))
     frozen = {}
     for key, model in resolved.frozen_models.items():

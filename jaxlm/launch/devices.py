@@ -51,9 +51,10 @@ _CPU_MICRO_BATCH_OVERHEAD = 48
 _GROUP_WIDTH = 2048
 _CPU_GROUP_WIDTH = 512
 _MIN_LAYERS_TO_SCAN = 8
-# A scan slows a CPU's step by about 5%. So it pays only if the run takes less than 20 times as long as one compile.
+# A scan slows a dense model's step on a CPU by about 5%. So it pays only if the run takes less than 20 times as long as
+# one compile.
 _MAX_COMPILES_TO_SCAN = 20
-_MAX_COMPILES_TO_SCAN_ON_ACCELERATORS = 5  # by the bytes that a compiled step moves on an H100, it is 25 to 30% there
+_MAX_COMPILES_TO_SCAN_ON_ACCELERATORS = 5  # by the bytes that a compiled step moves on an H100, it is up to 15% there
 
 
 class _MemorySettings(NamedTuple):

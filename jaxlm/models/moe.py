@@ -125,7 +125,7 @@ class Experts(nnx.Module):
             weight_per_expert = (jax.nn.one_hot(chosen, self.count) * weights[..., None]).sum(1)
             return self._run_all(x, weight_per_expert)
         layout = grouped_matmul.tiling(chosen, self.count, implementation.tile_size(chosen.size / self.count))
-        rows = grouped_matmul.dispatch(x, layout)  # [tiles, tile, embed]
+        rows = save_for_backward(grouped_matmul.dispatch(x, layout))  # [tiles, tile, embed]
         inner = swiglu(self.gate_proj(rows, layout, kernel), self.up_proj(rows, layout, kernel))
         return grouped_matmul.combine(self.down_proj(inner, layout, kernel), weights, layout)
 

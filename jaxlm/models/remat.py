@@ -47,7 +47,7 @@ def run_layer(execution: Execution, index: LayerIndex, layer: nnx.Module, *input
 @functools.cache
 def _layer_runner(execution: Execution, is_scanned: bool) -> Callable[..., PyTree]:
     # Integers rule out a second derivative, which blockwise attention does not have in bf16 anyway.
-    saves_bits = execution.avoids_bf16_stacks and execution.attention == "blockwise"
+    saves_bits = is_scanned and execution.avoids_bf16_stacks and execution.attention == "blockwise"
 
     def call(layer: nnx.Module, x: Array, *inputs: PyTree) -> PyTree:
         if execution.remat or execution.gather_by_layer:
@@ -57,9 +57,11 @@ def _layer_runner(execution: Execution, is_scanned: bool) -> Callable[..., PyTre
         layer = gather_shards(layer)
         if execution.avoids_bf16_stacks:  # the weights arrive in fp32, so that their gradients are stacked in fp32
             layer = _cast_matrices(layer, execution.dtype)
+        if saves_bits:
+            x = _save_as_bits(x)
         token = _saves_bits.set(saves_bits)
         try:
-            return layer(save_for_backward(x), *inputs)
+            return layer(x, *inputs)
         finally:
             _saves_bits.reset(token)
 
