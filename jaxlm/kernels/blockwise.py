@@ -89,15 +89,15 @@ def _scores(
     return jnp.where(mask.tile(i * size, j * size, size), by_head, MASKED).reshape(scores.shape)
 
 
-def to_bits_or_refuse_derivative(x: Array) -> Array:
-    """`to_bits`, for use in a derivative's rule. A loop reads the result through `from_bits`."""
-    return _bf16_to_bits(x) if x.dtype == jnp.bfloat16 else x
+def _for_slicing(blocks: Array) -> Array:
+    """Returns the blocks in the form from which a loop reads them, through `from_bits`."""
+    return _to_bits_or_refuse_derivative(blocks) if blocks.dtype == jnp.bfloat16 else blocks
 
 
-_bf16_to_bits = jax.custom_jvp(to_bits)
+_to_bits_or_refuse_derivative = jax.custom_jvp(to_bits)
 
 
-@_bf16_to_bits.defjvp
+@_to_bits_or_refuse_derivative.defjvp
 def _refuse_derivative(*_: object) -> NoReturn:
     """Only a second derivative gets here. Integers have no derivative, so JAX would silently take it to be zero."""
     raise UserError("blockwise attention has no second derivative in bf16. Use fp32, or kernels.attention reference.")
@@ -116,7 +116,7 @@ def _attend(q: _QueryBlocks, k: _KeyBlocks, v: _KeyBlocks, mask: Mask) -> _Query
 def _forward(q: _QueryBlocks, k: _KeyBlocks, v: _KeyBlocks, mask: Mask) -> tuple[_QueryBlocks, tuple]:
     """The softmax is built up tile by tile. Its sums are kept relative to each query's largest score so far."""
     dtype = q.dtype
-    q, k, v = (checkpoint_name(to_bits_or_refuse_derivative(x), "kept") for x in (q, k, v))
+    q, k, v = (checkpoint_name(_for_slicing(x), "kept") for x in (q, k, v))
 
     def add_tile(i: _Index, j: _Index, sums: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         largest, totals, outs = sums
@@ -132,7 +132,7 @@ def _forward(q: _QueryBlocks, k: _KeyBlocks, v: _KeyBlocks, mask: Mask) -> tuple
     empty = (jnp.full((*rows, 1), MASKED, jnp.float32), jnp.zeros((*rows, 1)), jnp.zeros((*rows, v.shape[-1])))
     largest, totals, outs = _for_each_tile(add_tile, empty, k, mask)
     # Under `jax.checkpoint`, the backward pass would run the loop again for any result that has no name.
-    out = from_bits(checkpoint_name(to_bits_or_refuse_derivative((outs / totals).astype(dtype)), "kept"))
+    out = from_bits(checkpoint_name(to_bits((outs / totals).astype(dtype)), "kept"))
     logsumexp = checkpoint_name(largest + jnp.log(totals), "kept")
     return out, (q, k, v, mask, out, logsumexp)
 
@@ -145,7 +145,7 @@ def _backward(saved: tuple, d_out: _QueryBlocks) -> tuple[_QueryBlocks, _KeyBloc
     if dtype == jnp.bfloat16:  # a CPU would fuse the casts into the sum, which is far slower
         products = jax.lax.optimization_barrier(products)
     mean_d_weights = products.sum(-1, keepdims=True)
-    d_out = to_bits_or_refuse_derivative(d_out)
+    d_out = _for_slicing(d_out)
 
     def add_tile(i: _Index, j: _Index, sums: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         d_q, d_k, d_v = sums

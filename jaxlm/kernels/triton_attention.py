@@ -77,7 +77,8 @@ def _forward(settings: _Settings, q: Queries, k: Keys, v: Values, mask: Mask) ->
         jax.ShapeDtypeStruct((batch, time, heads, v.shape[-1]), v.dtype),
         jax.ShapeDtypeStruct((batch, heads, time), jnp.float32),
     )
-    # The backward pass gets its spans from here, so that they are found once for all layers.
+    # The spans are the same in every layer, and the compiler merges that work only in the forward pass. So they are
+    # named, which saves them for the backward pass.
     tiles = _find_tiles(mask, q, settings)
     key_spans = checkpoint_name(_find_spans(tiles), "key_spans")
     query_spans = checkpoint_name(_find_spans(tiles.mT), "query_spans")

@@ -54,7 +54,7 @@ _MIN_LAYERS_TO_SCAN = 8
 # A scan slows a dense model's step on a CPU by about 5%. So it pays only if the run takes less than 20 times as long as
 # one compile.
 _MAX_COMPILES_TO_SCAN = 20
-_MAX_COMPILES_TO_SCAN_ON_ACCELERATORS = 5  # by the bytes that a compiled step moves on an H100, it is up to 15% there
+_MAX_COMPILES_TO_SCAN_ON_ACCELERATORS = 5  # on an H100, a scan costs an estimated 5 to 15%
 
 
 class _MemorySettings(NamedTuple):

@@ -152,9 +152,9 @@ def _add_lora(model: LanguageModel, adapter: AdapterConfig, fully_trained: set[s
             continue
         if has_own_call(child):
             raise UserError(
-                f"LoRA cannot adapt {name}: it would replace that {type(child).__name__} with a plain linear layer, "
-                "and lose its __call__. Leave it out of adapter.targets, or let it hold an nn.Linear instead of "
-                "subclassing one."
+                f"LoRA cannot adapt {name}, because it would lose {type(child).__name__}.__call__. "
+                "Make that class hold an nn.Linear instead of subclassing it, "
+                f"or set adapter.targets to some of {', '.join(other for other in known if other != name)}."
             )
         setattr(parent, name, LoraLinear(child, adapter.rank, adapter.alpha / adapter.rank))
 

@@ -130,7 +130,8 @@ class DecoderLayer(nnx.Module):
         if name is None:
             return x
         normed = getattr(self, name)(x)
-        if inputs.execution.on_cpu or inputs.execution.scan_layers:  # there, recomputing it costs less than saving it
+        # On a CPU or in a scan, recomputing the norm in the backward pass costs less than saving it.
+        if inputs.execution.on_cpu or inputs.execution.scan_layers:
             return normed
         return save_for_backward(normed)
 

@@ -42,7 +42,10 @@ class Execution:
 
     @property
     def avoids_bf16_stacks(self) -> bool:
-        """A scan writes into stacks, and XLA's CPU backend converts a whole bf16 stack to fp32 for each write."""
+        """Whether a scan stacks its gradients as fp32, and its saved activations as uint16.
+
+        To write one layer's slice into a bf16 stack, XLA's CPU backend would convert the whole stack.
+        """
         return self.scan_layers and self.on_cpu and self.dtype == "bfloat16"
 
 

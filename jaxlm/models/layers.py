@@ -56,8 +56,8 @@ def has_own_call(layer: nnx.Module) -> bool:
 def fused_linear(layers: Sequence[Linear], x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch all_outputs"]:
     """Applies several linear layers to the same input in one matmul, and returns their outputs concatenated.
 
-    The gradient of `x` is then also one matmul, instead of a sum of several. LoRA's A matrices share a second matmul,
-    since in the first one the frozen weights would get a gradient too.
+    The gradient of `x` is then also one matmul, instead of a sum of several. LoRA's A matrices share a second matmul.
+    If they joined the first, the backward pass would also compute the frozen weights' gradient.
     """
     if any(map(has_own_call, layers)) or math.prod(x.shape[:-1]) <= _MAX_ROWS_UNFUSED:
         return jnp.concatenate([layer(x) for layer in layers], axis=-1)

@@ -84,12 +84,12 @@ def test_in_bf16_a_scan_is_as_close_to_the_fp32_gradient_as_unrolled_layers_are(
     assert distance(gradient(), exact) < 1.5 * distance(gradient(scan_layers=False), exact) < 0.1
 
 
-def test_a_scanned_step_on_a_cpu_writes_into_no_bf16_stack(base_config):
+def test_a_scanned_step_on_a_cpu_has_no_bf16_stack(base_config):
     train = {"layers": "scan", "precision": "bf16"}
     config = updated(base_config, {"train": train, "model.num_hidden_layers": 5, "parallel.device_count": 1})
-    program = TrainStep(config, plan_devices(config, Progress())).lower().as_text()
-    stack_dtypes = re.findall(r"dynamic_update_slice.*-> tensor<5x[\dx]+(\w+)>", program)
-    assert set(stack_dtypes) == {"f32", "ui16"}
+    program = TrainStep(config, plan_devices(config, Progress())).lower().compile().as_text()
+    stack_dtypes = re.findall(r"= (\w+)\[5,[\d,]+\]", program)
+    assert set(stack_dtypes) == {"f32", "u16"}
 
 
 def test_a_users_layer_gets_its_matrices_in_bf16_in_a_scan_too(base_config):
