@@ -39,6 +39,9 @@ JOBS: dict[str, tuple[str, dict[str, Any]]] = {
 }
 """The rows of the table, each with its preset and further settings."""
 
+_TOO_LARGE = {("qwen3_5_0_8b", "Tesla T4")}
+"""The cells that cannot fit. With its moments, gradients and fp16 copy, this model leaves no room for activations."""
+
 _SURE_TO_FIT = 0.85
 """If the estimated peak is above this share of the free memory, all layers are compiled to measure it."""
 
@@ -95,7 +98,8 @@ def check_job(job: str, card: Card) -> Outcome:
     kernels, _ = count_operations(program.as_text() or "")
     data = resolved.config.data
     faults = find_slow_paths(plan, card, kernels, packed=data.task != "text" or data.mask_documents)
-    if peak > plan.free_bytes:
+    fits = peak <= plan.free_bytes
+    if not fits and (job, card.name) not in _TOO_LARGE:
         faults.append(f"it needs {peak / 1e9:.1f} GB of {plan.free_bytes / 1e9:.1f}")
     execution = plan.model.execution
     estimate_mark = "" if peak == compiled_bytes(program) else "~"
@@ -108,6 +112,8 @@ def check_job(job: str, card: Card) -> Outcome:
         notes.append("remat")
     if execution.scan_layers:
         notes.append("scan")
+    if not fits:
+        notes.append("**does not fit**")
     cell = ", ".join(notes)
     if faults:
         cell += " **failed**"

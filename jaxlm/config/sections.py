@@ -360,7 +360,7 @@ class KernelConfig:
     device."""
     loss_chunk: Length | None = None
     """The loss is computed for this many tokens at a time, so that all logits are never in memory together. The default
-    is 128 to 512 on a CPU, and 2,048 to 8,192 on other devices."""
+    is 128 to 512 on a CPU, and 2,048 to 8,192 on other devices, or 512 with remat and a micro-batch of one row."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -50,6 +50,7 @@ _CPU_MICRO_BATCH_OVERHEAD = 48
 # Sampled answers are packed into rows at least this wide. A wider row repeats fewer prompts, but has more attention.
 _GROUP_WIDTH = 2048
 _CPU_GROUP_WIDTH = 512
+_LAST_RESORT_LOSS_CHUNK = 512
 _MIN_LAYERS_TO_SCAN = 8
 # A scan slows a dense model's step on a CPU by about 5%. So it pays only if the run takes less than 20 times as long as
 # one compile.
@@ -115,13 +116,10 @@ def plan_devices(
 
     def plan_for(choice: _MemorySettings) -> DevicePlan:
         size = choice.micro_batch_size
-        planned, needed = _choose_gathering(
-            model,
-            dataclasses.replace(execution, remat=choice.remat, scan_layers=choice.scan_layers),
-            workload,
-            size,
-            config,
-        )
+        chosen = dataclasses.replace(execution, remat=choice.remat, scan_layers=choice.scan_layers)
+        if choice.remat and size == 1 and not kernels.loss_chunk:  # nothing but the logits is left to shrink
+            chosen = dataclasses.replace(chosen, loss_chunk=min(chosen.loss_chunk, _LAST_RESORT_LOSS_CHUNK))
+        planned, needed = _choose_gathering(model, chosen, workload, size, config)
 
         def smaller() -> DevicePlan | None:
             slower_plans = map(plan_for, candidates[candidates.index(choice) + 1 :])

@@ -123,3 +123,16 @@ def test_a_micro_batch_that_the_user_set_is_kept_and_an_accelerator_refuses_what
         explain_out_of_memory(lambda: stage),
     ):
         require_enough_memory(stage.plan, program)
+
+
+def test_the_last_resort_shrinks_the_loss_chunk_unless_it_was_given(monkeypatch, base_config):
+    monkeypatch.setattr("jaxlm.models.execution._choose_loss_chunk", lambda *_: 4096)  # as on an accelerator
+
+    def loss_chunk(memory, settings=None, **progress):
+        config = updated(base_config, {"parallel.device_count": 1} | (settings or {}))
+        return plan_devices(config, Progress(**progress), memory=memory).model.execution.loss_chunk
+
+    assert loss_chunk(1e12) == 4096
+    assert loss_chunk(1e3) == 512
+    assert loss_chunk(1e3, {"kernels.loss_chunk": 1024}) == 1024
+    assert loss_chunk(1e12, step=2, micro_batch_size=1, remat=True) == 512  # a resume rounds as the run did
