@@ -143,13 +143,14 @@ def find_slow_paths(plan: DevicePlan, card: Card, kernels: dict[str, int], packe
 def _compile_enough(resolved: ResolvedRun, card: Card) -> tuple[DevicePlan, jax.stages.Compiled, int]:
     """Returns the whole model's plan, a compiled step, and the whole model's peak memory.
 
-    To save time, the compiled step has only a few layers, unless the whole model may not fit.
+    To save time, the compiled step has only a few layers, unless the whole model may not fit. Remat is a sign of that,
+    and with it the estimate can be a tenth too low.
     """
     _, whole = plan_step(resolved, card)
     _, shallow = plan_step(_with_few_layers(resolved, whole.plan), card)
     shallow, program = compile_step(shallow)
     peak = compiled_bytes(program) + whole.plan.step_bytes - shallow.plan.step_bytes
-    if peak > _SURE_TO_FIT * whole.plan.free_bytes:
+    if whole.plan.model.execution.remat or peak > _SURE_TO_FIT * whole.plan.free_bytes:
         whole, program = compile_step(whole)
         peak = compiled_bytes(program)
     return whole.plan, program, peak
