@@ -143,8 +143,8 @@ def find_slow_paths(plan: DevicePlan, card: Card, kernels: dict[str, int], packe
 def _compile_enough(resolved: ResolvedRun, card: Card) -> tuple[DevicePlan, jax.stages.Compiled, int]:
     """Returns the whole model's plan, a compiled step, and the whole model's peak memory.
 
-    To save time, the compiled step has only a few layers, unless the whole model may not fit. Remat is a sign of that,
-    and with it the estimate can be a tenth too low.
+    To save time, the compiled step has only a few layers, unless the whole model may not fit. A model with remat is
+    always compiled whole, because the estimate of its memory can be a tenth too low.
     """
     _, whole = plan_step(resolved, card)
     _, shallow = plan_step(_with_few_layers(resolved, whole.plan), card)
